@@ -1,0 +1,93 @@
+"""Safe, fast object-detection batches for Lightning and fastai.
+
+Names are imported when they are first used, so the command line starts without torch and the
+collate works without Lightning.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lit_collate.auditing.report import Report
+    from lit_collate.auditing.run import audit
+    from lit_collate.checks.problems import Problem
+    from lit_collate.checks.rules import check_batch
+    from lit_collate.core.batch import DetectionBatch
+    from lit_collate.core.collate import DetectionCollate, detection_collate
+    from lit_collate.core.errors import BatchError, DatasetError, DataWarning
+    from lit_collate.core.resize import SquareResize
+    from lit_collate.data.dataset import DetectionDataset
+    from lit_collate.data.download import download_voc
+    from lit_collate.data.read import read_dataset
+    from lit_collate.data.shapes import generate_shapes
+    from lit_collate.metrics.coco import COCOMeanAP, write_coco_results
+    from lit_collate.metrics.voc import VOCMeanAP
+    from lit_collate.models.detectors import build_detector
+    from lit_collate.trainer.datamodule import DetectionDataModule
+    from lit_collate.trainer.folders import FolderDataModule, VOCDataModule
+    from lit_collate.trainer.module import DetectionModule
+    from lit_collate.trainer.validator import BatchValidator
+
+_HOMES = {
+    "BatchError": "core.errors",
+    "BatchValidator": "trainer.validator",
+    "COCOMeanAP": "metrics.coco",
+    "DataWarning": "core.errors",
+    "DatasetError": "core.errors",
+    "DetectionBatch": "core.batch",
+    "DetectionCollate": "core.collate",
+    "DetectionDataModule": "trainer.datamodule",
+    "DetectionDataset": "data.dataset",
+    "DetectionModule": "trainer.module",
+    "FolderDataModule": "trainer.folders",
+    "Problem": "checks.problems",
+    "Report": "auditing.report",
+    "SquareResize": "core.resize",
+    "VOCDataModule": "trainer.folders",
+    "VOCMeanAP": "metrics.voc",
+    "audit": "auditing.run",
+    "build_detector": "models.detectors",
+    "check_batch": "checks.rules",
+    "detection_collate": "core.collate",
+    "download_voc": "data.download",
+    "generate_shapes": "data.shapes",
+    "read_dataset": "data.read",
+    "write_coco_results": "metrics.coco",
+}
+
+__all__ = [
+    "BatchError",
+    "BatchValidator",
+    "COCOMeanAP",
+    "DataWarning",
+    "DatasetError",
+    "DetectionBatch",
+    "DetectionCollate",
+    "DetectionDataModule",
+    "DetectionDataset",
+    "DetectionModule",
+    "FolderDataModule",
+    "Problem",
+    "Report",
+    "SquareResize",
+    "VOCDataModule",
+    "VOCMeanAP",
+    "audit",
+    "build_detector",
+    "check_batch",
+    "detection_collate",
+    "download_voc",
+    "generate_shapes",
+    "read_dataset",
+    "write_coco_results",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

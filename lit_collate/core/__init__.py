@@ -1,0 +1,1 @@
+"""Samples, batches, the square resize and the rules for a valid box. No framework."""

@@ -1,0 +1,238 @@
+"""The padded batch, and its conversions for each family of models."""
+
+import copy
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lit_collate.core.boxes import BOX_FORMATS
+from lit_collate.core.changes import announce
+from lit_collate.core.errors import BatchError, check_choice, plural
+from lit_collate.core.geometry import Geometry, Size
+from lit_collate.core.pixels import as_float
+from lit_collate.core.plots import draw_grid
+from lit_collate.core.restore import restore
+from lit_collate.core.sample import Truth, sample_name
+from lit_collate.core.transport import dumps_by_value
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class DetectionBatch:
+    """Images of one size with their boxes, padded to one length. Made by the collate.
+
+    It is a plain class on purpose. Under ``bf16-true`` Lightning casts every float inside a
+    dataclass, tuple or mapping before any hook runs, and ``301, 499, 302, 500.5`` would become a
+    box of zero height.
+
+    Attributes:
+        images: ``(B, C, H, W)``, in the dtype given.
+        boxes: ``(B, M, 4)`` float32 corners. Real rows come first; padding is zeros.
+        labels: ``(B, M)`` int64; padding is -1.
+        mask: ``(B, M)`` bool, True for real rows.
+        extras: the other per-box fields by name, padded with zeros.
+        meta: every other key of the targets, as a list with one value (or None) an image.
+        ids: each sample's ``image_id``, or None.
+        original_sizes: ``(B, 2)`` heights and widths before the resize.
+        labelled: ``(B,)`` bool; False for a bare image, True for one with no objects.
+        changes: how many boxes were clipped or dropped on the way, by reason.
+    """
+
+    def __init__(
+        self,
+        images: Tensor,
+        boxes: Tensor,
+        labels: Tensor,
+        mask: Tensor,
+        *,
+        extras: dict[str, Tensor],
+        meta: dict[str, list[Any]],
+        ids: list[Any],
+        original_sizes: Tensor,
+        labelled: Tensor,
+        changes: dict[str, int],
+        geometries: list[Geometry],
+        truths: list[Truth],
+        speaker: str | None = None,
+    ) -> None:
+        self.images, self.boxes, self.labels, self.mask = images, boxes, labels, mask
+        self.extras, self.meta, self.ids = extras, meta, ids
+        self.original_sizes, self.labelled, self.changes = original_sizes, labelled, changes
+        self._geometries, self._truths, self._speaker = geometries, truths, speaker
+
+    def __len__(self) -> int:
+        return self.images.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.images, self.boxes, self.labels, self.mask))
+
+    def __repr__(self) -> str:
+        return (
+            f"DetectionBatch(images={tuple(self.images.shape)} {self.images.dtype}, "
+            f"{plural(int(self.mask.sum()), 'box')}, extras={list(self.extras)})"
+        )
+
+    def to(
+        self,
+        *args: torch.device | torch.dtype | str | int | None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool | None = None,
+    ) -> Self:
+        """A batch on another device, or with float images (uint8 is rescaled to 0..1).
+
+        A dtype touches the images only. Copies to a CUDA device are non-blocking unless told
+        otherwise, since Lightning does not ask that of custom batches.
+        """
+        for value in args:
+            if isinstance(value, torch.dtype):
+                dtype = value
+            elif isinstance(value, bool):
+                non_blocking = value
+            elif value is not None:
+                device = value
+        if non_blocking is None:
+            non_blocking = device is not None and torch.device(device).type == "cuda"
+        moved = self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+        if dtype is not None and dtype != moved.images.dtype:
+            if not dtype.is_floating_point:
+                raise ValueError(f"A batch's images can be cast to a float dtype, not to {dtype}.")
+            moved.images = as_float(moved.images, dtype)
+        return moved
+
+    def pin_memory(self) -> Self:
+        """The batch in page-locked memory; a DataLoader with ``pin_memory=True`` calls this."""
+        return self._map(Tensor.pin_memory)
+
+    def to_torchvision(self) -> tuple[list[Tensor], list[dict[str, Any]]]:
+        """``(images, targets)`` for ``model(*batch.to_torchvision())``, with no padding."""
+        targets: list[dict[str, Any]] = self._unpadded(self.mask)
+        for name, values in self.meta.items():
+            for target, value in zip(targets, values):
+                target[name] = value
+        return list(self._float_images()), targets
+
+    def to_detr(
+        self,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        relative_to: str = "content",
+        first_label: int = 1,
+    ) -> dict[str, Any]:
+        """The arguments of a Hugging Face detector: ``model(**batch.to_detr())``.
+
+        Args:
+            mean: subtracted from pixels in 0..1. Padding is zero afterwards, as in its processor.
+            std: what they are then divided by.
+            relative_to: the frame of the 0..1 boxes. ``"content"`` is the picture without its
+                padding, as in the original DETR; ``"canvas"`` suits models that take no mask.
+            first_label: the label that becomes class 0.
+        """
+        frames = self._frames(relative_to)
+        images = self._float_images()
+        pixel_mask = torch.zeros_like(images[:, 0], dtype=torch.int64)
+        for content, geometry in zip(pixel_mask, self._geometries):
+            content[: geometry.content[0], : geometry.content[1]] = 1
+        centred = images - images.new_tensor(mean)[:, None, None]
+        pixels = centred / images.new_tensor(std)[:, None, None] * pixel_mask[:, None]
+        inputs: dict[str, Any] = {"pixel_values": pixels, "pixel_mask": pixel_mask}
+        if not self.labelled.any():
+            return inputs
+        real = self.mask & (self.extras["iscrowd"] == 0) if "iscrowd" in self.extras else self.mask
+        inputs["labels"] = []
+        for position, (target, frame) in enumerate(zip(self._unpadded(real), frames)):
+            if (target["labels"] < first_label).any():
+                raise BatchError(
+                    f"{sample_name(position, self.ids[position])} has the label "
+                    f"{target['labels'].min()}, below first_label={first_label}. "
+                    "If your classes start at 0, call to_detr(first_label=0)."
+                )
+            low, high = target["boxes"].split(2, dim=1)
+            boxes = torch.cat([(low + high) / 2, high - low], 1) / low.new_tensor(frame[::-1] * 2)
+            inputs["labels"].append(
+                {"class_labels": target["labels"] - first_label, "boxes": boxes}
+            )
+        return inputs
+
+    def restore(
+        self,
+        predictions: Sequence[Mapping[str, Any]],
+        box_format: str = "xyxy",
+        relative_to: str = "content",
+    ) -> list[dict[str, Any]]:
+        """Map one dict an image back to the original image's pixels, as corners clipped to it.
+
+        ``boxes``, ``masks`` and ``keypoints`` are moved; other keys are passed on. This undoes the
+        square resize, not random augmentation. For DETR's output pass ``box_format="cxcywhn"`` and
+        the ``relative_to`` that `to_detr` was given.
+        """
+        check_choice("box_format", box_format, BOX_FORMATS)
+        if len(predictions) != len(self) or isinstance(predictions, Mapping):
+            raise BatchError(
+                f"restore needs a list of {len(self)} dicts, one an image, and got a "
+                f"{type(predictions).__name__} of {len(predictions)}."
+            )
+        each = zip(predictions, self._geometries, self._frames(relative_to))
+        return [restore(found, geometry, box_format, frame) for found, geometry, frame in each]
+
+    def original_targets(self) -> list[dict[str, Any]]:
+        """The annotations in original pixels, before any crop: the targets for a metric."""
+        return [
+            {**{name: torch.tensor(values) for name, values in truth.items()}, "image_id": image_id}
+            for truth, image_id in zip(self._truths, self.ids)
+        ]
+
+    def show(
+        self,
+        predictions: Sequence[Mapping[str, Any]] | None = None,
+        classes: Sequence[str] | None = None,
+        *,
+        min_score: float = 0.3,
+    ) -> Image.Image:
+        """A grid of the images with their boxes.
+
+        ``predictions`` are in the batch's pixels, as the model gives them. They are drawn in
+        colour, over the true boxes in white.
+        """
+        return draw_grid(self.images, self._unpadded(self.mask), predictions, classes, min_score)
+
+    def _float_images(self) -> Tensor:
+        return self.images if self.images.is_floating_point() else as_float(self.images)
+
+    def _frames(self, relative_to: str) -> list[Size]:
+        check_choice("relative_to", relative_to, ("content", "canvas"))
+        return [getattr(geometry, relative_to) for geometry in self._geometries]
+
+    def _unpadded(self, real: Tensor) -> list[dict[str, Tensor]]:
+        counts = real.sum(dim=1).tolist()
+        padded = {"boxes": self.boxes, "labels": self.labels, **self.extras}
+        rows = {name: values[real].split(counts) for name, values in padded.items() if counts}
+        return [{name: rows[name][position] for name in rows} for position in range(len(counts))]
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        batch = copy.copy(self)
+        vars(batch).update({k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)})
+        batch.extras = {name: change(values) for name, values in self.extras.items()}
+        return batch
+
+    def __copy__(self) -> Self:
+        batch = object.__new__(type(self))
+        vars(batch).update(vars(self))
+        return batch
+
+    def __getstate__(self) -> tuple[Tensor, Tensor | None, bytes]:
+        extras = {name: values for name, values in self.extras.items() if name != "masks"}
+        small = {**vars(self), "images": None, "extras": extras}
+        return self.images, self.extras.get("masks"), dumps_by_value(small)
+
+    def __setstate__(self, state: tuple[Tensor, Tensor | None, bytes]) -> None:
+        images, masks, small = state
+        vars(self).update(pickle.loads(small), images=images)
+        if masks is not None:
+            self.extras["masks"] = masks
+        announce(self.changes, self._speaker)

@@ -1,0 +1,102 @@
+"""Where an image lands on its canvas, worked out once for pixels, boxes, masks and keypoints."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+
+import numpy as np
+
+Size = tuple[int, int]
+"""Height and width."""
+SizeLike = int | Sequence[int]
+Mode = Literal["letterbox", "stretch", "crop"]
+MODES = ("letterbox", "stretch", "crop")
+
+
+def as_size(size: Any) -> Size:
+    """Read an int (a square), a one-item list or a ``(height, width)`` pair."""
+    listed = isinstance(size, list | tuple) or getattr(size, "ndim", 0) == 1
+    sides = list(size) if listed else [size]
+    try:
+        whole = [operator.index(side) for side in sides if not isinstance(side, bool)]
+    except TypeError:
+        whole = []
+    if len(whole) != len(sides) or len(whole) not in (1, 2) or min(whole) < 1:
+        raise ValueError(
+            f"size={size!r} is not a size. Pass a positive int for a square, or (height, width)."
+        )
+    return whole[0], whole[-1]
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The map from an original image to a canvas: ``point * scale + shift``, in x and y."""
+
+    original: Size
+    canvas: Size
+    content: Size
+    """The part of the canvas, from its top-left corner, that holds the picture."""
+    scale: tuple[float, float] = (1.0, 1.0)
+    shift: tuple[float, float] = (0.0, 0.0)
+
+    @cached_property
+    def scaled(self) -> Size:
+        """The size of the whole picture after scaling, before any crop."""
+        return round(self.original[0] * self.scale[1]), round(self.original[1] * self.scale[0])
+
+    @cached_property
+    def crops(self) -> bool:
+        """Whether a part of the picture falls outside the canvas."""
+        return self.scaled != self.content
+
+    @cached_property
+    def _for_boxes(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.scale * 2), np.array(self.shift * 2)
+
+    def apply(self, boxes: np.ndarray) -> np.ndarray:
+        """Move ``(N, 4)`` boxes from original pixels to the canvas."""
+        scale, shift = self._for_boxes
+        return (boxes * scale + shift).astype(np.float32)
+
+    def then(self, later: "Geometry") -> "Geometry":
+        """The geometry of this step followed by ``later``."""
+        (sx, sy), (dx, dy) = later.scale, later.shift
+        height = min(later.content[0], max(1, round(self.content[0] * sy + dy)))
+        width = min(later.content[1], max(1, round(self.content[1] * sx + dx)))
+        return Geometry(
+            self.original,
+            later.canvas,
+            (height, width),
+            (self.scale[0] * sx, self.scale[1] * sy),
+            (self.shift[0] * sx + dx, self.shift[1] * sy + dy),
+        )
+
+
+@lru_cache(maxsize=4096)
+def unscaled(original: Size, canvas: Size) -> Geometry:
+    """An image laid as it is in the top-left corner of a canvas."""
+    return Geometry(original, canvas, original)
+
+
+@lru_cache(maxsize=4096)
+def fit(original: Size, canvas: Size, mode: str) -> Geometry:
+    """The square resize. Boxes use the scales that result after rounding to whole pixels.
+
+    A letterbox sits top-left, not centred: models of the DETR family measure the picture along the
+    first row and column of the pixel mask, and a centred one gives Deformable DETR NaN boxes.
+    """
+    height, width = canvas
+    if mode != "stretch":
+        pick = min if mode == "letterbox" else max
+        ratio = pick(canvas[0] / original[0], canvas[1] / original[1])
+        height, width = (max(1, int(side * ratio + 0.5)) for side in original)
+    top, left = max(0, height - canvas[0]) // 2, max(0, width - canvas[1]) // 2
+    return Geometry(
+        original,
+        canvas,
+        content=(min(height, canvas[0]), min(width, canvas[1])),
+        scale=(width / original[1], height / original[0]),
+        shift=(-left, -top),
+    )

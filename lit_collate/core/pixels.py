@@ -1,0 +1,126 @@
+"""Images as ``(C, H, W)`` tensors, and painting them onto a canvas."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from torch.nn import functional as F
+
+from lit_collate.core.errors import BatchError
+from lit_collate.core.geometry import Geometry
+
+GREY = 114
+CHANNEL_COUNTS = (1, 3, 4)
+
+
+def rgb_array(image: Image.Image) -> np.ndarray:
+    """Any PIL image as ``(H, W, 3)`` uint8. Alpha is dropped; 16 bits are scaled, not clipped."""
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.nan_to_num(np.asarray(image, np.float32))
+        top = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
+        if image.mode == "F" and values.max() <= 1:
+            top = 1
+        image = Image.fromarray((values * (255 / top)).round().clip(0, 255).astype(np.uint8))
+    elif image.mode == "P" and "transparency" in image.info:
+        image = image.convert("RGBA")
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def is_channels_last(shape: tuple[int, ...]) -> bool:
+    """Whether a shape that should end in C, H, W ends in H, W, C."""
+    return shape[-3] > 4 and shape[-1] in CHANNEL_COUNTS
+
+
+def as_chw(image: Any) -> Tensor:
+    """View a PIL image, a CHW tensor or an HWC array as a plain CHW tensor."""
+    if isinstance(image, Image.Image):
+        image = rgb_array(image)
+    if isinstance(image, np.ndarray):
+        if image.ndim == 3 and is_channels_last(image.shape[::-1]):
+            raise BatchError(
+                f"has an image array of shape {image.shape}, but arrays are read as (H, W, C). "
+                "Return torch.from_numpy(image) instead."
+            )
+        image = torch.from_numpy(np.require(image, requirements="CW"))
+        image = image.permute(2, 0, 1) if image.ndim == 3 else image
+    elif not isinstance(image, Tensor):
+        raise BatchError(
+            f"has a {type(image).__name__} where its image should be. "
+            "Return a PIL image, a (C, H, W) tensor or an (H, W, C) array."
+        )
+    else:
+        image = image if type(image) is Tensor else image.as_subclass(Tensor)
+        if image.ndim == 3 and is_channels_last(image.shape):
+            raise BatchError(
+                f"has an image tensor of shape {tuple(image.shape)}, with its channels last. "
+                "Return image.permute(2, 0, 1)."
+            )
+    if image.ndim not in (2, 3) or not image.numel():
+        raise BatchError(
+            f"has an image of shape {tuple(image.shape)}. Return one image as (C, H, W)."
+        )
+    return image if image.ndim == 3 else image[None]
+
+
+def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    """Cast images to a float type; uint8 is rescaled to 0..1."""
+    return images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype)
+
+
+def resample(image: Tensor, size: tuple[int, int]) -> Tensor:
+    """An antialiased bilinear resize that keeps the dtype."""
+    if image.shape[1:] == size:
+        return image
+    if image.dtype not in (torch.uint8, torch.float32, torch.float64):
+        smooth = resample(image.float(), size)
+        return (smooth if image.is_floating_point() else smooth.round()).to(image.dtype)
+    # Adding the batch axis while the channels are last keeps the strides by which torch
+    # recognises a decoder's layout, for which its uint8 kernel needs no repacking.
+    batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+    return F.interpolate(batch, size, mode="bilinear", antialias=True)[0]
+
+
+def paint(canvas: Tensor, image: Tensor, geometry: Geometry, mirrored: bool = False) -> None:
+    """Resample ``image`` once, straight into ``canvas``, and fill the rest with grey."""
+    height, width = geometry.content
+    if geometry.scaled[0] * geometry.scaled[1] > 16 * max(image[0].numel(), height * width):
+        picture = _enlarge_window(image.flip(-1) if mirrored else image, geometry)
+        top, left, mirrored = 0, 0, False
+    else:
+        picture = resample(image, geometry.scaled)
+        left, top = (-int(shift) for shift in geometry.shift)
+    grey = GREY / 255 if canvas.is_floating_point() else GREY
+    # NumPy copies on the calling thread, where torch would wake a pool for each small copy.
+    # It has no bfloat16, so those images are copied by torch.
+    target: Any = canvas
+    source: Any = picture.detach()
+    if canvas.dtype != torch.bfloat16:
+        target, source = canvas.numpy(), source.numpy()
+        source = source[:, :, ::-1] if mirrored else source
+    elif mirrored:
+        source = source.flip(-1)
+    target[:, :height, :width] = source[:, top : top + height, left : left + width]
+    target[:, height:] = grey
+    target[:, :height, width:] = grey
+
+
+def _enlarge_window(image: Tensor, geometry: Geometry) -> Tensor:
+    """Sample only what a crop keeps: a 1x3000 strip, enlarged whole, would take gigabytes."""
+    (height, width), (dx, dy) = geometry.content, geometry.shift
+    ys = (torch.arange(height).double() + 0.5 - dy) / geometry.scaled[0] * 2 - 1
+    xs = (torch.arange(width).double() + 0.5 - dx) / geometry.scaled[1] * 2 - 1
+    grid = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=-1)[None]
+    window = F.grid_sample(image[None].double(), grid, padding_mode="border", align_corners=False)
+    return (window if image.is_floating_point() else window.round())[0].to(image.dtype)
+
+
+def place_masks(masks: np.ndarray, geometry: Geometry) -> np.ndarray:
+    """Move ``(N, H, W)`` masks onto the canvas: each pixel takes the one under its centre."""
+    (height, width), (dx, dy) = geometry.content, geometry.shift
+    rows = ((np.arange(height) + 0.5 - dy) / geometry.scale[1]).astype(np.intp)
+    columns = ((np.arange(width) + 0.5 - dx) / geometry.scale[0]).astype(np.intp)
+    placed = np.zeros((len(masks), *geometry.canvas), masks.dtype)
+    placed[:, :height, :width] = masks.take(rows, 1, mode="clip").take(columns, 2, mode="clip")
+    return placed
