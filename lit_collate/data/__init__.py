@@ -1,0 +1,1 @@
+"""From files to samples: readers, the annotation index, decoding, the cache and downloads."""

@@ -1,0 +1,41 @@
+"""One class list for all splits, whatever the order of the files."""
+
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
+
+from lit_collate.data.draft import Draft
+from lit_collate.data.index import BACKGROUND
+
+
+def tidy(name: str) -> str:
+    """A name less stray spaces around it, with accents composed as most keyboards type them."""
+    return unicodedata.normalize("NFC", name.strip())
+
+
+def class_list(draft: Draft) -> tuple[list[str], list[int | str | None]]:
+    """The classes from the background on, and the original id of each."""
+    declared = {tidy(name): original for name, original in draft.categories.items()}
+    names = draft.options.names
+    if names is None:
+        met = set(map(tidy, draft.names))
+        if draft.ordered:
+            names = [*declared, *sorted(met - declared.keys())]
+        else:
+            names = sorted(met | declared.keys())
+            if all(name.isdecimal() and len(name) < 19 for name in names):
+                names.sort(key=int)
+    originals = [declared.get(tidy(name)) for name in names]
+    numbered = [
+        label if original is None else original for label, original in enumerate(originals, 1)
+    ]
+    return [BACKGROUND, *names], [None, *numbered]
+
+
+def similar_names(names: Iterable[str]) -> list[str]:
+    """Each group of names that differ only in letter case, spaces, dashes or underscores."""
+    groups = defaultdict(set)
+    for name in names:
+        groups[re.sub(r"[\s_-]", "", tidy(name)).casefold()].add(name)
+    return [" and ".join(map(repr, sorted(group))) for group in groups.values() if len(group) > 1]

@@ -1,0 +1,133 @@
+"""What a reader fills in: images and boxes just as the files give them."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from lit_collate.core.errors import DatasetError
+from lit_collate.core.geometry import Size
+from lit_collate.data.findings import Findings
+from lit_collate.data.options import ReadOptions
+from lit_collate.data.tree import Tree
+
+COLUMNS = (
+    "image",
+    "name",
+    "x1",
+    "y1",
+    "x2",
+    "y2",
+    "line",
+    "difficult",
+    "truncated",
+    "iscrowd",
+    "area",
+)
+
+
+@dataclass(slots=True)
+class Entry:
+    """An annotated image. ``path`` is None until it has been found."""
+
+    id: str | int
+    source: str
+    path: str | None = None
+    declared: Size | None = None
+    normalised: bool = False
+    """Whether its boxes are in 0..1."""
+
+
+class Draft:
+    """Readers only parse. Sizes, classes, splits and the box rules are `assemble`'s, for all."""
+
+    def __init__(self, tree: Tree, options: ReadOptions, one_file: bool = False) -> None:
+        self.tree, self.options = tree, options
+        self.one_file = one_file
+        """Whether the user named an annotation file, and not a folder."""
+        self.entries: list[Entry] = []
+        self.splits: dict[str, list[int]] = defaultdict(list)
+        self.faults: dict[int, tuple[str, str]] = {}
+        self.findings = Findings()
+        self.names: dict[str, int] = {}
+        """The class names met, as spelled, with the number that stands for each in the boxes."""
+        self.categories: dict[str, int | str | None] = {}
+        """The classes that the files declare, with their original ids."""
+        self.ordered = False
+        """Whether ``categories`` fixes the order of the classes; otherwise they are sorted."""
+        self.fields: set[str] = set()
+        self.trust_sizes = False
+        """Whether declared sizes are taken without opening the images."""
+        self._boxes = array("d")
+
+    def add_image(self, entry: Entry, split: str | None = None) -> int:
+        self.entries.append(entry)
+        if split is not None:
+            self.splits[split].append(len(self.entries) - 1)
+        return len(self.entries) - 1
+
+    def locate(self, image: int, name: str, split: str | None = None) -> None:
+        """Find an entry's image file, or note that it cannot be used."""
+        entry = self.entries[image]
+        try:
+            entry.path = self.tree.find_image(name, entry.source, split)
+        except DatasetError as error:
+            self.fault(image, str(error), "missing-image")
+        if entry.path is None:
+            where = f"{self.tree.full(entry.source)}: its image {name!r}"
+            self.fault(image, f"{where} is nowhere in {self.tree.root}.", "missing-image")
+
+    def fault(self, image: int, message: str, code: str = "unreadable-annotation") -> None:
+        """Mark an image as unusable. That raises only if its split is asked for."""
+        self.faults.setdefault(image, (code, message))
+
+    @contextmanager
+    def reading(self, image: int) -> Iterator[None]:
+        """Turn an error in one image's annotations into a fault of that image."""
+        try:
+            yield
+        except DatasetError as error:
+            self.fault(image, str(error))
+
+    def damaged(self, source: str, error: DatasetError, split: str | None) -> None:
+        """Deal with damage that cannot be laid on one image, and may hide any class."""
+        if self.options.on_bad_file == "raise":
+            raise error from None
+        self.fault(self.add_image(Entry(source, source), split), str(error))
+
+    def name_number(self, name: str) -> int:
+        return self.names.setdefault(name, len(self.names))
+
+    def add_box(
+        self,
+        image: int,
+        name: str,
+        corners: Sequence[float],
+        line: int = 0,
+        flags: Sequence[bool] = (False, False, False),
+    ) -> None:
+        """``flags`` are difficult, truncated and crowd."""
+        self._boxes.extend((image, self.name_number(name), *corners, line, *flags, 0))
+
+    def add_boxes(self, **columns: np.ndarray) -> None:
+        """Many boxes at once, by the names in `COLUMNS`."""
+        rows = np.zeros((len(columns["image"]), len(COLUMNS)))
+        for name, values in columns.items():
+            rows[:, COLUMNS.index(name)] = values
+        self._boxes.frombytes(rows.tobytes())
+
+    def box_rows(self) -> np.ndarray:
+        """The boxes as a table of `COLUMNS`, by image and then in the files' order."""
+        rows = np.frombuffer(self._boxes).reshape(-1, len(COLUMNS))
+        return rows[np.argsort(rows[:, 0], kind="stable")]
+
+    def where(self, image: int, line: float = 0) -> str:
+        """The file, and the line or the image within it, for a message."""
+        entry = self.entries[image]
+        source = self.tree.full(entry.source)
+        if line:
+            return f"{source}, line {line:.0f}"
+        return f"{source}, image {entry.id!r}" if self.trust_sizes else source

@@ -1,0 +1,128 @@
+"""Decoding images by their content, whatever their names say.
+
+simplejpeg decodes ordinary JPEGs: it is as fast as any decoder that installs without clashes, and
+it releases the GIL. Pillow reads all headers and every other image.
+"""
+
+import io
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import numpy as np
+import simplejpeg
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lit_collate.core.errors import DatasetError
+from lit_collate.core.geometry import Size, fit
+from lit_collate.core.pixels import rgb_array
+from lit_collate.data.limits import MAX_PIXELS
+
+EXIF_RULES = ("auto", "apply", "ignore")
+_ORIENTATION = 0x0112
+_COMMON = ("JPEG", "PNG")
+_OTHERS = ("BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")  # not EPS: Pillow runs Ghostscript on it
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except DatasetError:
+        raise
+    except FileNotFoundError:
+        raise DatasetError(f"{path} does not exist. Restore it, or correct its name.") from None
+    except Image.UnidentifiedImageError:
+        problem = "is empty" if not os.path.getsize(path) else "is not an image"
+        raise DatasetError(f"{path} {problem}. Replace or remove it.") from None
+    except Image.DecompressionBombError:
+        raise _too_large(path) from None
+    except Exception as error:  # Pillow's plugins raise many types on damaged files
+        raise DatasetError(f"{path} cannot be decoded ({error}). Replace or remove it.") from None
+
+
+def _too_large(path: str) -> DatasetError:
+    return DatasetError(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.")
+
+
+def _open(source: str | io.BytesIO, path: str) -> Image.Image:
+    try:
+        image = Image.open(source, formats=_COMMON)
+    except Image.UnidentifiedImageError:
+        Image.init()
+        image = Image.open(source, formats=[name for name in _OTHERS if name in Image.OPEN])
+    if image.width * image.height > MAX_PIXELS:
+        image.close()
+        raise _too_large(path)
+    return image
+
+
+def _frame(image: Image.Image, exif: str, declared: Size | None) -> tuple[Size, int]:
+    """The size in which the boxes are meant, and the EXIF orientation that leads to it."""
+    stored, orientation = (image.height, image.width), 1
+    if exif != "ignore" and "exif" in image.info:
+        with suppress(Exception):  # damaged metadata does not spoil the pixels
+            orientation = int(image.getexif().get(_ORIENTATION, 1))
+    if orientation not in (5, 6, 7, 8):
+        return stored, orientation
+    if exif == "auto" and declared == stored != stored[::-1]:
+        return stored, 1  # the labelling tool saw the pixels as they are stored
+    return stored[::-1], orientation
+
+
+def read_size(path: str, exif: str = "auto", declared: Size | None = None) -> Size:
+    """The size that `decode` will give, from the header alone."""
+    with _naming(path), _open(path, path) as image:
+        return _frame(image, exif, declared)[0]
+
+
+def decode(
+    path: str,
+    exif: str = "auto",
+    declared: Size | None = None,
+    destined: tuple[Size, str] | None = None,
+) -> tuple[Tensor, Size]:
+    """An image as a uint8 RGB tensor of ``(3, H, W)``, and its full size.
+
+    If it is ``destined`` for a canvas and a mode, a large JPEG is decoded at a reduced size.
+    """
+    with _naming(path):
+        with open(path, "rb") as file:
+            data = file.read()
+        with _open(io.BytesIO(data), path) as image:
+            size, orientation = _frame(image, exif, declared)
+            pixels = None
+            if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
+                factor = _reduction(size, *destined) if destined else 1
+                pixels = _decode_jpeg(data, (image.height, image.width), factor)
+            if pixels is None:
+                pixels = rgb_array(image)
+    if orientation in (2, 3, 7, 8):
+        pixels = pixels[:, ::-1]
+    if orientation in (3, 4, 6, 7):
+        pixels = pixels[::-1]
+    if orientation in (5, 6, 7, 8):
+        pixels = pixels.transpose(1, 0, 2)
+    return torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1), size
+
+
+def _reduction(size: Size, canvas: Size, mode: str) -> int:
+    """The largest reduction that leaves 1.5 times the pixels needed, so the resize still smooths."""
+    needed = fit(size, canvas, mode).scaled
+    spare = min(size[0] / needed[0], size[1] / needed[1]) / 1.5
+    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+
+
+def _decode_jpeg(data: bytes, stored: Size, factor: int) -> np.ndarray | None:
+    """None for a flawed file: Pillow then reads it if the flaw is harmless, or names the damage."""
+    height, width = (-(-side // factor) for side in stored)
+    try:
+        pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
+    except ValueError:
+        return None
+    if pixels.shape[:2] != (height, width):
+        return None
+    # A last row or column that stands for under half of its pixels would shift the picture.
+    return pixels[: round(stored[0] / factor), : round(stored[1] / factor)]
