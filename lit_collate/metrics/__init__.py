@@ -1,0 +1,1 @@
+"""Mean average precision, over a whole data set and across ranks."""

@@ -1,0 +1,12 @@
+"""The ``metric=`` option that both hosts take."""
+
+from lit_collate.core.errors import check_choice
+from lit_collate.metrics.coco import COCOMeanAP
+from lit_collate.metrics.voc import VOCMeanAP
+
+
+def make_metric(name: str, num_classes: int, first_label: int = 1) -> VOCMeanAP | COCOMeanAP:
+    check_choice("metric", name, ("voc07", "area", "coco"))
+    if name == "coco":
+        return COCOMeanAP(num_classes, first_label=first_label)
+    return VOCMeanAP(num_classes, name, first_label=first_label)

@@ -1,0 +1,100 @@
+"""COCO's mean average precision, by pycocotools, and COCO's results file."""
+
+import contextlib
+import io
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_collate.core.boxes import areas
+from lit_collate.core.errors import BatchError, import_extra
+from lit_collate.core.sample import plain_id
+from lit_collate.metrics.base import Collector
+
+_STATS = ("map", "map_50", "map_75", "map_small", "map_medium", "map_large")
+
+
+class COCOMeanAP(Collector):
+    """mAP over IoU 0.5 to 0.95, used like `VOCMeanAP`.
+
+    Crowd regions are ignored regions, and a target's own ``area`` decides its size range.
+    """
+
+    def __init__(self, num_classes: int, *, first_label: int = 1, sync: bool = True) -> None:
+        super().__init__(num_classes, first_label, sync)
+        import_extra("pycocotools", "coco")
+
+    def compute(self) -> dict[str, Tensor]:
+        """``map``, ``map_50``, ``map_75`` and the three size ranges; -1 where there is no box."""
+        from pycocotools.coco import COCO
+        from pycocotools.cocoeval import COCOeval
+
+        pairs = self._gathered()
+        with contextlib.suppress(TypeError):  # pycocotools breaks ties in the order of the ids
+            pairs = sorted(pairs, key=lambda pair: pair[1]["image_id"])
+        truths, detections = COCO(), COCO()
+        with contextlib.redirect_stdout(io.StringIO()):
+            for side, coco in enumerate((detections, truths)):
+                rows = [row for i, pair in enumerate(pairs) for row in _annotations(i, pair[side])]
+                coco.dataset = {
+                    "images": [{"id": number} for number in range(len(pairs))],
+                    "categories": [{"id": c} for c in range(self.first_label, self.num_classes)],
+                    "annotations": [{"id": number, **row} for number, row in enumerate(rows, 1)],
+                }
+                coco.createIndex()
+            if not pairs:
+                return dict.fromkeys(_STATS, torch.tensor(-1.0))
+            evaluation = COCOeval(truths, detections, "bbox")
+            evaluation.evaluate()
+            evaluation.accumulate()
+            evaluation.summarize()
+        return {name: torch.tensor(float(value)) for name, value in zip(_STATS, evaluation.stats)}
+
+
+def _annotations(image: int, arrays: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    boxes, unset = arrays["boxes"], np.zeros(len(arrays["boxes"]))
+    columns = {
+        "bbox": np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),
+        "category_id": arrays["labels"].astype(int),
+        "area": arrays.get("area", areas(boxes)),
+        "iscrowd": arrays.get("iscrowd", unset).astype(int),
+        "score": arrays.get("scores", unset),
+    }
+    for row in zip(*(values.tolist() for values in columns.values())):
+        yield {"image_id": image, **dict(zip(columns, row))}
+
+
+def write_coco_results(
+    predictions: Iterable[Any], path: str | os.PathLike[str], category_ids: Sequence[Any]
+) -> None:
+    """Write predictions as COCO results JSON, with the original image and category ids.
+
+    Args:
+        predictions: what ``Trainer.predict`` returns, or the first result of ``get_preds``: dicts
+            of ``image_id``, ``boxes`` in original pixels, ``labels`` and ``scores``.
+        path: the file to write.
+        category_ids: the original id of each label, such as ``dataset.category_ids``.
+    """
+    results = []
+    for found in _flatten(predictions):
+        if (image_id := plain_id(found.get("image_id"))) is None:
+            raise BatchError('A prediction has no "image_id". Give every sample\'s target one.')
+        columns = (torch.as_tensor(found[name]).tolist() for name in ("boxes", "labels", "scores"))
+        for (x1, y1, x2, y2), label, score in zip(*columns):
+            box = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
+            category = category_ids[label]
+            results.append(
+                {"image_id": image_id, "category_id": category, "bbox": box, "score": score}
+            )
+    Path(path).write_text(json.dumps(results), encoding="utf-8")
+
+
+def _flatten(predictions: Iterable[Any]) -> Iterator[Mapping[str, Any]]:
+    for entry in predictions:
+        yield from [entry] if isinstance(entry, Mapping) else _flatten(entry)

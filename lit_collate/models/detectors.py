@@ -1,0 +1,88 @@
+"""torchvision detectors, set up for batches that are resized already.
+
+Exported learners pickle `NormaliseOnly` by this module's path.
+"""
+
+from typing import Any
+
+from torch import Tensor, nn
+from torchvision.models import get_model
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+
+from lit_collate.core.errors import check_choice, check_count
+from lit_collate.core.geometry import Size, SizeLike, as_size
+from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
+
+_OURS = {"fcos_tiny": fcos_tiny, "fcos_resnet18": fcos_resnet18}
+_CLASS_LAYERS = {  # torchvision's models, and the part of each that depends on the classes
+    "fasterrcnn_resnet50_fpn": "roi_heads.box_predictor",
+    "fasterrcnn_mobilenet_v3_large_fpn": "roi_heads.box_predictor",
+    "retinanet_resnet50_fpn": "head.classification_head",
+    "fcos_resnet50_fpn": "head.classification_head",
+    "ssdlite320_mobilenet_v3_large": "head.classification_head",
+}
+_SHORT_NAMES = {
+    "fasterrcnn": "fasterrcnn_resnet50_fpn",
+    "retinanet": "retinanet_resnet50_fpn",
+    "fcos": "fcos_resnet50_fpn",
+    "ssdlite": "ssdlite320_mobilenet_v3_large",
+}
+
+
+class NormaliseOnly(GeneralizedRCNNTransform):
+    """A detector's own input step, less its resize."""
+
+    def __init__(self, stock: GeneralizedRCNNTransform, size: Size) -> None:
+        super().__init__(
+            min(size), max(size), stock.image_mean, stock.image_std, stock.size_divisible
+        )
+
+    def resize(self, image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
+        return image, target
+
+
+def build_detector(
+    name: str, num_classes: int, size: SizeLike, pretrained: bool = False
+) -> nn.Module:
+    """A torchvision detector that takes images in 0..1 and does not resize them again.
+
+    Args:
+        name: ``fasterrcnn``, ``retinanet``, ``fcos`` or ``ssdlite`` (or torchvision's full name),
+            ``fasterrcnn_mobilenet_v3_large_fpn``, ``fcos_resnet18`` (needs timm) or ``fcos_tiny``.
+        num_classes: the number of classes, with the background.
+        size: the size of the batches.
+        pretrained: download the published weights. Only the layers that depend on the number of
+            classes start afresh. ``fcos_resnet18`` gets an ImageNet backbone.
+
+    Example:
+        >>> model = build_detector("fcos_tiny", num_classes=4, size=128)
+    """
+    check_choice("name", name, [*_OURS, *_SHORT_NAMES, *_CLASS_LAYERS])
+    check_count("num_classes", num_classes, least=2)
+    size = as_size(size)
+    if name in _OURS:
+        model = _OURS[name](num_classes, pretrained)
+    else:
+        model = _from_torchvision(_SHORT_NAMES.get(name, name), num_classes, pretrained)
+    model.transform = NormaliseOnly(model.transform, size)
+    model.build_arguments = {
+        "name": name,
+        "num_classes": int(num_classes),
+        "size": list(size),
+        "pretrained": bool(pretrained),
+    }
+    return model
+
+
+def _from_torchvision(name: str, num_classes: int, pretrained: bool) -> Any:
+    fresh = get_model(name, weights=None, weights_backbone=None, num_classes=num_classes)
+    if not pretrained:
+        return fresh
+    model = get_model(name, weights="DEFAULT")
+    published = model.get_submodule(_CLASS_LAYERS[name]).state_dict()
+    layers = fresh.get_submodule(_CLASS_LAYERS[name])
+    shapes = {key: values.shape for key, values in layers.state_dict().items()}
+    fitting = {key: values for key, values in published.items() if values.shape == shapes[key]}
+    layers.load_state_dict(fitting, strict=False)
+    model.set_submodule(_CLASS_LAYERS[name], layers)
+    return model

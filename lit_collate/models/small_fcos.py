@@ -1,0 +1,97 @@
+"""Two FCOS detectors that are small enough to train on a CPU.
+
+Exported learners pickle `Pyramid` and `TinyBody` by this module's path.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torchvision.models.detection import FCOS
+from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.fcos import FCOSHead
+from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork
+
+from lit_collate.core.errors import import_extra
+
+_STRIDES = (8, 16, 32)
+
+
+class Pyramid(nn.Module):
+    """A feature pyramid over a body that returns one map for each of the three strides."""
+
+    def __init__(self, body: nn.Module, channels: Sequence[int], out_channels: int) -> None:
+        super().__init__()
+        self.body, self.out_channels = body, out_channels
+        self.fpn = FeaturePyramidNetwork(list(channels), out_channels, norm_layer=_group_norm)
+
+    def forward(self, images: Tensor) -> dict[str, Tensor]:
+        maps = self.body(images.contiguous(memory_format=torch.channels_last))
+        return self.fpn({str(level): values for level, values in enumerate(maps)})
+
+
+class TinyBody(nn.Module):
+    """Eight convolutions."""
+
+    channels = (48, 64, 96)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.stem = nn.Sequential(
+            Conv2dNormActivation(3, 16, stride=2), Conv2dNormActivation(16, 32, stride=2)
+        )
+        self.stages = nn.ModuleList(
+            nn.Sequential(
+                Conv2dNormActivation(before, after, stride=2), Conv2dNormActivation(after, after)
+            )
+            for before, after in zip((32, *self.channels), self.channels)
+        )
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        maps = [self.stem(images)]
+        for stage in self.stages:
+            maps.append(stage(maps[-1]))
+        return maps[1:]
+
+
+def fcos_tiny(num_classes: int, pretrained: bool) -> FCOS:
+    if pretrained:
+        raise ValueError('fcos_tiny has no published weights. Use "fcos_resnet18" for a CPU.')
+    return _fcos(Pyramid(TinyBody(), TinyBody.channels, 64), num_classes, head_layers=1)
+
+
+def fcos_resnet18(num_classes: int, pretrained: bool) -> FCOS:
+    """With weights, the statistics and the first stage stay fixed, as in torchvision's detectors."""
+    timm = import_extra("timm", "timm")
+    body = timm.create_model(
+        "resnet18.a1_in1k", pretrained=pretrained, features_only=True, out_indices=(2, 3, 4)
+    )
+    if pretrained:
+        timm.layers.freeze_batch_norm_2d(body)
+        body.conv1.requires_grad_(False)
+        body.layer1.requires_grad_(False)
+    return _fcos(Pyramid(body, body.feature_info.channels(), 96), num_classes, head_layers=1)
+
+
+def _group_norm(channels: int) -> nn.Module:
+    return nn.GroupNorm(16, channels)
+
+
+def _fcos(backbone: Pyramid, num_classes: int, head_layers: int) -> FCOS:
+    # FCOS gives a level the objects that reach 4 to 8 anchors from a point. Its usual anchors, as
+    # large as the stride, are meant for 800 px; halved, they spread small images over the levels.
+    anchors = AnchorGenerator([(stride // 2,) for stride in _STRIDES], [(1.0,)] * len(_STRIDES))
+    head = FCOSHead(backbone.out_channels, 1, num_classes, num_convs=head_layers)
+    # Boxes start at a likely size; from zero, the first hundreds of steps go into growing them.
+    nn.init.constant_(head.regression_head.bbox_reg.bias, 4.0)
+    model = FCOS(
+        backbone,
+        num_classes,
+        anchor_generator=anchors,
+        head=head,
+        center_sampling_radius=3.0,
+        score_thresh=0.05,
+        nms_thresh=0.5,
+        topk_candidates=300,
+    )
+    return model.to(memory_format=torch.channels_last)

@@ -1,0 +1,28 @@
+"""The two calls that both hosts make to a torchvision detector."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+_MODEL_FIELDS = ("boxes", "labels", "masks", "keypoints")
+
+
+def losses(
+    model: nn.Module, images: Sequence[Tensor], targets: Sequence[Mapping[str, Any]]
+) -> dict[str, Tensor]:
+    """A detector's losses by name. Crowd regions are no training targets."""
+    kept = []
+    for target in targets:
+        rows = target["iscrowd"] == 0 if "iscrowd" in target else slice(None)
+        kept.append({name: target[name][rows] for name in _MODEL_FIELDS if name in target})
+    return model(list(images), kept)
+
+
+def detect(
+    model: nn.Module, images: Sequence[Tensor], first_label: int = 1
+) -> list[dict[str, Tensor]]:
+    """Detections in the images' own pixels, less the background that RetinaNet and FCOS score."""
+    found = model(list(images)) if len(images) else []
+    real = [one["labels"] >= first_label for one in found]
+    return [{name: values[rows] for name, values in one.items()} for one, rows in zip(found, real)]
