@@ -1,0 +1,1 @@
+"""Checking a finished batch from any loader, and explaining a loader that fails."""
