@@ -1,0 +1,56 @@
+"""Train a detector with Lightning: on generated shapes, on --data PATH, or on VOC with --download."""
+
+import argparse
+from pathlib import Path
+
+import lightning as L
+
+import lit_collate as lc
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="a data set in VOC, COCO, YOLO or CSV format")
+    parser.add_argument("--download", action="store_true", help="fetch VOC 2007 into --data")
+    parser.add_argument("--mirror", help="a URL or folder that holds the VOC archives")
+    parser.add_argument("--model", help="default: fcos_tiny for shapes, or else fcos_resnet18")
+    parser.add_argument("--size", type=int, help="default: 128 for shapes, or else 256")
+    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--out", type=Path, default=Path("runs/lightning"))
+    args = parser.parse_args()
+
+    real = args.data or args.download
+    path = (args.data or Path("data")) if real else lc.generate_shapes(args.out / "shapes")
+    if args.download:
+        lc.download_voc(path, mirror=args.mirror)
+    name = args.model or ("fcos_resnet18" if real else "fcos_tiny")
+    size = args.size or (256 if real else 128)
+
+    L.seed_everything(0)
+    data = lc.FolderDataModule(path, size, args.batch_size)
+    if data.dataset("test") is not None:  # as VOC does: train on train and val, score on test
+        data = lc.FolderDataModule(
+            path, size, args.batch_size, splits={"train": "trainval", "val": "test"}
+        )
+    detector = lc.build_detector(name, data.num_classes, size, pretrained=name != "fcos_tiny")
+    model = lc.DetectionModule(detector)
+    trainer = L.Trainer(
+        max_epochs=args.epochs,
+        check_val_every_n_epoch=args.epochs,
+        gradient_clip_val=10,
+        callbacks=[lc.BatchValidator()],
+        logger=False,
+        enable_checkpointing=False,
+    )
+    trainer.fit(model, data)
+
+    trainer.save_checkpoint(args.out / "detector.ckpt", weights_only=False)
+    batch = next(iter(data.val_dataloader()))
+    batch.show(model.eval()(batch), data.classes).save(args.out / "predictions.png")
+    print(f"Saved detector.ckpt and predictions.png in {args.out}")
+    print(f"mAP: {trainer.callback_metrics['val_map']:.3f}")
+
+
+if __name__ == "__main__":
+    main()

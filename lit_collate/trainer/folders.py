@@ -1,0 +1,154 @@
+"""Data modules for data on disk."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from lit_collate.core.errors import DatasetError, check_choice
+from lit_collate.core.geometry import SizeLike
+from lit_collate.data.dataset import DetectionDataset
+from lit_collate.data.download import as_years, download_voc, find_year
+from lit_collate.data.index import Index
+from lit_collate.data.options import ReadOptions
+from lit_collate.data.read import NoAnnotationsError, read_images, read_index, select
+from lit_collate.trainer.datamodule import DetectionDataModule
+
+
+class FolderDataModule(DetectionDataModule):
+    """Whatever `read_dataset` reads.
+
+    Args:
+        path: a data set's folder or annotation file; or, to predict, a folder of images.
+        size: as in `DetectionDataModule`, like the next two and all further keywords.
+        batch_size: images a batch, on each rank.
+        cache: keep resized images on disk.
+        splits: which split of the files serves which loader, where the names differ, such as
+            ``{"train": "trainval", "val": "test"}``. None leaves a loader out.
+        predict_path: a folder of unlabelled images. Otherwise ``predict`` runs on the test split,
+            or failing that on the validation split.
+        format: as in `read_dataset`, like the next seven.
+        classes: the class names, in the order of the labels from 1.
+        origin: the number of the first pixel.
+        encoding: that of text files that are not in Unicode.
+        exif: ``"auto"``, ``"apply"`` or ``"ignore"``.
+        on_bad_file: ``"raise"`` or ``"skip"``.
+        on_other_class: ``"raise"`` or ``"drop"``.
+        split_seed: picks the validation split where the data set has none.
+    """
+
+    def __init__(
+        self,
+        path: str | Path,
+        size: SizeLike = 320,
+        batch_size: int = 16,
+        cache: bool = False,
+        *,
+        splits: Mapping[str, str | None] | None = None,
+        predict_path: str | Path | None = None,
+        format: str | None = None,
+        classes: Sequence[str] | None = None,
+        origin: int | None = None,
+        encoding: str | None = None,
+        exif: str = "auto",
+        on_bad_file: str = "raise",
+        on_other_class: str = "raise",
+        split_seed: int = 0,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(size=size, batch_size=batch_size, cache=cache, **kwargs)
+        self.path, self.splits = Path(path).expanduser(), dict(splits or {})
+        for loader in self.splits:
+            check_choice("A key of splits", loader, ("train", "val", "test", "predict"))
+        self.predict_path = predict_path and os.fspath(predict_path)
+        self._options = ReadOptions(
+            format, classes, origin, encoding, exif, on_bad_file, on_other_class, split_seed
+        )
+        self.hparams.update(vars(self._options), classes=self._options.names)
+        self.hparams.update(path=str(path), splits=self.splits, predict_path=self.predict_path)
+
+    @cached_property
+    def _index(self) -> Index:
+        return read_index(self.path, self._options)
+
+    @property
+    def classes(self) -> list[str] | None:
+        """The name of each label, background first; None for a folder of bare images."""
+        if "_classes" in vars(self):
+            return self._classes
+        return None if self._only_images() else self._index.classes
+
+    @classes.setter
+    def classes(self, names: Sequence[str]) -> None:
+        self._classes = list(names)
+
+    def build_dataset(self, split: str) -> DetectionDataset | None:
+        on_bad_file = self._options.on_bad_file
+        if split == "predict" and (self.predict_path or self._only_images()):
+            return select(
+                read_images(self.predict_path or self.path, self._options), None, on_bad_file
+            )
+        if split in self.splits:
+            name = self.splits[split]
+        elif split == "predict":
+            name = next((name for name in ("test", "val") if name in self._index.splits), "train")
+        elif split == "val" and self.splits.get("train") == "trainval":
+            name = None  # it is being trained on
+        else:
+            name = split if split == "train" or split in self._index.splits else None
+        return None if name is None else select(self._index, name, on_bad_file)
+
+    def _only_images(self) -> bool:
+        try:
+            return not len(self._index)
+        except NoAnnotationsError:
+            return True
+
+
+class VOCDataModule(FolderDataModule):
+    """Pascal VOC's official years, or any data set in its layout.
+
+    Args:
+        root: the folder around ``VOCdevkit``, that folder, a year's, or any folder of VOC XML.
+        size: as in `FolderDataModule`, like ``batch_size`` and all further keywords.
+        batch_size: images a batch, on each rank.
+        download: fetch the official archives into ``root`` if they are not there.
+        years: ``"2007"``, ``"2012"`` or both. None reads all there is, and downloads 2007.
+        mirror: where to download from instead: a URL, a local folder or an archive.
+
+    Example:
+        >>> data = VOCDataModule(
+        ...     "data", download=True, years=("2007", "2012"), splits={"train": "trainval", "val": "test"}
+        ... )
+    """
+
+    def __init__(
+        self,
+        root: str | Path,
+        size: SizeLike = 320,
+        batch_size: int = 16,
+        download: bool = False,
+        *,
+        years: str | int | Sequence[str | int] | None = None,
+        mirror: str | Path | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(root, size, batch_size, **{**kwargs, "format": "voc"})
+        self.download, self.mirror = download, mirror and os.fspath(mirror)
+        self.years = None if years is None else as_years(years)
+        self.hparams.update(root=self.hparams.pop("path"), download=download, years=self.years)
+
+    def prepare_data(self) -> None:
+        if self.download:
+            download_voc(self.path, self.years or "2007", mirror=self.mirror)
+
+    @cached_property
+    def _index(self) -> Index:
+        self.prepare_data()  # classes are needed to build the model, before any Trainer runs
+        within = []
+        for year in self.years or ():
+            if (folder := find_year(self.path, year)) is None:
+                raise DatasetError(f"{self.path} does not hold VOC{year}. Pass download=True.")
+            within.append("/".join(folder.relative_to(self.path).parts))
+        return read_index(self.path, self._options, within or [""])
