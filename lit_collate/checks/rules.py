@@ -19,12 +19,6 @@ from lit_collate.core.pixels import is_channels_last
 Faults = Iterator[tuple[str, str]]
 _SLACK = 1.0
 """Pixels by which a box may poke out: annotations that count from 1 do, and harm no model."""
-_BOX_CODES = {
-    Verdict.NOT_FINITE: "box-not-finite",
-    Verdict.INVERTED: "box-inverted",
-    Verdict.OUTSIDE: "box-outside",
-    Verdict.EMPTY: "box-empty",
-}
 
 
 @dataclass(frozen=True)
@@ -202,7 +196,7 @@ def _coordinate_faults(boxes: np.ndarray, sample: SampleView, normalised: bool) 
         return
     verdicts = box_rules.judge(boxes, sample.size, _SLACK)
     verdicts[verdicts == Verdict.POKES_OUT] = Verdict.OUTSIDE
-    for verdict, code in _BOX_CODES.items():
+    for verdict, code in box_rules.CODES.items():
         if (at_fault := verdicts == verdict).any():
             yield code, box_rules.describe(verdict, boxes, at_fault, sample.size)
 

@@ -14,7 +14,7 @@ from lit_collate.core.changes import announce
 from lit_collate.core.errors import BatchError, check_choice, plural
 from lit_collate.core.geometry import Geometry, Size
 from lit_collate.core.pixels import as_float
-from lit_collate.core.plots import draw_grid
+from lit_collate.core.plots import MIN_SCORE, draw_grid
 from lit_collate.core.restore import restore
 from lit_collate.core.sample import Truth, sample_name
 from lit_collate.core.transport import dumps_by_value
@@ -192,7 +192,7 @@ class DetectionBatch:
         predictions: Sequence[Mapping[str, Any]] | None = None,
         classes: Sequence[str] | None = None,
         *,
-        min_score: float = 0.3,
+        min_score: float = MIN_SCORE,
     ) -> Image.Image:
         """A grid of the images with their boxes.
 

@@ -26,6 +26,15 @@ class Verdict(IntEnum):
     NOT_FINITE = 5
 
 
+CODES = {
+    Verdict.NOT_FINITE: "box-not-finite",
+    Verdict.INVERTED: "box-inverted",
+    Verdict.OUTSIDE: "box-outside",
+    Verdict.EMPTY: "box-empty",
+    Verdict.POKES_OUT: "box-clipped",
+}
+
+
 def to_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
     """Convert float ``(N, 4)`` boxes to corners in pixels. The input is left alone."""
     if box_format == "xyxy":

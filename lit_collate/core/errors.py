@@ -5,12 +5,20 @@ was raised in a worker.
 """
 
 import importlib
+import re
+import unicodedata
 from collections.abc import Collection
 from types import ModuleType
 
 
 class BatchError(ValueError):
     """A sample or a batch is not valid. The message says where, what was found and the fix."""
+
+    @property
+    def code(self) -> str | None:
+        """The problem's code. It stands in the message, which is all that leaves a worker."""
+        found = re.search(r"(?:^|\s)\[([a-z]+(?:-[a-z]+)+|padding)\]", str(self))
+        return found[1] if found else None
 
 
 class DatasetError(ValueError):
@@ -54,3 +62,9 @@ def plural(count: int, noun: str) -> str:
     """``1 box``, ``2 boxes``, ``1,200 images``."""
     ending = "" if count == 1 else "es" if noun.endswith(("x", "s", "ch")) else "s"
     return f"{count:,} {noun}{ending}"
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal would obey: names come from files that anyone may have written."""
+    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
+    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)

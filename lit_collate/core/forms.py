@@ -51,7 +51,7 @@ def split_sample(raw: Any) -> tuple[Any, dict[str, Any], bool]:
         target = dict(zip(("boxes", "labels") if len(raw) == 3 else ("target",), raw[1:]))
     elif isinstance(raw, Mapping):
         if "image" not in raw:
-            raise BatchError(f'is a dict with the keys {list(raw)}. Put its image under "image".')
+            raise BatchError(f'has the keys {list(raw)}. Put its image under "image".')
         target = dict(raw)
         return target.pop("image"), target, bool(target.keys() - {RECORD_KEY})
     else:
@@ -74,8 +74,13 @@ def as_sample(
         image = as_chw(image)
         return _parse(image, target, labelled, box_format, per_box)
     except BatchError as error:
-        name = sample_name(position, plain_id(target.get("image_id")))
-        raise BatchError(f"{name} {error}") from None
+        raise of_sample(error, position, target) from None
+
+
+def of_sample(error: BatchError, position: int | None, target: Mapping[str, Any]) -> BatchError:
+    """Put the sample's name into a message that reads ``[code] has ...``."""
+    name = sample_name(position, plain_id(target.get("image_id")))
+    return BatchError(str(error).replace("has ", f"{name} has ", 1))
 
 
 def _parse(
@@ -85,11 +90,11 @@ def _parse(
     record = target.pop(RECORD_KEY, None)
     if "boxes" not in target and (misnamed := [key for key in _MISNAMED_BOXES if key in target]):
         raise BatchError(f'has the key "{misnamed[0]}" but no "boxes". Rename it to "boxes".')
-    boxes = _boxes(target.pop("boxes", None), "xyxy" if record else box_format, size)
+    boxes = as_boxes(target.pop("boxes", None), "xyxy" if record else box_format, size)
     labels = _labels(target.pop("labels", None))
     if len(labels) != len(boxes):
         raise BatchError(
-            f"has {plural(len(boxes), 'box')} and {plural(len(labels), 'label')}. Give one label "
+            f"[count-mismatch] has {plural(len(boxes), 'box')} and {plural(len(labels), 'label')}. Give one label "
             'a box, under "boxes" and "labels", and filter both with the same mask.'
         )
     sample = Sample(image, size, boxes, labels, {}, target, labelled)
@@ -126,23 +131,26 @@ def _numbers(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def _boxes(values: Any, box_format: str, size: Size) -> np.ndarray:
+def as_boxes(values: Any, box_format: str, size: Size | None) -> np.ndarray:
+    """Float32 ``(N, 4)`` corners. ``size`` is the image's, if that is known yet."""
     if hasattr(values, "canvas_size"):
         box_format = values.format.value.lower()
         if box_format not in BOX_FORMATS:
             raise BatchError(f"has rotated boxes ({box_format}). Give upright ones.")
-        if tuple(values.canvas_size) != size and values.numel():
+        if size not in (None, tuple(values.canvas_size)) and values.numel():
             raise BatchError(
-                f"has boxes for a canvas of {tuple(values.canvas_size)} and an image of {size}. "
+                f"[box-outside] has boxes for a canvas of {tuple(values.canvas_size)} and an image of {size}. "
                 "The image was resized without its boxes: pass both through the transform."
             )
     boxes = _numbers(values, "boxes")
     if boxes.ndim != 2 or boxes.shape[1] != 4:
         if boxes.size and boxes.shape != (4,):
-            raise BatchError(f"has boxes of shape {boxes.shape}. Give (N, 4): one row a box.")
+            raise BatchError(
+                f"[box-shape] has boxes of shape {boxes.shape}. Give (N, 4): one row a box."
+            )
         boxes = boxes.reshape(-1, 4)
     if box_format != "xyxy":
-        boxes = to_xyxy(boxes.astype(np.float64), box_format, size)
+        boxes = to_xyxy(boxes.astype(np.float64), box_format, size or (1, 1))
     return boxes.astype(np.float32, copy=False)
 
 
@@ -153,7 +161,9 @@ def _labels(values: Any) -> np.ndarray:
             raise BatchError(f"has labels of shape {labels.shape}. Give one class number a box.")
         labels = labels.reshape(-1)
     if labels.dtype.kind == "f" and not (np.isfinite(labels) & (labels == labels.round())).all():
-        raise BatchError(f"has the labels {labels[:5].tolist()}. Give whole class numbers.")
+        raise BatchError(
+            f"[label-dtype] has the labels {labels[:5].tolist()}. Give whole class numbers."
+        )
     return labels.astype(np.int64, copy=False)
 
 
@@ -168,7 +178,7 @@ def _field(name: str, given: Any, sample: Sample, rows: np.ndarray | None) -> np
         values = values[rows]
     if len(values) != count:
         raise BatchError(
-            f'has {plural(count, "box")} and {plural(len(values), "row")} of "{name}". '
+            f'[count-mismatch] has {plural(count, "box")} and {plural(len(values), "row")} of "{name}". '
             "Filter every per-box field with the same mask as the boxes."
         )
     if name == "masks" and values.shape[1:] != sample.size:

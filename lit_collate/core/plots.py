@@ -11,6 +11,7 @@ from torch import Tensor
 
 from lit_collate.core.pixels import as_float, resample
 
+MIN_SCORE = 0.5
 _TILE, _GAP = 256, 4
 _MOST_CAPTIONS = 30
 
@@ -20,7 +21,7 @@ def draw_grid(
     targets: Sequence[Mapping[str, Any]],
     predictions: Sequence[Mapping[str, Any]] | None = None,
     classes: Sequence[str] | None = None,
-    min_score: float = 0.3,
+    min_score: float = MIN_SCORE,
 ) -> Image.Image:
     """Lay ``(B, C, H, W)`` images out in a grid; small ones are enlarged to keep text legible."""
     zoom = max(1, math.ceil(_TILE / max(images.shape[2:])))
@@ -76,7 +77,8 @@ def _draw_boxes(
         if len(shown) <= _MOST_CAPTIONS:
             name = classes[label] if classes is not None and 0 <= label < len(classes) else label
             caption = f" {name} " if score is None else f" {name} {score:.2f} "
-            x, y = corners[0], max(0, corners[1] - 13)
             caption = " ".join(caption.splitlines())
-            pen.rectangle((x, y, x + pen.textlength(caption, font), y + 13), fill=colour)
+            length = pen.textlength(caption, font)
+            x, y = max(0, min(corners[0], pen.im.size[0] - length)), max(0, corners[1] - 13)
+            pen.rectangle((x, y, x + length, y + 13), fill=colour)
             pen.text((x, y), caption, fill="black", font=font)

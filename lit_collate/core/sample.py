@@ -72,6 +72,11 @@ class Sample:
             self.boxes, self.labels = self.boxes[~rows], self.labels[~rows]
             self.fields = {name: values[~rows] for name, values in self.fields.items()}
 
+    def drop_crowds(self) -> None:
+        """For training: one box around many objects would teach a detector to merge them."""
+        if "iscrowd" in self.fields:
+            self.drop(self.fields["iscrowd"] != 0, "crowd")
+
     def clean(self, on_bad_box: str = "raise", position: int | None = None) -> None:
         """Apply the rules for a valid box: clip, drop or raise."""
         if rules.all_fine(self.boxes, self.size):
@@ -81,7 +86,7 @@ class Sample:
         if worst > Verdict.EMPTY and on_bad_box == "raise":
             found = rules.describe(worst, self.boxes, verdicts == worst, self.size)
             raise BatchError(
-                f"{sample_name(position, self.id)} {found}\n"
+                f"[{rules.CODES[worst]}] {sample_name(position, self.id)} {found}\n"
                 'If only a few annotations are at fault, on_bad_box="drop" leaves them out.'
             )
         self.count("clipped", (verdicts == Verdict.POKES_OUT).sum())

@@ -18,13 +18,6 @@ from lit_collate.data.splits import complete
 from lit_collate.data.tree import stem_of
 
 _IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
-_CODES = {
-    Verdict.POKES_OUT: "box-clipped",
-    Verdict.EMPTY: "box-empty",
-    Verdict.OUTSIDE: "box-outside",
-    Verdict.INVERTED: "box-inverted",
-    Verdict.NOT_FINITE: "box-not-finite",
-}
 
 
 def assemble(draft: Draft, format: str, labelled: bool = True) -> Index:
@@ -179,7 +172,7 @@ def _by_the_rules(draft: Draft, rows: np.ndarray, sizes: np.ndarray) -> np.ndarr
             "image. Check the order and the meaning of the coordinates, and whether the images "
             "were resized after they were labelled."
         )
-    for verdict, code in _CODES.items():
+    for verdict, code in rules.CODES.items():
         _note_rows(draft, code, rows[verdicts == verdict])
     rows[:, _CORNERS] = clipped
     return rows[verdicts <= Verdict.POKES_OUT]

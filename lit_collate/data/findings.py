@@ -6,23 +6,23 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-KINDS = {  # code: severity, what is counted and the fix
-    "unreadable-annotation": ("error", "annotations that cannot be read. Mend or remove them"),
-    "unreadable-image": ("error", "images that cannot be read. Replace or remove them"),
-    "missing-image": ("error", "annotations whose image is missing. Restore or remove them"),
-    "wrong-size": ("warning", "images whose declared size is wrong; their own is used"),
-    "box-clipped": ("warning", "boxes that poke out of their image and are clipped"),
-    "box-empty": ("warning", "boxes of zero width or height, which are dropped"),
-    "box-outside": ("error", "boxes wholly outside their image, which are dropped"),
-    "box-inverted": ("error", "boxes with x2 < x1 or y2 < y1, which are dropped"),
-    "box-not-finite": ("error", "boxes with NaN or infinite coordinates, which are dropped"),
-    "other-class": ("warning", "boxes of classes that were not asked for, which are dropped"),
-    "missing-annotation": ("warning", "images with no annotation, which are left out"),
-    "similar-classes": ("warning", "class names that are nearly the same. Merge those that are"),
-    "shared-id": ("warning", "ids that are in two splits. Scores on them mean little"),
-    "shared-image": ("warning", "identical images in two splits. Scores on them mean little"),
-    "duplicate-box": ("warning", "boxes that repeat another of the same class. Remove the copies"),
-    "small-box": ("warning", "boxes under 2 px after the resize. Train at a larger size"),
+KINDS = {  # code: severity, what is counted, the fix
+    "unreadable-annotation": ("error", "Annotations that cannot be read", "Mend or remove them."),
+    "unreadable-image": ("error", "Images that cannot be read", "Replace or remove them."),
+    "missing-image": ("error", "Annotations whose image is missing", "Restore or remove them."),
+    "wrong-size": ("warning", "Images whose declared size is wrong", "Their own size is used."),
+    "box-clipped": ("warning", "Boxes clipped to their image", "Check them if there are many."),
+    "box-empty": ("warning", "Boxes dropped for zero width or height", "Redraw or remove them."),
+    "box-outside": ("error", "Boxes dropped as outside their image", "Redraw or remove them."),
+    "box-inverted": ("error", "Boxes dropped for x2 < x1 or y2 < y1", "Swap their corners."),
+    "box-not-finite": ("error", "Boxes dropped as not finite", "Redraw or remove them."),
+    "other-class": ("warning", "Boxes dropped as of another class", "Add it to keep them."),
+    "missing-annotation": ("warning", "Images left out for having no annotation", "Label them."),
+    "similar-classes": ("warning", "Class names that are nearly the same", "Spell them alike."),
+    "shared-id": ("warning", "Ids shared between splits", "Keep each in one split."),
+    "shared-image": ("warning", "Identical images shared between splits", "Keep one of each."),
+    "duplicate-box": ("warning", "Duplicate boxes", "Remove the copies."),
+    "small-box": ("warning", "Boxes under 2 px after the resize", "Train at a larger size."),
 }
 _MOST_EXAMPLES = 100
 
@@ -49,16 +49,22 @@ class Findings(dict[str, Group]):
             room = range(_MOST_EXAMPLES - len(group.examples))
             group.examples += [example for _, example in zip(room, examples)]
 
-    def summary(self, rows: np.ndarray) -> list[str]:
-        """A line for each kind that concerns these images."""
-        lines = []
+    def of(self, rows: np.ndarray) -> "Findings":
+        """Those that concern these images, or the whole set."""
+        chosen = Findings()
         for code, group in self.items():
-            concerned = np.isin(group.images, rows) | (np.asarray(group.images) < 0)
-            if concerned.any():
-                example = next((text for text, hit in zip(group.examples, concerned) if hit), None)
-                line = f"{KINDS[code][1].partition('. ')[0]}: {concerned.sum():,}"
-                lines.append(f"{line}, e.g. {example}" if example else line)
-        return lines
+            images = np.asarray(group.images)
+            concerned = np.isin(images, rows) | (images < 0)
+            examples = (text for text, hit in zip(group.examples, concerned) if hit)
+            chosen.add_many(code, images[concerned].tolist(), examples)
+        return chosen
+
+    def summary(self) -> list[str]:
+        """A line for each kind."""
+        return [
+            ", e.g. ".join([f"{KINDS[code][1]}: {len(group.images):,}", *group.examples[:1]])
+            for code, group in self.items()
+        ]
 
 
 def wrong_size(where: str, declared: tuple[int, int], real: tuple[int, int]) -> str:

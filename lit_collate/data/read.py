@@ -137,7 +137,7 @@ def select(index: Index, split: str | None, on_bad_file: str = "raise") -> Detec
         raise DatasetError(f"{skipped[0]}{more}{option}")
     rows = rows[~np.isin(rows, list(faults))]
     lines = [f"{plural(len(skipped), 'file')} skipped, e.g. {skipped[0]}"] if skipped else []
-    if lines := lines + index.findings.summary(rows):
+    if lines := lines + index.findings.of(rows).summary():
         found = "".join(f"\n  - {line}" for line in lines)
         message = f"While reading {index.root}:{found}\n`lit-collate check` lists more."
         warnings.warn(message, DataWarning, stacklevel=3)

@@ -33,14 +33,14 @@ class Collector(nn.Module):
         if len(preds) != len(targets):
             raise BatchError(f"{len(preds)} predictions for {len(targets)} targets: give one each.")
         for found, target in zip(preds, targets):
-            truth = _arrays(target, ("boxes", "labels", "difficult", "iscrowd", "area"))
+            truth = as_arrays(target, ("boxes", "labels", "difficult", "iscrowd", "area"))
             if (highest := truth["labels"].max(initial=0)) >= self.num_classes:
                 raise BatchError(
                     f"A target has the label {highest:.0f}, and num_classes={self.num_classes}. "
                     "num_classes counts the background too."
                 )
             truth["image_id"] = plain_id(target.get("image_id"))
-            self._pairs.append((_arrays(found, ("boxes", "labels", "scores")), truth))
+            self._pairs.append((as_arrays(found, ("boxes", "labels", "scores")), truth))
 
     def reset(self) -> None:
         self._pairs = []
@@ -53,7 +53,7 @@ class Collector(nn.Module):
         return [pair for shard in shards for pair in shard]
 
 
-def _arrays(values: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+def as_arrays(values: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
     arrays = {}
     for name in names:
         if name in values:

@@ -15,7 +15,7 @@ from torch import Tensor
 from lit_collate.core.boxes import areas
 from lit_collate.core.errors import BatchError, import_extra
 from lit_collate.core.sample import plain_id
-from lit_collate.metrics.base import Collector
+from lit_collate.metrics.base import Collector, as_arrays
 
 _STATS = ("map", "map_50", "map_75", "map_small", "map_medium", "map_large")
 
@@ -57,10 +57,15 @@ class COCOMeanAP(Collector):
         return {name: torch.tensor(float(value)) for name, value in zip(_STATS, evaluation.stats)}
 
 
-def _annotations(image: int, arrays: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def _as_xywh(boxes: np.ndarray) -> np.ndarray:
+    """Rounding takes float32 corners back to a file's decimals, on which an IoU may sit exactly."""
+    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(3)
+
+
+def _annotations(image: Any, arrays: dict[str, Any]) -> Iterator[dict[str, Any]]:
     boxes, unset = arrays["boxes"], np.zeros(len(arrays["boxes"]))
     columns = {
-        "bbox": np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),
+        "bbox": _as_xywh(boxes),
         "category_id": arrays["labels"].astype(int),
         "area": arrays.get("area", areas(boxes)),
         "iscrowd": arrays.get("iscrowd", unset).astype(int),
@@ -85,13 +90,10 @@ def write_coco_results(
     for found in _flatten(predictions):
         if (image_id := plain_id(found.get("image_id"))) is None:
             raise BatchError('A prediction has no "image_id". Give every sample\'s target one.')
-        columns = (torch.as_tensor(found[name]).tolist() for name in ("boxes", "labels", "scores"))
-        for (x1, y1, x2, y2), label, score in zip(*columns):
-            box = [round(value, 3) for value in (x1, y1, x2 - x1, y2 - y1)]
-            category = category_ids[label]
-            results.append(
-                {"image_id": image_id, "category_id": category, "bbox": box, "score": score}
-            )
+        arrays = as_arrays(found, ("boxes", "labels", "scores"))
+        for row in _annotations(image_id, arrays):
+            row["category_id"] = category_ids[row["category_id"]]
+            results.append({key: row[key] for key in ("image_id", "category_id", "bbox", "score")})
     Path(path).write_text(json.dumps(results), encoding="utf-8")
 
 

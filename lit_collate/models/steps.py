@@ -1,8 +1,10 @@
 """The two calls that both hosts make to a torchvision detector."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 _MODEL_FIELDS = ("boxes", "labels", "masks", "keypoints")
@@ -23,6 +25,11 @@ def detect(
     model: nn.Module, images: Sequence[Tensor], first_label: int = 1
 ) -> list[dict[str, Tensor]]:
     """Detections in the images' own pixels, less the background that RetinaNet and FCOS score."""
-    found = model(list(images)) if len(images) else []
+    if not len(images):
+        return []
+    dtype = images[0].dtype
+    # torchvision's NMS has no half-precision kernel on a CPU; under autocast it runs in float32.
+    with torch.autocast(images[0].device.type, dtype) if dtype.itemsize == 2 else nullcontext():
+        found = model(list(images))
     real = [one["labels"] >= first_label for one in found]
     return [{name: values[rows] for name, values in one.items()} for one, rows in zip(found, real)]

@@ -1,6 +1,7 @@
 """The data module to subclass."""
 
 import os
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -106,8 +107,7 @@ class DetectionDataModule(LightningDataModule):
         self._sources: dict[str, SampleSource] = {}
         self._seed = torch.initial_seed() if seed is None else int(seed)
         self._alarm, self._bookmark = Alarm(), Bookmark()
-        # Named primitives only: a bare save_hyperparameters() would capture a subclass's Path,
-        # which a weights_only load refuses. Unlogged, since "size" would clash with a model's.
+        # Named primitives only: a bare save_hyperparameters() would capture a subclass's arguments.
         primitives = {
             "size": list(self.size),
             "mode": mode,
@@ -123,7 +123,7 @@ class DetectionDataModule(LightningDataModule):
             "drop_last": drop_last,
             "stream_shards_itself": stream_shards_itself,
         }
-        self.save_hyperparameters(primitives, logger=False)
+        self.save_hyperparameters(primitives)
 
     def build_dataset(self, split: str) -> Any:
         """The data set of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; None if absent.
@@ -207,10 +207,17 @@ class DetectionDataModule(LightningDataModule):
             return batch
         return trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)
 
-    def state_dict(self) -> dict[str, Any]:
-        for name, value in self.hparams.items():  # in case a subclass saved its own
+    def save_hyperparameters(self, *args: Any, **kwargs: Any) -> None:
+        """As Lightning's, but unlogged, since ``size`` would clash with a model's, and with paths as
+        strings, since a ``weights_only`` load refuses a Path."""
+        super().save_hyperparameters(
+            *args, **{"frame": sys._getframe(1), "logger": False, **kwargs}
+        )
+        for name, value in self.hparams.items():
             if isinstance(value, os.PathLike):
                 self.hparams[name] = os.fspath(value)
+
+    def state_dict(self) -> dict[str, Any]:
         classes = None if self.classes is None else [str(name) for name in self.classes]
         place = self._bookmark.state(self.trainer, self.batch_size)
         return {"version": _STATE_VERSION, "classes": classes, "seed": self._seed, "place": place}

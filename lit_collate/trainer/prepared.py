@@ -36,8 +36,8 @@ class Preparation:
 
     def __call__(self, raw: Any, position: int, seed: int) -> Sample:
         sample = self.collate.parse(raw, position)
-        if self.training and "iscrowd" in sample.fields:
-            sample.drop(sample.fields["iscrowd"] != 0, "crowd")
+        if self.training:
+            sample.drop_crowds()
         if isinstance(self.transform, DefaultFlip):
             # A flip turns left elbows into right ones, and only the user knows which those are.
             if seed % 2 and "keypoints" not in sample.fields:
