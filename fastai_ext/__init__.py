@@ -1,0 +1,23 @@
+"""Object detection for fastai. Importing this changes nothing for DataBlocks that do not use it.
+
+Exported learners pickle the classes and functions of this package by their module paths, so
+those paths stay as they are.
+"""
+
+from lit_collate.core.errors import import_extra
+
+import_extra("fastai", "fastai")
+
+from fastai_ext.block import SafeBBoxBlock
+from fastai_ext.data import DetectionDataLoaders
+from fastai_ext.learner import detection_learner
+from fastai_ext.transforms import SquareResize
+from fastai_ext.validator import BatchValidator
+
+__all__ = [
+    "BatchValidator",
+    "DetectionDataLoaders",
+    "SafeBBoxBlock",
+    "SquareResize",
+    "detection_learner",
+]

@@ -1,0 +1,20 @@
+"""For ``from fastai_ext.all import *``, beside ``from fastai.vision.all import *``."""
+
+from fastai_ext import (
+    BatchValidator,
+    DetectionDataLoaders,
+    SafeBBoxBlock,
+    SquareResize,
+    detection_learner,
+)
+from lit_collate import build_detector, read_dataset
+
+__all__ = [
+    "BatchValidator",
+    "DetectionDataLoaders",
+    "SafeBBoxBlock",
+    "SquareResize",
+    "build_detector",
+    "detection_learner",
+    "read_dataset",
+]

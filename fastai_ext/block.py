@@ -1,0 +1,72 @@
+"""The block that stands in for ``BBoxBlock``."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from fastai.data.block import TransformBlock
+from fastai.vision.core import TensorBBox
+from fasttransform import Transform
+from torch import Tensor, from_numpy
+
+from fastai_ext.convert import size_of, to_pixels, to_unit
+from fastai_ext.loader import DetectionDL
+from lit_collate.core.errors import BatchError
+from lit_collate.core.forms import as_boxes, of_sample
+
+
+class CreateBoxes(Transform):
+    """Boxes in any spelling, or a target dict whose flags and id are then kept for the metric."""
+
+    def __call__(self, given: Any, **kwargs: Any) -> Tensor:
+        target = dict(given) if isinstance(given, Mapping) else {"boxes": given}
+        try:
+            corners = as_boxes(target.pop("boxes", None), "xyxy", None)
+        except BatchError as error:
+            raise of_sample(error, None, target) from None
+        boxes = TensorBBox(from_numpy(corners.copy()))
+        boxes.target = target
+        return boxes
+
+
+class ScaleBoxes(Transform):
+    """Pixels to -1..1, before all else. fastai's own scaler runs after ``FlipItem`` and ``CropPad``,
+    which expect scaled boxes."""
+
+    order, moves_boxes = -1, False
+
+    def __call__(self, item: Any, **kwargs: Any) -> Any:
+        return _each_box(item, to_unit)
+
+
+class UnscaleBoxes(Transform):
+    """The way back, for showing. It is decoded before ``BBoxLabeler`` wraps the boxes up."""
+
+    order, moves_boxes = 1, False
+
+    def __call__(self, item: Any, **kwargs: Any) -> Any:
+        return item
+
+    def decode(self, item: Any, **kwargs: Any) -> Any:
+        return _each_box(
+            item, lambda boxes, size: TensorBBox(to_pixels(boxes, size), img_size=size[::-1])
+        )
+
+
+def _each_box(item: Any, change: Any) -> Any:
+    if not isinstance(item, tuple):
+        return item
+    return tuple(
+        change(part, size_of(item[0])) if isinstance(part, TensorBBox) else part for part in item
+    )
+
+
+def SafeBBoxBlock() -> TransformBlock:
+    """Use in place of ``BBoxBlock``: between ``ImageBlock`` and ``BBoxLblBlock``, with ``n_inp=1``.
+
+    Images with no boxes work anywhere, and boxes stay on their objects through fastai's
+    augmentations. Its getter returns ``x1, y1, x2, y2`` rows in pixels, or a dict with those under
+    ``"boxes"`` and any of ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
+    """
+    return TransformBlock(
+        type_tfms=CreateBoxes, item_tfms=[ScaleBoxes, UnscaleBoxes], dl_type=DetectionDL
+    )

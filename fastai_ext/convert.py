@@ -1,0 +1,70 @@
+"""Between fastai's batches, with boxes in -1..1 and label 0 for padding, and the core's."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from fastai.torch_core import TensorImage, TensorMultiCategory
+from fastai.vision.core import TensorBBox
+from torch import Tensor
+
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.geometry import Geometry, Size
+from lit_collate.core.sample import Truth
+
+
+@dataclass(frozen=True)
+class Origins:
+    """Where each image of an item or a batch came from. It rides on the image as ``origins``."""
+
+    ids: list[Any]
+    geometries: list[Geometry]
+    truths: list[Truth]
+    changes: dict[str, int]
+
+    def after(self, step: Geometry | None, cut: int) -> "Origins":
+        """With one more transform behind it, which removed ``cut`` boxes."""
+        geometries = (
+            [geometry.then(step) for geometry in self.geometries] if step else self.geometries
+        )
+        changes = {**self.changes, "cut": self.changes.get("cut", 0) + cut} if cut else self.changes
+        return replace(self, geometries=geometries, changes=changes)
+
+
+def size_of(image: Any) -> Size:
+    return tuple(image.shape[-2:]) if isinstance(image, Tensor) else (image.height, image.width)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    return tensor.as_subclass(Tensor)
+
+
+def to_unit(boxes: Tensor, size: Size) -> TensorBBox:
+    boxes = plain(boxes)
+    return TensorBBox(boxes * 2 / boxes.new_tensor(size[::-1] * 2) - 1, img_size=size[::-1])
+
+
+def to_pixels(boxes: Tensor, size: Size) -> Tensor:
+    boxes = plain(boxes).float()
+    return (boxes + 1) * boxes.new_tensor(size[::-1] * 2) / 2
+
+
+def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> tuple[Any, Any, Any]:
+    images = image_type(batch.images)
+    images.origins = Origins(batch.ids, batch._geometries, batch._truths, batch.changes)
+    size = size_of(batch.images)
+    boxes = plain(to_unit(batch.boxes, size)).where(batch.mask[..., None], 0)
+    return (
+        images,
+        TensorBBox(boxes, img_size=size[::-1]),
+        TensorMultiCategory(batch.labels * batch.mask),
+    )
+
+
+def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[dict[str, Tensor]]:
+    """torchvision's targets: one dict an image, in pixels, with no padding."""
+    pixels, labels = to_pixels(boxes, size), plain(labels).to(torch.int64)
+    real = (labels != 0) & (pixels[..., 2:] > pixels[..., :2]).all(dim=-1)
+    return [
+        {"boxes": b[rows], "labels": names[rows]} for b, names, rows in zip(pixels, labels, real)
+    ]

@@ -1,0 +1,112 @@
+"""A pipeline that puts the boxes in order after every transform.
+
+Once at the end would not do: a box that one crop has cut must not grow back over the padding
+that the next transform adds.
+"""
+
+from typing import Any
+
+import torch
+from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
+from fastai.torch_core import TensorMultiCategory
+from fastai.vision.augment import SpaceTfm
+from fastai.vision.core import BBoxLabeler, TensorBBox
+from fasttransform import Pipeline
+from torch import Tensor
+
+from fastai_ext import moves
+from fastai_ext.convert import Origins, plain, size_of, to_pixels
+from fastai_ext.transforms import SquareResize
+from lit_collate.core.changes import announce
+from lit_collate.core.geometry import Geometry, Size
+
+_PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
+_SLIVER = 0.5
+"""An object of which an augmentation leaves less than this many pixels has left the image."""
+
+
+class Item(tuple[Any, ...]):
+    """An item on its way into the pipeline."""
+
+    origins: Origins
+
+
+class BoxPipeline(Pipeline):
+    """For ``(image,)``, ``(image, boxes)`` and ``(image, boxes, labels, ...)``, single or batched."""
+
+    speaker: str | None = None
+    """Set on the pipeline that runs last, which says what was clipped or dropped."""
+
+    def __call__(self, item: Any) -> Any:
+        if not isinstance(item, tuple | list):
+            return super().__call__(item)
+        origins = getattr(item, "origins", None) or getattr(item[0], "origins", None)
+        item = tuple(item)
+        for tfm in self.fs:
+            if isinstance(tfm, _PIXELS_ONLY):
+                image, *rest = tfm((item[0], *item[3:]), split_idx=self.split_idx)
+                item = (image, *item[1:3], *rest)
+            elif not getattr(tfm, "moves_boxes", True):
+                item = tfm(item, split_idx=self.split_idx)
+            elif tfm.name != "noop":
+                item, step, cut = self._move(tfm, item)
+                origins = origins and origins.after(step, cut)
+        if origins and isinstance(item[0], Tensor):
+            item[0].origins = origins  # type: ignore[attr-defined]
+            if self.speaker:
+                announce(origins.changes, self.speaker)
+        return item
+
+    def _move(
+        self, tfm: Any, item: tuple[Any, ...]
+    ) -> tuple[tuple[Any, ...], Geometry | None, int]:
+        before = size_of(item[0])
+        was_real = _has_area(plain(item[1])) if len(item) > 1 else None
+        item, frame = moves.apply(tfm, item, self.split_idx)
+        step = _geometry(frame, before, size_of(item[0]))
+        if was_real is None:
+            return item, step, 0
+        item, real = _settle(item, was_real, 0 if isinstance(tfm, SquareResize) else _SLIVER)
+        return item, step, max(0, int(was_real.sum() - real.sum()))
+
+
+def _has_area(boxes: Tensor) -> Tensor:
+    return (boxes[..., 2:] != boxes[..., :2]).all(dim=-1)
+
+
+def _in_order(boxes: Tensor) -> Tensor:
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return torch.cat([low.minimum(high), low.maximum(high)], dim=-1)
+
+
+def _geometry(frame: Tensor, before: Size, after: Size) -> Geometry | None:
+    x1, y1, x2, y2 = to_pixels(_in_order(frame), after).tolist()
+    if not (x2 > x1 and y2 > y1):
+        return None
+    return Geometry(before, after, after, ((x2 - x1) / before[1], (y2 - y1) / before[0]), (x1, y1))
+
+
+def _settle(
+    item: tuple[Any, ...], was_real: Tensor, sliver: float
+) -> tuple[tuple[Any, ...], Tensor]:
+    """Clip the boxes. Those that left the image are removed, or in a batch become padding."""
+    image, size = item[0], size_of(item[0])
+    boxes = _in_order(plain(item[1]).float()).clamp(-1, 1)
+    pixels = to_pixels(boxes, size)
+    at_border = (boxes[..., :2] <= -1 + 1e-5) | (boxes[..., 2:] >= 1 - 1e-5)
+    real = ~(pixels[..., 2:] - pixels[..., :2] <= sliver * at_border).any(dim=-1)
+    if was_real.shape == real.shape and not was_real.all():
+        real &= was_real | _has_area(boxes) & (plain(item[2]) != 0 if len(item) > 2 else False)
+    labels = [plain(part).long() for part in item[2:3]]
+    if boxes.ndim == 2:
+        boxes, labels = boxes[real], [part[real] for part in labels]
+    else:
+        order = real.logical_not().byte().argsort(dim=1, stable=True)
+        boxes = boxes.where(real[..., None], 0).take_along_dim(order[..., None], dim=1)
+        labels = [(part * real).take_along_dim(order, dim=1) for part in labels]
+    return (
+        image,
+        TensorBBox(boxes, img_size=size[::-1]),
+        *map(TensorMultiCategory, labels),
+        *item[3:],
+    ), real

@@ -1,0 +1,32 @@
+"""A table of a detector's parts. fastai's own expects every layer to return a tensor."""
+
+from collections.abc import Iterator
+
+from torch import nn
+
+
+def model_table(model: nn.Module, input_shape: tuple[int, ...]) -> str:
+    def counts(module: nn.Module) -> tuple[int, int]:
+        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
+        return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+
+    def rows(module: nn.Module, depth: int) -> Iterator[str]:
+        for name, child in module.named_children():
+            total, trainable = counts(child)
+            if total:
+                yield f"{'  ' * depth + name:<26}{type(child).__name__[:26]:<28}{total:>11,}{trainable:>11,}"
+                yield from rows(child, depth + 1) if depth < 2 else ()
+
+    total, trainable = counts(model)
+    lines = [
+        f"{type(model).__name__} (Input shape: {' x '.join(map(str, input_shape))})",
+        "=" * 76,
+        f"{'Layer':<26}{'Type':<28}{'Params':>11}{'Trainable':>11}",
+        "=" * 76,
+        *rows(model, 0),
+        "_" * 76,
+        f"Total params: {total:,}",
+        f"Total trainable params: {trainable:,}",
+        f"Total non-trainable params: {total - trainable:,}",
+    ]
+    return "\n".join(lines)

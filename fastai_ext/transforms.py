@@ -1,0 +1,62 @@
+"""The square resize as a fastai transform."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from fastai.torch_core import TensorImageBase
+from fastai.vision.core import PILMask, TensorPoint
+from fasttransform import Transform
+from PIL import Image
+
+from fastai_ext.convert import plain, size_of
+from lit_collate.core.errors import check_choice
+from lit_collate.core.geometry import MODES, Geometry, Mode, SizeLike, as_size, fit
+from lit_collate.core.pixels import as_chw, paint, place_masks
+
+
+class SquareResize(Transform):
+    """An item transform with the same modes and geometry as `lit_collate.SquareResize`.
+
+    Args:
+        size: an int for a square, or ``(height, width)``.
+        mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
+    """
+
+    order = 2  # after fastai's crops, before ToTensor
+
+    def __init__(self, size: SizeLike, mode: Mode = "letterbox") -> None:
+        super().__init__()
+        check_choice("mode", mode, MODES)
+        self.size, self.mode = as_size(size), mode
+
+    def __repr__(self) -> str:
+        return f"SquareResize({self.size}, {self.mode!r})"
+
+    def __call__(self, item: Any, **kwargs: Any) -> Any:
+        parts = item if isinstance(item, tuple) else (item,)
+        geometry = fit(size_of(parts[0]), self.size, self.mode)
+        moved = tuple(_move(part, geometry) for part in parts)
+        return moved if isinstance(item, tuple) else moved[0]
+
+
+def _move(part: Any, geometry: Geometry) -> Any:
+    if isinstance(part, PILMask):
+        return PILMask(Image.fromarray(place_masks(np.asarray(part)[None], geometry)[0]))
+    if isinstance(part, Image.Image):
+        pixels = _painted(as_chw(np.array(part) if part.mode == "L" else part), geometry)
+        resized = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
+        return type(part)(resized) if hasattr(part, "_tensor_cls") else resized
+    if isinstance(part, TensorImageBase):
+        return type(part)(_painted(plain(part), geometry))
+    if isinstance(part, TensorPoint):  # TensorBBox too; both are in -1..1 by now
+        pixels = (plain(part).reshape(-1, 2).double() + 1) / 2 * torch.tensor(geometry.scaled[::-1])
+        unit = (pixels + torch.tensor(geometry.shift)) * 2 / torch.tensor(geometry.canvas[::-1]) - 1
+        return type(part)(unit.reshape(part.shape).float(), img_size=geometry.canvas[::-1])
+    return part
+
+
+def _painted(image: torch.Tensor, geometry: Geometry) -> torch.Tensor:
+    canvas = image.new_empty((len(image), *geometry.canvas))
+    paint(canvas, image, geometry)
+    return canvas
