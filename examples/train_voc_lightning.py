@@ -15,7 +15,7 @@ def main() -> None:
     parser.add_argument("--mirror", help="a URL or folder that holds the VOC archives")
     parser.add_argument("--model", help="default: fcos_tiny for shapes, or else fcos_resnet18")
     parser.add_argument("--size", type=int, help="default: 128 for shapes, or else 256")
-    parser.add_argument("--epochs", type=int, default=6)
+    parser.add_argument("--epochs", type=int, help="default: 6, or 9 for under 400 images")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--out", type=Path, default=Path("runs/lightning"))
     args = parser.parse_args()
@@ -33,11 +33,12 @@ def main() -> None:
         data = lc.FolderDataModule(
             path, size, args.batch_size, splits={"train": "trainval", "val": "test"}
         )
+    epochs = args.epochs or (9 if len(data.dataset("train")) < 400 else 6)
     detector = lc.build_detector(name, data.num_classes, size, pretrained=name != "fcos_tiny")
     model = lc.DetectionModule(detector)
     trainer = L.Trainer(
-        max_epochs=args.epochs,
-        check_val_every_n_epoch=args.epochs,
+        max_epochs=epochs,
+        check_val_every_n_epoch=epochs,
         gradient_clip_val=10,
         callbacks=[lc.BatchValidator()],
         logger=False,
