@@ -1,0 +1,119 @@
+import json
+import shutil
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from lit_collate import Report, audit, detection_collate, read_dataset
+from tests.support.files import put, put_image, voc_xml
+from tests.support.lightning import painted_samples
+
+
+def counts(report):
+    return {found.code: found.count for found in report.problems}
+
+
+def test_a_sound_set(shapes):
+    report = audit(shapes, size=128)
+    assert (
+        report.ok and report.problems == [] and report.splits == {"train": 14, "val": 5, "test": 3}
+    )
+    assert sum(report.class_counts.values()) == report.boxes > 20
+    assert audit(read_dataset(shapes, "val")).images == 5
+
+
+def test_every_kind_of_fault_in_files(tmp_path):
+    box = ("cat", (3, 3, 20, 20))
+    bad = [
+        box,
+        box,
+        ("Cat", (31, 21, 50, 50)),
+        ("cat", (9, 9, 2, 2)),
+        ("cat", (91, 91, 99, 99)),
+        ("cat", (5, 5, 5, 9)),
+        ("cat", (6, 5, 5, 9)),
+    ]
+    for name, xml in {
+        "boxes": voc_xml(bad),
+        "size": voc_xml([box], 80),
+        "cut": voc_xml([]),
+        "xml": "<annotation>",
+        "both": voc_xml([]),
+    }.items():
+        put_image(tmp_path / f"train/{name}.jpg")
+        put(tmp_path / f"train/{name}.xml", xml)
+    put(tmp_path / "train/cut.jpg", (tmp_path / "train/cut.jpg").read_bytes()[:-200])
+    put(tmp_path / "train/orphan.xml", voc_xml([]))
+    put_image(tmp_path / "train/bare.jpg")
+    put(tmp_path / "val/both.xml", voc_xml([]))
+    shutil.copy(tmp_path / "train/both.jpg", tmp_path / "val")
+
+    report = audit(tmp_path, size=40)
+    kinds = [
+        "unreadable-image",
+        "unreadable-annotation",
+        "missing-image",
+        "missing-annotation",
+        "wrong-size",
+        "box-clipped",
+        "box-empty",
+    ]
+    kinds += [
+        "box-inverted",
+        "box-outside",
+        "duplicate-box",
+        "small-box",
+        "similar-classes",
+        "shared-id",
+        "shared-image",
+    ]
+    assert counts(report) == dict.fromkeys(kinds, 1)
+    assert not report.ok and report.class_counts == {"Cat": 1, "cat": 4}
+    assert "cut.jpg" in str(report) and Report.from_json(report.to_json()) == report
+
+
+def test_a_stored_version_1_report_opens():
+    problem = {
+        "code": "small-box",
+        "severity": "warning",
+        "message": "m",
+        "count": 2,
+        "examples": ["a"],
+    }
+    stored = {
+        "version": 1,
+        "ok": True,
+        "source": "s",
+        "images": 3,
+        "boxes": 2,
+        "splits": {"val": 3},
+        "class_counts": {"cat": 2},
+        "problems": [problem],
+    }
+    assert json.loads(Report.from_json(json.dumps(stored)).to_json()) == stored
+
+
+def test_a_dataset_of_ones_own():
+    class Own(list):
+        def __getitem__(self, i):
+            return super().__getitem__(i) if i else 1 / 0
+
+    samples = Own(painted_samples(6, count=2))
+    samples[2][1]["boxes"] = samples[3][1]["boxes"] = torch.tensor([[30.0, 30, 5, 5], [1, 1, 9, 9]])
+    samples[4][1]["labels"] = [1]
+    report = audit(samples)
+    assert counts(report) == {"unreadable-sample": 1, "box-inverted": 2, "count-mismatch": 1}
+    assert "sample 2 (id 2)" in str(report)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loaders(workers):
+    samples = painted_samples(6, count=2)
+    report = audit(DataLoader(samples, 4, num_workers=workers, collate_fn=detection_collate))
+    assert report.ok and (report.images, report.class_counts) == (6, {"1": 6, "2": 6})
+    assert counts(audit(DataLoader(samples, 4, num_workers=workers))) == {"not-stackable": 1}
+    samples[5][1]["boxes"] *= torch.nan
+    assert counts(
+        audit(DataLoader(samples, 4, num_workers=workers, collate_fn=detection_collate))
+    ) == {"box-not-finite": 1}

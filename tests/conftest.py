@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ.setdefault("MPLBACKEND", "Agg")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side
+
+
+@pytest.fixture(autouse=True)
+def _scratch(tmp_path_factory, monkeypatch):
+    """Keep logs, checkpoints and caches out of the checkout and the user's home."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
+    monkeypatch.setenv("LIT_COLLATE_CACHE", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+
+
+@pytest.fixture(scope="session")
+def real():
+    """The folder of real data sets."""
+    folder = os.environ.get("LIT_COLLATE_DATA")
+    if not folder or not Path(folder).is_dir():
+        pytest.skip("LIT_COLLATE_DATA is not set")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def shapes(tmp_path_factory):
+    from lit_collate import generate_shapes
+
+    return generate_shapes(tmp_path_factory.mktemp("shapes"), train=14, val=5, test=3)

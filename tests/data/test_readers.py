@@ -1,0 +1,199 @@
+"""What is particular to each format."""
+
+import json
+
+import pytest
+
+from lit_collate import DatasetError, DataWarning, read_dataset
+from tests.support.files import WRITERS, contents, put, put_image, random_set, voc_xml
+
+CAT = [("cat", [2, 3, 10, 20])]
+XML = voc_xml([("cat", (3, 4, 10, 20))])
+
+
+@pytest.fixture
+def root(tmp_path):
+    put_image(tmp_path / "a.jpg")
+    return tmp_path
+
+
+def read(root, name, content, **options):
+    put(root / name, content)
+    return contents(read_dataset(root, **options))
+
+
+@pytest.mark.parametrize(
+    "xml",
+    [
+        XML.replace(
+            "<bndbox>", "<part><name>ear</name><bndbox><xmin>1</xmin></bndbox></part><bndbox>"
+        ),
+        XML.replace(">3<", "> 3.0 <").replace(">cat<", "> cat\n<"),
+        XML.replace("a.jpg", "C:\\old\\renamed.jpg"),
+        XML.replace("<width>40</width>", ""),
+        XML.replace("xmin", "XMin").replace("<annotation>", '<annotation xmlns="urn:x">'),
+        ('<?xml version="1.0" encoding="gbk"?>' + XML.replace("a.jpg", "图.jpg")).encode("gbk"),
+    ],
+)
+def test_voc_variations(root, xml):
+    assert read(root, "a.xml", xml) == {"a": CAT}
+
+
+def test_voc_origin(root):
+    xml = voc_xml([("cat", (0, 1, 10, 1))])
+    assert read(root, "a.xml", xml) == {"a": [("cat", [0, 0, 10, 1])]}
+    assert read(root, "a.xml", XML, origin=0) == {"a": [("cat", [3, 4, 10, 20])]}
+
+
+def test_voc_findings_come_in_one_warning(root):
+    boxes = [(3, 4, 10, 20), (31, 21, 50, 50), (9, 9, 2, 2), (91, 91, 99, 99)]
+    with pytest.warns(DataWarning, match="(?s)declared 0x0.*clipped") as caught:
+        found = read(root, "a.xml", voc_xml([("cat", box) for box in boxes], 0, 0))
+    assert len(caught) == 1 and found == {"a": [*CAT, ("cat", [30, 20, 40, 30])]}
+
+
+def test_voc_per_class_lists_with_a_class_called_train(tmp_path):
+    WRITERS["voc"](tmp_path, pictures := random_set(0))
+    for path in list(tmp_path.glob("ImageSets/Main/*")):
+        rows = "".join(f"{name}.jpg -1\n" for name in path.read_text().splitlines())
+        put(path.with_name(f"train_{path.name}"), rows)
+        path.unlink()
+    assert list(contents(read_dataset(tmp_path, "val"))) == [
+        p.name for p in pictures if p.split == "val"
+    ]
+
+
+def test_namesakes_are_paired_within_their_folders(tmp_path):
+    for folder, width in (("one", 40), ("two", 50)):
+        put_image(tmp_path / f"images/{folder}/a.jpg", width)
+        put(tmp_path / f"annotations/{folder}/a.xml", voc_xml([(folder, (1, 1, width, 9))], width))
+    found = {
+        (image.shape[2], target["boxes"][0, 2].item()) for image, target in read_dataset(tmp_path)
+    }
+    assert found == {(40, 40), (50, 50)}
+
+
+def test_a_fault_stops_only_the_split_that_has_it(tmp_path):
+    WRITERS["voc"](tmp_path, random_set(0))
+    (tmp_path / "JPEGImages/img 1.v1.jpg").unlink()
+    assert len(read_dataset(tmp_path, "train")) == 5
+    with pytest.raises(DatasetError, match=r"img 1\.v1\.xml.*on_bad_file"):
+        read_dataset(tmp_path, "val")
+
+
+def coco(annotations, categories, image_id="007"):
+    images = [{"id": image_id, "file_name": "a.jpg", "width": 40, "height": 30}]
+    rows = [{"image_id": image_id, "bbox": [2, 3, 8, 17], **row} for row in annotations]
+    return json.dumps({"images": images, "annotations": rows, "categories": categories})
+
+
+def test_coco_ids_flags_and_declared_classes(root):
+    categories = [
+        {"id": 7, "name": "cat", "supercategory": "pets"},
+        {"id": 0, "name": "pets", "supercategory": "none"},
+        {"id": 1, "name": "dog", "supercategory": "pets"},
+    ]
+    put(
+        root / "x.json",
+        coco([{"category_id": "7", "iscrowd": True, "area": "50"}, {"category_id": 7}], categories),
+    )
+    dataset = read_dataset(root)
+    assert (dataset.classes, dataset.category_ids) == (
+        ["__background__", "dog", "cat"],
+        [None, 1, 7],
+    )
+    target = dataset.target(0)
+    assert target["image_id"] == "007" and target["labels"].tolist() == [2, 2]
+    assert target["iscrowd"].tolist() == [True, False] and target["area"].tolist() == [50, 136]
+
+
+def test_coco_category_0_is_a_class_when_it_is_used(root):
+    assert read(root, "x.json", coco([{"category_id": 0}], [{"id": 0, "name": "cat"}], 5)) == {
+        5: CAT
+    }
+
+
+def test_two_files_that_disagree_are_an_ambiguity(root):
+    categories = [{"id": 1, "name": "cat"}]
+    put(root / "old.json", coco([], categories))
+    with pytest.raises(DatasetError, match="different boxes.*as the path"):
+        read(root, "new.json", coco([{"category_id": 1}], categories))
+    assert contents(read_dataset(root / "new.json")) == {"007": CAT}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "0 .25 .5 .25 .2",
+        "0.0\t0,25 0,5 0,25 0,2",
+        "0, .25, .5, .25, .2",
+        "0 .25 .5 .25 .2 .98",
+        "0 .125 .4 .375 .5 .2 .6",
+    ],
+)
+def test_yolo_rows(root, row):
+    put(root / "data.yaml", "names: {0: no, 1: '007'}")
+    assert read(root, "a.txt", row) == {"a": [("no", [5, 12, 15, 18])]}
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "Exported boxes\n\nYMax;X_Max;Label;Image;ymin;xmin\n20;10,0;cat;a.jpg;3,0;2\n;;;;;\n",
+        "sep=\t\nfilename\tclass\tx\ty\twidth\theight\nA.JPG\tcat\t2\t3\t8\t17\n",
+        '"file", "species", "x_center", "y_center", "w", "h"\n"a.jpg", "cat", "6", "11.5", "8", "17"',
+    ],
+)
+def test_csv_variations(root, table):
+    assert list(read(root, "boxes.csv", table).values()) == [CAT]
+
+
+HEADER = "filename,class,xmin,ymin,xmax,ymax\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("a.xml", XML[:-30], r"a\.xml.*line"),
+        ("a.xml", XML.replace(">3<", ">three<"), "'three' as its <xmin>"),
+        ("a.xml", voc_xml([("cat", (20, 20, 5, 5))] * 12), "12 boxes.*inverted"),
+        ("x.json", coco([{"category_id": 2}], [{"id": 1, "name": "cat"}]), "category_id 2"),
+        (
+            "x.json",
+            coco([{"category_id": 1, "bbox": [1]}], [{"id": 1, "name": "cat"}]),
+            r"annotations\[0\]",
+        ),
+        ("a.txt", "0 .5 .5 .1 .1\n\n1 .5 .5 .1 .1", r"a\.txt, line 3.*class 1"),
+        ("a.txt", "0 20 15 4 4", "0..1"),
+        ("b.csv", HEADER + "a.jpg,cat,1,2,,9", r"b\.csv, line 2"),
+        ("b.csv", HEADER + 'a.jpg,cat,"1,002",2,5,9', "thousands"),
+        ("b.csv", HEADER + "a.jpg,cat,1,5,2,5,9,5", "over 6 cells"),
+        ("notes.md", "", "no VOC or COCO or YOLO or CSV"),
+    ],
+)
+def test_damage_is_named(root, name, content, words):
+    put(root / "classes.txt", "cat")
+    with pytest.raises(DatasetError, match=words):
+        read(root, name, content)
+
+
+def test_the_choice_among_formats_is_said(root, caplog):
+    put(root / "b.csv", HEADER + "a.jpg,dog,2,3,10,20")
+    assert read(root, "a.xml", XML) == {"a": CAT}
+    assert 'reading VOC. Or pass format="csv"' in caplog.text
+    assert read_dataset(root, format="csv").classes[1:] == ["dog"]
+
+
+def test_a_made_validation_split_is_stable_when_files_are_added(tmp_path):
+    def val_ids(count):
+        for i in range(count):
+            put_image(tmp_path / f"{i}.jpg")
+            put(tmp_path / f"{i}.xml", XML)
+        train, val = (set(contents(read_dataset(tmp_path, split))) for split in ("train", "val"))
+        assert len(train | val) == count and not train & val
+        return val
+
+    before, after = val_ids(30), val_ids(60)
+    assert before == {key for key in after if int(key) < 30} and 5 <= len(after) <= 20
+    with pytest.raises(DatasetError, match="no split 'test'"):
+        read_dataset(tmp_path, "test")

@@ -1,0 +1,187 @@
+import warnings
+
+import numpy as np
+import pytest
+import torch
+from fastai.vision import all as fa
+
+from fastai_ext import DetectionDataLoaders, SquareResize
+from fastai_ext.convert import size_of, to_targets
+from fastai_ext.quads import visible_bounds
+from lit_collate import BatchError, DataWarning, FolderDataModule, check_batch
+from tests.support.fastai import loaders, painted_items
+from tests.support.paint import assert_on_paint
+
+ZEROS = {"pad_mode": "zeros"}
+SQUISH = fa.Resize(96, "squish")
+
+
+def augmented(**options):
+    return fa.aug_transforms(max_lighting=0, **ZEROS, **options)
+
+
+AUGMENTATIONS = {  # item transforms, batch transforms, tolerance in pixels
+    "none": (None, None, 0.01),
+    **{mode: (SquareResize(80, mode), None, 1) for mode in ("letterbox", "stretch", "crop")},
+    **{
+        f"Resize {m}": (fa.Resize((64, 80), m, **ZEROS), None, 1) for m in ("crop", "pad", "squish")
+    },
+    "RandomResizedCrop": (fa.RandomResizedCrop(64, min_scale=0.3), None, 1),
+    "RandomCrop": (fa.RandomCrop(40), None, 1),
+    "CropPad": (fa.CropPad((70, 90)), None, 1),
+    "crop, then pad": ([fa.CropPad(40), fa.Resize((40, 80), "pad", **ZEROS)], None, 1),
+    "FlipItem": ([fa.FlipItem(), SquareResize(80)], None, 1),
+    "DihedralItem": ([fa.DihedralItem(), fa.Resize(64)], None, 1),
+    "Dihedral": (SQUISH, fa.Dihedral(), 1),
+    "min_scale": (SQUISH, augmented(size=48, min_scale=0.75), 1.5),
+    "RandomResizedCropGPU": (SQUISH, fa.RandomResizedCropGPU((64, 96), min_scale=0.2), 1),
+    "zoom": (SQUISH, fa.Zoom(0.6, 2.0, p=1, **ZEROS), 1),
+    "rotate": (fa.Resize((64, 96), "squish"), fa.Rotate(60, p=1, **ZEROS), 2.5),
+    "warp": (SQUISH, fa.Warp(0.3, p=1, **ZEROS), 2.5),
+    "aug_transforms": (SQUISH, augmented(max_zoom=1.6, size=64), 2.5),
+}
+
+
+@pytest.mark.parametrize("name", AUGMENTATIONS)
+def test_boxes_stay_on_their_paint(name):
+    item_tfms, batch_tfms, tolerance = AUGMENTATIONS[name]
+    fa.set_seed(0)
+    dls = loaders(painted_items(32), item_tfms, batch_tfms, bs=8)
+    for batch in (*dls.train, *dls.train, *dls.train, *dls.valid):
+        images, boxes, labels = batch
+        assert [type(part) for part in (batch, *batch)] == [
+            tuple,
+            fa.TensorImage,
+            fa.TensorBBox,
+            fa.TensorMultiCategory,
+        ]
+        assert labels.dtype == torch.int64 and boxes.abs().max() <= 1
+        assert not boxes.as_subclass(torch.Tensor)[labels.as_subclass(torch.Tensor) == 0].any()
+        assert [found for found in check_batch(batch, 4) if found.severity == "error"] == []
+        for image, target in zip(images, to_targets(boxes, labels, size_of(images))):
+            assert_on_paint(image, target["boxes"], target["labels"], tolerance)
+
+
+def test_a_rotated_rectangle_beside_a_corner_is_out_of_view():
+    beside = torch.tensor([[0.8, 1.6], [1.6, 0.8], [2.0, 1.2], [1.2, 2.0]])
+    around = torch.tensor([[0.0, -9], [9, 0], [0, 9], [-9, 0]])
+    assert visible_bounds(torch.stack([beside, around])).tolist() == [[0, 0, 0, 0], [-1, -1, 1, 1]]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("boxes", [[], [[0, 0, 4, 4]]])
+def test_a_whole_batch_may_be_empty_or_emptied(boxes, workers):
+    items = [
+        {"image": np.zeros((90, 90, 3), np.uint8), "boxes": boxes, "names": ["red"] * len(boxes)}
+    ] * 4
+    dls = loaders(items, fa.CropPad(32), augmented(), num_workers=workers)
+    _, padded, labels = next(iter(dls.train))
+    assert (
+        padded.shape == (4, 1, 4)
+        and not padded.any()
+        and labels.dtype == torch.int64
+        and not labels.any()
+    )
+    dls.show_batch()
+
+
+def test_show_batch_draws_real_boxes_in_pixels():
+    items = painted_items(2, size=(64, 64), count=1)
+    loaders(items, SquareResize(64), bs=2).valid.show_batch()
+    x1, y1, x2, y2 = items[0]["boxes"][0]
+    patch = fa.plt.gcf().axes[0].patches[-1]
+    assert [
+        float(v) for v in (*patch.get_xy(), patch.get_width(), patch.get_height())
+    ] == pytest.approx([x1, y1, x2 - x1, y2 - y1], abs=1e-3)
+
+
+def test_a_users_own_before_batch():
+    def reverse(items):
+        return items[::-1]
+
+    plain, reversed_ = (
+        loaders(painted_items(4), SquareResize(32), before_batch=f).valid.one_batch()
+        for f in (None, reverse)
+    )
+    assert plain[1].flip(0).tolist() == reversed_[1].tolist()
+    assert plain[0].origins.geometries[::-1] == reversed_[0].origins.geometries
+
+
+@pytest.mark.parametrize(
+    ("box", "words"), [([1, 1, np.nan, 9], "NaN"), ([30, 30, 5, 5], "x2 < x1")]
+)
+def test_bad_boxes_raise_or_drop(box, words):
+    items = painted_items(4, count=1)
+    items[2]["boxes"] = [box]
+    with pytest.raises(BatchError, match=f"sample 2 .*{words}"):
+        list(loaders(items).valid)
+    assert loaders(items, on_bad_box="drop").valid.one_batch()[2].tolist() == [[1], [1], [0], [1]]
+
+
+@pytest.mark.parametrize(
+    ("item_tfms", "batch_tfms", "words"),
+    [
+        (fa.Resize(32), None, "crops objects"),
+        (
+            fa.Resize(32, "pad"),
+            fa.aug_transforms(),
+            '(?s)Resize mirrors.*aug_transforms.*pad_mode="zeros"',
+        ),
+        ([fa.FlipItem(), SquareResize(32)], [fa.Flip()], None),
+    ],
+)
+def test_risky_settings_get_one_warning(item_tfms, batch_tfms, words):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        loaders(painted_items(4), item_tfms, batch_tfms, quiet=False).valid.new(bs=2)
+    found = [
+        str(w.message)
+        for w in caught
+        if w.category is DataWarning and "Each batch counts" not in str(w.message)
+    ]
+    assert len(found) == bool(words) and all(fa.re.search(words, text) for text in found)
+
+
+def test_stock_blocks_are_left_as_they_are():
+    dls = loaders(
+        painted_items(4, count=2), [fa.FlipItem(1), fa.Resize(32, "squish")], block=fa.BBoxBlock
+    )
+    assert type(dls.train) is fa.TfmdDL and type(dls.train.after_item) is fa.Pipeline
+
+
+@pytest.mark.parametrize("mode", ["letterbox", "stretch", "crop"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"item_tfms": fa.FlipItem()},
+        {"item_tfms": fa.FlipItem(), "cache": True},
+        {"num_workers": 2},
+    ],
+)
+def test_validation_batches_equal_lightnings(shapes, mode, options):
+    ours = next(iter(FolderDataModule(shapes, 96, mode=mode).val_dataloader()))
+    dls = DetectionDataLoaders.from_path(shapes, 96, mode=mode, device="cpu", **options)
+    images, boxes, labels = next(iter(dls.valid))
+    assert images.origins.ids == ours.ids and list(dls.vocab) == [
+        "#na#",
+        "ellipse",
+        "rectangle",
+        "triangle",
+    ]
+    assert (images.as_subclass(torch.Tensor) - ours.to(torch.float32).images).abs().mean() < 0.005
+    for theirs, target in zip(to_targets(boxes, labels, (96, 96)), ours.to_torchvision()[1]):
+        torch.testing.assert_close(
+            theirs, {name: target[name] for name in theirs}, atol=0.01, rtol=0
+        )
+
+
+def test_vocab_sets_the_order(shapes):
+    dls = DetectionDataLoaders.from_path(
+        shapes, 32, vocab=["triangle", "star", "rectangle", "ellipse"]
+    )
+    default = DetectionDataLoaders.from_path(shapes, 32)
+    first, second = (
+        [d.vocab[label] for label in d.valid.one_batch()[2].flatten().tolist()]
+        for d in (dls, default)
+    )
+    assert first == second and dls.vocab[1] == "triangle"

@@ -1,0 +1,192 @@
+"""Random data sets, and writers for each format."""
+
+import json
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+NAMES = ["cat", "crème brûlée", "dog"]
+
+
+class Picture(NamedTuple):
+    name: str
+    split: str
+    width: int
+    height: int
+    objects: list
+
+
+def random_set(seed, count=7):
+    rng = np.random.default_rng(seed)
+    pictures = []
+    for i in range(count):
+        width, height = rng.integers(30, 90, 2).tolist()
+        objects = []
+        for k in range(3 if i == 0 else 0 if i == 2 else rng.integers(1, 4)):
+            x, y = int(rng.integers(width - 9)), int(rng.integers(height - 9))
+            box = [x, y, int(rng.integers(x + 4, width + 1)), int(rng.integers(y + 4, height + 1))]
+            objects.append((NAMES[k if i == 0 else rng.integers(3)], box))
+        pictures.append(
+            Picture(f"img {i}.v1", "val" if i % 3 == 1 else "train", width, height, objects)
+        )
+    return pictures
+
+
+def put(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
+
+
+def put_image(path, width=40, height=30, **options):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    noise = np.random.default_rng(list(path.name.encode())).integers(
+        0, 255, (height, width, 3), np.uint8
+    )
+    Image.fromarray(noise).save(path, **options)
+    return path
+
+
+def voc_xml(objects, width=40, height=30, filename="a.jpg"):
+    """``objects`` are names with the coordinates as VOC writes them."""
+    boxes = "".join(
+        f"<object>\n<name>{name}</name>\n<bndbox><xmin>{x1}</xmin><ymin>{y1}</ymin>"
+        f"<xmax>{x2}</xmax><ymax>{y2}</ymax></bndbox>\n</object>\n"
+        for name, (x1, y1, x2, y2) in objects
+    )
+    size = f"<size><width>{width}</width><height>{height}</height><depth/></size>"
+    return f"<annotation>\n<filename>{filename}</filename>\n{size}\n{boxes}</annotation>\n"
+
+
+def _xml(picture):
+    objects = [(name, (x1 + 1, y1 + 1, x2, y2)) for name, (x1, y1, x2, y2) in picture.objects]
+    return voc_xml(objects, picture.width, picture.height, f"{picture.name}.jpg")
+
+
+def _images(root, pictures, folder):
+    for p in pictures:
+        put_image(root / folder.format(p.split) / f"{p.name}.jpg", p.width, p.height)
+
+
+def _by_split(pictures):
+    return {s: [p for p in pictures if p.split == s] for s in sorted({p.split for p in pictures})}
+
+
+def write_voc(root, pictures):
+    _images(root, pictures, "JPEGImages")
+    for split, members in _by_split(pictures).items():
+        put(root / f"ImageSets/Main/{split}.txt", "".join(f"{p.name}\n" for p in members))
+        for p in members:
+            put(root / f"Annotations/{p.name}.xml", _xml(p))
+
+
+def write_voc_beside(root, pictures):
+    _images(root, pictures, "{}")
+    for p in pictures:
+        put(root / p.split / f"{p.name}.xml", _xml(p))
+
+
+def coco_document(pictures):
+    ids = dict(zip(NAMES, (1, 7, 9)))
+    return {
+        "images": [
+            {"id": p.name, "file_name": f"{p.name}.jpg", "width": p.width, "height": p.height}
+            for p in pictures
+        ],
+        "annotations": [
+            {"image_id": p.name, "category_id": ids[name], "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            for p in pictures
+            for name, (x1, y1, x2, y2) in p.objects
+        ],
+        "categories": [{"id": key, "name": name} for name, key in ids.items()],
+    }
+
+
+def write_coco(root, pictures, folder="{}2017", file="annotations/instances_{}2017.json"):
+    _images(root, pictures, folder)
+    for split, members in _by_split(pictures).items():
+        put(
+            root / file.format(split),
+            json.dumps(coco_document(members), indent=1, ensure_ascii=False),
+        )
+
+
+def write_coco_beside(root, pictures):
+    write_coco(root, pictures, "{}", "{}/_annotations.coco.json")
+
+
+def _yolo_rows(p):
+    return "".join(
+        f"{NAMES.index(name)} {(x1 + x2) / 2 / p.width:.6f} {(y1 + y2) / 2 / p.height:.6f} "
+        f"{(x2 - x1) / p.width:.6f} {(y2 - y1) / p.height:.6f}\n"
+        for name, (x1, y1, x2, y2) in p.objects
+    )
+
+
+def write_yolo(root, pictures):
+    _images(root, pictures, "images/{}")
+    put(root / "data.yaml", f"train: D:\\old\\images\\train\nval: ../images/val\nnames: {NAMES}\n")
+    for p in pictures:
+        if p.objects:
+            put(root / f"labels/{p.split}/{p.name}.txt", _yolo_rows(p))
+
+
+def write_darknet(root, pictures):
+    _images(root, pictures, "obj")
+    put(root / "obj.names", "\n".join(NAMES))
+    for split, members in _by_split(pictures).items():
+        put(root / f"{split}.txt", "".join(f"data/obj/{p.name}.jpg\n" for p in members))
+        for p in members:
+            put(root / f"obj/{p.name}.txt", _yolo_rows(p))
+
+
+def _csv_writer(header, row):
+    def write(root, pictures):
+        _images(root, pictures, "images")
+        for split, members in _by_split(pictures).items():
+            rows = [row(p, *one) for p in members for one in p.objects or [("", [""] * 4)]]
+            lines = [header] * bool(header) + [",".join(map(str, cells)) for cells in rows]
+            put(root / f"{split}_labels.csv", "\n".join(lines) + "\n")
+
+    return write
+
+
+def _open_images_row(p, name, box):
+    x1, y1, x2, y2 = (v and v / side for v, side in zip(box, (p.width, p.height) * 2))
+    return p.name, name, x1, x2, y1, y2, 0
+
+
+WRITERS = {
+    "voc": write_voc,
+    "voc-beside": write_voc_beside,
+    "coco": write_coco,
+    "coco-beside": write_coco_beside,
+    "yolo": write_yolo,
+    "darknet": write_darknet,
+    "csv-tensorflow": _csv_writer(
+        "filename,width,height,class,xmin,ymin,xmax,ymax",
+        lambda p, name, box: (f"{p.name}.jpg", p.width, p.height, name, *box),
+    ),
+    "csv-retinanet": _csv_writer(
+        "", lambda p, name, box: (f"/old/images/{p.name}.jpg", *box, name)
+    ),
+    "csv-open-images": _csv_writer(
+        "ImageID,LabelName,XMin,XMax,YMin,YMax,IsGroupOf", _open_images_row
+    ),
+}
+
+
+def annotation_files(root):
+    return sorted(path for path in root.rglob("*") if path.is_file() and path.suffix != ".jpg")
+
+
+def contents(dataset):
+    """Each image's objects by its id, in the form of `Picture.objects`."""
+    return {
+        target["image_id"]: [
+            (dataset.classes[label], [round(value, 2) for value in box])
+            for label, box in zip(target["labels"].tolist(), target["boxes"].tolist())
+        ]
+        for target in map(dataset.target, range(len(dataset)))
+    }
