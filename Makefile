@@ -21,7 +21,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.core: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -e .
+	$(BIN)/python -m pip install -e '.[timm]'
 	touch $@
 
 .venv/.dev: pyproject.toml | $(BIN)/python

@@ -20,7 +20,7 @@ COCO_NAMES = {
 
 
 class Detr(L.LightningModule):
-    """The published head is kept: each of our labels is mapped to the model's class of that name."""
+    """The published head is kept: each label is mapped to the model's class of that name."""
 
     model_class: torch.Tensor
 
@@ -75,7 +75,7 @@ def main() -> None:
     data = lc.VOCDataModule(
         args.data, args.size, args.batch_size, args.download, splits={"train": "trainval"}
     )
-    model = Detr(args.model, data.dataset("test").classes)
+    model = Detr(args.model, data.get_dataset("test").classes)
     trainer = L.Trainer(
         max_epochs=args.epochs,
         max_steps=args.steps,

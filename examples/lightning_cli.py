@@ -1,4 +1,7 @@
-"""Train from a YAML file: python examples/lightning_cli.py fit --config examples/lightning_cli.yaml"""
+"""Train from a YAML file.
+
+python examples/lightning_cli.py fit --config examples/lightning_cli.yaml
+"""
 
 from lightning.pytorch.cli import LightningCLI
 

@@ -1,4 +1,4 @@
-"""Train a detector with fastai: on generated shapes, on --data PATH, or on VOC with --download."""
+"""Train a detector with fastai: on generated shapes, on --data PATH, or on --download VOC."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Train a detector with Lightning: on generated shapes, on --data PATH, or on VOC with --download."""
+"""Train a detector with Lightning: on generated shapes, on --data PATH, or on --download VOC."""
 
 import argparse
 from pathlib import Path
@@ -29,11 +29,11 @@ def main() -> None:
 
     L.seed_everything(0)
     data = lc.FolderDataModule(path, size, args.batch_size)
-    if data.dataset("test") is not None:  # as VOC does: train on train and val, score on test
+    if data.get_dataset("test") is not None:  # as VOC does: train on train and val, score on test
         data = lc.FolderDataModule(
             path, size, args.batch_size, splits={"train": "trainval", "val": "test"}
         )
-    epochs = args.epochs or (9 if len(data.dataset("train")) < 400 else 6)
+    epochs = args.epochs or (9 if len(data.get_dataset("train")) < 400 else 6)
     detector = lc.build_detector(name, data.num_classes, size, pretrained=name != "fcos_tiny")
     model = lc.DetectionModule(detector)
     trainer = L.Trainer(

@@ -29,8 +29,8 @@ class CreateBoxes(Transform):
 
 
 class ScaleBoxes(Transform):
-    """Pixels to -1..1, before all else. fastai's own scaler runs after ``FlipItem`` and ``CropPad``,
-    which expect scaled boxes."""
+    """Pixels to -1..1, before all else. fastai's own scaler runs after ``FlipItem`` and
+    ``CropPad``, which expect scaled boxes."""
 
     order, moves_boxes = -1, False
 

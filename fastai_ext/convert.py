@@ -1,5 +1,6 @@
 """Between fastai's batches, with boxes in -1..1 and label 0 for padding, and the core's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from lit_collate.core.sample import Truth
 
 @dataclass(frozen=True)
 class Origins:
-    """Where each image of an item or a batch came from. It rides on the image as ``origins``."""
+    """Where each image of an item or a batch came from. It rides on the tensors as ``origins``."""
 
     ids: list[Any]
     geometries: list[Geometry]
@@ -31,8 +32,15 @@ class Origins:
         return replace(self, geometries=geometries, changes=changes)
 
 
+def origins_of(parts: Iterable[Any]) -> Origins | None:
+    """Every tensor of an item carries them, so they outlive a step that replaces one."""
+    return next(filter(None, (getattr(part, "origins", None) for part in parts)), None)
+
+
 def size_of(image: Any) -> Size:
-    return tuple(image.shape[-2:]) if isinstance(image, Tensor) else (image.height, image.width)
+    if isinstance(image, Tensor):
+        return image.shape[-2], image.shape[-1]
+    return image.height, image.width
 
 
 def plain(tensor: Tensor) -> Tensor:

@@ -86,7 +86,7 @@ class DetectionLearner(Learner):
         reorder: bool = True,
         cbs: Any = None,
     ) -> tuple[Any, ...]:
-        """``(predictions, targets)``: one dict an image, in the data set's order and original pixels.
+        """``(predictions, targets)``: one dict an image, in order and in original pixels.
 
         Targets are None for unlabelled images. Random augmentation is off, also for ``ds_idx=0``.
         """
@@ -98,7 +98,7 @@ class DetectionLearner(Learner):
         return (*inputs, gathered.found, gathered.targets or None, *decoded)
 
     def predict(self, item: Any, rm_type_tfms: Any = None, with_input: bool = False) -> Any:
-        """``boxes`` in the image's own pixels, ``labels`` (indices into ``dls.vocab``) and ``scores``."""
+        """``boxes`` in the image's own pixels, ``labels`` for ``dls.vocab``, and ``scores``."""
         gathered = self._gather(
             self.dls.test_dl([item], rm_type_tfms=rm_type_tfms, num_workers=0), with_input
         )

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from fastai_ext.advice import advice
-from fastai_ext.convert import Origins, plain, size_of, to_fastai, to_pixels
+from fastai_ext.convert import Origins, origins_of, plain, size_of, to_fastai, to_pixels
 from fastai_ext.pipeline import BoxPipeline, Item
 from fastai_ext.records import Record, to_pil
 from fastai_ext.show import show_results
@@ -25,7 +25,7 @@ from fastai_ext.transforms import SquareResize
 from lit_collate.core.collate import DetectionCollate
 from lit_collate.core.errors import BatchError, DataWarning
 from lit_collate.core.forms import as_sample
-from lit_collate.core.geometry import fit, unscaled
+from lit_collate.core.geometry import Mode, Size, fit, unscaled
 from lit_collate.core.sample import Sample
 from lit_collate.data.parallel import ahead
 
@@ -75,7 +75,8 @@ class DetectionDL(TfmdDL):
             TensorMultiCategory(torch.tensor(sample.labels)),
         )
         item = Item((parts[0], *annotations[: len(parts) - 1], *parts[3:]))
-        item.origins = Origins([sample.id], [sample.geometry], [sample.truth], sample.changes)  # type: ignore[list-item]
+        assert sample.geometry and sample.truth  # set by move
+        item.origins = Origins([sample.id], [sample.geometry], [sample.truth], sample.changes)
         return item
 
     def create_batch(self, items: Any) -> Any:
@@ -88,7 +89,7 @@ class DetectionDL(TfmdDL):
             if annotations:
                 target["boxes"] = to_pixels(target["boxes"], size_of(image))
                 target.setdefault("labels", [1] * len(target["boxes"]))
-            origins = getattr(image, "origins", None)
+            origins = origins_of((image, *annotations))
             sample = collate.parse(
                 (image, {**target, "image_id": origins and origins.ids[0]}), position
             )
@@ -122,11 +123,11 @@ class DetectionDL(TfmdDL):
         return ahead(build, self.chunkify(indices), 0 if get_worker_info() else record.threads)
 
     def show_results(self, b: Any, out: Any, max_n: int = 9, **kwargs: Any) -> None:
-        """``out`` is one dict an image in the batch's pixels, or boxes and labels like the batch's."""
+        """``out`` is one dict an image in the batch's pixels, or fastai's boxes and labels."""
         show_results(self, b, out, max_n, **kwargs)
 
-    def _collate(self, *resize: Any) -> DetectionCollate:
-        collate = DetectionCollate(*resize, on_bad_box=self.on_bad_box)
+    def _collate(self, size: Size | None = None, mode: Mode = "letterbox") -> DetectionCollate:
+        collate = DetectionCollate(size, mode, on_bad_box=self.on_bad_box)
         collate._speaker = self.speaker
         return collate
 
@@ -137,7 +138,7 @@ class DetectionDL(TfmdDL):
         return sample
 
     def _source_item(self, s: int | None) -> Any:
-        items = getattr(self.dataset, "items", None)
+        items: Any = getattr(self.dataset, "items", None)
         return (
             items[s or 0]
             if hasattr(items, "__len__") and len(items) and not hasattr(items, "iloc")

@@ -15,7 +15,7 @@ from fasttransform import Pipeline
 from torch import Tensor
 
 from fastai_ext import moves
-from fastai_ext.convert import Origins, plain, size_of, to_pixels
+from fastai_ext.convert import Origins, origins_of, plain, size_of, to_pixels
 from fastai_ext.transforms import SquareResize
 from lit_collate.core.changes import announce
 from lit_collate.core.geometry import Geometry, Size
@@ -32,7 +32,7 @@ class Item(tuple[Any, ...]):
 
 
 class BoxPipeline(Pipeline):
-    """For ``(image,)``, ``(image, boxes)`` and ``(image, boxes, labels, ...)``, single or batched."""
+    """For ``(image, boxes, labels, ...)`` and its beginnings, single or batched."""
 
     speaker: str | None = None
     """Set on the pipeline that runs last, which says what was clipped or dropped."""
@@ -40,7 +40,7 @@ class BoxPipeline(Pipeline):
     def __call__(self, item: Any) -> Any:
         if not isinstance(item, tuple | list):
             return super().__call__(item)
-        origins = getattr(item, "origins", None) or getattr(item[0], "origins", None)
+        origins = origins_of((item, *item))
         item = tuple(item)
         for tfm in self.fs:
             if isinstance(tfm, _PIXELS_ONLY):
@@ -51,8 +51,9 @@ class BoxPipeline(Pipeline):
             elif tfm.name != "noop":
                 item, step, cut = self._move(tfm, item)
                 origins = origins and origins.after(step, cut)
-        if origins and isinstance(item[0], Tensor):
-            item[0].origins = origins  # type: ignore[attr-defined]
+        if origins:
+            for part in item[:3]:
+                part.origins = origins
             if self.speaker:
                 announce(origins.changes, self.speaker)
         return item

@@ -7,7 +7,7 @@ from fastai.learner import Metric
 from fastai.torch_core import to_cpu
 from torch import tensor
 
-from fastai_ext.convert import size_of, to_targets
+from fastai_ext.convert import origins_of, size_of, to_targets
 from lit_collate.core.restore import restore
 from lit_collate.metrics.choice import make_metric
 
@@ -15,8 +15,10 @@ from lit_collate.metrics.choice import make_metric
 def original_results(learn: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
     """The current batch's detections and targets, one dict an image; no targets if unlabelled."""
     images, found = learn.xb[0], to_cpu(learn.pred)
-    if (origins := getattr(images, "origins", None)) is None:  # a loader without SafeBBoxBlock
-        return found, to_cpu(to_targets(*learn.yb[:2], size_of(images))) if learn.yb else []  # type: ignore[call-arg]
+    if (origins := origins_of((*learn.xb, *learn.yb))) is None:  # a loader without SafeBBoxBlock
+        return found, to_cpu(
+            to_targets(learn.yb[0], learn.yb[1], size_of(images)) if learn.yb else []
+        )
     found = [
         {**restore(one, geometry, "xyxy", geometry.canvas), "image_id": image_id}
         for one, geometry, image_id in zip(found, origins.geometries, origins.ids)

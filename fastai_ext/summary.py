@@ -14,7 +14,8 @@ def model_table(model: nn.Module, input_shape: tuple[int, ...]) -> str:
         for name, child in module.named_children():
             total, trainable = counts(child)
             if total:
-                yield f"{'  ' * depth + name:<26}{type(child).__name__[:26]:<28}{total:>11,}{trainable:>11,}"
+                title, kind = "  " * depth + name, type(child).__name__[:26]
+                yield f"{title:<26}{kind:<28}{total:>11,}{trainable:>11,}"
                 yield from rows(child, depth + 1) if depth < 2 else ()
 
     total, trainable = counts(model)

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from fastai.torch_core import TensorImageBase
 from fastai.vision.core import PILMask, TensorPoint
-from fasttransform import Transform
+from fasttransform import Transform, retain_type
 from PIL import Image
 
 from fastai_ext.convert import plain, size_of
@@ -46,7 +46,7 @@ def _move(part: Any, geometry: Geometry) -> Any:
     if isinstance(part, Image.Image):
         pixels = _painted(as_chw(np.array(part) if part.mode == "L" else part), geometry)
         resized = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
-        return type(part)(resized) if hasattr(part, "_tensor_cls") else resized
+        return retain_type(resized, part)
     if isinstance(part, TensorImageBase):
         return type(part)(_painted(plain(part), geometry))
     if isinstance(part, TensorPoint):  # TensorBBox too; both are in -1..1 by now

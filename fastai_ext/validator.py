@@ -20,8 +20,8 @@ class BatchValidator(Callback):
     """Check the first batch of every loader before the model sees it, in any Learner.
 
     The arguments, rules and messages are those of `lit_collate.BatchValidator`. It also names a
-    forgotten ``n_inp=1``, a padding label that is a real class, and a ``Normalize`` ahead of a model
-    that normalises.
+    forgotten ``n_inp=1``, a padding label that is a real class, and a ``Normalize`` ahead of a
+    model that normalises.
     """
 
     order = -5  # ahead of callbacks that change the batch
@@ -43,7 +43,7 @@ class BatchValidator(Callback):
         return {name: value for name, value in vars(self).items() if name != "_watch"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _watch=Watch(*state["_arguments"]))
+        self.__dict__.update(state, _watch=Watch(*state["_arguments"]))
 
     def before_fit(self) -> None:
         self._watch.start(self.learn.model)
@@ -83,11 +83,7 @@ class BatchValidator(Callback):
 def setup_problems(learn: Any) -> Iterator[Problem]:
     """What is wrong with the way a Learner was put together, given its current batch."""
     if any(isinstance(part, TensorBBox) for part in learn.xb[1:]):
-        yield problem(
-            "count-mismatch",
-            f"the model would get {len(learn.xb)} inputs, and the boxes are one of them. "
-            "Pass n_inp=1 to the DataBlock.",
-        )
+        yield problem("count-mismatch", "n_inp", inputs=len(learn.xb))
     vocab = getattr(learn.dls, "vocab", None)
     has_boxes = any(isinstance(part, TensorBBox) for part in (*learn.xb, *learn.yb))
     if (
@@ -96,18 +92,10 @@ def setup_problems(learn: Any) -> Iterator[Problem]:
         and len(vocab)
         and vocab[0] not in ("#na#", "__background__", "background")
     ):
-        yield problem(
-            "padding",
-            f"padding has the label 0, which is the real class {vocab[0]!r}. "
-            "Use BBoxLblBlock(add_na=True), its default.",
-        )
+        yield problem("padding", "real class", name=vocab[0])
     steps = getattr(getattr(learn.dl, "after_batch", None), "fs", ())
     if any(isinstance(tfm, Normalize) for tfm in steps) and normalises(learn.model):
-        yield problem(
-            "image-range",
-            "the batch is normalised, and the model normalises it again. "
-            "Remove Normalize from batch_tfms; this model takes 0..1.",
-        )
+        yield problem("image-range", "Normalize")
 
 
 class _Explained:

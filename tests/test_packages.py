@@ -14,7 +14,8 @@ def run(code):
 
 def test_each_host_is_imported_only_by_its_adapters():
     code = (
-        "import sys, lit_collate as lc; lc.detection_collate, lc.read_dataset, lc.audit, lc.VOCMeanAP, lc.build_detector\n"
+        "import sys, lit_collate as lc; lc.detection_collate, lc.read_dataset, lc.audit, "
+        "lc.VOCMeanAP, lc.build_detector\n"
         "assert not {'lightning', 'fastai'} & set(sys.modules)\n"
         "import fastai_ext.all; assert 'lightning' not in sys.modules"
     )

@@ -23,7 +23,9 @@ def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
             image, size = decode(index.path(row), index.exif, index.size(row))
         except DatasetError as error:
             return error
-        return hashlib.sha1(image.permute(1, 2, 0).numpy(), usedforsecurity=False).digest(), size
+        return hashlib.sha1(
+            image.permute(1, 2, 0).numpy().data, usedforsecurity=False
+        ).digest(), size
 
     for row in rows[np.isin(rows, list(index.faults))].tolist():
         findings.add(*index.faults[row])

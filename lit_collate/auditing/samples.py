@@ -13,7 +13,8 @@ from lit_collate.auditing.boxes import as_problems, note_boxes
 from lit_collate.auditing.report import Report
 from lit_collate.checks.failures import explain
 from lit_collate.checks.problems import Problem
-from lit_collate.checks.rules import Expectations, Tally, faults
+from lit_collate.checks.rules import Expectations, faults
+from lit_collate.checks.tally import Tally
 from lit_collate.checks.view import BatchView, SampleView, view
 from lit_collate.core.errors import BatchError
 from lit_collate.core.forms import as_sample
@@ -126,5 +127,5 @@ def _failure(error: Exception, loader: Any) -> Problem:
         return Problem(code, "error", message)
     # A worker's error arrives as text, with its traceback in front.
     message = str(error).rpartition(f"{type(error).__name__}: ")[2].strip()
-    code = getattr(error, "code", None) if isinstance(error, BatchError) else None
-    return Problem(code or "unreadable-sample", "error", f"{type(error).__name__}: {message}")
+    own_code = error.code if isinstance(error, BatchError) else None
+    return Problem(own_code or "unreadable-sample", "error", f"{type(error).__name__}: {message}")

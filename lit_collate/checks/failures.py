@@ -51,7 +51,7 @@ def explain(error: BaseException, loaders: Iterable[Any], fix: str = TORCH_FIX) 
     ):
         return None  # the model stacks tensors too
     if _UNSTACKABLE_TYPE in str(error):
-        return f"[not-stackable] The samples hold PIL images or other objects, which the default collate cannot stack.\n{fix}."
+        return f"[not-stackable] The default collate cannot stack PIL images or objects.\n{fix}."
     if is_stacking_error(error):
         # Without workers, the very batch that failed is still on the stack.
         failed = [
@@ -61,10 +61,8 @@ def explain(error: BaseException, loaders: Iterable[Any], fix: str = TORCH_FIX) 
         ]
         sources = itertools.chain(map(_samples, loaders), (enumerate(batch) for batch in failed))
         found = next(filter(None, (_mismatch(samples, fix) for samples in sources)), None)
-        return "[not-stackable] " + (
-            found
-            or f"The samples differ in shape, though the few that were looked at agree: images differ in size, or in their number of boxes.\n{fix}."
-        )
+        guess = f"Some images differ in size, or in their number of boxes.\n{fix}."
+        return f"[not-stackable] {found or guess}"
     if isinstance(error, TypeError):
         return next(filter(None, map(_nested_size, loaders)), None)
     return None
@@ -150,8 +148,10 @@ def _nested_size(loader: Any) -> str | None:
                 ours = not re.match(r"torch|PIL|numpy", frame.f_globals.get("__name__", ""))
                 if listed and (ours or any(isinstance(side, tuple | list) for side in value)):
                     return (
-                        f"[image-size] The data set fails in {frame.f_code.co_name}(), where {name} is "
-                        f"{value!r}: most likely a size was given as a pair where an int was expected.\n"
+                        f"[image-size] The data set fails in {frame.f_code.co_name}(), where "
+                        f"{name} is "
+                        f"{value!r}: most likely a size was given as a pair where an int was "
+                        "expected.\n"
                         "Pass an int there, or use SquareResize, which takes an int or a pair."
                     )
     return None

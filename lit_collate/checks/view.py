@@ -26,6 +26,8 @@ class SampleView:
     labels: Any = None
     unresized: tuple[np.ndarray, Size] | None = None
     """The boxes and the size that the data set gave, where the batch remembers them."""
+    problems: list[Problem] = field(default_factory=list)
+    """Faults in the padding, which has been taken out."""
 
     @property
     def size(self) -> Size:
@@ -43,8 +45,6 @@ class BatchView:
     problems: list[Problem] = field(default_factory=list)
     """Faults of the form itself."""
     changes: Mapping[str, int] = field(default_factory=dict)
-    padded: bool = False
-    """Whether the form has a convention for padding, which has been taken out."""
 
 
 def view(batch: Any) -> BatchView | None:
@@ -112,9 +112,8 @@ def _has_boxes(parts: list[Any]) -> bool:
         return False
     if isinstance(second, tuple | list):
         return any(getattr(boxes, "shape", ())[1:] == (4,) for boxes in second)
-    shape = getattr(second, "shape", ())
-    has_labels = getattr(parts[2], "ndim", 0) == 2
-    return _is_fastai(second) or (len(shape) == 3 and shape[2] == 4 and has_labels)
+    rows_of_four = getattr(second, "shape", ())[2:] == (4,)
+    return _is_fastai(second) or (rows_of_four and getattr(parts[2], "ndim", 0) == 2)
 
 
 def _is_fastai(boxes: Any) -> bool:
@@ -123,10 +122,9 @@ def _is_fastai(boxes: Any) -> bool:
 
 def _lengths_agree(result: BatchView, *columns: Any) -> bool:
     if (odd := next((len(c) for c in columns if len(c) != len(result.samples)), None)) is not None:
-        message = (
-            f"the batch has {len(result.samples)} images and {odd} targets. Give one an image."
+        result.problems.append(
+            problem("count-mismatch", "targets", images=len(result.samples), targets=odd)
         )
-        result.problems.append(problem("count-mismatch", message))
     return odd is None
 
 
@@ -146,15 +144,8 @@ def _add_columns(result: BatchView, targets: Mapping[str, Any]) -> None:
     """A dict of columns is padded on purpose if it has a mask, and stacked by accident if not."""
     boxes, labels = targets["boxes"], targets.get("labels")
     mask = next((v for k, v in targets.items() if k in ("mask", "valid", "box_mask")), None)
-    stacked = isinstance(boxes, Tensor) and mask is None
-    if stacked:
-        message = (
-            f"the targets are one dict whose boxes have the shape {tuple(boxes.shape)}: the default "
-            "collate stacked them, which works only while all images have the same number of "
-            "boxes, and detectors need one dict an image.\n"
-            "Pass collate_fn=detection_collate, and call model(*batch.to_torchvision())."
-        )
-        result.problems.append(problem("not-stackable", message))
+    if isinstance(boxes, Tensor) and mask is None:
+        result.problems.append(problem("not-stackable", "stacked", shape=tuple(boxes.shape)))
     if hasattr(labels, "__len__") and all(getattr(rows, "ndim", 0) == 2 for rows in boxes):
         _add_padded(result, boxes, labels, mask)
 
@@ -162,35 +153,26 @@ def _add_columns(result: BatchView, targets: Mapping[str, Any]) -> None:
 def _add_padded(result: BatchView, boxes: Any, labels: Any, mask: Any) -> None:
     if not _lengths_agree(result, boxes, labels):
         return
-    result.padded = stacked = hasattr(boxes, "ndim")
+    stacked = hasattr(boxes, "ndim")
     centred = _is_fastai(boxes) or (stacked and mask is None and _within_unit_square(_plain(boxes)))
-    for position, sample in enumerate(result.samples):
-        sample.boxes, sample.labels = rows, names = (
-            _plain(boxes[position]),
-            _plain(labels[position]),
-        )
-        if not stacked or rows.shape[1:] != (4,) or getattr(names, "shape", None) != rows.shape[:1]:
-            continue
-        blank = (rows == 0).all(dim=1) | (rows == -1).all(dim=1) & (not centred)
-        real = (
-            _plain(mask[position]).bool()
-            if mask is not None
-            else (names > 0) | (rows[:, :2] != rows[:, 2:]).any(dim=1)
-        )
-        if (real & blank).any():
-            _note_padding(
-                result,
-                f"{sample.name} has rows of zeros that are marked as real boxes. Give padding the label 0 (fastai) or -1, and mask False.",
-            )
-        elif mask is None and not (blank | real).all():
-            _note_padding(
-                result,
-                f"{sample.name} has padding rows that an augmentation moved off zero. Pad after augmenting; in fastai, use SafeBBoxBlock.",
-            )
-        sample.boxes, sample.labels = rows[real & ~blank], names[real & ~blank]
-        if centred and rows.is_floating_point():
-            exact = sample.boxes.float() if rows.dtype.itemsize > 2 else sample.boxes
-            sample.boxes = (exact + 1) / 2 * exact.new_tensor(sample.size[::-1] * 2)
+    for i, sample in enumerate(result.samples):
+        sample.boxes, sample.labels = rows, names = _plain(boxes[i]), _plain(labels[i])
+        if stacked and rows.shape[1:] == (4,) and getattr(names, "shape", None) == rows.shape[:1]:
+            _take_out_padding(sample, None if mask is None else _plain(mask[i]).bool())
+            if centred and rows.dtype in (torch.float32, torch.float64):
+                sample.boxes = (sample.boxes + 1) / 2 * rows.new_tensor(sample.size[::-1] * 2)
+
+
+def _take_out_padding(sample: SampleView, mask: Tensor | None) -> None:
+    """With no mask, padding is a box that is a point, with a label that is no class."""
+    rows, labels = sample.boxes, sample.labels
+    blank = (rows == 0).all(dim=1) | (rows == -1).all(dim=1)
+    real = (labels > 0) | (rows[:, :2] != rows[:, 2:]).any(dim=1) if mask is None else mask
+    if (real & blank).any():
+        sample.problems.append(problem("padding", "marked real"))
+    elif mask is None and not (blank | real).all():
+        sample.problems.append(problem("padding", "moved"))
+    sample.boxes, sample.labels = rows[real & ~blank], labels[real & ~blank]
 
 
 def _within_unit_square(boxes: Tensor) -> bool:
@@ -200,11 +182,6 @@ def _within_unit_square(boxes: Tensor) -> bool:
         and (boxes.abs() <= 1).all()
         and ((boxes < 0) & (boxes > -1)).any()
     )
-
-
-def _note_padding(result: BatchView, message: str) -> None:
-    if not any(found.code == "padding" for found in result.problems):
-        result.problems.append(problem("padding", message))
 
 
 def _of_detection_batch(batch: DetectionBatch) -> BatchView:
@@ -223,8 +200,5 @@ def _of_detection_batch(batch: DetectionBatch) -> BatchView:
     if batch.boxes.shape[:2] == batch.labels.shape == hidden.shape and (
         batch.boxes[hidden].any() or (batch.labels[hidden] != -1).any()
     ):
-        _note_padding(
-            result,
-            "rows that the mask calls padding are not zeros with the label -1. A step changed the whole tensor: change only batch.boxes[batch.mask] and batch.labels[batch.mask].",
-        )
+        result.problems.append(problem("padding", "changed"))
     return result

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from lit_collate.checks.problems import Problem, listing
-from lit_collate.checks.rules import Expectations, Tally, faults
+from lit_collate.checks.rules import Expectations, faults
+from lit_collate.checks.tally import Tally
 from lit_collate.checks.view import view
 from lit_collate.core.errors import BatchError, DataWarning, check_choice, check_count, plural
 from lit_collate.core.geometry import SizeLike, as_size
@@ -84,7 +85,8 @@ class Watch:
 
     def report(self, where: str, problems: list[Problem]) -> None:
         """Raise or warn, with all of a batch's problems in one message. A code warns only once."""
-        message = f"BatchValidator found {plural(len(problems), 'problem')} in {where}:\n{listing(problems)}"
+        count = plural(len(problems), "problem")
+        message = f"BatchValidator found {count} in {where}:\n{listing(problems)}"
         if self.on_problem == "raise" and any(found.severity == "error" for found in problems):
             raise BatchError(message)
         if codes := {found.code for found in problems} - self._warned:

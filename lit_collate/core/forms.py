@@ -94,7 +94,8 @@ def _parse(
     labels = _labels(target.pop("labels", None))
     if len(labels) != len(boxes):
         raise BatchError(
-            f"[count-mismatch] has {plural(len(boxes), 'box')} and {plural(len(labels), 'label')}. Give one label "
+            f"[count-mismatch] has {plural(len(boxes), 'box')} and {plural(len(labels), 'label')}. "
+            "Give one label "
             'a box, under "boxes" and "labels", and filter both with the same mask.'
         )
     sample = Sample(image, size, boxes, labels, {}, target, labelled)
@@ -139,7 +140,8 @@ def as_boxes(values: Any, box_format: str, size: Size | None) -> np.ndarray:
             raise BatchError(f"has rotated boxes ({box_format}). Give upright ones.")
         if size not in (None, tuple(values.canvas_size)) and values.numel():
             raise BatchError(
-                f"[box-outside] has boxes for a canvas of {tuple(values.canvas_size)} and an image of {size}. "
+                f"[box-outside] has boxes for a canvas of {tuple(values.canvas_size)} and an image "
+                f"of {size}. "
                 "The image was resized without its boxes: pass both through the transform."
             )
     boxes = _numbers(values, "boxes")
@@ -178,7 +180,8 @@ def _field(name: str, given: Any, sample: Sample, rows: np.ndarray | None) -> np
         values = values[rows]
     if len(values) != count:
         raise BatchError(
-            f'[count-mismatch] has {plural(count, "box")} and {plural(len(values), "row")} of "{name}". '
+            f"[count-mismatch] has {plural(count, 'box')} and {plural(len(values), 'row')} of "
+            f'"{name}". '
             "Filter every per-box field with the same mask as the boxes."
         )
     if name == "masks" and values.shape[1:] != sample.size:

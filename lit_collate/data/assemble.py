@@ -23,7 +23,7 @@ _IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
 def assemble(draft: Draft, format: str, labelled: bool = True) -> Index:
     rows = _merge_repeats(draft, draft.box_rows())
     _check_counts(draft, rows)
-    sizes = _sizes(draft)
+    sizes = _sizes(draft, rows)
     classes, category_ids = class_list(draft)
     rows = _labelled(draft, rows[~np.isin(rows[:, _IMAGE], list(draft.faults))], classes)
     rows = _by_the_rules(draft, rows, sizes)
@@ -35,7 +35,7 @@ def assemble(draft: Draft, format: str, labelled: bool = True) -> Index:
     splits, made_val = complete(
         declared,
         len(entries),
-        lambda row: stem_of(entries[row].path or ""),
+        lambda row: stem_of(entries[row].path or str(entries[row].id)),
         draft.options.split_seed,
     )
     _note_overlaps(draft, declared)
@@ -85,7 +85,8 @@ def _merge_repeats(draft: Draft, rows: np.ndarray) -> np.ndarray:
             draft.fault(
                 int(twin[image]),
                 f"{draft.where(twin[image])} and {draft.where(image)} give different boxes for "
-                f"{draft.entries[image].path}. Pass the annotation file or folder to use as the path.",
+                f"{draft.entries[image].path}. Pass the annotation file or folder to use as the "
+                "path.",
             )
     number = (kept.cumsum() - 1)[twin].tolist()
     draft.entries = [entry for entry, keep in zip(draft.entries, kept) if keep]
@@ -102,22 +103,25 @@ def _check_counts(draft: Draft, rows: np.ndarray) -> None:
         draft.fault(image, too_many_boxes(draft.where(image)))
 
 
-def _sizes(draft: Draft) -> np.ndarray:
-    sizes = [(1, 1)] * len(draft.entries)
+def _sizes(draft: Draft, rows: np.ndarray) -> np.ndarray:
+    """Each image's size. A trusted one is still looked up if a box does not fit it."""
+    sizes = [entry.declared or (1, 1) for entry in draft.entries]
+    owners = rows[:, _IMAGE].astype(np.intp)
+    beyond = (rows[:, 4:6] > np.array(sizes).reshape(-1, 2)[owners, ::-1] + 1).any(axis=1)
+    doubtful = set(owners[beyond].tolist())
     for image, entry in enumerate(draft.entries):
-        if draft.trust_sizes and entry.declared:
-            sizes[image] = entry.declared
-        elif entry.path is not None:
-            try:
-                size = read_size(draft.tree.full(entry.path), draft.options.exif, entry.declared)
-            except DatasetError as error:
-                draft.fault(image, str(error), "unreadable-image")
-                continue
-            sizes[image] = size
-            if entry.declared not in (None, size):
-                draft.findings.add(
-                    "wrong-size", wrong_size(draft.where(image), entry.declared, size), image
-                )
+        trusted = draft.trust_sizes and entry.declared and image not in doubtful
+        if trusted or entry.path is None:
+            continue
+        try:
+            size = read_size(draft.tree.full(entry.path), draft.options.exif, entry.declared)
+        except DatasetError as error:
+            draft.fault(image, str(error), "unreadable-image")
+            continue
+        sizes[image] = size
+        if entry.declared not in (None, size):
+            found = wrong_size(draft.where(image), entry.declared, size)
+            draft.findings.add("wrong-size", found, image)
     return np.array(sizes, np.int32).reshape(-1, 2)
 
 
@@ -167,8 +171,10 @@ def _by_the_rules(draft: Draft, rows: np.ndarray, sizes: np.ndarray) -> np.ndarr
     if wrong.sum() >= 10 and wrong.mean() > 0.5 and draft.options.on_bad_file == "raise":
         first = int(wrong.argmax())
         raise DatasetError(
-            f"{draft.where(images[first], rows[first, _LINE])}: {boxes[first].round(2).tolist()} is "
-            f"one of {wrong.sum():,} boxes, out of {len(boxes):,}, that are inverted or outside their "
+            f"{draft.where(images[first], rows[first, _LINE])}: {boxes[first].round(2).tolist()} "
+            "is "
+            f"one of {wrong.sum():,} boxes, out of {len(boxes):,}, that are inverted or outside "
+            "their "
             "image. Check the order and the meaning of the coordinates, and whether the images "
             "were resized after they were labelled."
         )

@@ -38,6 +38,8 @@ class ImageCache:
     """A data set's images at the size at which a canvas shows them. It is only ever a short cut:
     whatever is wrong with it, `get` returns None and the caller decodes the file."""
 
+    _pixels: Tensor | None
+
     def __init__(self, dataset: DetectionDataset, canvas: Size, mode: str) -> None:
         self._count = len(dataset)
         self.path = cache_folder() / f"{_key(dataset, canvas, mode)}.images"
@@ -50,13 +52,14 @@ class ImageCache:
         except OSError as error:
             self._pixels = None
             warnings.warn(
-                f"Images are not cached: {error}. Make room, or set LIT_COLLATE_CACHE to another folder.",
+                f"Images are not cached: {error}. Make room, or set LIT_COLLATE_CACHE to another "
+                "folder.",
                 DataWarning,
                 stacklevel=2,
             )
 
     def _open(self) -> bool:
-        self._pixels: Tensor | None = None
+        self._pixels = None
         try:
             with self.path.open("rb") as file:
                 data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
@@ -140,7 +143,8 @@ def _build(path: Path, dataset: DetectionDataset, canvas: Size, mode: str) -> No
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise OSError(
-            f"{path.parent} has {free / 1e9:.1f} GB of free space, and {needed / 1e9:.1f} are needed"
+            f"{path.parent} has {free / 1e9:.1f} GB of free space, and {needed / 1e9:.1f} are "
+            "needed"
         )
     table = np.zeros((len(dataset), _COLUMNS), np.int64)
     try:

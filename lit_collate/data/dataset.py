@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset
 
-from lit_collate.core.errors import DataWarning
+from lit_collate.core.errors import DatasetError, DataWarning
 from lit_collate.core.geometry import Size
 from lit_collate.core.sample import Sample
 from lit_collate.data.findings import wrong_size
@@ -62,7 +62,10 @@ class DetectionDataset(Dataset[Any]):
         return {**target, "image_id": index.ids[row]}
 
     def _decode(self, i: int, destined: tuple[Size, str] | None = None) -> tuple[Tensor, Size]:
-        declared = self._index.size(self._rows[i])
+        if not self._index.paths.text(row := self._rows[i]):
+            where = f"The image with the id {self._index.ids[row]!r} is not in {self._index.root}"
+            raise DatasetError(f"{where}. Put the images beside their annotations.")
+        declared = self._index.size(row)
         image, size = decode(self.path(i), self._index.exif, declared, destined)
         if size != declared:
             message = f"{wrong_size(self.path(i), declared, size)}. Its boxes may be misplaced."

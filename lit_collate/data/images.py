@@ -105,11 +105,11 @@ def decode(
         pixels = pixels[::-1]
     if orientation in (5, 6, 7, 8):
         pixels = pixels.transpose(1, 0, 2)
-    return torch.from_numpy(np.require(pixels, requirements="CW")).permute(2, 0, 1), size
+    return torch.from_numpy(np.require(pixels, requirements=("C", "W"))).permute(2, 0, 1), size
 
 
 def _reduction(size: Size, canvas: Size, mode: str) -> int:
-    """The largest reduction that leaves 1.5 times the pixels needed, so the resize still smooths."""
+    """The largest reduction that leaves 1.5 times the size needed, for the resize to smooth."""
     needed = fit(size, canvas, mode).scaled
     spare = min(size[0] / needed[0], size[1] / needed[1]) / 1.5
     return next((factor for factor in (8, 4, 2) if factor <= spare), 1)

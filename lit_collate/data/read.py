@@ -199,9 +199,6 @@ def _allow_no_images(draft: Draft) -> None:
         for row, (code, message) in list(draft.faults.items()):
             if code == "missing-image":
                 draft.findings.add(code, message)
-                draft.entries[
-                    row
-                ].path = f"image {draft.entries[row].id!r} of {draft.entries[row].source}"
                 del draft.faults[row]
 
 

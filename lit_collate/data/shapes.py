@@ -19,7 +19,7 @@ _OBJECT = (
 def generate_shapes(
     path: str | os.PathLike[str], *, train: int = 480, val: int = 60, test: int = 120, seed: int = 0
 ) -> Path:
-    """Write pictures of coloured shapes, of mixed sizes and some with no objects, and return ``path``.
+    """Write pictures of coloured shapes, in mixed sizes and some with none; return ``path``.
 
     A folder that this call has filled before is used as it is; any other is never written into.
     """

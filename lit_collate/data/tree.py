@@ -5,6 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
+from itertools import takewhile
 from urllib.parse import unquote
 
 from lit_collate.core.errors import DatasetError
@@ -119,7 +120,7 @@ class Finder:
         return _key(name) in self._by_stem
 
     @cached_property
-    def _by_place(self) -> dict[tuple[Sequence[str], str], list[str]]:
+    def _by_place(self) -> dict[tuple[tuple[str, ...], str], list[str]]:
         found = defaultdict(list)
         for path in self.paths:
             found[_place(folder_of(path)), _key(path)].append(path)
@@ -151,9 +152,9 @@ class Finder:
 def _likeness(path: str, name: str, near: str, split: str | None) -> tuple[int, ...]:
     folder = folder_of(path)
     own, other = set(_place(folder)), set(_place(folder_of(near)))
-    named = os.path.commonprefix([folder.lower().split("/")[::-1], name.lower().split("/")[-2::-1]])
+    endings = zip(folder.lower().split("/")[::-1], name.lower().split("/")[-2::-1])
     return (
-        len(named),
+        len(list(takewhile(lambda pair: pair[0] == pair[1], endings))),
         split_of_folder(folder) == split,
         len(own & other),
         name_of(path).lower() == name_of(name).lower(),

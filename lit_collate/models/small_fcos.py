@@ -61,7 +61,7 @@ def fcos_tiny(num_classes: int, pretrained: bool) -> FCOS:
 
 
 def fcos_resnet18(num_classes: int, pretrained: bool) -> FCOS:
-    """With weights, the statistics and the first stage stay fixed, as in torchvision's detectors."""
+    """With weights, the statistics and the first stage stay fixed, as in torchvision's own."""
     timm = import_extra("timm", "timm")
     body = timm.create_model(
         "resnet18.a1_in1k", pretrained=pretrained, features_only=True, out_indices=(2, 3, 4)

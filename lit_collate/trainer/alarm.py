@@ -62,7 +62,8 @@ class Alarm:
             return
         self.stop()
         if self._heard is not None:
-            add_to_message(error, self._heard)
+            if not isinstance(error, BatchError):
+                add_to_message(error, self._heard)
         elif isinstance(error, BatchError | DatasetError) or is_stacking_error(error):
             with contextlib.suppress(RuntimeError):  # the rank that hosts the store has gone
                 self._store.set("message", f"Rank {self._rank} stopped the run: {error}")

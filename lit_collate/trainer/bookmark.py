@@ -19,12 +19,12 @@ class Bookmark:
         self._saved: dict[str, Any] | None = None
         self._epoch: int | None = None
         self._lag = 0
-        """Lightning counts an epoch that ``max_steps`` cut short as done. Here it is finished first."""
+        """Lightning counts an epoch that ``max_steps`` cut short as done; here it is resumed."""
 
     def state(self, trainer: Trainer | None, batch_size: int) -> dict[str, Any] | None:
         if trainer is None or self._epoch is None:
             return self._saved
-        progress = trainer.fit_loop.epoch_loop.batch_progress
+        progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         ended = progress.is_last_batch and progress.current.processed >= progress.current.ready
         return {
             "epoch": self._epoch + ended,
@@ -44,8 +44,10 @@ class Bookmark:
             done = saved["batches"]
             if done and saved["images_a_step"] != batch_size * trainer.world_size:
                 warnings.warn(
-                    f"The checkpoint was taken mid-epoch at {saved['images_a_step']} images a step, and "
-                    f"this run has {batch_size * trainer.world_size}: this epoch repeats or misses some.",
+                    f"The checkpoint was taken mid-epoch at {saved['images_a_step']} images a "
+                    "step, and "
+                    f"this run has {batch_size * trainer.world_size}: this epoch repeats or misses "
+                    "some.",
                     DataWarning,
                     stacklevel=1,
                 )

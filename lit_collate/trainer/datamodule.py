@@ -8,14 +8,13 @@ from typing import Any
 
 import torch
 from lightning.pytorch import LightningDataModule
-from lightning.pytorch.utilities import rank_zero_info
 from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, IterableDataset
 
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.collate import OUTPUTS, DetectionCollate
-from lit_collate.core.errors import DatasetError, check_choice, check_count, plural
+from lit_collate.core.errors import DatasetError, check_choice, check_count
 from lit_collate.core.geometry import Mode, SizeLike, as_size
 from lit_collate.data.parallel import parallelism
 from lit_collate.data.source import SampleSource
@@ -23,7 +22,7 @@ from lit_collate.trainer.alarm import Alarm
 from lit_collate.trainer.bookmark import Bookmark
 from lit_collate.trainer.loader import ThreadedLoader, TrainLoader
 from lit_collate.trainer.prepared import DefaultFlip, Preparation, PreparedDataset, PreparedStream
-from lit_collate.trainer.samplers import EvalSampler, TrainSampler
+from lit_collate.trainer.samplers import EvalSampler, Shard, TrainSampler
 
 _SPLITS_OF_STAGE = {
     "fit": ("train", "val"),
@@ -106,6 +105,7 @@ class DetectionDataModule(LightningDataModule):
         self._datasets: dict[str, Any] = {}
         self._sources: dict[str, SampleSource] = {}
         self._seed = torch.initial_seed() if seed is None else int(seed)
+        self._seed_is_shared = False
         self._alarm, self._bookmark = Alarm(), Bookmark()
         # Named primitives only: a bare save_hyperparameters() would capture a subclass's arguments.
         primitives = {
@@ -139,7 +139,7 @@ class DetectionDataModule(LightningDataModule):
         """
         return DefaultFlip()
 
-    def dataset(self, split: str) -> Any:
+    def get_dataset(self, split: str) -> Any:
         """What `build_dataset` gives for a split; it is built once."""
         if split not in self._datasets:
             self._datasets[split] = self.build_dataset(split)
@@ -147,11 +147,11 @@ class DetectionDataModule(LightningDataModule):
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, background first: set it, or let the data set have ``classes``."""
+        """The name of each label, background first: set it here, or on the data set."""
         if "_classes" in vars(self):
             return self._classes
         built = [dataset for dataset in self._datasets.values() if dataset is not None]
-        dataset = built[0] if built else self.dataset("train")
+        dataset = built[0] if built else self.get_dataset("train")
         return getattr(getattr(dataset, "dataset", dataset), "classes", None)
 
     @classes.setter
@@ -159,20 +159,31 @@ class DetectionDataModule(LightningDataModule):
         self._classes = list(names)
 
     @property
-    def num_classes(self) -> int | None:
+    def num_classes(self) -> int:
         """The number of classes, with the background."""
-        return None if self.classes is None else len(self.classes)
+        if "_num_classes" in vars(self):
+            return self._num_classes
+        if self.classes is None:
+            raise AttributeError(
+                f"{type(self).__name__} does not know its classes. Set its classes, background "
+                "first."
+            )
+        return len(self.classes)
+
+    @num_classes.setter
+    def num_classes(self, count: int) -> None:
+        self._num_classes = count
 
     def show_batch(self, split: str = "train") -> Image.Image:
         """A picture of one batch as the model gets it."""
         self.prepare_data()
-        return next(iter(self._loader(split, in_process=True))).show(classes=self.classes)
+        return next(iter(self._loader(split, alone=True))).show(classes=self.classes)
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader("train")
 
     def val_dataloader(self) -> Any:
-        return [] if self.dataset("val") is None else self._loader("val")
+        return [] if self.get_dataset("val") is None else self._loader("val")
 
     def test_dataloader(self) -> DataLoader[Any]:
         return self._loader("test")
@@ -186,7 +197,7 @@ class DetectionDataModule(LightningDataModule):
         if self.trainer is not None and self.trainer.world_size > 1:
             self._alarm.start()
         for split in _SPLITS_OF_STAGE.get(stage or "", ()):
-            self.dataset(split)
+            self.get_dataset(split)
 
     def teardown(self, stage: str | None = None) -> None:
         self._alarm.stop()
@@ -199,17 +210,16 @@ class DetectionDataModule(LightningDataModule):
         self._alarm.check()
         trainer = self.trainer
         if isinstance(batch, DetectionBatch):
-            batch = batch.to(
-                _TRUE_PRECISIONS.get(str(trainer and trainer.precision), torch.float32)
-            )
+            precision = str(trainer and trainer.precision)
+            batch = batch.to(_TRUE_PRECISIONS.get(precision, torch.float32))
             batch = batch.to_torchvision() if self.output == "torchvision" else batch
         if trainer is None or trainer.lightning_module is None:
             return batch
         return trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)
 
     def save_hyperparameters(self, *args: Any, **kwargs: Any) -> None:
-        """As Lightning's, but unlogged, since ``size`` would clash with a model's, and with paths as
-        strings, since a ``weights_only`` load refuses a Path."""
+        """As Lightning's, with two changes: nothing is logged, since ``size`` would clash with a
+        model's, and paths become strings, since a ``weights_only`` load refuses a Path."""
         super().save_hyperparameters(
             *args, **{"frame": sys._getframe(1), "logger": False, **kwargs}
         )
@@ -231,46 +241,46 @@ class DetectionDataModule(LightningDataModule):
             self.classes = saved
         elif saved != (classes := [str(name) for name in self.classes]):
             raise DatasetError(
-                f"The checkpoint was trained on the classes {saved}, and the data now has {classes}, "
-                f"so labels would change their meaning. Pass classes={saved[1:]}, or load only the weights."
+                f"The checkpoint was trained on the classes {saved}, and the data now has "
+                f"{classes}, so labels would change their meaning. "
+                f"Pass classes={saved[1:]}, or load only the weights."
             )
 
-    def _loader(self, split: str, in_process: bool = False) -> DataLoader[Any]:
-        dataset, training, trainer = self.dataset(split), split == "train", self.trainer
+    def _loader(self, split: str, alone: bool = False) -> DataLoader[Any]:
+        """``alone`` is for a look at the data: all of it, in this process."""
+        dataset, training = self.get_dataset(split), split == "train"
         if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
             raise DatasetError(f"{type(self).__name__} has no images for the split {split!r}.")
-        ranks, rank = (
-            (trainer.world_size, trainer.global_rank) if trainer and not in_process else (1, 0)
-        )
-        if trainer and training and ranks > 1:
-            self._seed = trainer.strategy.broadcast(self._seed)
-        prepare = Preparation(
-            self._collate, training, self.train_transforms() if training else None
-        )
-        options: dict[str, Any] = {"batch_size": self.batch_size, "collate_fn": prepare.batch}
+        trainer = None if alone else self.trainer
+        shard = Shard(trainer.world_size, trainer.global_rank) if trainer else Shard()
+        if trainer and shard.ranks > 1 and training and not self._seed_is_shared:
+            self._seed, self._seed_is_shared = trainer.strategy.broadcast(self._seed), True
+
+        transform = self.train_transforms() if training else None
+        prepare = Preparation(self._collate, training, transform)
         prepared: PreparedStream | PreparedDataset
+        sampler: Any = None
+        drop_last = training and self.drop_last
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
             prepared = PreparedStream(
-                dataset, prepare, ranks, rank, self.batch_size, self.stream_shards_itself
+                dataset, prepare, shard, self.batch_size, self._seed, self.stream_shards_itself
             )
-            prepared.seed, options["drop_last"] = self._seed, training and self.drop_last
         else:
             prepared = PreparedDataset(self._source(split, prepare), prepare)
-            options["sampler"] = EvalSampler(prepared, ranks, rank)
-            if training:
-                options["sampler"] = sampler = TrainSampler(
-                    prepared, ranks, rank, self.batch_size, self._seed
-                )
-                options["drop_last"] = self.drop_last and len(sampler) >= self.batch_size
-                used = len(sampler) - len(sampler) % self.batch_size * options["drop_last"]
-                if resting := len(prepared) - used * ranks:
-                    rank_zero_info(
-                        f"Each epoch leaves out {plural(resting, 'image')}, drawn anew, to keep batches even."
-                    )
-        if not in_process:
-            options |= self._worker_options(prepared)
-        # A generator of its own keeps the loader from drawing on the model's random numbers.
-        options["generator"] = torch.Generator().manual_seed((self._seed + rank) % 2**63)
+            sampler = EvalSampler(prepared, shard)
+            if training:  # the sampler leaves out a short last batch itself
+                sampler = TrainSampler(prepared, shard, self.batch_size, self._seed, drop_last)
+                drop_last = False
+
+        options = {
+            "batch_size": self.batch_size,
+            "sampler": sampler,
+            "drop_last": drop_last,
+            "collate_fn": prepare.batch,
+            # A generator of its own keeps the loader from drawing on the model's random numbers.
+            "generator": torch.Generator().manual_seed((self._seed + shard.rank) % 2**63),
+            **({} if alone else self._worker_options(prepared)),
+        }
         if not training:
             return ThreadedLoader(prepared, **options)
         loader = TrainLoader(prepared, **options)
@@ -288,7 +298,7 @@ class DetectionDataModule(LightningDataModule):
         return self._bookmark.begin_pass(trainer, self.batch_size)
 
     def _source(self, split: str, prepare: Preparation) -> Any:
-        dataset = self.dataset(split)
+        dataset = self.get_dataset(split)
         if not SampleSource.serves(dataset):
             if self.cache:
                 raise ValueError(

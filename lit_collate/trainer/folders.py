@@ -119,7 +119,7 @@ class VOCDataModule(FolderDataModule):
 
     Example:
         >>> data = VOCDataModule(
-        ...     "data", download=True, years=("2007", "2012"), splits={"train": "trainval", "val": "test"}
+        ...     "data", download=True, years=(2007, 2012), splits={"train": "trainval"}
         ... )
     """
 

@@ -28,7 +28,7 @@ class DetectionModule(LightningModule):
 
     Args:
         model: any torchvision detector, or the arguments of `build_detector` as a dict. One from
-            `build_detector` is rebuilt by ``load_from_checkpoint``; pass any other there as ``model=``.
+            `build_detector` is rebuilt by ``load_from_checkpoint``; give any other to it.
         num_classes: with the background. Read off the model if None.
         lr: the peak learning rate.
         backbone_lr_scale: the backbone's share of it. None is 0.1 if a part of the backbone is
@@ -78,7 +78,8 @@ class DetectionModule(LightningModule):
         images, targets = _as_pair(batch, self.dtype)
         if isinstance(batch, DetectionBatch) and not batch.labelled.all():
             raise BatchError(
-                "A training image is unlabelled. Give it a target, with no boxes if it has no objects."
+                "A training image is unlabelled. Give it a target, with no boxes if it has no "
+                "objects."
             )
         parts = losses(self.model, images, targets)
         loss = torch.stack(list(parts.values())).sum()
@@ -108,7 +109,7 @@ class DetectionModule(LightningModule):
     def predict_step(
         self, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> list[dict[str, Any]]:
-        """One dict an image: ``boxes`` in original pixels, ``labels``, ``scores`` and ``image_id``."""
+        """One dict an image: ``boxes`` in original pixels, ``labels``, ``scores``, ``image_id``."""
         if not isinstance(batch, DetectionBatch):
             return self(batch)
         return [{**one, "image_id": key} for one, key in zip(batch.restore(self(batch)), batch.ids)]

@@ -15,7 +15,7 @@ from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.collate import DetectionCollate
 from lit_collate.core.sample import Sample
 from lit_collate.data.source import SampleSource
-from lit_collate.trainer.samplers import NO_IMAGE
+from lit_collate.trainer.samplers import NO_IMAGE, Shard
 
 
 class DefaultFlip(v2.RandomHorizontalFlip):
@@ -79,14 +79,14 @@ class PreparedStream(IterableDataset[Sample | None]):
         self,
         source: Iterable[Any],
         prepare: Preparation,
-        ranks: int,
-        rank: int,
+        shard: Shard,
         batch_size: int,
+        seed: int,
         shards_itself: bool,
     ) -> None:
         self.source, self.prepare, self.batch_size = source, prepare, batch_size
-        self.ranks, self.rank, self.shards_itself = ranks, rank, shards_itself
-        self.seed = self.epoch = 0
+        (self.ranks, self.rank), self.shards_itself = shard, shards_itself
+        self.seed, self.epoch = seed, 0
 
     def __iter__(self) -> Iterator[Sample | None]:
         worker = getattr(get_worker_info(), "id", 0)

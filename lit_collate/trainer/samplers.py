@@ -1,15 +1,21 @@
 """Which rank reads which images, and in what order."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from lightning.pytorch.utilities import rank_zero_info
 from torch.utils.data import DistributedSampler
 
-from lit_collate.core.errors import DatasetError
+from lit_collate.core.errors import DatasetError, plural
 
 NO_IMAGE = -1
 """The index that stands in for an empty shard, and gives a batch of no images."""
+
+
+class Shard(NamedTuple):
+    ranks: int = 1
+    rank: int = 0
 
 
 class Draw(int):
@@ -25,15 +31,21 @@ class TrainSampler(DistributedSampler[int]):
     the shards with repeats.
     """
 
-    def __init__(self, dataset: Any, ranks: int, rank: int, batch_size: int, seed: int) -> None:
-        super().__init__(dataset, ranks, rank, seed=seed)
-        self.count, self.num_samples = len(dataset), len(dataset) // ranks
+    def __init__(
+        self, dataset: Any, shard: Shard, batch_size: int, seed: int, whole_batches: bool
+    ) -> None:
+        super().__init__(dataset, shard.ranks, shard.rank, seed=seed)
+        self.count, self.num_samples = len(dataset), len(dataset) // shard.ranks
         if not self.num_samples:
-            raise DatasetError(
-                f"The training set has {self.count} images, too few for {ranks} rank(s)."
+            raise DatasetError(f"{self.count} training images are too few for {shard.ranks} ranks.")
+        short = self.num_samples % batch_size
+        # BatchNorm cannot train on a batch of one.
+        if (whole_batches or short == 1) and self.num_samples > batch_size:
+            self.num_samples -= short
+        if resting := self.count - self.num_samples * shard.ranks:
+            rank_zero_info(
+                f"For even batches, each epoch leaves out {plural(resting, 'random image')}."
             )
-        if self.num_samples % batch_size == 1 and self.num_samples > 1:
-            self.num_samples -= 1  # BatchNorm cannot train on a batch of one
         self.skip = 0
         """How many images of the next pass were trained on before a restart."""
 
@@ -53,9 +65,9 @@ class EvalSampler(DistributedSampler[int]):
     ranks would wait for it for ever.
     """
 
-    def __init__(self, dataset: Any, ranks: int, rank: int) -> None:
-        super().__init__(dataset, ranks, rank, shuffle=False)
-        start, stop = (-(-len(dataset) * r // ranks) for r in (rank, rank + 1))
+    def __init__(self, dataset: Any, shard: Shard) -> None:
+        super().__init__(dataset, shard.ranks, shard.rank, shuffle=False)
+        start, stop = (-(-len(dataset) * r // shard.ranks) for r in (shard.rank, shard.rank + 1))
         self.indices = range(start, stop) or range(NO_IMAGE, 0)
         self.num_samples = len(self.indices)
 

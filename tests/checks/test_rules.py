@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_collate import DetectionCollate, check_batch, detection_collate
-from lit_collate.checks.problems import SEVERITIES
+from lit_collate.checks.problems import RULES
 from tests.support.faults import BOXES, FAULTS, WARNINGS, planted, sound
 
 
@@ -21,7 +21,7 @@ def test_one_fault_gives_one_problem_with_its_cause(name):
 
 
 def test_every_code_has_a_planted_fault():
-    assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == set(SEVERITIES)
+    assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == set(RULES)
 
 
 def test_all_problems_come_together_and_name_the_sample():

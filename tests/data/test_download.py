@@ -59,7 +59,7 @@ def test_the_data_module_downloads_once(host, tmp_path):
     for _ in range(2):
         data = VOCDataModule(tmp_path / "root", download=True)
         data.prepare_data()
-        assert len(data.dataset("test")) == 3 and data.num_classes == 4
+        assert len(data.get_dataset("test")) == 3 and data.num_classes == 4
     assert len(host.requests) == 2
 
 

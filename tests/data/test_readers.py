@@ -141,7 +141,8 @@ def test_yolo_rows(root, row):
     [
         "Exported boxes\n\nYMax;X_Max;Label;Image;ymin;xmin\n20;10,0;cat;a.jpg;3,0;2\n;;;;;\n",
         "sep=\t\nfilename\tclass\tx\ty\twidth\theight\nA.JPG\tcat\t2\t3\t8\t17\n",
-        '"file", "species", "x_center", "y_center", "w", "h"\n"a.jpg", "cat", "6", "11.5", "8", "17"',
+        '"file", "species", "x_center", "y_center", "w", "h"\n"a.jpg", "cat", "6", "11.5", "8", '
+        '"17"',
     ],
 )
 def test_csv_variations(root, table):

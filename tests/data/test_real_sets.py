@@ -82,11 +82,13 @@ def test_the_full_official_years(real, tmp_path):
             (year / f"JPEGImages/{xml.stem}.jpg").write_bytes(blank(*size))
 
     both = VOCDataModule(tmp_path, years=(2007, 2012), splits={"train": "trainval"})
-    assert counts(both.dataset("train")) == (
+    assert counts(both.get_dataset("train")) == (
         5011 + 11540,
         15662 + 31561,
         15662 + 31561 - 12608 - 27450,
     )
-    assert counts(both.dataset("test")) == (4952, 14976, 14976 - 12032)
+    assert counts(both.get_dataset("test")) == (4952, 14976, 14976 - 12032)
     one = VOCDataModule(tmp_path, years="2007", splits={"train": "trainval"})
-    assert counts(one.dataset("train")) == (5011, 15662, 15662 - 12608) and one.num_classes == 21
+    assert (
+        counts(one.get_dataset("train")) == (5011, 15662, 15662 - 12608) and one.num_classes == 21
+    )

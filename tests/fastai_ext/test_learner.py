@@ -82,7 +82,10 @@ def test_it_learns_shows_and_exports(tmp_path):
 
     Image.fromarray(items[1]["image"]).save("a.png")
     learn.export()
-    code = "import sys, json, fastai.learner as f; print(json.dumps(f.load_learner(sys.argv[1]).predict('a.png')['boxes'].tolist()))"
+    code = (
+        "import sys, fastai.learner\n"
+        "print(fastai.learner.load_learner(sys.argv[1]).predict('a.png')['boxes'].tolist())"
+    )
     run = subprocess.run(
         [sys.executable, "-c", code, tmp_path / "export.pkl"], capture_output=True, text=True
     )

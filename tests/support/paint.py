@@ -1,4 +1,4 @@
-"""Geometry is tested on pixels: paint rectangles, run the pipeline, find the paint under the boxes."""
+"""Geometry is tested on pixels: paint rectangles, and find the paint under their boxes."""
 
 import numpy as np
 import torch

@@ -218,7 +218,9 @@ def test_folder_modules_come_back_from_a_checkpoint(shapes, kind):
     run.save_checkpoint("last.ckpt")
     data = kind.load_from_checkpoint("last.ckpt")
     assert (
-        len(data.dataset("train")) == 19 and data.dataset("val") is None and data.num_classes == 4
+        len(data.get_dataset("train")) == 19
+        and data.get_dataset("val") is None
+        and data.num_classes == 4
     )
     assert next(iter(data.test_dataloader())).images.shape == (3, 3, 32, 48)
     assert data.show_batch().width > 256

@@ -85,8 +85,8 @@ class Dies(L.Callback):
             print(json.dumps(steps(model)), flush=True)
             os.killpg(0, signal.SIGKILL)
 
-callbacks = [Dies(), ModelCheckpoint(".", "last", every_n_train_steps=1, enable_version_counter=False)]
-run = trainer(max_epochs=2, callbacks=callbacks, enable_checkpointing=True)
+saving = ModelCheckpoint(".", "last", every_n_train_steps=1, enable_version_counter=False)
+run = trainer(max_epochs=2, callbacks=[Dies(), saving], enable_checkpointing=True)
 run.fit(Recorder(), data(seed=5, num_workers=int(sys.argv[1])))
 """
 

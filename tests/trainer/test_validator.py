@@ -128,7 +128,8 @@ def sized_by_a_pair(i, size=(8, 8)):
 STOCK_FAILURES = {
     "box counts": (
         lambda i: with_boxes(2 - i % 2),
-        r"\['boxes'\] has the shape \(2, 4\) in sample 0 \(id 'n2'\) and \(1, 4\) in sample 1.*numbers of boxes",
+        r"\['boxes'\] has the shape \(2, 4\) in sample 0 \(id 'n2'\) and \(1, 4\) in sample "
+        r"1.*numbers of boxes",
     ),
     "image sizes": (
         lambda i: (torch.zeros(3, 20 + 3 * (i % 2), 25 + 2 * (i % 2)), "text"),

@@ -1,1 +1,1 @@
-"""One module a format. Each has ``find(tree)``, its annotation files, and ``read(draft, files)``."""
+"""One module a format. Each has ``find(tree)`` and ``read(draft, files)``."""

@@ -53,6 +53,10 @@ class _File(msgspec.Struct):
     categories: list[_Category]
 
 
+class _NotAnnotatedError(DatasetError):
+    """As for a challenge's test split: its images are unlabelled, not background."""
+
+
 def find(tree: Tree) -> list[str]:
     files = [file for file in tree.files("json") if _is_coco(tree.full(file))]
     boxes = [file for file in files if not name_of(file).lower().startswith(_OTHER_TASKS)]
@@ -66,7 +70,8 @@ def _is_coco(path: str) -> bool:
         return False
     if _SIGNS.search(head):
         return True
-    return not head.endswith("}") and _LIKELY_NAME.search(os.path.basename(path)) is not None
+    likely = '"categories"' in head or _LIKELY_NAME.search(os.path.basename(path)) is not None
+    return likely and not head.endswith("}")
 
 
 def read(draft: Draft, files: list[str]) -> None:
@@ -79,7 +84,10 @@ def read(draft: Draft, files: list[str]) -> None:
             _read_file(draft, file, content, faults)
             categories += content.categories
         except DatasetError as error:
-            draft.damaged(file, error, split_of_file(file))
+            if isinstance(error, _NotAnnotatedError) and len(files) > 1:
+                draft.findings.add("missing-annotation", f"those in {draft.tree.full(file)}")
+            else:
+                draft.damaged(file, error, split_of_file(file))
     # Roboflow declares the project itself as category 0, the others' supercategory.
     parents = {c.supercategory for c in categories if c.supercategory != c.name}
     for category in sorted(categories, key=lambda c: (_order(c.id), str(c.name))):
@@ -119,13 +127,17 @@ def _load(path: str, encoding: str | None) -> tuple[_File, list[tuple[Any, str]]
 def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]]:
     """For a file that is untidy or damaged: one record at a time, so each can be named."""
     top = _tidy_record(document)
-    top.setdefault("annotations", [] if "categories" in top else None)
+    if "images" in top and not any(key.startswith("anno") for key in top):
+        raise _NotAnnotatedError(
+            f"{path} lists images and no annotations. Pass a file that has them."
+        )
     lists: dict[str, list[Any]] = {}
     faults = []
     for key, kind in (("images", _Image), ("annotations", _Annotation), ("categories", _Category)):
         if not isinstance(top.get(key), list):
             raise DatasetError(
-                f'{path} has no list of "{key}". A COCO file has images, annotations and categories.'
+                f'{path} has no list of "{key}". A COCO file has images, annotations and '
+                "categories."
             )
         lists[key] = []
         for position, record in enumerate(map(_tidy_record, top[key])):

@@ -121,7 +121,7 @@ class _Table:
                 except ValueError as error:
                     draft.fault(image, f"{self.path}, line {line}: {error}")
         self._check_separators()
-        if layout.is_open_images and self.largest < 2 or 0 < self.largest <= 1.01:
+        if 0 < self.largest <= (2 if layout.is_open_images else 1.01):
             for image in self.images.values():
                 draft.entries[image].normalised = True
 

@@ -1,6 +1,7 @@
 """YOLO: one text file an image, with a class number and a box in 0..1 on each line."""
 
 import re
+from itertools import islice
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.data import text
@@ -17,9 +18,11 @@ _FAR_OUTSIDE = 2.0
 
 def find(tree: Tree) -> list[str]:
     """The YAML that describes the set, or else one label file as evidence."""
-    labels = (file for file in tree.files("txt") if file in tree.images)
-    first = next((file for file in labels if _ROW.match(text.peek(tree.full(file)))), None)
-    return yaml_files(tree) or ([first] if first else [])
+    paired = [file for file in tree.files("txt") if file in tree.images]
+    if not paired and tree.files("csv"):
+        return []
+    labels = (f for f in paired if "labels" in f.lower() or _ROW.match(text.peek(tree.full(f))))
+    return yaml_files(tree) or list(islice(labels, 1))
 
 
 def read(draft: Draft, files: list[str]) -> None:
@@ -32,40 +35,43 @@ def read(draft: Draft, files: list[str]) -> None:
         config.source, config.names = "classes=", dict(enumerate(given))
 
     label_of = _pair_labels(draft)
-    splits: dict[str, list[str]] = {}
-    for split, paths in config.splits.items():
-        for path in paths:
-            splits.setdefault(path, []).append(split)
-    # An image with no label file is background if it is listed, or lies among labelled ones.
-    homes = {folder_of(path) for path in label_of}
-    for path in dict.fromkeys([*draft.tree.images.paths, *splits]):
-        folder = folder_of(path)
-        named = split_of_folder(folder)
-        in_split_folder = named and not IMAGE_FOLDERS.isdisjoint(folder.lower().split("/"))
-        if (
-            path in splits
-            or path in label_of
-            or (not splits and (folder in homes or in_split_folder))
-        ):
-            image = draft.add_image(
-                Entry(stem_of(path), label_of.get(path, path), path, normalised=True)
-            )
-            for split in splits.get(path, [named] if named and named not in config.splits else []):
-                draft.splits[split].append(image)
-            if path in label_of:
-                with draft.reading(image):
-                    _read_labels(draft, image, config)
-
     if not label_of:
         raise DatasetError(
             f"{draft.tree.root} has no YOLO label file that is named after an image. "
             "Pass the folder that holds both the images and the labels."
         )
+    for path, splits in _members(draft.tree, config, label_of).items():
+        image = draft.add_image(
+            Entry(stem_of(path), label_of.get(path, path), path, normalised=True)
+        )
+        for split in splits:
+            draft.splits[split].append(image)
+        if path in label_of:
+            with draft.reading(image):
+                _read_labels(draft, image, config)
+
     highest = -1 if config.names else max(map(int, draft.names), default=-1)
     names = config.names or {number: str(number) for number in range(highest + 1)}
     draft.ordered = True
     for number, name in names.items():
         draft.categories.setdefault(name, number)
+
+
+def _members(tree: Tree, config: Config, label_of: dict[str, str]) -> dict[str, list[str]]:
+    """The set's images with their splits. One with no label file is background."""
+    members: dict[str, list[str]] = {}
+    for split, paths in config.splits.items():
+        for path in paths:
+            members.setdefault(path, []).append(split)
+    homes = set(map(folder_of, label_of))
+    for path in tree.images.paths:
+        folder = folder_of(path)
+        named = split_of_folder(folder)
+        own = [named] if named and named not in config.splits else []
+        among_labelled = folder in homes or (own and IMAGE_FOLDERS & set(folder.lower().split("/")))
+        if path in label_of or (among_labelled and (own or not config.splits)):
+            members.setdefault(path, own)
+    return dict(sorted(members.items()))
 
 
 def _pair_labels(draft: Draft) -> dict[str, str]:
@@ -75,10 +81,9 @@ def _pair_labels(draft: Draft) -> dict[str, str]:
         if (image := tree.images.find(name_of(file), file)) is None:
             strays.append(file)
         elif (other := label_of.setdefault(image, file)) != file:
-            if text.peek(tree.full(file)).split() != text.peek(tree.full(other)).split():
-                raise DatasetError(
-                    f"{tree.full(other)} and {tree.full(file)} both label {image}. Remove one."
-                )
+            ours, theirs = (text.peek(tree.full(one)).split() for one in (file, other))
+            if ours != theirs:
+                raise DatasetError(f"{tree.full(other)} and {file} both label {image}. Remove one.")
     for file in strays:
         if _ROW.match(text.peek(tree.full(file))) and name_of(file).lower() != "classes.txt":
             draft.findings.add("missing-image", tree.full(file))

@@ -1,0 +1,29 @@
+"""Interleaved timing: on a noisy machine, only ratios within one run mean anything."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeVar
+
+Key = TypeVar("Key")
+
+
+def median_seconds(jobs: Mapping[Key, Callable[[], object]], rounds: int) -> dict[Key, float]:
+    """Run each job once to warm up, and then once in each round."""
+    seconds: dict[Key, list[float]] = {name: [] for name in jobs}
+    for _ in range(1 + rounds):
+        for name, job in jobs.items():
+            start = time.perf_counter()
+            job()
+            seconds[name].append(time.perf_counter() - start)
+    return {name: statistics.median(values[1:]) for name, values in seconds.items()}
+
+
+def drain(items: Iterable[object]) -> None:
+    for _ in items:
+        pass
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    for row in ((), header, ["---"] * len(header), *rows):
+        print(f"| {' | '.join(map(str, row))} |" if row else "", flush=True)
