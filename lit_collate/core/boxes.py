@@ -53,7 +53,10 @@ def to_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
 def all_fine(boxes: np.ndarray, size: Size) -> bool:
     """The quick test that nearly every sample passes; plain Python wins for a few boxes."""
     height, width = size
-    return all(0 <= a < c <= width and 0 <= b < d <= height for a, b, c, d in boxes.tolist())
+    for x1, y1, x2, y2 in boxes.tolist():  # noqa: SIM110 (a generator takes twice as long)
+        if not (0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height):
+            return False
+    return True
 
 
 def judge(boxes: np.ndarray, size: Size | np.ndarray, slack: float = ROUNDING) -> np.ndarray:

@@ -153,27 +153,30 @@ def _stack_images(samples: list[Sample], steps: list[Geometry], canvas: tuple[in
     if not samples:
         return torch.empty((0, 3, *canvas), dtype=torch.uint8)
     pictures = [sample.image for sample in samples]
-    dtype, channels = pictures[0].dtype, {picture.shape[0] for picture in pictures}
-    for position, picture in enumerate(pictures):
-        unmixable = len(channels) > 1 and picture.shape[0] not in CHANNEL_COUNTS
-        if picture.dtype != dtype or unmixable:
-            raise BatchError(
-                f"{sample_name(position, samples[position].id)} has a {picture.dtype} image with "
-                f"{len(picture)} channels, in a batch of {dtype} with {sorted(channels)} channels. "
-                "Convert every image in the same way."
-            )
-    if len(channels) > 1:  # grey or RGBA beside RGB
-        pictures, channels = [picture[:3].expand(3, -1, -1) for picture in pictures], {3}
-    images = new_images((len(samples), *channels, *canvas), dtype)
-    if all(
-        picture.shape[1:] == sample.size == canvas
-        and not (sample.mirrored or picture.requires_grad)
-        for picture, sample in zip(pictures, samples)
+    kinds = {(picture.dtype, picture.shape) for picture in pictures}
+    if len({(dtype, shape[0]) for dtype, shape in kinds}) > 1:
+        pictures = _all_rgb(samples)
+    images = new_images((len(samples), pictures[0].shape[0], *canvas), pictures[0].dtype)
+    if all(shape[1:] == canvas for _, shape in kinds) and not any(
+        sample.mirrored or sample.size != canvas or sample.image.requires_grad for sample in samples
     ):
         return torch.stack(pictures, out=images)
     for slot, picture, sample, step in zip(images.unbind(), pictures, samples, steps):
         paint(slot, picture, step, sample.mirrored)
     return images
+
+
+def _all_rgb(samples: list[Sample]) -> list[Tensor]:
+    """Grey or RGBA beside RGB is converted; any other mixture is refused."""
+    first = samples[0].image
+    for position, sample in enumerate(samples):
+        if sample.image.dtype != first.dtype or len(sample.image) not in CHANNEL_COUNTS:
+            kinds = sorted({f"{len(one.image)} channels of {one.image.dtype}" for one in samples})
+            raise BatchError(
+                f"{sample_name(position, sample.id)} is in a batch whose images have "
+                f"{' and '.join(kinds)}. Convert every image in the same way."
+            )
+    return [sample.image[:3].expand(3, -1, -1) for sample in samples]
 
 
 def _padded(rows: list[np.ndarray], mask: np.ndarray, fill: int = 0) -> Tensor:

@@ -14,6 +14,8 @@ from lit_collate.core.pixels import as_chw
 from lit_collate.core.sample import PER_BOX, Sample, plain_id, sample_name
 
 RECORD_KEY = "square_resize"
+_NEED_PARSING = frozenset((*PER_BOX, RECORD_KEY))
+_READY_TYPES = (np.dtype(np.float32), np.dtype(np.int64), 1)
 _MISNAMED_BOXES = ("bbox", "bboxes", "box", "bounding_boxes", "gt_boxes")
 
 
@@ -68,6 +70,8 @@ def as_sample(
     """Parse a sample. Its structure is checked here, its coordinates by `Sample.clean`."""
     if isinstance(raw, Sample):
         return raw
+    if box_format == "xyxy" and not per_box and (sample := _ready(raw)):
+        return sample
     target: dict[str, Any] = {}
     try:
         image, target, labelled = split_sample(raw)
@@ -75,6 +79,28 @@ def as_sample(
         return _parse(image, target, labelled, box_format, per_box)
     except BatchError as error:
         raise of_sample(error, position, target) from None
+
+
+def _ready(raw: Any) -> Sample | None:
+    """A sample that needs no conversion, read in a third of the time. None for any other."""
+    try:
+        image, target = raw if type(raw) is tuple else ()
+        meta = target.copy()
+        boxes, labels = meta.pop("boxes"), meta.pop("labels")
+        if not type(image) is type(boxes) is type(labels) is Tensor:
+            return None
+        (channels, height, width), boxes, labels = image.shape, boxes.numpy(), labels.numpy()
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):
+        return None
+    if (
+        channels == 3
+        and height * width
+        and (boxes.dtype, labels.dtype, labels.ndim) == _READY_TYPES
+        and boxes.shape == (len(labels), 4)
+        and _NEED_PARSING.isdisjoint(meta)
+    ):
+        return Sample(image, (height, width), boxes, labels, {}, meta)
+    return None
 
 
 def of_sample(error: BatchError, position: int | None, target: Mapping[str, Any]) -> BatchError:

@@ -47,9 +47,9 @@ class Geometry:
         return round(self.original[0] * self.scale[1]), round(self.original[1] * self.scale[0])
 
     @cached_property
-    def crops(self) -> bool:
-        """Whether a part of the picture falls outside the canvas."""
-        return self.scaled != self.content
+    def keeps_pixels(self) -> bool:
+        """Whether the picture is neither scaled nor cropped, but at most padded."""
+        return self.original == self.scaled == self.content
 
     @cached_property
     def _for_boxes(self) -> tuple[np.ndarray, np.ndarray]:

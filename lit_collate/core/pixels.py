@@ -1,5 +1,6 @@
 """Images as ``(C, H, W)`` tensors, and painting them onto a canvas."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -74,39 +75,45 @@ def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 def resample(image: Tensor, size: tuple[int, int]) -> Tensor:
     """An antialiased bilinear resize that keeps the dtype."""
-    if image.shape[1:] == size:
+    shape = image.shape
+    if shape[1:] == size:
         return image
     if image.dtype not in (torch.uint8, torch.float32, torch.float64):
         smooth = resample(image.float(), size)
         return (smooth if image.is_floating_point() else smooth.round()).to(image.dtype)
-    # Adding the batch axis while the channels are last keeps the strides by which torch
-    # recognises a decoder's layout, for which its uint8 kernel needs no repacking.
-    batch = image.permute(1, 2, 0)[None].permute(0, 3, 1, 2)
+    # With this stride on the batch axis, unlike with image[None], torch recognises a decoder's
+    # channels-last layout, for which its uint8 kernel needs no repacking.
+    batch = image.as_strided((1, *shape), (shape.numel(), *image.stride()))
     return F.interpolate(batch, size, mode="bilinear", antialias=True)[0]
 
 
 def paint(canvas: Tensor, image: Tensor, geometry: Geometry, mirrored: bool = False) -> None:
     """Resample ``image`` once, straight into ``canvas``, and fill the rest with grey."""
-    height, width = geometry.content
-    if geometry.scaled[0] * geometry.scaled[1] > 16 * max(image[0].numel(), height * width):
+    (height, width), (left, top) = geometry.content, (-int(shift) for shift in geometry.shift)
+    if (top or left) and _dwarfs_both(geometry, image):
         picture = _enlarge_window(image.flip(-1) if mirrored else image, geometry)
         top, left, mirrored = 0, 0, False
     else:
         picture = resample(image, geometry.scaled)
-        left, top = (-int(shift) for shift in geometry.shift)
-    grey = GREY / 255 if canvas.is_floating_point() else GREY
     # NumPy copies on the calling thread, where torch would wake a pool for each small copy.
     # It has no bfloat16, so those images are copied by torch.
-    target: Any = canvas
-    source: Any = picture.detach()
-    if canvas.dtype != torch.bfloat16:
-        target, source = canvas.numpy(), source.numpy()
-        source = source[:, :, ::-1] if mirrored else source
-    elif mirrored:
-        source = source.flip(-1)
+    target: Any
+    source: Any
+    if canvas.dtype == torch.bfloat16:
+        target, source = canvas, (picture.flip(-1) if mirrored else picture).detach()
+    else:
+        target, source = canvas.numpy(), picture.numpy(force=True)[:, :, :: -1 if mirrored else 1]
     target[:, :height, :width] = source[:, top : top + height, left : left + width]
-    target[:, height:] = grey
-    target[:, :height, width:] = grey
+    grey = GREY / 255 if canvas.is_floating_point() else GREY
+    if height < geometry.canvas[0]:
+        target[:, height:] = grey
+    if width < geometry.canvas[1]:
+        target[:, :height, width:] = grey
+
+
+def _dwarfs_both(geometry: Geometry, image: Tensor) -> bool:
+    """Whether the whole picture, scaled, is far larger than both the image and the canvas."""
+    return math.prod(geometry.scaled) > 16 * max(image[0].numel(), math.prod(geometry.canvas))
 
 
 def _enlarge_window(image: Tensor, geometry: Geometry) -> Tensor:

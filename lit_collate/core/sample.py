@@ -25,7 +25,7 @@ def sample_name(position: int | None, image_id: Any) -> str:
 
 def plain_id(image_id: Any) -> Any:
     """An id as a Python value, also when it came as a one-element tensor or array."""
-    if isinstance(image_id, Tensor | np.ndarray | np.generic):
+    if hasattr(image_id, "reshape"):
         values = image_id.reshape(-1).tolist()
         return values[0] if len(values) == 1 else image_id
     return image_id
@@ -133,7 +133,7 @@ class Sample:
     def move(self, geometry: Geometry) -> None:
         """Carry the annotations onto a canvas. The pixels go by `pixels.paint`."""
         self.remember()
-        if geometry.scaled != self.size or geometry.crops:
+        if not geometry.keeps_pixels:
             self.reshape(geometry.apply(self.boxes))
             if "keypoints" in self.fields:
                 self.fields["keypoints"] = points = self.fields["keypoints"].copy()

@@ -1,7 +1,7 @@
 """Decoding images by their content, whatever their names say.
 
 simplejpeg decodes ordinary JPEGs: it is as fast as any decoder that installs without clashes, and
-it releases the GIL. Pillow reads all headers and every other image.
+it releases the GIL. Pillow reads EXIF data and every other image.
 """
 
 import io
@@ -91,28 +91,50 @@ def decode(
     with _naming(path):
         with open(path, "rb") as file:
             data = file.read()
-        with _open(io.BytesIO(data), path) as image:
-            size, orientation = _frame(image, exif, declared)
-            pixels = None
-            if image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L"):
-                factor = _reduction(size, *destined) if destined else 1
-                pixels = _decode_jpeg(data, (image.height, image.width), factor)
-            if pixels is None:
+        pixels, orientation = None, 1
+        if stored := _plain_jpeg_size(data):
+            size = stored
+            if exif != "ignore" and b"Exif\0\0" in data:
+                with _open(io.BytesIO(data), path) as image:
+                    size, orientation = _frame(image, exif, declared)
+            pixels = _decode_jpeg(data, stored, _reduction(size, *destined) if destined else 1)
+        if pixels is None:
+            with _open(io.BytesIO(data), path) as image:
+                size, orientation = _frame(image, exif, declared)
                 pixels = rgb_array(image)
+    return torch.from_numpy(_upright(pixels, orientation).transpose(2, 0, 1)), size
+
+
+def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (2, 3, 7, 8):
         pixels = pixels[:, ::-1]
     if orientation in (3, 4, 6, 7):
         pixels = pixels[::-1]
     if orientation in (5, 6, 7, 8):
         pixels = pixels.transpose(1, 0, 2)
-    return torch.from_numpy(np.require(pixels, requirements=("C", "W"))).permute(2, 0, 1), size
+    return np.ascontiguousarray(pixels)
+
+
+def _plain_jpeg_size(data: bytes) -> Size | None:
+    """The stored size of a grey or colour JPEG within the limit; None for anything else."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):  # the second for rare kinds of chroma subsampling
+        return None
+    plain = colours in ("YCbCr", "Gray", "RGB") and height * width <= MAX_PIXELS
+    return (height, width) if plain else None
 
 
 def _reduction(size: Size, canvas: Size, mode: str) -> int:
-    """The largest reduction that leaves 1.5 times the size needed, for the resize to smooth."""
+    """By how much the decoder may shrink an image that is resized afterwards."""
     needed = fit(size, canvas, mode).scaled
-    spare = min(size[0] / needed[0], size[1] / needed[1]) / 1.5
-    return next((factor for factor in (8, 4, 2) if factor <= spare), 1)
+    ratio = min(size[0] / needed[0], size[1] / needed[1])
+    # An eighth skips the inverse DCT altogether. That is worth falling 3% short of the size, as
+    # 12 megapixels do of 512 px, where whole blocks keep every pixel in its place.
+    if ratio >= 8 * 0.97 and not size[0] % 8 and not size[1] % 8:
+        return 8
+    # Otherwise spare pixels keep the shift from a partial last block well under one.
+    return next((factor for factor in (8, 4, 2) if 1.5 * factor <= ratio), 1)
 
 
 def _decode_jpeg(data: bytes, stored: Size, factor: int) -> np.ndarray | None:
@@ -122,7 +144,7 @@ def _decode_jpeg(data: bytes, stored: Size, factor: int) -> np.ndarray | None:
         pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
     except ValueError:
         return None
-    if pixels.shape[:2] != (height, width):
+    if pixels.shape[:2] != (height, width):  # a tiny image, which it has shrunk further
         return None
     # A last row or column that stands for under half of its pixels would shift the picture.
     return pixels[: round(stored[0] / factor), : round(stored[1] / factor)]
