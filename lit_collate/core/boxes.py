@@ -53,7 +53,7 @@ def to_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
 def all_fine(boxes: np.ndarray, size: Size) -> bool:
     """The quick test that nearly every sample passes; plain Python wins for a few boxes."""
     height, width = size
-    for x1, y1, x2, y2 in boxes.tolist():  # noqa: SIM110 (a generator takes twice as long)
+    for x1, y1, x2, y2 in boxes.tolist():
         if not (0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height):
             return False
     return True

@@ -10,8 +10,8 @@ from lit_collate.data.index import BACKGROUND
 
 
 def tidy(name: str) -> str:
-    """A name less stray spaces around it, with accents composed as most keyboards type them."""
-    return unicodedata.normalize("NFC", name.strip())
+    """A name less stray spaces, with accents composed as most keyboards type them."""
+    return unicodedata.normalize("NFC", " ".join(name.split()))
 
 
 def class_list(draft: Draft) -> tuple[list[str], list[int | str | None]]:
@@ -34,8 +34,8 @@ def class_list(draft: Draft) -> tuple[list[str], list[int | str | None]]:
 
 
 def similar_names(names: Iterable[str]) -> list[str]:
-    """Each group of names that differ only in letter case, spaces, dashes or underscores."""
+    """Each group of names that differ only in letter case, spaces or separators."""
     groups = defaultdict(set)
     for name in names:
-        groups[re.sub(r"[\s_-]", "", tidy(name)).casefold()].add(name)
+        groups[re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", name)).casefold()].add(name)
     return [" and ".join(map(repr, sorted(group))) for group in groups.values() if len(group) > 1]

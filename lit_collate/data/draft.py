@@ -69,7 +69,7 @@ class Draft:
             self.splits[split].append(len(self.entries) - 1)
         return len(self.entries) - 1
 
-    def locate(self, image: int, name: str, split: str | None = None) -> None:
+    def locate(self, image: int, name: str, split: str | None = None, line: int = 0) -> None:
         """Find an entry's image file, or note that it cannot be used."""
         entry = self.entries[image]
         try:
@@ -77,7 +77,7 @@ class Draft:
         except DatasetError as error:
             self.fault(image, str(error), "missing-image")
         if entry.path is None:
-            where = f"{self.tree.full(entry.source)}: its image {name!r}"
+            where = f"{self.where(image, line)}: the image {name!r}"
             self.fault(image, f"{where} is nowhere in {self.tree.root}.", "missing-image")
 
     def fault(self, image: int, message: str, code: str = "unreadable-annotation") -> None:

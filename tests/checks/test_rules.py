@@ -62,6 +62,12 @@ def test_normalised_boxes_are_seen_through_a_resize():
     assert codes(DetectionCollate(320, box_format="xyxyn")(samples)) == []
 
 
+def test_normalised_boxes_in_one_sample_only():
+    images, targets = sound()
+    targets[1]["boxes"] /= 128
+    assert codes((images, targets)) == ["box-normalised"]
+
+
 def test_a_step_that_moves_the_padding():
     batch = DetectionCollate(max_boxes=3)(list(zip(*sound())))
     batch.boxes += 1

@@ -113,6 +113,28 @@ def test_coco_category_0_is_a_class_when_it_is_used(root):
     }
 
 
+def test_a_coco_size_that_a_box_does_not_fit_is_looked_up(root):
+    document = coco([{"category_id": 1}], [{"id": 1, "name": "cat"}]).replace(
+        '"height": 30', '"height": 9'
+    )
+    with pytest.warns(DataWarning, match="declared 40x9"):
+        assert read(root, "x.json", document) == {"007": CAT}
+
+
+def test_a_coco_file_without_annotations_is_not_background(root):
+    put(root / "test.json", '{"images": [{"id": 1, "file_name": "a.jpg"}], "categories": []}')
+    with pytest.warns(DataWarning, match="no annotation.*test.json"):
+        found = read(root, "x.json", coco([{"category_id": 1}], [{"id": 1, "name": "cat"}]))
+    assert found == {"007": CAT}
+
+
+def test_names_that_differ_in_case_stay_apart_and_are_reported(root):
+    names = ["red car", " red\u00a0 car", "Red car"]
+    put(root / "a.xml", voc_xml([(name, (3, 4, 10, 20)) for name in names]))
+    with pytest.warns(DataWarning, match="nearly the same"):
+        assert read_dataset(root).classes[1:] == ["Red car", "red car"]
+
+
 def test_two_files_that_disagree_are_an_ambiguity(root):
     categories = [{"id": 1, "name": "cat"}]
     put(root / "old.json", coco([], categories))
@@ -169,6 +191,8 @@ HEADER = "filename,class,xmin,ymin,xmax,ymax\n"
         ("b.csv", HEADER + "a.jpg,cat,1,2,,9", r"b\.csv, line 2"),
         ("b.csv", HEADER + 'a.jpg,cat,"1,002",2,5,9', "thousands"),
         ("b.csv", HEADER + "a.jpg,cat,1,5,2,5,9,5", "over 6 cells"),
+        ("b.csv", "My boxes\na.jpg,1,,5,9,cat\na.jpg,1,2,5,9,cat", r"b\.csv, line 2"),
+        ("b.csv", HEADER + "a.jpg,cat,1,2,5,9\nTotal,,1,2,5,9", r"line 3: the image 'Total'"),
         ("notes.md", "", "no VOC or COCO or YOLO or CSV"),
     ],
 )

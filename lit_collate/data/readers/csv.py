@@ -111,7 +111,7 @@ class _Table:
                 error = DatasetError(f"{self.path}, line {line}: the row names no image. Mend it.")
                 draft.damaged(self.file, error, split_of_file(self.file))
             elif name.rpartition(".")[1] or header_words(cells[:width]) != layout.header:
-                image = self._image(name, cells)
+                image = self._image(name, line, cells)
                 try:
                     if surplus:
                         raise ValueError(
@@ -125,7 +125,7 @@ class _Table:
             for image in self.images.values():
                 draft.entries[image].normalised = True
 
-    def _image(self, name: str, cells: list[str]) -> int:
+    def _image(self, name: str, line: int, cells: list[str]) -> int:
         draft, columns = self.draft, self.layout.columns
         stated = canonical(cells[columns["split"]]) if "split" in columns else None
         if (image := self.images.get((name, stated))) is None:
@@ -134,7 +134,7 @@ class _Table:
                 stated or split_of_file(self.file),
             )
             image = self.images[name, stated] = draft.add_image(entry)
-            draft.locate(image, name, split)
+            draft.locate(image, name, split, line)
             if split := split or split_of_folder(folder_of(entry.path or "")):
                 draft.splits[split].append(image)
             sides = [

@@ -3,6 +3,7 @@
 import csv
 import re
 from dataclasses import dataclass
+from itertools import takewhile
 
 from lit_collate.data import text
 from lit_collate.data.tree import IMAGE_SUFFIXES
@@ -33,6 +34,7 @@ _BOX_STYLES = {
     "xywh": ("x1", "y1", "w", "h"),
 }
 _RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
+_IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
 _SEPARATORS = (",", ";", "\t", "|")
 
 
@@ -61,7 +63,8 @@ def header_words(cells: list[str]) -> tuple[str, ...]:
 
 def find_layout(head: str) -> Layout | None:
     """Look down the first lines, past any title, for a header or for RetinaNet's bare rows."""
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", head)[:100]):
+    lines = re.split(r"\r\n|\r|\n", head)[:100]
+    for number, line in enumerate(lines):
         for separator in _SEPARATORS:
             try:
                 cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -70,7 +73,9 @@ def find_layout(head: str) -> Layout | None:
             if layout := _from_header(cells, separator, number + 1):
                 return layout
             if _is_retinanet_row(cells):
-                return Layout(separator, number, _RETINANET)
+                # Earlier lines that name an image are damaged rows, not a title.
+                titles = takewhile(lambda line: not _IMAGE_NAME.search(line), lines)
+                return Layout(separator, len(list(titles)), _RETINANET)
     return None
 
 
@@ -101,9 +106,11 @@ def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
 
 def _is_retinanet_row(cells: list[str]) -> bool:
     """``path, x1, y1, x2, y2, class``; all but the path are blank for a background image."""
-    if len(cells) < 6 or any(cell.strip() for cell in cells[6:]):
-        return False
-    if cells[0].strip().lower().rpartition(".")[2] not in IMAGE_SUFFIXES:
+    if (
+        len(cells) < 6
+        or any(cell.strip() for cell in cells[6:])
+        or not _IMAGE_NAME.search(cells[0])
+    ):
         return False
     try:
         numbers = [text.number(cell) for cell in cells[1:5] if cell.strip()]
