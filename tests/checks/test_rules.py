@@ -28,7 +28,7 @@ def test_all_problems_come_together_and_name_the_sample():
     images, targets = sound()
     targets[1].update(boxes=targets[1]["boxes"] * 3, labels=torch.tensor([1, 9]))
     problems = check_batch(([images[0] * 255, images[1]], targets), num_classes=3)
-    assert [found.code for found in problems] == ["image-range", "box-outside", "label-range"]
+    assert [found.code for found in problems] == ["image-range", "label-range", "box-outside"]
     assert "sample 1 (id 'id1')" in problems[1].message
 
 
