@@ -30,9 +30,8 @@ def main() -> None:
     L.seed_everything(0)
     data = lc.FolderDataModule(path, size, args.batch_size)
     if data.get_dataset("test") is not None:  # as VOC does: train on train and val, score on test
-        data = lc.FolderDataModule(
-            path, size, args.batch_size, splits={"train": "trainval", "val": "test"}
-        )
+        splits = {"train": "trainval", "val": "test"}
+        data = lc.FolderDataModule(path, size, args.batch_size, splits=splits)
     epochs = args.epochs or (9 if len(data.get_dataset("train")) < 400 else 6)
     detector = lc.build_detector(name, data.num_classes, size, pretrained=name != "fcos_tiny")
     model = lc.DetectionModule(detector)

@@ -4,6 +4,7 @@ import os
 import uuid
 import warnings
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from torch.utils.data import get_worker_info
 from fastai_ext.advice import advice
 from fastai_ext.convert import Origins, origins_of, plain, size_of, to_fastai, to_pixels
 from fastai_ext.pipeline import BoxPipeline, Item
-from fastai_ext.records import Record, to_pil
+from fastai_ext.records import Record, target_of, to_pil
 from fastai_ext.show import show_results
 from fastai_ext.transforms import SquareResize
 from lit_collate.core.collate import DetectionCollate
@@ -139,11 +140,8 @@ class DetectionDL(TfmdDL):
 
     def _source_item(self, s: int | None) -> Any:
         items: Any = getattr(self.dataset, "items", None)
-        return (
-            items[s or 0]
-            if hasattr(items, "__len__") and len(items) and not hasattr(items, "iloc")
-            else None
-        )
+        is_sequence = hasattr(items, "__len__") and not hasattr(items, "iloc")
+        return items[s or 0] if is_sequence and len(items) else None
 
     def _record(self, s: int | None) -> Record | None:
         item = self._source_item(s)
@@ -152,12 +150,8 @@ class DetectionDL(TfmdDL):
     def _id(self, s: int | None) -> Any:
         item = self._source_item(s)
         if isinstance(item, Record):
-            return item.source.dataset.target(item.index)["image_id"]
-        return (
-            os.path.splitext(os.path.basename(item))[0]
-            if isinstance(item, str | os.PathLike)
-            else None
-        )
+            return target_of(item)["image_id"]
+        return Path(item).stem if isinstance(item, str | os.PathLike) else None
 
 
 def _as_sample(parts: tuple[Any, ...], position: int | None, image_id: Any) -> Sample:

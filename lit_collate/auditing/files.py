@@ -43,7 +43,7 @@ def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
         note_boxes(findings, path, index.boxes[own], index.labels[own], index.size(row), canvas)
     _note_shared_images(findings, index, [twins for twins in by_content.values() if len(twins) > 1])
 
-    splits = {name: int(np.isin(members, rows).sum()) for name, members in index.splits.items()}
+    splits = {name: int(np.isin(index.splits[name], rows).sum()) for name in index.split_names}
     if index.made_val:
         splits = {f"{name} (made)" if name == "val" else name: n for name, n in splits.items()}
     return Report(
@@ -60,7 +60,7 @@ def _note_shared_images(findings: Findings, index: Index, groups: list[list[int]
     members = {
         name: set(index.splits[name].tolist())
         for name in ("train", "val", "test")
-        if name in index.splits
+        if name in index.split_names
     }
     for twins in groups:
         homes = {name: row for name in members for row in twins if row in members[name]}

@@ -149,9 +149,8 @@ def _nested_size(loader: Any) -> str | None:
                 if listed and (ours or any(isinstance(side, tuple | list) for side in value)):
                     return (
                         f"[image-size] The data set fails in {frame.f_code.co_name}(), where "
-                        f"{name} is "
-                        f"{value!r}: most likely a size was given as a pair where an int was "
-                        "expected.\n"
+                        f"{name} is {value!r}: most likely a size was given as a pair where an "
+                        "int was expected.\n"
                         "Pass an int there, or use SquareResize, which takes an int or a pair."
                     )
     return None

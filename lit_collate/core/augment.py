@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision import tv_tensors
 
 from lit_collate.core.errors import BatchError
-from lit_collate.core.forms import as_sample, split_sample
+from lit_collate.core.forms import RECORD_KEY, as_sample, split_sample
 from lit_collate.core.geometry import fit
 from lit_collate.core.sample import Sample, sample_name
 
@@ -52,7 +52,7 @@ class _TrackedLabels(Tensor):
 
 def augment(sample: Sample, transform: Callable[..., Any]) -> Sample:
     """Call ``transform(image, target)`` on a clean sample, and return what is left of it."""
-    sample.remember()
+    sample.unanchor()
     if (pixels := (sample.image.shape[1], sample.image.shape[2])) != sample.size:
         sample.move(fit(sample.size, pixels, "stretch"))
     trail: list[Tensor] = []
@@ -64,7 +64,7 @@ def augment(sample: Sample, transform: Callable[..., Any]) -> Sample:
         )
     image, target, _ = split_sample(result)
     count = len(target["boxes"])
-    rows = next((rows.numpy() for rows in reversed(trail) if len(rows) == count), None)
+    rows = _kept_rows(target, trail)
     _refilter(target, sample, rows)
 
     after = as_sample((image, target), per_box=tuple(sample.fields))
@@ -100,11 +100,17 @@ def _wrap(sample: Sample, trail: list[Tensor]) -> dict[str, Any]:
     return target
 
 
+def _kept_rows(target: dict[str, Any], trail: list[Tensor]) -> np.ndarray | None:
+    """The rows that the labels carry; or, if they were rebuilt, the last selection that fits."""
+    own = [target["labels"].rows] if isinstance(target["labels"], _TrackedLabels) else []
+    resized = [target[RECORD_KEY].rows] if RECORD_KEY in target else []
+    fitting = (rows for rows in (*own, *trail[::-1], *resized) if len(rows) == len(target["boxes"]))
+    return next(map(np.asarray, fitting), None)
+
+
 def _refilter(target: dict[str, Any], before: Sample, rows: np.ndarray | None) -> None:
     """Cut the fields that the transform did not filter down to the rows that it kept."""
     count = len(target["boxes"])
-    if rows is None and (record := target.get("square_resize")) is not None:
-        rows = record.rows if len(target["labels"]) == len(record.rows) else None
     for name in before.fields.keys() & target.keys():
         has_visibility = name == "keypoints" and before.fields[name].shape[-1] == 3
         reordered = rows is not None and np.array_equal(target[name], before.fields[name])

@@ -120,9 +120,9 @@ def _parse(
     labels = _labels(target.pop("labels", None))
     if len(labels) != len(boxes):
         raise BatchError(
-            f"[count-mismatch] has {plural(len(boxes), 'box')} and {plural(len(labels), 'label')}. "
-            "Give one label "
-            'a box, under "boxes" and "labels", and filter both with the same mask.'
+            f"[count-mismatch] has {plural(len(boxes), 'box')} and "
+            f"{plural(len(labels), 'label')}. Give one label a box, "
+            'under "boxes" and "labels", and filter both with the same mask.'
         )
     sample = Sample(image, size, boxes, labels, {}, target, labelled)
     for name in (*PER_BOX, *per_box):
@@ -166,8 +166,8 @@ def as_boxes(values: Any, box_format: str, size: Size | None) -> np.ndarray:
             raise BatchError(f"has rotated boxes ({box_format}). Give upright ones.")
         if size not in (None, tuple(values.canvas_size)) and values.numel():
             raise BatchError(
-                f"[box-outside] has boxes for a canvas of {tuple(values.canvas_size)} and an image "
-                f"of {size}. "
+                f"[box-outside] has boxes for a canvas of {tuple(values.canvas_size)} and an "
+                f"image of {size}. "
                 "The image was resized without its boxes: pass both through the transform."
             )
     boxes = _numbers(values, "boxes")

@@ -41,9 +41,8 @@ def as_chw(image: Any) -> Tensor:
     if isinstance(image, np.ndarray):
         if image.ndim == 3 and is_channels_last(image.shape[::-1]):
             raise BatchError(
-                f"[image-layout] has an image array of shape {image.shape}, but arrays are read as "
-                "(H, W, C). "
-                "Return torch.from_numpy(image) instead."
+                f"[image-layout] has an image array of shape {image.shape}, but arrays are read "
+                "as (H, W, C). Return torch.from_numpy(image) instead."
             )
         image = torch.from_numpy(np.require(image, requirements=("C", "W")))
         image = image.permute(2, 0, 1) if image.ndim == 3 else image
@@ -57,13 +56,12 @@ def as_chw(image: Any) -> Tensor:
         if image.ndim == 3 and is_channels_last(image.shape):
             raise BatchError(
                 f"[image-layout] has an image tensor of shape {tuple(image.shape)}, with its "
-                "channels last. "
-                "Return image.permute(2, 0, 1)."
+                "channels last. Return image.permute(2, 0, 1)."
             )
     if image.ndim not in (2, 3) or not image.numel():
         raise BatchError(
-            f"[image-layout] has an image of shape {tuple(image.shape)}. Return one image as (C, "
-            "H, W)."
+            f"[image-layout] has an image of shape {tuple(image.shape)}. "
+            "Return one image as (C, H, W)."
         )
     return image if image.ndim == 3 else image[None]
 

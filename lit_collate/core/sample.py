@@ -1,6 +1,6 @@
 """One image with its annotations, and the steps that keep every per-box field aligned."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -122,8 +122,15 @@ class Sample:
                 if name in self.fields:
                     self.truth[name] = self.fields[name]
 
+    def unanchor(self) -> None:
+        """Before an augmentation: an earlier letterbox's picture may leave the top-left corner."""
+        self.remember()
+        if self.geometry is not None:
+            self.geometry = replace(self.geometry, content=self.geometry.canvas)
+
     def mirror(self) -> None:
         """Flip left to right. Not for keypoints, whose left and right would have to swap."""
+        self.unanchor()
         boxes = self.boxes.copy()
         np.subtract(self.size[1], self.boxes[:, 2::-2], out=boxes[:, 0::2])
         self.boxes, self.mirrored = boxes, not self.mirrored

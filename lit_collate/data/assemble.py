@@ -9,12 +9,11 @@ from lit_collate.core import boxes as rules
 from lit_collate.core.boxes import Verdict
 from lit_collate.core.errors import DatasetError
 from lit_collate.data.classes import class_list, similar_names, tidy
-from lit_collate.data.draft import COLUMNS, Draft
+from lit_collate.data.draft import COLUMNS, Draft, keep
 from lit_collate.data.findings import wrong_size
 from lit_collate.data.images import read_size
 from lit_collate.data.index import Index, Names
 from lit_collate.data.limits import MAX_BOXES, too_many_boxes
-from lit_collate.data.splits import complete
 from lit_collate.data.tree import stem_of
 
 _IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
@@ -25,19 +24,13 @@ def assemble(draft: Draft, format: str, labelled: bool = True) -> Index:
     _check_counts(draft, rows)
     sizes = _sizes(draft, rows)
     classes, category_ids = class_list(draft)
-    rows = _labelled(draft, rows[~np.isin(rows[:, _IMAGE], list(draft.faults))], classes)
+    rows = _labelled(draft, keep(rows, ~np.isin(rows[:, _IMAGE], list(draft.faults))), classes)
     rows = _by_the_rules(draft, rows, sizes)
 
     entries = draft.entries
     declared = {
         name: np.array(list(dict.fromkeys(ids)), np.int64) for name, ids in draft.splits.items()
     }
-    splits, made_val = complete(
-        declared,
-        len(entries),
-        lambda row: stem_of(entries[row].path or str(entries[row].id)),
-        draft.options.split_seed,
-    )
     _note_overlaps(draft, declared)
     for names in similar_names(draft.names.keys() | draft.categories.keys()):
         draft.findings.add("similar-classes", names)
@@ -49,7 +42,7 @@ def assemble(draft: Draft, format: str, labelled: bool = True) -> Index:
         ids=Names([entry.id for entry in entries]),
         sizes=sizes,
         offsets=np.searchsorted(rows[:, _IMAGE], np.arange(len(entries) + 1)),
-        boxes=rows[:, _CORNERS].astype(np.float32),
+        boxes=rows[:, _CORNERS].astype(np.float32, order="C"),
         labels=rows[:, _NAME].astype(np.int64),
         fields={
             name: rows[:, COLUMNS.index(name)].astype(np.float32 if name == "area" else bool)
@@ -57,8 +50,8 @@ def assemble(draft: Draft, format: str, labelled: bool = True) -> Index:
         },
         classes=classes,
         category_ids=category_ids,
-        splits=splits,
-        made_val=made_val,
+        declared_splits=declared,
+        split_seed=draft.options.split_seed,
         faults=draft.faults,
         findings=draft.findings,
         labelled=labelled,
@@ -67,14 +60,14 @@ def assemble(draft: Draft, format: str, labelled: bool = True) -> Index:
 
 def _merge_repeats(draft: Draft, rows: np.ndarray) -> np.ndarray:
     """Keep one entry for an image that two files annotate alike, as a trainval file does."""
+    if len({entry.path for entry in draft.entries}) == len(draft.entries):
+        return rows
     first: dict[str, int] = {}
     twin = np.arange(len(draft.entries))
     for image, entry in enumerate(draft.entries):
         if entry.path is not None and image not in draft.faults:
             twin[image] = first.setdefault(entry.path, image)
     kept = twin == np.arange(len(twin))
-    if kept.all():
-        return rows
     offsets = np.searchsorted(rows[:, _IMAGE], np.arange(len(twin) + 1))
     for image in np.flatnonzero(~kept).tolist():
         ours, theirs = (
@@ -85,8 +78,8 @@ def _merge_repeats(draft: Draft, rows: np.ndarray) -> np.ndarray:
             draft.fault(
                 int(twin[image]),
                 f"{draft.where(twin[image])} and {draft.where(image)} give different boxes for "
-                f"{draft.entries[image].path}. Pass the annotation file or folder to use as the "
-                "path.",
+                f"{draft.entries[image].path}. "
+                "Pass the annotation file or folder to use as the path.",
             )
     number = (kept.cumsum() - 1)[twin].tolist()
     draft.entries = [entry for entry, keep in zip(draft.entries, kept) if keep]
@@ -159,7 +152,7 @@ def _labelled(draft: Draft, rows: np.ndarray, classes: list[str]) -> np.ndarray:
 def _by_the_rules(draft: Draft, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
     """Clip and drop as the collate would, and note each box."""
     images, boxes = rows[:, _IMAGE].astype(np.intp), rows[:, _CORNERS]
-    frames = sizes[images]
+    frames = sizes.T.take(images, axis=1).T
     normalised = np.array([entry.normalised for entry in draft.entries], bool)[images]
     boxes[normalised] *= np.tile(frames[normalised, ::-1], 2)
     verdicts = rules.judge(boxes, frames)
@@ -172,16 +165,14 @@ def _by_the_rules(draft: Draft, rows: np.ndarray, sizes: np.ndarray) -> np.ndarr
         first = int(wrong.argmax())
         raise DatasetError(
             f"{draft.where(images[first], rows[first, _LINE])}: {boxes[first].round(2).tolist()} "
-            "is "
-            f"one of {wrong.sum():,} boxes, out of {len(boxes):,}, that are inverted or outside "
-            "their "
-            "image. Check the order and the meaning of the coordinates, and whether the images "
-            "were resized after they were labelled."
+            f"is one of {wrong.sum():,} boxes, out of {len(boxes):,}, that are inverted or "
+            "outside their image. Check the order and the meaning of the coordinates, and "
+            "whether the images were resized after they were labelled."
         )
     for verdict, code in rules.CODES.items():
         _note_rows(draft, code, rows[verdicts == verdict])
     rows[:, _CORNERS] = clipped
-    return rows[verdicts <= Verdict.POKES_OUT]
+    return keep(rows, verdicts <= Verdict.POKES_OUT)
 
 
 def _note_overlaps(draft: Draft, splits: dict[str, np.ndarray]) -> None:

@@ -52,8 +52,8 @@ class ImageCache:
         except OSError as error:
             self._pixels = None
             warnings.warn(
-                f"Images are not cached: {error}. Make room, or set LIT_COLLATE_CACHE to another "
-                "folder.",
+                f"Images are not cached: {error}. "
+                "Make room, or set LIT_COLLATE_CACHE to another folder.",
                 DataWarning,
                 stacklevel=2,
             )
@@ -143,8 +143,8 @@ def _build(path: Path, dataset: DetectionDataset, canvas: Size, mode: str) -> No
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise OSError(
-            f"{path.parent} has {free / 1e9:.1f} GB of free space, and {needed / 1e9:.1f} are "
-            "needed"
+            f"{path.parent} has {free / 1e9:.1f} GB of free space, and "
+            f"{needed / 1e9:.1f} are needed"
         )
     table = np.zeros((len(dataset), _COLUMNS), np.int64)
     try:

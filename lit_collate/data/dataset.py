@@ -24,19 +24,22 @@ class DetectionDataset(Dataset[Any]):
     Attributes:
         classes: the name of each label, from ``"__background__"`` on. The same for every split.
         category_ids: the id that the files give each label.
-        splits: the splits that can be read from the same path.
         skipped: the message of each file that ``on_bad_file="skip"`` left out.
     """
 
     def __init__(self, index: Index, rows: np.ndarray, skipped: list[str]) -> None:
         self._index, self._rows, self.skipped = index, rows, skipped
         self.classes, self.category_ids = list(index.classes), list(index.category_ids)
-        self.splits = sorted(index.splits)
 
     @property
     def num_classes(self) -> int:
         """The number of classes, with the background."""
         return len(self.classes)
+
+    @property
+    def splits(self) -> list[str]:
+        """The splits that can be read from the same path."""
+        return self._index.split_names
 
     def __len__(self) -> int:
         return len(self._rows)

@@ -14,19 +14,13 @@ from lit_collate.data.findings import Findings
 from lit_collate.data.options import ReadOptions
 from lit_collate.data.tree import Tree
 
-COLUMNS = (
-    "image",
-    "name",
-    "x1",
-    "y1",
-    "x2",
-    "y2",
-    "line",
-    "difficult",
-    "truncated",
-    "iscrowd",
-    "area",
-)
+_FIELDS = ("difficult", "truncated", "iscrowd", "area")
+COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
+
+
+def keep(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """``rows[wanted]``, with no copy of a large table when all are wanted."""
+    return rows if wanted.all() else rows[wanted]
 
 
 @dataclass(slots=True)
@@ -62,6 +56,8 @@ class Draft:
         self.trust_sizes = False
         """Whether declared sizes are taken without opening the images."""
         self._boxes = array("d")
+        self._tables: list[np.ndarray] = []
+        """A reader adds either single boxes or whole tables."""
 
     def add_image(self, entry: Entry, split: str | None = None) -> int:
         self.entries.append(entry)
@@ -112,17 +108,22 @@ class Draft:
         """``flags`` are difficult, truncated and crowd."""
         self._boxes.extend((image, self.name_number(name), *corners, line, *flags, 0))
 
-    def add_boxes(self, **columns: np.ndarray) -> None:
-        """Many boxes at once, by the names in `COLUMNS`."""
-        rows = np.zeros((len(columns["image"]), len(COLUMNS)))
+    def add_boxes(self, columns: dict[str, np.ndarray], wanted: np.ndarray) -> None:
+        """The ``wanted`` ones of many boxes, by the names in `COLUMNS`."""
+        rows = np.zeros((len(wanted), len(COLUMNS)), order="F")
         for name, values in columns.items():
             rows[:, COLUMNS.index(name)] = values
-        self._boxes.frombytes(rows.tobytes())
+        self._tables.append(keep(rows, wanted))
 
     def box_rows(self) -> np.ndarray:
         """The boxes as a table of `COLUMNS`, by image and then in the files' order."""
-        rows = np.frombuffer(self._boxes).reshape(-1, len(COLUMNS))
-        return rows[np.argsort(rows[:, 0], kind="stable")]
+        tables = self._tables or [np.frombuffer(self._boxes).reshape(-1, len(COLUMNS))]
+        rows, self._tables = tables[0] if len(tables) == 1 else np.concatenate(tables), []
+        if (np.diff(rows[:, 0]) < 0).any():
+            order = np.argsort(rows[:, 0], kind="stable")
+            for column in rows.T:
+                column[:] = column[order]
+        return rows
 
     def where(self, image: int, line: float = 0) -> str:
         """The file, and the line or the image within it, for a message."""

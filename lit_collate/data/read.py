@@ -187,9 +187,10 @@ def _choose_format(tree: Tree, path: str, asked: str | None) -> tuple[str, list[
 
 def _note_unannotated(draft: Draft) -> None:
     used = {entry.path for entry in draft.entries if entry.path}
-    homes = set(map(folder_of, used))
-    for path in draft.tree.images.paths:
-        if path not in used and folder_of(path) in homes:
+    unused = [path for path in draft.tree.images.paths if path not in used]
+    homes = set(map(folder_of, used)) if unused else set()
+    for path in unused:
+        if folder_of(path) in homes:
             draft.findings.add("missing-annotation", draft.tree.full(path))
 
 
@@ -209,8 +210,8 @@ def _rows_of(index: Index, split: str | None) -> np.ndarray:
         return np.arange(len(index))
     if (name := canonical(split)) not in index.splits:
         raise DatasetError(
-            f"{index.root} has no split {split!r}. It has {', '.join(sorted(index.splits))}; "
-            "split=None reads every image."
+            f"{index.root} has no split {split!r}. "
+            f"It has {', '.join(sorted(index.splits))}; split=None reads every image."
         )
     if index.made_val and name == "train":
         log.warning(

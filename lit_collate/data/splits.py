@@ -42,8 +42,8 @@ def split_of_file(path: str) -> str | None:
 
 def complete(
     declared: dict[str, np.ndarray], count: int, name_of: Callable[[int], str], seed: int
-) -> tuple[dict[str, np.ndarray], bool]:
-    """Fill in ``train``, ``val`` and ``trainval``. Also says whether ``val`` had to be made."""
+) -> dict[str, np.ndarray]:
+    """Fill in ``train``, ``val`` and ``trainval``."""
     splits = {name: rows for name, rows in declared.items() if len(rows)}
     none = np.zeros(0, np.int64)
     if "train" not in splits:
@@ -56,17 +56,16 @@ def complete(
     if "val" not in splits and "trainval" in splits:
         rest = splits["trainval"][~np.isin(splits["trainval"], splits["train"])]
         splits.update({"val": rest} if len(rest) else {})
-    made = "val" not in splits and len(splits["train"]) > 1
-    if made:
+    if "val" not in splits and len(splits["train"]) > 1:
         pool = splits["train"]
-        draws = np.array([_draw(name_of(row), seed) for row in pool])
+        draws = np.array([_draw(name_of(row), seed) for row in pool.tolist()])
         chosen = draws < VAL_SHARE
         if chosen.all() or not chosen.any():
             chosen = np.arange(len(pool)) == draws.argmin()
         splits["train"], splits["val"] = pool[~chosen], pool[chosen]
     if "trainval" not in splits:
         splits["trainval"] = np.union1d(splits["train"], splits.get("val", none))
-    return {name: rows for name, rows in splits.items() if len(rows)}, made
+    return {name: rows for name, rows in splits.items() if len(rows)}
 
 
 def _draw(name: str, seed: int) -> float:

@@ -22,7 +22,7 @@ _HEAD = 2**16
 
 def read_bytes(path: str, limit: int) -> bytes:
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb", buffering=0) as file:
             if (size := os.fstat(file.fileno()).st_size) > limit:
                 raise DatasetError(
                     f"{path} has {size:,} bytes, and the limit for such a file is {limit:,}. "

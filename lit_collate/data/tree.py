@@ -77,9 +77,13 @@ class Tree:
                     name = entry.name.lower()
                     if name.startswith((".", "~$")) or name in _LITTER:
                         continue
-                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():
+                    try:
+                        is_file = entry.is_file()
+                    except OSError:  # a loop of links
+                        is_file = False
+                    if not is_file and os.path.isdir(entry):
                         folders += [] if name in _NOT_PHOTOGRAPHS else [prefix + entry.name]
-                    elif entry.is_symlink() or entry.is_file():
+                    elif is_file or not os.path.exists(entry):  # a broken link is named when read
                         self._by_suffix[name.rpartition(".")[2]].append(prefix + entry.name)
         except OSError as error:
             raise DatasetError(f"{self.full(folder)} cannot be listed: {error.strerror}.") from None
@@ -111,19 +115,38 @@ class Finder:
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = list(paths)
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        folders = set()
+        self._by_name: dict[str, str | None] = {}
+        """None for a name that several files have."""
         for path in self.paths:
-            self._by_stem[_key(path)].append(path)
-        self._splits = set(map(split_of_folder, set(map(folder_of, self.paths))))
+            folder, _, name = path.rpartition("/")
+            folders.add(folder)
+            self._by_name[name] = None if name in self._by_name else path
+        self._splits = set(map(split_of_folder, folders))
 
     def __contains__(self, name: str) -> bool:
         return _key(name) in self._by_stem
+
+    @cached_property
+    def _by_stem(self) -> dict[str, list[str]]:
+        found = defaultdict(list)
+        for path in self.paths:
+            found[_key(path)].append(path)
+        return found
 
     @cached_property
     def _by_place(self) -> dict[tuple[tuple[str, ...], str], list[str]]:
         found = defaultdict(list)
         for path in self.paths:
             found[_place(folder_of(path)), _key(path)].append(path)
+        return found
+
+    def exact(self, names: Iterable[str], split: str | None) -> list[str | None]:
+        """Many at once: each file that alone has exactly that name. `find` settles the others."""
+        found = list(map(self._by_name.get, names))
+        if split is not None and split in self._splits and not self._splits <= {split, None}:
+            own = (split, None)
+            return [p if p and split_of_folder(folder_of(p)) in own else None for p in found]
         return found
 
     def find(self, name: str, near: str, split: str | None = None) -> str | None:

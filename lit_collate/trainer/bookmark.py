@@ -45,9 +45,8 @@ class Bookmark:
             if done and saved["images_a_step"] != batch_size * trainer.world_size:
                 warnings.warn(
                     f"The checkpoint was taken mid-epoch at {saved['images_a_step']} images a "
-                    "step, and "
-                    f"this run has {batch_size * trainer.world_size}: this epoch repeats or misses "
-                    "some.",
+                    f"step, and this run has {batch_size * trainer.world_size}: this "
+                    "epoch repeats or misses some.",
                     DataWarning,
                     stacklevel=1,
                 )

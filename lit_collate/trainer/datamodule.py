@@ -165,8 +165,8 @@ class DetectionDataModule(LightningDataModule):
             return self._num_classes
         if self.classes is None:
             raise AttributeError(
-                f"{type(self).__name__} does not know its classes. Set its classes, background "
-                "first."
+                f"{type(self).__name__} does not know its classes. "
+                "Set its classes, background first."
             )
         return len(self.classes)
 
@@ -233,6 +233,8 @@ class DetectionDataModule(LightningDataModule):
         return {"version": _STATE_VERSION, "classes": classes, "seed": self._seed, "place": place}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if state_dict["version"] > _STATE_VERSION:
+            raise ValueError("The checkpoint comes from a newer lit-collate. Upgrade to open it.")
         self._bookmark.load(state_dict["place"])
         self._seed, saved = state_dict["seed"], state_dict["classes"]
         if saved is None:

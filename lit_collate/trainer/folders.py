@@ -92,11 +92,13 @@ class FolderDataModule(DetectionDataModule):
         if split in self.splits:
             name = self.splits[split]
         elif split == "predict":
-            name = next((name for name in ("test", "val") if name in self._index.splits), "train")
+            name = next(
+                (name for name in ("test", "val") if name in self._index.split_names), "train"
+            )
         elif split == "val" and self.splits.get("train") == "trainval":
             name = None  # it is being trained on
         else:
-            name = split if split == "train" or split in self._index.splits else None
+            name = split if split == "train" or split in self._index.split_names else None
         return None if name is None else select(self._index, name, on_bad_file)
 
     def _only_images(self) -> bool:

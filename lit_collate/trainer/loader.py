@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,13 +21,18 @@ class ThreadedLoader(DataLoader[Any]):
         self.threads = threads
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        if self.threads and self.batch_sampler is not None:
-            return ahead(self._build, self.batch_sampler, self.threads)
-        return super().__iter__()
+        if not self.threads or self.batch_sampler is None:
+            return super().__iter__()
+        pins = self.pin_memory and torch.cuda.is_available()
+        build = partial(self._build, device=torch.cuda.current_device() if pins else None)
+        return ahead(build, self.batch_sampler, self.threads)
 
-    def _build(self, indices: list[int]) -> Any:
+    def _build(self, indices: list[int], device: int | None) -> Any:
         batch = self.collate_fn([self.dataset[index] for index in indices])
-        return batch.pin_memory() if self.pin_memory and torch.cuda.is_available() else batch
+        if device is None:
+            return batch
+        with torch.cuda.device(device):  # a new thread starts on device 0, whatever the rank
+            return batch.pin_memory()
 
 
 class TrainLoader(ThreadedLoader):

@@ -78,8 +78,8 @@ class DetectionModule(LightningModule):
         images, targets = _as_pair(batch, self.dtype)
         if isinstance(batch, DetectionBatch) and not batch.labelled.all():
             raise BatchError(
-                "A training image is unlabelled. Give it a target, with no boxes if it has no "
-                "objects."
+                "A training image is unlabelled. "
+                "Give it a target, with no boxes if it has no objects."
             )
         parts = losses(self.model, images, targets)
         loss = torch.stack(list(parts.values())).sum()

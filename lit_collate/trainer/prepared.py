@@ -41,7 +41,6 @@ class Preparation:
         if isinstance(self.transform, DefaultFlip):
             # A flip turns left elbows into right ones, and only the user knows which those are.
             if seed % 2 and "keypoints" not in sample.fields:
-                sample.remember()
                 sample.mirror()
         elif self.transform is not None:
             sample = augment(sample, self.transform)

@@ -202,6 +202,13 @@ def test_damage_is_named(root, name, content, words):
         read(root, name, content)
 
 
+def test_a_lone_file_called_test_is_the_whole_data_set(root):
+    put_image(root / "b.jpg")
+    put(root / "test.csv", HEADER + "a.jpg,cat,2,3,10,20\nb.jpg,cat,2,3,10,20")
+    assert read_dataset(root).splits == ["train", "trainval", "val"]
+    assert len(read_dataset(root, "test")) == 2
+
+
 def test_the_choice_among_formats_is_said(root, caplog):
     put(root / "b.csv", HEADER + "a.jpg,dog,2,3,10,20")
     assert read(root, "a.xml", XML) == {"a": CAT}

@@ -127,6 +127,35 @@ def test_the_usual_methods(shapes):
     assert fa.load_learner("export.pkl").predict(files[0])["boxes"].shape[1] == 4
 
 
+def test_the_paths_that_an_export_stores(shapes):
+    """Exported learners name these, so they may be added to but never moved."""
+    learn = learner(DetectionDataLoaders.from_path(shapes, 32, 4), cbs=BatchValidator())
+    learn.fit(1)
+    learn.export()
+    names = torch.serialization.get_unsafe_globals_in_checkpoint("export.pkl")
+    assert {name for name in names if name.startswith(("fastai_ext", "lit_collate"))} == {
+        "fastai_ext.block.CreateBoxes",
+        "fastai_ext.block.ScaleBoxes",
+        "fastai_ext.block.UnscaleBoxes",
+        "fastai_ext.data.DetectionDataLoaders",
+        "fastai_ext.learner.DetectionLearner",
+        "fastai_ext.learner.split_parameters",
+        "fastai_ext.learner.total_loss",
+        "fastai_ext.loader.DetectionDL",
+        "fastai_ext.pipeline.BoxPipeline",
+        "fastai_ext.records.Record",
+        "fastai_ext.records.names_of",
+        "fastai_ext.records.open_image",
+        "fastai_ext.records.target_of",
+        "fastai_ext.results.MeanAP",
+        "fastai_ext.transforms.SquareResize",
+        "fastai_ext.validator.BatchValidator",
+        "lit_collate.models.detectors.NormaliseOnly",
+        "lit_collate.models.small_fcos.Pyramid",
+        "lit_collate.models.small_fcos.TinyBody",
+    }
+
+
 def test_difficult_flags_and_backgrounds_reach_the_metric(tmp_path):
     for i in range(6):
         put_image(tmp_path / f"{'val' if i < 3 else 'train'}/{i}.jpg")

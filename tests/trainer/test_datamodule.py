@@ -226,6 +226,21 @@ def test_folder_modules_come_back_from_a_checkpoint(shapes, kind):
     assert data.show_batch().width > 256
 
 
+def test_a_version_1_state_opens():
+    place = {"epoch": 2, "batches": 1, "images_a_step": 4}
+    state = {"version": 1, "classes": ["-", "a"], "seed": 7, "place": place}
+    data = Given(train=painted_samples(2))
+    data.load_state_dict(state)
+    assert data.num_classes == 2 and data.state_dict() == state
+
+
+def test_a_flip_after_the_data_sets_own_letterbox_hides_no_object_from_detr():
+    samples = [SquareResize(64)(sample) for sample in painted_samples(8, size=(120, 40), count=1)]
+    for batch in Given(train=samples, seed=0).train_dataloader():
+        painted = batch.images[:, 0] > 200
+        assert batch.to_detr()["pixel_mask"][painted].all()
+
+
 def test_a_missing_split_is_named():
     with pytest.raises(DatasetError, match="'test'"):
         Given(train=painted_samples(2)).test_dataloader()

@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision.transforms import v2
+from torchvision.transforms import Resize, v2
 
 from lit_collate import BatchError, BatchValidator, DataWarning, DetectionCollate, build_detector
 from tests.support.faults import FAULTS, WARNINGS, planted, sound
@@ -140,6 +140,10 @@ STOCK_FAILURES = {
         "only the shorter side",
     ),
     "emptied by a crop": (lambda i: with_boxes(1 - i % 2), "a crop removed its last box"),
+    "size as two pairs": (
+        lambda i: (Resize(((8, 8), (8, 8)))(Image.new("RGB", (9, 9))), i),
+        "pair where an int was expected",
+    ),
     "size as a pair": (sized_by_a_pair, "pair where an int was expected"),
 }
 

@@ -3,7 +3,8 @@
 import json
 import os
 import re
-from itertools import chain
+from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ _LIKELY_NAME = re.compile(r"instances|coco|annotation|train|val|test", re.IGNORE
 
 
 # Decoding into these skips the segmentations, which are most of a file, without building them.
+# gc=False spares the collector from walking a million records again and again as they are made.
 class _Image(msgspec.Struct, gc=False):
     id: int | str
     file_name: str = ""
@@ -33,10 +35,17 @@ class _Image(msgspec.Struct, gc=False):
     height: float | None = None
 
 
+class _Box(msgspec.Struct, gc=False, array_like=True, forbid_unknown_fields=True):
+    x: float
+    y: float
+    w: float
+    h: float
+
+
 class _Annotation(msgspec.Struct, gc=False):
     image_id: int | str
     category_id: int | str
-    bbox: tuple[float, float, float, float]
+    bbox: _Box
     area: float | None = None
     iscrowd: int | bool | None = 0
 
@@ -170,22 +179,24 @@ def _read_file(draft: Draft, file: str, content: _File, faults: list[tuple[Any, 
     names = _by_id(path, "categories", [(c.id, str(c.name)) for c in content.categories])
     first = len(draft.entries)
     images = _by_id(path, "images", [(i.id, row) for row, i in enumerate(content.images, first)])
-    for record in content.images:
+    files = [record.file_name or name_of(record.coco_url or "") for record in content.images]
+    for record, name, found in zip(content.images, files, draft.tree.images.exact(files, split)):
         height, width = record.height or 0, record.width or 0
         known = height >= 1 and width >= 1 and height * width <= MAX_PIXELS
-        entry = Entry(record.id, file, declared=(round(height), round(width)) if known else None)
-        name = record.file_name or name_of(record.coco_url or "")
-        draft.locate(draft.add_image(entry, split), name, split)
+        declared = (round(height), round(width)) if known else None
+        image = draft.add_image(Entry(record.id, file, found, declared), split)
+        if found is None:
+            draft.locate(image, name, split)
 
     annotations = content.annotations
     owners = _look_up(images, [a.image_id for a in annotations])
-    used = {a.category_id for a in annotations}
+    category_ids = [a.category_id for a in annotations]
     numbers = {
         key: draft.name_number(names[key] if key in names else names[_same_id(key)])
-        for key in sorted(used, key=_order)
+        for key in sorted(set(category_ids), key=_order)
         if key in names or _same_id(key) in names
     }
-    kinds = _look_up(numbers, [a.category_id for a in annotations])
+    kinds = _look_up(numbers, category_ids)
     for position in np.flatnonzero((owners < 0) | (kinds < 0)).tolist():
         bad = annotations[position]
         what = (
@@ -201,21 +212,16 @@ def _read_file(draft: Draft, file: str, content: _File, faults: list[tuple[Any, 
         else:
             draft.damaged(file, DatasetError(message), split)
 
-    good = (owners >= 0) & (kinds >= 0)
-    flat = np.fromiter(chain.from_iterable(a.bbox for a in annotations), np.float64)
-    x, y, w, h = flat.reshape(-1, 4)[good].T
+    boxes = [a.bbox for a in annotations]
+    x, y, w, h = (np.fromiter(map(attrgetter(side), boxes), float, len(boxes)) for side in "xywh")
     x, y = x - (draft.options.origin or 0), y - (draft.options.origin or 0)
-    area = np.array([a.area for a in annotations], np.float64)[good]
-    draft.add_boxes(
-        image=owners[good],
-        name=kinds[good],
-        x1=x,
-        y1=y,
-        x2=x + w,
-        y2=y + h,
-        iscrowd=np.array([a.iscrowd for a in annotations], bool)[good],
-        area=np.where(np.isfinite(area), area, w * h),
-    )
+    area = np.array([a.area for a in annotations], float)
+    columns = {
+        **{"image": owners, "name": kinds, "x1": x, "y1": y, "x2": x + w, "y2": y + h},
+        "iscrowd": np.array([a.iscrowd for a in annotations], bool),
+        "area": np.where(np.isfinite(area), area, w * h),
+    }
+    draft.add_boxes(columns, (owners >= 0) & (kinds >= 0))
 
 
 def _by_id(path: str, what: str, pairs: list[tuple[int | str, Any]]) -> dict[int | str, Any]:
@@ -223,12 +229,12 @@ def _by_id(path: str, what: str, pairs: list[tuple[int | str, Any]]) -> dict[int
     for key, value in pairs:
         if table.setdefault(key, value) != value:
             raise DatasetError(f"{path}: two {what} have the id {key!r}. Give each its own.")
-    return {_same_id(key): value for key, value in table.items()} | table
+    return {_same_id(key): value for key, value in table.items() if type(key) is str} | table
 
 
 def _look_up(table: dict[int | str, int], keys: list[int | str]) -> np.ndarray:
     """The value of each key, or -1."""
-    found = np.array([table.get(key, -1) for key in keys], np.int64)
+    found = np.fromiter(map(table.get, keys, repeat(-1)), np.int64, len(keys))
     for position in np.flatnonzero(found < 0).tolist():
         found[position] = table.get(_same_id(keys[position]), -1)
     return found
