@@ -1,4 +1,4 @@
-"""Large generated data sets, whose images are links to a few small files."""
+"""Large generated datasets, whose images are links to a few small files."""
 
 import json
 import os

@@ -1,5 +1,6 @@
 """Whole loaders beside the peers: one pass over trainval at 320 px, in batches of 16."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,8 @@ from benchmarks import peers
 from benchmarks.timing import drain, median_seconds, table
 from fastai_ext import DetectionDataLoaders
 from lit_collate import FolderDataModule, read_dataset
-from lit_collate.data.parallel import ahead, usable_cores
+from lit_collate.core.cores import usable_cores
+from lit_collate.loading.prefetch import prefetch_map
 
 _RATIOS = (
     ("lit-collate", "Ultralytics"),
@@ -46,19 +48,21 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
             data, peers.SIZE, peers.BATCH, splits=splits, cache=cache, device="cpu"
         )
         loaders[f"from_path{suffix}", 0] = dls.valid
-    jobs = {key: partial(drain, loader) for key, loader in loaders.items()}
+    jobs: dict[tuple[str, int], Callable[[], None]] = {
+        key: partial(drain, loader) for key, loader in loaders.items()
+    }
 
     def decode(start: int) -> None:
         for i in range(start, min(start + peers.BATCH, len(dataset))):
             simplejpeg.decode_jpeg(Path(dataset.path(i)).read_bytes())
 
     starts = range(0, len(dataset), peers.BATCH)
-    jobs["decoding alone", 0] = partial(lambda: drain(ahead(decode, starts, cores)))
+    jobs["decoding alone", 0] = lambda: drain(prefetch_map(decode, starts, cores))
 
     rates: dict[str, float] = {}
     for (name, _), seconds in median_seconds(jobs, rounds).items():
         rates[name] = max(rates.get(name, 0), len(dataset) / seconds)  # a peer's better setting
-    table(("Loader", "Images a second"), ((name, f"{rate:,.0f}") for name, rate in rates.items()))
+    table(("Loader", "Images per second"), ((name, f"{rate:,.0f}") for name, rate in rates.items()))
     table(
         ("Loader", "Against", "Ratio"), ((a, b, f"{rates[a] / rates[b]:.2f}") for a, b in _RATIOS)
     )

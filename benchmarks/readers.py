@@ -1,4 +1,4 @@
-"""Time and memory to open large data sets, each in a process of its own."""
+"""Time and memory to open large datasets, each in a process of its own."""
 
 import contextlib
 import gc

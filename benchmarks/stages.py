@@ -3,7 +3,7 @@
 import io
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import numpy as np
@@ -12,8 +12,14 @@ import torch
 from PIL import Image
 
 from benchmarks.timing import drain, median_seconds, table
-from lit_collate import DetectionCollate, check_batch, detection_collate, read_dataset
-from lit_collate.checks.watch import Watch
+from lit_collate import (
+    DetectionBatch,
+    DetectionCollate,
+    check_batch,
+    detection_collate,
+    read_dataset,
+)
+from lit_collate.checks.validation_run import ValidationRun
 from lit_collate.data.images import decode
 
 
@@ -24,8 +30,8 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
     decoded = [(decode(path)[0], dataset.target(i)) for i, path in enumerate(paths)]
     resize = DetectionCollate(320)
     chunks = [decoded[i : i + 16] for i in range(0, len(decoded), 16)]
-    batches = [resize(chunk) for chunk in chunks]
-    watch = Watch(None, None, None, "raise", 1)
+    batches = [cast(DetectionBatch, resize(chunk)) for chunk in chunks]
+    validation = ValidationRun(None, None, None, "raise", 1)
 
     def each(work: Callable[[Any], object], items: list[Any]) -> Callable[[], None]:
         return lambda: drain(map(work, items))
@@ -42,12 +48,12 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
         "Box rules, resize and collate": each(resize, chunks),
         "check_batch": each(check_batch, batches),
         "The validator after its first step": each(
-            lambda batch: watch.step("training", batch), batches
+            lambda batch: validation.step("training", batch), batches
         ),
     }
     seconds = median_seconds(stages, rounds)
     table(
-        ("Stage", "µs an image"),
+        ("Stage", "µs per image"),
         ((name, f"{s / len(paths) * 1e6:,.2f}") for name, s in seconds.items()),
     )
     torch.set_num_threads(threads)

@@ -12,7 +12,7 @@ import lit_collate as lc
 
 
 class Coins(Dataset[Any]):
-    """A stand-in for your data set: images of any size, with any number of boxes or none."""
+    """A stand-in for your dataset: images of any size, with any number of boxes or none."""
 
     classes = ("__background__", "coin")
 

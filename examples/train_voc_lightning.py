@@ -10,7 +10,7 @@ import lit_collate as lc
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a data set in VOC, COCO, YOLO or CSV format")
+    parser.add_argument("--data", type=Path, help="a dataset in VOC, COCO, YOLO or CSV format")
     parser.add_argument("--download", action="store_true", help="fetch VOC 2007 into --data")
     parser.add_argument("--mirror", help="a URL or folder that holds the VOC archives")
     parser.add_argument("--model", help="default: fcos_tiny for shapes, or else fcos_resnet18")

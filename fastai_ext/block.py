@@ -10,8 +10,9 @@ from torch import Tensor, from_numpy
 
 from fastai_ext.convert import size_of, to_pixels, to_unit
 from fastai_ext.loader import DetectionDL
-from lit_collate.core.errors import BatchError
-from lit_collate.core.forms import as_boxes, of_sample
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.origin import plain_id
+from lit_collate.core.parse import parse_boxes
 
 
 class CreateBoxes(Transform):
@@ -19,10 +20,8 @@ class CreateBoxes(Transform):
 
     def __call__(self, given: Any, **kwargs: Any) -> Tensor:
         target = dict(given) if isinstance(given, Mapping) else {"boxes": given}
-        try:
-            corners = as_boxes(target.pop("boxes", None), "xyxy", None)
-        except BatchError as error:
-            raise of_sample(error, None, target) from None
+        ref = SampleRef(id=plain_id(target.get("image_id")))
+        corners = parse_boxes(target.pop("boxes", None), "xyxy", None, ref)
         boxes = TensorBBox(from_numpy(corners.copy()))
         boxes.target = target
         return boxes

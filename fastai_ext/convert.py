@@ -1,7 +1,6 @@
 """Between fastai's batches, with boxes in -1..1 and label 0 for padding, and the core's."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,30 +9,14 @@ from fastai.vision.core import TensorBBox
 from torch import Tensor
 
 from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.geometry import Geometry, Size
-from lit_collate.core.sample import Truth
-
-
-@dataclass(frozen=True)
-class Origins:
-    """Where each image of an item or a batch came from. It rides on the tensors as ``origins``."""
-
-    ids: list[Any]
-    geometries: list[Geometry]
-    truths: list[Truth]
-    changes: dict[str, int]
-
-    def after(self, step: Geometry | None, cut: int) -> "Origins":
-        """With one more transform behind it, which removed ``cut`` boxes."""
-        geometries = (
-            [geometry.then(step) for geometry in self.geometries] if step else self.geometries
-        )
-        changes = {**self.changes, "cut": self.changes.get("cut", 0) + cut} if cut else self.changes
-        return replace(self, geometries=geometries, changes=changes)
+from lit_collate.core.geometry import Size
+from lit_collate.core.origin import Origins
+from lit_collate.core.types import Target
 
 
 def origins_of(parts: Iterable[Any]) -> Origins | None:
-    """Every tensor of an item carries them, so they outlive a step that replaces one."""
+    """The records of an item or a batch. Each of its tensors holds them as ``origins``, so they
+    outlive a step that replaces one."""
     return next(filter(None, (getattr(part, "origins", None) for part in parts)), None)
 
 
@@ -59,7 +42,7 @@ def to_pixels(boxes: Tensor, size: Size) -> Tensor:
 
 def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> tuple[Any, Any, Any]:
     images = image_type(batch.images)
-    images.origins = Origins(batch.ids, batch._geometries, batch._truths, batch.changes)
+    images.origins = batch.origins
     size = size_of(batch.images)
     boxes = plain(to_unit(batch.boxes, size)).where(batch.mask[..., None], 0)
     return (
@@ -69,8 +52,8 @@ def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> tuple[An
     )
 
 
-def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[dict[str, Tensor]]:
-    """torchvision's targets: one dict an image, in pixels, with no padding."""
+def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[Target]:
+    """torchvision's targets: one dict per image, in pixels, with no padding."""
     pixels, labels = to_pixels(boxes, size), plain(labels).to(torch.int64)
     real = (labels != 0) & (pixels[..., 2:] > pixels[..., :2]).all(dim=-1)
     return [

@@ -16,12 +16,13 @@ from fastcore.basics import listify
 from fastai_ext.block import SafeBBoxBlock
 from fastai_ext.records import Record, names_of, open_image, target_of
 from fastai_ext.transforms import SquareResize
-from lit_collate.core.errors import check_choice
+from lit_collate.core.arguments import check_choice
 from lit_collate.core.geometry import Mode, SizeLike
+from lit_collate.data.dataset import index_subset
 from lit_collate.data.options import ReadOptions
-from lit_collate.data.parallel import parallelism
-from lit_collate.data.read import read_index, select
-from lit_collate.data.source import SampleSource
+from lit_collate.data.read import read_index, select_split
+from lit_collate.loading.sources import IndexSource
+from lit_collate.loading.workers import choose_parallelism
 
 
 class DetectionDataLoaders(DataLoaders):
@@ -45,10 +46,10 @@ class DetectionDataLoaders(DataLoaders):
         """Read whatever `lit_collate.read_dataset` reads, with its background images and flags.
 
         Args:
-            path: a data set's folder or annotation file. It is never written to: a Learner saves
+            path: a dataset's folder or annotation file. It is never written to: a Learner saves
                 in the working directory.
             size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
-            bs: images a batch.
+            bs: images per batch.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
             item_tfms: as in fastai.
             batch_tfms: as in fastai.
@@ -75,17 +76,16 @@ class DetectionDataLoaders(DataLoaders):
         resize = next((tfm for tfm in resizes if isinstance(tfm, SquareResize)), resize)
         item_tfms = item_tfms if resizes else [*item_tfms, resize]
         direct = item_tfms == [resize] and "before_batch" not in kwargs
-        workers, threads = parallelism(direct, cache)
-        threads = threads if kwargs.get("num_workers") is None else 0
-        kwargs["num_workers"] = (
-            workers if kwargs.get("num_workers") is None else kwargs["num_workers"]
-        )
+        threads = 0
+        if kwargs.get("num_workers") is None:
+            kwargs["num_workers"], threads = choose_parallelism(direct, cache)
 
         parts = []
         for name in {"train": "train", "val": "val", **(splits or {})}.values():
-            dataset = select(index, name, options.on_bad_file)
-            source = SampleSource(dataset, resize.size, resize.mode, cache, reduce=direct)
-            parts.append([Record(source, i, threads) for i in range(len(dataset))])
+            images = index_subset(select_split(index, name, options.on_bad_file))
+            assert images is not None
+            source = IndexSource(images, resize.size, resize.mode, cache, full_size=not direct)
+            parts.append([Record(source, i, threads) for i in range(len(images))])
         bounds = pairwise(accumulate(map(len, parts), initial=0))
         block = DataBlock(
             blocks=(

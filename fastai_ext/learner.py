@@ -1,7 +1,6 @@
 """A Learner for torchvision's detectors."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,14 +14,14 @@ from fastai_ext.results import GatherDetections, MeanAP
 from fastai_ext.show import show_results
 from fastai_ext.summary import model_table
 from fastai_ext.validator import BatchValidator, setup_problems
-from lit_collate.checks.problems import listing
-from lit_collate.core.errors import BatchError
-from lit_collate.models.anatomy import class_count, parameter_groups
-from lit_collate.models.steps import detect, losses
+from lit_collate.core.problems import error_for, list_problems
+from lit_collate.core.types import MetricName
+from lit_collate.models.adapters import adapt
+from lit_collate.models.predictions import drop_background
 
 
 def detection_learner(
-    dls: Any, model: nn.Module, *, metric: str | None = "voc07", **kwargs: Any
+    dls: Any, model: nn.Module, *, metric: MetricName | None = "voc07", **kwargs: Any
 ) -> "DetectionLearner":
     """A Learner for any torchvision detector.
 
@@ -33,7 +32,7 @@ def detection_learner(
         kwargs: those of ``Learner``. The default ``splitter`` gives the backbone's early half, its
             late half, and the rest.
     """
-    num_classes = max(class_count(model) or 0, len(getattr(dls, "vocab", ())))
+    num_classes = max(adapt(model).num_classes or 0, len(getattr(dls, "vocab", ())))
     metrics = [MeanAP(metric, num_classes)] if metric else []
     options = {"loss_func": total_loss, "splitter": split_parameters, **kwargs}
     options["metrics"] = metrics + listify(kwargs.get("metrics"))
@@ -46,30 +45,29 @@ def total_loss(parts: dict[str, Tensor], *targets: Tensor) -> Tensor:
 
 
 def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
-    return parameter_groups(model)
+    return adapt(model).parameter_groups()
 
 
 class DetectionLearner(Learner):
-    """``pred`` is the dict of losses in training, and otherwise one dict of detections an image."""
+    """``pred`` is the dict of losses in training, and otherwise one dict of detections per image."""
 
     def _split(self, b: Any) -> None:
         super()._split(b)
-        watched = any(isinstance(cb, BatchValidator) for cb in self.cbs)
-        if not (self.iter or watched) and (problems := list(setup_problems(self))):
-            raise BatchError(listing(problems))
+        has_validator = any(isinstance(cb, BatchValidator) for cb in self.cbs)
+        if self.iter == 0 and not has_validator and (problems := list(setup_problems(self))):
+            raise error_for(problems, list_problems(problems))
 
     def _do_one_batch(self) -> None:
-        images = list(plain(self.xb[0]))
+        detector, images = adapt(self.model), list(plain(self.xb[0]))
         targets = to_targets(self.yb[0], self.yb[1], size_of(images[0])) if self.yb else []
-        self.pred: Any = (
-            losses(self.model, images, targets) if self.training else detect(self.model, images)
-        )
+        self.pred: Any
+        if self.training:
+            self.pred = detector.losses(images, targets)
+        else:
+            self.pred = drop_background(detector.detect(images))
         self("after_pred")
         if targets:
-            parts = self.pred
-            if not self.training:
-                with _giving_losses(self.model):
-                    parts = losses(self.model, images, targets)
+            parts = self.pred if self.training else detector.losses(images, targets)
             self.loss_grad = self.loss_func(parts, *self.yb)
             self.loss = self.loss_grad.clone()
         self("after_loss")
@@ -86,7 +84,7 @@ class DetectionLearner(Learner):
         reorder: bool = True,
         cbs: Any = None,
     ) -> tuple[Any, ...]:
-        """``(predictions, targets)``: one dict an image, in order and in original pixels.
+        """``(predictions, targets)``: one dict per image, in order and in original pixels.
 
         Targets are None for unlabelled images. Random augmentation is off, also for ``ds_idx=0``.
         """
@@ -94,8 +92,12 @@ class DetectionLearner(Learner):
         if reorder and hasattr(dl, "new"):
             dl = dl.new(shuffle=False, drop_last=False)
         gathered = self._gather(dl, with_input, inner, cbs)
-        inputs, decoded = [gathered.images] * with_input, [gathered.found] * with_decoded
-        return (*inputs, gathered.found, gathered.targets or None, *decoded)
+        results: list[object] = [gathered.found, gathered.targets or None]
+        if with_input:
+            results.insert(0, gathered.images)
+        if with_decoded:
+            results.append(gathered.found)
+        return tuple(results)
 
     def predict(self, item: Any, rm_type_tfms: Any = None, with_input: bool = False) -> Any:
         """``boxes`` in the image's own pixels, ``labels`` for ``dls.vocab``, and ``scores``."""
@@ -131,24 +133,3 @@ class DetectionLearner(Learner):
         with as_validation, self.validation_context(cbs=[*listify(cbs), gathered], inner=inner):
             self._do_epoch_validate(dl=dl)
         return gathered
-
-
-@contextmanager
-def _giving_losses(model: nn.Module) -> Iterator[None]:
-    """A detector gives losses only in training mode. Its layers stay in evaluation mode all the
-    same, so that BatchNorm's statistics do not learn from validation images."""
-    parents = [
-        module for module in model.modules() if _only_directs(module) and not module.training
-    ]
-    for module in parents:
-        module.training = True
-    try:
-        yield
-    finally:
-        for module in parents:
-            module.training = False
-
-
-def _only_directs(module: nn.Module) -> bool:
-    """Whether a module holds other modules, and no running statistics of its own."""
-    return bool(list(module.children())) and not hasattr(module, "running_mean")

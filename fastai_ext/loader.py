@@ -1,7 +1,6 @@
 """The DataLoader that `SafeBBoxBlock` brings with it."""
 
 import os
-import uuid
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -17,22 +16,28 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from fastai_ext.advice import advice
-from fastai_ext.convert import Origins, origins_of, plain, size_of, to_fastai, to_pixels
+from fastai_ext.convert import origins_of, plain, size_of, to_fastai, to_pixels
 from fastai_ext.pipeline import BoxPipeline, Item
 from fastai_ext.records import Record, target_of, to_pil
 from fastai_ext.show import show_results
+from fastai_ext.transform_warnings import transform_warnings
 from fastai_ext.transforms import SquareResize
-from lit_collate.core.collate import DetectionCollate
-from lit_collate.core.errors import BatchError, DataWarning
-from lit_collate.core.forms import as_sample
-from lit_collate.core.geometry import Mode, Size, fit, unscaled
-from lit_collate.core.sample import Sample
-from lit_collate.data.parallel import ahead
+from lit_collate.core.changes import new_warning_scope
+from lit_collate.core.errors import DataWarning
+from lit_collate.core.geometry import resize_geometry
+from lit_collate.core.origin import ORIGIN_KEY, Origins
+from lit_collate.core.problems import batch_error
+from lit_collate.core.types import OnBadBox
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.prefetch import prefetch_map
 
 
 class DetectionDL(TfmdDL):
-    """Pads in ``create_batch``, since a user's own ``before_batch`` would replace a block's.
+    """The pipeline in fastai's hooks, with fastai's item transforms between its two halves.
+
+    ``create_item`` prepares a sample, and ``create_batch`` collates. A block's ``before_batch``
+    would not do for that, since a user's own replaces it.
 
     ``on_bad_box`` is as in `lit_collate.DetectionCollate`, and can be passed to ``dataloaders``.
     """
@@ -42,68 +47,86 @@ class DetectionDL(TfmdDL):
         dataset: Any,
         *args: Any,
         do_setup: bool = True,
-        on_bad_box: str = "raise",
+        on_bad_box: OnBadBox = "raise",
         **kwargs: Any,
     ) -> None:
         super().__init__(dataset, *args, do_setup=False, **kwargs)
-        self.on_bad_box, self.speaker = on_bad_box, uuid.uuid4().hex
+        self.on_bad_box, self.warning_scope = on_bad_box, new_warning_scope()
         self.after_item: Any = BoxPipeline(self.after_item)
         self.after_batch: Any = BoxPipeline(self.after_batch)
-        self.after_batch.speaker = self.speaker
+        self.after_batch.warning_scope = self.warning_scope
         if do_setup:
             for pipeline in (self.after_item, self.before_batch, self.after_batch):
                 pipeline.setup(self)
-            if found := list(advice([*self.after_item.fs, *self.after_batch.fs])):
+            if found := list(transform_warnings([*self.after_item.fs, *self.after_batch.fs])):
                 warnings.warn("\n".join(found), DataWarning, stacklevel=2)
 
     def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> Any:
         loader = super().new(dataset, cls, **{"on_bad_box": self.on_bad_box, **kwargs})
-        loader.speaker = loader.after_batch.speaker = self.speaker
+        loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
         return loader
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        if "speaker" in state:  # the name of the scope in exported learners of format 1
+            self.warning_scope = self.__dict__.pop("speaker")
 
     def create_item(self, s: int | None) -> Any:
         """Apply the rules for a valid box while it is in its own pixels, and note its origin."""
         if (record := self._record(s)) is not None:
-            sample = self._checked(record.source[record.index], s)
-            sample.move(fit(sample.size, size_of(sample.image), "stretch"))  # to a cached size
+            sample = self._pipeline().prepare(record.source[record.index], s or 0)
             parts = (to_pil(sample.image), None, None)
         else:
             parts = super().create_item(s)
-            sample = self._checked(_as_sample(parts, s, self._id(s)), s)
-            sample.move(unscaled(sample.size, sample.size))
-        annotations = (
-            TensorBBox(torch.tensor(sample.boxes)),
-            TensorMultiCategory(torch.tensor(sample.labels)),
-        )
-        item = Item((parts[0], *annotations[: len(parts) - 1], *parts[3:]))
-        assert sample.geometry and sample.truth  # set by move
-        item.origins = Origins([sample.id], [sample.geometry], [sample.truth], sample.changes)
+            sample = self._pipeline().prepare(_raw_sample(parts, self._id(s)), s or 0)
+            sample.origin.path = self._path(s)
+        # A cached image is smaller than the frame of its boxes.
+        sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
+        boxes = TensorBBox(torch.tensor(sample.boxes))
+        labels = TensorMultiCategory(torch.tensor(sample.labels))
+        item = Item((parts[0], boxes, labels, *parts[3:])[: len(parts)])
+        item.origins = Origins([sample.origin])
         return item
 
     def create_batch(self, items: Any) -> Any:
         if self.prebatched:
             return super().create_batch(items)
-        collate = self._collate()
-        samples = []
-        for position, (image, *annotations) in enumerate(items):
-            target = dict(zip(("boxes", "labels"), annotations))
-            if annotations:
-                target["boxes"] = to_pixels(target["boxes"], size_of(image))
-                target.setdefault("labels", [1] * len(target["boxes"]))
-            origins = origins_of((image, *annotations))
-            sample = collate.parse(
-                (image, {**target, "image_id": origins and origins.ids[0]}), position
-            )
-            if origins:
-                sample.geometry, sample.truth = origins.geometries[0], origins.truths[0]
-                for kind, count in origins.changes.items():
-                    sample.count(kind, count)
-            samples.append(sample)
-        batch = to_fastai(collate.pad(samples), type(items[0][0]))[: len(items[0])]
-        return (*batch, *fa_collate([item[3:] for item in items])) if len(items[0]) > 3 else batch
+        batch = self._pipeline()([_transformed_sample(item) for item in items])
+        first = items[0]
+        parts = to_fastai(batch, type(first[0]))[: len(first)]
+        if len(first) > 3:  # the items of further blocks
+            return (*parts, *fa_collate([item[3:] for item in items]))
+        return parts
 
     def create_batches(self, indices: Iterable[int]) -> Iterator[Any]:
         """With nothing but a `SquareResize` to do, records go straight into the batch."""
+        record, resize = self._record(0), self._lone_resize()
+        if record is None or resize is None:
+            return super().create_batches(indices)
+        pipeline, records = self._pipeline(resize), self.dataset.items
+
+        def build(chunk: list[int]) -> Any:
+            samples = [pipeline.prepare(records[i].source[records[i].index], i) for i in chunk]
+            return to_fastai(pipeline.collate(samples))
+
+        threads = record.threads if get_worker_info() is None else 0
+        return prefetch_map(build, self.chunkify(indices), threads)
+
+    def show_results(self, b: Any, out: Any, max_n: int = 9, **kwargs: Any) -> None:
+        """``out`` is one dict per image in the batch's pixels, or fastai's boxes and labels."""
+        show_results(self, b, out, max_n, **kwargs)
+
+    def _pipeline(self, resize: SquareResize | None = None) -> SamplePipeline:
+        options = PipelineOptions(on_bad_box=self.on_bad_box)
+        if resize is not None:
+            options.size, options.mode = resize.size, resize.mode
+        training = getattr(self.dataset, "split_idx", None) == 0
+        return SamplePipeline(options, training, warning_scope=self.warning_scope)
+
+    def _lone_resize(self) -> SquareResize | None:
+        """The `SquareResize`, if the user has added no other step between an item and its batch."""
+        if self.prebatched or vars(self).keys() & {"create_item", "create_batch", "do_batch"}:
+            return None
         steps = [
             tfm
             for tfm in (*self.after_item.fs, *self.before_batch.fs)
@@ -111,32 +134,7 @@ class DetectionDL(TfmdDL):
             and not isinstance(tfm, ToTensor | BBoxLabeler)
             and tfm.name != "noop"
         ]
-        overridden = vars(self).keys() & {"create_item", "create_batch", "do_batch"}
-        record = None if overridden or self.prebatched else self._record(0)
-        if record is None or [type(tfm) for tfm in steps] != [SquareResize]:
-            return super().create_batches(indices)
-        collate, records = self._collate(steps[0].size, steps[0].mode), self.dataset.items
-
-        def build(chunk: list[int]) -> Any:
-            samples = [self._checked(records[i].source[records[i].index], i) for i in chunk]
-            return to_fastai(collate.pad(samples))
-
-        return ahead(build, self.chunkify(indices), 0 if get_worker_info() else record.threads)
-
-    def show_results(self, b: Any, out: Any, max_n: int = 9, **kwargs: Any) -> None:
-        """``out`` is one dict an image in the batch's pixels, or fastai's boxes and labels."""
-        show_results(self, b, out, max_n, **kwargs)
-
-    def _collate(self, size: Size | None = None, mode: Mode = "letterbox") -> DetectionCollate:
-        collate = DetectionCollate(size, mode, on_bad_box=self.on_bad_box)
-        collate._speaker = self.speaker
-        return collate
-
-    def _checked(self, sample: Sample, position: int | None) -> Sample:
-        sample.clean(self.on_bad_box, position or 0)
-        if getattr(self.dataset, "split_idx", None) == 0:
-            sample.drop_crowds()
-        return sample
+        return steps[0] if len(steps) == 1 and type(steps[0]) is SquareResize else None
 
     def _source_item(self, s: int | None) -> Any:
         items: Any = getattr(self.dataset, "items", None)
@@ -147,26 +145,45 @@ class DetectionDL(TfmdDL):
         item = self._source_item(s)
         return item if isinstance(item, Record) and len(self.dataset.tls) == 3 else None
 
-    def _id(self, s: int | None) -> Any:
+    def _path(self, s: int | None) -> str | None:
         item = self._source_item(s)
-        if isinstance(item, Record):
+        return os.fspath(item) if isinstance(item, str | os.PathLike) else None
+
+    def _id(self, s: int | None) -> object:
+        if isinstance(item := self._source_item(s), Record):
             return target_of(item)["image_id"]
-        return Path(item).stem if isinstance(item, str | os.PathLike) else None
+        path = self._path(s)
+        return None if path is None else Path(path).stem
 
 
-def _as_sample(parts: tuple[Any, ...], position: int | None, image_id: Any) -> Sample:
+def _raw_sample(parts: tuple[Any, ...], image_id: object) -> tuple[Tensor, dict[str, object]]:
+    """What the blocks made, before any item transform: boxes are in pixels."""
     image, *annotations = parts
-    if not isinstance(image, Image.Image | Tensor) or (
-        annotations and not isinstance(annotations[0], TensorBBox)
-    ):
-        raise BatchError(
-            f"An item is made of {[type(part).__name__ for part in parts]}. "
-            "Order the blocks as (ImageBlock, SafeBBoxBlock, BBoxLblBlock)."
-        )
+    boxes_follow = not annotations or isinstance(annotations[0], TensorBBox)
+    if not isinstance(image, Image.Image | Tensor) or not boxes_follow:
+        kinds = [type(part).__name__ for part in parts]
+        raise batch_error("unreadable-sample", "block order", kinds=kinds)
     target = {"image_id": image_id}
     if annotations:
-        boxes, labels = annotations[0], annotations[1:2] or [[1] * len(annotations[0])]
-        target |= {**getattr(boxes, "target", {}), "boxes": plain(boxes), "labels": labels[0]}
+        boxes = annotations[0]
+        target |= getattr(boxes, "target", {})
+        target |= {"boxes": plain(boxes), "labels": _labels(annotations)}
     # Only the size counts here, so a stand-in saves converting the pixels.
-    stand_in = torch.empty(()).expand(1, *size_of(image))
-    return as_sample((stand_in, target), position=position or 0)
+    return torch.empty(()).expand(1, *size_of(image)), target
+
+
+def _transformed_sample(item: tuple[Any, ...]) -> tuple[Tensor, dict[str, object]]:
+    """An item after its transforms: boxes are in -1..1, and it holds its origin."""
+    image, *annotations = item
+    target: dict[str, object] = {"image_id": None}
+    if annotations:
+        target["boxes"] = to_pixels(annotations[0], size_of(image))
+        target["labels"] = _labels(annotations)
+    if origins := origins_of(item):
+        target |= {"image_id": origins[0].id, ORIGIN_KEY: origins[0]}
+    return image, target
+
+
+def _labels(annotations: list[Any]) -> object:
+    """With no block for labels, every box is of class 1."""
+    return annotations[1] if len(annotations) > 1 else [1] * len(annotations[0])

@@ -1,4 +1,4 @@
-"""A pipeline that puts the boxes in order after every transform.
+"""A fastai Pipeline that puts the boxes in order after every transform.
 
 Once at the end would not do: a box that one crop has cut must not grow back over the padding
 that the next transform adds.
@@ -14,11 +14,12 @@ from fastai.vision.core import BBoxLabeler, TensorBBox
 from fasttransform import Pipeline
 from torch import Tensor
 
-from fastai_ext import moves
-from fastai_ext.convert import Origins, origins_of, plain, size_of, to_pixels
+from fastai_ext.box_transforms import apply_with_boxes
+from fastai_ext.convert import origins_of, plain, size_of, to_pixels
 from fastai_ext.transforms import SquareResize
-from lit_collate.core.changes import announce
+from lit_collate.core.changes import warn_once
 from lit_collate.core.geometry import Geometry, Size
+from lit_collate.core.origin import Origins
 
 _PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
 _SLIVER = 0.5
@@ -34,13 +35,15 @@ class Item(tuple[Any, ...]):
 class BoxPipeline(Pipeline):
     """For ``(image, boxes, labels, ...)`` and its beginnings, single or batched."""
 
-    speaker: str | None = None
-    """Set on the pipeline that runs last, which says what was clipped or dropped."""
+    warning_scope: str | None = None
+    """Set on the pipeline that runs last, which warns of what was clipped or dropped."""
 
     def __call__(self, item: Any) -> Any:
         if not isinstance(item, tuple | list):
             return super().__call__(item)
         origins = origins_of((item, *item))
+        if origins:  # the caller may run the same item through again
+            origins = Origins(origin.copy() for origin in origins)
         item = tuple(item)
         for tfm in self.fs:
             if isinstance(tfm, _PIXELS_ONLY):
@@ -49,26 +52,31 @@ class BoxPipeline(Pipeline):
             elif not getattr(tfm, "moves_boxes", True):
                 item = tfm(item, split_idx=self.split_idx)
             elif tfm.name != "noop":
-                item, step, cut = self._move(tfm, item)
-                origins = origins and origins.after(step, cut)
+                item = self._move(tfm, item, origins)
         if origins:
             for part in item[:3]:
                 part.origins = origins
-            if self.speaker:
-                announce(origins.changes, self.speaker)
+            if self.warning_scope:
+                warn_once(origins.changes, self.warning_scope)
         return item
 
-    def _move(
-        self, tfm: Any, item: tuple[Any, ...]
-    ) -> tuple[tuple[Any, ...], Geometry | None, int]:
+    def _move(self, tfm: Any, item: tuple[Any, ...], origins: Origins | None) -> tuple[Any, ...]:
+        """Run a transform that may move boxes, and note in ``origins`` what it did."""
         before = size_of(item[0])
         was_real = _has_area(plain(item[1])) if len(item) > 1 else None
-        item, frame = moves.apply(tfm, item, self.split_idx)
-        step = _geometry(frame, before, size_of(item[0]))
+        item, frame = apply_with_boxes(tfm, item, self.split_idx)
+        step = _frame_geometry(frame, before, size_of(item[0]))
+        if origins and step:
+            for origin in origins:
+                origin.add_geometry(step)
         if was_real is None:
-            return item, step, 0
-        item, real = _settle(item, was_real, 0 if isinstance(tfm, SquareResize) else _SLIVER)
-        return item, step, max(0, int(was_real.sum() - real.sum()))
+            return item
+        item, real = _clip_boxes(item, was_real, 0 if isinstance(tfm, SquareResize) else _SLIVER)
+        if origins:
+            removed = (was_real.sum(dim=-1) - real.sum(dim=-1)).clamp(min=0)
+            for origin, count in zip(origins, removed.reshape(-1).tolist()):
+                origin.count("cut", count)
+        return item
 
 
 def _has_area(boxes: Tensor) -> Tensor:
@@ -80,14 +88,14 @@ def _in_order(boxes: Tensor) -> Tensor:
     return torch.cat([low.minimum(high), low.maximum(high)], dim=-1)
 
 
-def _geometry(frame: Tensor, before: Size, after: Size) -> Geometry | None:
+def _frame_geometry(frame: Tensor, before: Size, after: Size) -> Geometry | None:
     x1, y1, x2, y2 = to_pixels(_in_order(frame), after).tolist()
     if not (x2 > x1 and y2 > y1):
         return None
     return Geometry(before, after, after, ((x2 - x1) / before[1], (y2 - y1) / before[0]), (x1, y1))
 
 
-def _settle(
+def _clip_boxes(
     item: tuple[Any, ...], was_real: Tensor, sliver: float
 ) -> tuple[tuple[Any, ...], Tensor]:
     """Clip the boxes. Those that left the image are removed, or in a batch become padding."""
@@ -97,7 +105,9 @@ def _settle(
     at_border = (boxes[..., :2] <= -1 + 1e-5) | (boxes[..., 2:] >= 1 - 1e-5)
     real = ~(pixels[..., 2:] - pixels[..., :2] <= sliver * at_border).any(dim=-1)
     if was_real.shape == real.shape and not was_real.all():
-        real &= was_real | _has_area(boxes) & (plain(item[2]) != 0 if len(item) > 2 else False)
+        # A row that was padding stays so, unless the transform put a labelled box into it.
+        filled = _has_area(boxes) & (plain(item[2]) != 0) if len(item) > 2 else False
+        real &= was_real | filled
     labels = [plain(part).long() for part in item[2:3]]
     if boxes.ndim == 2:
         boxes, labels = boxes[real], [part[real] for part in labels]

@@ -2,41 +2,40 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
 
 from fastai.vision.core import PILImage
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.core.pixels import as_chw, as_float, rgb_array
+from lit_collate.core.pixels import as_chw, rgb_array
 from lit_collate.data.images import decode
-from lit_collate.data.source import SampleSource
+from lit_collate.loading.sources import IndexSource
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Record:
-    """One image of a data set."""
+    """One image of a dataset."""
 
-    source: SampleSource
+    source: IndexSource
     index: int
     threads: int
     """How many threads load its batches, when there are no workers."""
 
     def __repr__(self) -> str:
-        return f"Record({self.source.dataset.path(self.index)!r})"
+        return f"Record({self.source.images.path(self.index)!r})"
 
 
 def to_pil(image: Tensor) -> PILImage:
     pixels = image.expand(3, -1, -1) if len(image) == 1 else image[:3]
     if pixels.is_floating_point():
-        pixels = (as_float(pixels) * 255).round().clamp(0, 255).byte()
+        pixels = (pixels * 255).round().clamp(0, 255).byte()
     return PILImage(Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy()))
 
 
 def open_image(item: object) -> PILImage:
     """A record, a path or an image in any form, read as the training images were."""
     if isinstance(item, Record):
-        return to_pil(item.source.dataset._decode(item.index)[0])
+        return to_pil(item.source.images.decode(item.index)[0])
     if isinstance(item, str | os.PathLike):
         return to_pil(decode(os.fspath(item))[0])
     if isinstance(item, Image.Image):
@@ -44,9 +43,11 @@ def open_image(item: object) -> PILImage:
     return PILImage.create(item) if isinstance(item, bytes) else to_pil(as_chw(item))
 
 
-def target_of(record: Record) -> Any:
-    return record.source.dataset.target(record.index)
+# fastai casts a getter's result to its annotation, which must therefore be a plain class.
+def target_of(record: Record) -> dict:
+    return dict(record.source.images.target(record.index))
 
 
-def names_of(record: Record) -> Any:
-    return [record.source.dataset.classes[label] for label in target_of(record)["labels"].tolist()]
+def names_of(record: Record) -> list:
+    classes = record.source.images.index.classes
+    return [classes[label] for label in target_of(record)["labels"].tolist()]

@@ -5,29 +5,21 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.learner import Metric
 from fastai.torch_core import to_cpu
-from torch import tensor
 
 from fastai_ext.convert import origins_of, size_of, to_targets
-from lit_collate.core.restore import restore
-from lit_collate.metrics.choice import make_metric
+from lit_collate.core.types import MetricName, Prediction, Target
+from lit_collate.metrics.by_name import make_metric
 
 
-def original_results(learn: Any) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-    """The current batch's detections and targets, one dict an image; no targets if unlabelled."""
-    images, found = learn.xb[0], to_cpu(learn.pred)
-    if (origins := origins_of((*learn.xb, *learn.yb))) is None:  # a loader without SafeBBoxBlock
-        return found, to_cpu(
-            to_targets(learn.yb[0], learn.yb[1], size_of(images)) if learn.yb else []
-        )
-    found = [
-        {**restore(one, geometry, "xyxy", geometry.canvas), "image_id": image_id}
-        for one, geometry, image_id in zip(found, origins.geometries, origins.ids)
-    ]
-    targets = [
-        {**{name: tensor(values) for name, values in truth.items()}, "image_id": image_id}
-        for truth, image_id in zip(origins.truths, origins.ids)
-    ]
-    return found, targets if learn.yb else []
+def original_results(learn: Any) -> tuple[list[Prediction], list[Target]]:
+    """The current batch's detections and targets, one dict per image; no targets if unlabelled."""
+    found = to_cpu(learn.pred)
+    origins = origins_of((*learn.xb, *learn.yb))
+    if origins is not None:
+        return origins.restore_with_ids(found), origins.original_targets() if learn.yb else []
+    if not learn.yb:  # from here on, the loader has no SafeBBoxBlock
+        return found, []
+    return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))
 
 
 class MeanAP(Metric):
@@ -35,7 +27,7 @@ class MeanAP(Metric):
 
     name = "mAP"
 
-    def __init__(self, kind: str, num_classes: int) -> None:
+    def __init__(self, kind: MetricName, num_classes: int) -> None:
         self.kind, self.num_classes = kind, num_classes
         self.reset()
 
@@ -58,9 +50,9 @@ class GatherDetections(Callback):
     def __init__(self, with_input: bool) -> None:
         self.with_input = with_input
         self.images: list[Any] = []
-        self.on_canvas: list[dict[str, Any]] = []
-        self.found: list[dict[str, Any]] = []
-        self.targets: list[dict[str, Any]] = []
+        self.on_canvas: list[Prediction] = []
+        self.found: list[Prediction] = []
+        self.targets: list[Target] = []
 
     def after_batch(self) -> None:
         found, targets = original_results(self.learn)

@@ -16,7 +16,8 @@ def model_table(model: nn.Module, input_shape: tuple[int, ...]) -> str:
             if total:
                 title, kind = "  " * depth + name, type(child).__name__[:26]
                 yield f"{title:<26}{kind:<28}{total:>11,}{trainable:>11,}"
-                yield from rows(child, depth + 1) if depth < 2 else ()
+                if depth < 2:
+                    yield from rows(child, depth + 1)
 
     total, trainable = counts(model)
     lines = [

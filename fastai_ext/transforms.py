@@ -10,9 +10,9 @@ from fasttransform import Transform, retain_type
 from PIL import Image
 
 from fastai_ext.convert import plain, size_of
-from lit_collate.core.errors import check_choice
-from lit_collate.core.geometry import MODES, Geometry, Mode, SizeLike, as_size, fit
-from lit_collate.core.pixels import as_chw, paint, place_masks
+from lit_collate.core.arguments import check_choice
+from lit_collate.core.geometry import MODES, Geometry, Mode, SizeLike, as_size, resize_geometry
+from lit_collate.core.pixels import as_chw, resize_masks, resize_to_canvas
 
 
 class SquareResize(Transform):
@@ -35,28 +35,22 @@ class SquareResize(Transform):
 
     def __call__(self, item: Any, **kwargs: Any) -> Any:
         parts = item if isinstance(item, tuple) else (item,)
-        geometry = fit(size_of(parts[0]), self.size, self.mode)
-        moved = tuple(_move(part, geometry) for part in parts)
+        geometry = resize_geometry(size_of(parts[0]), self.size, self.mode)
+        moved = tuple(_resize_part(part, geometry) for part in parts)
         return moved if isinstance(item, tuple) else moved[0]
 
 
-def _move(part: Any, geometry: Geometry) -> Any:
+def _resize_part(part: Any, geometry: Geometry) -> Any:
     if isinstance(part, PILMask):
-        return PILMask(Image.fromarray(place_masks(np.asarray(part)[None], geometry)[0]))
+        return PILMask(Image.fromarray(resize_masks(np.asarray(part)[None], geometry)[0]))
     if isinstance(part, Image.Image):
-        pixels = _painted(as_chw(np.array(part) if part.mode == "L" else part), geometry)
+        pixels = resize_to_canvas(as_chw(np.array(part) if part.mode == "L" else part), geometry)
         resized = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
         return retain_type(resized, part)
     if isinstance(part, TensorImageBase):
-        return type(part)(_painted(plain(part), geometry))
+        return type(part)(resize_to_canvas(plain(part), geometry))
     if isinstance(part, TensorPoint):  # TensorBBox too; both are in -1..1 by now
         pixels = (plain(part).reshape(-1, 2).double() + 1) / 2 * torch.tensor(geometry.scaled[::-1])
         unit = (pixels + torch.tensor(geometry.shift)) * 2 / torch.tensor(geometry.canvas[::-1]) - 1
         return type(part)(unit.reshape(part.shape).float(), img_size=geometry.canvas[::-1])
     return part
-
-
-def _painted(image: torch.Tensor, geometry: Geometry) -> torch.Tensor:
-    canvas = image.new_empty((len(image), *geometry.canvas))
-    paint(canvas, image, geometry)
-    return canvas

@@ -7,11 +7,12 @@ from fastai.callback.core import Callback
 from fastai.data.transforms import Normalize
 from fastai.vision.core import TensorBBox
 
-from lit_collate.checks.failures import annotate
-from lit_collate.checks.problems import Problem, problem
-from lit_collate.checks.watch import Watch
+from lit_collate.checks.loader_errors import TORCH_FIX, add_cause
+from lit_collate.checks.validation_run import ValidationRun
 from lit_collate.core.geometry import SizeLike
-from lit_collate.models.anatomy import normalises
+from lit_collate.core.problems import Problem, make_problem
+from lit_collate.core.types import OnProblem
+from lit_collate.models.adapters import find_adapter
 
 _FIX = "Use SafeBBoxBlock in place of BBoxBlock, with item_tfms=SquareResize(size)"
 
@@ -31,59 +32,62 @@ class BatchValidator(Callback):
         num_classes: int | None = None,
         size: SizeLike | None = None,
         every_n_steps: int | None = None,
-        on_problem: str = "raise",
+        on_problem: OnProblem = "raise",
         *,
         first_label: int = 1,
     ) -> None:
         self._arguments = (num_classes, size, every_n_steps, on_problem, first_label)
-        self._watch = Watch(*self._arguments)
-        self._has_spoken = False
+        self._run = ValidationRun(*self._arguments)
+        self._has_logged = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_watch"}
+        return {name: value for name, value in vars(self).items() if name != "_run"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _watch=Watch(*state["_arguments"]))
+        self.__dict__.update(state, _run=ValidationRun(*state["_arguments"]))
+        if "_has_spoken" in state:  # its name in exported learners of format 1
+            self._has_logged = self.__dict__.pop("_has_spoken")
 
     def before_fit(self) -> None:
-        self._watch.start(self.learn.model)
+        self._run.start(self.learn.model)
 
     def before_train(self) -> None:
-        self.learn.dl = _Explained(self.learn.dl)
+        self.learn.dl = _LoaderWithCauses(self.learn.dl)
 
     before_validate = before_train
 
     def before_batch(self) -> None:
         learn = self.learn
         stage = "training" if learn.training else "validation" if learn.yb else "prediction"
-        first = self._watch.scheduled(stage)
-        if (problems := self._watch.step(stage, (*learn.xb, *learn.yb))) is None:
+        first = self._run.is_scheduled(stage)
+        if (problems := self._run.step(stage, (*learn.xb, *learn.yb))) is None:
             return
         if first:  # these name the cause behind what the pixels and labels show
             causes = list(setup_problems(learn))
-            echoes = {found.code for found in causes}
-            echoes |= {"label-background"} if "padding" in echoes else set()
-            problems = causes + [found for found in problems if found.code not in echoes]
+            explained = {cause.code for cause in causes}
+            if "padding" in explained:
+                explained.add("label-background")
+            problems = causes + [problem for problem in problems if problem.code not in explained]
         where = f"{stage} batch {learn.iter}"
         if problems:
-            self._watch.report(where, problems)
-        elif learn.training or not self._has_spoken:  # not at every predict()
-            self._watch.reassure(where, stage)
-            self._has_spoken = True
+            self._run.report(where, problems)
+        elif learn.training or not self._has_logged:  # not at every predict()
+            self._run.log_success(where, stage)
+            self._has_logged = True
 
     def after_train(self) -> None:
-        self.learn.dl = getattr(self.learn.dl, "unexplained", self.learn.dl)
+        self.learn.dl = getattr(self.learn.dl, "wrapped_loader", self.learn.dl)
 
     after_validate = after_train
 
     def after_fit(self) -> None:
-        self._watch.finish()
+        self._run.finish()
 
 
 def setup_problems(learn: Any) -> Iterator[Problem]:
     """What is wrong with the way a Learner was put together, given its current batch."""
     if any(isinstance(part, TensorBBox) for part in learn.xb[1:]):
-        yield problem("count-mismatch", "n_inp", inputs=len(learn.xb))
+        yield make_problem("count-mismatch", "n_inp", inputs=len(learn.xb))
     vocab = getattr(learn.dls, "vocab", None)
     has_boxes = any(isinstance(part, TensorBBox) for part in (*learn.xb, *learn.yb))
     if (
@@ -92,30 +96,31 @@ def setup_problems(learn: Any) -> Iterator[Problem]:
         and len(vocab)
         and vocab[0] not in ("#na#", "__background__", "background")
     ):
-        yield problem("padding", "real class", name=vocab[0])
+        yield make_problem("padding", "real class", name=vocab[0])
     steps = getattr(getattr(learn.dl, "after_batch", None), "fs", ())
-    if any(isinstance(tfm, Normalize) for tfm in steps) and normalises(learn.model):
-        yield problem("image-range", "Normalize")
+    adapter = find_adapter(learn.model)
+    if any(isinstance(tfm, Normalize) for tfm in steps) and adapter and adapter.normalises:
+        yield make_problem("image-range", "Normalize")
 
 
-class _Explained:
+class _LoaderWithCauses:
     """A loader that adds the cause to its errors: a Learner has no event for exceptions."""
 
     def __init__(self, loader: Any) -> None:
-        self.unexplained = loader
+        self.wrapped_loader = loader
 
     def __getattr__(self, name: str) -> Any:
-        if name == "unexplained":
+        if name == "wrapped_loader":
             raise AttributeError(name)
-        return getattr(self.unexplained, name)
+        return getattr(self.wrapped_loader, name)
 
     def __len__(self) -> int:
-        return len(self.unexplained)
+        return len(self.wrapped_loader)
 
     def __iter__(self) -> Iterator[Any]:
         try:
-            yield from self.unexplained
+            yield from self.wrapped_loader
         except Exception as error:
-            is_fastai = hasattr(self.unexplained, "do_item")
-            annotate(error, [self.unexplained], *[_FIX] * is_fastai)
+            is_fastai = hasattr(self.wrapped_loader, "do_item")
+            add_cause(error, [self.wrapped_loader], _FIX if is_fastai else TORCH_FIX)
             raise

@@ -10,16 +10,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from lit_collate.auditing.report import Report
     from lit_collate.auditing.run import audit
-    from lit_collate.checks.problems import Problem
     from lit_collate.checks.rules import check_batch
     from lit_collate.core.batch import DetectionBatch
-    from lit_collate.core.collate import DetectionCollate, detection_collate
     from lit_collate.core.errors import BatchError, DatasetError, DataWarning
-    from lit_collate.core.resize import SquareResize
+    from lit_collate.core.problems import Problem
+    from lit_collate.core.types import Prediction, Target
     from lit_collate.data.dataset import DetectionDataset
     from lit_collate.data.download import download_voc
     from lit_collate.data.read import read_dataset
     from lit_collate.data.shapes import generate_shapes
+    from lit_collate.loading.collate_fn import DetectionCollate, detection_collate
     from lit_collate.metrics.coco import COCOMeanAP, write_coco_results
     from lit_collate.metrics.voc import VOCMeanAP
     from lit_collate.models.detectors import build_detector
@@ -27,28 +27,31 @@ if TYPE_CHECKING:
     from lit_collate.trainer.folders import FolderDataModule, VOCDataModule
     from lit_collate.trainer.module import DetectionModule
     from lit_collate.trainer.validator import BatchValidator
+    from lit_collate.transforms.square_resize import SquareResize
 
-_HOMES = {
+_MODULES = {
     "BatchError": "core.errors",
     "BatchValidator": "trainer.validator",
     "COCOMeanAP": "metrics.coco",
     "DataWarning": "core.errors",
     "DatasetError": "core.errors",
     "DetectionBatch": "core.batch",
-    "DetectionCollate": "core.collate",
+    "DetectionCollate": "loading.collate_fn",
     "DetectionDataModule": "trainer.datamodule",
     "DetectionDataset": "data.dataset",
     "DetectionModule": "trainer.module",
     "FolderDataModule": "trainer.folders",
-    "Problem": "checks.problems",
+    "Prediction": "core.types",
+    "Problem": "core.problems",
     "Report": "auditing.report",
-    "SquareResize": "core.resize",
+    "SquareResize": "transforms.square_resize",
+    "Target": "core.types",
     "VOCDataModule": "trainer.folders",
     "VOCMeanAP": "metrics.voc",
     "audit": "auditing.run",
     "build_detector": "models.detectors",
     "check_batch": "checks.rules",
-    "detection_collate": "core.collate",
+    "detection_collate": "loading.collate_fn",
     "download_voc": "data.download",
     "generate_shapes": "data.shapes",
     "read_dataset": "data.read",
@@ -67,9 +70,11 @@ __all__ = [
     "DetectionDataset",
     "DetectionModule",
     "FolderDataModule",
+    "Prediction",
     "Problem",
     "Report",
     "SquareResize",
+    "Target",
     "VOCDataModule",
     "VOCMeanAP",
     "audit",
@@ -84,9 +89,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from lit_collate.core.errors import BatchError, DatasetError, printable
+from lit_collate.core.errors import BatchError, DatasetError
+from lit_collate.core.wording import printable
+from lit_collate.data.formats import FORMATS
 
 _READING = ("format", "origin", "encoding", "exif")
 
@@ -23,14 +25,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         args.out.suffix.lower() not in (".png", ".jpg", ".jpeg") or not args.out.parent.is_dir()
     ):
         parser.error("--out must be a .png or .jpg file in a folder that exists")
-    handler, log = _Notes(), logging.getLogger("lit_collate")
+    handler, log = _NoteHandler(), logging.getLogger("lit_collate")
     log.addHandler(handler)
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _print_to_stderr(f"warning: {message}")
             return args.run(args, {name: getattr(args, name) for name in _READING})
     except (BatchError, DatasetError, OSError) as error:
-        _say(f"error: {error}")
+        _print_to_stderr(f"error: {error}")
         return 1
     finally:
         log.removeHandler(handler)
@@ -39,7 +41,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lit-collate",
-        description="Check and look at detection data in VOC, COCO, YOLO or CSV format.",
+        description="Check and look at detection data in the format that a labelling tool wrote.",
     )
     commands = parser.add_subparsers(dest="command", required=True)
     check = commands.add_parser(
@@ -56,13 +58,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     show.set_defaults(run=_show)
     for command in (check, show):
-        command.add_argument("path", type=Path, help="a data set's folder or annotation file")
+        command.add_argument("path", type=Path, help="a dataset's folder or annotation file")
         command.add_argument(
             "--size", type=_positive, default=320, help="the training size (default: 320)"
         )
-        command.add_argument(
-            "--format", choices=("voc", "coco", "yolo", "csv"), help="default: found by looking"
-        )
+        command.add_argument("--format", choices=list(FORMATS), help="default: found by looking")
         command.add_argument(
             "--origin", type=int, choices=(0, 1), help="the number of the first pixel"
         )
@@ -98,26 +98,26 @@ def _check(args: argparse.Namespace, options: dict[str, Any]) -> int:
 
 
 def _show(args: argparse.Namespace, options: dict[str, Any]) -> int:
-    from lit_collate import DetectionCollate, read_dataset
+    from lit_collate import read_dataset
+    from lit_collate.loading.options import PipelineOptions
+    from lit_collate.loading.pipeline import SamplePipeline
 
     dataset = read_dataset(args.path, args.split, **options)
-    if any(
-        args.out.resolve() == Path(dataset.path(i)).resolve()
-        for i in range(len(dataset))
-        if args.out.exists()
-    ):
-        raise DatasetError(f"{args.out} is one of the data set's images. Pass another --out.")
+    paths = (Path(dataset.path(i)).resolve() for i in range(len(dataset)))
+    if args.out.exists() and args.out.resolve() in paths:
+        raise DatasetError(f"{args.out} is one of the dataset's images. Pass another --out.")
     count = min(args.batch_size, len(dataset))
     samples = [dataset[i * len(dataset) // count] for i in range(count)]
-    DetectionCollate(args.size, args.mode)(samples).show(classes=dataset.classes).save(args.out)
+    batch = SamplePipeline(PipelineOptions(args.size, args.mode))(samples)
+    batch.show(classes=dataset.classes).save(args.out)
     print(printable(f"Wrote {args.out}"))
     return 0
 
 
-def _say(message: str) -> None:
+def _print_to_stderr(message: str) -> None:
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
-class _Notes(logging.Handler):
+class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        _say(f"note: {record.getMessage()}")
+        _print_to_stderr(f"note: {record.getMessage()}")

@@ -17,7 +17,7 @@ def _scratch(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(scope="session")
 def real():
-    """The folder of real data sets."""
+    """The folder of real datasets."""
     folder = os.environ.get("LIT_COLLATE_DATA")
     if not folder or not Path(folder).is_dir():
         pytest.skip("LIT_COLLATE_DATA is not set")

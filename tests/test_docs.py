@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 
 import lit_collate
-from lit_collate.checks.problems import RULES
-from lit_collate.data.findings import KINDS
+from lit_collate.core.problem_table import PROBLEMS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,4 +26,4 @@ def test_snippets_run_and_links_resolve(page, monkeypatch):
 
 def test_every_code_is_documented():
     text = (ROOT / "docs/checking.md").read_text("utf-8")
-    assert [code for code in (*RULES, *KINDS) if f"`{code}`" not in text] == []
+    assert [code for code in PROBLEMS if f"`{code}`" not in text] == []

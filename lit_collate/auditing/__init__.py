@@ -1,1 +1,1 @@
-"""Reading all of a data set, to report what is wrong with it before any training."""
+"""Reading all of a dataset, to report what is wrong with it before any training."""

@@ -2,9 +2,8 @@
 
 import numpy as np
 
-from lit_collate.checks.problems import Problem
-from lit_collate.core.geometry import Size, fit
-from lit_collate.data.findings import KINDS, Findings
+from lit_collate.core.geometry import Size, resize_geometry
+from lit_collate.data.findings import Findings
 
 _SMALL = 2.0
 
@@ -24,19 +23,9 @@ def note_boxes(
             findings.add("duplicate-box", f"{name}: {row[:4]}")
         seen.add(tuple(row))
     if canvas is not None:
-        resized = fit(size, canvas, "letterbox").apply(boxes)
+        resized = resize_geometry(size, canvas, "letterbox").apply(boxes)
         small = boxes[(resized[:, 2:] - resized[:, :2] < _SMALL).any(axis=1)]
         examples = (
             f"{name}: {box.astype(float).round(2).tolist()}, at size {canvas}" for box in small
         )
         findings.add_many("small-box", [-1] * len(small), examples)
-
-
-def as_problems(findings: Findings) -> list[Problem]:
-    problems = []
-    for code, group in findings.items():
-        (severity, what, fix), count = KINDS[code], len(group.images)
-        problems.append(
-            Problem(code, severity, f"{what}: {count:,}. {fix}", count, tuple(group.examples))
-        )
-    return problems

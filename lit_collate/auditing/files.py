@@ -1,44 +1,42 @@
-"""Auditing a data set on disk."""
+"""Auditing a dataset on disk."""
 
 import hashlib
 from collections import defaultdict
 
 import numpy as np
 
-from lit_collate.auditing.boxes import as_problems, note_boxes
+from lit_collate.auditing.boxes import note_boxes
 from lit_collate.auditing.report import Report
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Size
 from lit_collate.data.findings import Findings, wrong_size
-from lit_collate.data.images import decode
 from lit_collate.data.index import Index
-from lit_collate.data.parallel import in_threads
+from lit_collate.data.progress import map_with_progress
 
 
 def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
-    findings = index.findings.of(rows)
+    findings = index.findings.concerning(rows)
 
-    def look(row: int) -> tuple[bytes, Size] | DatasetError:
+    def fingerprint(row: int) -> tuple[bytes, Size] | DatasetError:
         try:
-            image, size = decode(index.path(row), index.exif, index.size(row))
+            image, size = index.decode(row)
         except DatasetError as error:
             return error
-        return hashlib.sha1(
-            image.permute(1, 2, 0).numpy().data, usedforsecurity=False
-        ).digest(), size
+        pixels = image.permute(1, 2, 0).numpy().data
+        return hashlib.sha1(pixels, usedforsecurity=False).digest(), size
 
     for row in rows[np.isin(rows, list(index.faults))].tolist():
         findings.add(*index.faults[row])
-    sound = [row for row in rows.tolist() if row not in index.faults]
+    readable = [row for row in rows.tolist() if row not in index.faults]
     counts, by_content = np.zeros(len(index.classes), np.int64), defaultdict(list)
-    for seen, row in zip(in_threads(look, sound, "Checking images"), sound):
+    for content, row in zip(map_with_progress(fingerprint, readable, "Checking images"), readable):
         path, own = index.path(row), slice(index.offsets[row], index.offsets[row + 1])
-        if isinstance(seen, DatasetError):
-            findings.add("unreadable-image", str(seen))
+        if isinstance(content, DatasetError):
+            findings.add("unreadable-image", str(content))
         else:
-            by_content[seen].append(row)
-            if seen[1] != index.size(row):
-                findings.add("wrong-size", wrong_size(path, index.size(row), seen[1]))
+            by_content[content].append(row)
+            if content[1] != index.size(row):
+                findings.add("wrong-size", wrong_size(path, index.size(row), content[1]))
         np.add.at(counts, index.labels[own], 1)
         note_boxes(findings, path, index.boxes[own], index.labels[own], index.size(row), canvas)
     _note_shared_images(findings, index, [twins for twins in by_content.values() if len(twins) > 1])
@@ -52,7 +50,7 @@ def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
         int(counts.sum()),
         {name: n for name, n in splits.items() if n and name != "trainval"},
         dict(zip(index.classes[1:], counts[1:].tolist())),
-        as_problems(findings),
+        findings.problems(),
     )
 
 

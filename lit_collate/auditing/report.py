@@ -1,13 +1,14 @@
 """The result of an audit, as text and as JSON."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 
-from lit_collate.checks.problems import Problem
-from lit_collate.core.errors import plural, printable
+from lit_collate.core.problems import Problem
+from lit_collate.core.wording import plural, printable
 
 FORMAT_VERSION = 1
 _SHOWN_EXAMPLES = 3
+_STORED_FIELDS = ("code", "severity", "message", "count", "examples")
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Report:
         boxes: the number of boxes.
         splits: the number of images in each split.
         class_counts: the number of boxes of each class.
-        problems: one a kind, errors first.
+        problems: one per code, errors first.
     """
 
     source: str
@@ -39,7 +40,11 @@ class Report:
         return all(found.severity != "error" for found in self.problems)
 
     def to_json(self) -> str:
-        return json.dumps({"version": FORMAT_VERSION, "ok": self.ok, **asdict(self)}, indent=2)
+        problems = [
+            {name: getattr(problem, name) for name in _STORED_FIELDS} for problem in self.problems
+        ]
+        stored = {"version": FORMAT_VERSION, "ok": self.ok, **vars(self), "problems": problems}
+        return json.dumps(stored, indent=2)
 
     @classmethod
     def from_json(cls, text: str) -> "Report":

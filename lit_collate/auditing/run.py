@@ -9,15 +9,18 @@ from torch.utils.data import DataLoader
 from lit_collate.auditing.files import audit_index
 from lit_collate.auditing.report import Report
 from lit_collate.auditing.samples import audit_dataset, audit_loader
-from lit_collate.checks.problems import Problem
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import SizeLike, as_size
+from lit_collate.core.problems import make_problem
+from lit_collate.core.types import AnyDataset
+from lit_collate.data.dataset import index_subset
 from lit_collate.data.options import ReadOptions
 from lit_collate.data.read import read_index
-from lit_collate.data.source import SampleSource
 
 
-def audit(source: Any, size: SizeLike | None = None, **options: Any) -> Report:
+def audit(
+    source: str | os.PathLike[str] | AnyDataset, size: SizeLike | None = None, **options: Any
+) -> Report:
     """Decode every image and check every box. It only reads, and reports instead of raising.
 
     Args:
@@ -33,16 +36,15 @@ def audit(source: Any, size: SizeLike | None = None, **options: Any) -> Report:
         try:
             index = read_index(source, ReadOptions(**{**options, "on_bad_file": "skip"}))
         except DatasetError as error:
-            return Report(
-                os.fspath(source), problems=[Problem("unreadable-dataset", "error", str(error))]
-            )
+            problem = make_problem("unreadable-dataset", "files", error=error)
+            return Report(os.fspath(source), problems=[problem])
         return audit_index(index, np.arange(len(index)), canvas)
     if options:
         raise TypeError(
             f"The options {list(options)} apply to a path, not to a {type(source).__name__}."
         )
-    if SampleSource.serves(source):
-        return audit_index(source._index, source._rows, canvas)
+    if (images := index_subset(source)) is not None:
+        return audit_index(images.index, images.rows, canvas)
     if isinstance(source, DataLoader) or hasattr(source, "one_batch"):
         return audit_loader(source, canvas)
     return audit_dataset(source, canvas)

@@ -1,1 +1,1 @@
-"""Samples, batches, the square resize and the rules for a valid box. No framework."""
+"""Samples, batches, geometry and the rules for a valid box. It imports no other package."""

@@ -3,24 +3,39 @@
 import copy
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NotRequired, Self, TypedDict, cast, get_args
 
 import torch
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.core.boxes import BOX_FORMATS
-from lit_collate.core.changes import announce
-from lit_collate.core.errors import BatchError, check_choice, plural
-from lit_collate.core.geometry import Geometry, Size
+from lit_collate.core.arguments import check_choice
+from lit_collate.core.changes import warn_once
+from lit_collate.core.drawing import MIN_SCORE, draw_grid
+from lit_collate.core.errors import BatchError, SampleRef
+from lit_collate.core.geometry import Geometry
+from lit_collate.core.origin import GroundTruth, Origin, Origins
 from lit_collate.core.pixels import as_float
-from lit_collate.core.plots import MIN_SCORE, draw_grid
-from lit_collate.core.restore import restore
-from lit_collate.core.sample import Truth, sample_name
+from lit_collate.core.problems import batch_error
 from lit_collate.core.transport import dumps_by_value
+from lit_collate.core.types import BOX_FORMATS, BoxDict, BoxFormat, Frame, Prediction, Target
+from lit_collate.core.wording import plural
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class TargetList(list[Target]):
+    """torchvision's list of targets. The dicts stay as models expect them, so the list itself
+    holds the record of where its images came from."""
+
+    origins: Origins | None = None
+
+
+class DetrInputs(TypedDict):
+    pixel_values: Tensor
+    pixel_mask: Tensor
+    labels: NotRequired[list[dict[str, Tensor]]]
 
 
 class DetectionBatch:
@@ -36,11 +51,12 @@ class DetectionBatch:
         labels: ``(B, M)`` int64; padding is -1.
         mask: ``(B, M)`` bool, True for real rows.
         extras: the other per-box fields by name, padded with zeros.
-        meta: every other key of the targets, as a list with one value (or None) an image.
+        meta: every other key of the targets, as a list with one value (or None) per image.
         ids: each sample's ``image_id``, or None.
         original_sizes: ``(B, 2)`` heights and widths before the resize.
         labelled: ``(B,)`` bool; False for a bare image, True for one with no objects.
         changes: how many boxes were clipped or dropped on the way, by reason.
+        origins: each sample's record of where it came from, which `restore` reads.
     """
 
     def __init__(
@@ -52,18 +68,27 @@ class DetectionBatch:
         *,
         extras: dict[str, Tensor],
         meta: dict[str, list[Any]],
-        ids: list[Any],
+        ids: list[object],
         original_sizes: Tensor,
         labelled: Tensor,
         changes: dict[str, int],
-        geometries: list[Geometry],
-        truths: list[Truth],
+        geometries: Sequence[Geometry] = (),
+        truths: Sequence[GroundTruth] = (),
         speaker: str | None = None,
+        origins: Origins | None = None,
+        warning_scope: str | None = None,
     ) -> None:
         self.images, self.boxes, self.labels, self.mask = images, boxes, labels, mask
         self.extras, self.meta, self.ids = extras, meta, ids
         self.original_sizes, self.labelled, self.changes = original_sizes, labelled, changes
-        self._geometries, self._truths, self._speaker = geometries, truths, speaker
+        # geometries, truths and speaker are the released names of the last two arguments.
+        if origins is None:
+            origins = Origins(
+                Origin(image_id, None, bool(has_target), geometry, truth)
+                for image_id, has_target, geometry, truth in zip(ids, labelled, geometries, truths)
+            )
+        self.origins = origins
+        self._warning_scope = warning_scope or speaker
 
     def __len__(self) -> int:
         return self.images.shape[0]
@@ -109,21 +134,23 @@ class DetectionBatch:
         """The batch in page-locked memory; a DataLoader with ``pin_memory=True`` calls this."""
         return self._map(Tensor.pin_memory)
 
-    def to_torchvision(self) -> tuple[list[Tensor], list[dict[str, Any]]]:
+    def to_torchvision(self) -> tuple[list[Tensor], list[Target]]:
         """``(images, targets)`` for ``model(*batch.to_torchvision())``, with no padding."""
         targets: list[dict[str, Any]] = self._unpadded(self.mask)
         for name, values in self.meta.items():
             for target, value in zip(targets, values):
                 target[name] = value
-        return list(self._float_images()), targets
+        listed = TargetList(cast(list[Target], targets))
+        listed.origins = self.origins
+        return list(self._float_images()), listed
 
     def to_detr(
         self,
         mean: Sequence[float] = IMAGENET_MEAN,
         std: Sequence[float] = IMAGENET_STD,
-        relative_to: str = "content",
+        relative_to: Frame = "content",
         first_label: int = 1,
-    ) -> dict[str, Any]:
+    ) -> DetrInputs:
         """The arguments of a Hugging Face detector: ``model(**batch.to_detr())``.
 
         Args:
@@ -133,63 +160,67 @@ class DetectionBatch:
                 padding, as in the original DETR; ``"canvas"`` suits models that take no mask.
             first_label: the label that becomes class 0.
         """
-        frames = self._frames(relative_to)
+        check_choice("relative_to", relative_to, get_args(Frame))
         images = self._float_images()
         pixel_mask = torch.zeros_like(images[:, 0], dtype=torch.int64)
-        for content, geometry in zip(pixel_mask, self._geometries):
+        for content, geometry in zip(pixel_mask, self.origins.geometries):
             content[: geometry.content[0], : geometry.content[1]] = 1
         centred = images - images.new_tensor(mean)[:, None, None]
         pixels = centred / images.new_tensor(std)[:, None, None] * pixel_mask[:, None]
-        inputs: dict[str, Any] = {"pixel_values": pixels, "pixel_mask": pixel_mask}
-        if not self.labelled.any():
-            return inputs
-        real = self.mask & (self.extras["iscrowd"] == 0) if "iscrowd" in self.extras else self.mask
-        inputs["labels"] = []
-        for position, (target, frame) in enumerate(zip(self._unpadded(real), frames)):
-            if (target["labels"] < first_label).any():
-                raise BatchError(
-                    f"{sample_name(position, self.ids[position])} has the label "
-                    f"{target['labels'].min()}, below first_label={first_label}. "
-                    "If your classes start at 0, call to_detr(first_label=0)."
-                )
-            low, high = target["boxes"].split(2, dim=1)
-            boxes = torch.cat([(low + high) / 2, high - low], 1) / low.new_tensor(frame[::-1] * 2)
-            inputs["labels"].append(
-                {"class_labels": target["labels"] - first_label, "boxes": boxes}
-            )
+        inputs: DetrInputs = {"pixel_values": pixels, "pixel_mask": pixel_mask}
+        if self.labelled.any():
+            inputs["labels"] = self._detr_labels(relative_to, first_label)
         return inputs
+
+    def _detr_labels(self, relative_to: Frame, first_label: int) -> list[dict[str, Tensor]]:
+        real = self.mask
+        if "iscrowd" in self.extras:
+            real = real & (self.extras["iscrowd"] == 0)
+        results = []
+        for position, target in enumerate(self._unpadded(real)):
+            if (target["labels"] < first_label).any():
+                ref, lowest = SampleRef(position, self.ids[position]), target["labels"].min()
+                raise batch_error(
+                    "label-range", "below first_label", ref, label=lowest, first=first_label
+                )
+            height, width = self.origins.geometries[position].frame(relative_to)
+            low, high = target["boxes"].split(2, dim=1)
+            boxes = torch.cat([(low + high) / 2, high - low], dim=1)
+            boxes = boxes / boxes.new_tensor([width, height, width, height])
+            results.append({"class_labels": target["labels"] - first_label, "boxes": boxes})
+        return results
 
     def restore(
         self,
-        predictions: Sequence[Mapping[str, Any]],
-        box_format: str = "xyxy",
-        relative_to: str = "content",
-    ) -> list[dict[str, Any]]:
-        """Map one dict an image back to the original image's pixels, as corners clipped to it.
+        predictions: Sequence[BoxDict],
+        box_format: BoxFormat = "xyxy",
+        relative_to: Frame = "content",
+    ) -> list[Prediction]:
+        """Map one dict per image back to the original image's pixels, as corners clipped to it.
 
         ``boxes``, ``masks`` and ``keypoints`` are moved; other keys are passed on. This undoes the
         square resize, not random augmentation. For DETR's output pass ``box_format="cxcywhn"`` and
         the ``relative_to`` that `to_detr` was given.
         """
         check_choice("box_format", box_format, BOX_FORMATS)
+        check_choice("relative_to", relative_to, get_args(Frame))
         if len(predictions) != len(self) or isinstance(predictions, Mapping):
             raise BatchError(
-                f"restore needs a list of {len(self)} dicts, one an image, and got a "
+                f"restore needs a list of {len(self)} dicts, one per image, and got a "
                 f"{type(predictions).__name__} of {len(predictions)}."
             )
-        each = zip(predictions, self._geometries, self._frames(relative_to))
-        return [restore(found, geometry, box_format, frame) for found, geometry, frame in each]
+        return self.origins.restore(predictions, box_format, relative_to)
 
-    def original_targets(self) -> list[dict[str, Any]]:
+    def original_targets(self) -> list[Target]:
         """The annotations in original pixels, before any crop: the targets for a metric."""
-        return [
-            {**{name: torch.tensor(values) for name, values in truth.items()}, "image_id": image_id}
-            for truth, image_id in zip(self._truths, self.ids)
-        ]
+        targets = self.origins.original_targets()
+        for target, image_id in zip(targets, self.ids):
+            target["image_id"] = image_id
+        return targets
 
     def show(
         self,
-        predictions: Sequence[Mapping[str, Any]] | None = None,
+        predictions: Sequence[BoxDict] | None = None,
         classes: Sequence[str] | None = None,
         *,
         min_score: float = MIN_SCORE,
@@ -203,10 +234,6 @@ class DetectionBatch:
 
     def _float_images(self) -> Tensor:
         return self.images if self.images.is_floating_point() else as_float(self.images)
-
-    def _frames(self, relative_to: str) -> list[Size]:
-        check_choice("relative_to", relative_to, ("content", "canvas"))
-        return [getattr(geometry, relative_to) for geometry in self._geometries]
 
     def _unpadded(self, real: Tensor) -> list[dict[str, Tensor]]:
         counts = real.sum(dim=1).tolist()
@@ -235,4 +262,4 @@ class DetectionBatch:
         vars(self).update(pickle.loads(small), images=images)
         if masks is not None:
             self.extras["masks"] = masks
-        announce(self.changes, self._speaker)
+        warn_once(self.changes, self._warning_scope)

@@ -1,5 +1,6 @@
-"""Counts of the boxes that were clipped or left out, and saying so once."""
+"""Counts of the boxes that were clipped or left out, and warning of them once."""
 
+import uuid
 import warnings
 from collections.abc import Mapping
 
@@ -16,21 +17,26 @@ CHANGES = {
     "crowd": "Crowd regions are left out of training",
 }
 
-_said: set[tuple[str, str]] = set()
+_warned: set[tuple[str, str]] = set()
 
 
-def announce(changes: Mapping[str, int], speaker: str | None) -> None:
-    """Warn of each kind of change, once for each ``speaker``: the token of a collate or a loader.
+def new_warning_scope() -> str:
+    """A token that a collate or a loader shares with its copies in workers."""
+    return uuid.uuid4().hex
 
-    Workers share nothing, so they stay silent and their batches speak on arrival. With no speaker,
+
+def warn_once(changes: Mapping[str, int], scope: str | None) -> None:
+    """Warn of each reason for a change, once per ``scope``.
+
+    Workers share no memory, so they stay silent, and a batch warns when it arrives. With no scope,
     Python's own rule of showing a warning once applies, which is why the text holds no count.
     """
     if get_worker_info() is not None:
         return
-    for kind in changes:
-        if speaker is not None:
-            if (speaker, kind) in _said:
+    for reason in changes:
+        if scope is not None:
+            if (scope, reason) in _warned:
                 continue
-            _said.add((speaker, kind))
-        message = f"{CHANGES[kind]}. Each batch counts them in changes[{kind!r}]."
+            _warned.add((scope, reason))
+        message = f"{CHANGES[reason]}. Each batch counts them in changes[{reason!r}]."
         warnings.warn(message, DataWarning, stacklevel=1)

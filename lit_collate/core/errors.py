@@ -1,70 +1,87 @@
-"""What the library raises and warns with.
+"""What the library raises and warns with."""
 
-Both errors can be built from one string, because that is how a DataLoader rebuilds an error that
-was raised in a worker.
-"""
-
-import importlib
-import re
-import unicodedata
-from collections.abc import Collection
-from types import ModuleType
+import copyreg
+from functools import partial
+from typing import NamedTuple, Self
 
 
-class BatchError(ValueError):
-    """A sample or a batch is not valid. The message says where, what was found and the fix."""
+class SampleRef(NamedTuple):
+    """Which sample a message is about. It prints as ``sample 3 (id '000412')``."""
+
+    position: int | None = None
+    """In the dataset where that is known, and otherwise in the batch."""
+    id: object = None
+
+    def __str__(self) -> str:
+        name = "a sample" if self.position is None else f"sample {self.position}"
+        return name if self.id is None else f"{name} (id {self.id!r})"
+
+
+SOME_SAMPLE = SampleRef()
+
+
+class CodedError(ValueError):
+    """An error that holds its problem code and its sample as fields."""
+
+    def __new__(
+        cls, *args: object, code: str | None = None, sample: SampleRef | None = None
+    ) -> Self:
+        if code is not None and _in_worker():
+            names = {"__module__": cls.__module__, "fields": {"code": code, "sample": sample}}
+            return ValueError.__new__(_WorkerErrorType(cls.__name__, (cls,), names), *args)  # type: ignore[arg-type]
+        return super().__new__(cls, *args)
+
+    def __init__(
+        self, *args: object, code: str | None = None, sample: SampleRef | None = None
+    ) -> None:
+        super().__init__(*args)
+        self._code = code
+        self._sample = sample
 
     @property
     def code(self) -> str | None:
-        """The problem's code. It stands in the message, which is all that leaves a worker."""
-        found = re.search(r"(?:^|\s)\[([a-z]+(?:-[a-z]+)+|padding)\]", str(self))
-        return found[1] if found else None
+        """The problem's code, such as ``"box-inverted"``."""
+        return self._code
+
+    @property
+    def sample(self) -> SampleRef | None:
+        """The ``position`` and ``id`` of the sample at fault."""
+        return self._sample
 
 
-class DatasetError(ValueError):
-    """A data set cannot be read. The message names the file, what was found and the fix."""
+class BatchError(CodedError):
+    """A sample or a batch is not valid. The message says where, what was found and the fix."""
+
+
+class DatasetError(CodedError):
+    """A dataset cannot be read. The message names the file, what was found and the fix."""
 
 
 class DataWarning(UserWarning):
     """Data was changed or left out, or looks wrong, and the run goes on."""
 
 
-def check_choice(name: str, value: object, choices: Collection[object]) -> None:
-    """Refuse an argument that is not one of ``choices``."""
-    if value not in list(choices):
-        raise ValueError(f"{name}={value!r} is not one of {', '.join(map(repr, choices))}.")
+class _WorkerErrorType(type):
+    """The class of one error in a DataLoader's worker.
+
+    A worker does not send the error itself. It sends the error's class and text, and the main
+    process raises ``error_class(text)``. So in a worker each error gets a class of its own, which
+    holds the fields. That class arrives as a function that builds the ordinary error with them.
+    """
+
+    fields: dict[str, object]
 
 
-def check_count(name: str, value: object, least: int = 1) -> None:
-    """Refuse an argument that is neither None nor a whole number of at least ``least``."""
-    if value is None:
-        return
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value.__index__() < least:
-        raise ValueError(f"{name}={value!r} must be a whole number of at least {least}.")
+def _error_builder(error_class: type, fields: dict[str, object]) -> partial[object]:
+    builder = partial(error_class, **fields)
+    vars(builder)["__name__"] = error_class.__name__  # torch puts it into the message
+    return builder
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to get it."""
-    package = module.partition(".")[0]
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if (error.name or package).partition(".")[0] != package:
-            raise
-        raise ModuleNotFoundError(
-            f"This needs {package}, which comes with the extra lit-collate[{extra}]. "
-            f"Run `pip install {package}`.",
-            name=package,
-        ) from error
+copyreg.pickle(_WorkerErrorType, lambda cls: (_error_builder, (cls.__base__, cls.fields)))  # type: ignore[arg-type,return-value]
 
 
-def plural(count: int, noun: str) -> str:
-    """``1 box``, ``2 boxes``, ``1,200 images``."""
-    ending = "" if count == 1 else "es" if noun.endswith(("x", "s", "ch")) else "s"
-    return f"{count:,} {noun}{ending}"
+def _in_worker() -> bool:
+    from torch.utils.data import get_worker_info  # the command line starts without torch
 
-
-def printable(text: str) -> str:
-    """Escape what a terminal would obey: names come from files that anyone may have written."""
-    hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)
+    return get_worker_info() is not None

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -12,13 +12,13 @@ Size = tuple[int, int]
 """Height and width."""
 SizeLike = int | Sequence[int]
 Mode = Literal["letterbox", "stretch", "crop"]
-MODES = ("letterbox", "stretch", "crop")
+MODES: tuple[Mode, ...] = get_args(Mode)
 
 
-def as_size(size: Any) -> Size:
+def as_size(size: SizeLike) -> Size:
     """Read an int (a square), a one-item list or a ``(height, width)`` pair."""
     listed = isinstance(size, list | tuple) or getattr(size, "ndim", 0) == 1
-    sides = list(size) if listed else [size]
+    sides: list[Any] = list(size) if listed else [size]  # type: ignore[arg-type]
     try:
         whole = [operator.index(side) for side in sides if not isinstance(side, bool)]
     except TypeError:
@@ -55,6 +55,10 @@ class Geometry:
     def _for_boxes(self) -> tuple[np.ndarray, np.ndarray]:
         return np.array(self.scale * 2), np.array(self.shift * 2)
 
+    def frame(self, relative_to: str) -> Size:
+        """What coordinates in 0..1 refer to: the ``"content"`` or the whole ``"canvas"``."""
+        return self.content if relative_to == "content" else self.canvas
+
     def apply(self, boxes: np.ndarray) -> np.ndarray:
         """Move ``(N, 4)`` boxes from original pixels to the canvas."""
         scale, shift = self._for_boxes
@@ -75,13 +79,13 @@ class Geometry:
 
 
 @lru_cache(maxsize=4096)
-def unscaled(original: Size, canvas: Size) -> Geometry:
+def padding_geometry(original: Size, canvas: Size) -> Geometry:
     """An image laid as it is in the top-left corner of a canvas."""
     return Geometry(original, canvas, original)
 
 
 @lru_cache(maxsize=4096)
-def fit(original: Size, canvas: Size, mode: str) -> Geometry:
+def resize_geometry(original: Size, canvas: Size, mode: Mode) -> Geometry:
     """The square resize. Boxes use the scales that result after rounding to whole pixels.
 
     A letterbox sits top-left, not centred: models of the DETR family measure the picture along the

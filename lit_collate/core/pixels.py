@@ -1,4 +1,4 @@
-"""Images as ``(C, H, W)`` tensors, and painting them onto a canvas."""
+"""Images as ``(C, H, W)`` tensors, and resizing them onto a canvas."""
 
 import math
 from typing import Any
@@ -9,8 +9,9 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from lit_collate.core.errors import BatchError
+from lit_collate.core.errors import SOME_SAMPLE, SampleRef
 from lit_collate.core.geometry import Geometry
+from lit_collate.core.problems import batch_error
 
 GREY = 114
 CHANNEL_COUNTS = (1, 3, 4)
@@ -34,36 +35,27 @@ def is_channels_last(shape: tuple[int, ...]) -> bool:
     return shape[-3] > 4 and shape[-1] in CHANNEL_COUNTS
 
 
-def as_chw(image: Any) -> Tensor:
+def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
     """View a PIL image, a CHW tensor or an HWC array as a plain CHW tensor."""
     if isinstance(image, Image.Image):
         image = rgb_array(image)
     if isinstance(image, np.ndarray):
         if image.ndim == 3 and is_channels_last(image.shape[::-1]):
-            raise BatchError(
-                f"[image-layout] has an image array of shape {image.shape}, but arrays are read "
-                "as (H, W, C). Return torch.from_numpy(image) instead."
+            raise batch_error(
+                "image-layout", "array with channels first", sample, shape=image.shape
             )
-        image = torch.from_numpy(np.require(image, requirements=("C", "W")))
-        image = image.permute(2, 0, 1) if image.ndim == 3 else image
-    elif not isinstance(image, Tensor):
-        raise BatchError(
-            f"has a {type(image).__name__} where its image should be. "
-            "Return a PIL image, a (C, H, W) tensor or an (H, W, C) array."
-        )
+        pixels = torch.from_numpy(np.require(image, requirements=("C", "W")))
+        if pixels.ndim == 3:
+            pixels = pixels.permute(2, 0, 1)
+    elif isinstance(image, Tensor):
+        pixels = image if type(image) is Tensor else image.as_subclass(Tensor)
+        if pixels.ndim == 3 and is_channels_last(pixels.shape):
+            raise batch_error("image-layout", "channels last", sample, shape=tuple(pixels.shape))
     else:
-        image = image if type(image) is Tensor else image.as_subclass(Tensor)
-        if image.ndim == 3 and is_channels_last(image.shape):
-            raise BatchError(
-                f"[image-layout] has an image tensor of shape {tuple(image.shape)}, with its "
-                "channels last. Return image.permute(2, 0, 1)."
-            )
-    if image.ndim not in (2, 3) or not image.numel():
-        raise BatchError(
-            f"[image-layout] has an image of shape {tuple(image.shape)}. "
-            "Return one image as (C, H, W)."
-        )
-    return image if image.ndim == 3 else image[None]
+        raise batch_error("unreadable-sample", "not an image", sample, kind=type(image).__name__)
+    if pixels.ndim not in (2, 3) or not pixels.numel():
+        raise batch_error("image-layout", "axes", sample, shape=tuple(pixels.shape))
+    return pixels if pixels.ndim == 3 else pixels[None]
 
 
 def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -85,12 +77,12 @@ def resample(image: Tensor, size: tuple[int, int]) -> Tensor:
     return F.interpolate(batch, size, mode="bilinear", antialias=True)[0]
 
 
-def paint(canvas: Tensor, image: Tensor, geometry: Geometry, mirrored: bool = False) -> None:
+def resize_into(canvas: Tensor, image: Tensor, geometry: Geometry, flip: bool = False) -> None:
     """Resample ``image`` once, straight into ``canvas``, and fill the rest with grey."""
     (height, width), (left, top) = geometry.content, (-int(shift) for shift in geometry.shift)
-    if (top or left) and _dwarfs_both(geometry, image):
-        picture = _enlarge_window(image.flip(-1) if mirrored else image, geometry)
-        top, left, mirrored = 0, 0, False
+    if (top or left) and _scales_far_past_both(geometry, image):
+        picture = _enlarge_window(image.flip(-1) if flip else image, geometry)
+        top, left, flip = 0, 0, False
     else:
         picture = resample(image, geometry.scaled)
     # NumPy copies on the calling thread, where torch would wake a pool for each small copy.
@@ -98,9 +90,11 @@ def paint(canvas: Tensor, image: Tensor, geometry: Geometry, mirrored: bool = Fa
     target: Any
     source: Any
     if canvas.dtype == torch.bfloat16:
-        target, source = canvas, (picture.flip(-1) if mirrored else picture).detach()
+        target, source = canvas, (picture.flip(-1) if flip else picture).detach()
     else:
-        target, source = canvas.numpy(), picture.numpy(force=True)[:, :, :: -1 if mirrored else 1]
+        target, source = canvas.numpy(), picture.numpy(force=True)
+        if flip:
+            source = source[:, :, ::-1]
     target[:, :height, :width] = source[:, top : top + height, left : left + width]
     grey = GREY / 255 if canvas.is_floating_point() else GREY
     if height < geometry.canvas[0]:
@@ -109,7 +103,14 @@ def paint(canvas: Tensor, image: Tensor, geometry: Geometry, mirrored: bool = Fa
         target[:, :height, width:] = grey
 
 
-def _dwarfs_both(geometry: Geometry, image: Tensor) -> bool:
+def resize_to_canvas(image: Tensor, geometry: Geometry) -> Tensor:
+    """`resize_into` a canvas of its own, for an image that is not yet in a batch."""
+    canvas = image.new_empty((len(image), *geometry.canvas))
+    resize_into(canvas, image, geometry)
+    return canvas
+
+
+def _scales_far_past_both(geometry: Geometry, image: Tensor) -> bool:
     """Whether the whole picture, scaled, is far larger than both the image and the canvas."""
     return math.prod(geometry.scaled) > 16 * max(image[0].numel(), math.prod(geometry.canvas))
 
@@ -124,7 +125,7 @@ def _enlarge_window(image: Tensor, geometry: Geometry) -> Tensor:
     return (window if image.is_floating_point() else window.round())[0].to(image.dtype)
 
 
-def place_masks(masks: np.ndarray, geometry: Geometry) -> np.ndarray:
+def resize_masks(masks: np.ndarray, geometry: Geometry) -> np.ndarray:
     """Move ``(N, H, W)`` masks onto the canvas: each pixel takes the one under its centre."""
     (height, width), (dx, dy) = geometry.content, geometry.shift
     rows = ((np.arange(height) + 0.5 - dy) / geometry.scale[1]).astype(np.intp)

@@ -1,34 +1,18 @@
 """One image with its annotations, and the steps that keep every per-box field aligned."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
-from lit_collate.core import boxes as rules
-from lit_collate.core.boxes import Verdict
-from lit_collate.core.errors import BatchError
+from lit_collate.core.box_causes import box_problem
+from lit_collate.core.boxes import BoxStatus, all_valid, box_areas, classify_boxes, clip_boxes
+from lit_collate.core.errors import BatchError, SampleRef
+from lit_collate.core.fields import Movement, box_field
 from lit_collate.core.geometry import Geometry, Size
-from lit_collate.core.pixels import place_masks
-
-PER_BOX = ("area", "iscrowd", "difficult", "truncated", "masks", "keypoints")
-Truth = dict[str, np.ndarray]
-"""Boxes, labels and flags in the original image's pixels: what a metric is measured against."""
-
-
-def sample_name(position: int | None, image_id: Any) -> str:
-    """How a message refers to a sample: ``sample 3 (id '000412')``."""
-    name = "a sample" if position is None else f"sample {position}"
-    return name if image_id is None else f"{name} (id {image_id!r})"
-
-
-def plain_id(image_id: Any) -> Any:
-    """An id as a Python value, also when it came as a one-element tensor or array."""
-    if hasattr(image_id, "reshape"):
-        values = image_id.reshape(-1).tolist()
-        return values[0] if len(values) == 1 else image_id
-    return image_id
+from lit_collate.core.origin import Origin
+from lit_collate.core.pixels import resize_masks
+from lit_collate.core.types import OnBadBox
 
 
 @dataclass(slots=True)
@@ -40,114 +24,110 @@ class Sample:
 
     image: Tensor
     size: Size
-    """The frame of the boxes. ``image`` may be a smaller rendition of it, from a cache."""
+    """The frame of the boxes. ``image`` may be a smaller copy of it, from a cache."""
     boxes: np.ndarray
     labels: np.ndarray
-    fields: dict[str, np.ndarray] = field(default_factory=dict)
-    meta: dict[str, Any] = field(default_factory=dict)
-    labelled: bool = True
-    mirrored: bool = False
-    """Whether ``image`` is still to be flipped, which costs nothing while it is painted."""
-    geometry: Geometry | None = None
-    truth: Truth | None = None
-    changes: dict[str, int] = field(default_factory=dict)
+    fields: dict[str, np.ndarray]
+    """The other per-box fields."""
+    meta: dict[str, object]
+    """Whatever else the target held."""
+    origin: Origin
+    flip_pending: bool = False
+    """Whether ``image`` is still to be flipped, which costs nothing during the resize."""
 
-    @classmethod
-    def unlabelled(cls, image: Tensor, size: Size, meta: dict[str, Any]) -> "Sample":
-        no_boxes = np.zeros((0, 4), np.float32)
-        return cls(image, size, no_boxes, np.zeros(0, np.int64), meta=meta, labelled=False)
+    def ref(self, position: int | None = None) -> SampleRef:
+        return SampleRef(position, self.origin.id)
 
-    @property
-    def id(self) -> Any:
-        return plain_id(self.meta.get("image_id"))
+    def fields_that_move(self, how: Movement) -> list[str]:
+        return [name for name in self.fields if box_field(name).moves == how]
 
-    def count(self, kind: str, number: int) -> None:
-        if number:
-            self.changes[kind] = self.changes.get(kind, 0) + int(number)
-
-    def drop(self, rows: np.ndarray, kind: str) -> None:
+    def drop_boxes(self, dropped: np.ndarray, reason: str) -> None:
         """Remove the rows that a mask marks from the boxes and from every field, and count them."""
-        if rows.any():
-            self.count(kind, rows.sum())
-            self.boxes, self.labels = self.boxes[~rows], self.labels[~rows]
-            self.fields = {name: values[~rows] for name, values in self.fields.items()}
+        if dropped.any():
+            self.origin.count(reason, dropped.sum())
+            kept = ~dropped
+            self.boxes, self.labels = self.boxes[kept], self.labels[kept]
+            self.fields = {name: values[kept] for name, values in self.fields.items()}
 
     def drop_crowds(self) -> None:
         """For training: one box around many objects would teach a detector to merge them."""
         if "iscrowd" in self.fields:
-            self.drop(self.fields["iscrowd"] != 0, "crowd")
+            self.drop_boxes(self.fields["iscrowd"] != 0, "crowd")
 
-    def clean(self, on_bad_box: str = "raise", position: int | None = None) -> None:
-        """Apply the rules for a valid box: clip, drop or raise."""
-        if rules.all_fine(self.boxes, self.size):
+    def apply_box_rules(self, on_bad_box: OnBadBox = "raise", position: int | None = None) -> None:
+        """Clip the boxes that poke out, drop empty ones, and raise for or drop invalid ones."""
+        if all_valid(self.boxes, self.size):
             return
-        verdicts = rules.judge(self.boxes, self.size)
-        worst = Verdict(verdicts.max())
-        if worst > Verdict.EMPTY and on_bad_box == "raise":
-            found = rules.describe(worst, self.boxes, verdicts == worst, self.size)
-            raise BatchError(
-                f"[{rules.CODES[worst]}] {sample_name(position, self.id)} {found}\n"
-                'If only a few annotations are at fault, on_bad_box="drop" leaves them out.'
-            )
-        self.count("clipped", (verdicts == Verdict.POKES_OUT).sum())
-        self.drop(verdicts > Verdict.EMPTY, "invalid")
-        self._trim("empty")
+        statuses = classify_boxes(self.boxes, self.size)
+        worst = BoxStatus(statuses.max())
+        if worst > BoxStatus.EMPTY and on_bad_box == "raise":
+            at_fault = statuses == worst
+            problem = box_problem(worst, self.boxes, at_fault, self.size, self.ref(position))
+            option = 'If only a few annotations are at fault, on_bad_box="drop" leaves them out.'
+            raise BatchError(f"{problem}\n{option}", code=problem.code, sample=problem.sample)
+        self.origin.count("clipped", (statuses == BoxStatus.POKES_OUT).sum())
+        self.drop_boxes(statuses > BoxStatus.EMPTY, "invalid")
+        self._clip_and_drop("empty")
 
-    def cut(self) -> None:
-        """Clip the boxes after a crop or an augmentation, and drop those that left the image."""
-        if not rules.all_fine(self.boxes, self.size):
-            self._trim("cut")
-        if (points := self.fields.get("keypoints")) is not None and points.shape[-1] == 3:
-            within = (points[..., :2] >= 0) & (points[..., :2] <= self.size[::-1])
-            self.fields["keypoints"] = points = points.copy()
-            points[..., 2] *= within.all(axis=-1)
+    def clip_to_image(self) -> None:
+        """After a crop: clip the boxes, drop those that left the image, and hide such keypoints."""
+        if not all_valid(self.boxes, self.size):
+            self._clip_and_drop("cut")
+        for name in self.fields_that_move("as points"):
+            if self.fields[name].shape[-1] == 3:
+                self.fields[name] = points = self.fields[name].copy()
+                inside = (points[..., :2] >= 0) & (points[..., :2] <= self.size[::-1])
+                points[..., 2] *= inside.all(axis=-1)
 
-    def _trim(self, kind: str) -> None:
-        self.reshape(rules.clip(self.boxes, self.size))
-        self.drop(rules.judge(self.boxes, self.size) != Verdict.FINE, kind)
+    def _clip_and_drop(self, reason: str) -> None:
+        self.set_boxes(clip_boxes(self.boxes, self.size))
+        self.drop_boxes(classify_boxes(self.boxes, self.size) != BoxStatus.VALID, reason)
 
-    def reshape(self, boxes: np.ndarray) -> None:
+    def set_boxes(self, boxes: np.ndarray) -> None:
         """Replace the boxes row for row; each ``area`` changes as its box does."""
-        if "area" in self.fields:
-            before, after = rules.areas(self.boxes), rules.areas(boxes)
+        for name in self.fields_that_move("with box area"):
+            before, after = box_areas(self.boxes), box_areas(boxes)
             ratio = np.divide(after, before, out=np.ones_like(before), where=before > 0)
-            self.fields["area"] = (self.fields["area"] * ratio).astype(np.float32)
+            self.fields[name] = (self.fields[name] * ratio).astype(np.float32)
         self.boxes = boxes
 
-    def remember(self) -> None:
-        """Keep the annotations as they are now as the truth, unless an earlier step has."""
-        if self.truth is None:
-            self.truth = {"boxes": self.boxes, "labels": self.labels}
-            for name in ("area", "iscrowd", "difficult"):
-                if name in self.fields:
-                    self.truth[name] = self.fields[name]
+    def snapshot_ground_truth(self) -> None:
+        """Keep the annotations as they are now for the metric, unless an earlier step has."""
+        if self.origin.ground_truth is None:
+            truth = {"boxes": self.boxes, "labels": self.labels}
+            for name, values in self.fields.items():
+                if box_field(name).scored:
+                    truth[name] = values
+            self.origin.ground_truth = truth
 
-    def unanchor(self) -> None:
-        """Before an augmentation: an earlier letterbox's picture may leave the top-left corner."""
-        self.remember()
-        if self.geometry is not None:
-            self.geometry = replace(self.geometry, content=self.geometry.canvas)
+    def begin_augmentation(self) -> None:
+        """After an augmentation, an earlier letterbox's picture may be anywhere on its canvas."""
+        self.snapshot_ground_truth()
+        if (geometry := self.origin.geometry) is not None:
+            self.origin.geometry = replace(geometry, content=geometry.canvas)
 
-    def mirror(self) -> None:
-        """Flip left to right. Not for keypoints, whose left and right would have to swap."""
-        self.unanchor()
-        boxes = self.boxes.copy()
-        np.subtract(self.size[1], self.boxes[:, 2::-2], out=boxes[:, 0::2])
-        self.boxes, self.mirrored = boxes, not self.mirrored
-        if "masks" in self.fields:
-            self.fields["masks"] = self.fields["masks"][:, :, ::-1]
+    def flip_horizontally(self) -> None:
+        """Not for samples with keypoints, whose left and right would have to swap."""
+        self.begin_augmentation()
+        flipped = self.boxes.copy()
+        flipped[:, 0] = self.size[1] - self.boxes[:, 2]
+        flipped[:, 2] = self.size[1] - self.boxes[:, 0]
+        self.boxes = flipped
+        self.flip_pending = not self.flip_pending
+        for name in self.fields_that_move("as pixels"):
+            self.fields[name] = self.fields[name][:, :, ::-1]
 
-    def move(self, geometry: Geometry) -> None:
-        """Carry the annotations onto a canvas. The pixels go by `pixels.paint`."""
-        self.remember()
+    def apply_geometry(self, geometry: Geometry) -> None:
+        """Carry the annotations onto a canvas. The pixels go by `pixels.resize_into`."""
+        self.snapshot_ground_truth()
         if not geometry.keeps_pixels:
-            self.reshape(geometry.apply(self.boxes))
-            if "keypoints" in self.fields:
-                self.fields["keypoints"] = points = self.fields["keypoints"].copy()
+            self.set_boxes(geometry.apply(self.boxes))
+            for name in self.fields_that_move("as points"):
+                self.fields[name] = points = self.fields[name].copy()
                 points[..., :2] = points[..., :2] * geometry.scale + geometry.shift
             self.size = geometry.content
-            self.cut()
-        if "masks" in self.fields:
-            self.fields["masks"] = place_masks(self.fields["masks"], geometry)
+            self.clip_to_image()
+        for name in self.fields_that_move("as pixels"):
+            self.fields[name] = resize_masks(self.fields[name], geometry)
         self.size = geometry.canvas
-        self.geometry = geometry if self.geometry is None else self.geometry.then(geometry)
+        self.origin.add_geometry(geometry)

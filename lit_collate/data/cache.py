@@ -1,7 +1,7 @@
 """Resized images in one memory-mapped file, shared by workers and ranks through the page cache.
 
-The file is the images, each ``(3, h, w)`` uint8 and padded to 8 bytes; then a table with a row an
-image; then the table's own hash. It is written under another name and renamed when whole.
+The file is the images, each ``(3, h, w)`` uint8 and padded to 8 bytes; then a table with one row
+per image; then the table's own hash. It is written under another name and renamed when whole.
 """
 
 import hashlib
@@ -19,10 +19,10 @@ from filelock import FileLock
 from torch import Tensor
 
 from lit_collate.core.errors import DataWarning
-from lit_collate.core.geometry import Size, fit
+from lit_collate.core.geometry import Mode, Size, resize_geometry
 from lit_collate.core.pixels import resample
-from lit_collate.data.dataset import DetectionDataset
-from lit_collate.data.parallel import in_threads
+from lit_collate.data.dataset import IndexSubset
+from lit_collate.data.progress import map_with_progress
 
 _LAYOUT_VERSION = 1
 _COLUMNS = 6  # offset, stored height and width, original height and width, checksum
@@ -35,19 +35,19 @@ def cache_folder() -> Path:
 
 
 class ImageCache:
-    """A data set's images at the size at which a canvas shows them. It is only ever a short cut:
+    """A dataset's images at the size at which a canvas shows them. It is only ever a short cut:
     whatever is wrong with it, `get` returns None and the caller decodes the file."""
 
     _pixels: Tensor | None
 
-    def __init__(self, dataset: DetectionDataset, canvas: Size, mode: str) -> None:
-        self._count = len(dataset)
-        self.path = cache_folder() / f"{_key(dataset, canvas, mode)}.images"
+    def __init__(self, images: IndexSubset, canvas: Size, mode: Mode) -> None:
+        self._count = len(images)
+        self.path = cache_folder() / f"{_key(images, canvas, mode)}.images"
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock")):
                 if not self._open():
-                    _build(self.path, dataset, canvas, mode)
+                    _build(self.path, images, canvas, mode)
                     self._open()
         except OSError as error:
             self._pixels = None
@@ -67,7 +67,7 @@ class ImageCache:
             return False
         start = len(data) - _HASH_BYTES - self._count * _COLUMNS * 8
         table = data[start:-_HASH_BYTES]
-        if start < 0 or _seal(table.tobytes(), start) != data[-_HASH_BYTES:].tobytes():
+        if start < 0 or _table_hash(table.tobytes(), start) != data[-_HASH_BYTES:].tobytes():
             return False
         self._table = table.view(np.int64).reshape(-1, _COLUMNS)
         self._checked = np.zeros(self._count, bool)
@@ -99,22 +99,22 @@ class ImageCache:
         self._open()
 
 
-def _key(dataset: DetectionDataset, canvas: Size, mode: str) -> str:
-    index = dataset._index
+def _key(images: IndexSubset, canvas: Size, mode: Mode) -> str:
+    index = images.index
     digest = hashlib.sha256(
         repr((_LAYOUT_VERSION, torch.__version__, canvas, mode, index.exif)).encode()
     )
-    digest.update(index.sizes[dataset._rows].tobytes())
-    for path in map(dataset.path, range(len(dataset))):
+    digest.update(index.sizes[images.rows].tobytes())
+    for path in map(images.path, range(len(images))):
         stat = os.stat(path) if os.path.exists(path) else None
         facts = stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
         digest.update(ascii((path, facts)).encode())
     return digest.hexdigest()[:32]
 
 
-def _stored_size(original: Size, canvas: Size, mode: str) -> Size:
+def _stored_size(original: Size, canvas: Size, mode: Mode) -> Size:
     """The size after the resize; but what a crop would enlarge stays small until then."""
-    scaled = fit(original, canvas, mode).scaled
+    scaled = resize_geometry(original, canvas, mode).scaled
     return original if mode == "crop" and scaled[0] > original[0] else scaled
 
 
@@ -127,36 +127,36 @@ def _checksum(record: np.ndarray) -> int:
     return int(record.view(np.int64).sum())
 
 
-def _seal(table: bytes, pixel_bytes: int) -> bytes:
+def _table_hash(table: bytes, pixel_bytes: int) -> bytes:
     return hashlib.sha256(table + str(pixel_bytes).encode()).digest()
 
 
-def _build(path: Path, dataset: DetectionDataset, canvas: Size, mode: str) -> None:
+def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
     def resized(i: int) -> tuple[np.ndarray, Size]:
-        image, original = dataset._decode(i, (canvas, mode))
+        image, original = images.decode(i, canvas, mode)
         return resample(image, _stored_size(original, canvas, mode)).numpy(), original
 
     partial = path.with_suffix(".partial")
     for stale in (path, partial):
         stale.unlink(missing_ok=True)
-    sizes = (_stored_size(dataset._index.size(row), canvas, mode) for row in dataset._rows)
+    sizes = (_stored_size(images.index.size(row), canvas, mode) for row in images.rows)
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise OSError(
             f"{path.parent} has {free / 1e9:.1f} GB of free space, and "
             f"{needed / 1e9:.1f} are needed"
         )
-    table = np.zeros((len(dataset), _COLUMNS), np.int64)
+    table = np.zeros((len(images), _COLUMNS), np.int64)
     try:
         with partial.open("wb") as file:
             for i, (image, original) in enumerate(
-                in_threads(resized, range(len(dataset)), "Caching images")
+                map_with_progress(resized, range(len(images)), "Caching images")
             ):
                 record = np.zeros(_padded(image.size), np.uint8)
                 record[: image.size].reshape(image.shape)[:] = image
                 table[i] = (file.tell(), *image.shape[1:], *original, _checksum(record))
                 file.write(record.data)
-            file.write(table.tobytes() + _seal(table.tobytes(), file.tell()))
+            file.write(table.tobytes() + _table_hash(table.tobytes(), file.tell()))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

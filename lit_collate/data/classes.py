@@ -5,28 +5,29 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from lit_collate.data.draft import Draft
-from lit_collate.data.index import BACKGROUND
+from lit_collate.data.builder import IndexBuilder
+
+BACKGROUND = "__background__"
 
 
-def tidy(name: str) -> str:
-    """A name less stray spaces, with accents composed as most keyboards type them."""
+def normalise_name(name: str) -> str:
+    """A name without stray spaces, with accents composed as most keyboards type them."""
     return unicodedata.normalize("NFC", " ".join(name.split()))
 
 
-def class_list(draft: Draft) -> tuple[list[str], list[int | str | None]]:
+def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]]:
     """The classes from the background on, and the original id of each."""
-    declared = {tidy(name): original for name, original in draft.categories.items()}
-    names = draft.options.names
+    declared = {normalise_name(name): original for name, original in builder.categories.items()}
+    names = builder.options.names
     if names is None:
-        met = set(map(tidy, draft.names))
-        if draft.ordered:
+        met = set(map(normalise_name, builder.names))
+        if builder.ordered:
             names = [*declared, *sorted(met - declared.keys())]
         else:
             names = sorted(met | declared.keys())
             if all(name.isdecimal() and len(name) < 19 for name in names):
                 names.sort(key=int)
-    originals = [declared.get(tidy(name)) for name in names]
+    originals = [declared.get(normalise_name(name)) for name in names]
     numbered = [
         label if original is None else original for label, original in enumerate(originals, 1)
     ]

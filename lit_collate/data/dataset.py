@@ -1,7 +1,8 @@
-"""A split of an index as a torch data set."""
+"""A split of an index as a torch dataset."""
 
 import warnings
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -9,11 +10,59 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lit_collate.core.errors import DatasetError, DataWarning
-from lit_collate.core.geometry import Size
+from lit_collate.core.geometry import Mode, Size
+from lit_collate.core.origin import Origin
 from lit_collate.core.sample import Sample
+from lit_collate.core.types import Target
 from lit_collate.data.findings import wrong_size
-from lit_collate.data.images import decode
 from lit_collate.data.index import Index
+
+
+@dataclass(frozen=True, eq=False)
+class IndexSubset:
+    """Some rows of an index, numbered from 0: what the fast path, the cache and the audit read."""
+
+    index: Index
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def path(self, i: int) -> str:
+        return self.index.path(self.rows[i])
+
+    def decode(
+        self, i: int, target_size: Size | None = None, mode: Mode = "letterbox"
+    ) -> tuple[Tensor, Size]:
+        """As `Index.decode`, with a warning if the image is not of the size that was declared."""
+        index, row = self.index, self.rows[i]
+        if not index.paths.text(row):
+            raise DatasetError(
+                f"The image with the id {index.ids[row]!r} is not in {index.root}. "
+                "Put the images beside their annotations.",
+                code="missing-image",
+            )
+        image, size = index.decode(row, target_size, mode)
+        if size != (declared := index.size(row)):
+            message = f"{wrong_size(self.path(i), declared, size)}. Its boxes may be misplaced."
+            warnings.warn(message, DataWarning, stacklevel=1)
+        return image, size
+
+    def target(self, i: int) -> Target:
+        index, row = self.index, self.rows[i]
+        own = slice(index.offsets[row], index.offsets[row + 1])
+        arrays = {"boxes": index.boxes, "labels": index.labels, **index.fields}
+        tensors = {name: torch.from_numpy(values[own].copy()) for name, values in arrays.items()}
+        return cast(Target, {**tensors, "image_id": index.ids[row]})
+
+    def sample(self, i: int, image: Tensor, size: Size) -> Sample:
+        """The annotations of image ``i`` around given pixels, with no detour through tensors."""
+        index, row = self.index, int(self.rows[i])
+        own = slice(*index.offsets[row : row + 2].tolist())
+        fields = {name: values[own] for name, values in index.fields.items()}
+        origin = Origin(index.ids[row], index.path(row), index.labelled)
+        meta: dict[str, object] = {"image_id": origin.id}
+        return Sample(image, size, index.boxes[own], index.labels[own], fields, meta, origin)
 
 
 class DetectionDataset(Dataset[Any]):
@@ -28,7 +77,8 @@ class DetectionDataset(Dataset[Any]):
     """
 
     def __init__(self, index: Index, rows: np.ndarray, skipped: list[str]) -> None:
-        self._index, self._rows, self.skipped = index, rows, skipped
+        self._images = IndexSubset(index, rows)
+        self.skipped = skipped
         self.classes, self.category_ids = list(index.classes), list(index.category_ids)
 
     @property
@@ -39,48 +89,34 @@ class DetectionDataset(Dataset[Any]):
     @property
     def splits(self) -> list[str]:
         """The splits that can be read from the same path."""
-        return self._index.split_names
+        return self._images.index.split_names
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._images)
 
     def __repr__(self) -> str:
-        index = self._index
+        index = self._images.index
         return f"DetectionDataset({index.root!r}, {index.format}, {len(self)} images)"
 
-    def __getitem__(self, i: int) -> Any:
-        image = self._decode(i)[0].contiguous()
-        return (image, self.target(i)) if self._index.labelled else image
+    def __getitem__(self, i: int) -> tuple[Tensor, Target] | Tensor:
+        image = self._images.decode(i)[0].contiguous()
+        return (image, self.target(i)) if self._images.index.labelled else image
 
     def path(self, i: int) -> str:
         """The file of image ``i``."""
-        return self._index.path(self._rows[i])
+        return self._images.path(i)
 
-    def target(self, i: int) -> dict[str, Any]:
+    def target(self, i: int) -> Target:
         """``boxes``, ``labels``, ``image_id`` and the format's flags. Nothing is decoded."""
-        index, row = self._index, self._rows[i]
-        rows = slice(index.offsets[row], index.offsets[row + 1])
-        arrays = {"boxes": index.boxes, "labels": index.labels, **index.fields}
-        target = {name: torch.from_numpy(values[rows].copy()) for name, values in arrays.items()}
-        return {**target, "image_id": index.ids[row]}
+        return self._images.target(i)
 
-    def _decode(self, i: int, destined: tuple[Size, str] | None = None) -> tuple[Tensor, Size]:
-        if not self._index.paths.text(row := self._rows[i]):
-            where = f"The image with the id {self._index.ids[row]!r} is not in {self._index.root}"
-            raise DatasetError(f"{where}. Put the images beside their annotations.")
-        declared = self._index.size(row)
-        image, size = decode(self.path(i), self._index.exif, declared, destined)
-        if size != declared:
-            message = f"{wrong_size(self.path(i), declared, size)}. Its boxes may be misplaced."
-            warnings.warn(message, DataWarning, stacklevel=1)
-        return image, size
 
-    def _sample(self, i: int, image: Tensor, size: Size) -> Sample:
-        """The annotations of image ``i`` around given pixels, with no detour through tensors."""
-        index, row = self._index, int(self._rows[i])
-        rows = slice(*index.offsets[row : row + 2].tolist())
-        fields = {name: values[rows] for name, values in index.fields.items()}
-        meta = {"image_id": index.ids[row]}
-        return Sample(
-            image, size, index.boxes[rows], index.labels[rows], fields, meta, index.labelled
-        )
+def index_subset(dataset: object) -> IndexSubset | None:
+    """The rows behind a dataset from `read_dataset`. None for any other dataset, and for a
+    subclass that gives other samples than those rows hold."""
+    if not isinstance(dataset, DetectionDataset):
+        return None
+    for method in ("__getitem__", "__len__", "target"):
+        if getattr(type(dataset), method) is not getattr(DetectionDataset, method):
+            return None
+    return dataset._images  # noqa: SLF001  (the class is this module's)

@@ -2,6 +2,7 @@
 
 import hashlib
 import http.client
+import logging
 import os
 import shutil
 import tarfile
@@ -12,7 +13,8 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from lit_collate.core.errors import DatasetError, check_choice
+from lit_collate.core.arguments import check_choice
+from lit_collate.core.errors import DatasetError
 
 HOST = "https://thor.robots.ox.ac.uk/pascal/VOC"
 ARCHIVES = {  # the MD5 of each
@@ -22,6 +24,8 @@ ARCHIVES = {  # the MD5 of each
     },
     "2012": {"VOCtrainval_11-May-2012.tar": "6cd6e144f989b92b3379bac3b3de84fd"},
 }
+log = logging.getLogger("lit_collate")
+
 Years = str | int | Sequence[str | int]
 
 
@@ -63,7 +67,9 @@ def download_voc(
         staging.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f".voc{year}.lock"):
             if not find_year(root, year):
-                _install(root, year, staging, os.fspath(mirror or HOST))
+                source = os.fspath(mirror or HOST)
+                log.warning("VOC%s is not in %s yet. Downloading it from %s.", year, root, source)
+                _install(root, year, staging, source)
             shutil.rmtree(staging, ignore_errors=True)
     return root
 

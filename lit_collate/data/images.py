@@ -16,35 +16,39 @@ from PIL import Image
 from torch import Tensor
 
 from lit_collate.core.errors import DatasetError
-from lit_collate.core.geometry import Size, fit
+from lit_collate.core.geometry import Mode, Size, resize_geometry
 from lit_collate.core.pixels import rgb_array
 from lit_collate.data.limits import MAX_PIXELS
+from lit_collate.data.options import ExifRule
 
-EXIF_RULES = ("auto", "apply", "ignore")
 _ORIENTATION = 0x0112
 _COMMON = ("JPEG", "PNG")
 _OTHERS = ("BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")  # not EPS: Pillow runs Ghostscript on it
 
 
 @contextmanager
-def _naming(path: str) -> Iterator[None]:
+def _errors_that_name(path: str) -> Iterator[None]:
     try:
         yield
     except DatasetError:
         raise
     except FileNotFoundError:
-        raise DatasetError(f"{path} does not exist. Restore it, or correct its name.") from None
+        raise _unreadable(f"{path} does not exist. Restore it, or correct its name.") from None
     except Image.UnidentifiedImageError:
         problem = "is empty" if not os.path.getsize(path) else "is not an image"
-        raise DatasetError(f"{path} {problem}. Replace or remove it.") from None
+        raise _unreadable(f"{path} {problem}. Replace or remove it.") from None
     except Image.DecompressionBombError:
         raise _too_large(path) from None
     except Exception as error:  # Pillow's plugins raise many types on damaged files
-        raise DatasetError(f"{path} cannot be decoded ({error}). Replace or remove it.") from None
+        raise _unreadable(f"{path} cannot be decoded ({error}). Replace or remove it.") from None
+
+
+def _unreadable(message: str) -> DatasetError:
+    return DatasetError(message, code="unreadable-image")
 
 
 def _too_large(path: str) -> DatasetError:
-    return DatasetError(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.")
+    return _unreadable(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.")
 
 
 def _open(source: str | io.BytesIO, path: str) -> Image.Image:
@@ -59,7 +63,7 @@ def _open(source: str | io.BytesIO, path: str) -> Image.Image:
     return image
 
 
-def _frame(image: Image.Image, exif: str, declared: Size | None) -> tuple[Size, int]:
+def _upright_size(image: Image.Image, exif: ExifRule, declared: Size | None) -> tuple[Size, int]:
     """The size in which the boxes are meant, and the EXIF orientation that leads to it."""
     stored, orientation = (image.height, image.width), 1
     if exif != "ignore" and "exif" in image.info:
@@ -72,23 +76,24 @@ def _frame(image: Image.Image, exif: str, declared: Size | None) -> tuple[Size, 
     return stored[::-1], orientation
 
 
-def read_size(path: str, exif: str = "auto", declared: Size | None = None) -> Size:
+def read_size(path: str, exif: ExifRule = "auto", declared: Size | None = None) -> Size:
     """The size that `decode` will give, from the header alone."""
-    with _naming(path), _open(path, path) as image:
-        return _frame(image, exif, declared)[0]
+    with _errors_that_name(path), _open(path, path) as image:
+        return _upright_size(image, exif, declared)[0]
 
 
 def decode(
     path: str,
-    exif: str = "auto",
+    exif: ExifRule = "auto",
     declared: Size | None = None,
-    destined: tuple[Size, str] | None = None,
+    target_size: Size | None = None,
+    mode: Mode = "letterbox",
 ) -> tuple[Tensor, Size]:
     """An image as a uint8 RGB tensor of ``(3, H, W)``, and its full size.
 
-    If it is ``destined`` for a canvas and a mode, a large JPEG is decoded at a reduced size.
+    If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
     """
-    with _naming(path):
+    with _errors_that_name(path):
         with open(path, "rb") as file:
             data = file.read()
         pixels, orientation = None, 1
@@ -96,11 +101,12 @@ def decode(
             size = stored
             if exif != "ignore" and b"Exif\0\0" in data:
                 with _open(io.BytesIO(data), path) as image:
-                    size, orientation = _frame(image, exif, declared)
-            pixels = _decode_jpeg(data, stored, _reduction(size, *destined) if destined else 1)
+                    size, orientation = _upright_size(image, exif, declared)
+            factor = 1 if target_size is None else _reduction(size, target_size, mode)
+            pixels = _decode_jpeg(data, stored, factor)
         if pixels is None:
             with _open(io.BytesIO(data), path) as image:
-                size, orientation = _frame(image, exif, declared)
+                size, orientation = _upright_size(image, exif, declared)
                 pixels = rgb_array(image)
     return torch.from_numpy(_upright(pixels, orientation).transpose(2, 0, 1)), size
 
@@ -125,9 +131,9 @@ def _plain_jpeg_size(data: bytes) -> Size | None:
     return (height, width) if plain else None
 
 
-def _reduction(size: Size, canvas: Size, mode: str) -> int:
+def _reduction(size: Size, canvas: Size, mode: Mode) -> int:
     """By how much the decoder may shrink an image that is resized afterwards."""
-    needed = fit(size, canvas, mode).scaled
+    needed = resize_geometry(size, canvas, mode).scaled
     ratio = min(size[0] / needed[0], size[1] / needed[1])
     # An eighth skips the inverse DCT altogether. That is worth falling 3% short of the size, as
     # 12 megapixels do of 512 px, where whole blocks keep every pixel in its place.

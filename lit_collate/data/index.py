@@ -1,7 +1,7 @@
-"""The annotations of a whole data set, in flat arrays.
+"""The annotations of a whole dataset, in flat arrays.
 
 A forked worker copies every page on which it touches a reference count, so lists of Python objects
-end up copied once a worker. A few large arrays stay shared.
+end up copied once per worker. A few large arrays stay shared.
 """
 
 import os
@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from torch import Tensor
 
+from lit_collate.core.geometry import Mode, Size
 from lit_collate.data.findings import Findings
-from lit_collate.data.splits import complete
-from lit_collate.data.tree import stem_of
+from lit_collate.data.images import decode
+from lit_collate.data.options import ExifRule
+from lit_collate.data.paths import stem_of
+from lit_collate.data.splits import Splits, complete_splits
 
-BACKGROUND = "__background__"
 
-
-class Names:
+class PackedNames:
     """Strings and ints packed into one string."""
 
     def __init__(self, values: Sequence[str | int]) -> None:
@@ -39,13 +41,13 @@ class Names:
 
 @dataclass(frozen=True)
 class Index:
-    """One row an image. Its boxes are rows ``offsets[i]:offsets[i + 1]`` of the per-box arrays."""
+    """One row per image. Its boxes are rows ``offsets[i]:offsets[i + 1]`` of the per-box arrays."""
 
     root: str
     format: str
-    exif: str
-    paths: Names
-    ids: Names
+    exif: ExifRule
+    paths: PackedNames
+    ids: PackedNames
     sizes: np.ndarray
     offsets: np.ndarray
     boxes: np.ndarray
@@ -64,19 +66,20 @@ class Index:
         return len(self.paths)
 
     @cached_property
-    def splits(self) -> dict[str, np.ndarray]:
-        """The rows of each split, with ``train``, ``val`` and ``trainval`` filled in."""
-
+    def _splits(self) -> Splits:
         def name_of(row: int) -> str:
             return stem_of(self.paths.text(row) or self.ids.text(row))
 
-        return complete(self.declared_splits, len(self), name_of, self.split_seed)
+        return complete_splits(self.declared_splits, len(self), name_of, self.split_seed)
+
+    @property
+    def splits(self) -> dict[str, np.ndarray]:
+        """The rows of each split, with ``train``, ``val`` and ``trainval`` filled in."""
+        return self._splits.rows
 
     @property
     def made_val(self) -> bool:
-        """Whether ``val`` was carved out of the training images here."""
-        declared = self.declared_splits.keys()
-        return "val" in self.splits and not ("val" in declared or {"train", "trainval"} <= declared)
+        return self._splits.made_val
 
     @property
     def split_names(self) -> list[str]:
@@ -87,6 +90,12 @@ class Index:
     def path(self, row: int) -> str:
         return os.path.join(self.root, self.paths.text(row))
 
-    def size(self, row: int) -> tuple[int, int]:
+    def size(self, row: int) -> Size:
         height, width = self.sizes[row].tolist()
         return height, width
+
+    def decode(
+        self, row: int, target_size: Size | None = None, mode: Mode = "letterbox"
+    ) -> tuple[Tensor, Size]:
+        """A row's image and its full size, as `images.decode` gives them."""
+        return decode(self.path(row), self.exif, self.size(row), target_size, mode)

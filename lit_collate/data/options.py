@@ -3,9 +3,14 @@
 import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-from lit_collate.core.errors import check_choice
-from lit_collate.data.images import EXIF_RULES
+from lit_collate.core.arguments import check_choice
+from lit_collate.data.formats import FORMATS
+
+ExifRule = Literal["auto", "apply", "ignore"]
+OnBadFile = Literal["raise", "skip"]
+OnOtherClass = Literal["raise", "drop"]
 
 
 @dataclass(frozen=True)
@@ -14,19 +19,17 @@ class ReadOptions:
     classes: Sequence[str] | None = None
     origin: int | None = None
     encoding: str | None = None
-    exif: str = "auto"
-    on_bad_file: str = "raise"
-    on_other_class: str = "raise"
+    exif: ExifRule = "auto"
+    on_bad_file: OnBadFile = "raise"
+    on_other_class: OnOtherClass = "raise"
     split_seed: int = 0
 
     def __post_init__(self) -> None:
-        check_choice(
-            "format", self.format and self.format.lower(), (None, "voc", "coco", "yolo", "csv")
-        )
+        check_choice("format", self.format and self.format.lower(), (None, *FORMATS))
         check_choice("origin", self.origin, (None, 0, 1))
-        check_choice("exif", self.exif, EXIF_RULES)
-        check_choice("on_bad_file", self.on_bad_file, ("raise", "skip"))
-        check_choice("on_other_class", self.on_other_class, ("raise", "drop"))
+        check_choice("exif", self.exif, get_args(ExifRule))
+        check_choice("on_bad_file", self.on_bad_file, get_args(OnBadFile))
+        check_choice("on_other_class", self.on_other_class, get_args(OnOtherClass))
         if self.classes is not None:
             names = list(self.classes)
             if isinstance(self.classes, str) or not names or len(set(names)) != len(names):
@@ -38,7 +41,7 @@ class ReadOptions:
 
     @property
     def names(self) -> list[str] | None:
-        """The classes asked for, less a leading background in either host's spelling."""
+        """The classes asked for, without a leading background in either host's spelling."""
         if self.classes is None:
             return None
         names = [str(name).strip() for name in self.classes]

@@ -1,43 +1,27 @@
-"""Opening a data set: which format it is in, and which of its images make a split."""
+"""Opening a dataset: which format it is in, and which of its images make a split."""
 
 import logging
 import os
 import warnings
 from collections.abc import Sequence
-from types import ModuleType
 
 import numpy as np
 
-from lit_collate.core.errors import DatasetError, DataWarning, plural
-from lit_collate.data.assemble import assemble
+from lit_collate.core.errors import DatasetError, DataWarning
+from lit_collate.core.wording import plural
+from lit_collate.data.build_index import build_index
+from lit_collate.data.builder import ImageRecord, IndexBuilder
 from lit_collate.data.dataset import DetectionDataset
-from lit_collate.data.draft import Draft, Entry
-from lit_collate.data.images import decode
+from lit_collate.data.file_index import FileIndex
+from lit_collate.data.formats import FORMATS
+from lit_collate.data.formats.base import FileFormat
 from lit_collate.data.index import Index
-from lit_collate.data.options import ReadOptions
-from lit_collate.data.parallel import in_threads
-from lit_collate.data.readers import coco, csv, voc, yolo
-from lit_collate.data.splits import VAL_SHARE, canonical
-from lit_collate.data.tree import (
-    ANNOTATION_FOLDERS,
-    IMAGE_SUFFIXES,
-    Tree,
-    as_posix,
-    folder_of,
-    stem_of,
-)
+from lit_collate.data.options import ExifRule, OnBadFile, OnOtherClass, ReadOptions
+from lit_collate.data.paths import ANNOTATION_FOLDERS, IMAGE_SUFFIXES, as_posix, folder_of, stem_of
+from lit_collate.data.progress import map_with_progress
+from lit_collate.data.splits import VAL_SHARE, canonical_split
 
 PathLike = str | os.PathLike[str]
-_READERS: dict[str, ModuleType] = {"voc": voc, "coco": coco, "yolo": yolo, "csv": csv}
-"""In the order that decides, when a folder holds several formats."""
-_BY_SUFFIX = {
-    "xml": "voc",
-    "json": "coco",
-    "yaml": "yolo",
-    "yml": "yolo",
-    "csv": "csv",
-    "tsv": "csv",
-}
 
 log = logging.getLogger("lit_collate")
 
@@ -54,9 +38,9 @@ def read_dataset(
     *,
     origin: int | None = None,
     encoding: str | None = None,
-    exif: str = "auto",
-    on_bad_file: str = "raise",
-    on_other_class: str = "raise",
+    exif: ExifRule = "auto",
+    on_bad_file: OnBadFile = "raise",
+    on_other_class: OnOtherClass = "raise",
     split_seed: int = 0,
 ) -> DetectionDataset:
     """Read the folder, or the annotation file, that a labelling tool wrote.
@@ -67,13 +51,13 @@ def read_dataset(
         format: ``"voc"``, ``"coco"``, ``"yolo"`` or ``"csv"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
         origin: the number of the first pixel. The default is 1 for VOC and 0 for the others.
-        encoding: that of text files that are not in Unicode.
+        encoding: the encoding of text files that are not in Unicode.
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation; ``"auto"`` applies it unless the declared
             size shows that the labelling tool did not.
         on_bad_file: ``"raise"``, or ``"skip"`` to decode every image once and leave out, and
             count, whatever is damaged.
         on_other_class: ``"raise"`` or ``"drop"``, for boxes whose class is not in ``classes``.
-        split_seed: picks the validation split where the data set has none.
+        split_seed: picks the validation split where the dataset has none.
 
     Example:
         >>> dataset = read_dataset("VOCdevkit/VOC2007", "trainval")  # doctest: +SKIP
@@ -82,62 +66,67 @@ def read_dataset(
     options = ReadOptions(
         format, classes, origin, encoding, exif, on_bad_file, on_other_class, split_seed
     )
-    return select(read_index(path, options), split, on_bad_file)
+    return select_split(read_index(path, options), split, on_bad_file)
 
 
 def read_index(path: PathLike, options: ReadOptions, within: Sequence[str] = ("",)) -> Index:
     """Every split's annotations, from the folders ``within`` the path."""
     path = _existing(path)
     one_file = not os.path.isdir(path)
-    tree = _tree_around(os.path.dirname(path) if one_file else path, within)
+    file_index = _index_files(os.path.dirname(path) if one_file else path, within)
     if one_file:
-        format = options.format or _BY_SUFFIX.get(path.lower().rpartition(".")[2])
-        if format is None:
-            raise DatasetError(
-                f"{path} is no XML, JSON, YAML or CSV file. Pass its folder instead."
-            )
-        format, files = format.lower(), [as_posix(os.path.relpath(path, tree.root))]
+        file_format = _format_of_file(path, options.format)
+        files = [as_posix(os.path.relpath(path, file_index.root))]
     else:
-        format, files = _choose_format(tree, path, options.format)
-    draft = Draft(tree, options, one_file)
+        file_format, files = _format_of_folder(file_index, path, options.format)
+    builder = IndexBuilder(file_index, options, one_file)
     with np.errstate(all="ignore"):  # absurd numbers become infinite, which the box rules report
-        _READERS[format].read(draft, files)
+        file_format.read(builder, files)
         if not one_file:
-            _note_unannotated(draft)
-        elif format == "coco":
-            _allow_no_images(draft)
-        return assemble(draft, format)
+            _note_unannotated(builder)
+        elif file_format.images_optional:
+            _allow_no_images(builder)
+        return build_index(builder, file_format.name)
 
 
 def read_images(path: PathLike, options: ReadOptions) -> Index:
-    """An index of unlabelled images, to predict on. Each id is the path less its suffix."""
+    """An index of unlabelled images, to predict on. Each id is the path without its suffix."""
     path = _existing(path)
-    tree = Tree(path) if os.path.isdir(path) else Tree(os.path.dirname(path), within=())
-    files = tree.images.paths if os.path.isdir(path) else [os.path.basename(path)]
+    if os.path.isdir(path):
+        file_index = FileIndex(path)
+        files = file_index.images.paths
+    else:
+        file_index = FileIndex(os.path.dirname(path), within=())
+        files = [os.path.basename(path)]
     if not files:
         raise DatasetError(f"{path} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
-    draft = Draft(tree, options)
+    builder = IndexBuilder(file_index, options)
     for file in files:
-        draft.add_image(Entry(f"{folder_of(file)}/{stem_of(file)}".lstrip("/"), file, file))
-    return assemble(draft, "images", labelled=False)
+        builder.add_image(ImageRecord(f"{folder_of(file)}/{stem_of(file)}".lstrip("/"), file, file))
+    return build_index(builder, "images", labelled=False)
 
 
-def select(index: Index, split: str | None, on_bad_file: str = "raise") -> DetectionDataset:
-    """One split as a data set. Its faults raise or are skipped, and its findings warn, once."""
+def select_split(
+    index: Index, split: str | None, on_bad_file: OnBadFile = "raise"
+) -> DetectionDataset:
+    """One split as a dataset. Its faults raise or are skipped, and its findings warn, once."""
     rows = _rows_of(index, split)
-    faults = {row: index.faults[row][1] for row in rows[np.isin(rows, list(index.faults))].tolist()}
+    faults = {row: index.faults[row] for row in rows[np.isin(rows, list(index.faults))].tolist()}
     if on_bad_file == "skip":
-        sound = [row for row in rows.tolist() if row not in faults]
-        errors = in_threads(lambda row: _decoding_error(index, row), sound, "Checking images")
-        faults |= {row: error for error, row in zip(errors, sound) if error}
-    skipped = list(faults.values())
+        faults |= _decoding_faults(index, [row for row in rows.tolist() if row not in faults])
+    skipped = [message for _, message in faults.values()]
     if skipped and (on_bad_file == "raise" or len(skipped) == len(rows)):
-        more = f" It is one of {len(skipped):,} files at fault." if len(skipped) > 1 else ""
-        option = ' Pass on_bad_file="skip" to leave such files out.' * (len(skipped) < len(rows))
-        raise DatasetError(f"{skipped[0]}{more}{option}")
+        code, message = next(iter(faults.values()))
+        if len(skipped) > 1:
+            message += f" It is one of {len(skipped):,} files at fault."
+        if len(skipped) < len(rows):
+            message += ' Pass on_bad_file="skip" to leave such files out.'
+        raise DatasetError(message, code=code)
     rows = rows[~np.isin(rows, list(faults))]
-    lines = [f"{plural(len(skipped), 'file')} skipped, e.g. {skipped[0]}"] if skipped else []
-    if lines := lines + index.findings.of(rows).summary():
+    lines = index.findings.concerning(rows).summary()
+    if skipped:
+        lines.insert(0, f"{plural(len(skipped), 'file')} skipped, e.g. {skipped[0]}")
+    if lines:
         found = "".join(f"\n  - {line}" for line in lines)
         message = f"While reading {index.root}:{found}\n`lit-collate check` lists more."
         warnings.warn(message, DataWarning, stacklevel=3)
@@ -147,32 +136,45 @@ def select(index: Index, split: str | None, on_bad_file: str = "raise") -> Detec
 def _existing(path: PathLike) -> str:
     path = os.path.abspath(os.path.expanduser(path))
     if not os.path.isdir(path) and not os.path.isfile(path):
-        raise DatasetError(f"{path} does not exist. Pass a data set's folder or annotation file.")
+        raise DatasetError(f"{path} does not exist. Pass a dataset's folder or annotation file.")
     return path
 
 
-def _tree_around(folder: str, within: Sequence[str]) -> Tree:
-    """The folder's tree; that of its parent if it is only the annotations' half of a data set."""
-    tree = Tree(folder, within)
-    if not tree.images.paths and os.path.basename(folder).lower() in ANNOTATION_FOLDERS:
-        return Tree(os.path.dirname(folder))
-    return tree
+def _index_files(folder: str, within: Sequence[str]) -> FileIndex:
+    """The folder's files; those of its parent if it is only the annotations' half of a dataset."""
+    file_index = FileIndex(folder, within)
+    if not file_index.images.paths and os.path.basename(folder).lower() in ANNOTATION_FOLDERS:
+        return FileIndex(os.path.dirname(folder))
+    return file_index
 
 
-def _choose_format(tree: Tree, path: str, asked: str | None) -> tuple[str, list[str]]:
-    names = [asked.lower()] if asked else list(_READERS)
+def _format_of_file(path: str, asked: str | None) -> FileFormat:
+    if asked:
+        return FORMATS[asked.lower()]
+    suffix = path.lower().rpartition(".")[2]
+    for file_format in FORMATS.values():
+        if suffix in file_format.suffixes:
+            return file_format
+    kinds = ", ".join(dict.fromkeys(one.suffixes[0].upper() for one in FORMATS.values()))
+    raise DatasetError(f"{path} is none of these kinds of file: {kinds}. Pass its folder instead.")
+
+
+def _format_of_folder(
+    file_index: FileIndex, path: str, asked: str | None
+) -> tuple[FileFormat, list[str]]:
+    """The first format of the table that the folder holds, and its annotation files."""
+    names = [asked.lower()] if asked else list(FORMATS)
     inside = os.path.join(path, "")
     found = {}
     for name in names:
-        files = [
-            f
-            for f in _READERS[name].find(tree)
-            if name == "yolo" or tree.full(f).startswith(inside)
-        ]
-        found.update({name: files} if files else {})
+        files = FORMATS[name].find(file_index)
+        if not FORMATS[name].described_from_above:
+            files = [file for file in files if file_index.full_path(file).startswith(inside)]
+        if files:
+            found[name] = files
     if not found:
         raise NoAnnotationsError(
-            f"{path} holds {plural(len(tree.images.paths), 'image')} and no "
+            f"{path} holds {plural(len(file_index.images.paths), 'image')} and no "
             f"{' or '.join(map(str.upper, names))} annotations. Pass the folder "
             "that holds both the images and their annotations, unpacked."
         )
@@ -182,25 +184,27 @@ def _choose_format(tree: Tree, path: str, asked: str | None) -> tuple[str, list[
         log.warning(
             "%s holds several formats: reading %s. Or pass %s.", path, chosen.upper(), options
         )
-    return chosen, found[chosen]
+    return FORMATS[chosen], found[chosen]
 
 
-def _note_unannotated(draft: Draft) -> None:
-    used = {entry.path for entry in draft.entries if entry.path}
-    unused = [path for path in draft.tree.images.paths if path not in used]
+def _note_unannotated(builder: IndexBuilder) -> None:
+    used = {record.path for record in builder.records if record.path}
+    unused = [path for path in builder.file_index.images.paths if path not in used]
     homes = set(map(folder_of, used)) if unused else set()
     for path in unused:
         if folder_of(path) in homes:
-            draft.findings.add("missing-annotation", draft.tree.full(path))
+            builder.findings.add("missing-annotation", builder.file_index.full_path(path))
 
 
-def _allow_no_images(draft: Draft) -> None:
-    """A COCO file with none of its images still serves as ground truth; ``ds[i]`` then raises."""
-    if draft.entries and all(entry.path is None and entry.declared for entry in draft.entries):
-        for row, (code, message) in list(draft.faults.items()):
+def _allow_no_images(builder: IndexBuilder) -> None:
+    """A file with none of its images still serves as ground truth; ``ds[i]`` then raises."""
+    if builder.records and all(
+        record.path is None and record.declared for record in builder.records
+    ):
+        for row, (code, message) in list(builder.faults.items()):
             if code == "missing-image":
-                draft.findings.add(code, message)
-                del draft.faults[row]
+                builder.findings.add(code, message)
+                del builder.faults[row]
 
 
 def _rows_of(index: Index, split: str | None) -> np.ndarray:
@@ -208,23 +212,29 @@ def _rows_of(index: Index, split: str | None) -> np.ndarray:
         raise DatasetError(f"The annotations in {index.root} name no images. Export them again.")
     if split is None:
         return np.arange(len(index))
-    if (name := canonical(split)) not in index.splits:
+    if (name := canonical_split(split)) not in index.splits:
         raise DatasetError(
             f"{index.root} has no split {split!r}. "
-            f"It has {', '.join(sorted(index.splits))}; split=None reads every image."
+            f"It has {', '.join(index.split_names)}; split=None reads every image."
         )
     if index.made_val and name == "train":
         log.warning(
             "%s has no validation split: %s (about %d%%) are set aside as one, by their names. "
             'split="trainval" reads both parts.',
-            *(index.root, plural(len(index.splits["val"]), "image"), VAL_SHARE * 100),
+            index.root,
+            plural(len(index.splits["val"]), "image"),
+            VAL_SHARE * 100,
         )
     return index.splits[name]
 
 
-def _decoding_error(index: Index, row: int) -> str | None:
-    try:
-        decode(index.path(row), index.exif, index.size(row))
-    except DatasetError as error:
-        return str(error)
-    return None
+def _decoding_faults(index: Index, rows: list[int]) -> dict[int, tuple[str, str]]:
+    def error_of(row: int) -> str | None:
+        try:
+            index.decode(row)
+        except DatasetError as error:
+            return str(error)
+        return None
+
+    errors = map_with_progress(error_of, rows, "Checking images")
+    return {row: ("unreadable-image", error) for error, row in zip(errors, rows) if error}

@@ -1,4 +1,4 @@
-"""A small generated data set in VOC layout, for a first run with no download."""
+"""A small generated dataset in VOC layout, for a first run with no download."""
 
 import os
 import tempfile

@@ -4,6 +4,7 @@ import hashlib
 import re
 from collections.abc import Callable
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,7 +21,7 @@ def _standard(word: str) -> str:
     return "val" if word.startswith("val") else "test"
 
 
-def canonical(name: str) -> str:
+def canonical_split(name: str) -> str:
     """``valid``, ``Validation`` and ``val`` are one split. Other names are only lowercased."""
     name = name.strip().lower()
     return _standard(match[1]) if (match := _FOLDER.fullmatch(name)) else name
@@ -40,9 +41,15 @@ def split_of_file(path: str) -> str | None:
     return _standard(words[-1]) if words else split_of_folder(folder)
 
 
-def complete(
+class Splits(NamedTuple):
+    rows: dict[str, np.ndarray]
+    made_val: bool
+    """Whether ``val`` was taken out of the training images, because the files declare none."""
+
+
+def complete_splits(
     declared: dict[str, np.ndarray], count: int, name_of: Callable[[int], str], seed: int
-) -> dict[str, np.ndarray]:
+) -> Splits:
     """Fill in ``train``, ``val`` and ``trainval``."""
     splits = {name: rows for name, rows in declared.items() if len(rows)}
     none = np.zeros(0, np.int64)
@@ -55,8 +62,10 @@ def complete(
         splits["train"] = pool
     if "val" not in splits and "trainval" in splits:
         rest = splits["trainval"][~np.isin(splits["trainval"], splits["train"])]
-        splits.update({"val": rest} if len(rest) else {})
-    if "val" not in splits and len(splits["train"]) > 1:
+        if len(rest):
+            splits["val"] = rest
+    made_val = "val" not in splits and len(splits["train"]) > 1
+    if made_val:
         pool = splits["train"]
         draws = np.array([_draw(name_of(row), seed) for row in pool.tolist()])
         chosen = draws < VAL_SHARE
@@ -65,7 +74,7 @@ def complete(
         splits["train"], splits["val"] = pool[~chosen], pool[chosen]
     if "trainval" not in splits:
         splits["trainval"] = np.union1d(splits["train"], splits.get("val", none))
-    return {name: rows for name, rows in splits.items() if len(rows)}
+    return Splits({name: rows for name, rows in splits.items() if len(rows)}, made_val)
 
 
 def _draw(name: str, seed: int) -> float:

@@ -67,7 +67,7 @@ def read_text(path: str, encoding: str | None, limit: int = MAX_TEXT_BYTES) -> s
 
 
 def read_lines(path: str, encoding: str | None) -> list[tuple[int, str]]:
-    """The numbered, stripped lines of a file, less blank ones and ``#`` comments."""
+    """The numbered, stripped lines of a file, without blank ones and ``#`` comments."""
     lines = enumerate(map(str.strip, read_text(path, encoding).splitlines()), 1)
     return [(number, line) for number, line in lines if line and not re.match(r"#(\s|$)", line)]
 

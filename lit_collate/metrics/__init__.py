@@ -1,1 +1,1 @@
-"""Mean average precision, over a whole data set and across ranks."""
+"""Mean average precision, over a whole dataset and across ranks."""

@@ -1,63 +1,125 @@
 """What both metrics share: collecting every image's boxes, from every rank."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import json
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
+from torchmetrics import Metric
 
-from lit_collate.core.errors import BatchError, check_count
-from lit_collate.core.sample import plain_id
+from lit_collate.core.arguments import check_count
+from lit_collate.core.boxes import box_areas
+from lit_collate.core.errors import BatchError
+from lit_collate.core.origin import plain_id
+from lit_collate.core.problems import batch_error
+from lit_collate.core.types import BoxDict
 
-Pair = tuple[dict[str, Any], dict[str, Any]]
-"""One image's prediction and target, as NumPy arrays."""
+PREDICTION_COLUMNS = ("labels", "scores")
+_TARGET_COLUMNS = ("labels", "difficult", "iscrowd", "area")
+_STATES = ("prediction_rows", "target_rows", "image_ids")
+
+Arrays = dict[str, np.ndarray]
 
 
-class Collector(nn.Module):
+class ScoredImage(NamedTuple):
+    """One image's prediction and target, as float64 arrays by name."""
+
+    prediction: Arrays
+    target: Arrays
+    id: Any
+
+
+class DetectionMetric(Metric):
     """Keeps predictions and targets until `compute`: a mean of batches' APs is not the mAP."""
 
-    def __init__(self, num_classes: int, first_label: int, sync: bool) -> None:
-        super().__init__()
-        check_count("num_classes", num_classes)
-        self.num_classes, self.first_label, self.sync = num_classes, first_label, sync
-        self._pairs: list[Pair] = []
+    is_differentiable = False
+    higher_is_better = True
+    full_state_update = False
 
-    def update(
-        self, preds: Sequence[Mapping[str, Any]], targets: Sequence[Mapping[str, Any]]
-    ) -> None:
-        """Add one dict an image: ``boxes``, ``scores`` and ``labels``; ``boxes`` and ``labels``.
+    prediction_rows: list[Tensor]
+    """For each image, one row per box: the corners, and then the other columns."""
+    target_rows: list[Tensor]
+    image_ids: list[Tensor]
+    """As the bytes of JSON, because a state must hold tensors and an id may be text."""
+
+    def __init__(self, num_classes: int, first_label: int, sync: bool) -> None:
+        # With a cached result, one rank would skip the gather that the others wait in.
+        super().__init__(sync_on_compute=sync, compute_with_cache=False)
+        check_count("num_classes", num_classes)
+        self.num_classes, self.first_label = num_classes, first_label
+        for name in _STATES:
+            self.add_state(name, default=[])
+
+    def update(self, preds: Sequence[BoxDict], targets: Sequence[BoxDict]) -> None:
+        """Add one dict per image: ``boxes``, ``scores`` and ``labels``; ``boxes`` and ``labels``.
 
         A target may also hold ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
         """
         if len(preds) != len(targets):
             raise BatchError(f"{len(preds)} predictions for {len(targets)} targets: give one each.")
-        for found, target in zip(preds, targets):
-            truth = as_arrays(target, ("boxes", "labels", "difficult", "iscrowd", "area"))
-            if (highest := truth["labels"].max(initial=0)) >= self.num_classes:
-                raise BatchError(
-                    f"A target has the label {highest:.0f}, and num_classes={self.num_classes}. "
-                    "num_classes counts the background too."
-                )
-            truth["image_id"] = plain_id(target.get("image_id"))
-            self._pairs.append((as_arrays(found, ("boxes", "labels", "scores")), truth))
+        for prediction, target in zip(preds, targets):
+            truth = as_arrays(target, _TARGET_COLUMNS)
+            highest = int(truth["labels"].max(initial=0))
+            if highest >= self.num_classes:
+                raise batch_error("label-range", "metric", label=highest, classes=self.num_classes)
+            unset = np.zeros(len(truth["boxes"]))
+            defaults = {"difficult": unset, "iscrowd": unset, "area": box_areas(truth["boxes"])}
+            target_rows = _as_rows(defaults | truth, _TARGET_COLUMNS)
+            found = as_arrays(prediction, PREDICTION_COLUMNS)
+            image_id = json.dumps(plain_id(target.get("image_id")), default=str)
+            self.prediction_rows.append(_as_rows(found, PREDICTION_COLUMNS))
+            self.target_rows.append(target_rows)
+            self.image_ids.append(torch.tensor(list(image_id.encode()), dtype=torch.uint8))
 
-    def reset(self) -> None:
-        self._pairs = []
+    def _scored_images(self) -> list[ScoredImage]:
+        states = zip(self.prediction_rows, self.target_rows, self.image_ids)
+        return [
+            ScoredImage(
+                _as_columns(found, PREDICTION_COLUMNS),
+                _as_columns(truth, _TARGET_COLUMNS),
+                json.loads(bytes(image_id.tolist())),
+            )
+            for found, truth, image_id in states
+        ]
 
-    def _gathered(self) -> list[Pair]:
-        if not (self.sync and distributed.is_available() and distributed.is_initialized()):
-            return self._pairs
-        shards: list[Any] = [None] * distributed.get_world_size()
-        distributed.all_gather_object(shards, self._pairs)
-        return [pair for shard in shards for pair in shard]
+    def _sync_dist(self, dist_sync_fn: object = None, process_group: Any = None) -> None:
+        """torchmetrics' own gather needs every rank to hold the same number of images."""
+        group = process_group or self.process_group
+        own = {name: [rows.numpy() for rows in getattr(self, name)] for name in _STATES}
+        shards: list[Any] = [None] * distributed.get_world_size(group)
+        distributed.all_gather_object(shards, own, group)
+        for name in _STATES:
+            setattr(self, name, [torch.tensor(rows) for shard in shards for rows in shard[name]])
+
+    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> nn.Module:
+        """The states stay on the CPU in float64, wherever the model goes and whatever its dtype."""
+        return super()._apply(fn, exclude_state=_STATES)
 
 
-def as_arrays(values: Mapping[str, Any], names: Sequence[str]) -> dict[str, Any]:
+def as_arrays(values: BoxDict, columns: Sequence[str]) -> Arrays:
+    """The boxes, and those of the ``columns`` that are there."""
     arrays = {}
-    for name in names:
+    for name in ("boxes", *columns):
         if name in values:
             value = values[name]
-            value = value.detach().cpu().double().numpy() if torch.is_tensor(value) else value
+            if torch.is_tensor(value):
+                value = value.detach().cpu().double().numpy()
             arrays[name] = np.array(value, np.float64).reshape((-1, 4) if name == "boxes" else -1)
     return arrays
+
+
+def _as_rows(arrays: Arrays, columns: Sequence[str]) -> Tensor:
+    boxes = arrays["boxes"]
+    others = [arrays.get(name, np.zeros(0)) for name in columns]
+    for name, values in zip(columns, others):
+        if len(values) != len(boxes):
+            counts = {"boxes": len(boxes), "values": len(values)}
+            raise batch_error("count-mismatch", "metric", None, name=name, **counts)
+    return torch.from_numpy(np.column_stack([boxes, *others]))
+
+
+def _as_columns(rows: Tensor, columns: Sequence[str]) -> Arrays:
+    table = rows.numpy()
+    return {"boxes": table[:, :4], **dict(zip(columns, table[:, 4:].T))}

@@ -1,20 +1,20 @@
 """Pascal VOC's mean average precision."""
 
-from typing import Any
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.core.boxes import areas
-from lit_collate.core.errors import check_choice
-from lit_collate.metrics.base import Collector
+from lit_collate.core.arguments import check_choice
+from lit_collate.core.boxes import box_areas
+from lit_collate.metrics.base import Arrays, DetectionMetric
 
 _MISS, _HIT, _IGNORED = 0, 1, -1
 
 
-class VOCMeanAP(Collector):
-    """mAP by VOC's protocol, with torchmetrics' ``update``, ``compute`` and ``reset``.
+class VOCMeanAP(DetectionMetric):
+    """mAP by VOC's protocol, as a torchmetrics ``Metric``.
 
     In falling order of score, each detection takes the box of its class that it overlaps most. A
     second match to a box is a false positive. Difficult boxes, and detections that match one or lie
@@ -38,7 +38,7 @@ class VOCMeanAP(Collector):
     def __init__(
         self,
         num_classes: int,
-        method: str = "voc07",
+        method: Literal["voc07", "area"] = "voc07",
         *,
         iou_threshold: float = 0.5,
         first_label: int = 1,
@@ -52,10 +52,9 @@ class VOCMeanAP(Collector):
         """``map``, and ``map_per_class`` by label with NaN for the classes left out."""
         to_find = np.zeros(self.num_classes, np.int64)
         detections = [np.zeros((0, 3))]
-        for found, truth in self._gathered():
-            unset = np.zeros(len(truth["labels"]))
-            crowd = truth.get("iscrowd", unset) != 0
-            ignored = crowd | (truth.get("difficult", unset) != 0)
+        for found, truth, _ in self._scored_images():
+            crowd = truth["iscrowd"] != 0
+            ignored = crowd | (truth["difficult"] != 0)
             counted = truth["labels"][~ignored & (truth["labels"] >= self.first_label)]
             to_find += np.bincount(counted.astype(np.int64), minlength=self.num_classes)
             outcomes = self._match(found, truth, ignored, crowd)
@@ -74,7 +73,7 @@ class VOCMeanAP(Collector):
         }
 
     def _match(
-        self, found: dict[str, Any], truth: dict[str, Any], ignored: np.ndarray, crowd: np.ndarray
+        self, found: Arrays, truth: Arrays, ignored: np.ndarray, crowd: np.ndarray
     ) -> np.ndarray:
         outcomes = np.full(len(found["boxes"]), _MISS)
         if not len(truth["boxes"]):
@@ -84,8 +83,8 @@ class VOCMeanAP(Collector):
             ours[..., :2], theirs[..., :2]
         )
         shared = sides.clip(min=0).prod(axis=2) * (found["labels"][:, None] == truth["labels"])
-        own = areas(found["boxes"])[:, None]
-        overlaps = shared / np.maximum(own + areas(truth["boxes"]) - shared, 1e-12) * ~crowd
+        own = box_areas(found["boxes"])[:, None]
+        overlaps = shared / np.maximum(own + box_areas(truth["boxes"]) - shared, 1e-12) * ~crowd
         in_crowd = (shared / np.maximum(own, 1e-12) >= self.iou_threshold) & crowd
         outcomes[in_crowd.any(axis=1)] = _IGNORED
         taken = set()

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torchvision.models import get_model
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from lit_collate.core.errors import check_choice, check_count
+from lit_collate.core.arguments import check_choice, check_count
 from lit_collate.core.geometry import Size, SizeLike, as_size
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
 
@@ -30,14 +30,14 @@ _SHORT_NAMES = {
 
 
 class NormaliseOnly(GeneralizedRCNNTransform):
-    """A detector's own input step, less its resize."""
+    """A detector's own input step, without its resize."""
 
     def __init__(self, stock: GeneralizedRCNNTransform, size: Size) -> None:
         super().__init__(
             min(size), max(size), stock.image_mean, stock.image_std, stock.size_divisible
         )
 
-    def resize(self, image: Tensor, target: Any = None) -> tuple[Tensor, Any]:
+    def resize(self, image: Tensor, target: object = None) -> tuple[Tensor, object]:
         return image, target
 
 

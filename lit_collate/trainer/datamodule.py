@@ -2,27 +2,43 @@
 
 import os
 import sys
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, cast, get_args
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.utilities import rank_zero_info
+from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from PIL import Image
 from torch.utils._pytree import tree_leaves
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
+from lit_collate.core.arguments import check_choice, check_count
 from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.collate import OUTPUTS, DetectionCollate
-from lit_collate.core.errors import DatasetError, check_choice, check_count
+from lit_collate.core.changes import new_warning_scope
+from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Mode, SizeLike, as_size
-from lit_collate.data.parallel import parallelism
-from lit_collate.data.source import SampleSource
-from lit_collate.trainer.alarm import Alarm
-from lit_collate.trainer.bookmark import Bookmark
-from lit_collate.trainer.loader import ThreadedLoader, TrainLoader
-from lit_collate.trainer.prepared import DefaultFlip, Preparation, PreparedDataset, PreparedStream
-from lit_collate.trainer.samplers import EvalSampler, Shard, TrainSampler
+from lit_collate.core.torchvision_batch import TorchvisionBatch
+from lit_collate.core.types import (
+    AnyDataset,
+    BoxFormat,
+    MapDataset,
+    OnBadBox,
+    Output,
+    SampleTransform,
+)
+from lit_collate.core.wording import plural
+from lit_collate.loading.build import LoaderOptions, build_loader
+from lit_collate.loading.loaders import EpochPosition, ThreadedLoader, TrainLoader
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.samplers import Shard, TrainSampler
+from lit_collate.loading.sources import open_source
+from lit_collate.loading.streams import is_stream
+from lit_collate.trainer.rank_failures import RankFailureMonitor
+from lit_collate.trainer.resume import ResumeState
+from lit_collate.transforms.augmentation import as_augmentation
+from lit_collate.transforms.flip import DefaultFlip
 
 _SPLITS_OF_STAGE = {
     "fit": ("train", "val"),
@@ -37,24 +53,26 @@ _STATE_VERSION = 1
 class DetectionDataModule(LightningDataModule):
     """All four loaders, from one method: write `build_dataset`.
 
+    Each argument is also an attribute. A change to one takes effect in the next loader.
+
     Args:
         size: an int for a square, or ``(height, width)``.
         mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
-        batch_size: images a batch, on each rank.
+        batch_size: images per batch, on each rank.
         num_workers: worker processes. None picks processes or threads to suit the machine.
         max_boxes: pad to exactly this many rows, for fixed shapes.
-        box_format: as in `DetectionCollate`, like the next three.
-        on_bad_box: ``"raise"`` or ``"drop"``.
+        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1.
+        on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or wholly outside boxes.
         per_box: the names of your own per-box fields.
         min_box_size: drop boxes with a side under this many pixels after the resize.
         output: ``"torchvision"`` hands the model ``(images, targets)``, after the transfer.
-        cache: keep resized images on disk. For data sets from `read_dataset`.
+        cache: keep resized images on disk. For datasets from `read_dataset`.
         drop_last: drop a short last training batch. None does so when ``max_boxes`` is set.
         seed: of the order and the augmentation. None takes torch's, which ``seed_everything`` sets.
         pin_memory: None pins when the Trainer runs on CUDA.
         persistent_workers: keep workers alive between epochs.
         multiprocessing_context: ``"fork"``, ``"spawn"`` or ``"forkserver"``.
-        stream_shards_itself: whether an iterable data set divides its samples among workers and
+        stream_shards_itself: whether an iterable dataset divides its samples among workers and
             ranks. If not, it is read by one worker and dealt out to the ranks.
 
     Example:
@@ -75,11 +93,11 @@ class DetectionDataModule(LightningDataModule):
         num_workers: int | None = None,
         *,
         max_boxes: int | None = None,
-        box_format: str = "xyxy",
-        on_bad_box: str = "raise",
+        box_format: BoxFormat = "xyxy",
+        on_bad_box: OnBadBox = "raise",
         per_box: Sequence[str] = (),
         min_box_size: float = 0.0,
-        output: str = "padded",
+        output: Output = "padded",
         cache: bool = False,
         drop_last: bool | None = None,
         seed: int | None = None,
@@ -89,50 +107,59 @@ class DetectionDataModule(LightningDataModule):
         stream_shards_itself: bool = False,
     ) -> None:
         super().__init__()
-        check_count("batch_size", batch_size)
-        check_count("num_workers", num_workers, least=0)
-        check_count("seed", seed, least=0)
-        check_choice("output", output, OUTPUTS)
-        self.size, self.mode, self.output, self.cache = as_size(size), mode, output, cache
-        self.batch_size, self.num_workers, self.seed = batch_size, num_workers, seed
-        self.drop_last = max_boxes is not None if drop_last is None else drop_last
-        self.pin_memory, self.persistent_workers = pin_memory, persistent_workers
+        self.size: SizeLike = as_size(size)
+        self.mode = mode
+        self.batch_size = batch_size
+        self.num_workers = num_workers
+        self.max_boxes = max_boxes
+        self.box_format = box_format
+        self.on_bad_box = on_bad_box
+        self.per_box = per_box
+        self.min_box_size = min_box_size
+        self.output = output
+        self.cache = cache
+        self.drop_last = drop_last
+        self.seed = seed
+        self.pin_memory = pin_memory
+        self.persistent_workers = persistent_workers
         self.multiprocessing_context = multiprocessing_context
         self.stream_shards_itself = stream_shards_itself
-        self._collate = DetectionCollate(
-            size, mode, max_boxes, box_format, on_bad_box, per_box, min_box_size=min_box_size
-        )
-        self._datasets: dict[str, Any] = {}
-        self._sources: dict[str, SampleSource] = {}
+
+        self._datasets: dict[str, AnyDataset | None] = {}
+        self._warning_scope = new_warning_scope()
+        self._rank_monitor = RankFailureMonitor()
+        self._resume = ResumeState()
+        # Named primitives only: a bare save_hyperparameters() would capture a subclass's arguments.
+        self._saved_settings = self._checked_settings()
+        self.save_hyperparameters(dict(self._saved_settings))
+
+    @property
+    def seed(self) -> int | None:
+        return self._given_seed
+
+    @seed.setter
+    def seed(self, seed: int | None) -> None:
+        check_count("seed", seed, least=0)
+        self._given_seed = seed
         self._seed = torch.initial_seed() if seed is None else int(seed)
         self._seed_is_shared = False
-        self._alarm, self._bookmark = Alarm(), Bookmark()
-        # Named primitives only: a bare save_hyperparameters() would capture a subclass's arguments.
-        primitives = {
-            "size": list(self.size),
-            "mode": mode,
-            "batch_size": int(batch_size),
-            "num_workers": num_workers and int(num_workers),
-            "max_boxes": max_boxes and int(max_boxes),
-            "box_format": box_format,
-            "on_bad_box": on_bad_box,
-            "per_box": list(self._collate.per_box),
-            "min_box_size": float(min_box_size),
-            "output": output,
-            "cache": bool(cache),
-            "drop_last": drop_last,
-            "stream_shards_itself": stream_shards_itself,
-        }
-        self.save_hyperparameters(primitives)
 
-    def build_dataset(self, split: str) -> Any:
-        """The data set of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; None if absent.
+    @property
+    def drop_last(self) -> bool:
+        return self.max_boxes is not None if self._drop_last is None else self._drop_last
+
+    @drop_last.setter
+    def drop_last(self, drop_last: bool | None) -> None:
+        self._drop_last = drop_last
+
+    def build_dataset(self, split: str) -> AnyDataset | None:
+        """The dataset of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; None if absent.
 
         It may be map-style or iterable, and give samples in any form that the collate takes.
         """
         raise NotImplementedError(f"{type(self).__name__} must define build_dataset(self, split).")
 
-    def train_transforms(self) -> Callable[..., Any] | None:
+    def train_transforms(self) -> SampleTransform | None:
         """The augmentation, which runs before the resize: any torchvision v2 transform, or None.
 
         The default is a random horizontal flip. What an override returns replaces it.
@@ -147,7 +174,7 @@ class DetectionDataModule(LightningDataModule):
 
     @property
     def classes(self) -> list[str] | None:
-        """The name of each label, background first: set it here, or on the data set."""
+        """The name of each label, background first: set it here, or on the dataset."""
         if "_classes" in vars(self):
             return self._classes
         built = [dataset for dataset in self._datasets.values() if dataset is not None]
@@ -177,12 +204,12 @@ class DetectionDataModule(LightningDataModule):
     def show_batch(self, split: str = "train") -> Image.Image:
         """A picture of one batch as the model gets it."""
         self.prepare_data()
-        return next(iter(self._loader(split, alone=True))).show(classes=self.classes)
+        return next(iter(self._loader(split, preview=True))).show(classes=self.classes)
 
     def train_dataloader(self) -> DataLoader[Any]:
         return self._loader("train")
 
-    def val_dataloader(self) -> Any:
+    def val_dataloader(self) -> EVAL_DATALOADERS:
         return [] if self.get_dataset("val") is None else self._loader("val")
 
     def test_dataloader(self) -> DataLoader[Any]:
@@ -193,26 +220,27 @@ class DetectionDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         if stage == "fit":
-            self._bookmark.load(None)  # a checkpoint's place, if there is one, is loaded after this
+            self._resume.load(None)  # a checkpoint's position, if there is one, comes after this
         if self.trainer is not None and self.trainer.world_size > 1:
-            self._alarm.start()
+            self._rank_monitor.start()
         for split in _SPLITS_OF_STAGE.get(stage or "", ()):
             self.get_dataset(split)
 
     def teardown(self, stage: str | None = None) -> None:
-        self._alarm.stop()
+        self._rank_monitor.stop()
 
     def on_exception(self, exception: BaseException) -> None:
-        self._alarm.on_exception(exception)
+        self._rank_monitor.on_exception(exception)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Make the images float, in the Trainer's precision; then call the model's own hook."""
-        self._alarm.check()
+        self._rank_monitor.check()
         trainer = self.trainer
         if isinstance(batch, DetectionBatch):
             precision = str(trainer and trainer.precision)
             batch = batch.to(_TRUE_PRECISIONS.get(precision, torch.float32))
-            batch = batch.to_torchvision() if self.output == "torchvision" else batch
+            if self.output == "torchvision":
+                batch = TorchvisionBatch(batch)
         if trainer is None or trainer.lightning_module is None:
             return batch
         return trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)
@@ -229,13 +257,13 @@ class DetectionDataModule(LightningDataModule):
 
     def state_dict(self) -> dict[str, Any]:
         classes = None if self.classes is None else [str(name) for name in self.classes]
-        place = self._bookmark.state(self.trainer, self.batch_size)
+        place = self._resume.save(self.trainer, self.batch_size)
         return {"version": _STATE_VERSION, "classes": classes, "seed": self._seed, "place": place}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["version"] > _STATE_VERSION:
             raise ValueError("The checkpoint comes from a newer lit-collate. Upgrade to open it.")
-        self._bookmark.load(state_dict["place"])
+        self._resume.load(state_dict["place"])
         self._seed, saved = state_dict["seed"], state_dict["classes"]
         if saved is None:
             return
@@ -248,94 +276,107 @@ class DetectionDataModule(LightningDataModule):
                 f"Pass classes={saved[1:]}, or load only the weights."
             )
 
-    def _loader(self, split: str, alone: bool = False) -> DataLoader[Any]:
-        """``alone`` is for a look at the data: all of it, in this process."""
+    def _pipeline_options(self) -> PipelineOptions:
+        return PipelineOptions(
+            self.size,
+            self.mode,
+            self.max_boxes,
+            self.box_format,
+            self.on_bad_box,
+            self.per_box,
+            self.min_box_size,
+        )
+
+    def _checked_settings(self) -> dict[str, object]:
+        """The settings that a checkpoint stores, as they are now."""
+        check_count("batch_size", self.batch_size)
+        check_count("num_workers", self.num_workers, least=0)
+        check_choice("output", self.output, get_args(Output))
+        options = self._pipeline_options()
+        return {
+            "size": list(as_size(self.size)),
+            "mode": self.mode,
+            "batch_size": int(self.batch_size),
+            "num_workers": None if self.num_workers is None else int(self.num_workers),
+            "max_boxes": None if self.max_boxes is None else int(self.max_boxes),
+            "box_format": self.box_format,
+            "on_bad_box": self.on_bad_box,
+            "per_box": list(options.per_box),
+            "min_box_size": float(self.min_box_size),
+            "output": self.output,
+            "cache": bool(self.cache),
+            "drop_last": self._drop_last,
+            "stream_shards_itself": self.stream_shards_itself,
+        }
+
+    def _save_changed_settings(self) -> None:
+        """Only those that changed: a subclass may have saved arguments of the same names."""
+        settings = self._checked_settings()
+        for name, value in settings.items():
+            if value != self._saved_settings[name]:
+                self.hparams[name] = value
+        self._saved_settings = settings
+
+    def _loader(self, split: str, preview: bool = False) -> ThreadedLoader:
+        """A ``preview`` has all of the data, whatever the rank, and loads it in this process."""
+        self._save_changed_settings()
         dataset, training = self.get_dataset(split), split == "train"
         if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
             raise DatasetError(f"{type(self).__name__} has no images for the split {split!r}.")
-        trainer = None if alone else self.trainer
-        shard = Shard(trainer.world_size, trainer.global_rank) if trainer else Shard()
-        if trainer and shard.ranks > 1 and training and not self._seed_is_shared:
-            self._seed, self._seed_is_shared = trainer.strategy.broadcast(self._seed), True
-
-        transform = self.train_transforms() if training else None
-        prepare = Preparation(self._collate, training, transform)
-        prepared: PreparedStream | PreparedDataset
-        sampler: Any = None
-        drop_last = training and self.drop_last
-        if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__"):
-            prepared = PreparedStream(
-                dataset, prepare, shard, self.batch_size, self._seed, self.stream_shards_itself
+        augmentation = as_augmentation(self.train_transforms()) if training else None
+        pipeline = SamplePipeline(
+            self._pipeline_options(), training, augmentation, self._warning_scope
+        )
+        if not is_stream(dataset):
+            full_size = augmentation is not None and augmentation.needs_full_size
+            dataset = open_source(
+                cast(MapDataset, dataset), as_size(self.size), self.mode, self.cache, full_size
             )
-        else:
-            prepared = PreparedDataset(self._source(split, prepare), prepare)
-            sampler = EvalSampler(prepared, shard)
-            if training:  # the sampler leaves out a short last batch itself
-                sampler = TrainSampler(prepared, shard, self.batch_size, self._seed, drop_last)
-                drop_last = False
+        if preview:
+            return build_loader(dataset, pipeline, LoaderOptions(self.batch_size, self._seed))
 
-        options = {
-            "batch_size": self.batch_size,
-            "sampler": sampler,
-            "drop_last": drop_last,
-            "collate_fn": prepare.batch,
-            # A generator of its own keeps the loader from drawing on the model's random numbers.
-            "generator": torch.Generator().manual_seed((self._seed + shard.rank) % 2**63),
-            **({} if alone else self._worker_options(prepared)),
-        }
-        if not training:
-            return ThreadedLoader(prepared, **options)
-        loader = TrainLoader(prepared, **options)
-        loader.begin_pass = self._begin_pass
+        if training:
+            self._share_seed()
+        loader = build_loader(dataset, pipeline, self._loader_options())
+        if isinstance(loader, TrainLoader):
+            loader.find_start = self._find_start
+        if isinstance(loader.sampler, TrainSampler) and loader.sampler.left_out:
+            left_out = plural(loader.sampler.left_out, "random image")
+            rank_zero_info(f"For even batches, each epoch leaves out {left_out}.")
         return loader
 
-    def _begin_pass(self, loader: TrainLoader) -> tuple[int, int] | None:
+    def _share_seed(self) -> None:
+        """Ranks divide one order between them, so all must have the first rank's seed."""
+        if self.trainer is not None and self.trainer.world_size > 1 and not self._seed_is_shared:
+            self._seed = self.trainer.strategy.broadcast(self._seed)
+            self._seed_is_shared = True
+
+    def _loader_options(self) -> LoaderOptions:
         trainer = self.trainer
-        if (
-            trainer is None
-            or trainer.state.fn != "fit"
-            or loader not in tree_leaves(trainer.train_dataloader)
-        ):
-            return None
-        return self._bookmark.begin_pass(trainer, self.batch_size)
-
-    def _source(self, split: str, prepare: Preparation) -> Any:
-        dataset = self.get_dataset(split)
-        if not SampleSource.serves(dataset):
-            if self.cache:
-                raise ValueError(
-                    f"cache=True is keyed on image files, and a {type(dataset).__name__} does not "
-                    "name them. Return a data set from read_dataset, or leave the cache off."
-                )
-            return dataset
-        if split not in self._sources:
-            # An augmentation such as a crop may need every pixel of a large photograph.
-            reduce = not prepare.uses_global_rng
-            self._sources[split] = SampleSource(dataset, self.size, self.mode, self.cache, reduce)
-        return self._sources[split]
-
-    def _worker_options(self, prepared: PreparedStream | PreparedDataset) -> dict[str, Any]:
-        trainer, workers, threads = self.trainer, self.num_workers, 0
-        mapped = isinstance(prepared, PreparedDataset)
-        if isinstance(prepared, PreparedDataset) and workers is None:
-            workers, threads = parallelism(
-                prepared.thread_safe, self.cache, trainer.num_devices if trainer else 1
-            )
-        elif not mapped and not self.stream_shards_itself and (workers or 0) > 1:
-            warnings.warn(
-                "An iterable data set is read by one worker, since several would repeat its "
-                "samples. If it divides them itself, pass stream_shards_itself=True.",
-                stacklevel=1,
-            )
-            workers = 1
-        on_cuda = (
-            trainer.strategy.root_device.type == "cuda" if trainer else torch.cuda.is_available()
+        if trainer is None:
+            shard, ranks_per_node, on_cuda = Shard(), 1, torch.cuda.is_available()
+        else:
+            shard = Shard(trainer.world_size, trainer.global_rank)
+            ranks_per_node = trainer.num_devices
+            on_cuda = trainer.strategy.root_device.type == "cuda"
+        return LoaderOptions(
+            batch_size=self.batch_size,
+            seed=self._seed,
+            num_workers=self.num_workers,
+            drop_last=self.drop_last,
+            pin_memory=on_cuda if self.pin_memory is None else self.pin_memory,
+            persistent_workers=self.persistent_workers,
+            multiprocessing_context=self.multiprocessing_context,
+            stream_shards_itself=self.stream_shards_itself,
+            shard=shard,
+            ranks_per_node=ranks_per_node,
         )
-        pin = on_cuda if self.pin_memory is None else self.pin_memory
-        return {
-            "num_workers": workers or 0,
-            "threads": threads,
-            "pin_memory": pin,
-            "persistent_workers": bool(workers) and mapped and self.persistent_workers,
-            "multiprocessing_context": self.multiprocessing_context if workers else None,
-        }
+
+    def _find_start(self, loader: TrainLoader) -> EpochPosition | None:
+        """None for a loader that the Trainer is not fitting on."""
+        trainer = self.trainer
+        if trainer is None or trainer.state.fn != "fit":
+            return None
+        if loader not in tree_leaves(trainer.train_dataloader):
+            return None
+        return self._resume.start_epoch(trainer, self.batch_size)

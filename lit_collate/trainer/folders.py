@@ -6,13 +6,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from lit_collate.core.errors import DatasetError, check_choice
+from lit_collate.core.arguments import check_choice
+from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import SizeLike
 from lit_collate.data.dataset import DetectionDataset
 from lit_collate.data.download import as_years, download_voc, find_year
 from lit_collate.data.index import Index
-from lit_collate.data.options import ReadOptions
-from lit_collate.data.read import NoAnnotationsError, read_images, read_index, select
+from lit_collate.data.options import ExifRule, OnBadFile, OnOtherClass, ReadOptions
+from lit_collate.data.read import NoAnnotationsError, read_images, read_index, select_split
 from lit_collate.trainer.datamodule import DetectionDataModule
 
 
@@ -20,22 +21,23 @@ class FolderDataModule(DetectionDataModule):
     """Whatever `read_dataset` reads.
 
     Args:
-        path: a data set's folder or annotation file; or, to predict, a folder of images.
-        size: as in `DetectionDataModule`, like the next two and all further keywords.
-        batch_size: images a batch, on each rank.
+        path: a dataset's folder or annotation file; or, to predict, a folder of images.
+        size: an int for a square, or ``(height, width)``.
+        batch_size: images per batch, on each rank.
         cache: keep resized images on disk.
         splits: which split of the files serves which loader, where the names differ, such as
             ``{"train": "trainval", "val": "test"}``. None leaves a loader out.
         predict_path: a folder of unlabelled images. Otherwise ``predict`` runs on the test split,
             or failing that on the validation split.
-        format: as in `read_dataset`, like the next seven.
+        format: ``"voc"``, ``"coco"``, ``"yolo"`` or ``"csv"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
-        origin: the number of the first pixel.
-        encoding: that of text files that are not in Unicode.
-        exif: ``"auto"``, ``"apply"`` or ``"ignore"``.
-        on_bad_file: ``"raise"`` or ``"skip"``.
-        on_other_class: ``"raise"`` or ``"drop"``.
-        split_seed: picks the validation split where the data set has none.
+        origin: the number of the first pixel. The default is 1 for VOC and 0 for the others.
+        encoding: the encoding of text files that are not in Unicode.
+        exif: ``"apply"`` or ``"ignore"`` EXIF rotation; ``"auto"`` goes by the declared size.
+        on_bad_file: ``"raise"``, or ``"skip"`` to leave out and count whatever is damaged.
+        on_other_class: ``"raise"`` or ``"drop"``, for boxes whose class is not in ``classes``.
+        split_seed: picks the validation split where the dataset has none.
+        kwargs: the other options of `DetectionDataModule`.
     """
 
     def __init__(
@@ -51,9 +53,9 @@ class FolderDataModule(DetectionDataModule):
         classes: Sequence[str] | None = None,
         origin: int | None = None,
         encoding: str | None = None,
-        exif: str = "auto",
-        on_bad_file: str = "raise",
-        on_other_class: str = "raise",
+        exif: ExifRule = "auto",
+        on_bad_file: OnBadFile = "raise",
+        on_other_class: OnOtherClass = "raise",
         split_seed: int = 0,
         **kwargs: Any,
     ) -> None:
@@ -86,7 +88,7 @@ class FolderDataModule(DetectionDataModule):
     def build_dataset(self, split: str) -> DetectionDataset | None:
         on_bad_file = self._options.on_bad_file
         if split == "predict" and (self.predict_path or self._only_images()):
-            return select(
+            return select_split(
                 read_images(self.predict_path or self.path, self._options), None, on_bad_file
             )
         if split in self.splits:
@@ -99,7 +101,7 @@ class FolderDataModule(DetectionDataModule):
             name = None  # it is being trained on
         else:
             name = split if split == "train" or split in self._index.split_names else None
-        return None if name is None else select(self._index, name, on_bad_file)
+        return None if name is None else select_split(self._index, name, on_bad_file)
 
     def _only_images(self) -> bool:
         try:
@@ -109,15 +111,17 @@ class FolderDataModule(DetectionDataModule):
 
 
 class VOCDataModule(FolderDataModule):
-    """Pascal VOC's official years, or any data set in its layout.
+    """Pascal VOC's official years, or any dataset in its layout.
 
     Args:
         root: the folder around ``VOCdevkit``, that folder, a year's, or any folder of VOC XML.
-        size: as in `FolderDataModule`, like ``batch_size`` and all further keywords.
-        batch_size: images a batch, on each rank.
-        download: fetch the official archives into ``root`` if they are not there.
+        size: an int for a square, or ``(height, width)``.
+        batch_size: images per batch, on each rank.
+        download: fetch the official archives into ``root`` if they are not there. That happens,
+            with a log line, when the data or its ``classes`` are first needed.
         years: ``"2007"``, ``"2012"`` or both. None reads all there is, and downloads 2007.
         mirror: where to download from instead: a URL, a local folder or an archive.
+        kwargs: the other options of `FolderDataModule`.
 
     Example:
         >>> data = VOCDataModule(

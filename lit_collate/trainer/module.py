@@ -1,21 +1,26 @@
 """Training and evaluating a torchvision detector."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from PIL import Image
 from torch import Tensor, nn
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.errors import BatchError
-from lit_collate.metrics.choice import make_metric
-from lit_collate.models.anatomy import class_count, parameter_groups
+from lit_collate.core.drawing import draw_grid
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.problems import batch_error
+from lit_collate.core.types import BoxDict, MetricName, Prediction
+from lit_collate.metrics.by_name import make_metric
+from lit_collate.models.adapters import adapt
+from lit_collate.models.adapters.base import DetectorAdapter
 from lit_collate.models.detectors import build_detector
-from lit_collate.models.steps import detect, losses
+from lit_collate.models.predictions import drop_background
+from lit_collate.trainer.step_inputs import AnyBatch, keep_origins, unpack_batch
 
 _WARM_UP = 0.05
 
@@ -46,12 +51,12 @@ class DetectionModule(LightningModule):
         lr: float = 2e-3,
         backbone_lr_scale: float | None = None,
         weight_decay: float = 0.05,
-        metric: str = "voc07",
+        metric: MetricName = "voc07",
         first_label: int = 1,
     ) -> None:
         super().__init__()
         self.model = build_detector(**model) if isinstance(model, Mapping) else model
-        if (num_classes := num_classes or class_count(self.model)) is None:
+        if (num_classes := num_classes or self._adapter.num_classes) is None:
             raise ValueError(
                 f"The classes of a {type(model).__name__} are unknown. Pass num_classes."
             )
@@ -70,18 +75,26 @@ class DetectionModule(LightningModule):
             settings["model"] = arguments
         self.save_hyperparameters(settings)
 
-    def forward(self, batch: Any) -> list[dict[str, Tensor]]:
-        """Detections in the batch's own pixels, as `DetectionBatch.show` takes them."""
-        return detect(self.model, _as_pair(batch, self.dtype)[0], self.first_label)
+    @property
+    def _adapter(self) -> DetectorAdapter:
+        return adapt(self.model)
 
-    def training_step(self, batch: Any, batch_idx: int) -> Tensor:
-        images, targets = _as_pair(batch, self.dtype)
-        if isinstance(batch, DetectionBatch) and not batch.labelled.all():
-            raise BatchError(
-                "A training image is unlabelled. "
-                "Give it a target, with no boxes if it has no objects."
-            )
-        parts = losses(self.model, images, targets)
+    def forward(self, batch: AnyBatch) -> list[Prediction]:
+        """Detections in the batch's own pixels, as `DetectionBatch.show` takes them."""
+        images = unpack_batch(batch, self.dtype).images
+        return drop_background(self._adapter.detect(images), self.first_label)
+
+    def transfer_batch_to_device(
+        self, batch: Any, device: torch.device, dataloader_idx: int
+    ) -> Any:
+        return super().transfer_batch_to_device(keep_origins(batch), device, dataloader_idx)
+
+    def training_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
+        images, targets, origins = unpack_batch(batch, self.dtype)
+        for position, origin in enumerate(origins or ()):
+            if not origin.labelled:
+                raise batch_error("no-boxes", "unlabelled", SampleRef(position, origin.id))
+        parts = self._adapter.losses(images, targets)
         loss = torch.stack(list(parts.values())).sum()
         self.log("train_loss", loss, prog_bar=True, batch_size=len(images))
         self.log_dict(
@@ -89,30 +102,31 @@ class DetectionModule(LightningModule):
         )
         return loss
 
-    def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found = self(batch)
-        if not isinstance(batch, DetectionBatch):
-            self.metric.update(found, batch[1])
+        images, targets, origins = unpack_batch(batch, self.dtype)
+        if origins is None:
+            self.metric.update(found, targets)
             return
-        scored = batch.labelled.nonzero().flatten().tolist()
-        restored = batch.restore(
-            [{k: one[k] for k in ("boxes", "labels", "scores")} for one in found]
+        # Masks are slow to restore, and the metric does not read them.
+        restored = origins.restore(
+            [{name: one[name] for name in ("boxes", "labels", "scores")} for one in found]
         )
-        targets = batch.original_targets()
-        self.metric.update([restored[i] for i in scored], [targets[i] for i in scored])
+        truths = origins.original_targets()
+        scored = [position for position, origin in enumerate(origins) if origin.labelled]
+        self.metric.update([restored[i] for i in scored], [truths[i] for i in scored])
         if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            self._log_picture(batch, found)
+            self._log_picture(images, targets, found)
 
-    def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
+    def test_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         DetectionModule.validation_step(self, batch, batch_idx, dataloader_idx)
 
     def predict_step(
-        self, batch: Any, batch_idx: int, dataloader_idx: int = 0
-    ) -> list[dict[str, Any]]:
-        """One dict an image: ``boxes`` in original pixels, ``labels``, ``scores``, ``image_id``."""
-        if not isinstance(batch, DetectionBatch):
-            return self(batch)
-        return [{**one, "image_id": key} for one, key in zip(batch.restore(self(batch)), batch.ids)]
+        self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0
+    ) -> list[Prediction]:
+        """One dict per image, with its ``image_id`` and with ``boxes`` in original pixels."""
+        found, origins = self(batch), unpack_batch(batch, self.dtype).origins
+        return found if origins is None else origins.restore_with_ids(found)
 
     def on_validation_start(self) -> None:
         self.metric.reset()
@@ -126,17 +140,19 @@ class DetectionModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._log_metric("test")
 
-    def configure_optimizers(self) -> Any:
-        *stages, rest = parameter_groups(self.model)
+    def configure_optimizers(self) -> OptimizerLRScheduler:
+        *stages, rest = self._adapter.parameter_groups()
         backbone = [parameter for stage in stages for parameter in stage]
         if (scale := self.backbone_lr_scale) is None:
             scale = 1.0 if all(parameter.requires_grad for parameter in backbone) else 0.1
-        groups = [
-            {"params": chosen, "lr": lr, "weight_decay": self.weight_decay * decays}
-            for parameters, lr in ((rest, self.lr), (backbone, self.lr * scale))
-            for decays in (True, False)
-            if (chosen := [p for p in parameters if p.requires_grad and (p.ndim > 1) == decays])
-        ]
+        groups = []
+        for parameters, lr in ((rest, self.lr), (backbone, self.lr * scale)):
+            trained = [parameter for parameter in parameters if parameter.requires_grad]
+            weights = [parameter for parameter in trained if parameter.ndim > 1]
+            biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
+            for chosen, decay in ((weights, self.weight_decay), (biases_and_norms, 0.0)):
+                if chosen:
+                    groups.append({"params": chosen, "lr": lr, "weight_decay": decay})
         optimizer = torch.optim.AdamW(groups)
         steps = self.trainer.estimated_stepping_batches
 
@@ -164,23 +180,21 @@ class DetectionModule(LightningModule):
                 )
         self.metric.reset()
 
-    def _log_picture(self, batch: DetectionBatch, found: list[dict[str, Tensor]]) -> None:
-        def picture() -> Image.Image:
-            return batch.show(
-                found, getattr(getattr(self.trainer, "datamodule", None), "classes", None)
-            )
+    def _log_picture(
+        self, images: Sequence[Tensor], targets: Sequence[BoxDict], found: Sequence[BoxDict]
+    ) -> None:
+        if not len(images) or len({image.shape for image in images}) > 1:
+            return
 
-        key, step = (
-            "test_predictions" if self.trainer.testing else "val_predictions",
-            self.global_step,
-        )
+        def picture() -> Image.Image:
+            classes = getattr(getattr(self.trainer, "datamodule", None), "classes", None)
+            return draw_grid(torch.stack(list(images)), targets, found, classes)
+
+        key = "test_predictions" if self.trainer.testing else "val_predictions"
         for logger in self.loggers:
             experiment: Any = getattr(logger, "experiment", None)
             if hasattr(logger, "log_image"):
-                logger.log_image(key, [picture()], step=step)
+                logger.log_image(key, [picture()], step=self.global_step)
             elif hasattr(experiment, "add_image"):
-                experiment.add_image(key, np.asarray(picture()), step, dataformats="HWC")
-
-
-def _as_pair(batch: Any, dtype: Any) -> tuple[Any, Any]:
-    return batch.to(dtype).to_torchvision() if isinstance(batch, DetectionBatch) else batch
+                pixels = np.asarray(picture())
+                experiment.add_image(key, pixels, self.global_step, dataformats="HWC")

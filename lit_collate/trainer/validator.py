@@ -6,11 +6,12 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import distributed
 
-from lit_collate.checks.failures import annotate
-from lit_collate.checks.problems import Problem
-from lit_collate.checks.watch import Watch
+from lit_collate.checks.loader_errors import add_cause
+from lit_collate.checks.validation_run import ValidationRun
 from lit_collate.core.geometry import SizeLike
-from lit_collate.trainer.alarm import Alarm
+from lit_collate.core.problems import Problem
+from lit_collate.core.types import OnProblem
+from lit_collate.trainer.rank_failures import RankFailureMonitor
 
 
 class BatchValidator(Callback):
@@ -35,28 +36,28 @@ class BatchValidator(Callback):
         num_classes: int | None = None,
         size: SizeLike | None = None,
         every_n_steps: int | None = None,
-        on_problem: str = "raise",
+        on_problem: OnProblem = "raise",
         *,
         first_label: int = 1,
     ) -> None:
-        self._watch = Watch(num_classes, size, every_n_steps, on_problem, first_label)
-        self._alarm = Alarm()
+        self._run = ValidationRun(num_classes, size, every_n_steps, on_problem, first_label)
+        self._rank_monitor = RankFailureMonitor()
         self._started = False
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._started = False
-        self._alarm.start()
+        self._rank_monitor.start()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._alarm.stop()
+        self._rank_monitor.stop()
         if self._started:
-            self._watch.finish()
+            self._run.finish()
 
     def on_exception(
         self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
     ) -> None:
-        annotate(exception, _active_loaders(trainer))
-        self._alarm.on_exception(exception)
+        add_cause(exception, _active_loaders(trainer))
+        self._rank_monitor.on_exception(exception)
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
@@ -87,28 +88,32 @@ class BatchValidator(Callback):
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def _check(self, trainer: Trainer, stage: str, key: Any, batch: Any, batch_idx: int) -> None:
-        self._alarm.check()
+        self._rank_monitor.check()
         if not self._started:  # only now is a model sure to be built, with configure_model
-            self._watch.start(trainer.lightning_module)
+            self._run.start(trainer.lightning_module)
             self._started = True
-        together = (
-            trainer.training and trainer.world_size > 1 and self._watch.scheduled((stage, key))
-        )
-        problems = self._watch.step((stage, key), batch)
-        if problems is None and not together:
+        # Ranks train in step, so on a scheduled batch they can tell each other what they found.
+        gathers = trainer.training and trainer.world_size > 1 and distributed.is_initialized()
+        gathers = gathers and self._run.is_scheduled((stage, key))
+        problems = self._run.step((stage, key), batch)
+        if problems is None and not gathers:
             return
-        where = f"{stage} batch {batch_idx}" + (f" of loader {key!r}" if key else "")
-        reports: list[list[Problem] | None] = [problems]
-        if together and distributed.is_initialized():  # ranks train in step, so they can confer
-            reports *= trainer.world_size
-            distributed.all_gather_object(reports, problems)
-        for rank, found in enumerate(reports, 0 if len(reports) > 1 else trainer.global_rank):
+        where = f"{stage} batch {batch_idx}"
+        if key:
+            where += f" of loader {key!r}"
+        by_rank = _gather(problems) if gathers else {trainer.global_rank: problems}
+        for rank, found in by_rank.items():
             if found:
-                self._watch.report(
-                    f"{where} on rank {rank}" if trainer.world_size > 1 else where, found
-                )
+                place = f"{where} on rank {rank}" if trainer.world_size > 1 else where
+                self._run.report(place, found)
         if problems == [] and trainer.is_global_zero and not trainer.sanity_checking:
-            self._watch.reassure(where, (stage, key))
+            self._run.log_success(where, (stage, key))
+
+
+def _gather(problems: list[Problem] | None) -> dict[int, list[Problem] | None]:
+    gathered = [problems] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, problems)
+    return dict(enumerate(gathered))
 
 
 def _active_loaders(trainer: Trainer) -> Iterator[Any]:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_collate import DetectionCollate, check_batch, detection_collate
-from lit_collate.checks.problems import RULES
+from lit_collate.core.problem_table import PROBLEMS
 from tests.support.faults import BOXES, FAULTS, WARNINGS, planted, sound
 
 
@@ -21,7 +21,9 @@ def test_one_fault_gives_one_problem_with_its_cause(name):
 
 
 def test_every_code_has_a_planted_fault():
-    assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == set(RULES)
+    of_batches = {code for code, causes in PROBLEMS.items() if set(causes) != {"files"}}
+    of_batches.remove("unreadable-sample")  # no batch can be made of such a sample
+    assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == of_batches
 
 
 def test_all_problems_come_together_and_name_the_sample():

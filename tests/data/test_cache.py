@@ -8,6 +8,7 @@ import torch
 
 from lit_collate import DataWarning, FolderDataModule, read_dataset
 from lit_collate.data import cache
+from lit_collate.data.dataset import index_subset
 from tests.support.files import put_image
 
 
@@ -36,7 +37,7 @@ def test_cached_batches_are_identical(shapes, mode, size):
 
 def test_a_second_run_decodes_nothing_and_flips_stay_random(shapes, monkeypatch):
     FolderDataModule(shapes, 64, cache=True).train_dataloader()
-    monkeypatch.setattr("lit_collate.data.dataset.decode", None)
+    monkeypatch.setattr("lit_collate.data.index.decode", None)
     loader = FolderDataModule(shapes, 64, cache=True, seed=0).train_dataloader()
     looks = {
         batch.images[batch.ids.index("train_0000")].numpy().tobytes()
@@ -80,8 +81,9 @@ def test_a_damaged_store_is_never_served(shapes, damage):
 
 def build(path, dies):
     if dies:
-        cache._seal = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
-    assert cache.ImageCache(read_dataset(path, "val"), (64, 64), "letterbox").get(4) is not None
+        cache._table_hash = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    images = index_subset(read_dataset(path, "val"))
+    assert cache.ImageCache(images, (64, 64), "letterbox").get(4) is not None
 
 
 def test_a_killed_build_and_two_builders_at_once(shapes):

@@ -63,6 +63,12 @@ def test_the_data_module_downloads_once(host, tmp_path):
     assert len(host.requests) == 2
 
 
+def test_a_download_for_the_classes_says_what_it_is_doing(host, tmp_path, caplog):
+    for _ in range(2):
+        assert len(VOCDataModule(tmp_path / "root", download=True).classes) == 4
+    assert caplog.text.count(f"Downloading it from {host.url}") == 1
+
+
 def test_an_interrupted_download_leaves_nothing_finished_and_can_go_on(host, tmp_path):
     host.breaks_off = "/voc2007/test.tar"
     with pytest.raises(DatasetError, match="mirror="):

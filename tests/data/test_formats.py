@@ -66,7 +66,7 @@ def test_litter_and_letter_case(tmp_path, layout):
         put(tmp_path / "__MACOSX" / path.name, b"junk")
         put(path.parent / "Thumbs.db", b"junk")
         path.rename(path.with_suffix(path.suffix.upper()))
-    put(tmp_path / "README.txt", "My data set\n")
+    put(tmp_path / "README.txt", "My dataset\n")
     put(tmp_path / "notes.json", '{"categories": [], "info": {}}')
     (tmp_path / "loop").symlink_to(tmp_path)
     assert_reads_back(tmp_path, pictures)

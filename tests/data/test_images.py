@@ -85,7 +85,11 @@ def test_large_jpegs_are_decoded_small_and_boxes_stay_on_their_paint(tmp_path, m
             for k, (x1, y1, x2, y2) in enumerate(target["boxes"].tolist())
         ]
         put(tmp_path / f"{i}.xml", voc_xml(objects, *size[::-1]))
-    assert decode(str(tmp_path / "0.jpg"), destined=((96, 96), mode))[0].shape == (3, 150, 200)
+    assert decode(str(tmp_path / "0.jpg"), target_size=(96, 96), mode=mode)[0].shape == (
+        3,
+        150,
+        200,
+    )
     data = FolderDataModule(tmp_path, 96, mode=mode, splits={"val": "trainval"})
     for image, target in zip(*next(iter(data.val_dataloader())).to_torchvision()):
         assert_on_paint(image, target["boxes"], target["labels"])

@@ -229,3 +229,22 @@ def test_a_made_validation_split_is_stable_when_files_are_added(tmp_path):
     assert before == {key for key in after if int(key) < 30} and 5 <= len(after) <= 20
     with pytest.raises(DatasetError, match="no split 'test'"):
         read_dataset(tmp_path, "test")
+
+
+def test_a_validation_split_made_from_identical_lists_is_announced(tmp_path, caplog):
+    names = [f"n{i}" for i in range(20)]
+    for name in names:
+        put_image(tmp_path / f"JPEGImages/{name}.jpg")
+        put(tmp_path / f"Annotations/{name}.xml", voc_xml([]))
+    for split in ("train", "trainval"):
+        put(tmp_path / f"ImageSets/Main/{split}.txt", "\n".join(names))
+    assert len(read_dataset(tmp_path, "train")) < 20
+    assert "has no validation split" in caplog.text
+
+
+def test_a_missing_split_lists_only_those_on_offer(tmp_path):
+    for name in "abc":
+        put_image(tmp_path / f"{name}.jpg")
+    put(tmp_path / "test.csv", "".join(f"{name}.jpg,1,1,9,9,cat\n" for name in "abc"))
+    with pytest.raises(DatasetError, match="It has train, trainval, val;"):
+        read_dataset(tmp_path, "other")

@@ -6,7 +6,7 @@ import torch
 from torchvision.models import WeightsEnum, detection, get_model
 
 from lit_collate import DetectionCollate, build_detector
-from lit_collate.models.anatomy import class_count, normalises, parameter_groups
+from lit_collate.models.adapters import adapt
 from tests.support.lightning import painted_samples
 from tests.support.paint import painted
 
@@ -23,8 +23,8 @@ FAMILIES = [
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_takes_mixed_and_empty_batches(name):
     model = build_detector(name, 4, 64)
-    assert class_count(model) == 4 and normalises(model)
-    assert sum(map(len, parameter_groups(model))) == len(list(model.parameters()))
+    assert adapt(model).num_classes == 4 and adapt(model).normalises
+    assert sum(map(len, adapt(model).parameter_groups())) == len(list(model.parameters()))
     for counts in ((3, 0), (0, 0)):
         images, targets = DetectionCollate(64)(
             [painted(np.random.default_rng(0), count=n) for n in counts]
@@ -55,7 +55,7 @@ def test_published_weights_fill_all_but_the_class_layers(name, monkeypatch):
     }
     monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: dict(published))
     model = build_detector(name, 4, 64, pretrained=True)
-    assert class_count(model) == 4
+    assert adapt(model).num_classes == 4
     for key, values in model.named_parameters():
         assert bool((values == 7).all()) == (values.shape == published[key].shape), key
 

@@ -86,7 +86,8 @@ def breaks(old, new):
             reasons.append(f"{name} was {kind} and is {new_kind}")
         # None means the sample form's own convention, and otherwise "xyxy".
         planned = (name, default, new_default) == ("box_format", "'xyxy'", "None")
-        if default != new_default and not planned:
+        was_required = default is None
+        if default != new_default and not planned and not was_required:
             reasons.append(f"the default of {name} was {default} and is {new_default}")
     for name, kind, default in new:
         optional = kind == "VAR_KEYWORD" or (kind == "KEYWORD_ONLY" and default is not None)

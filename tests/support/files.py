@@ -1,4 +1,4 @@
-"""Random data sets, and writers for each format."""
+"""Random datasets, and writers for each format."""
 
 import json
 from typing import NamedTuple

@@ -63,7 +63,7 @@ class Stream(torch.utils.data.IterableDataset):
 
 
 class Given(DetectionDataModule):
-    """A data module around data sets that exist already."""
+    """A data module around datasets that exist already."""
 
     def __init__(self, transform="default", **options):
         self.given = {name: options.pop(name, None) for name in ("train", "val", "test", "predict")}

@@ -1,0 +1,25 @@
+"""Our own `DetectionBatch`."""
+
+from lit_collate.checks.batch_forms.base import BatchForm, BatchView, SampleView
+from lit_collate.checks.batch_forms.padded import add_padded_targets
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.problems import make_problem
+
+
+def _inspect(batch: DetectionBatch) -> BatchView:
+    images = batch.images.detach()
+    view = BatchView([SampleView(SampleRef(i, batch.ids[i]), x) for i, x in enumerate(images)])
+    view.add_origins(batch.origins)
+    add_padded_targets(view, batch.boxes, batch.labels, batch.mask)
+    for sample, labelled in zip(view.samples, batch.labelled.tolist()):
+        if not labelled:
+            sample.boxes = None
+    padding = ~batch.mask
+    shapes_agree = batch.boxes.shape[:2] == batch.labels.shape == padding.shape
+    if shapes_agree and (batch.boxes[padding].any() or (batch.labels[padding] != -1).any()):
+        view.problems.append(make_problem("padding", "changed"))
+    return view
+
+
+FORM = BatchForm(lambda batch: isinstance(batch, DetectionBatch), _inspect)

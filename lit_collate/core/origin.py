@@ -1,0 +1,121 @@
+"""Where a sample came from: the one record that travels from the dataset to the metric."""
+
+from collections.abc import Sequence
+from typing import Self, cast
+
+import numpy as np
+import torch
+
+from lit_collate.core.geometry import Geometry
+from lit_collate.core.restore import restore_prediction
+from lit_collate.core.types import BoxDict, BoxFormat, Frame, Prediction, Target
+
+ORIGIN_KEY = "square_resize"
+"""Where a target holds its `Origin`, once a transform has moved it outside the pipeline."""
+
+GroundTruth = dict[str, np.ndarray]
+"""Boxes, labels and flags in the original image's pixels: what a metric is measured against."""
+
+
+class Origin:
+    """One sample's identity, and what has been done to it.
+
+    It is a plain class, so that transforms and precision plugins do not look inside it.
+
+    Attributes:
+        id: the sample's ``image_id`` as a Python value, or None.
+        path: its image file, where that is known.
+        labelled: False for a bare image, True for one with a target, even an empty one.
+        geometry: the map from the original image to the present one. None before any resize.
+        ground_truth: the annotations before anything moved them. None until something does.
+        changes: how many boxes were clipped or dropped, by reason.
+        kept_rows: which of a target's rows a `SquareResize` kept. The collate needs them for
+            per-box fields that only it was told about.
+    """
+
+    def __init__(
+        self,
+        id: object = None,
+        path: str | None = None,
+        labelled: bool = True,
+        geometry: Geometry | None = None,
+        ground_truth: GroundTruth | None = None,
+    ) -> None:
+        self.id = id
+        self.path = path
+        self.labelled = labelled
+        self.geometry = geometry
+        self.ground_truth = ground_truth
+        self.changes: dict[str, int] = {}
+        self.kept_rows: np.ndarray | None = None
+
+    def copy(self) -> "Origin":
+        """A record to go on with: the first may belong to a sample that a dataset gives again."""
+        origin = Origin(self.id, self.path, self.labelled, self.geometry, self.ground_truth)
+        origin.changes = dict(self.changes)
+        return origin
+
+    def count(self, reason: str, boxes: int) -> None:
+        if boxes:
+            self.changes[reason] = self.changes.get(reason, 0) + int(boxes)
+
+    def add_geometry(self, step: Geometry) -> None:
+        self.geometry = step if self.geometry is None else self.geometry.then(step)
+
+    def to(self, *args: object, **kwargs: object) -> Self:
+        """Let loops that move every value of a target to a device go on working."""
+        return self
+
+
+class Origins(list[Origin]):
+    """The records of a batch. Its samples have been collated, so each has its geometry."""
+
+    @property
+    def ids(self) -> list[object]:
+        return [origin.id for origin in self]
+
+    @property
+    def geometries(self) -> list[Geometry]:
+        return [cast(Geometry, origin.geometry) for origin in self]
+
+    @property
+    def changes(self) -> dict[str, int]:
+        totals: dict[str, int] = {}
+        for origin in self:
+            for reason, count in origin.changes.items():
+                totals[reason] = totals.get(reason, 0) + count
+        return totals
+
+    def restore(
+        self,
+        predictions: Sequence[BoxDict],
+        box_format: BoxFormat = "xyxy",
+        relative_to: Frame = "content",
+    ) -> list[Prediction]:
+        """Predictions in the original images' pixels."""
+        return [
+            restore_prediction(prediction, geometry, box_format, geometry.frame(relative_to))
+            for prediction, geometry in zip(predictions, self.geometries)
+        ]
+
+    def restore_with_ids(self, predictions: Sequence[BoxDict]) -> list[Prediction]:
+        restored = self.restore(predictions)
+        for prediction, origin in zip(restored, self):
+            prediction["image_id"] = origin.id
+        return restored
+
+    def original_targets(self) -> list[Target]:
+        targets = []
+        for origin in self:
+            arrays = origin.ground_truth or {}
+            tensors = {name: torch.tensor(values) for name, values in arrays.items()}
+            targets.append(cast(Target, {**tensors, "image_id": origin.id}))
+        return targets
+
+
+def plain_id(image_id: object) -> object:
+    """An id as a Python value, also when it came as a one-element tensor or array."""
+    if hasattr(image_id, "reshape"):
+        values = image_id.reshape(-1).tolist()
+        return values[0] if len(values) == 1 else image_id
+    return image_id

@@ -1,0 +1,378 @@
+"""Everything that can be wrong with a sample, a batch or a dataset's files, and how it is worded.
+
+The collate, the validators, the readers and the audit all take their codes, severities, messages
+and fixes from here. A code has one row per cause. The cause ``"files"`` is for what a reader counts
+over a whole dataset. A message that ends in a line break has its fix on a line of its own.
+"""
+
+from typing import Literal, NamedTuple
+
+Severity = Literal["error", "warning"]
+
+
+class Row(NamedTuple):
+    severity: Severity
+    message: str
+    fix: str
+
+
+def _error(message: str, fix: str) -> Row:
+    return Row("error", message, fix)
+
+
+def _warning(message: str, fix: str) -> Row:
+    return Row("warning", message, fix)
+
+
+def _in_files(severity: Severity, what: str, fix: str) -> Row:
+    return Row(severity, what + ": {count:,}.", fix)
+
+
+def _boxes(found: str) -> str:
+    return "{sample} has {count} of {total} boxes " + found + ", e.g. box {row}: {box}.\n"
+
+
+_INVERTED = _boxes("with {inequality}")
+_OUTSIDE = _boxes("outside its image ({width} wide, {height} high)")
+_NORMALISED = (
+    "{sample} has boxes that look normalised, e.g. {box} in an image {width} wide and "
+    "{height} high.\n"
+)
+_OTHER_FORMAT = "They fit the image when read as {readings}. Pass {options}."
+_SOME_UNIT_FORMAT = 'They look normalised to 0..1. Pass box_format="xyxyn", "xywhn" or "cxcywhn".'
+_RESIZED_ALONE = (
+    "the image was resized or cropped without its boxes: use SquareResize, or wrap them as "
+    "tv_tensors.BoundingBoxes so that v2 transforms move them."
+)
+_FLOAT_RANGE = "{sample} has float pixels from {low:.3g} to {high:.3g}: "
+
+PROBLEMS: dict[str, dict[str, Row]] = {
+    # Samples and batches as a whole.
+    "not-stackable": {
+        "stacked": _error(
+            "the targets are one dict whose boxes have the shape {shape}: the default collate "
+            "stacked them, which works only while all images have the same number of boxes, and "
+            "detectors need one dict per image.\n",
+            "Pass collate_fn=detection_collate, and call model(*batch.to_torchvision()).",
+        ),
+        "objects": _error("The default collate cannot stack PIL images or objects.\n", "{fix}."),
+        "unknown": _error("Some images differ in size, or in their number of boxes.\n", "{fix}."),
+        "shapes": _error("{shapes}\nThe default collate needs equal shapes.\n", "{fix}."),
+        "channels": _error(
+            "{shapes}\nThe images differ in their channels: some are grey or RGBA. "
+            "Convert them to RGB.\n",
+            "{fix}.",
+        ),
+        "sizes": _error("{shapes}\nThe images differ in size.\n", "{fix}."),
+        "shorter side": _error(
+            "{shapes}\nThe images differ in size. Resize(n) scales only the shorter side; "
+            "SquareResize(n) gives one size.\n",
+            "{fix}.",
+        ),
+        "no boxes": _error(
+            "{shapes}\nOne sample has no boxes: it is a background image, or a crop removed its "
+            "last box.\n",
+            "{fix}.",
+        ),
+        "box counts": _error("{shapes}\nThe images have different numbers of boxes.\n", "{fix}."),
+        "image kinds": _error(
+            "{sample} is in a batch whose images have {kinds}.",
+            "Convert every image in the same way.",
+        ),
+        "field": _error(
+            '{sample} differs from the others in "{name}": it has {found}.',
+            "Give that field, in one row shape, in every sample that has boxes.",
+        ),
+        "max_boxes": _error(
+            "{sample} has {count} boxes, more than max_boxes={max_boxes}.",
+            "Raise max_boxes, or leave it out.",
+        ),
+    },
+    "unreadable-sample": {
+        "raises": _error("{sample} raises {error!r}.", ""),
+        "loader raises": _error("{kind}: {text}", ""),
+        "parts": _error(
+            "{sample} has {count} parts.",
+            "Return (image, target_dict) or (image, boxes, labels); ids and anything else can go "
+            "in the dict.",
+        ),
+        "no image key": _error("{sample} has the keys {keys}.", 'Put its image under "image".'),
+        "not an image": _error(
+            "{sample} has a {kind} where its image should be.",
+            "Return a PIL image, a (C, H, W) tensor or an (H, W, C) array.",
+        ),
+        "misnamed boxes": _error(
+            '{sample} has the key "{key}" but no "boxes".', 'Rename it to "boxes".'
+        ),
+        "ragged": _error("{sample} has {name} in rows of unequal length.", "Give one row per box."),
+        "not numbers": _error(
+            "{sample} has {name} that are not numbers, e.g. {example!r}.",
+            "Convert them to numbers in the dataset.",
+        ),
+        "rotated boxes": _error("{sample} has rotated boxes ({format}).", "Give upright ones."),
+        "labels": _error("{sample} has labels of shape {shape}.", "Give one class number per box."),
+        "masks": _error(
+            "{sample} has masks of shape {shape} and an image of {size}.",
+            "Give (N, H, W) at the size of the image.",
+        ),
+        "keypoints": _error(
+            "{sample} has keypoints of shape {shape}.", "Give (N, K, 3) or (N, K, 2)."
+        ),
+        "transform result": _error(
+            "The training transform returned a {kind}.",
+            "It must take and return (image, target), as torchvision's v2 transforms do.",
+        ),
+        "block order": _error(
+            "An item is made of {kinds}.",
+            "Order the blocks as (ImageBlock, SafeBBoxBlock, BBoxLblBlock).",
+        ),
+    },
+    "count-mismatch": {
+        "labels": _error(
+            "{sample} has {boxes} and {labels}.",
+            'Give one label per box, under "boxes" and "labels", and filter both with the same '
+            "mask.",
+        ),
+        "label shape": _error(
+            "{sample} has {boxes} and labels of shape {shape}.", "Filter both with the same mask."
+        ),
+        "field": _error(
+            '{sample} has {boxes} and {rows} of "{name}".',
+            "Filter every per-box field with the same mask as the boxes.",
+        ),
+        "transform": _error(
+            'The training transform changed the boxes of {sample} but not its "{name}".',
+            "Filter that field too, or select as labels[keep].",
+        ),
+        "targets": _error(
+            "the batch has {images} images and {targets} targets.", "Give one target per image."
+        ),
+        "metric": _error(
+            'An image has {boxes} boxes and {values} values of "{name}".',
+            "Give the metric one value per box.",
+        ),
+        "n_inp": _error(
+            "the model would get {inputs} inputs, and the boxes are one of them.",
+            "Pass n_inp=1 to the DataBlock.",
+        ),
+    },
+    "padding": {
+        "as real": _error(
+            "{sample} has {rows} among its boxes, which the model would take for real.",
+            "Remove them with the mask, or call batch.to_torchvision(); no boxes is shape (0, 4).",
+        ),
+        "marked real": _error(
+            "{sample} has rows of zeros that are marked as real boxes.",
+            "Give padding the label 0 (fastai) or -1, and mask False.",
+        ),
+        "moved": _error(
+            "{sample} has padding rows that an augmentation moved off zero.",
+            "Pad after augmenting; in fastai, use SafeBBoxBlock.",
+        ),
+        "changed": _error(
+            "rows that the mask calls padding are not zeros with the label -1.",
+            "A step changed the whole tensor: change only the rows of batch.mask.",
+        ),
+        "real class": _error(
+            "padding has the label 0, which is the real class {name!r}.",
+            "Use BBoxLblBlock(add_na=True), its default.",
+        ),
+    },
+    "no-boxes": {
+        "any": _warning(
+            "no box in any of the {images} checked.",
+            "Unless they are all background, check that the annotations are found and returned "
+            'under "boxes".',
+        ),
+        "unlabelled": _error(
+            "{sample} is a training image, and is unlabelled.",
+            "Give it a target, with no boxes if it has no objects.",
+        ),
+    },
+    "boxes-lost": {
+        "removed": _warning(
+            "{lost} of {total} boxes were removed on the way to the batch; batch.changes says why.",
+            'Crop less, or use mode="letterbox".',
+        ),
+        "clipped": _warning(
+            "{clipped} of {total} boxes poked out of their image and were clipped.",
+            "Most likely the image was resized without its boxes: use SquareResize.",
+        ),
+    },
+    # Images.
+    "image-layout": {
+        "axes": _error("{sample} has an image of shape {shape}.", "Give each as (C, H, W)."),
+        "channels last": _error(
+            "{sample} has an image of shape {shape}, with its channels last.",
+            "Use image.permute(2, 0, 1), or v2.ToImage().",
+        ),
+        "array with channels first": _error(
+            "{sample} has an image array of shape {shape}, but arrays are read as (H, W, C).",
+            "Return torch.from_numpy(image) instead.",
+        ),
+    },
+    "image-size": {
+        "other": _error(
+            "{sample} has an image of {size}, not {expected}.",
+            "Resize(n) scales only the shorter side: use SquareResize({expected}).",
+        ),
+        "pair for an int": _error(
+            "The dataset fails in {function}(), where {name} is {value!r}: most likely a size "
+            "was given as a pair where an int was expected.\n",
+            "Pass an int there, or use SquareResize, which takes an int or a pair.",
+        ),
+    },
+    "image-range": {
+        "0..255": _error(
+            _FLOAT_RANGE + "they look like 0..255.",
+            "Divide by 255, or use v2.ToDtype(torch.float32, scale=True).",
+        ),
+        "normalised": _error(
+            _FLOAT_RANGE + "they look normalised, and the model normalises them again.",
+            "Remove Normalize; this model takes 0..1.",
+        ),
+        "Normalize": _error(
+            "the batch is normalised, and the model normalises it again.",
+            "Remove Normalize from batch_tfms; this model takes 0..1.",
+        ),
+    },
+    "image-not-finite": {
+        "any": _error(
+            "{sample} has NaN or infinite pixels.",
+            "Look for a division by zero, such as a std of 0.",
+        ),
+    },
+    # Boxes.
+    "box-shape": {
+        "any": _error(
+            "{sample} has boxes of shape {shape}.",
+            "Give (N, 4), with one row per box, and (0, 4) for none.",
+        ),
+    },
+    "box-dtype": {
+        "coarse": _error(
+            "{sample} has {dtype} boxes, too coarse for pixel coordinates.",
+            "Half precision casts every float in a tuple or dict: keep boxes in float32, with a "
+            "DetectionBatch or with mixed precision.",
+        ),
+    },
+    "box-not-finite": {
+        "any": _error(
+            _boxes("with NaN or infinite coordinates"),
+            "Look for a blank cell in the annotations, or a division by zero in a transform.",
+        ),
+        "files": _in_files("error", "Boxes dropped as not finite", "Redraw or remove them."),
+    },
+    "box-inverted": {
+        "other format": _error(_INVERTED, _OTHER_FORMAT),
+        "some unit format": _error(_INVERTED, _SOME_UNIT_FORMAT),
+        "column order": _error(
+            _INVERTED, "They fit when read as x1, x2, y1, y2. Reorder them: boxes[:, [0, 2, 1, 3]]."
+        ),
+        "corner order": _error(
+            _INVERTED,
+            "The corners are in the wrong order, as after a flip that only mirrored the numbers. "
+            "Give x1, y1, x2, y2 with the smaller values first.",
+        ),
+        "files": _in_files("error", "Boxes dropped for x2 < x1 or y2 < y1", "Swap their corners."),
+    },
+    "box-outside": {
+        "other format": _error(_OUTSIDE, _OTHER_FORMAT),
+        "some unit format": _error(_OUTSIDE, _SOME_UNIT_FORMAT),
+        "axes swapped": _error(
+            _OUTSIDE,
+            "They fit with the axes swapped (y1, x1, y2, x2): reorder them with "
+            "boxes[:, [1, 0, 3, 2]], or check the EXIF rotation. Otherwise " + _RESIZED_ALONE,
+        ),
+        "resized alone": _error(_OUTSIDE, "Most likely " + _RESIZED_ALONE),
+        "canvas": _error(
+            "{sample} has boxes for a canvas of {canvas} and an image of {size}.",
+            "The image was resized without its boxes: pass both through the transform.",
+        ),
+        "files": _in_files(
+            "error", "Boxes dropped as outside their image", "Redraw or remove them."
+        ),
+    },
+    "box-empty": {
+        "any": _error(
+            _boxes("of zero width or height"),
+            "A stray click or a crop leaves such boxes. Remove them; detection_collate does.",
+        ),
+        "files": _in_files(
+            "warning", "Boxes dropped for zero width or height", "Redraw or remove them."
+        ),
+    },
+    "box-normalised": {
+        "other format": _error(_NORMALISED, _OTHER_FORMAT),
+        "some unit format": _error(_NORMALISED, _SOME_UNIT_FORMAT),
+    },
+    # Labels.
+    "label-dtype": {
+        "dtype": _error(
+            "{sample} has labels of the type {dtype}.",
+            "Use torch.as_tensor(labels, dtype=torch.int64): left to itself, an empty list "
+            "becomes float32.",
+        ),
+        "fractions": _error("{sample} has the labels {labels}.", "Give whole class numbers."),
+    },
+    "label-range": {
+        "negative": _error(
+            "{sample} has a real box with the label {label}.", "Labels start at {first}."
+        ),
+        "too high": _error(
+            "{sample} has the label {label}, and the model has {classes} classes, from 0.",
+            "num_classes counts the background: use at least {needed}, or renumber ids that have "
+            "gaps.",
+        ),
+        "below first_label": _error(
+            "{sample} has the label {label}, below first_label={first}.",
+            "If your classes start at 0, call to_detr(first_label=0).",
+        ),
+        "metric": _error(
+            "A target has the label {label}, and num_classes={classes}.",
+            "num_classes counts the background too.",
+        ),
+    },
+    "label-background": {
+        "any": _warning(
+            "{sample} has a real box with the label {label}, which torchvision's detectors treat "
+            "as background.",
+            "Add 1 to the labels, or pass first_label=0 if yours start there.",
+        ),
+    },
+}
+
+_FILE_PROBLEMS: dict[str, Row] = {
+    "unreadable-dataset": _error("{error}", ""),
+    "unreadable-annotation": _in_files(
+        "error", "Annotations that cannot be read", "Fix or remove them."
+    ),
+    "unreadable-image": _in_files("error", "Images that cannot be read", "Replace or remove them."),
+    "missing-image": _in_files(
+        "error", "Annotations whose image is missing", "Restore or remove them."
+    ),
+    "missing-annotation": _in_files(
+        "warning", "Images left out for having no annotation", "Label them."
+    ),
+    "wrong-size": _in_files(
+        "warning", "Images whose declared size is wrong", "Their own size is used."
+    ),
+    "box-clipped": _in_files(
+        "warning", "Boxes clipped to their image", "Check them if there are many."
+    ),
+    "other-class": _in_files(
+        "warning", "Boxes dropped as of another class", "Add it to keep them."
+    ),
+    "similar-classes": _in_files(
+        "warning", "Class names that are nearly the same", "Spell them alike."
+    ),
+    "shared-id": _in_files("warning", "Ids shared between splits", "Keep each in one split."),
+    "shared-image": _in_files(
+        "warning", "Identical images shared between splits", "Keep one of each."
+    ),
+    "duplicate-box": _in_files("warning", "Duplicate boxes", "Remove the copies."),
+    "small-box": _in_files(
+        "warning", "Boxes under 2 px after the resize", "Train at a larger size."
+    ),
+}
+PROBLEMS.update({code: {"files": row} for code, row in _FILE_PROBLEMS.items()})

@@ -1,0 +1,71 @@
+"""The forms that are made of plain tuples and dicts."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from lit_collate.core.origin import ORIGIN_KEY
+from lit_collate.core.sample_forms.base import SampleForm, SampleParts
+
+
+def is_tuple(raw: object, *lengths: int) -> bool:
+    return isinstance(raw, tuple | list) and len(raw) in lengths
+
+
+def _split_dict(raw: Mapping[str, Any]) -> SampleParts:
+    target = dict(raw)
+    image = target.pop("image")
+    return SampleParts(image, target, labelled=bool(target.keys() - {ORIGIN_KEY}))
+
+
+def _split_triple(raw: Sequence[Any]) -> SampleParts:
+    image, boxes, labels = raw
+    target = {"boxes": boxes, "labels": labels, **_origin_on(boxes), **_origin_on(image)}
+    return SampleParts(image, target)
+
+
+def _join_triple(raw: object, image: object, target: dict[str, Any]) -> object:
+    return image, _with_origin(target["boxes"], target), target["labels"]
+
+
+def _split_unlabelled(raw: Any) -> SampleParts:
+    image, *rest = raw if isinstance(raw, tuple | list) else [raw]
+    target = {"target": rest[0]} if rest else {}
+    return SampleParts(image, target | _origin_on(image), labelled=False)
+
+
+def _join_unlabelled(raw: object, image: object, target: dict[str, Any]) -> object:
+    image = _with_origin(image, target)
+    return (image, *raw[1:]) if isinstance(raw, tuple | list) else image
+
+
+def _with_origin(carrier: object, target: dict[str, Any]) -> object:
+    """With no dict to hold it, the origin is an attribute. Arrays cannot have one."""
+    if not isinstance(carrier, np.ndarray):
+        setattr(carrier, ORIGIN_KEY, target[ORIGIN_KEY])
+    return carrier
+
+
+def _origin_on(carrier: object) -> dict[str, Any]:
+    origin = getattr(carrier, ORIGIN_KEY, None)
+    return {} if origin is None else {ORIGIN_KEY: origin}
+
+
+IMAGE_AND_TARGET = SampleForm(
+    matches=lambda raw: is_tuple(raw, 2) and isinstance(raw[1], Mapping),
+    split=lambda raw: SampleParts(raw[0], dict(raw[1])),
+)
+IMAGE_BOXES_LABELS = SampleForm(
+    matches=lambda raw: is_tuple(raw, 3), split=_split_triple, join=_join_triple
+)
+ONE_DICT = SampleForm(
+    matches=lambda raw: isinstance(raw, Mapping) and "image" in raw,
+    split=_split_dict,
+    join=lambda raw, image, target: {"image": image, **target},
+)
+UNLABELLED = SampleForm(
+    matches=lambda raw: is_tuple(raw, 1, 2) or not isinstance(raw, tuple | list | Mapping),
+    split=_split_unlabelled,
+    join=_join_unlabelled,
+)

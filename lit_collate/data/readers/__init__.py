@@ -1,1 +1,0 @@
-"""One module a format. Each has ``find(tree)`` and ``read(draft, files)``."""

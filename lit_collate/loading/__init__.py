@@ -1,0 +1,1 @@
+"""From a dataset to batches, for both hosts. It imports neither Lightning nor fastai."""

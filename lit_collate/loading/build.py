@@ -1,0 +1,93 @@
+"""Putting a source, the pipeline, a sampler and workers together into a loader."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, cast
+
+import torch
+
+from lit_collate.core.types import AnyDataset, MapDataset
+from lit_collate.loading.loaders import ThreadedLoader, TrainLoader
+from lit_collate.loading.mapped import MappedDataset
+from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.samplers import EvalSampler, Shard, TrainSampler
+from lit_collate.loading.sources import IndexSource
+from lit_collate.loading.streams import MappedStream, is_stream
+from lit_collate.loading.workers import Parallelism, choose_parallelism
+
+
+@dataclass(frozen=True)
+class LoaderOptions:
+    """`DetectionDataModule` describes most of them."""
+
+    batch_size: int
+    seed: int
+    num_workers: int | None = 0
+    drop_last: bool = False
+    pin_memory: bool = False
+    persistent_workers: bool = True
+    multiprocessing_context: str | None = None
+    stream_shards_itself: bool = False
+    shard: Shard = field(default_factory=Shard)
+    ranks_per_node: int = 1
+
+
+def build_loader(
+    source: AnyDataset, pipeline: SamplePipeline, options: LoaderOptions
+) -> ThreadedLoader:
+    """A `TrainLoader` for a training pipeline, and otherwise one that gives each image once."""
+    if is_stream(source):
+        arguments, parallelism = _for_stream(cast(Iterable[object], source), pipeline, options)
+    else:
+        arguments, parallelism = _for_dataset(cast(MapDataset, source), pipeline, options)
+    loader_class = TrainLoader if pipeline.training else ThreadedLoader
+    return loader_class(
+        **arguments,
+        batch_size=options.batch_size,
+        collate_fn=pipeline.collate,
+        # A generator of its own keeps the loader from drawing on the model's random numbers.
+        generator=torch.Generator().manual_seed((options.seed + options.shard.rank) % 2**63),
+        num_workers=parallelism.workers,
+        threads=parallelism.threads,
+        pin_memory=options.pin_memory,
+        multiprocessing_context=options.multiprocessing_context if parallelism.workers else None,
+    )
+
+
+def _for_dataset(
+    source: MapDataset, pipeline: SamplePipeline, options: LoaderOptions
+) -> tuple[dict[str, Any], Parallelism]:
+    dataset = MappedDataset(source, pipeline)
+    sampler: TrainSampler | EvalSampler
+    if pipeline.training:
+        sampler = TrainSampler(
+            dataset, options.shard, options.batch_size, options.seed, options.drop_last
+        )
+    else:
+        sampler = EvalSampler(dataset, options.shard)
+    if options.num_workers is None:
+        cached = isinstance(source, IndexSource) and source.cache is not None
+        parallelism = choose_parallelism(dataset.thread_safe, cached, options.ranks_per_node)
+    else:
+        parallelism = Parallelism(workers=options.num_workers)
+    persistent = parallelism.workers > 0 and options.persistent_workers
+    return {"dataset": dataset, "sampler": sampler, "persistent_workers": persistent}, parallelism
+
+
+def _for_stream(
+    source: Iterable[object], pipeline: SamplePipeline, options: LoaderOptions
+) -> tuple[dict[str, Any], Parallelism]:
+    workers, shards_itself = options.num_workers or 0, options.stream_shards_itself
+    if workers > 1 and not shards_itself:
+        warnings.warn(
+            "An iterable dataset is read by one worker, since several would repeat its "
+            "samples. If it divides them itself, pass stream_shards_itself=True.",
+            stacklevel=1,
+        )
+        workers = 1
+    stream = MappedStream(
+        source, pipeline, options.shard, options.batch_size, options.seed, shards_itself
+    )
+    drop_last = pipeline.training and options.drop_last
+    return {"dataset": stream, "drop_last": drop_last}, Parallelism(workers)

@@ -1,0 +1,107 @@
+"""The pipeline as a ``collate_fn``, for a plain DataLoader."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import get_args
+
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from lit_collate.core.arguments import check_choice
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.changes import new_warning_scope
+from lit_collate.core.geometry import Mode, SizeLike
+from lit_collate.core.sample import Sample
+from lit_collate.core.types import BoxFormat, OnBadBox, Output, Target
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.pipeline import SamplePipeline
+
+ImagesAndTargets = tuple[list[Tensor], list[Target]]
+
+
+class DetectionCollate(PipelineOptions):
+    """A configurable, picklable ``collate_fn`` for images with any number of boxes.
+
+    A sample is ``(image, target_dict)``, ``(image, boxes, labels)``, a dict with an ``image`` key,
+    ``(image, anything_else)`` or a bare image.
+
+    Args:
+        size: resize every image to this; None pads them to the largest in the batch.
+        mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
+        max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
+        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1.
+        on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or wholly outside boxes.
+            Either way a box that pokes out is clipped, and one of zero area is dropped.
+        per_box: the names of your own per-box fields.
+        output: ``"padded"`` for a `DetectionBatch`, ``"torchvision"`` for ``(images, targets)``.
+        min_box_size: drop boxes with a side under this many pixels after the resize.
+
+    Example:
+        >>> samples = [(torch.zeros(3, 40, 80), [[0, 0, 40, 20]], [1]), torch.zeros(3, 9, 9)]
+        >>> DetectionCollate(size=32)(samples).boxes[:, 0]
+        tensor([[ 0.,  0., 16.,  8.],
+                [ 0.,  0.,  0.,  0.]])
+    """
+
+    def __init__(
+        self,
+        size: SizeLike | None = None,
+        mode: Mode = "letterbox",
+        max_boxes: int | None = None,
+        box_format: BoxFormat = "xyxy",
+        on_bad_box: OnBadBox = "raise",
+        per_box: Sequence[str] = (),
+        output: Output = "padded",
+        *,
+        min_box_size: float = 0.0,
+    ) -> None:
+        super().__init__(size, mode, max_boxes, box_format, on_bad_box, per_box, min_box_size)
+        check_choice("output", output, get_args(Output))
+        self.output = output
+        self._warning_scope = new_warning_scope()
+
+    def __call__(self, samples: Sequence[object]) -> DetectionBatch | ImagesAndTargets:
+        batch = self.pad([self.parse(raw, position) for position, raw in enumerate(samples)])
+        if self.output == "padded":
+            return batch
+        if get_worker_info() is None:
+            return batch.to_torchvision()
+        return _ConvertsOnArrival(batch)  # type: ignore[return-value]
+
+    def parse(self, raw: object, position: int | None = None) -> Sample:
+        """Read one sample and apply the rules for a valid box."""
+        return SamplePipeline(self).prepare(raw, position)
+
+    def pad(self, samples: list[Sample]) -> DetectionBatch:
+        """Resize parsed samples into one batch. The samples are used up."""
+        return SamplePipeline(self, warning_scope=self._warning_scope).collate(samples)
+
+
+_DEFAULT = SamplePipeline(PipelineOptions())  # every loader shares it, so it has no warning scope
+
+
+def detection_collate(samples: Sequence[object]) -> DetectionBatch:
+    """A drop-in ``collate_fn``: it pads images to the largest, and boxes to the most.
+
+    Example:
+        >>> samples = [(torch.zeros(3, 20, 25), {"boxes": [[1, 2, 9, 9]], "labels": [1]}),
+        ...            (torch.zeros(3, 23, 27), {"boxes": [], "labels": []})]
+        >>> detection_collate(samples)
+        DetectionBatch(images=(2, 3, 23, 27) torch.float32, 1 box, extras=[])
+    """
+    return _DEFAULT(samples)
+
+
+class _ConvertsOnArrival:
+    """``(images, targets)`` in a worker: it crosses to the main process as one uint8 batch."""
+
+    def __init__(self, batch: DetectionBatch) -> None:
+        self.batch = batch
+
+    def __reduce__(self) -> tuple[Callable[..., ImagesAndTargets], tuple[DetectionBatch]]:
+        return DetectionBatch.to_torchvision, (self.batch,)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self.batch.to_torchvision())
+
+    def __getitem__(self, index: int) -> object:
+        return self.batch.to_torchvision()[index]

@@ -1,0 +1,70 @@
+"""DataLoaders that can use threads, and resume in the middle of an epoch."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.loading.prefetch import prefetch_map
+from lit_collate.loading.samplers import TrainSampler
+from lit_collate.loading.streams import MappedStream
+
+
+class EpochPosition(NamedTuple):
+    epoch: int
+    batches_done: int = 0
+
+
+class ThreadedLoader(DataLoader[Any]):
+    """With ``threads``, and no workers, whole batches are built on threads of this process."""
+
+    def __init__(self, dataset: Dataset[Any], threads: int = 0, **kwargs: Any) -> None:
+        super().__init__(dataset, **kwargs)
+        self.threads = threads
+
+    def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
+        if not self.threads or self.batch_sampler is None:
+            return super().__iter__()
+        pins = self.pin_memory and torch.cuda.is_available()
+        build = partial(self._build, device=torch.cuda.current_device() if pins else None)
+        return prefetch_map(build, self.batch_sampler, self.threads)
+
+    def _build(self, indices: list[int], device: int | None) -> DetectionBatch:
+        batch = self.collate_fn([self.dataset[index] for index in indices])
+        if device is None:
+            return batch
+        with torch.cuda.device(device):  # a new thread starts on device 0, whatever the rank
+            return batch.pin_memory()
+
+
+class TrainLoader(ThreadedLoader):
+    """Reshuffled on each pass, and able to start in the middle of one."""
+
+    find_start: Callable[["TrainLoader"], EpochPosition | None] | None = None
+    """Says where a pass starts, when a training loop that can resume drives this loader."""
+    _epoch = -1
+
+    def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
+        # As a generator this starts at the first batch. Lightning calls iter() earlier than that,
+        # at times before it has restored its own progress.
+        start = self.find_start(self) if self.find_start else None
+        self._epoch, to_skip = start or EpochPosition(self._epoch + 1)
+        if isinstance(self.dataset, MappedStream):
+            self.dataset.epoch = self._epoch
+        elif isinstance(self.sampler, TrainSampler):  # it skips without loading anything
+            self.sampler.set_epoch(self._epoch)
+            self.sampler.skip = to_skip * (self.batch_size or 1)
+            to_skip = 0
+        yield from itertools.islice(super().__iter__(), to_skip, None)
+
+    # These two tell Lightning that the loader resumes. The position itself is in the data module's
+    # state, which is restored before any loader is built; a loader's own state may come too late.
+    def state_dict(self) -> dict[str, object]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, object]) -> None:
+        pass

@@ -1,0 +1,56 @@
+"""The one path from what a dataset gives to a batch.
+
+    parse -> box rules -> augment    `SamplePipeline.prepare`, for each sample
+    resize -> pad                    `SamplePipeline.collate`, for each batch
+
+The collate, the data modules and fastai's loader all go through it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.collate import collate_samples
+from lit_collate.core.parse import parse_sample
+from lit_collate.core.sample import Sample
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.transforms.augmentation import Augmentation
+
+
+@dataclass(slots=True)
+class SamplePipeline:
+    options: PipelineOptions
+    training: bool = False
+    augmentation: Augmentation | None = None
+    warning_scope: str | None = None
+    """Pipelines with the same scope warn of each kind of change once between them."""
+
+    @property
+    def uses_global_rng(self) -> bool:
+        return self.augmentation is not None and self.augmentation.uses_global_rng
+
+    def __call__(self, raw_samples: Sequence[object]) -> DetectionBatch:
+        return self.collate([self.prepare(raw, i) for i, raw in enumerate(raw_samples)])
+
+    def prepare(self, raw: object, position: int | None = None, seed: int = 0) -> Sample:
+        """``position`` names the sample in errors, and ``seed`` picks its augmentation."""
+        options = self.options
+        sample = parse_sample(raw, options.box_format, options.per_box, position)
+        sample.apply_box_rules(options.on_bad_box, position)
+        if self.training:
+            sample.drop_crowds()
+        if self.augmentation is not None:
+            sample = self.augmentation.augment(sample, position, seed)
+        return sample
+
+    def collate(self, samples: Sequence[Sample | None]) -> DetectionBatch:
+        """One batch of prepared samples. None stands for no image, as on a rank that has none."""
+        options = self.options
+        return collate_samples(
+            [sample for sample in samples if sample is not None],
+            options.canvas,
+            options.mode,
+            options.max_boxes,
+            options.min_box_size,
+            self.warning_scope,
+        )

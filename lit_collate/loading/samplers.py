@@ -1,0 +1,74 @@
+"""Which rank reads which images, and in what order."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DistributedSampler
+
+from lit_collate.core.errors import DatasetError
+
+NO_IMAGE = -1
+"""The index that stands in for an empty shard, and gives a batch of no images."""
+
+
+class Shard(NamedTuple):
+    ranks: int = 1
+    rank: int = 0
+
+
+class SeededIndex(int):
+    """An index that carries the seed of its augmentation, to whichever worker loads it."""
+
+    seed: int
+
+
+class TrainSampler(DistributedSampler[int]):
+    """Disjoint shards of equal length from one shuffle, which depends on the seed and epoch alone.
+
+    Both samplers extend DistributedSampler so that Lightning leaves them in place; its own pads
+    the shards with repeats.
+    """
+
+    def __init__(
+        self, dataset: Any, shard: Shard, batch_size: int, seed: int, drop_last: bool
+    ) -> None:
+        super().__init__(dataset, shard.ranks, shard.rank, seed=seed)
+        self.count, self.num_samples = len(dataset), len(dataset) // shard.ranks
+        if not self.num_samples:
+            raise DatasetError(f"{self.count} training images are too few for {shard.ranks} ranks.")
+        in_last_batch = self.num_samples % batch_size
+        # BatchNorm cannot train on a batch of one.
+        if (drop_last or in_last_batch == 1) and self.num_samples > batch_size:
+            self.num_samples -= in_last_batch
+        self.left_out = self.count - self.num_samples * shard.ranks
+        """How many random images each epoch goes without."""
+        self.skip = 0
+        """How many images of the next pass were trained on before a restart."""
+
+    def __iter__(self) -> Iterator[int]:
+        rng = np.random.default_rng([self.seed, self.epoch])
+        order, seeds = rng.permutation(self.count), rng.integers(2**63, size=self.count)
+        for index in order[self.rank :: self.num_replicas][self.skip : self.num_samples]:
+            seeded = SeededIndex(index)
+            seeded.seed = int(seeds[index])
+            yield seeded
+
+
+class EvalSampler(DistributedSampler[int]):
+    """Each image exactly once. Shards are consecutive, so rank after rank they are in order.
+
+    A rank with no image still takes one step: Lightning would skip its whole loop, and the other
+    ranks would wait for it for ever.
+    """
+
+    def __init__(self, dataset: Any, shard: Shard) -> None:
+        super().__init__(dataset, shard.ranks, shard.rank, shuffle=False)
+        start = math.ceil(len(dataset) * shard.rank / shard.ranks)
+        stop = math.ceil(len(dataset) * (shard.rank + 1) / shard.ranks)
+        self.indices = range(start, stop) if stop > start else [NO_IMAGE]
+        self.num_samples = len(self.indices)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.indices)

@@ -1,0 +1,67 @@
+"""An iterable dataset with the pipeline's per-sample steps behind it."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from torch.utils.data import IterableDataset, get_worker_info
+
+from lit_collate.core.sample import Sample
+from lit_collate.core.seeding import seeded
+from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.samplers import Shard
+
+
+def is_stream(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+
+
+@dataclass(eq=False, repr=False)
+class MappedStream(IterableDataset[Sample | None]):
+    """Its samples are dealt out to the ranks in turn, unless it ``shards_itself``."""
+
+    source: Iterable[object]
+    pipeline: SamplePipeline
+    shard: Shard
+    batch_size: int
+    seed: int
+    shards_itself: bool
+    epoch: int = 0
+
+    def __iter__(self) -> Iterator[Sample | None]:
+        worker = getattr(get_worker_info(), "id", 0)
+        training = self.pipeline.training
+        rng = np.random.default_rng([self.seed, self.epoch, self.shard.rank, worker])
+        share = self._own_share(worker)
+        current, count = next(share, None), 0
+        while current is not None:
+            following = next(share, None)
+            count += 1
+            alone_in_last_batch = following is None and count > 1 and count % self.batch_size == 1
+            if training and alone_in_last_batch:
+                return  # BatchNorm cannot train on a batch of one
+            position, raw = current
+            seed = int(rng.integers(2**63))
+            with seeded(seed):
+                sample = self.pipeline.prepare(raw, position, seed)
+            yield sample
+            current = following
+        if count == 0 and worker == 0 and self.shard.ranks > 1 and not training:
+            yield None  # as EvalSampler does for an empty shard
+
+    def _own_share(self, worker: int) -> Iterator[tuple[int, object]]:
+        ranks, rank = Shard() if self.shards_itself else self.shard
+        # Ranks that share out one stream must see it in one order, also if it shuffles itself.
+        seeding_rank = self.shard.rank if self.shards_itself else 0
+        rng = np.random.default_rng([self.seed, self.epoch, seeding_rank, worker, 1])
+        with seeded(int(rng.integers(2**63))):
+            stream = enumerate(self.source)
+        # In training, every rank must take the same number of steps.
+        needed = ranks if self.pipeline.training else rank + 1
+        while True:
+            with seeded(int(rng.integers(2**63))):
+                one_per_rank = list(itertools.islice(stream, ranks))
+            if len(one_per_rank) < needed:
+                return
+            yield one_per_rank[rank]

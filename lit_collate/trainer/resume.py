@@ -1,0 +1,63 @@
+"""Where training stands in the data, so that a restart goes on from there."""
+
+import warnings
+from typing import Any, TypedDict
+
+from lightning.pytorch import Trainer
+
+from lit_collate.core.errors import DataWarning
+from lit_collate.loading.loaders import EpochPosition
+
+
+class SavedPosition(TypedDict):
+    """As checkpoints store it."""
+
+    epoch: int
+    batches: int
+    images_a_step: int
+
+
+class ResumeState:
+    """The order depends on the seed and the epoch alone, so an epoch and a batch count are enough.
+
+    The count is the Trainer's: one kept by the loader would include a batch that was fetched and
+    then not trained on.
+    """
+
+    def __init__(self) -> None:
+        self._saved: SavedPosition | None = None
+        self._epoch: int | None = None
+        self._epochs_behind = 0
+        """Lightning counts an epoch that ``max_steps`` cut short as done; here it is resumed."""
+
+    def save(self, trainer: Trainer | None, batch_size: int) -> SavedPosition | None:
+        if trainer is None or self._epoch is None:
+            return self._saved
+        progress: Any = trainer.fit_loop.epoch_loop.batch_progress
+        epoch, batches = self._epoch, progress.current.processed
+        if progress.is_last_batch and progress.current.processed >= progress.current.ready:
+            epoch, batches = epoch + 1, 0
+        images_per_step = int(batch_size) * trainer.world_size
+        return {"epoch": epoch, "batches": batches, "images_a_step": images_per_step}
+
+    def load(self, saved: SavedPosition | None) -> None:
+        self._saved, self._epoch, self._epochs_behind = saved, None, 0
+
+    def start_epoch(self, trainer: Trainer, batch_size: int) -> EpochPosition:
+        """The epoch whose order to follow, and how many of its batches to pass over."""
+        saved, self._saved = self._saved, None
+        if saved is None:
+            self._epoch = trainer.current_epoch - self._epochs_behind
+            return EpochPosition(self._epoch)
+        self._epoch = saved["epoch"]
+        # A stream is started before the Trainer has its epoch back, which then reads 0.
+        self._epochs_behind = max(0, trainer.current_epoch - self._epoch)
+        images_per_step = batch_size * trainer.world_size
+        if saved["batches"] and saved["images_a_step"] != images_per_step:
+            warnings.warn(
+                f"The checkpoint was taken mid-epoch at {saved['images_a_step']} images per step, "
+                f"and this run has {images_per_step}: this epoch repeats or misses some.",
+                DataWarning,
+                stacklevel=1,
+            )
+        return EpochPosition(self._epoch, saved["batches"])

@@ -1,0 +1,110 @@
+"""The square resize as a transform."""
+
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+from lit_collate.core.arguments import check_choice
+from lit_collate.core.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
+from lit_collate.core.origin import ORIGIN_KEY, Origin
+from lit_collate.core.parse import parse_parts
+from lit_collate.core.pixels import resize_to_canvas
+from lit_collate.core.sample_forms import find_form
+from lit_collate.core.types import BOX_FORMATS, BoxFormat, OnBadBox
+
+_ROWS = "rows given to SquareResize"
+
+# A target that has been through SquareResize may still go to torch's default collate.
+default_collate_fn_map[Origin] = lambda origins, **_: list(origins)
+
+
+class SquareResize(nn.Module):
+    """Resize an image to one size, with its boxes, masks and keypoints.
+
+    It takes any sample that the collate takes and returns the same form, with boxes as float32
+    corners. Its geometry is recorded in the target, so `DetectionBatch.restore` can undo it.
+
+    Args:
+        size: an int for a square, or ``(height, width)``.
+        mode: ``"letterbox"`` keeps the whole picture and its proportions, ``"stretch"`` fills the
+            square, and ``"crop"`` keeps the proportions and the centre.
+        box_format: how plain boxes are given; ``BoundingBoxes`` know their own format.
+        on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or outside boxes.
+
+    Example:
+        >>> image, target = SquareResize(100)(
+        ...     torch.zeros(3, 100, 200), {"boxes": [[20, 20, 60, 80]], "labels": [1]}
+        ... )
+        >>> target["boxes"]
+        tensor([[10., 10., 30., 40.]])
+    """
+
+    def __init__(
+        self,
+        size: SizeLike,
+        mode: Mode = "letterbox",
+        *,
+        box_format: BoxFormat = "xyxy",
+        on_bad_box: OnBadBox = "raise",
+    ) -> None:
+        super().__init__()
+        check_choice("mode", mode, MODES)
+        check_choice("box_format", box_format, BOX_FORMATS)
+        check_choice("on_bad_box", on_bad_box, get_args(OnBadBox))
+        self.size, self.mode = as_size(size), mode
+        self.box_format, self.on_bad_box = box_format, on_bad_box
+
+    def extra_repr(self) -> str:
+        return f"size={self.size}, mode={self.mode!r}"
+
+    def forward(self, *inputs: object) -> object:
+        raw = inputs if len(inputs) > 1 else inputs[0]
+        form = find_form(raw)
+        parts = form.split(raw)
+        sample = parse_parts(parts, self.box_format)
+        sample.fields[_ROWS] = _row_numbers(parts.target.get(ORIGIN_KEY), len(sample.boxes))
+        sample.apply_box_rules(self.on_bad_box)
+        geometry = resize_geometry(sample.size, self.size, self.mode)
+        image = resize_to_canvas(sample.image, geometry)
+        sample.apply_geometry(geometry)
+        sample.origin.kept_rows = sample.fields.pop(_ROWS)
+
+        target = parts.target
+        moved = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
+        for name in moved.keys() & target.keys():
+            target[name] = _field_like(target[name], torch.tensor(moved[name]), self.size)
+        target[ORIGIN_KEY] = sample.origin
+        return form.join(raw, _image_like(parts.image, image), target)
+
+
+def _row_numbers(earlier: Origin | None, count: int) -> np.ndarray:
+    """Each box's row in the dataset's own target, also after an earlier resize dropped some."""
+    if earlier is not None and earlier.kept_rows is not None and len(earlier.kept_rows) == count:
+        return earlier.kept_rows
+    return np.arange(count)
+
+
+def _image_like(given: Any, image: Tensor) -> object:
+    """The image in the type it came in, so that later transforms still take it."""
+    if isinstance(given, Tensor):
+        return (image if given.ndim == 3 else image[0]).as_subclass(type(given))
+    array = np.ascontiguousarray(image.permute(1, 2, 0).numpy())
+    if isinstance(given, Image.Image):
+        return Image.fromarray(array)
+    return array if given.ndim == 3 else array[..., 0]
+
+
+def _field_like(given: object, values: Tensor, size: Size) -> Tensor:
+    from torchvision import tv_tensors  # slow to import, and the collate has no need of it
+
+    if isinstance(given, tv_tensors.BoundingBoxes):
+        return tv_tensors.BoundingBoxes(
+            values, format="XYXY", canvas_size=size, clamping_mode=given.clamping_mode
+        )
+    if isinstance(given, tv_tensors.KeyPoints):
+        return tv_tensors.KeyPoints(values, canvas_size=size)
+    return tv_tensors.Mask(values) if isinstance(given, tv_tensors.Mask) else values
