@@ -49,7 +49,7 @@ def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
 
 
 class DetectionLearner(Learner):
-    """``pred`` is the dict of losses in training, and otherwise one dict of detections per image."""
+    """``pred`` is the dict of losses in training, and otherwise one prediction per image."""
 
     def _split(self, b: Any) -> None:
         super()._split(b)

@@ -1,6 +1,6 @@
 """The per-box fields that are known by name, beside the boxes and the labels."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import numpy as np
 
@@ -25,6 +25,11 @@ BOX_FIELDS = {
     "truncated": BoxField(default=False),
     "masks": BoxField(moves="as pixels"),
     "keypoints": BoxField(np.float32, moves="as points"),
+}
+SCORED_FIELDS = tuple(name for name, field in BOX_FIELDS.items() if field.scored)
+FIELDS_THAT_MOVE = {
+    how: frozenset(name for name, field in BOX_FIELDS.items() if field.moves == how)
+    for how in get_args(Movement)
 }
 _USERS_OWN = BoxField()
 

@@ -62,7 +62,10 @@ class Geometry:
     def apply(self, boxes: np.ndarray) -> np.ndarray:
         """Move ``(N, 4)`` boxes from original pixels to the canvas."""
         scale, shift = self._for_boxes
-        return (boxes * scale + shift).astype(np.float32)
+        moved = boxes * scale
+        if self.shift != (0, 0):
+            moved += shift
+        return moved.astype(np.float32)
 
     def then(self, later: "Geometry") -> "Geometry":
         """The geometry of this step followed by ``later``."""

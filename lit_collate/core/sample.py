@@ -8,7 +8,7 @@ from torch import Tensor
 from lit_collate.core.box_causes import box_problem
 from lit_collate.core.boxes import BoxStatus, all_valid, box_areas, classify_boxes, clip_boxes
 from lit_collate.core.errors import BatchError, SampleRef
-from lit_collate.core.fields import Movement, box_field
+from lit_collate.core.fields import FIELDS_THAT_MOVE, SCORED_FIELDS, Movement
 from lit_collate.core.geometry import Geometry, Size
 from lit_collate.core.origin import Origin
 from lit_collate.core.pixels import resize_masks
@@ -38,8 +38,8 @@ class Sample:
     def ref(self, position: int | None = None) -> SampleRef:
         return SampleRef(position, self.origin.id)
 
-    def fields_that_move(self, how: Movement) -> list[str]:
-        return [name for name in self.fields if box_field(name).moves == how]
+    def fields_that_move(self, how: Movement) -> frozenset[str]:
+        return FIELDS_THAT_MOVE[how].intersection(self.fields)
 
     def drop_boxes(self, dropped: np.ndarray, reason: str) -> None:
         """Remove the rows that a mask marks from the boxes and from every field, and count them."""
@@ -95,9 +95,9 @@ class Sample:
         """Keep the annotations as they are now for the metric, unless an earlier step has."""
         if self.origin.ground_truth is None:
             truth = {"boxes": self.boxes, "labels": self.labels}
-            for name, values in self.fields.items():
-                if box_field(name).scored:
-                    truth[name] = values
+            for name in SCORED_FIELDS:
+                if name in self.fields:
+                    truth[name] = self.fields[name]
             self.origin.ground_truth = truth
 
     def begin_augmentation(self) -> None:

@@ -57,8 +57,8 @@ class IndexSubset:
 
     def sample(self, i: int, image: Tensor, size: Size) -> Sample:
         """The annotations of image ``i`` around given pixels, with no detour through tensors."""
-        index, row = self.index, int(self.rows[i])
-        own = slice(*index.offsets[row : row + 2].tolist())
+        index, row = self.index, self.rows.item(i)
+        own = slice(index.offsets.item(row), index.offsets.item(row + 1))
         fields = {name: values[own] for name, values in index.fields.items()}
         origin = Origin(index.ids[row], index.path(row), index.labelled)
         meta: dict[str, object] = {"image_id": origin.id}

@@ -33,10 +33,10 @@ class PackedNames:
         return len(self._is_int)
 
     def text(self, row: int) -> str:
-        return self._text[self._offsets[row] : self._offsets[row + 1]]
+        return self._text[self._offsets.item(row) : self._offsets.item(row + 1)]
 
     def __getitem__(self, row: int) -> str | int:
-        return int(self.text(row)) if self._is_int[row] else self.text(row)
+        return int(self.text(row)) if self._is_int.item(row) else self.text(row)
 
 
 @dataclass(frozen=True)
