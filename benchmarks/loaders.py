@@ -11,7 +11,7 @@ from benchmarks import peers
 from benchmarks.timing import drain, median_seconds, table
 from fastai_ext import DetectionDataLoaders
 from lit_collate import FolderDataModule, read_dataset
-from lit_collate.core.cores import usable_cores
+from lit_collate.core.cpu_count import usable_cores
 from lit_collate.loading.prefetch import prefetch_map
 
 _RATIOS = (

@@ -84,7 +84,8 @@ class DetectionDL(TfmdDL):
         sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
         boxes = TensorBBox(torch.tensor(sample.boxes))
         labels = TensorMultiCategory(torch.tensor(sample.labels))
-        item = Item((parts[0], boxes, labels, *parts[3:])[: len(parts)])
+        annotations = (boxes, labels)[: len(parts) - 1]  # an unlabelled item has neither
+        item = Item((parts[0], *annotations, *parts[3:]))
         item.origins = Origins([sample.origin])
         return item
 
@@ -180,7 +181,10 @@ def _transformed_sample(item: tuple[Any, ...]) -> tuple[Tensor, dict[str, object
         target["boxes"] = to_pixels(annotations[0], size_of(image))
         target["labels"] = _labels(annotations)
     if origins := origins_of(item):
-        target |= {"image_id": origins[0].id, ORIGIN_KEY: origins[0]}
+        origin, canvas = origins[0].copy(), origins.geometries[0].canvas
+        if size_of(image) != canvas:  # a user's before_batch has resized it
+            origin.add_geometry(resize_geometry(canvas, size_of(image), "stretch"))
+        target |= {"image_id": origin.id, ORIGIN_KEY: origin}
     return image, target
 
 

@@ -103,7 +103,8 @@ def _clip_boxes(
     boxes = _in_order(plain(item[1]).float()).clamp(-1, 1)
     pixels = to_pixels(boxes, size)
     at_border = (boxes[..., :2] <= -1 + 1e-5) | (boxes[..., 2:] >= 1 - 1e-5)
-    real = ~(pixels[..., 2:] - pixels[..., :2] <= sliver * at_border).any(dim=-1)
+    least_side = torch.where(at_border, sliver, 0)
+    real = ~(pixels[..., 2:] - pixels[..., :2] <= least_side).any(dim=-1)
     if was_real.shape == real.shape and not was_real.all():
         # A row that was padding stays so, unless the transform put a labelled box into it.
         filled = _has_area(boxes) & (plain(item[2]) != 0) if len(item) > 2 else False

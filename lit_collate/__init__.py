@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from lit_collate.data.dataset import DetectionDataset
     from lit_collate.data.download import download_voc
     from lit_collate.data.read import read_dataset
-    from lit_collate.data.shapes import generate_shapes
+    from lit_collate.data.synthetic import generate_shapes
     from lit_collate.loading.collate_fn import DetectionCollate, detection_collate
     from lit_collate.metrics.coco import COCOMeanAP, write_coco_results
     from lit_collate.metrics.voc import VOCMeanAP
@@ -53,7 +53,7 @@ _MODULES = {
     "check_batch": "checks.rules",
     "detection_collate": "loading.collate_fn",
     "download_voc": "data.download",
-    "generate_shapes": "data.shapes",
+    "generate_shapes": "data.synthetic",
     "read_dataset": "data.read",
     "write_coco_results": "metrics.coco",
 }

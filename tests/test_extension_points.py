@@ -9,9 +9,9 @@ from lit_collate.checks import batch_forms
 from lit_collate.checks.batch_forms.base import BatchForm, view_images
 from lit_collate.core import sample_forms
 from lit_collate.core.sample_forms.base import SampleForm, SampleParts
-from lit_collate.data.builder import ImageRecord
 from lit_collate.data.formats import FORMATS
 from lit_collate.data.formats.base import FileFormat
+from lit_collate.data.index_builder import ImageRecord
 from lit_collate.models import adapters
 from lit_collate.models.adapters.base import ModelFamily
 from tests.support.files import put, put_image

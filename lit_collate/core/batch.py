@@ -3,7 +3,7 @@
 import copy
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NotRequired, Self, TypedDict, cast, get_args
+from typing import Any, NamedTuple, NotRequired, Self, TypedDict, cast, get_args
 
 import torch
 from PIL import Image
@@ -25,11 +25,28 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
+class Collated(NamedTuple):
+    """A batch's origins, with its padded targets as the collate gave them."""
+
+    origins: Origins
+    boxes: Tensor
+    labels: Tensor
+    mask: Tensor
+
+    def matches(self, targets: Sequence[BoxDict]) -> bool:
+        """Whether these targets still hold the same boxes and labels."""
+        for name, padded in (("boxes", self.boxes), ("labels", self.labels)):
+            now = [torch.as_tensor(target.get(name, ())).tolist() for target in targets]
+            if now != [rows[real].tolist() for rows, real in zip(padded, self.mask)]:
+                return False
+        return True
+
+
 class TargetList(list[Target]):
     """torchvision's list of targets. The dicts stay as models expect them, so the list itself
     holds the record of where its images came from."""
 
-    origins: Origins | None = None
+    collated: Collated | None = None
 
 
 class DetrInputs(TypedDict):
@@ -141,7 +158,7 @@ class DetectionBatch:
             for target, value in zip(targets, values):
                 target[name] = value
         listed = TargetList(cast(list[Target], targets))
-        listed.origins = self.origins
+        listed.collated = Collated(self.origins, self.boxes, self.labels, self.mask)
         return list(self._float_images()), listed
 
     def to_detr(

@@ -40,11 +40,13 @@ def parse_sample(
 
 def _parse_ready(raw: Any) -> Sample | None:
     """A sample that needs no conversion, read in a third of the time. None for any other."""
+    if type(raw) is not tuple:
+        return None
     try:
-        image, target = raw if type(raw) is tuple else ()
+        image, target = raw
         meta = target.copy()
         boxes, labels = meta.pop("boxes"), meta.pop("labels")
-        if not type(image) is type(boxes) is type(labels) is Tensor:
+        if (type(image), type(boxes), type(labels)) != (Tensor, Tensor, Tensor):
             return None
         (channels, height, width), boxes, labels = image.shape, boxes.numpy(), labels.numpy()
     except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):

@@ -148,7 +148,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "the batch has {images} images and {targets} targets.", "Give one target per image."
         ),
         "metric": _error(
-            'An image has {boxes} boxes and {values} values of "{name}".',
+            'An image has {boxes} and {values} of "{name}".',
             "Give the metric one value per box.",
         ),
         "n_inp": _error(

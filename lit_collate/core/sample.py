@@ -85,11 +85,14 @@ class Sample:
 
     def set_boxes(self, boxes: np.ndarray) -> None:
         """Replace the boxes row for row; each ``area`` changes as its box does."""
+        self.scale_areas(self.boxes, boxes)
+        self.boxes = boxes
+
+    def scale_areas(self, old_boxes: np.ndarray, new_boxes: np.ndarray) -> None:
         for name in self.fields_that_move("with box area"):
-            before, after = box_areas(self.boxes), box_areas(boxes)
+            before, after = box_areas(old_boxes), box_areas(new_boxes)
             ratio = np.divide(after, before, out=np.ones_like(before), where=before > 0)
             self.fields[name] = (self.fields[name] * ratio).astype(np.float32)
-        self.boxes = boxes
 
     def snapshot_ground_truth(self) -> None:
         """Keep the annotations as they are now for the metric, unless an earlier step has."""

@@ -7,11 +7,11 @@ import numpy as np
 
 from lit_collate.core.boxes import STATUS_CODES, BoxStatus, classify_boxes, clip_boxes
 from lit_collate.core.errors import DatasetError
-from lit_collate.data.builder import COLUMNS, IndexBuilder, select_rows
 from lit_collate.data.classes import class_list, normalise_name, similar_names
 from lit_collate.data.findings import wrong_size
 from lit_collate.data.images import read_size
 from lit_collate.data.index import Index, PackedNames
+from lit_collate.data.index_builder import COLUMNS, IndexBuilder, select_rows
 from lit_collate.data.limits import MAX_BOXES, too_many_boxes
 from lit_collate.data.paths import stem_of
 

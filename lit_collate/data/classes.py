@@ -5,7 +5,7 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
-from lit_collate.data.builder import IndexBuilder
+from lit_collate.data.index_builder import IndexBuilder
 
 BACKGROUND = "__background__"
 

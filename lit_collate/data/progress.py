@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from tqdm.auto import tqdm
 
-from lit_collate.core.cores import usable_cores
+from lit_collate.core.cpu_count import usable_cores
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

@@ -10,12 +10,12 @@ import numpy as np
 from lit_collate.core.errors import DatasetError, DataWarning
 from lit_collate.core.wording import plural
 from lit_collate.data.build_index import build_index
-from lit_collate.data.builder import ImageRecord, IndexBuilder
 from lit_collate.data.dataset import DetectionDataset
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats import FORMATS
 from lit_collate.data.formats.base import FileFormat
 from lit_collate.data.index import Index
+from lit_collate.data.index_builder import ImageRecord, IndexBuilder
 from lit_collate.data.options import ExifRule, OnBadFile, OnOtherClass, ReadOptions
 from lit_collate.data.paths import ANNOTATION_FOLDERS, IMAGE_SUFFIXES, as_posix, folder_of, stem_of
 from lit_collate.data.progress import map_with_progress

@@ -9,7 +9,7 @@ import torch
 
 from lit_collate.core.types import AnyDataset, MapDataset
 from lit_collate.loading.loaders import ThreadedLoader, TrainLoader
-from lit_collate.loading.mapped import MappedDataset
+from lit_collate.loading.map_style import MappedDataset
 from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.samplers import EvalSampler, Shard, TrainSampler
 from lit_collate.loading.sources import IndexSource

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lit_collate.core.cores import usable_cores
+from lit_collate.core.cpu_count import usable_cores
 
 _FEW_CORES = 4
 _MAX_WORKERS = 8

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,12 +13,14 @@ from torchmetrics import Metric
 from lit_collate.core.arguments import check_count
 from lit_collate.core.boxes import box_areas
 from lit_collate.core.errors import BatchError
+from lit_collate.core.fields import SCORED_FIELDS
 from lit_collate.core.origin import plain_id
 from lit_collate.core.problems import batch_error
 from lit_collate.core.types import BoxDict
+from lit_collate.core.wording import plural
 
 PREDICTION_COLUMNS = ("labels", "scores")
-_TARGET_COLUMNS = ("labels", "difficult", "iscrowd", "area")
+_TARGET_COLUMNS = ("labels", *SCORED_FIELDS)
 _STATES = ("prediction_rows", "target_rows", "image_ids")
 
 Arrays = dict[str, np.ndarray]
@@ -45,8 +48,7 @@ class DetectionMetric(Metric):
     """As the bytes of JSON, because a state must hold tensors and an id may be text."""
 
     def __init__(self, num_classes: int, first_label: int, sync: bool) -> None:
-        # With a cached result, one rank would skip the gather that the others wait in.
-        super().__init__(sync_on_compute=sync, compute_with_cache=False)
+        super().__init__(sync_on_compute=sync)
         check_count("num_classes", num_classes)
         self.num_classes, self.first_label = num_classes, first_label
         for name in _STATES:
@@ -64,9 +66,11 @@ class DetectionMetric(Metric):
             highest = int(truth["labels"].max(initial=0))
             if highest >= self.num_classes:
                 raise batch_error("label-range", "metric", label=highest, classes=self.num_classes)
-            unset = np.zeros(len(truth["boxes"]))
-            defaults = {"difficult": unset, "iscrowd": unset, "area": box_areas(truth["boxes"])}
-            target_rows = _as_rows(defaults | truth, _TARGET_COLUMNS)
+            truth.setdefault("area", box_areas(truth["boxes"]))
+            for name in SCORED_FIELDS:
+                values = truth.get(name, np.zeros(1))
+                truth[name] = values.repeat(len(truth["boxes"])) if len(values) == 1 else values
+            target_rows = _as_rows(truth, _TARGET_COLUMNS)
             found = as_arrays(prediction, PREDICTION_COLUMNS)
             image_id = json.dumps(plain_id(target.get("image_id")), default=str)
             self.prediction_rows.append(_as_rows(found, PREDICTION_COLUMNS))
@@ -83,6 +87,17 @@ class DetectionMetric(Metric):
             )
             for found, truth, image_id in states
         ]
+
+    def _wrap_compute(self, compute: Callable[[], Any]) -> Callable[[], Any]:
+        """torchmetrics' own wrapper squeezes the AP of a single class into a scalar. It also keeps
+        the result, so that one rank could skip the gather in which the others wait."""
+
+        @wraps(compute)
+        def compute_over_ranks() -> Any:
+            with self.sync_context(should_sync=self._to_sync, should_unsync=self._should_unsync):
+                return compute()
+
+        return compute_over_ranks
 
     def _sync_dist(self, dist_sync_fn: object = None, process_group: Any = None) -> None:
         """torchmetrics' own gather needs every rank to hold the same number of images."""
@@ -115,7 +130,7 @@ def _as_rows(arrays: Arrays, columns: Sequence[str]) -> Tensor:
     others = [arrays.get(name, np.zeros(0)) for name in columns]
     for name, values in zip(columns, others):
         if len(values) != len(boxes):
-            counts = {"boxes": len(boxes), "values": len(values)}
+            counts = {"boxes": plural(len(boxes), "box"), "values": plural(len(values), "value")}
             raise batch_error("count-mismatch", "metric", None, name=name, **counts)
     return torch.from_numpy(np.column_stack([boxes, *others]))
 

@@ -18,7 +18,6 @@ from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.changes import new_warning_scope
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Mode, SizeLike, as_size
-from lit_collate.core.torchvision_batch import TorchvisionBatch
 from lit_collate.core.types import (
     AnyDataset,
     BoxFormat,
@@ -35,6 +34,7 @@ from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.samplers import Shard, TrainSampler
 from lit_collate.loading.sources import open_source
 from lit_collate.loading.streams import is_stream
+from lit_collate.trainer.batch_size import ListBatchSize
 from lit_collate.trainer.rank_failures import RankFailureMonitor
 from lit_collate.trainer.resume import ResumeState
 from lit_collate.transforms.augmentation import as_augmentation
@@ -118,13 +118,15 @@ class DetectionDataModule(LightningDataModule):
         self.min_box_size = min_box_size
         self.output = output
         self.cache = cache
-        self.drop_last = drop_last
+        self.drop_last = max_boxes is not None if drop_last is None else drop_last
         self.seed = seed
         self.pin_memory = pin_memory
         self.persistent_workers = persistent_workers
         self.multiprocessing_context = multiprocessing_context
         self.stream_shards_itself = stream_shards_itself
 
+        self._default_drop_last = self.drop_last if drop_last is None else None
+        self._use_seed(seed)
         self._datasets: dict[str, AnyDataset | None] = {}
         self._warning_scope = new_warning_scope()
         self._rank_monitor = RankFailureMonitor()
@@ -132,25 +134,6 @@ class DetectionDataModule(LightningDataModule):
         # Named primitives only: a bare save_hyperparameters() would capture a subclass's arguments.
         self._saved_settings = self._checked_settings()
         self.save_hyperparameters(dict(self._saved_settings))
-
-    @property
-    def seed(self) -> int | None:
-        return self._given_seed
-
-    @seed.setter
-    def seed(self, seed: int | None) -> None:
-        check_count("seed", seed, least=0)
-        self._given_seed = seed
-        self._seed = torch.initial_seed() if seed is None else int(seed)
-        self._seed_is_shared = False
-
-    @property
-    def drop_last(self) -> bool:
-        return self.max_boxes is not None if self._drop_last is None else self._drop_last
-
-    @drop_last.setter
-    def drop_last(self, drop_last: bool | None) -> None:
-        self._drop_last = drop_last
 
     def build_dataset(self, split: str) -> AnyDataset | None:
         """The dataset of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; None if absent.
@@ -240,7 +223,7 @@ class DetectionDataModule(LightningDataModule):
             precision = str(trainer and trainer.precision)
             batch = batch.to(_TRUE_PRECISIONS.get(precision, torch.float32))
             if self.output == "torchvision":
-                batch = TorchvisionBatch(batch)
+                batch = batch.to_torchvision()
         if trainer is None or trainer.lightning_module is None:
             return batch
         return trainer.lightning_module.on_after_batch_transfer(batch, dataloader_idx)
@@ -263,6 +246,7 @@ class DetectionDataModule(LightningDataModule):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if state_dict["version"] > _STATE_VERSION:
             raise ValueError("The checkpoint comes from a newer lit-collate. Upgrade to open it.")
+        self._read_settings()  # first, so that the checkpoint's seed is the one that stays
         self._resume.load(state_dict["place"])
         self._seed, saved = state_dict["seed"], state_dict["classes"]
         if saved is None:
@@ -305,13 +289,24 @@ class DetectionDataModule(LightningDataModule):
             "min_box_size": float(self.min_box_size),
             "output": self.output,
             "cache": bool(self.cache),
-            "drop_last": self._drop_last,
+            "drop_last": None if self.drop_last is self._default_drop_last else self.drop_last,
             "stream_shards_itself": self.stream_shards_itself,
         }
 
-    def _save_changed_settings(self) -> None:
-        """Only those that changed: a subclass may have saved arguments of the same names."""
+    def _use_seed(self, seed: int | None) -> None:
+        check_count("seed", seed, least=0)
+        self._given_seed = seed
+        self._seed = torch.initial_seed() if seed is None else int(seed)
+        self._seed_is_shared = False
+
+    def _read_settings(self) -> None:
+        """Take up the attributes that have changed since the last time."""
+        if self.seed != self._given_seed:
+            self._use_seed(self.seed)
+        if self.drop_last is self._default_drop_last:
+            self.drop_last = self._default_drop_last = self.max_boxes is not None
         settings = self._checked_settings()
+        # Only changes are saved: a subclass may have saved its own arguments under these names.
         for name, value in settings.items():
             if value != self._saved_settings[name]:
                 self.hparams[name] = value
@@ -319,7 +314,7 @@ class DetectionDataModule(LightningDataModule):
 
     def _loader(self, split: str, preview: bool = False) -> ThreadedLoader:
         """A ``preview`` has all of the data, whatever the rank, and loads it in this process."""
-        self._save_changed_settings()
+        self._read_settings()
         dataset, training = self.get_dataset(split), split == "train"
         if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
             raise DatasetError(f"{type(self).__name__} has no images for the split {split!r}.")
@@ -337,6 +332,8 @@ class DetectionDataModule(LightningDataModule):
 
         if training:
             self._share_seed()
+        if self.output == "torchvision" and self.trainer is not None:
+            ListBatchSize.add_to(self.trainer)
         loader = build_loader(dataset, pipeline, self._loader_options())
         if isinstance(loader, TrainLoader):
             loader.find_start = self._find_start

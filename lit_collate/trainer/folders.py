@@ -69,6 +69,23 @@ class FolderDataModule(DetectionDataModule):
         )
         self.hparams.update(vars(self._options), classes=self._options.names)
         self.hparams.update(path=str(path), splits=self.splits, predict_path=self.predict_path)
+        self._read_from = self._locations()
+
+    def _locations(self) -> dict[str, object]:
+        return {
+            "path": os.fspath(self.path),
+            "splits": dict(self.splits),
+            "predict_path": self.predict_path and os.fspath(self.predict_path),
+        }
+
+    def get_dataset(self, split: str) -> Any:
+        """As in `DetectionDataModule`, but read again after a change of the paths or ``splits``."""
+        if (locations := self._locations()) != self._read_from:
+            self._read_from = locations
+            self._datasets.clear()
+            vars(self).pop("_index", None)
+            self.hparams.update({name: locations[name] for name in locations.keys() & self.hparams})
+        return super().get_dataset(split)
 
     @cached_property
     def _index(self) -> Index:

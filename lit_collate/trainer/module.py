@@ -11,6 +11,7 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from PIL import Image
 from torch import Tensor, nn
 
+from lit_collate.core.batch import Collated
 from lit_collate.core.drawing import draw_grid
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.problems import batch_error
@@ -20,7 +21,7 @@ from lit_collate.models.adapters import adapt
 from lit_collate.models.adapters.base import DetectorAdapter
 from lit_collate.models.detectors import build_detector
 from lit_collate.models.predictions import drop_background
-from lit_collate.trainer.step_inputs import AnyBatch, keep_origins, unpack_batch
+from lit_collate.trainer.step_inputs import AnyBatch, StepInputs, as_pair, collated_of, unpack_batch
 
 _WARM_UP = 0.05
 
@@ -62,6 +63,7 @@ class DetectionModule(LightningModule):
             )
         self.lr, self.backbone_lr_scale, self.weight_decay = lr, backbone_lr_scale, weight_decay
         self.first_label = first_label
+        self._before_transfer: Collated | None = None
         self.metric = make_metric(metric, num_classes, first_label)
         settings = {
             "num_classes": int(num_classes),
@@ -81,17 +83,23 @@ class DetectionModule(LightningModule):
 
     def forward(self, batch: AnyBatch) -> list[Prediction]:
         """Detections in the batch's own pixels, as `DetectionBatch.show` takes them."""
-        images = unpack_batch(batch, self.dtype).images
+        images, _ = as_pair(batch, self.dtype)
         return drop_background(self._adapter.detect(images), self.first_label)
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
-        return super().transfer_batch_to_device(keep_origins(batch), device, dataloader_idx)
+        # Lightning and DDP build every list anew when they move a batch, which loses its record.
+        self._before_transfer = collated_of(batch)
+        return super().transfer_batch_to_device(batch, device, dataloader_idx)
+
+    def _unpack(self, batch: AnyBatch) -> StepInputs:
+        before_transfer, self._before_transfer = self._before_transfer, None
+        return unpack_batch(batch, self.dtype, before_transfer)
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
-        images, targets, origins = unpack_batch(batch, self.dtype)
-        for position, origin in enumerate(origins or ()):
+        images, targets, collated = self._unpack(batch)
+        for position, origin in enumerate(collated.origins if collated else ()):
             if not origin.labelled:
                 raise batch_error("no-boxes", "unlabelled", SampleRef(position, origin.id))
         parts = self._adapter.losses(images, targets)
@@ -104,10 +112,11 @@ class DetectionModule(LightningModule):
 
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found = self(batch)
-        images, targets, origins = unpack_batch(batch, self.dtype)
-        if origins is None:
+        images, targets, collated = self._unpack(batch)
+        if collated is None or not collated.matches(targets):  # edited targets are the truth
             self.metric.update(found, targets)
             return
+        origins = collated.origins
         # Masks are slow to restore, and the metric does not read them.
         restored = origins.restore(
             [{name: one[name] for name in ("boxes", "labels", "scores")} for one in found]
@@ -125,8 +134,8 @@ class DetectionModule(LightningModule):
         self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> list[Prediction]:
         """One dict per image, with its ``image_id`` and with ``boxes`` in original pixels."""
-        found, origins = self(batch), unpack_batch(batch, self.dtype).origins
-        return found if origins is None else origins.restore_with_ids(found)
+        found, collated = self(batch), self._unpack(batch).collated
+        return found if collated is None else collated.origins.restore_with_ids(found)
 
     def on_validation_start(self) -> None:
         self.metric.reset()

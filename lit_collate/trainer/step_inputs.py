@@ -1,47 +1,56 @@
 """What a step needs of a batch, whichever ``output`` the loader has."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from lit_collate.core.batch import DetectionBatch, TargetList
-from lit_collate.core.origin import Origins
-from lit_collate.core.torchvision_batch import TorchvisionBatch
+from lit_collate.core.batch import Collated, DetectionBatch, TargetList
+from lit_collate.core.errors import DataWarning
 from lit_collate.core.types import Target
 
-AnyBatch = DetectionBatch | TorchvisionBatch | tuple[Sequence[Tensor], Sequence[Target]]
-_ORIGIN = "lit_collate_origin"
+AnyBatch = DetectionBatch | tuple[Sequence[Tensor], Sequence[Target]]
 
 
 class StepInputs(NamedTuple):
     images: Sequence[Tensor]
     targets: Sequence[Target]
-    origins: Origins | None
-    """None for a batch that another collate made."""
+    collated: Collated | None = None
+    """None if the images cannot be traced to their originals, as after another collate."""
 
 
-def unpack_batch(batch: AnyBatch, dtype: Any) -> StepInputs:
+def as_pair(batch: AnyBatch, dtype: Any) -> tuple[Sequence[Tensor], Sequence[Target]]:
+    return batch.to(dtype).to_torchvision() if isinstance(batch, DetectionBatch) else batch
+
+
+def collated_of(batch: object) -> Collated | None:
+    """What the collate knew of a batch, if the batch still holds that."""
     if isinstance(batch, DetectionBatch):
-        batch = batch.to(dtype).to_torchvision()
-    images, targets = batch[0], batch[1]
-    if isinstance(targets, TargetList) and targets.origins is not None:
-        origins = targets.origins
-    elif isinstance(targets, list) and all(isinstance(t, dict) and _ORIGIN in t for t in targets):
-        origins = Origins(target[_ORIGIN] for target in targets)
-    else:
-        origins = None
-    return StepInputs(images, targets, origins)
+        return Collated(batch.origins, batch.boxes, batch.labels, batch.mask)
+    if isinstance(batch, tuple | list) and len(batch) == 2 and isinstance(batch[1], TargetList):
+        return batch[1].collated
+    return None
 
 
-def keep_origins(batch: Any) -> Any:
-    """Before the transfer, put each origin of a plain ``(images, targets)`` into its target.
+def unpack_batch(batch: AnyBatch, dtype: Any, before_transfer: Collated | None) -> StepInputs:
+    """``before_transfer`` serves when the transfer or a hook has built the lists anew."""
+    images, targets = as_pair(batch, dtype)
+    collated = collated_of((images, targets)) or before_transfer
+    if collated is None:
+        if isinstance(targets, TargetList):
+            _warn_of_canvas_pixels("The precision setting has cast", 'Use output="padded".')
+        return StepInputs(images, targets)
+    canvases = [geometry.canvas for geometry in collated.origins.geometries]
+    if [tuple(image.shape[-2:]) for image in images] != canvases:
+        _warn_of_canvas_pixels("A step after the collate has resized", "Use the collate's size.")
+        return StepInputs(images, targets)
+    return StepInputs(images, targets, collated)
 
-    Lightning and DDP build every list anew when they move a batch, which loses its attributes.
-    """
-    if not isinstance(batch, tuple | list) or len(batch) != 2:
-        return batch
-    images, targets = batch
-    if not isinstance(targets, TargetList) or targets.origins is None:
-        return batch
-    return images, [{**target, _ORIGIN: origin} for target, origin in zip(targets, targets.origins)]
+
+def _warn_of_canvas_pixels(cause: str, fix: str) -> None:
+    warnings.warn(
+        f"{cause} the batch, so detections stay in the batch's pixels and have no ids. {fix}",
+        DataWarning,
+        stacklevel=1,
+    )

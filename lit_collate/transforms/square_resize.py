@@ -66,17 +66,21 @@ class SquareResize(nn.Module):
         form = find_form(raw)
         parts = form.split(raw)
         sample = parse_parts(parts, self.box_format)
-        sample.fields[_ROWS] = _row_numbers(parts.target.get(ORIGIN_KEY), len(sample.boxes))
+        first_rows = _row_numbers(parts.target.get(ORIGIN_KEY), len(sample.boxes))
+        sample.fields[_ROWS] = np.arange(len(sample.boxes))
         sample.apply_box_rules(self.on_bad_box)
         geometry = resize_geometry(sample.size, self.size, self.mode)
         image = resize_to_canvas(sample.image, geometry)
         sample.apply_geometry(geometry)
-        sample.origin.kept_rows = sample.fields.pop(_ROWS)
+        kept = sample.fields.pop(_ROWS)
+        sample.origin.kept_rows = first_rows[kept]
 
-        target = parts.target
+        target, labels = parts.target, parts.target.get("labels")
         moved = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
         for name in moved.keys() & target.keys():
             target[name] = _field_like(target[name], torch.tensor(moved[name]), self.size)
+        if type(labels) is Tensor and labels.dtype == torch.int64 and labels.ndim == 1:
+            target["labels"] = labels[kept]  # a selection, which the row index can follow
         target[ORIGIN_KEY] = sample.origin
         return form.join(raw, _image_like(parts.image, image), target)
 

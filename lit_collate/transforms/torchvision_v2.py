@@ -46,9 +46,8 @@ def _apply_transform(sample: Sample, transform: SampleTransform, position: int |
     if not np.isfinite(after.boxes).all() or (after.boxes[:, 2:] < after.boxes[:, :2]).any():
         after.apply_box_rules("raise", position)  # no crop does this: the transform is at fault
     if rows is not None and after.origin.geometry is None:  # a SquareResize scales areas itself
-        moved, after.boxes = after.boxes, sample.boxes[rows]
-        after.set_boxes(moved)
-    _continue_origin(sample, after)
+        after.scale_areas(sample.boxes[rows], after.boxes)
+    _carry_origin_over(sample, after)
     after.clip_to_image()
     return after
 
@@ -90,7 +89,7 @@ def _filter_fields(
             target[name] = np.concatenate([np.asarray(target[name]), visibility], axis=-1)
 
 
-def _continue_origin(before: Sample, after: Sample) -> None:
+def _carry_origin_over(before: Sample, after: Sample) -> None:
     """Give the new sample the old one's record, with what the transform did added to it."""
     inside, origin = after.origin, before.origin  # a SquareResize in the transform makes a record
     removed = len(before.boxes) - len(after.boxes)

@@ -174,3 +174,14 @@ def test_show_results_in_a_learner_of_ones_own():
     batch = dls.valid.one_batch()
     dls.valid.show_results(batch, batch[1:])
     assert fa.plt.gcf().axes[0].images
+
+
+def test_predictions_are_restored_through_a_before_batch_that_resizes():
+    def halve(items):
+        return [(fa.TensorImage(image[:, ::2, ::2]), *rest) for image, *rest in items]
+
+    items = painted_items(2, count=1, size=(64, 64))
+    learn = detection_learner(loaders(items, before_batch=halve, bs=2), Finds())
+    for found, target, item in zip(*learn.get_preds(), items):
+        assert target["boxes"].tolist() == item["boxes"]
+        torch.testing.assert_close(found["boxes"], target["boxes"], atol=1, rtol=0)

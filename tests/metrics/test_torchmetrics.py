@@ -67,3 +67,10 @@ def test_lightning_logs_and_resets_it():
 def test_a_missing_score_is_named():
     with pytest.raises(BatchError, match='3 boxes and 0 values of "scores"'):
         VOCMeanAP(4).update(TARGETS, TARGETS)
+
+
+def test_one_class_and_a_flag_for_the_whole_image():
+    target = {"boxes": [[0, 0, 5, 5], [6, 6, 9, 9]], "labels": [0, 0], "iscrowd": 0}
+    metric = VOCMeanAP(1, first_label=0)
+    metric.update([{**target, "scores": [1, 1]}], [target])
+    assert metric.compute()["map_per_class"].tolist() == [1]

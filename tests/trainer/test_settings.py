@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader
 from lit_collate import (
     BatchError,
     BatchValidator,
+    DataWarning,
     DetectionCollate,
     DetectionModule,
     FolderDataModule,
@@ -56,11 +57,33 @@ def test_results_are_in_original_pixels_with_either_output(make, output):
     assert found[0]["boxes"].tolist() == [[130, 10, 170, 50]]
 
 
+@pytest.mark.parametrize("make", [as_data_module, as_loader])
+def test_a_hook_may_rebuild_and_edit_the_targets(make):
+    class Relabels(FindsWhatItSees):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return batch[0], [{**t, "labels": t["labels"] + 1} for t in batch[1]]
+
+    assert trainer().validate(Relabels(), verbose=False, **make("torchvision"))[0]["val_map"] == 1
+    (found,) = trainer().predict(Relabels(), **make("torchvision"))
+    assert (found[0]["image_id"], found[0]["boxes"].tolist()) == ("n0", [[130, 10, 170, 50]])
+
+
+def test_losing_the_original_pixels_is_said():
+    class Enlarges(FindsWhatItSees):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            return [image.repeat(1, 2, 2) for image in batch[0]], batch[1]
+
+    with pytest.warns(DataWarning, match="has resized the batch"):
+        trainer().predict(Enlarges(), **as_data_module("torchvision"))
+    with pytest.warns(DataWarning, match="precision setting"):
+        trainer(precision="bf16-true").predict(FindsWhatItSees(), **as_loader("torchvision"))
+
+
 def test_lightning_infers_the_batch_size_of_torchvision_output():
     class Logs(Recorder):
         def validation_step(self, batch, batch_idx):
             images, targets = batch
-            assert batch[1] is targets and set(targets[0]) == {"boxes", "labels", "image_id"}
+            assert type(batch) is tuple and set(targets[0]) == {"boxes", "labels", "image_id"}
             self.log("size", float(len(torch.stack(images))), on_epoch=True)
 
     data = Given(val=painted_samples(10), batch_size=8, output="torchvision")
@@ -83,7 +106,14 @@ def epoch(data):
 @pytest.mark.parametrize("cache", [False, True])
 @pytest.mark.parametrize(
     "change",
-    [{"size": 32}, {"seed": 1}, {"mode": "stretch"}, {"max_boxes": 9}, {"min_box_size": 4}],
+    [
+        {"splits": {"train": "val"}},
+        {"size": 32},
+        {"seed": 1},
+        {"mode": "stretch"},
+        {"max_boxes": 9},
+        {"min_box_size": 4},
+    ],
     ids=lambda change: next(iter(change)),
 )
 def test_a_changed_setting_is_in_effect_at_the_next_loader(shapes, cache, change):
@@ -110,3 +140,10 @@ def test_a_batch_knows_its_files(shapes):
     batch = next(iter(FolderDataModule(shapes, 16, num_workers=1).val_dataloader()))
     dataset = read_dataset(shapes, "val")
     assert [origin.path for origin in batch.origins] == [dataset.path(i) for i in range(5)]
+
+
+def test_a_subclass_may_have_class_attributes_of_the_same_names():
+    class Fixed(Given):
+        seed, drop_last = 42, True
+
+    assert len(Fixed(train=painted_samples(6), seed=Fixed.seed).train_dataloader()) == 2

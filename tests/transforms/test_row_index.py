@@ -7,6 +7,7 @@ import torch
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
+from lit_collate import SquareResize
 from tests.support.lightning import Given
 
 LABELS = [1, 2, 1, 1]
@@ -60,6 +61,24 @@ def some_fields(image, target):
     return image, select(target, keep, weight=target["weight"][keep])
 
 
+def of_a_copy(copier, keep):
+    def transform(image, target):
+        target = {name: copier(values) for name, values in target.items()}
+        return image, select(target, torch.tensor(keep))
+
+    return transform
+
+
+def only_peeks(image, target):
+    target["labels"].flip(0)
+    return image, {**target, "labels": target["labels"] + 0}
+
+
+def through_lists(image, target):
+    boxes, labels = (target[name].tolist()[::-1] for name in ("boxes", "labels"))
+    return image, {**target, "boxes": boxes, "labels": labels}
+
+
 SANITISER = v2.SanitizeBoundingBoxes(min_area=115)
 CASES = {
     "labels[keep]": (by_mask, [2, 3]),
@@ -70,6 +89,11 @@ CASES = {
     "every field": (every_field, [2, 0]),
     "relabelled": (relabelled, [3, 2]),
     "some fields": (some_fields, [2, 3]),
+    "copy": (of_a_copy(copy.copy, [3, 0]), [3, 0]),
+    "deepcopy": (of_a_copy(copy.deepcopy, [3, 0, 2, 1]), [3, 0, 2, 1]),
+    "only peeks": (only_peeks, [0, 1, 2, 3]),
+    "through lists": (through_lists, [3, 2, 1, 0]),
+    "then a resize": (v2.Compose([shuffled, SquareResize(80)]), [3, 1, 0, 2]),
     "sanitiser": (v2.Compose([v2.RandomHorizontalFlip(1), SANITISER]), [2, 3]),
     "sanitiser in a function": (lambda image, target: SANITISER(image, target), [2, 3]),
     "function in a Compose": (v2.Compose([by_class, SANITISER]), [2, 3]),
@@ -97,3 +121,13 @@ def test_a_transform_runs_once_per_sample():
 
     list(Given(counted, train=[sample()] * 4).train_dataloader())
     assert len(calls) == 4
+
+
+def test_a_transform_gets_only_the_targets_own_keys():
+    def doubled(image, target):
+        boxes, labels = target.values()
+        return image, {"boxes": torch.cat([boxes, boxes]), "labels": torch.cat([labels, labels])}
+
+    image, target = sample()
+    data = Given(doubled, train=[(image, target["boxes"], LABELS)])
+    assert next(iter(data.train_dataloader())).labels.tolist() == [LABELS * 2]

@@ -14,7 +14,6 @@ from lit_collate.core.geometry import Size
 from lit_collate.core.origin import Origin, Origins
 from lit_collate.core.pixels import as_chw, is_channels_last
 from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.torchvision_batch import TorchvisionBatch
 
 
 @dataclass
@@ -71,8 +70,6 @@ class BatchForm(NamedTuple):
 
 def batch_parts(batch: object) -> list[Any]:
     """A batch as ``[images, targets, ...]``, whether it is a tuple or a dict."""
-    if isinstance(batch, TorchvisionBatch):
-        return list(batch.pair)
     if isinstance(batch, tuple | list):
         return list(batch)
     if not isinstance(batch, Mapping):

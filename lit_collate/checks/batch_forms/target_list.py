@@ -10,6 +10,7 @@ from lit_collate.checks.batch_forms.base import (
     targets_of,
     view_images,
 )
+from lit_collate.core.batch import TargetList
 from lit_collate.core.boxes import to_xyxy
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.origin import plain_id
@@ -39,8 +40,8 @@ def _inspect(batch: object) -> BatchView | None:
         own_format = getattr(getattr(boxes, "format", None), "value", "xyxy").lower()
         if own_format != "xyxy" and own_format in BOX_FORMATS:
             sample.boxes = to_xyxy(sample.boxes.float(), own_format, sample.size)
-    if (origins := getattr(targets, "origins", None)) is not None:
-        view.add_origins(origins)
+    if isinstance(targets, TargetList) and targets.collated and targets.collated.matches(targets):
+        view.add_origins(targets.collated.origins)
     return view
 
 

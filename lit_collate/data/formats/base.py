@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lit_collate.data.builder import IndexBuilder
 from lit_collate.data.file_index import FileIndex
+from lit_collate.data.index_builder import IndexBuilder
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ import numpy as np
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.data import text
-from lit_collate.data.builder import ImageRecord, IndexBuilder
 from lit_collate.data.classes import normalise_name
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
+from lit_collate.data.index_builder import ImageRecord, IndexBuilder
 from lit_collate.data.limits import MAX_PIXELS, MAX_TABLE_BYTES
 from lit_collate.data.paths import name_of
 from lit_collate.data.splits import split_of_file

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.data import text
-from lit_collate.data.builder import ImageRecord, IndexBuilder
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
 from lit_collate.data.formats.csv_columns import Layout, find_layout, header_words
+from lit_collate.data.index_builder import ImageRecord, IndexBuilder
 from lit_collate.data.limits import MAX_PIXELS, MAX_TABLE_BYTES
 from lit_collate.data.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.data.splits import canonical_split, split_of_file, split_of_folder

@@ -8,9 +8,9 @@ from xml.etree.ElementTree import Element
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Size
 from lit_collate.data import text
-from lit_collate.data.builder import ImageRecord, IndexBuilder
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
+from lit_collate.data.index_builder import ImageRecord, IndexBuilder
 from lit_collate.data.limits import MAX_DEPTH, MAX_PIXELS, MAX_TAGS
 from lit_collate.data.path_resolver import PathResolver
 from lit_collate.data.paths import as_posix, folder_of, name_of, stem_of

@@ -5,10 +5,10 @@ from itertools import islice
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.data import text
-from lit_collate.data.builder import ImageRecord, IndexBuilder
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
 from lit_collate.data.formats.yolo_config import Config, read_config, yaml_files
+from lit_collate.data.index_builder import ImageRecord, IndexBuilder
 from lit_collate.data.limits import MAX_BOXES, MAX_CLASSES, too_many_boxes
 from lit_collate.data.paths import IMAGE_FOLDERS, folder_of, name_of, stem_of
 from lit_collate.data.splits import split_of_folder

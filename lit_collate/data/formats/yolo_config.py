@@ -9,8 +9,8 @@ import yaml
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.data import text
-from lit_collate.data.builder import IndexBuilder
 from lit_collate.data.file_index import FileIndex
+from lit_collate.data.index_builder import IndexBuilder
 from lit_collate.data.limits import MAX_CLASSES, MAX_DEPTH, MAX_YAML_BYTES
 from lit_collate.data.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.data.splits import canonical_split
