@@ -9,7 +9,9 @@ from fasttransform import Transform
 from torch import Tensor, from_numpy
 
 from fastai_ext.convert import size_of, to_pixels, to_unit
+from fastai_ext.items import ids_of_repeated_stems
 from fastai_ext.loader import DetectionDL
+from fastai_ext.weighted import extend_fastai
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.origin import plain_id
 from lit_collate.core.parse import parse_boxes
@@ -18,10 +20,22 @@ from lit_collate.core.parse import parse_boxes
 class CreateBoxes(Transform):
     """Boxes in any spelling, or a target dict whose flags and id are then kept for the metric."""
 
+    repeated_ids: Mapping[str, str] = {}
+
+    def setup(self, items: Any = None, train_setup: bool = False) -> None:
+        """This is the block's one look at the items of all splits."""
+        self.repeated_ids = ids_of_repeated_stems(getattr(items, "items", ()))
+
+    def __getstate__(self) -> dict[str, Any]:  # an exported learner holds no training files' names
+        return {name: value for name, value in vars(self).items() if name != "repeated_ids"}
+
     def __call__(self, given: Any, **kwargs: Any) -> Tensor:
         target = dict(given) if isinstance(given, Mapping) else {"boxes": given}
         ref = SampleRef(id=plain_id(target.get("image_id")))
-        corners = parse_boxes(target.pop("boxes", None), "xyxy", None, ref)
+        given = target.pop("boxes", None)
+        corners = parse_boxes(given, "xyxy", None, ref)
+        if hasattr(given, "canvas_size"):  # BoundingBoxes have a format, which no option overrides
+            target["boxes"] = given
         boxes = TensorBBox(from_numpy(corners.copy()))
         boxes.target = target
         return boxes
@@ -65,7 +79,9 @@ def SafeBBoxBlock() -> TransformBlock:
     Images with no boxes work anywhere, and boxes stay on their objects through fastai's
     augmentations. Its getter returns ``x1, y1, x2, y2`` rows in pixels, or a dict with those under
     ``"boxes"`` and any of ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
+    The options of a data module, such as ``box_format``, can be passed to ``dataloaders``.
     """
+    extend_fastai()
     return TransformBlock(
         type_tfms=CreateBoxes, item_tfms=[ScaleBoxes, UnscaleBoxes], dl_type=DetectionDL
     )

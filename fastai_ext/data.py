@@ -1,37 +1,52 @@
-"""DataLoaders for data on disk."""
+"""DataLoaders from a folder, a DataFrame or datasets."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from itertools import accumulate, pairwise
 from typing import Any
 
 from fastai.data.block import DataBlock, TransformBlock
-from fastai.data.core import DataLoaders
+from fastai.data.core import DataLoaders, FilteredBase
 from fastai.data.transforms import IntToFloatTensor
 from fastai.vision.augment import RandomResizedCrop, Resize
 from fastai.vision.data import BBoxLblBlock
 from fastcore.basics import listify
 
 from fastai_ext.block import SafeBBoxBlock
-from fastai_ext.records import Record, names_of, open_image, target_of
+from fastai_ext.records import Record, RecordSource, names_of, open_image, target_of
+from fastai_ext.splitting import Splitter, split_dataset
 from fastai_ext.transforms import SquareResize
+from fastai_ext.vocab import Labelling, find_labelling, require_boxes
 from lit_collate.core.arguments import check_choice
+from lit_collate.core.errors import DataWarning
 from lit_collate.core.geometry import Mode, SizeLike
-from lit_collate.data.dataset import index_subset
+from lit_collate.core.types import BoxFormat, MapDataset
+from lit_collate.data.frames import read_frame
+from lit_collate.data.index import Index
 from lit_collate.data.options import ReadOptions
-from lit_collate.data.read import read_index, select_split
-from lit_collate.loading.sources import IndexSource
+from lit_collate.data.read import PathLike, read_index, select_split
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.streams import is_stream
 from lit_collate.loading.workers import choose_parallelism
+
+_PARSE_OPTIONS = ("box_format", "keys", "per_box")
 
 
 class DetectionDataLoaders(DataLoaders):
-    """Training and validation loaders for detection."""
+    """Training and validation loaders for detection.
+
+    Every way to make them takes ``box_format``, ``keys``, ``classes``, ``exif``, ``on_bad_box``,
+    ``max_boxes``, ``min_box_size``, ``skip_none``, ``mean``, ``std`` and ``balance`` as a data
+    module does, ``sample_weights`` with one weight per training image, and the options of
+    ``DataBlock.dataloaders``.
+    """
 
     @classmethod
     def from_path(
         cls,
-        path: str | os.PathLike[str],
+        path: PathLike | Sequence[PathLike],
         size: SizeLike = 320,
         bs: int = 16,
         *,
@@ -41,13 +56,16 @@ class DetectionDataLoaders(DataLoaders):
         vocab: Sequence[str] | None = None,
         splits: Mapping[str, str] | None = None,
         cache: bool = False,
+        valid_pct: float | None = None,
+        splitter: Splitter | None = None,
+        seed: int | None = None,
         **kwargs: Any,
     ) -> "DetectionDataLoaders":
         """Read whatever `lit_collate.read_dataset` reads, with its background images and flags.
 
         Args:
-            path: a dataset's folder or annotation file. It is never written to: a Learner saves
-                in the working directory.
+            path: a dataset's folder or annotation file, or a list of them. It is never written to:
+                a Learner saves in the working directory.
             size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
             bs: images per batch.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
@@ -57,41 +75,159 @@ class DetectionDataLoaders(DataLoaders):
             splits: which split of the files serves ``"train"`` and ``"val"``. Naming a ``"test"``
                 adds a third loader.
             cache: keep resized images on disk.
-            kwargs: the options of `read_dataset`, and those of ``DataBlock.dataloaders``.
+            valid_pct: validate on this random share of the training and validation images, in
+                place of the files' own split.
+            splitter: or split them with this, which gets their paths.
+            seed: of ``valid_pct``. With none, every run has the same split.
+            kwargs: the options of `read_dataset`, and those that every way takes.
         """
         for loader in splits or ():
             check_choice("A key of splits", loader, ("train", "val", "test"))
-        reading = {
-            field.name: kwargs.pop(field.name)
-            for field in fields(ReadOptions)
-            if field.name in kwargs
-        }
-        options = ReadOptions(**{"classes": None if vocab is None else list(vocab), **reading})
+        for name in _PARSE_OPTIONS:
+            if kwargs.pop(name, None):
+                message = f"{name}= has no effect here: the files say how their boxes are given."
+                warnings.warn(message, DataWarning, stacklevel=2)
+        options = _pop_read_options(kwargs, vocab)
         index = read_index(path, options)
+        datasets = _select(index, options, splits or {}, valid_pct, splitter, seed)
+        labelling = Labelling(tuple(index.classes))
+        return cls._build(datasets, labelling, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
 
-        item_tfms, resize = listify(item_tfms), SquareResize(size, mode)
-        resizes = [
-            tfm for tfm in item_tfms if isinstance(tfm, SquareResize | Resize | RandomResizedCrop)
+    @classmethod
+    def from_df(
+        cls,
+        df: Any,
+        path: PathLike = ".",
+        size: SizeLike = 320,
+        bs: int = 16,
+        *,
+        keys: Mapping[str, str | Sequence[str]] | None = None,
+        fn_col: str | None = None,
+        label_col: str | None = None,
+        valid_col: str | None = None,
+        box_format: BoxFormat | None = None,
+        mode: Mode = "letterbox",
+        item_tfms: Any = None,
+        batch_tfms: Any = None,
+        vocab: Sequence[str] | None = None,
+        cache: bool = False,
+        valid_pct: float | None = None,
+        splitter: Splitter | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> "DetectionDataLoaders":
+        """Read a DataFrame with one row per box, or one row per image with lists in its cells.
+
+        Columns are found by their names, as in a CSV file. A row with a blank box is an image with
+        no objects. The arguments that are not described here are as in `from_path`.
+
+        Args:
+            df: the annotations.
+            path: the folder that holds the images.
+            keys: the columns of ``"image"``, ``"labels"`` and ``"boxes"``, which may be four.
+            fn_col: fastai's name for ``keys["image"]``.
+            label_col: fastai's name for ``keys["labels"]``.
+            valid_col: a column that is True for validation images, or names each one's split.
+            box_format: None is what the columns' names say, and otherwise ``xyxy``.
+        """
+        named = {"image": fn_col, "labels": label_col, "valid": valid_col}
+        columns = {**(keys or {}), **{part: name for part, name in named.items() if name}}
+        options = _pop_read_options(kwargs, vocab)
+        root = os.path.abspath(os.path.expanduser(path))
+        on_bad_box = kwargs.get("on_bad_box", "raise")
+        index = read_frame(df, root, columns, options, box_format, on_bad_box)
+        datasets = _select(index, options, {}, valid_pct, splitter, seed)
+        labelling = Labelling(tuple(index.classes))
+        return cls._build(datasets, labelling, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+
+    @classmethod
+    def from_dsets(
+        cls,
+        train: MapDataset,
+        valid: MapDataset | None = None,
+        *more: MapDataset,
+        size: SizeLike = 320,
+        bs: int | None = None,
+        mode: Mode = "letterbox",
+        item_tfms: Any = None,
+        batch_tfms: Any = None,
+        vocab: Sequence[str] | None = None,
+        cache: bool = False,
+        valid_pct: float | None = None,
+        splitter: Splitter | None = None,
+        seed: int | None = None,
+        **kwargs: Any,
+    ) -> "DetectionDataLoaders":
+        """Take datasets in any form that the collate takes, with their classes matched by name.
+
+        fastai's own ``Datasets`` go to fastai's method of this name. The arguments that are not
+        described here are as in `from_path`.
+
+        Args:
+            train: the training dataset.
+            valid: the validation dataset. With none, a fifth of ``train`` is set aside.
+            more: datasets for further loaders.
+        """
+        datasets: list[Any] = [train, *([] if valid is None else [valid]), *more]
+        if isinstance(train, FilteredBase) or kwargs.keys() & {"dl_type", "after_item"}:
+            return super().from_dsets(*datasets, bs=bs or 64, **kwargs)
+        if any(map(is_stream, datasets)):
+            raise TypeError("from_dsets needs datasets with a length and an index, not streams.")
+        if valid is not None and (valid_pct is not None or splitter is not None):
+            raise ValueError("valid_pct and splitter divide train. Leave them out, or valid.")
+        by_name = dict(zip(("train", "valid", *map(str, range(2, len(datasets)))), datasets))
+        labelling = find_labelling(by_name, kwargs.get("keys"), kwargs.pop("classes", vocab))
+        if valid is None:
+            datasets = [*split_dataset(train, valid_pct, splitter, seed or 0), *more]
+        return cls._build(
+            datasets, labelling, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs
+        )
+
+    @classmethod
+    def _build(
+        cls,
+        datasets: Sequence[Any],
+        labelling: Labelling,
+        size: SizeLike,
+        bs: int,
+        mode: Mode,
+        item_tfms: Any,
+        batch_tfms: Any,
+        cache: bool,
+        kwargs: dict[str, Any],
+    ) -> "DetectionDataLoaders":
+        item_tfms, resize = _with_resize(listify(item_tfms), SquareResize(size, mode))
+        is_direct = item_tfms == [resize] and "before_batch" not in kwargs
+        options = PipelineOptions(
+            size=resize.size,
+            mode=resize.mode,
+            classes=labelling.classes,
+            classes_are_strict=len(set(labelling.classes)) == len(labelling.classes) > 1,
+            **{name: kwargs.pop(name) for name in _PARSE_OPTIONS if name in kwargs},
+            **{
+                name: kwargs[name] for name in ("exif", "skip_none", "on_bad_box") if name in kwargs
+            },
+        )
+        vocab, shift = labelling.vocab, labelling.counts_from_zero
+        sources = [
+            RecordSource(one, options, vocab, shift, cache, not is_direct) for one in datasets
         ]
-        resize = next((tfm for tfm in resizes if isinstance(tfm, SquareResize)), resize)
-        item_tfms = item_tfms if resizes else [*item_tfms, resize]
-        direct = item_tfms == [resize] and "before_batch" not in kwargs
+        if not sources[0].is_indexed:
+            require_boxes(sources[0])
         threads = 0
         if kwargs.get("num_workers") is None:
-            kwargs["num_workers"], threads = choose_parallelism(direct, cache)
+            thread_safe = is_direct and all(source.is_indexed for source in sources)
+            kwargs["num_workers"], threads = choose_parallelism(thread_safe, cache)
+        if len(sources[0]) < bs:  # fastai drops a short last batch, which here is the only one
+            kwargs.setdefault("drop_last", False)
 
-        parts = []
-        for name in {"train": "train", "val": "val", **(splits or {})}.values():
-            images = index_subset(select_split(index, name, options.on_bad_file))
-            assert images is not None
-            source = IndexSource(images, resize.size, resize.mode, cache, full_size=not direct)
-            parts.append([Record(source, i, threads) for i in range(len(images))])
-        bounds = pairwise(accumulate(map(len, parts), initial=0))
+        records = [Record(source, i, threads) for source in sources for i in range(len(source))]
+        bounds = list(pairwise(accumulate(map(len, sources), initial=0)))
         block = DataBlock(
             blocks=(
                 TransformBlock(type_tfms=open_image, batch_tfms=IntToFloatTensor),
                 SafeBBoxBlock,
-                BBoxLblBlock(vocab=index.classes[1:]),
+                BBoxLblBlock(vocab=vocab[1:]),
             ),
             n_inp=1,
             get_y=[target_of, names_of],
@@ -99,7 +235,42 @@ class DetectionDataLoaders(DataLoaders):
             item_tfms=item_tfms,
             batch_tfms=batch_tfms,
         )
-        if len(parts[0]) < bs:  # fastai drops a short last batch, which here is the only one
-            kwargs.setdefault("drop_last", False)
-        loaders = block.dataloaders([record for part in parts for record in part], bs=bs, **kwargs)
+        loaders = block.dataloaders(records, bs=bs, **kwargs)
         return cls(*loaders.loaders, path=loaders.path, device=loaders.device)
+
+
+def _pop_read_options(kwargs: dict[str, Any], vocab: Sequence[str] | None) -> ReadOptions:
+    names = [field.name for field in fields(ReadOptions) if field.name in kwargs]
+    given = {name: kwargs.pop(name) for name in names}
+    return ReadOptions(**{"classes": None if vocab is None else list(vocab), **given})
+
+
+def _select(
+    index: Index,
+    options: ReadOptions,
+    splits: Mapping[str, str],
+    valid_pct: float | None,
+    splitter: Splitter | None,
+    seed: int | None,
+) -> list[Any]:
+    """The dataset of each loader."""
+    if valid_pct is None and splitter is None:
+        names = {"train": "train", "val": "val", **splits}.values()
+        return [select_split(index, name, options.on_bad_file) for name in names]
+    if "val" in splits:
+        raise ValueError('valid_pct and splitter make the validation split. Leave out "val".')
+    pool = select_split(index, splits.get("train", "trainval"), options.on_bad_file)
+    datasets: list[Any] = split_dataset(
+        pool, valid_pct, splitter, options.split_seed if seed is None else seed
+    )
+    if "test" in splits:
+        datasets.append(select_split(index, splits["test"], options.on_bad_file))
+    return datasets
+
+
+def _with_resize(item_tfms: list[Any], default: SquareResize) -> tuple[list[Any], SquareResize]:
+    """The item transforms with one that resizes, and the `SquareResize` to decode for."""
+    resizes = [t for t in item_tfms if isinstance(t, SquareResize | Resize | RandomResizedCrop)]
+    if not resizes:
+        return [*item_tfms, default], default
+    return item_tfms, next((tfm for tfm in resizes if isinstance(tfm, SquareResize)), default)

@@ -2,35 +2,49 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.data.core import TfmdDL
-from fastai.data.load import fa_collate
+from fastai.data.load import SkipItemException, fa_collate
 from fastai.data.transforms import ToTensor
 from fastai.torch_core import TensorMultiCategory
 from fastai.vision.core import BBoxLabeler, TensorBBox
+from fasttransform import retain_type
 from PIL import Image
-from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from fastai_ext.convert import origins_of, plain, size_of, to_fastai, to_pixels
+from fastai_ext import items
+from fastai_ext.convert import size_of, to_fastai
+from fastai_ext.loader_options import check_keywords, set_vocab, with_normalize
 from fastai_ext.pipeline import BoxPipeline, Item
 from fastai_ext.records import Record, target_of, to_pil
 from fastai_ext.show import show_results
 from fastai_ext.transform_warnings import transform_warnings
 from fastai_ext.transforms import SquareResize
 from lit_collate.core.changes import new_warning_scope
-from lit_collate.core.errors import DataWarning
+from lit_collate.core.errors import BatchError, DataWarning, SampleRef
+from lit_collate.core.exif import apply_exif_rule
 from lit_collate.core.geometry import resize_geometry
-from lit_collate.core.origin import ORIGIN_KEY, Origins
+from lit_collate.core.normalisation import Normalisation, PerChannel
+from lit_collate.core.origin import Origins, plain_id
+from lit_collate.core.pixels import CHANNEL_COUNTS, as_float
 from lit_collate.core.problems import batch_error
-from lit_collate.core.types import OnBadBox
+from lit_collate.core.sample import Sample
+from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox
 from lit_collate.loading.options import PipelineOptions
-from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.prefetch import prefetch_map
+from lit_collate.loading.samplers import draw_images, epoch_length
+from lit_collate.loading.weights import expected_draws, read_labels, repeat_factors
+
+_INHERITED = ("on_bad_box", "box_format", "keys", "exif", "skip_none", "max_boxes", "min_box_size")
+"""The options that a loader passes on to those made from it."""
+_KEYWORDS = (*_INHERITED, "classes", "mean", "std", "balance", "sample_weights")
 
 
 class DetectionDL(TfmdDL):
@@ -39,8 +53,21 @@ class DetectionDL(TfmdDL):
     ``create_item`` prepares a sample, and ``create_batch`` collates. A block's ``before_batch``
     would not do for that, since a user's own replaces it.
 
-    ``on_bad_box`` is as in `lit_collate.DetectionCollate`, and can be passed to ``dataloaders``.
+    Its options are those of `lit_collate.DetectionDataModule`, and can be passed to
+    ``dataloaders``. ``keys`` are paths in the dict that the getter of the boxes returns, and
+    ``sample_weights`` has one weight per training item.
     """
+
+    # What a loader from an exported learner of format 1 lacks.
+    box_format: BoxFormat | None = None
+    keys: Mapping[str, str] | None = None
+    exif: ExifRule = "auto"
+    skip_none = False
+    max_boxes: int | None = None
+    min_box_size = 0.0
+    draws: np.ndarray | None = None
+    repeated_ids: Mapping[str, str] = {}
+    _skipped = 0
 
     def __init__(
         self,
@@ -48,38 +75,66 @@ class DetectionDL(TfmdDL):
         *args: Any,
         do_setup: bool = True,
         on_bad_box: OnBadBox = "raise",
+        box_format: BoxFormat | None = None,
+        keys: Mapping[str, str] | None = None,
+        classes: Sequence[str] | None = None,
+        exif: ExifRule = "auto",
+        skip_none: bool = False,
+        max_boxes: int | None = None,
+        min_box_size: float = 0.0,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+        balance: bool = False,
+        sample_weights: Sequence[float] | None = None,
         **kwargs: Any,
     ) -> None:
+        check_keywords(kwargs, _KEYWORDS)
+        if (normalisation := Normalisation.of(mean, std)) is not None:
+            kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)
+        if classes is not None and do_setup:
+            set_vocab(dataset, classes)
         super().__init__(dataset, *args, do_setup=False, **kwargs)
-        self.on_bad_box, self.warning_scope = on_bad_box, new_warning_scope()
+        self.on_bad_box, self.box_format, self.keys = on_bad_box, box_format, keys
+        self.exif, self.skip_none = exif, skip_none
+        self.max_boxes, self.min_box_size = max_boxes, min_box_size
+        self.repeated_ids = self._repeated_ids()
+        self.warning_scope = new_warning_scope()
         self.after_item: Any = BoxPipeline(self.after_item)
         self.after_batch: Any = BoxPipeline(self.after_batch)
         self.after_batch.warning_scope = self.warning_scope
-        if do_setup:
+        if do_setup:  # only the training loader is made so; the others are made from it
+            repeats = repeat_factors(self._labels_per_item()) if balance else None
+            self._set_draws(expected_draws(len(dataset), repeats, sample_weights))
             for pipeline in (self.after_item, self.before_batch, self.after_batch):
                 pipeline.setup(self)
             if found := list(transform_warnings([*self.after_item.fs, *self.after_batch.fs])):
                 warnings.warn("\n".join(found), DataWarning, stacklevel=2)
-
-    def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> Any:
-        loader = super().new(dataset, cls, **{"on_bad_box": self.on_bad_box, **kwargs})
-        loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
-        return loader
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         if "speaker" in state:  # the name of the scope in exported learners of format 1
             self.warning_scope = self.__dict__.pop("speaker")
 
+    def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> Any:
+        inherited = {name: getattr(self, name) for name in _INHERITED}
+        loader = super().new(dataset, cls, **inherited | kwargs)
+        loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
+        if loader.dataset is self.dataset and isinstance(loader, DetectionDL):
+            loader._set_draws(self.draws)  # noqa: SLF001
+        return loader
+
+    def get_idxs(self) -> Any:
+        if self.draws is None or not self.shuffle:
+            return super().get_idxs()
+        rng = np.random.default_rng(self.rng.getrandbits(64))
+        return rng.permutation(draw_images(self.draws, rng))[: self.n].tolist()
+
     def create_item(self, s: int | None) -> Any:
         """Apply the rules for a valid box while it is in its own pixels, and note its origin."""
-        if (record := self._record(s)) is not None:
-            sample = self._pipeline().prepare(record.source[record.index], s or 0)
-            parts = (to_pil(sample.image), None, None)
+        if self._record(s) is not None:
+            sample, parts = self._prepare_record(s)
         else:
-            parts = super().create_item(s)
-            sample = self._pipeline().prepare(_raw_sample(parts, self._id(s)), s or 0)
-            sample.origin.path = self._path(s)
+            sample, parts = self._prepare_item(s)
         # A cached image is smaller than the frame of its boxes.
         sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
         boxes = TensorBBox(torch.tensor(sample.boxes))
@@ -89,14 +144,17 @@ class DetectionDL(TfmdDL):
         item.origins = Origins([sample.origin])
         return item
 
-    def create_batch(self, items: Any) -> Any:
+    def create_batch(self, b: Any) -> Any:
         if self.prebatched:
-            return super().create_batch(items)
-        batch = self._pipeline()([_transformed_sample(item) for item in items])
-        first = items[0]
+            return super().create_batch(b)
+        skipped, self._skipped = self._skipped, 0
+        options = replace(self._options(), box_format=None, keys=None, skip_none=True)
+        pipeline = SamplePipeline(options, warning_scope=self.warning_scope)
+        batch = pipeline([*map(items.sample_after_transforms, b), *[None] * skipped])
+        first = b[0]
         parts = to_fastai(batch, type(first[0]))[: len(first)]
         if len(first) > 3:  # the items of further blocks
-            return (*parts, *fa_collate([item[3:] for item in items]))
+            return (*parts, *fa_collate([item[3:] for item in b]))
         return parts
 
     def create_batches(self, indices: Iterable[int]) -> Iterator[Any]:
@@ -104,25 +162,81 @@ class DetectionDL(TfmdDL):
         record, resize = self._record(0), self._lone_resize()
         if record is None or resize is None:
             return super().create_batches(indices)
-        pipeline, records = self._pipeline(resize), self.dataset.items
+        pipeline, records = self._pipeline(), self.dataset.items
+        pipeline.options.size, pipeline.options.mode = resize.size, resize.mode
 
         def build(chunk: list[int]) -> Any:
-            samples = [pipeline.prepare(records[i].source[records[i].index], i) for i in chunk]
-            return to_fastai(pipeline.collate(samples))
+            batch = pipeline.collate(
+                [pipeline.prepare(records[i].source[records[i].index], i) for i in chunk]
+            )
+            if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
+                batch.images = as_float(batch.images) * 255
+            return to_fastai(batch) if len(batch) else None
 
         threads = record.threads if get_worker_info() is None else 0
-        return prefetch_map(build, self.chunkify(indices), threads)
+        return filter(None, prefetch_map(build, self.chunkify(indices), threads))
 
     def show_results(self, b: Any, out: Any, max_n: int = 9, **kwargs: Any) -> None:
         """``out`` is one dict per image in the batch's pixels, or fastai's boxes and labels."""
         show_results(self, b, out, max_n, **kwargs)
 
-    def _pipeline(self, resize: SquareResize | None = None) -> SamplePipeline:
-        options = PipelineOptions(on_bad_box=self.on_bad_box)
-        if resize is not None:
-            options.size, options.mode = resize.size, resize.mode
+    def _options(self) -> PipelineOptions:
+        return PipelineOptions(**{name: getattr(self, name) for name in _INHERITED})
+
+    def _pipeline(self) -> SamplePipeline:
         training = getattr(self.dataset, "split_idx", None) == 0
-        return SamplePipeline(options, training, warning_scope=self.warning_scope)
+        return SamplePipeline(self._options(), training, warning_scope=self.warning_scope)
+
+    def _prepare_record(self, s: int | None) -> tuple[Sample, Sequence[Any]]:
+        # With no index, fastai wants any one item, to learn the types from.
+        for position in range(len(self.dataset)) if s is None else [s]:
+            record = self.dataset.items[position]
+            sample = self._pipeline().prepare(record.source[record.index], position)
+            if isinstance(sample, Sample):
+                break
+        else:
+            self._skipped += 1
+            raise SkipItemException
+        image = sample.image
+        if image.dtype != torch.uint8 or len(image) not in CHANNEL_COUNTS:
+            self._check_picture(as_float(image), sample.ref(s))
+        return sample, (to_pil(image), None, None)
+
+    def _check_picture(self, image: torch.Tensor, ref: SampleRef) -> None:
+        low, high = (float(value) for value in image.aminmax())
+        is_picture = len(image) in CHANNEL_COUNTS and low > -0.01 and high < 1.01
+        if not is_picture and self._lone_resize() is None:
+            found = f"{len(image)} channels from {low:.3g} to {high:.3g}"
+            raise batch_error("unreadable-sample", "item transforms", ref, found=found)
+
+    def _prepare_item(self, s: int | None) -> tuple[Sample, Sequence[Any]]:
+        frame: Any = getattr(self.dataset, "items", None)
+        if not hasattr(frame, "iloc"):
+            return self._prepare_parts(s, s or 0, self._id(s))
+        try:
+            return self._prepare_parts(s, None, plain_id(frame.index[s or 0]))
+        except BatchError as error:
+            message = f"{items.describe_row(self.dataset, s or 0)}: {error}"
+            raise BatchError(message, code=error.code, sample=error.sample) from None
+
+    def _prepare_parts(
+        self, s: int | None, position: int | None, image_id: object
+    ) -> tuple[Sample, Sequence[Any]]:
+        parts, warning = super().create_item(s), None
+        if isinstance(image := parts[0], Image.Image):
+            upright, warning = apply_exif_rule(
+                image, self.exif, None, SampleRef(position, image_id)
+            )
+            if upright is not image:
+                parts = (retain_type(upright, image), *parts[1:])
+        raw, pipeline = items.sample_before_transforms(parts, image_id), self._pipeline()
+        if len(parts) == 1:  # there is no getter of boxes for keys to look into
+            pipeline.options.keys = None
+        sample = pipeline.prepare(raw, position)
+        assert not isinstance(sample, NoSample)
+        sample.origin.path = self._path(s)
+        sample.origin.warn(warning)
+        return sample, parts
 
     def _lone_resize(self) -> SquareResize | None:
         """The `SquareResize`, if the user has added no other step between an item and its batch."""
@@ -137,10 +251,24 @@ class DetectionDL(TfmdDL):
         ]
         return steps[0] if len(steps) == 1 and type(steps[0]) is SquareResize else None
 
+    def _set_draws(self, draws: np.ndarray | None) -> None:
+        self.draws = draws
+        if draws is not None and self.shuffle and self.n == len(draws):
+            self.n: int = epoch_length(draws)
+
+    def _labels_per_item(self) -> list[list[int]]:
+        if (record := self._record(0)) is not None:
+            source = record.source
+            pipeline = SamplePipeline(source.options, training=True)
+            return read_labels(source.source if source.is_indexed else source, pipeline)
+        if len(self.dataset.tls) < 3:  # with no block for labels, there is one class
+            return [[]] * len(self.dataset)
+        return [labels.tolist() for labels in self.dataset.tls[2]]
+
     def _source_item(self, s: int | None) -> Any:
-        items: Any = getattr(self.dataset, "items", None)
-        is_sequence = hasattr(items, "__len__") and not hasattr(items, "iloc")
-        return items[s or 0] if is_sequence and len(items) else None
+        listed: Any = getattr(self.dataset, "items", None)
+        is_sequence = hasattr(listed, "__len__") and not hasattr(listed, "iloc")
+        return listed[s or 0] if is_sequence and len(listed) else None
 
     def _record(self, s: int | None) -> Record | None:
         item = self._source_item(s)
@@ -148,46 +276,21 @@ class DetectionDL(TfmdDL):
 
     def _path(self, s: int | None) -> str | None:
         item = self._source_item(s)
-        return os.fspath(item) if isinstance(item, str | os.PathLike) else None
+        return os.fspath(item) if items.is_path(item) else None
 
     def _id(self, s: int | None) -> object:
         if isinstance(item := self._source_item(s), Record):
             return target_of(item)["image_id"]
         path = self._path(s)
-        return None if path is None else Path(path).stem
+        return None if path is None else self.repeated_ids.get(path, Path(path).stem)
 
-
-def _raw_sample(parts: tuple[Any, ...], image_id: object) -> tuple[Tensor, dict[str, object]]:
-    """What the blocks made, before any item transform: boxes are in pixels."""
-    image, *annotations = parts
-    boxes_follow = not annotations or isinstance(annotations[0], TensorBBox)
-    if not isinstance(image, Image.Image | Tensor) or not boxes_follow:
-        kinds = [type(part).__name__ for part in parts]
-        raise batch_error("unreadable-sample", "block order", kinds=kinds)
-    target = {"image_id": image_id}
-    if annotations:
-        boxes = annotations[0]
-        target |= getattr(boxes, "target", {})
-        target |= {"boxes": plain(boxes), "labels": _labels(annotations)}
-    # Only the size counts here, so a stand-in saves converting the pixels.
-    return torch.empty(()).expand(1, *size_of(image)), target
-
-
-def _transformed_sample(item: tuple[Any, ...]) -> tuple[Tensor, dict[str, object]]:
-    """An item after its transforms: boxes are in -1..1, and it holds its origin."""
-    image, *annotations = item
-    target: dict[str, object] = {"image_id": None}
-    if annotations:
-        target["boxes"] = to_pixels(annotations[0], size_of(image))
-        target["labels"] = _labels(annotations)
-    if origins := origins_of(item):
-        origin, canvas = origins[0].copy(), origins.geometries[0].canvas
-        if size_of(image) != canvas:  # a user's before_batch has resized it
-            origin.add_geometry(resize_geometry(canvas, size_of(image), "stretch"))
-        target |= {"image_id": origin.id, ORIGIN_KEY: origin}
-    return image, target
-
-
-def _labels(annotations: list[Any]) -> object:
-    """With no block for labels, every box is of class 1."""
-    return annotations[1] if len(annotations) > 1 else [1] * len(annotations[0])
+    def _repeated_ids(self) -> dict[str, str]:
+        """Among all of a DataBlock's items, which its getter of boxes has seen; else among ours."""
+        own = getattr(self.dataset, "items", ())
+        ids = items.ids_of_repeated_stems(own)
+        for column in getattr(self.dataset, "tls", ())[1:2]:
+            for tfm in column.tfms.fs:
+                if known := getattr(tfm, "repeated_ids", None):
+                    paths = (os.fspath(item) for item in own if items.is_path(item))
+                    ids |= {path: known[path] for path in paths if path in known}
+        return ids

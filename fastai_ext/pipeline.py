@@ -43,7 +43,7 @@ class BoxPipeline(Pipeline):
             return super().__call__(item)
         origins = origins_of((item, *item))
         if origins:  # the caller may run the same item through again
-            origins = Origins(origin.copy() for origin in origins)
+            origins = origins.copy()
         item = tuple(item)
         for tfm in self.fs:
             if isinstance(tfm, _PIXELS_ONLY):
@@ -57,7 +57,7 @@ class BoxPipeline(Pipeline):
             for part in item[:3]:
                 part.origins = origins
             if self.warning_scope:
-                warn_once(origins.changes, self.warning_scope)
+                warn_once(origins, self.warning_scope)
         return item
 
     def _move(self, tfm: Any, item: tuple[Any, ...], origins: Origins | None) -> tuple[Any, ...]:

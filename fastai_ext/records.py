@@ -1,41 +1,93 @@
-"""The items behind `DetectionDataLoaders.from_path`, and their getters."""
+"""The items behind `DetectionDataLoaders`, and their getters."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
+import torch
 from fastai.vision.core import PILImage
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.core.pixels import as_chw, rgb_array
+from lit_collate.core.parse import DatasetSample, parse_sample
+from lit_collate.core.pixels import as_chw, as_float, rgb_array
+from lit_collate.core.problems import batch_error
+from lit_collate.core.sample import Sample
+from lit_collate.data.dataset import index_subset
 from lit_collate.data.images import decode
-from lit_collate.loading.sources import IndexSource
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.sources import index_sources, open_source
+
+
+class RecordSource:
+    """A dataset's samples, parsed, with labels that are positions in ``vocab``."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        options: PipelineOptions,
+        vocab: list[str],
+        counts_from_zero: bool = False,
+        cache: bool = False,
+        full_size: bool = False,
+    ) -> None:
+        self.dataset, self.options, self.vocab = dataset, options, vocab
+        self.counts_from_zero = counts_from_zero
+        self.source = open_source(dataset, options, cache, full_size)
+        self.is_indexed = index_sources(self.source) is not None
+        self._unreduced = open_source(dataset, replace(options, size=None))
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, i: int) -> Sample | None:
+        return self._parse(self.source[i], i)
+
+    def original(self, i: int) -> Sample:
+        """At its full size, for fastai's own look at an item. A blank one stands in for None."""
+        return self._parse(self._unreduced[i], i) or parse_sample(
+            (torch.zeros((3, 8, 8), dtype=torch.uint8), [], []), PipelineOptions()
+        )
+
+    def _parse(self, raw: object, i: int) -> Sample | None:
+        if raw is None and self.options.skip_none:
+            return None
+        if self.counts_from_zero:
+            raw = raw if isinstance(raw, DatasetSample) else DatasetSample(raw)
+            raw.counts_from_zero = True
+        sample = parse_sample(raw, self.options, i)
+        if not self.is_indexed:
+            top = len(self.vocab) - 1
+            for label in sample.labels[(sample.labels < 1) | (sample.labels > top)]:
+                raise batch_error("label-background", "fastai", sample.ref(i), label=label, top=top)
+        return sample
 
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Record:
     """One image of a dataset."""
 
-    source: IndexSource
+    source: RecordSource
     index: int
     threads: int
     """How many threads load its batches, when there are no workers."""
 
     def __repr__(self) -> str:
-        return f"Record({self.source.images.path(self.index)!r})"
+        images = index_subset(self.source.dataset)
+        return f"Record({self.index if images is None else images.path(self.index)!r})"
 
 
 def to_pil(image: Tensor) -> PILImage:
-    pixels = image.expand(3, -1, -1) if len(image) == 1 else image[:3]
-    if pixels.is_floating_point():
-        pixels = (pixels * 255).round().clamp(0, 255).byte()
+    pixels = image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)
+    if pixels.dtype != torch.uint8:
+        pixels = (as_float(pixels) * 255).round().clamp(0, 255).byte()
     return PILImage(Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy()))
 
 
 def open_image(item: object) -> PILImage:
     """A record, a path or an image in any form, read as the training images were."""
     if isinstance(item, Record):
-        return to_pil(item.source.images.decode(item.index)[0])
+        return to_pil(item.source.original(item.index).image)
     if isinstance(item, str | os.PathLike):
         return to_pil(decode(os.fspath(item))[0])
     if isinstance(item, Image.Image):
@@ -45,9 +97,14 @@ def open_image(item: object) -> PILImage:
 
 # fastai casts a getter's result to its annotation, which must therefore be a plain class.
 def target_of(record: Record) -> dict:
-    return dict(record.source.images.target(record.index))
+    source = record.source
+    images = index_subset(source.dataset)
+    if images is not None and images.index.classes[1:] == source.vocab[1:]:  # nothing is decoded
+        return dict(images.target(record.index))
+    sample = source.original(record.index)
+    arrays = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
+    return {name: torch.tensor(v) for name, v in arrays.items()} | {"image_id": sample.origin.id}
 
 
 def names_of(record: Record) -> list:
-    classes = record.source.images.index.classes
-    return [classes[label] for label in target_of(record)["labels"].tolist()]
+    return [record.source.vocab[label] for label in target_of(record)["labels"].tolist()]

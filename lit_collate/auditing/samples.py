@@ -20,6 +20,9 @@ from lit_collate.core.geometry import Size
 from lit_collate.core.parse import parse_sample
 from lit_collate.core.problems import Problem, make_problem
 from lit_collate.data.findings import Findings
+from lit_collate.loading.class_matching import merge_classes, wrapped_classes
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.sources import open_source
 from lit_collate.loading.streams import is_stream
 
 _MAX_EXAMPLES = 10
@@ -59,8 +62,8 @@ class _ProblemCollector:
                     self.findings, f"{where}{sample.ref}", boxes, labels, sample.size, self.canvas
                 )
 
-    def report(self, source: Any) -> Report:
-        names = dict(enumerate(getattr(getattr(source, "dataset", source), "classes", None) or ()))
+    def report(self, source: Any, classes: Any = None) -> Report:
+        names = dict(enumerate(classes or wrapped_classes(source) or ()))
         counts = {str(names.get(label, label)): n for label, n in sorted(self.labels.items())}
         problems = [
             *(self.problems.values() or self.box_counts.problems()),
@@ -86,10 +89,13 @@ def audit_loader(loader: Any, canvas: Size | None) -> Report:
 
 def audit_dataset(dataset: Any, canvas: Size | None) -> Report:
     collector = _ProblemCollector(canvas)
-    if is_stream(dataset):
-        raws = _until_error(dataset)
+    classes = merge_classes({"the dataset": dataset}, None)
+    options = PipelineOptions(classes=classes, classes_are_strict=False)
+    source = open_source(dataset, options)
+    if is_stream(source):
+        raws = _until_error(source)
     else:
-        raws = (_fetch(dataset, i) for i in range(len(dataset)))
+        raws = (_fetch(source, i) for i in range(len(source)))
     for position, raw in enumerate(
         tqdm(raws, "Checking samples", total=_length(dataset), leave=False)
     ):
@@ -99,17 +105,19 @@ def audit_dataset(dataset: Any, canvas: Size | None) -> Report:
             )
             continue
         try:
-            sample = parse_sample(raw, position=position)
+            sample = parse_sample(raw, options, position)
         except BatchError as error:
             collector.note(
                 Problem(error.code or "unreadable-sample", "error", str(error), sample=error.sample)
             )
             continue
+        for warning in sample.origin.warnings:
+            collector.note(warning)
         one = SampleView(sample.ref(position), sample.image)
         if sample.origin.labelled:
             one.boxes, one.labels = torch.tensor(sample.boxes), torch.tensor(sample.labels)
         collector.add(BatchView([one], changes=sample.origin.changes))
-    return collector.report(dataset)
+    return collector.report(dataset, classes)
 
 
 def _length(source: Any) -> int | None:

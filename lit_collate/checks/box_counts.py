@@ -7,6 +7,7 @@ from lit_collate.core.problems import Problem, make_problem
 from lit_collate.core.wording import plural
 
 _ENOUGH_TO_TELL = 3
+_NOT_LOST = ("clipped", "crowd", "none")
 
 
 @dataclass
@@ -23,7 +24,7 @@ class BoxCounts:
             if sample.boxes is not None:
                 self.images += 1
                 self.boxes += len(sample.boxes) if getattr(sample.boxes, "ndim", 0) else 0
-        self.lost += sum(n for kind, n in batch.changes.items() if kind not in ("clipped", "crowd"))
+        self.lost += sum(n for kind, n in batch.changes.items() if kind not in _NOT_LOST)
         self.clipped += batch.changes.get("clipped", 0)
 
     def problems(self) -> list[Problem]:

@@ -14,6 +14,7 @@ from lit_collate.core.changes import warn_once
 from lit_collate.core.drawing import MIN_SCORE, draw_grid
 from lit_collate.core.errors import BatchError, SampleRef
 from lit_collate.core.geometry import Geometry
+from lit_collate.core.normalisation import Normalisation
 from lit_collate.core.origin import GroundTruth, Origin, Origins
 from lit_collate.core.pixels import as_float
 from lit_collate.core.problems import batch_error
@@ -63,7 +64,7 @@ class DetectionBatch:
     box of zero height.
 
     Attributes:
-        images: ``(B, C, H, W)``, in the dtype given.
+        images: ``(B, C, H, W)``, in the dtype given, except that float64 becomes float32.
         boxes: ``(B, M, 4)`` float32 corners. Real rows come first; padding is zeros.
         labels: ``(B, M)`` int64; padding is -1.
         mask: ``(B, M)`` bool, True for real rows.
@@ -74,7 +75,10 @@ class DetectionBatch:
         labelled: ``(B,)`` bool; False for a bare image, True for one with no objects.
         changes: how many boxes were clipped or dropped on the way, by reason.
         origins: each sample's record of where it came from, which `restore` reads.
+        normalisation: the ``mean`` and ``std``, or None. Images have it once they are floats.
     """
+
+    normalisation: Normalisation | None = None
 
     def __init__(
         self,
@@ -126,7 +130,7 @@ class DetectionBatch:
         dtype: torch.dtype | None = None,
         non_blocking: bool | None = None,
     ) -> Self:
-        """A batch on another device, or with float images (uint8 is rescaled to 0..1).
+        """A batch on another device, or with float images (integers are rescaled to 0..1).
 
         A dtype touches the images only. Copies to a CUDA device are non-blocking unless told
         otherwise, since Lightning does not ask that of custom batches.
@@ -144,7 +148,7 @@ class DetectionBatch:
         if dtype is not None and dtype != moved.images.dtype:
             if not dtype.is_floating_point:
                 raise ValueError(f"A batch's images can be cast to a float dtype, not to {dtype}.")
-            moved.images = as_float(moved.images, dtype)
+            moved.images = moved._float_images(dtype)  # noqa: SLF001
         return moved
 
     def pin_memory(self) -> Self:
@@ -178,7 +182,7 @@ class DetectionBatch:
             first_label: the label that becomes class 0.
         """
         check_choice("relative_to", relative_to, get_args(Frame))
-        images = self._float_images()
+        images = self._images_in_unit_range()
         pixel_mask = torch.zeros_like(images[:, 0], dtype=torch.int64)
         for content, geometry in zip(pixel_mask, self.origins.geometries):
             content[: geometry.content[0], : geometry.content[1]] = 1
@@ -247,10 +251,20 @@ class DetectionBatch:
         ``predictions`` are in the batch's pixels, as the model gives them. They are drawn in
         colour, over the true boxes in white.
         """
-        return draw_grid(self.images, self._unpadded(self.mask), predictions, classes, min_score)
+        images, targets = self._images_in_unit_range(), self._unpadded(self.mask)
+        return draw_grid(images, targets, predictions, classes, min_score)
 
-    def _float_images(self) -> Tensor:
-        return self.images if self.images.is_floating_point() else as_float(self.images)
+    def _float_images(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self.images.is_floating_point():
+            return self.images.to(dtype or self.images.dtype)
+        if self.normalisation is None:
+            return as_float(self.images, dtype or torch.float32)
+        return self.normalisation.apply(as_float(self.images)).to(dtype or torch.float32)
+
+    def _images_in_unit_range(self) -> Tensor:
+        if not self.images.is_floating_point():
+            return as_float(self.images)
+        return self.normalisation.undo(self.images) if self.normalisation else self.images
 
     def _unpadded(self, real: Tensor) -> list[dict[str, Tensor]]:
         counts = real.sum(dim=1).tolist()
@@ -279,4 +293,4 @@ class DetectionBatch:
         vars(self).update(pickle.loads(small), images=images)
         if masks is not None:
             self.extras["masks"] = masks
-        warn_once(self.changes, self._warning_scope)
+        warn_once(self.origins, self._warning_scope)

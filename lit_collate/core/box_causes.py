@@ -6,13 +6,17 @@ from lit_collate.core.boxes import (
     STATUS_CODES,
     BoxStatus,
     classify_boxes,
+    clip_boxes,
+    from_xyxy,
     look_normalised,
     to_xyxy,
 )
-from lit_collate.core.errors import SampleRef
+from lit_collate.core.errors import BatchError, SampleRef
 from lit_collate.core.geometry import Size
 from lit_collate.core.problems import Problem, make_problem
 
+_FAR = 0.5
+"""The share of the image's side by which a box must pass the border to be far outside."""
 _READINGS = {
     "xyxy": "corners",
     "xywh": "x, y, width, height",
@@ -21,11 +25,19 @@ _READINGS = {
 
 
 def box_problem(
-    status: BoxStatus, boxes: np.ndarray, at_fault: np.ndarray, size: Size, sample: SampleRef
+    status: BoxStatus,
+    boxes: np.ndarray,
+    at_fault: np.ndarray,
+    size: Size,
+    sample: SampleRef,
+    read_as: str = "xyxy",
 ) -> Problem:
     """The problem of a sample in which the boxes marked ``at_fault`` have ``status``."""
     row = int(at_fault.argmax())
     cause, facts = _likely_cause(status, boxes, size)
+    was_converted = status == BoxStatus.OUTSIDE and read_as != "xyxy"
+    if was_converted and (other := _other_formats(boxes, size, read_as)):
+        cause, facts = "other format", other
     return make_problem(
         STATUS_CODES[status],
         cause,
@@ -38,6 +50,37 @@ def box_problem(
         height=size[0],
         width=size[1],
         **facts,
+    )
+
+
+def box_error(
+    status: BoxStatus,
+    boxes: np.ndarray,
+    at_fault: np.ndarray,
+    size: Size,
+    sample: SampleRef,
+    read_as: str,
+) -> BatchError:
+    """`box_problem` as the error of a loader, which can also drop such boxes."""
+    problem = box_problem(status, boxes, at_fault, size, sample, read_as)
+    option = 'If only a few annotations are at fault, on_bad_box="drop" leaves them out.'
+    return BatchError(f"{problem}\n{option}", code=problem.code, sample=sample)
+
+
+def overshoot_problem(
+    boxes: np.ndarray, pokes_out: np.ndarray, size: Size, sample: SampleRef, read_as: str
+) -> Problem | None:
+    """A warning if a box reaches so far past the border that no labelling tool drew it."""
+    height, width = size
+    overshoot = np.abs(boxes - clip_boxes(boxes, size)) / [width, height, width, height]
+    is_far = pokes_out & (overshoot > _FAR).any(axis=1)
+    if not is_far.any():
+        return None
+    facts = _other_formats(boxes, size, read_as)
+    cause = "far, other format" if facts else "far"
+    box = _rounded(boxes[is_far][0])
+    return make_problem(
+        "box-clipped", cause, sample, box=box, height=height, width=width, read_as=read_as, **facts
     )
 
 
@@ -60,18 +103,30 @@ def _likely_cause(status: BoxStatus, boxes: np.ndarray, size: Size) -> tuple[str
         swapped = boxes[:, [1, 0, 3, 2]]
         return ("axes swapped" if _fit(swapped, "xyxy", size) else "resized alone"), {}
 
-    suffix = "n" if normalised else ""
-    formats = [name for name in _READINGS if _fit(boxes, name + suffix, size)]
-    if formats:
-        readings = " or as ".join(_READINGS[name] for name in formats)
-        if normalised:
-            readings += ", normalised to 0..1"
-        options = " or ".join(f'box_format="{name}{suffix}"' for name in formats)
-        return "other format", {"readings": readings, "options": options}
+    if facts := _fitting_formats(boxes, size):
+        return "other format", facts
     if normalised:
         return "some unit format", {}
     reordered = boxes[:, [0, 2, 1, 3]]
     return ("column order" if _fit(reordered, "xyxy", size) else "corner order"), {}
+
+
+def _other_formats(corners: np.ndarray, size: Size, read_as: str) -> dict[str, str]:
+    """The formats in which the numbers fit, as they were before they were read as ``read_as``."""
+    finite = corners[np.isfinite(corners).all(axis=1)].astype(np.float64)
+    return _fitting_formats(from_xyxy(finite, read_as, size), size)
+
+
+def _fitting_formats(numbers: np.ndarray, size: Size) -> dict[str, str]:
+    suffix = "n" if look_normalised(numbers, size) else ""
+    formats = [name for name in _READINGS if _fit(numbers, name + suffix, size)]
+    if not formats:
+        return {}
+    readings = " or as ".join(_READINGS[name] for name in formats)
+    if suffix:
+        readings += ", normalised to 0..1"
+    options = " or ".join(f'box_format="{name}{suffix}"' for name in formats)
+    return {"readings": readings, "options": options}
 
 
 def _fit(boxes: np.ndarray, box_format: str, size: Size) -> bool:

@@ -49,6 +49,19 @@ def to_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
     return corners
 
 
+def from_xyxy(corners: np.ndarray, box_format: str, size: Size) -> np.ndarray:
+    """The inverse of `to_xyxy`."""
+    boxes = corners.copy()
+    if box_format.endswith("n"):
+        boxes[:, 0::2] /= size[1]
+        boxes[:, 1::2] /= size[0]
+    if "wh" in box_format:
+        boxes[:, 2:] -= boxes[:, :2]
+    if box_format.startswith("cxcywh"):
+        boxes[:, :2] += boxes[:, 2:] / 2
+    return boxes
+
+
 def all_valid(boxes: np.ndarray, size: Size) -> bool:
     """The quick test that nearly every sample passes; plain Python wins for a few boxes."""
     height, width = size

@@ -1,12 +1,14 @@
-"""Counts of the boxes that were clipped or left out, and warning of them once."""
+"""Warning once of what was clipped or left out, and of what looked wrong."""
 
 import uuid
 import warnings
-from collections.abc import Mapping
 
 from torch.utils.data import get_worker_info
 
-from lit_collate.core.errors import DataWarning
+from lit_collate.core.classes import Classes, first_difference
+from lit_collate.core.errors import SOME_SAMPLE, DataWarning
+from lit_collate.core.origin import Origins
+from lit_collate.core.problems import make_problem
 
 CHANGES = {
     "clipped": "Boxes that poke out of their image are clipped to it",
@@ -15,9 +17,11 @@ CHANGES = {
     "cut": "Boxes that a crop or an augmentation moves out of the image are dropped",
     "small": "Boxes under min_box_size are dropped",
     "crowd": "Crowd regions are left out of training",
+    "none": "Samples that are None are left out (skip_none=True)",
 }
 
 _warned: set[tuple[str, str]] = set()
+_first_classes: dict[str, Classes] = {}
 
 
 def new_warning_scope() -> str:
@@ -25,18 +29,44 @@ def new_warning_scope() -> str:
     return uuid.uuid4().hex
 
 
-def warn_once(changes: Mapping[str, int], scope: str | None) -> None:
-    """Warn of each reason for a change, once per ``scope``.
+def warn_once(origins: Origins, scope: str | None) -> None:
+    """Warn of each reason for a change and of each kind of problem, once per ``scope``.
 
     Workers share no memory, so they stay silent, and a batch warns when it arrives. With no scope,
-    Python's own rule of showing a warning once applies, which is why the text holds no count.
+    Python's own rule of showing a warning once applies, which is why the text then holds
+    neither a count nor a sample.
     """
     if get_worker_info() is not None:
         return
-    for reason in changes:
-        if scope is not None:
-            if (scope, reason) in _warned:
-                continue
-            _warned.add((scope, reason))
-        message = f"{CHANGES[reason]}. Each batch counts them in changes[{reason!r}]."
-        warnings.warn(message, DataWarning, stacklevel=1)
+    for reason in origins.changes:
+        _warn(f"{CHANGES[reason]}. Each batch counts them in changes[{reason!r}].", reason, scope)
+    for origin in origins:
+        for problem in origin.warnings:
+            text = str(problem)
+            if scope is None and problem.sample is not None:
+                text = text.replace(str(problem.sample), str(SOME_SAMPLE), 1)
+            _warn(text, problem.code, scope)
+    _compare_classes(origins, scope)
+
+
+def _compare_classes(origins: Origins, scope: str | None) -> None:
+    """Notice samples of two datasets that were joined without matching their classes."""
+    in_batch = list(dict.fromkeys(origin.classes for origin in origins if origin.classes))
+    if not in_batch:
+        return
+    first = in_batch[0] if scope is None else _first_classes.setdefault(scope, in_batch[0])
+    for classes in in_batch:
+        if (label := first_difference(first, classes)) is not None:
+            one, other = sorted([first[label], classes[label]])
+            problem = make_problem(
+                "classes-differ", "in a batch", label=label, one=one, other=other
+            )
+            _warn(str(problem), problem.code, scope)
+
+
+def _warn(message: str, kind: str, scope: str | None) -> None:
+    if scope is not None:
+        if (scope, kind) in _warned:
+            return
+        _warned.add((scope, kind))
+    warnings.warn(message, DataWarning, stacklevel=1)

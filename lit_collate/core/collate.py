@@ -22,6 +22,7 @@ def collate_samples(
     max_boxes: int | None,
     min_box_size: float,
     warning_scope: str | None,
+    skipped: int = 0,
 ) -> DetectionBatch:
     """With no ``size``, images are padded to the largest. The samples are changed on the way."""
     if size is None:
@@ -38,8 +39,8 @@ def collate_samples(
             sides = sample.boxes[:, 2:] - sample.boxes[:, :2]
             sample.drop_boxes(sides.min(axis=1) < min_box_size, "small")
     origins = Origins([sample.origin for sample in samples])
-    changes = origins.changes
-    warn_once(changes, warning_scope)
+    origins.skipped = skipped
+    warn_once(origins, warning_scope)
 
     mask = _real_rows(samples, max_boxes)
     field_names = dict.fromkeys(name for sample in samples for name in sample.fields)
@@ -55,7 +56,7 @@ def collate_samples(
         ids=origins.ids,
         original_sizes=torch.from_numpy(original_sizes.reshape(-1, 2)),
         labelled=torch.from_numpy(np.array([origin.labelled for origin in origins], bool)),
-        changes=changes,
+        changes=origins.changes,
         origins=origins,
         warning_scope=warning_scope,
     )
@@ -64,6 +65,9 @@ def collate_samples(
 def _stack_images(samples: list[Sample], geometries: list[Geometry], canvas: Size) -> Tensor:
     if not samples:
         return torch.empty((0, 3, *canvas), dtype=torch.uint8)
+    for sample in samples:
+        if sample.image.dtype == torch.float64:  # as from pixels / 255; models take float32
+            sample.image = sample.image.float()
     pictures = [sample.image for sample in samples]
     kinds = {(picture.dtype, picture.shape) for picture in pictures}
     if len({(dtype, shape[0]) for dtype, shape in kinds}) > 1:

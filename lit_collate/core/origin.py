@@ -6,7 +6,9 @@ from typing import Self, cast
 import numpy as np
 import torch
 
+from lit_collate.core.classes import Classes
 from lit_collate.core.geometry import Geometry
+from lit_collate.core.problems import Problem
 from lit_collate.core.restore import restore_prediction
 from lit_collate.core.types import BoxDict, BoxFormat, Frame, Prediction, Target
 
@@ -31,7 +33,16 @@ class Origin:
         changes: how many boxes were clipped or dropped, by reason.
         kept_rows: which of a target's rows a `SquareResize` kept. The collate needs them for
             per-box fields that only it was told about.
+        classes: what its labels mean, where a dataset from `read_dataset` has said that.
+        keys_without_boxes: the sample's keys, if no form found a place for boxes among them.
+        warnings: what looked wrong with it. A worker cannot warn once, so its batch does.
     """
+
+    # Most samples have none of these, so they cost nothing until they are set.
+    kept_rows: np.ndarray | None = None
+    classes: Classes | None = None
+    keys_without_boxes: list[str] | None = None
+    warnings: tuple[Problem, ...] = ()
 
     def __init__(
         self,
@@ -47,13 +58,16 @@ class Origin:
         self.geometry = geometry
         self.ground_truth = ground_truth
         self.changes: dict[str, int] = {}
-        self.kept_rows: np.ndarray | None = None
 
     def copy(self) -> "Origin":
         """A record to go on with: the first may belong to a sample that a dataset gives again."""
-        origin = Origin(self.id, self.path, self.labelled, self.geometry, self.ground_truth)
-        origin.changes = dict(self.changes)
+        origin = Origin()
+        vars(origin).update(vars(self), changes=dict(self.changes), kept_rows=None)
         return origin
+
+    def warn(self, problem: Problem | None) -> None:
+        if problem is not None:
+            self.warnings = (*self.warnings, problem)
 
     def count(self, reason: str, boxes: int) -> None:
         if boxes:
@@ -70,6 +84,14 @@ class Origin:
 class Origins(list[Origin]):
     """The records of a batch. Its samples have been collated, so each has its geometry."""
 
+    skipped = 0
+    """How many samples were left out of the batch because they were None."""
+
+    def copy(self) -> "Origins":
+        origins = Origins(origin.copy() for origin in self)
+        origins.skipped = self.skipped
+        return origins
+
     @property
     def ids(self) -> list[object]:
         return [origin.id for origin in self]
@@ -80,7 +102,7 @@ class Origins(list[Origin]):
 
     @property
     def changes(self) -> dict[str, int]:
-        totals: dict[str, int] = {}
+        totals = {"none": self.skipped} if self.skipped else {}
         for origin in self:
             for reason, count in origin.changes.items():
                 totals[reason] = totals.get(reason, 0) + count

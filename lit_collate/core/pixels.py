@@ -15,6 +15,9 @@ from lit_collate.core.problems import batch_error
 
 GREY = 114
 CHANNEL_COUNTS = (1, 3, 4)
+_MAX_BANDS = 16
+"""The most channels that an image is taken to have, when its layout is in doubt."""
+_WHITE = {torch.uint8: 255, torch.uint16: 65535}
 
 
 def rgb_array(image: Image.Image) -> np.ndarray:
@@ -32,7 +35,10 @@ def rgb_array(image: Image.Image) -> np.ndarray:
 
 def is_channels_last(shape: tuple[int, ...]) -> bool:
     """Whether a shape that should end in C, H, W ends in H, W, C."""
-    return shape[-3] > 4 and shape[-1] in CHANNEL_COUNTS
+    first, middle, last = shape[-3:]
+    if last in CHANNEL_COUNTS:
+        return first > 4
+    return last <= _MAX_BANDS and 2 * last <= min(first, middle) and first > 4
 
 
 def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
@@ -44,7 +50,7 @@ def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
             raise batch_error(
                 "image-layout", "array with channels first", sample, shape=image.shape
             )
-        pixels = torch.from_numpy(np.require(image, requirements=("C", "W")))
+        pixels = torch.from_numpy(np.require(image, image.dtype.newbyteorder("="), ("C", "W")))
         if pixels.ndim == 3:
             pixels = pixels.permute(2, 0, 1)
     elif isinstance(image, Tensor):
@@ -59,8 +65,12 @@ def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
 
 
 def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-    """Cast images to a float type; uint8 is rescaled to 0..1."""
-    return images.to(dtype).div_(255) if images.dtype == torch.uint8 else images.to(dtype)
+    """Cast images to a float type; uint8 and uint16 are rescaled to 0..1."""
+    if images.dtype == torch.uint8:
+        return images.to(dtype).div_(255)
+    if images.dtype == torch.uint16:  # its white is past the largest float16
+        return images.float().div_(65535).to(dtype)
+    return images.to(dtype)
 
 
 def resample(image: Tensor, size: tuple[int, int]) -> Tensor:
@@ -96,7 +106,9 @@ def resize_into(canvas: Tensor, image: Tensor, geometry: Geometry, flip: bool = 
         if flip:
             source = source[:, :, ::-1]
     target[:, :height, :width] = source[:, top : top + height, left : left + width]
-    grey = GREY / 255 if canvas.is_floating_point() else GREY
+    grey = (
+        GREY / 255 if canvas.is_floating_point() else GREY * (_WHITE.get(canvas.dtype, 255) // 255)
+    )
     if height < geometry.canvas[0]:
         target[:, height:] = grey
     if width < geometry.canvas[1]:

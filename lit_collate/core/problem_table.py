@@ -38,6 +38,10 @@ _NORMALISED = (
     "{sample} has boxes that look normalised, e.g. {box} in an image {width} wide and "
     "{height} high.\n"
 )
+_FAR_OUTSIDE = (
+    "{sample} has a box that reaches far outside its image ({width} wide, {height} high) when "
+    "read as {read_as}: its corners are {box}. It is clipped."
+)
 _OTHER_FORMAT = "They fit the image when read as {readings}. Pass {options}."
 _SOME_UNIT_FORMAT = 'They look normalised to 0..1. Pass box_format="xyxyn", "xywhn" or "cxcywhn".'
 _RESIZED_ALONE = (
@@ -96,13 +100,40 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "Return (image, target_dict) or (image, boxes, labels); ids and anything else can go "
             "in the dict.",
         ),
-        "no image key": _error("{sample} has the keys {keys}.", 'Put its image under "image".'),
+        "no image key": _error(
+            "{sample} has the keys {keys}.",
+            'Put its image under "image", or say where it is with keys={{"image": ...}}.',
+        ),
+        "no such key": _error(
+            "{sample} has nothing at {path!r}, where keys= puts its {name}.",
+            "It has the keys {keys}. Correct the path.",
+        ),
+        "form": _error(
+            "{sample} is in a known form, but cannot be read as that: {error!r}.",
+            "Fix the annotation, or say where its parts are with keys=.",
+        ),
+        "none": _error("{sample} is None.", "To leave such samples out, pass skip_none=True."),
+        "names": _error(
+            "{sample} has labels that are not numbers, e.g. {example!r}.",
+            "Pass classes=[...] with every name, in the order of the labels from 1.",
+        ),
+        "val_transforms": _error(
+            "val_transforms flips, turns or warps {sample}, so detections could not be mapped "
+            "back to the original image.",
+            "Only resize, crop and pad there, and pass the boxes through with the image.",
+        ),
+        "item transforms": _error(
+            "{sample} has an image of {found}, and fastai's item transforms take only grey or RGB "
+            "pictures, as integers or in 0..1.",
+            "Rescale it in the dataset, or use batch_tfms in place of item_tfms.",
+        ),
         "not an image": _error(
             "{sample} has a {kind} where its image should be.",
             "Return a PIL image, a (C, H, W) tensor or an (H, W, C) array.",
         ),
         "misnamed boxes": _error(
-            '{sample} has the key "{key}" but no "boxes".', 'Rename it to "boxes".'
+            '{sample} has the key "{key}" but no "boxes".',
+            'Rename it to "boxes", or pass keys={{"boxes": "{key}", "labels": ...}}.',
         ),
         "ragged": _error("{sample} has {name} in rows of unequal length.", "Give one row per box."),
         "not numbers": _error(
@@ -119,7 +150,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "{sample} has keypoints of shape {shape}.", "Give (N, K, 3) or (N, K, 2)."
         ),
         "transform result": _error(
-            "The training transform returned a {kind}.",
+            "The transform returned a {kind}.",
             "It must take and return (image, target), as torchvision's v2 transforms do.",
         ),
         "block order": _error(
@@ -141,7 +172,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "Filter every per-box field with the same mask as the boxes.",
         ),
         "transform": _error(
-            'The training transform changed the boxes of {sample} but not its "{name}".',
+            'The transform changed the boxes of {sample} but not its "{name}".',
             "Filter that field too, or select as labels[keep].",
         ),
         "targets": _error(
@@ -189,6 +220,58 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "Give it a target, with no boxes if it has no objects.",
         ),
     },
+    "boxes-not-read": {
+        "looks like boxes": _warning(
+            "{sample} has what looks like boxes under {path!r}. They are not read as boxes, and "
+            "stay unmoved in batch.meta.",
+            'Say where the boxes and the labels are with keys={{"boxes": ..., "labels": ...}}.',
+        ),
+        "training": _error(
+            "No boxes were found in the training samples, so the detector would learn nothing. "
+            "{sample} has the keys {keys}.",
+            'Say where the boxes and the labels are with keys={{"boxes": ..., "labels": ...}}. '
+            'Give an image with no objects "boxes": [].',
+        ),
+    },
+    "classes-differ": {
+        "unknown": _error(
+            "{sample} has the class {name!r}, which is not among {known}.", "Add it to classes=."
+        ),
+        "nameless": _error(
+            "{sample} has the label {label}, and its dataset's classes end at label {top}.",
+            "Give the dataset a name for each of its labels, background first.",
+        ),
+        "in a batch": _warning(
+            "The label {label} is {one!r} in some samples and {other!r} in others.",
+            "Join the folders with read_dataset([paths]), or pass classes=[...] to the collate, "
+            "so that they are matched by name.",
+        ),
+        "cannot match": _error(
+            "Class {position} is {one!r} in {one_place} and {other!r} in {other_place}. They "
+            "cannot be matched by name, because the classes of {unclear} do not start with the "
+            "background, so it is unclear which label each has.",
+            'Give each dataset classes that start with "__background__", with labels from 1.',
+        ),
+        "first label": _error(
+            "The dataset's classes are {classes}, and its labels fit them when counted from 0 and "
+            "when counted from 1.",
+            "Number the labels from 1, and pass the names as classes=.",
+        ),
+        "no names": _warning(
+            "{unnamed} does not name its classes, so its labels are taken to mean {classes}.",
+            "If they do not, give it its class names.",
+        ),
+        "not in training": _warning(
+            "{place} has classes that training lacks: {names}. They get the labels after those of "
+            "training.",
+            "If they are other spellings of its classes, spell them alike.",
+        ),
+        "no training": _warning(
+            "The training data cannot be built ({error!r}), so the labels of {place} follow its "
+            "own classes.",
+            "Pass classes= with those that the model was trained on.",
+        ),
+    },
     "boxes-lost": {
         "removed": _warning(
             "{lost} of {total} boxes were removed on the way to the batch; batch.changes says why.",
@@ -231,9 +314,24 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             _FLOAT_RANGE + "they look normalised, and the model normalises them again.",
             "Remove Normalize; this model takes 0..1.",
         ),
+        "mean and std": _warning(
+            "The batch is normalised with mean= and std=, and the model normalises it again.",
+            "Leave them out; this model takes 0..1.",
+        ),
+        "channels": _error(
+            "mean= and std= have {values} values, and the images have {channels} channels.",
+            "Give one value per channel.",
+        ),
         "Normalize": _error(
             "the batch is normalised, and the model normalises it again.",
             "Remove Normalize from batch_tfms; this model takes 0..1.",
+        ),
+    },
+    "image-rotated": {
+        "any": _warning(
+            "{sample} has an image with the EXIF orientation {orientation}, which is not applied. "
+            "Most labelling tools apply it, and then its boxes are off their objects.",
+            'Pass exif="apply", or exif="ignore" if the boxes are for the pixels as stored.',
         ),
     },
     "image-not-finite": {
@@ -302,6 +400,18 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "warning", "Boxes dropped for zero width or height", "Redraw or remove them."
         ),
     },
+    "box-clipped": {
+        "far": _warning(
+            _FAR_OUTSIDE,
+            "Most likely the box_format is wrong, or the image was resized without its boxes.",
+        ),
+        "far, other format": _warning(
+            _FAR_OUTSIDE, "Most likely the format is wrong. " + _OTHER_FORMAT
+        ),
+        "files": _in_files(
+            "warning", "Boxes clipped to their image", "Check them if there are many."
+        ),
+    },
     "box-normalised": {
         "other format": _error(_NORMALISED, _OTHER_FORMAT),
         "some unit format": _error(_NORMALISED, _SOME_UNIT_FORMAT),
@@ -334,45 +444,66 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
     },
     "label-background": {
+        "fastai": _error(
+            "{sample} has a box with the label {label}. In fastai the labels run from 1 to {top} "
+            "here, and 0 is padding.",
+            "Number the classes from 1, or give the labels as names.",
+        ),
         "any": _warning(
             "{sample} has a real box with the label {label}, which torchvision's detectors treat "
             "as background.",
             "Add 1 to the labels, or pass first_label=0 if yours start there.",
         ),
     },
+    # Files.
+    "unreadable-dataset": {"files": _error("{error}", "")},
+    "unreadable-annotation": {
+        "files": _in_files("error", "Annotations that cannot be read", "Fix or remove them."),
+    },
+    "unreadable-image": {
+        "of a sample": _error(
+            "The image of {sample} cannot be read: {error}.", "Correct its path, or replace it."
+        ),
+        "files": _in_files("error", "Images that cannot be read", "Replace or remove them."),
+    },
+    "wrong-size": {
+        "sample": _warning(
+            "{sample} was labelled at a height and width of {declared}, and its image has {size}.",
+            "If the dataset's own transform resizes the image, its boxes stay behind: leave the "
+            "resize to size=.",
+        ),
+        "files": _in_files(
+            "warning", "Images whose declared size is wrong", "Their own size is used."
+        ),
+    },
+    "missing-image": {
+        "files": _in_files(
+            "error", "Annotations whose image is missing", "Restore or remove them."
+        ),
+    },
+    "missing-annotation": {
+        "files": _in_files("warning", "Images left out for having no annotation", "Label them."),
+    },
+    "other-class": {
+        "files": _in_files("warning", "Boxes dropped as of another class", "Add it to keep them."),
+    },
+    "similar-classes": {
+        "files": _in_files("warning", "Class names that are nearly the same", "Spell them alike."),
+    },
+    "shared-id": {
+        "files": _in_files("warning", "Ids shared between splits", "Keep each in one split."),
+    },
+    "shared-image": {
+        "files": _in_files(
+            "warning", "Identical images shared between splits", "Keep one of each."
+        ),
+    },
+    "duplicate-box": {
+        "files": _in_files("warning", "Duplicate boxes", "Remove the copies."),
+    },
+    "small-box": {
+        "files": _in_files(
+            "warning", "Boxes under 2 px after the resize", "Train at a larger size."
+        ),
+    },
 }
-
-_FILE_PROBLEMS: dict[str, Row] = {
-    "unreadable-dataset": _error("{error}", ""),
-    "unreadable-annotation": _in_files(
-        "error", "Annotations that cannot be read", "Fix or remove them."
-    ),
-    "unreadable-image": _in_files("error", "Images that cannot be read", "Replace or remove them."),
-    "missing-image": _in_files(
-        "error", "Annotations whose image is missing", "Restore or remove them."
-    ),
-    "missing-annotation": _in_files(
-        "warning", "Images left out for having no annotation", "Label them."
-    ),
-    "wrong-size": _in_files(
-        "warning", "Images whose declared size is wrong", "Their own size is used."
-    ),
-    "box-clipped": _in_files(
-        "warning", "Boxes clipped to their image", "Check them if there are many."
-    ),
-    "other-class": _in_files(
-        "warning", "Boxes dropped as of another class", "Add it to keep them."
-    ),
-    "similar-classes": _in_files(
-        "warning", "Class names that are nearly the same", "Spell them alike."
-    ),
-    "shared-id": _in_files("warning", "Ids shared between splits", "Keep each in one split."),
-    "shared-image": _in_files(
-        "warning", "Identical images shared between splits", "Keep one of each."
-    ),
-    "duplicate-box": _in_files("warning", "Duplicate boxes", "Remove the copies."),
-    "small-box": _in_files(
-        "warning", "Boxes under 2 px after the resize", "Train at a larger size."
-    ),
-}
-PROBLEMS.update({code: {"files": row} for code, row in _FILE_PROBLEMS.items()})

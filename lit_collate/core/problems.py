@@ -1,9 +1,10 @@
 """A problem that was found, worded from the table of problems."""
 
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from lit_collate.core.errors import BatchError, SampleRef
+from lit_collate.core.errors import BatchError, DataWarning, SampleRef
 from lit_collate.core.problem_table import PROBLEMS, Severity
 
 
@@ -48,6 +49,10 @@ def batch_error(
 ) -> BatchError:
     """The error to raise for a row of the table."""
     return BatchError(str(make_problem(code, cause, sample, **facts)), code=code, sample=sample)
+
+
+def warn_of(problem: Problem) -> None:
+    warnings.warn(str(problem), DataWarning, stacklevel=2)
 
 
 def list_problems(problems: Sequence[Problem]) -> str:

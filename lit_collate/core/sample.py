@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from lit_collate.core.box_causes import box_problem
+from lit_collate.core.box_causes import box_error, overshoot_problem
 from lit_collate.core.boxes import BoxStatus, all_valid, box_areas, classify_boxes, clip_boxes
-from lit_collate.core.errors import BatchError, SampleRef
+from lit_collate.core.errors import SampleRef
 from lit_collate.core.fields import FIELDS_THAT_MOVE, SCORED_FIELDS, Movement
 from lit_collate.core.geometry import Geometry, Size
 from lit_collate.core.origin import Origin
@@ -34,6 +34,8 @@ class Sample:
     origin: Origin
     flip_pending: bool = False
     """Whether ``image`` is still to be flipped, which costs nothing during the resize."""
+    box_format: str = "xyxy"
+    """How its boxes were read, to name another format if they do not fit."""
 
     def ref(self, position: int | None = None) -> SampleRef:
         return SampleRef(position, self.origin.id)
@@ -62,10 +64,13 @@ class Sample:
         worst = BoxStatus(statuses.max())
         if worst > BoxStatus.EMPTY and on_bad_box == "raise":
             at_fault = statuses == worst
-            problem = box_problem(worst, self.boxes, at_fault, self.size, self.ref(position))
-            option = 'If only a few annotations are at fault, on_bad_box="drop" leaves them out.'
-            raise BatchError(f"{problem}\n{option}", code=problem.code, sample=problem.sample)
-        self.origin.count("clipped", (statuses == BoxStatus.POKES_OUT).sum())
+            ref = self.ref(position)
+            raise box_error(worst, self.boxes, at_fault, self.size, ref, self.box_format)
+        pokes_out = statuses == BoxStatus.POKES_OUT
+        self.origin.warn(
+            overshoot_problem(self.boxes, pokes_out, self.size, self.ref(position), self.box_format)
+        )
+        self.origin.count("clipped", pokes_out.sum())
         self.drop_boxes(statuses > BoxStatus.EMPTY, "invalid")
         self._clip_and_drop("empty")
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 BoxFormat = Literal["xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn"]
 OnBadBox = Literal["raise", "drop"]
+ExifRule = Literal["auto", "apply", "ignore"]
 OnProblem = Literal["raise", "warn"]
 Output = Literal["padded", "torchvision"]
 Frame = Literal["content", "canvas"]

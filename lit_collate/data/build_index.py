@@ -6,8 +6,9 @@ from itertools import combinations
 import numpy as np
 
 from lit_collate.core.boxes import STATUS_CODES, BoxStatus, classify_boxes, clip_boxes
+from lit_collate.core.classes import normalise_name
 from lit_collate.core.errors import DatasetError
-from lit_collate.data.classes import class_list, normalise_name, similar_names
+from lit_collate.data.classes import class_list, similar_names
 from lit_collate.data.findings import wrong_size
 from lit_collate.data.images import read_size
 from lit_collate.data.index import Index, PackedNames

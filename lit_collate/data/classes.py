@@ -5,14 +5,8 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
 
+from lit_collate.core.classes import BACKGROUND, normalise_name
 from lit_collate.data.index_builder import IndexBuilder
-
-BACKGROUND = "__background__"
-
-
-def normalise_name(name: str) -> str:
-    """A name without stray spaces, with accents composed as most keyboards type them."""
-    return unicodedata.normalize("NFC", " ".join(name.split()))
 
 
 def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]]:

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from lit_collate.core.errors import DatasetError, DataWarning
 from lit_collate.core.geometry import Mode, Size
 from lit_collate.core.origin import Origin
+from lit_collate.core.parse import mark_classes
 from lit_collate.core.sample import Sample
 from lit_collate.core.types import Target
 from lit_collate.data.findings import wrong_size
@@ -100,7 +101,12 @@ class DetectionDataset(Dataset[Any]):
 
     def __getitem__(self, i: int) -> tuple[Tensor, Target] | Tensor:
         image = self._images.decode(i)[0].contiguous()
-        return (image, self.target(i)) if self._images.index.labelled else image
+        if not self._images.index.labelled:
+            return image
+        target = self.target(i)
+        if type(self).target is DetectionDataset.target:
+            mark_classes(target["labels"], tuple(self.classes))
+        return image, target
 
     def path(self, i: int) -> str:
         """The file of image ``i``."""

@@ -7,7 +7,7 @@ it releases the GIL. Pillow reads EXIF data and every other image.
 import io
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 import simplejpeg
@@ -16,12 +16,12 @@ from PIL import Image
 from torch import Tensor
 
 from lit_collate.core.errors import DatasetError
+from lit_collate.core.exif import orientation_of
 from lit_collate.core.geometry import Mode, Size, resize_geometry
 from lit_collate.core.pixels import rgb_array
+from lit_collate.core.types import ExifRule
 from lit_collate.data.limits import MAX_PIXELS
-from lit_collate.data.options import ExifRule
 
-_ORIENTATION = 0x0112
 _COMMON = ("JPEG", "PNG")
 _OTHERS = ("BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")  # not EPS: Pillow runs Ghostscript on it
 
@@ -65,10 +65,8 @@ def _open(source: str | io.BytesIO, path: str) -> Image.Image:
 
 def _upright_size(image: Image.Image, exif: ExifRule, declared: Size | None) -> tuple[Size, int]:
     """The size in which the boxes are meant, and the EXIF orientation that leads to it."""
-    stored, orientation = (image.height, image.width), 1
-    if exif != "ignore" and "exif" in image.info:
-        with suppress(Exception):  # damaged metadata does not spoil the pixels
-            orientation = int(image.getexif().get(_ORIENTATION, 1))
+    stored = image.height, image.width
+    orientation = 1 if exif == "ignore" else orientation_of(image)
     if orientation not in (5, 6, 7, 8):
         return stored, orientation
     if exif == "auto" and declared == stored != stored[::-1]:

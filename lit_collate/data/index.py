@@ -13,9 +13,9 @@ import numpy as np
 from torch import Tensor
 
 from lit_collate.core.geometry import Mode, Size
+from lit_collate.core.types import ExifRule
 from lit_collate.data.findings import Findings
 from lit_collate.data.images import decode
-from lit_collate.data.options import ExifRule
 from lit_collate.data.paths import stem_of
 from lit_collate.data.splits import Splits, complete_splits
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Literal, get_args
 
 from lit_collate.core.arguments import check_choice
+from lit_collate.core.types import ExifRule
 from lit_collate.data.formats import FORMATS
 
-ExifRule = Literal["auto", "apply", "ignore"]
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
 

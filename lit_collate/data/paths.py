@@ -1,5 +1,9 @@
 """The parts of a relative path, and the names that images and their folders usually have."""
 
+from collections import Counter
+from collections.abc import Sequence
+from itertools import takewhile
+
 IMAGE_SUFFIXES = frozenset(
     ("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm", "avif")
 )
@@ -27,3 +31,21 @@ def stem_of(path: str) -> str:
 
 def as_posix(name: str) -> str:
     return name.strip().replace("\\", "/")
+
+
+def distinct_ids(paths: Sequence[str]) -> list[str]:
+    """Each file's stem. Files that share one are known by as much of their path as differs."""
+    paths = [as_posix(path) for path in paths]
+    stems = Counter(stem_of(path) for path in set(paths))
+    shared = [path for path in set(paths) if stems[stem_of(path)] > 1]
+    folders = zip(*(path.split("/")[:-1] for path in shared))
+    start = sum(len(names[0]) + 1 for names in takewhile(lambda n: len(set(n)) == 1, folders))
+    without_suffix = Counter(path.rpartition(".")[0] for path in shared)
+
+    def image_id(path: str) -> str:
+        if stems[stem_of(path)] == 1:
+            return stem_of(path)
+        bare = path.rpartition(".")[0]
+        return (bare if without_suffix[bare] == 1 else path)[start:]
+
+    return [image_id(path) for path in paths]

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from lit_collate.core.errors import DatasetError, DataWarning
+from lit_collate.core.types import ExifRule
 from lit_collate.core.wording import plural
 from lit_collate.data.build_index import build_index
 from lit_collate.data.dataset import DetectionDataset
@@ -16,7 +17,8 @@ from lit_collate.data.formats import FORMATS
 from lit_collate.data.formats.base import FileFormat
 from lit_collate.data.index import Index
 from lit_collate.data.index_builder import ImageRecord, IndexBuilder
-from lit_collate.data.options import ExifRule, OnBadFile, OnOtherClass, ReadOptions
+from lit_collate.data.merge import merge_indexes
+from lit_collate.data.options import OnBadFile, OnOtherClass, ReadOptions
 from lit_collate.data.paths import ANNOTATION_FOLDERS, IMAGE_SUFFIXES, as_posix, folder_of, stem_of
 from lit_collate.data.progress import map_with_progress
 from lit_collate.data.splits import VAL_SHARE, canonical_split
@@ -31,7 +33,7 @@ class NoAnnotationsError(DatasetError):
 
 
 def read_dataset(
-    path: PathLike,
+    path: PathLike | Sequence[PathLike],
     split: str | None = None,
     format: str | None = None,
     classes: Sequence[str] | None = None,
@@ -46,7 +48,7 @@ def read_dataset(
     """Read the folder, or the annotation file, that a labelling tool wrote.
 
     Args:
-        path: a folder or an annotation file.
+        path: a folder or an annotation file; or a list of them, whose classes are matched by name.
         split: ``"train"``, ``"val"``, ``"trainval"`` or ``"test"``; None for every image once.
         format: ``"voc"``, ``"coco"``, ``"yolo"`` or ``"csv"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
@@ -69,8 +71,22 @@ def read_dataset(
     return select_split(read_index(path, options), split, on_bad_file)
 
 
-def read_index(path: PathLike, options: ReadOptions, within: Sequence[str] = ("",)) -> Index:
-    """Every split's annotations, from the folders ``within`` the path."""
+def read_index(
+    path: PathLike | Sequence[PathLike], options: ReadOptions, within: Sequence[str] = ("",)
+) -> Index:
+    """Every split's annotations, from the folders ``within`` the path or within each path."""
+    if isinstance(path, str | os.PathLike):
+        return _read_one(path, options, within)
+    indexes = [_read_one(one, options, within) for one in path]
+    if not indexes:
+        raise DatasetError("The list of paths is empty. Pass at least one dataset's folder.")
+    for index in indexes:
+        if index.made_val and len(indexes) > 1:
+            _log_made_val(index)
+    return indexes[0] if len(indexes) == 1 else merge_indexes(indexes)
+
+
+def _read_one(path: PathLike, options: ReadOptions, within: Sequence[str]) -> Index:
     path = _existing(path)
     one_file = not os.path.isdir(path)
     file_index = _index_files(os.path.dirname(path) if one_file else path, within)
@@ -218,14 +234,18 @@ def _rows_of(index: Index, split: str | None) -> np.ndarray:
             f"It has {', '.join(index.split_names)}; split=None reads every image."
         )
     if index.made_val and name == "train":
-        log.warning(
-            "%s has no validation split: %s (about %d%%) are set aside as one, by their names. "
-            'split="trainval" reads both parts.',
-            index.root,
-            plural(len(index.splits["val"]), "image"),
-            VAL_SHARE * 100,
-        )
+        _log_made_val(index)
     return index.splits[name]
+
+
+def _log_made_val(index: Index) -> None:
+    log.warning(
+        "%s has no validation split: %s (about %d%%) are set aside as one, by their names. "
+        'split="trainval" reads both parts.',
+        index.root,
+        plural(len(index.splits["val"]), "image"),
+        VAL_SHARE * 100,
+    )
 
 
 def _decoding_faults(index: Index, rows: list[int]) -> dict[int, tuple[str, str]]:

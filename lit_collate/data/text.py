@@ -1,7 +1,6 @@
-"""Reading text files, and the numbers in them, as people save them."""
+"""Reading text files as people save them."""
 
 import codecs
-import math
 import os
 import re
 
@@ -15,8 +14,6 @@ _BOMS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
 )
 _DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.:-]+)""")
-_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}[.,]\d{3}")
-_GROUPED = re.compile(r"[+-]?\d{1,3}([ ,.'\u00a0\u202f])\d{3}(?:\1\d{3})*(?:(?!\1)[.,]\d+)?")
 _HEAD = 2**16
 
 
@@ -80,30 +77,3 @@ def peek(path: str) -> str:
     except OSError:
         return ""
     return data.decode(wide_encoding(data) or "utf-8", "replace").lstrip("\ufeff")
-
-
-def may_be_thousands(text: str) -> bool:
-    """Whether a number such as ``1,234`` reads differently in different countries."""
-    return _THOUSANDS.fullmatch(text.strip()) is not None
-
-
-def number(text: str) -> float:
-    """A finite number, with a decimal point or comma. Raises ValueError."""
-    try:
-        value = float(text)
-    except ValueError:
-        text = text.strip().removeprefix("=").strip("'\"").replace("\u2212", "-")
-        if (grouped := _GROUPED.fullmatch(text)) and not may_be_thousands(text):
-            text = text.replace(grouped[1], "")
-        value = float(text.replace(",", "."))
-    if not math.isfinite(value):
-        raise ValueError(text)
-    return value
-
-
-def flag(text: str | None) -> bool:
-    """A yes or no in any usual spelling; blank, "unspecified" and -1 are no. Raises ValueError."""
-    word = (text or "").strip().lower()
-    if word in ("", "0", "false", "no", "n", "unspecified", "unknown", "none"):
-        return False
-    return word in ("1", "true", "yes", "y") or number(word) > 0

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
 import torch
 
 from lit_collate.core.types import AnyDataset, MapDataset
@@ -12,7 +13,7 @@ from lit_collate.loading.loaders import ThreadedLoader, TrainLoader
 from lit_collate.loading.map_style import MappedDataset
 from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.samplers import EvalSampler, Shard, TrainSampler
-from lit_collate.loading.sources import IndexSource
+from lit_collate.loading.sources import index_sources
 from lit_collate.loading.streams import MappedStream, is_stream
 from lit_collate.loading.workers import Parallelism, choose_parallelism
 
@@ -31,6 +32,8 @@ class LoaderOptions:
     stream_shards_itself: bool = False
     shard: Shard = field(default_factory=Shard)
     ranks_per_node: int = 1
+    draws: np.ndarray | None = None
+    """How often an epoch shows each training image on average; None is once."""
 
 
 def build_loader(
@@ -62,12 +65,17 @@ def _for_dataset(
     sampler: TrainSampler | EvalSampler
     if pipeline.training:
         sampler = TrainSampler(
-            dataset, options.shard, options.batch_size, options.seed, options.drop_last
+            dataset,
+            options.shard,
+            options.batch_size,
+            options.seed,
+            options.drop_last,
+            options.draws,
         )
     else:
         sampler = EvalSampler(dataset, options.shard)
     if options.num_workers is None:
-        cached = isinstance(source, IndexSource) and source.cache is not None
+        cached = all(part.cache is not None for part in index_sources(source) or ())
         parallelism = choose_parallelism(dataset.thread_safe, cached, options.ranks_per_node)
     else:
         parallelism = Parallelism(workers=options.num_workers)

@@ -1,6 +1,6 @@
 """The pipeline as a ``collate_fn``, for a plain DataLoader."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import get_args
 
 from torch import Tensor
@@ -10,10 +10,11 @@ from lit_collate.core.arguments import check_choice
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.changes import new_warning_scope
 from lit_collate.core.geometry import Mode, SizeLike
+from lit_collate.core.normalisation import Normalisation, PerChannel
 from lit_collate.core.sample import Sample
-from lit_collate.core.types import BoxFormat, OnBadBox, Output, Target
+from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox, Output, Target
 from lit_collate.loading.options import PipelineOptions
-from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.pipeline import NoSample, SamplePipeline
 
 ImagesAndTargets = tuple[list[Tensor], list[Target]]
 
@@ -22,18 +23,29 @@ class DetectionCollate(PipelineOptions):
     """A configurable, picklable ``collate_fn`` for images with any number of boxes.
 
     A sample is ``(image, target_dict)``, ``(image, boxes, labels)``, a dict with an ``image`` key,
-    ``(image, anything_else)`` or a bare image.
+    ``(image, anything_else)``, a bare image, or in the form of torchvision's, Hugging Face's,
+    TorchGeo's, albumentations' or Detectron2's datasets.
 
     Args:
         size: resize every image to this; None pads them to the largest in the batch.
         mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
         max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
-        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1.
+        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1. None is the
+            sample form's own convention, and otherwise ``xyxy``.
         on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or wholly outside boxes.
             Either way a box that pokes out is clipped, and one of zero area is dropped.
         per_box: the names of your own per-box fields.
         output: ``"padded"`` for a `DetectionBatch`, ``"torchvision"`` for ``(images, targets)``.
         min_box_size: drop boxes with a side under this many pixels after the resize.
+        keys: where a sample in no known form keeps its parts, as dotted paths:
+            ``{"image": "px", "boxes": "gt.rects", "labels": "gt.kind"}``.
+        classes: the class names, in the order of the labels from 1. Labels that are names, and
+            those of datasets that name their classes, are matched to them.
+        exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images. ``"auto"`` goes by the
+            size that the sample declares, and otherwise warns and leaves the image as it is.
+        skip_none: leave out, and count, samples that are None.
+        mean: subtracted from each channel, after the images are made floats in 0..1.
+        std: what they are then divided by.
 
     Example:
         >>> samples = [(torch.zeros(3, 40, 80), [[0, 0, 40, 20]], [1]), torch.zeros(3, 9, 9)]
@@ -47,14 +59,33 @@ class DetectionCollate(PipelineOptions):
         size: SizeLike | None = None,
         mode: Mode = "letterbox",
         max_boxes: int | None = None,
-        box_format: BoxFormat = "xyxy",
+        box_format: BoxFormat | None = None,
         on_bad_box: OnBadBox = "raise",
         per_box: Sequence[str] = (),
         output: Output = "padded",
         *,
         min_box_size: float = 0.0,
+        keys: Mapping[str, str] | None = None,
+        classes: Sequence[str] | None = None,
+        exif: ExifRule = "auto",
+        skip_none: bool = False,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
     ) -> None:
-        super().__init__(size, mode, max_boxes, box_format, on_bad_box, per_box, min_box_size)
+        super().__init__(
+            size=size,
+            mode=mode,
+            max_boxes=max_boxes,
+            box_format=box_format,
+            on_bad_box=on_bad_box,
+            per_box=per_box,
+            min_box_size=min_box_size,
+            keys=keys,
+            classes=classes,
+            exif=exif,
+            skip_none=skip_none,
+            normalisation=Normalisation.of(mean, std),
+        )
         check_choice("output", output, get_args(Output))
         self.output = output
         self._warning_scope = new_warning_scope()
@@ -67,11 +98,11 @@ class DetectionCollate(PipelineOptions):
             return batch.to_torchvision()
         return _ConvertsOnArrival(batch)  # type: ignore[return-value]
 
-    def parse(self, raw: object, position: int | None = None) -> Sample:
+    def parse(self, raw: object, position: int | None = None) -> Sample | NoSample:
         """Read one sample and apply the rules for a valid box."""
         return SamplePipeline(self).prepare(raw, position)
 
-    def pad(self, samples: list[Sample]) -> DetectionBatch:
+    def pad(self, samples: Sequence[Sample | NoSample]) -> DetectionBatch:
         """Resize parsed samples into one batch. The samples are used up."""
         return SamplePipeline(self, warning_scope=self._warning_scope).collate(samples)
 

@@ -6,22 +6,22 @@ from torch.utils.data import Dataset
 from lit_collate.core.sample import Sample
 from lit_collate.core.seeding import seeded
 from lit_collate.core.types import MapDataset
-from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.samplers import NO_IMAGE, SeededIndex
-from lit_collate.loading.sources import IndexSource
+from lit_collate.loading.sources import index_sources
 
 
-class MappedDataset(Dataset[Sample | None]):
+class MappedDataset(Dataset[Sample | NoSample]):
     def __init__(self, source: MapDataset, pipeline: SamplePipeline) -> None:
         self.source, self.pipeline = source, pipeline
-        self.thread_safe = isinstance(source, IndexSource) and not pipeline.uses_global_rng
+        self.thread_safe = index_sources(source) is not None and not pipeline.uses_global_rng
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: int) -> Sample | None:
+    def __getitem__(self, index: int) -> Sample | NoSample:
         if index == NO_IMAGE:
-            return None
+            return NoSample.EMPTY_SHARD
         position = int(index)
         if not self.pipeline.training:
             return self.pipeline.prepare(self.source[position], position)

@@ -1,20 +1,27 @@
 """The one path from what a dataset gives to a batch.
 
     parse -> box rules -> augment    `SamplePipeline.prepare`, for each sample
-    resize -> pad                    `SamplePipeline.collate`, for each batch
+    resize -> pad -> normalise       `SamplePipeline.collate`, for each batch
 
 The collate, the data modules and fastai's loader all go through it.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum
 
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.collate import collate_samples
 from lit_collate.core.parse import parse_sample
+from lit_collate.core.pixels import as_float
 from lit_collate.core.sample import Sample
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.transforms.augmentation import Augmentation
+
+
+class NoSample(Enum):
+    SKIPPED = "a sample that was None"
+    EMPTY_SHARD = "the one step of a rank that has no image"
 
 
 @dataclass(slots=True)
@@ -24,6 +31,8 @@ class SamplePipeline:
     augmentation: Augmentation | None = None
     warning_scope: str | None = None
     """Pipelines with the same scope warn of each kind of change once between them."""
+    host_converts: bool = False
+    """Whether the host makes floats of the images on the device, which also normalises them."""
 
     @property
     def uses_global_rng(self) -> bool:
@@ -32,10 +41,12 @@ class SamplePipeline:
     def __call__(self, raw_samples: Sequence[object]) -> DetectionBatch:
         return self.collate([self.prepare(raw, i) for i, raw in enumerate(raw_samples)])
 
-    def prepare(self, raw: object, position: int | None = None, seed: int = 0) -> Sample:
+    def prepare(self, raw: object, position: int | None = None, seed: int = 0) -> Sample | NoSample:
         """``position`` names the sample in errors, and ``seed`` picks its augmentation."""
         options = self.options
-        sample = parse_sample(raw, options.box_format, options.per_box, position)
+        if raw is None and options.skip_none:
+            return NoSample.SKIPPED
+        sample = parse_sample(raw, options, position)
         sample.apply_box_rules(options.on_bad_box, position)
         if self.training:
             sample.drop_crowds()
@@ -43,14 +54,20 @@ class SamplePipeline:
             sample = self.augmentation.augment(sample, position, seed)
         return sample
 
-    def collate(self, samples: Sequence[Sample | None]) -> DetectionBatch:
-        """One batch of prepared samples. None stands for no image, as on a rank that has none."""
+    def collate(self, prepared: Sequence[Sample | NoSample]) -> DetectionBatch:
         options = self.options
-        return collate_samples(
-            [sample for sample in samples if sample is not None],
+        batch = collate_samples(
+            [sample for sample in prepared if isinstance(sample, Sample)],
             options.canvas,
             options.mode,
             options.max_boxes,
             options.min_box_size,
             self.warning_scope,
+            skipped=sum(sample is NoSample.SKIPPED for sample in prepared),
         )
+        if (normalisation := options.normalisation) is not None:
+            normalisation.check(batch.images)
+            batch.normalisation = normalisation
+            if batch.images.is_floating_point() or not self.host_converts:
+                batch.images = normalisation.apply(as_float(batch.images))
+        return batch

@@ -24,6 +24,25 @@ class SeededIndex(int):
     seed: int
 
 
+def epoch_length(draws: np.ndarray) -> int:
+    return round(draws.sum())
+
+
+def draw_images(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """One epoch's images, unshuffled. One with 2.3 ``draws`` is there 2 or 3 times.
+
+    The fractions are laid end to end in a random order and picked at even steps, so that every
+    epoch has the same length.
+    """
+    whole = np.floor(draws + 1e-9).astype(np.int64)
+    certain = np.repeat(np.arange(len(draws)), whole)
+    remaining = epoch_length(draws) - len(certain)
+    order = rng.permutation(len(draws))
+    ends = np.cumsum((draws - whole).clip(min=0)[order])
+    steps = (np.arange(remaining) + rng.random()) * ends[-1] / max(remaining, 1)
+    return np.concatenate([certain, order[np.searchsorted(ends, steps, side="right")]])
+
+
 class TrainSampler(DistributedSampler[int]):
     """Disjoint shards of equal length from one shuffle, which depends on the seed and epoch alone.
 
@@ -32,10 +51,19 @@ class TrainSampler(DistributedSampler[int]):
     """
 
     def __init__(
-        self, dataset: Any, shard: Shard, batch_size: int, seed: int, drop_last: bool
+        self,
+        dataset: Any,
+        shard: Shard,
+        batch_size: int,
+        seed: int,
+        drop_last: bool,
+        draws: np.ndarray | None = None,
     ) -> None:
+        """``draws`` is how often an epoch shows each image on average; None is once."""
         super().__init__(dataset, shard.ranks, shard.rank, seed=seed)
-        self.count, self.num_samples = len(dataset), len(dataset) // shard.ranks
+        self.draws = draws
+        self.count = len(dataset) if draws is None else epoch_length(draws)
+        self.num_samples = self.count // shard.ranks
         if not self.num_samples:
             raise DatasetError(f"{self.count} training images are too few for {shard.ranks} ranks.")
         in_last_batch = self.num_samples % batch_size
@@ -49,10 +77,12 @@ class TrainSampler(DistributedSampler[int]):
 
     def __iter__(self) -> Iterator[int]:
         rng = np.random.default_rng([self.seed, self.epoch])
-        order, seeds = rng.permutation(self.count), rng.integers(2**63, size=self.count)
-        for index in order[self.rank :: self.num_replicas][self.skip : self.num_samples]:
-            seeded = SeededIndex(index)
-            seeded.seed = int(seeds[index])
+        order = rng.permutation(self.count)
+        seeds = rng.integers(2**63, size=self.count)
+        images = np.arange(self.count) if self.draws is None else draw_images(self.draws, rng)
+        for draw in order[self.rank :: self.num_replicas][self.skip : self.num_samples]:
+            seeded = SeededIndex(images[draw])
+            seeded.seed = int(seeds[draw])
             yield seeded
 
 

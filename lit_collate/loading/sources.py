@@ -1,14 +1,28 @@
 """Where the pipeline gets its raw samples: a user's dataset, or the fast path from our index."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from lit_collate.core.classes import Classes, first_difference, is_background
 from lit_collate.core.geometry import Mode, Size
-from lit_collate.core.sample import Sample
-from lit_collate.core.types import MapDataset
+from lit_collate.core.parse import DatasetSample
+from lit_collate.core.types import AnyDataset, MapDataset
 from lit_collate.data.cache import ImageCache
 from lit_collate.data.dataset import IndexSubset, index_subset
+from lit_collate.loading.dataset_info import DatasetInfo, describe_dataset
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.parts import parts_of, replace_parts
+from lit_collate.loading.streams import is_stream
 
 
 class IndexSource:
     """Samples whose pixels are no larger than a canvas needs: cached, or decoded at a fraction."""
+
+    own_classes: Classes | None = None
+    """Set if its labels are to be matched by name to other classes."""
 
     def __init__(
         self, images: IndexSubset, canvas: Size, mode: Mode, cache: bool, full_size: bool = False
@@ -20,21 +34,82 @@ class IndexSource:
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, i: int) -> Sample:
+    def __getitem__(self, i: int) -> object:
         cached = self.cache.get(i) if self.cache else None
         image, size = cached or self.images.decode(i, self.target_size, self.mode)
-        return self.images.sample(i, image, size)
+        sample = self.images.sample(i, image, size)
+        return sample if self.own_classes is None else DatasetSample(sample, self.own_classes)
+
+
+@dataclass(eq=False, repr=False)
+class DescribedSource:
+    """A user's dataset, with what it knows added to each sample."""
+
+    dataset: MapDataset
+    info: DatasetInfo
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __getitem__(self, i: int) -> object:
+        return _describe(self.dataset[i], self.info, self.info.ids[i] if self.info.ids else None)
+
+
+@dataclass(eq=False, repr=False)
+class DescribedStream(IterableDataset[object]):
+    dataset: Iterable[object]
+    info: DatasetInfo
+
+    def __iter__(self) -> Iterator[object]:
+        return (_describe(raw, self.info) for raw in self.dataset)
+
+
+def _describe(raw: object, info: DatasetInfo, image_id: object = None) -> object:
+    if raw is None:
+        return None
+    return DatasetSample(raw, info.classes, info.counts_from_zero, image_id)
 
 
 def open_source(
-    dataset: MapDataset, canvas: Size, mode: Mode, cache: bool, full_size: bool
-) -> MapDataset:
-    """The fast path for a dataset from `read_dataset`; any other dataset is its own source."""
-    if (images := index_subset(dataset)) is not None:
-        return IndexSource(images, canvas, mode, cache, full_size)
+    dataset: AnyDataset, options: PipelineOptions, cache: bool = False, full_size: bool = False
+) -> Any:
+    """The dataset with each of its parts on the fastest path there is for it, and with labels that
+    will be matched to ``options.classes``."""
+    opened: dict[int, object] = {}
+
+    def open_once(part: Any) -> object:  # the folds of one dataset share a part
+        if id(part) not in opened:
+            opened[id(part)] = _open_part(part, options, cache, full_size)
+        return opened[id(part)]
+
+    return replace_parts(dataset, open_once)
+
+
+def _open_part(part: Any, options: PipelineOptions, cache: bool, full_size: bool) -> object:
+    info = describe_dataset(part, options.keys)
+    if not _needs_matching(info.classes, options):
+        info = info._replace(classes=None)
+    if (images := index_subset(part)) is not None and (canvas := options.canvas) is not None:
+        source = IndexSource(images, canvas, options.mode, cache, full_size)
+        source.own_classes = info.classes
+        return source
+    if is_stream(part):
+        return part if info == DatasetInfo() else DescribedStream(part, info)
     if cache:
         raise ValueError(
-            f"cache=True is keyed on image files, and a {type(dataset).__name__} does not name "
+            f"cache=True is keyed on image files, and a {type(part).__name__} does not name "
             "them. Return a dataset from read_dataset, or leave the cache off."
         )
-    return dataset
+    return part if info == DatasetInfo() else DescribedSource(part, info)
+
+
+def _needs_matching(own: Classes | None, options: PipelineOptions) -> bool:
+    if own is None or options.classes is None or not is_background(own[0]):
+        return False
+    return len(own) > len(options.classes) or first_difference(own, options.classes) is not None
+
+
+def index_sources(source: object) -> list[IndexSource] | None:
+    """A source's parts, if all of them are on the fast path."""
+    parts = list(parts_of(source))
+    return parts if all(isinstance(part, IndexSource) for part in parts) else None

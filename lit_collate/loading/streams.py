@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from lit_collate.core.sample import Sample
 from lit_collate.core.seeding import seeded
-from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.samplers import Shard
 
 
@@ -18,7 +18,7 @@ def is_stream(dataset: object) -> bool:
 
 
 @dataclass(eq=False, repr=False)
-class MappedStream(IterableDataset[Sample | None]):
+class MappedStream(IterableDataset[Sample | NoSample]):
     """Its samples are dealt out to the ranks in turn, unless it ``shards_itself``."""
 
     source: Iterable[object]
@@ -29,7 +29,7 @@ class MappedStream(IterableDataset[Sample | None]):
     shards_itself: bool
     epoch: int = 0
 
-    def __iter__(self) -> Iterator[Sample | None]:
+    def __iter__(self) -> Iterator[Sample | NoSample]:
         worker = getattr(get_worker_info(), "id", 0)
         training = self.pipeline.training
         rng = np.random.default_rng([self.seed, self.epoch, self.shard.rank, worker])
@@ -48,7 +48,7 @@ class MappedStream(IterableDataset[Sample | None]):
             yield sample
             current = following
         if count == 0 and worker == 0 and self.shard.ranks > 1 and not training:
-            yield None  # as EvalSampler does for an empty shard
+            yield NoSample.EMPTY_SHARD  # as EvalSampler does for an empty shard
 
     def _own_share(self, worker: int) -> Iterator[tuple[int, object]]:
         ranks, rank = Shard() if self.shards_itself else self.shard

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from typing import Any, cast, get_args
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
+import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_info
@@ -13,15 +14,18 @@ from PIL import Image
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
+from lit_collate.checks.box_search import BoxSearch
 from lit_collate.core.arguments import check_choice, check_count
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.changes import new_warning_scope
+from lit_collate.core.classes import BACKGROUND, Classes, with_background
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Mode, SizeLike, as_size
+from lit_collate.core.normalisation import Normalisation, PerChannel
 from lit_collate.core.types import (
     AnyDataset,
     BoxFormat,
-    MapDataset,
+    ExifRule,
     OnBadBox,
     Output,
     SampleTransform,
@@ -34,10 +38,15 @@ from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.samplers import Shard, TrainSampler
 from lit_collate.loading.sources import open_source
 from lit_collate.loading.streams import is_stream
+from lit_collate.loading.weights import expected_draws, read_labels, repeat_factors
+from lit_collate.models.adapters import find_adapter
 from lit_collate.trainer.batch_size import ListBatchSize
+from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.rank_failures import RankFailureMonitor
 from lit_collate.trainer.resume import ResumeState
+from lit_collate.trainer.split_classes import SplitClasses
 from lit_collate.transforms.augmentation import as_augmentation
+from lit_collate.transforms.evaluation import EvaluationTransform
 from lit_collate.transforms.flip import DefaultFlip
 
 _SPLITS_OF_STAGE = {
@@ -50,10 +59,11 @@ _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-t
 _STATE_VERSION = 1
 
 
-class DetectionDataModule(LightningDataModule):
+class DetectionDataModule(NeedsLightning, LightningDataModule):
     """All four loaders, from one method: write `build_dataset`.
 
-    Each argument is also an attribute. A change to one takes effect in the next loader.
+    The arguments are also attributes, and a change to one takes effect in the next loader. The
+    exceptions are ``keys``, ``mean`` and ``std``: those names are left free for a subclass.
 
     Args:
         size: an int for a square, or ``(height, width)``.
@@ -61,7 +71,8 @@ class DetectionDataModule(LightningDataModule):
         batch_size: images per batch, on each rank.
         num_workers: worker processes. None picks processes or threads to suit the machine.
         max_boxes: pad to exactly this many rows, for fixed shapes.
-        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1.
+        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1. None is the
+            sample form's own convention, and otherwise ``xyxy``.
         on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or wholly outside boxes.
         per_box: the names of your own per-box fields.
         min_box_size: drop boxes with a side under this many pixels after the resize.
@@ -74,6 +85,16 @@ class DetectionDataModule(LightningDataModule):
         multiprocessing_context: ``"fork"``, ``"spawn"`` or ``"forkserver"``.
         stream_shards_itself: whether an iterable dataset divides its samples among workers and
             ranks. If not, it is read by one worker and dealt out to the ranks.
+        keys: where a sample in no known form keeps its parts, as dotted paths:
+            ``{"image": "px", "boxes": "gt.rects", "labels": "gt.kind"}``.
+        classes: the class names, in the order of the labels from 1. Labels that are names, and
+            those of datasets that name their classes, are matched to them.
+        exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images. ``"auto"`` goes by the
+            size that the sample declares, and otherwise warns and leaves the image as it is.
+        skip_none: leave out, and count, samples that are None.
+        mean: subtracted from each channel, after the images are made floats in 0..1.
+        std: what they are then divided by.
+        balance: show images with rare classes more than once in each epoch.
 
     Example:
         >>> class Fruit(DetectionDataModule):
@@ -93,7 +114,7 @@ class DetectionDataModule(LightningDataModule):
         num_workers: int | None = None,
         *,
         max_boxes: int | None = None,
-        box_format: BoxFormat = "xyxy",
+        box_format: BoxFormat | None = None,
         on_bad_box: OnBadBox = "raise",
         per_box: Sequence[str] = (),
         min_box_size: float = 0.0,
@@ -105,6 +126,13 @@ class DetectionDataModule(LightningDataModule):
         persistent_workers: bool = True,
         multiprocessing_context: str | None = None,
         stream_shards_itself: bool = False,
+        keys: Mapping[str, str] | None = None,
+        classes: Sequence[str] | None = None,
+        exif: ExifRule = "auto",
+        skip_none: bool = False,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+        balance: bool = False,
     ) -> None:
         super().__init__()
         self.size: SizeLike = as_size(size)
@@ -124,6 +152,14 @@ class DetectionDataModule(LightningDataModule):
         self.persistent_workers = persistent_workers
         self.multiprocessing_context = multiprocessing_context
         self.stream_shards_itself = stream_shards_itself
+        self.exif = exif
+        self.skip_none = skip_none
+        self.balance = balance
+        self._keys = keys
+        self._normalisation = Normalisation.of(mean, std)
+        self._given_classes = None if classes is None else list(with_background(classes))
+        if self._given_classes is not None:
+            self.classes = self._given_classes
 
         self._default_drop_last = self.drop_last if drop_last is None else None
         self._use_seed(seed)
@@ -131,6 +167,7 @@ class DetectionDataModule(LightningDataModule):
         self._warning_scope = new_warning_scope()
         self._rank_monitor = RankFailureMonitor()
         self._resume = ResumeState()
+        self._box_search = BoxSearch()
         # Named primitives only: a bare save_hyperparameters() would capture a subclass's arguments.
         self._saved_settings = self._checked_settings()
         self.save_hyperparameters(dict(self._saved_settings))
@@ -149,6 +186,17 @@ class DetectionDataModule(LightningDataModule):
         """
         return DefaultFlip()
 
+    def val_transforms(self) -> SampleTransform | None:
+        """A transform for validation, test and prediction, which runs before the resize.
+
+        It may resize, crop and pad: detections are mapped back through that.
+        """
+        return None
+
+    def sample_weights(self, dataset: Any) -> Sequence[float] | None:
+        """How likely each image of the training ``dataset`` is to be drawn; None for all alike."""
+        return None
+
     def get_dataset(self, split: str) -> Any:
         """What `build_dataset` gives for a split; it is built once."""
         if split not in self._datasets:
@@ -160,9 +208,7 @@ class DetectionDataModule(LightningDataModule):
         """The name of each label, background first: set it here, or on the dataset."""
         if "_classes" in vars(self):
             return self._classes
-        built = [dataset for dataset in self._datasets.values() if dataset is not None]
-        dataset = built[0] if built else self.get_dataset("train")
-        return getattr(getattr(dataset, "dataset", dataset), "classes", None)
+        return self._split_classes().of_model()
 
     @classes.setter
     def classes(self, names: Sequence[str]) -> None:
@@ -203,6 +249,7 @@ class DetectionDataModule(LightningDataModule):
 
     def setup(self, stage: str | None = None) -> None:
         if stage == "fit":
+            self._box_search = BoxSearch()
             self._resume.load(None)  # a checkpoint's position, if there is one, comes after this
         if self.trainer is not None and self.trainer.world_size > 1:
             self._rank_monitor.start()
@@ -220,6 +267,7 @@ class DetectionDataModule(LightningDataModule):
         self._rank_monitor.check()
         trainer = self.trainer
         if isinstance(batch, DetectionBatch):
+            self._require_boxes(batch)
             precision = str(trainer and trainer.precision)
             batch = batch.to(_TRUE_PRECISIONS.get(precision, torch.float32))
             if self.output == "torchvision":
@@ -253,22 +301,55 @@ class DetectionDataModule(LightningDataModule):
             return
         if self.classes is None:
             self.classes = saved
-        elif saved != (classes := [str(name) for name in self.classes]):
+            return
+        classes = [str(name) for name in self.classes]
+        # Checkpoints of format 1 may hold the classes of training alone, with none of validation.
+        is_start = saved == classes[: len(saved)]
+        if saved != classes and not (is_start and self._split_classes().are_of_training(saved)):
             raise DatasetError(
                 f"The checkpoint was trained on the classes {saved}, and the data now has "
                 f"{classes}, so labels would change their meaning. "
                 f"Pass classes={saved[1:]}, or load only the weights."
             )
 
-    def _pipeline_options(self) -> PipelineOptions:
+    def _require_boxes(self, batch: DetectionBatch) -> None:
+        """Only for a detector: other models may train on samples that have no boxes."""
+        trainer = self.trainer
+        if trainer is None or not trainer.training or self._box_search.has_ended:
+            return
+        if find_adapter(trainer.lightning_module) is None:
+            self._box_search.end()
+        else:
+            self._box_search.check(batch.origins, trainer.train_dataloader, trainer.is_last_batch)
+
+    def _split_classes(self) -> SplitClasses:
+        return SplitClasses(self.get_dataset, self._datasets, self._keys)
+
+    def _classes_in_use(self, split: str) -> Classes | None:
+        """What a split's labels are matched to."""
+        splits, were_given = self._split_classes(), self._classes_were_given()
+        if not were_given and splits.own(split) == (BACKGROUND,):  # bare images
+            return None
+        return splits.to_match(split, self.classes, were_given)
+
+    def _classes_were_given(self) -> bool:
+        return self._given_classes is not None and self._given_classes == self.classes
+
+    def _pipeline_options(self, split: str | None = None) -> PipelineOptions:
         return PipelineOptions(
-            self.size,
-            self.mode,
-            self.max_boxes,
-            self.box_format,
-            self.on_bad_box,
-            self.per_box,
-            self.min_box_size,
+            size=self.size,
+            mode=self.mode,
+            max_boxes=self.max_boxes,
+            box_format=self.box_format,
+            on_bad_box=self.on_bad_box,
+            per_box=self.per_box,
+            min_box_size=self.min_box_size,
+            keys=self._keys,
+            classes=None if split is None else self._classes_in_use(split),
+            classes_are_strict=self._classes_were_given(),
+            exif=self.exif,
+            skip_none=self.skip_none,
+            normalisation=self._normalisation,
         )
 
     def _checked_settings(self) -> dict[str, object]:
@@ -276,8 +357,17 @@ class DetectionDataModule(LightningDataModule):
         check_count("batch_size", self.batch_size)
         check_count("num_workers", self.num_workers, least=0)
         check_choice("output", self.output, get_args(Output))
-        options = self._pipeline_options()
-        return {
+        options, normalisation = self._pipeline_options(), self._normalisation
+        later = {  # saved only if set, since a released subclass may have arguments of these names
+            "keys": options.keys,
+            "classes": self._given_classes,
+            "exif": None if self.exif == "auto" else self.exif,
+            "skip_none": bool(self.skip_none),
+            "mean": normalisation and list(normalisation.mean),
+            "std": normalisation and list(normalisation.std),
+            "balance": bool(self.balance),
+        }
+        return {name: value for name, value in later.items() if value} | {
             "size": list(as_size(self.size)),
             "mode": self.mode,
             "batch_size": int(self.batch_size),
@@ -308,8 +398,10 @@ class DetectionDataModule(LightningDataModule):
         settings = self._checked_settings()
         # Only changes are saved: a subclass may have saved its own arguments under these names.
         for name, value in settings.items():
-            if value != self._saved_settings[name]:
+            if value != self._saved_settings.get(name):
                 self.hparams[name] = value
+        for name in self._saved_settings.keys() - settings.keys():
+            self.hparams.pop(name, None)
         self._saved_settings = settings
 
     def _loader(self, split: str, preview: bool = False) -> ThreadedLoader:
@@ -318,23 +410,27 @@ class DetectionDataModule(LightningDataModule):
         dataset, training = self.get_dataset(split), split == "train"
         if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
             raise DatasetError(f"{type(self).__name__} has no images for the split {split!r}.")
-        augmentation = as_augmentation(self.train_transforms()) if training else None
+        if training:
+            augmentation = as_augmentation(self.train_transforms())
+        else:
+            transform = self.val_transforms()
+            augmentation = None if transform is None else EvaluationTransform(transform)
+        options = self._pipeline_options(split)
         pipeline = SamplePipeline(
-            self._pipeline_options(), training, augmentation, self._warning_scope
+            options, training, augmentation, self._warning_scope, self.trainer is not None
         )
-        if not is_stream(dataset):
-            full_size = augmentation is not None and augmentation.needs_full_size
-            dataset = open_source(
-                cast(MapDataset, dataset), as_size(self.size), self.mode, self.cache, full_size
-            )
+        full_size = augmentation is not None and augmentation.needs_full_size
+        source = open_source(dataset, options, self.cache, full_size)
         if preview:
-            return build_loader(dataset, pipeline, LoaderOptions(self.batch_size, self._seed))
+            return build_loader(source, pipeline, LoaderOptions(self.batch_size, self._seed))
 
+        draws = None
         if training:
             self._share_seed()
+            draws = self._draws(dataset, source, pipeline)
         if self.output == "torchvision" and self.trainer is not None:
             ListBatchSize.add_to(self.trainer)
-        loader = build_loader(dataset, pipeline, self._loader_options())
+        loader = build_loader(source, pipeline, self._loader_options(draws))
         if isinstance(loader, TrainLoader):
             loader.find_start = self._find_start
         if isinstance(loader.sampler, TrainSampler) and loader.sampler.left_out:
@@ -342,13 +438,25 @@ class DetectionDataModule(LightningDataModule):
             rank_zero_info(f"For even batches, each epoch leaves out {left_out}.")
         return loader
 
+    def _draws(self, dataset: Any, source: Any, pipeline: SamplePipeline) -> np.ndarray | None:
+        weights = self.sample_weights(dataset)
+        if weights is None and not self.balance:
+            return None
+        if is_stream(source):
+            raise ValueError(
+                "balance and sample_weights choose images by their index, and an iterable dataset "
+                "has none. Return a map-style dataset, or weigh the samples in the stream."
+            )
+        repeats = repeat_factors(read_labels(source, pipeline)) if self.balance else None
+        return expected_draws(len(source), repeats, weights)
+
     def _share_seed(self) -> None:
         """Ranks divide one order between them, so all must have the first rank's seed."""
         if self.trainer is not None and self.trainer.world_size > 1 and not self._seed_is_shared:
             self._seed = self.trainer.strategy.broadcast(self._seed)
             self._seed_is_shared = True
 
-    def _loader_options(self) -> LoaderOptions:
+    def _loader_options(self, draws: np.ndarray | None) -> LoaderOptions:
         trainer = self.trainer
         if trainer is None:
             shard, ranks_per_node, on_cuda = Shard(), 1, torch.cuda.is_available()
@@ -367,6 +475,7 @@ class DetectionDataModule(LightningDataModule):
             stream_shards_itself=self.stream_shards_itself,
             shard=shard,
             ranks_per_node=ranks_per_node,
+            draws=draws,
         )
 
     def _find_start(self, loader: TrainLoader) -> EpochPosition | None:

@@ -1,7 +1,7 @@
 """Data modules for data on disk."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,11 @@ from typing import Any
 from lit_collate.core.arguments import check_choice
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import SizeLike
+from lit_collate.core.types import ExifRule
 from lit_collate.data.dataset import DetectionDataset
 from lit_collate.data.download import as_years, download_voc, find_year
 from lit_collate.data.index import Index
-from lit_collate.data.options import ExifRule, OnBadFile, OnOtherClass, ReadOptions
+from lit_collate.data.options import OnBadFile, OnOtherClass, ReadOptions
 from lit_collate.data.read import NoAnnotationsError, read_images, read_index, select_split
 from lit_collate.trainer.datamodule import DetectionDataModule
 
@@ -21,7 +22,8 @@ class FolderDataModule(DetectionDataModule):
     """Whatever `read_dataset` reads.
 
     Args:
-        path: a dataset's folder or annotation file; or, to predict, a folder of images.
+        path: a dataset's folder or annotation file, or a list of them; or, to predict, a folder
+            of images.
         size: an int for a square, or ``(height, width)``.
         batch_size: images per batch, on each rank.
         cache: keep resized images on disk.
@@ -42,7 +44,7 @@ class FolderDataModule(DetectionDataModule):
 
     def __init__(
         self,
-        path: str | Path,
+        path: str | Path | Sequence[str | Path],
         size: SizeLike = 320,
         batch_size: int = 16,
         cache: bool = False,
@@ -59,8 +61,9 @@ class FolderDataModule(DetectionDataModule):
         split_seed: int = 0,
         **kwargs: Any,
     ) -> None:
-        super().__init__(size=size, batch_size=batch_size, cache=cache, **kwargs)
-        self.path, self.splits = Path(path).expanduser(), dict(splits or {})
+        super().__init__(size=size, batch_size=batch_size, cache=cache, exif=exif, **kwargs)
+        self.path: Any = _each_path(path, lambda one: Path(one).expanduser())
+        self.splits = dict(splits or {})
         for loader in self.splits:
             check_choice("A key of splits", loader, ("train", "val", "test", "predict"))
         self.predict_path = predict_path and os.fspath(predict_path)
@@ -68,12 +71,13 @@ class FolderDataModule(DetectionDataModule):
             format, classes, origin, encoding, exif, on_bad_file, on_other_class, split_seed
         )
         self.hparams.update(vars(self._options), classes=self._options.names)
-        self.hparams.update(path=str(path), splits=self.splits, predict_path=self.predict_path)
+        self.hparams.update(path=_each_path(path, os.fspath))
+        self.hparams.update(splits=self.splits, predict_path=self.predict_path)
         self._read_from = self._locations()
 
     def _locations(self) -> dict[str, object]:
         return {
-            "path": os.fspath(self.path),
+            "path": _each_path(self.path, os.fspath),
             "splits": dict(self.splits),
             "predict_path": self.predict_path and os.fspath(self.predict_path),
         }
@@ -96,7 +100,11 @@ class FolderDataModule(DetectionDataModule):
         """The name of each label, background first; None for a folder of bare images."""
         if "_classes" in vars(self):
             return self._classes
-        return None if self._only_images() else self._index.classes
+        if self._only_images():
+            return None
+        if type(self).build_dataset is FolderDataModule.build_dataset:
+            return self._index.classes
+        return super().classes or self._index.classes  # a subclass may add other datasets
 
     @classes.setter
     def classes(self, names: Sequence[str]) -> None:
@@ -125,6 +133,10 @@ class FolderDataModule(DetectionDataModule):
             return not len(self._index)
         except NoAnnotationsError:
             return True
+
+
+def _each_path(path: Any, convert: Callable[[Any], object]) -> Any:
+    return convert(path) if isinstance(path, str | os.PathLike) else [convert(one) for one in path]
 
 
 class VOCDataModule(FolderDataModule):

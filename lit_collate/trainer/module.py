@@ -11,22 +11,25 @@ from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from PIL import Image
 from torch import Tensor, nn
 
-from lit_collate.core.batch import Collated
+from lit_collate.checks.box_search import BoxSearch
+from lit_collate.core.batch import Collated, DetectionBatch
 from lit_collate.core.drawing import draw_grid
 from lit_collate.core.errors import SampleRef
-from lit_collate.core.problems import batch_error
+from lit_collate.core.origin import Origins
+from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.core.types import BoxDict, MetricName, Prediction
 from lit_collate.metrics.by_name import make_metric
 from lit_collate.models.adapters import adapt
 from lit_collate.models.adapters.base import DetectorAdapter
 from lit_collate.models.detectors import build_detector
 from lit_collate.models.predictions import drop_background
+from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.step_inputs import AnyBatch, StepInputs, as_pair, collated_of, unpack_batch
 
 _WARM_UP = 0.05
 
 
-class DetectionModule(LightningModule):
+class DetectionModule(NeedsLightning, LightningModule):
     """Losses, mAP over the whole set, and predictions in original pixels.
 
     It logs ``train_loss``, ``val_map`` and ``test_map``, and sends a picture of the first
@@ -64,6 +67,7 @@ class DetectionModule(LightningModule):
         self.lr, self.backbone_lr_scale, self.weight_decay = lr, backbone_lr_scale, weight_decay
         self.first_label = first_label
         self._before_transfer: Collated | None = None
+        self._box_search = BoxSearch()
         self.metric = make_metric(metric, num_classes, first_label)
         settings = {
             "num_classes": int(num_classes),
@@ -91,6 +95,8 @@ class DetectionModule(LightningModule):
     ) -> Any:
         # Lightning and DDP build every list anew when they move a batch, which loses its record.
         self._before_transfer = collated_of(batch)
+        if isinstance(batch, DetectionBatch) and batch.normalisation and self._adapter.normalises:
+            warn_of(make_problem("image-range", "mean and std"))
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _unpack(self, batch: AnyBatch) -> StepInputs:
@@ -99,9 +105,10 @@ class DetectionModule(LightningModule):
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
         images, targets, collated = self._unpack(batch)
-        for position, origin in enumerate(collated.origins if collated else ()):
-            if not origin.labelled:
-                raise batch_error("no-boxes", "unlabelled", SampleRef(position, origin.id))
+        if collated is not None:
+            self._check_labelled(collated.origins)
+        if not len(images):  # every sample was None; the other ranks still wait for gradients
+            return torch.stack([p.sum() * 0 for p in self.parameters() if p.requires_grad]).sum()
         parts = self._adapter.losses(images, targets)
         loss = torch.stack(list(parts.values())).sum()
         self.log("train_loss", loss, prog_bar=True, batch_size=len(images))
@@ -109,6 +116,20 @@ class DetectionModule(LightningModule):
             {f"train_{name}": part for name, part in parts.items()}, batch_size=len(images)
         )
         return loss
+
+    def _check_labelled(self, origins: Origins) -> None:
+        if self._trainer is not None:
+            trainer = self.trainer
+            self._box_search.check(origins, trainer.train_dataloader, trainer.is_last_batch)
+        for position, origin in enumerate(origins):
+            if not origin.labelled:
+                ref, keys = SampleRef(position, origin.id), origin.keys_without_boxes
+                if keys:
+                    raise batch_error("boxes-not-read", "training", ref, keys=keys)
+                raise batch_error("no-boxes", "unlabelled", ref)
+
+    def on_fit_start(self) -> None:
+        self._box_search = BoxSearch()
 
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found = self(batch)

@@ -11,10 +11,11 @@ from lit_collate.checks.validation_run import ValidationRun
 from lit_collate.core.geometry import SizeLike
 from lit_collate.core.problems import Problem
 from lit_collate.core.types import OnProblem
+from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.rank_failures import RankFailureMonitor
 
 
-class BatchValidator(Callback):
+class BatchValidator(NeedsLightning, Callback):
     """Check the first batch of every loader, in every stage, before the model sees it.
 
     It works with any loader and model. When a loader dies while stacking samples, it adds the

@@ -1,5 +1,6 @@
 """The square resize as a transform."""
 
+from collections.abc import Sequence
 from typing import Any, get_args
 
 import numpy as np
@@ -11,10 +12,11 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 from lit_collate.core.arguments import check_choice
 from lit_collate.core.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
 from lit_collate.core.origin import ORIGIN_KEY, Origin
-from lit_collate.core.parse import parse_parts
+from lit_collate.core.parse import mark_classes, parse_parts
+from lit_collate.core.parse_options import ParseOptions
 from lit_collate.core.pixels import resize_to_canvas
-from lit_collate.core.sample_forms import find_form
-from lit_collate.core.types import BOX_FORMATS, BoxFormat, OnBadBox
+from lit_collate.core.sample_forms import find_form, split_sample
+from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox
 
 _ROWS = "rows given to SquareResize"
 
@@ -34,6 +36,8 @@ class SquareResize(nn.Module):
             square, and ``"crop"`` keeps the proportions and the centre.
         box_format: how plain boxes are given; ``BoundingBoxes`` know their own format.
         on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or outside boxes.
+        classes: the class names from label 1 on, for labels that are names.
+        exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images, as in the collate.
 
     Example:
         >>> image, target = SquareResize(100)(
@@ -48,24 +52,29 @@ class SquareResize(nn.Module):
         size: SizeLike,
         mode: Mode = "letterbox",
         *,
-        box_format: BoxFormat = "xyxy",
+        box_format: BoxFormat | None = None,
         on_bad_box: OnBadBox = "raise",
+        classes: Sequence[str] | None = None,
+        exif: ExifRule = "auto",
     ) -> None:
         super().__init__()
         check_choice("mode", mode, MODES)
-        check_choice("box_format", box_format, BOX_FORMATS)
         check_choice("on_bad_box", on_bad_box, get_args(OnBadBox))
         self.size, self.mode = as_size(size), mode
         self.box_format, self.on_bad_box = box_format, on_bad_box
+        self.classes, self.exif = classes, exif
+        self._options()  # checks them
+
+    def _options(self) -> ParseOptions:
+        return ParseOptions(box_format=self.box_format, classes=self.classes, exif=self.exif)
 
     def extra_repr(self) -> str:
         return f"size={self.size}, mode={self.mode!r}"
 
     def forward(self, *inputs: object) -> object:
         raw = inputs if len(inputs) > 1 else inputs[0]
-        form = find_form(raw)
-        parts = form.split(raw)
-        sample = parse_parts(parts, self.box_format)
+        parts = split_sample(raw)
+        sample = parse_parts(parts, self._options())
         first_rows = _row_numbers(parts.target.get(ORIGIN_KEY), len(sample.boxes))
         sample.fields[_ROWS] = np.arange(len(sample.boxes))
         sample.apply_box_rules(self.on_bad_box)
@@ -79,10 +88,13 @@ class SquareResize(nn.Module):
         moved = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
         for name in moved.keys() & target.keys():
             target[name] = _field_like(target[name], torch.tensor(moved[name]), self.size)
-        if type(labels) is Tensor and labels.dtype == torch.int64 and labels.ndim == 1:
+        is_plain = type(labels) is Tensor and labels.dtype == torch.int64 and labels.ndim == 1
+        if isinstance(labels, Tensor) and is_plain and not parts.counts_from_zero:
             target["labels"] = labels[kept]  # a selection, which the row index can follow
+        if sample.origin.classes is not None:
+            mark_classes(target["labels"], sample.origin.classes)
         target[ORIGIN_KEY] = sample.origin
-        return form.join(raw, _image_like(parts.image, image), target)
+        return find_form(raw).join(raw, _image_like(parts.image, image), target)
 
 
 def _row_numbers(earlier: Origin | None, count: int) -> np.ndarray:
@@ -97,7 +109,7 @@ def _image_like(given: Any, image: Tensor) -> object:
     if isinstance(given, Tensor):
         return (image if given.ndim == 3 else image[0]).as_subclass(type(given))
     array = np.ascontiguousarray(image.permute(1, 2, 0).numpy())
-    if isinstance(given, Image.Image):
+    if not isinstance(given, np.ndarray):
         return Image.fromarray(array)
     return array if given.ndim == 3 else array[..., 0]
 

@@ -8,11 +8,15 @@ import torch
 from torchvision import tv_tensors
 
 from lit_collate.core.geometry import resize_geometry
-from lit_collate.core.parse import parse_sample
+from lit_collate.core.parse import parse_parts
+from lit_collate.core.parse_options import ParseOptions
 from lit_collate.core.problems import batch_error
 from lit_collate.core.sample import Sample
+from lit_collate.core.sample_forms.base import SampleParts
 from lit_collate.core.types import SampleTransform
 from lit_collate.transforms.row_index import run_with_row_index
+
+_ROWS = "rows after the transform"
 
 
 @dataclass
@@ -24,15 +28,22 @@ class V2Augmentation:
     needs_full_size: bool = True
 
     def augment(self, sample: Sample, position: int | None, seed: int) -> Sample:
-        return _apply_transform(sample, self.transform, position)
+        fit_frame_to_image(sample)
+        return apply_transform(sample, self.transform, position)[0]
 
 
-def _apply_transform(sample: Sample, transform: SampleTransform, position: int | None) -> Sample:
-    """Call ``transform(image, target)`` on a valid sample, and return what is left of it."""
+def fit_frame_to_image(sample: Sample) -> None:
+    """An image from the cache is smaller than the frame of its boxes."""
     sample.begin_augmentation()
     image_size = sample.image.shape[1], sample.image.shape[2]
-    if image_size != sample.size:  # the image comes from the cache
+    if image_size != sample.size:
         sample.apply_geometry(resize_geometry(sample.size, image_size, "stretch"))
+
+
+def apply_transform(
+    sample: Sample, transform: SampleTransform, position: int | None
+) -> tuple[Sample, np.ndarray | None]:
+    """What ``transform(image, target)`` leaves of a valid sample, and the rows that it kept."""
 
     def run(target: dict[str, Any]) -> dict[str, Any]:
         result: Any = transform(tv_tensors.Image(sample.image.clone()), target)
@@ -42,14 +53,17 @@ def _apply_transform(sample: Sample, transform: SampleTransform, position: int |
 
     target, rows = run_with_row_index(transform, run, _wrap_target(sample))
     _filter_fields(target, sample, rows, position)
-    after = parse_sample(target, per_box=tuple(sample.fields), position=position)
+    parts = SampleParts(target.pop("image"), target)
+    after = parse_parts(parts, ParseOptions(per_box=tuple(sample.fields), exif="ignore"), position)
     if not np.isfinite(after.boxes).all() or (after.boxes[:, 2:] < after.boxes[:, :2]).any():
         after.apply_box_rules("raise", position)  # no crop does this: the transform is at fault
     if rows is not None and after.origin.geometry is None:  # a SquareResize scales areas itself
         after.scale_areas(sample.boxes[rows], after.boxes)
     _carry_origin_over(sample, after)
+    after.fields[_ROWS] = np.arange(len(after.boxes))
     after.clip_to_image()
-    return after
+    in_view = after.fields.pop(_ROWS)
+    return after, None if rows is None else rows[in_view]
 
 
 def _wrap_target(sample: Sample) -> dict[str, Any]:
@@ -102,4 +116,6 @@ def _carry_origin_over(before: Sample, after: Sample) -> None:
         origin.geometry = inside.geometry
     if inside.id is not None:
         origin.id = inside.id
+    if len(after.boxes) and origin.keys_without_boxes is not None:  # the transform read them
+        origin.keys_without_boxes, origin.warnings = None, ()
     after.origin = origin

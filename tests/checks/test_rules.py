@@ -21,8 +21,9 @@ def test_one_fault_gives_one_problem_with_its_cause(name):
 
 
 def test_every_code_has_a_planted_fault():
-    of_batches = {code for code, causes in PROBLEMS.items() if set(causes) != {"files"}}
-    of_batches.remove("unreadable-sample")  # no batch can be made of such a sample
+    of_samples = {"unreadable-sample", "unreadable-image", "wrong-size", "image-rotated"}
+    of_samples |= {"boxes-not-read", "box-clipped", "classes-differ"}  # a batch cannot show these
+    of_batches = {code for code, rows in PROBLEMS.items() if set(rows) != {"files"}} - of_samples
     assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == of_batches
 
 

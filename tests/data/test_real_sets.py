@@ -6,9 +6,12 @@ from functools import cache
 import pytest
 import torch
 from PIL import Image
+from torchvision.datasets import CocoDetection, VOCDetection
 
+from fastai_ext import DetectionDataLoaders
 from lit_collate import DetectionCollate, VOCDataModule, check_batch, read_dataset
 from tests.support.files import contents
+from tests.support.lightning import Given
 
 
 def counts(dataset, flag="difficult"):
@@ -92,3 +95,32 @@ def test_the_full_official_years(real, tmp_path):
     assert (
         counts(one.get_dataset("train")) == (5011, 15662, 15662 - 12608) and one.num_classes == 21
     )
+
+
+@pytest.mark.parametrize("name", ["voc2007", "tiny_coco"])
+def test_torchvisions_datasets_give_the_readers_boxes_in_both_hosts(real, tmp_path, name):
+    if name == "voc2007":
+        (year,) = (real / name).rglob("ImageSets")
+        (tmp_path / "VOCdevkit").mkdir()
+        (tmp_path / "VOCdevkit/VOC2007").symlink_to(year.parent)
+        theirs, flags = VOCDetection(tmp_path, "2007", "val"), ["difficult"]
+    else:
+        theirs = CocoDetection(
+            real / name / "val2017", real / name / "annotations/instances_val2017.json"
+        )
+        flags = ["iscrowd", "area"]
+    ours = read_dataset(real / name, "val")
+    expected = {ours.target(i)["image_id"]: ours.target(i) for i in range(len(ours))}
+    data = Given(val=theirs, size=32)
+    dls = DetectionDataLoaders.from_dsets(theirs, theirs, size=32, num_workers=0)
+    for classes, batches in (
+        (data.classes, [batch.origins for batch in data.val_dataloader()]),
+        (dls.vocab, [batch[0].origins for batch in dls.valid]),
+    ):
+        found = {t["image_id"]: t for origins in batches for t in origins.original_targets()}
+        assert found.keys() == expected.keys()
+        for key, target in expected.items():
+            names = [classes[label] for label in found[key]["labels"].tolist()]
+            assert names == [ours.classes[label] for label in target["labels"]]
+            for field in ("boxes", *flags):
+                torch.testing.assert_close(found[key][field], target[field], atol=0.01, rtol=0)

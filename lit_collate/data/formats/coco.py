@@ -10,9 +10,9 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from lit_collate.core.classes import normalise_name
 from lit_collate.core.errors import DatasetError
 from lit_collate.data import text
-from lit_collate.data.classes import normalise_name
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
 from lit_collate.data.index_builder import ImageRecord, IndexBuilder

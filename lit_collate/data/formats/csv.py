@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from lit_collate.core.errors import DatasetError
+from lit_collate.core.text_values import may_be_thousands, parse_flag, parse_number
 from lit_collate.data import text
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
@@ -152,8 +153,8 @@ class _Table:
         if all(cell.lower() in _BLANK for cell in box):
             return
         try:
-            a, b, c, d = values = [text.number(cell) for cell in box]
-            flags = [role in columns and text.flag(cells[columns[role]]) for role in _FLAGS]
+            a, b, c, d = values = [parse_number(cell) for cell in box]
+            flags = [role in columns and parse_flag(cells[columns[role]]) for role in _FLAGS]
         except ValueError:
             raise ValueError(
                 f"the box {box} or a flag is not made of numbers. Fill in all four coordinates, "
@@ -163,7 +164,7 @@ class _Table:
             raise ValueError("the box has no class. Fill it in.")
         for cell in box:
             if not cell.isdecimal():
-                if not text.may_be_thousands(cell):
+                if not may_be_thousands(cell):
                     self.decimal_marks.update(re.findall(r"([.,])\d+$", cell))
                 elif self.unclear is None:
                     self.unclear = line, cell

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from itertools import takewhile
 
-from lit_collate.data import text
+from lit_collate.core.text_values import parse_number
 from lit_collate.data.paths import IMAGE_SUFFIXES
 
 _ALIASES = {  # the first that a file has is taken
@@ -28,7 +28,7 @@ _ALIASES = {  # the first that a file has is taken
     "truncated": "truncated istruncated",
     "iscrowd": "iscrowd isgroupof",
 }
-_BOX_STYLES = {
+BOX_STYLES = {
     "xyxy": ("x1", "y1", "x2", "y2"),
     "cxcywh": ("cx", "cy", "w", "h"),
     "xywh": ("x1", "y1", "w", "h"),
@@ -49,7 +49,7 @@ class Layout:
 
     @property
     def box_columns(self) -> list[int]:
-        return [self.columns[role] for role in _BOX_STYLES[self.box_format]]
+        return [self.columns[role] for role in BOX_STYLES[self.box_format]]
 
     @property
     def is_open_images(self) -> bool:
@@ -79,18 +79,23 @@ def find_layout(head: str) -> Layout | None:
     return None
 
 
-def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
-    words = header_words(cells)
-    columns = {}
+def column_roles(header: list[str]) -> dict[str, int]:
+    """The position of each column whose name says what it holds."""
+    words, columns = header_words(header), {}
     for role, aliases in _ALIASES.items():
         if alias := next((alias for alias in aliases.split() if alias in words), None):
             columns[role] = words.index(alias)
-    style = next((name for name, roles in _BOX_STYLES.items() if set(roles) <= set(columns)), None)
+    return columns
+
+
+def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
+    words, columns = header_words(cells), column_roles(cells)
+    style = next((name for name, roles in BOX_STYLES.items() if set(roles) <= set(columns)), None)
     if "file" not in columns and "name" in words:
         columns["file"] = words.index("name")
     if style is None or "file" not in columns:
         return None
-    box = {columns[role] for role in _BOX_STYLES[style]}
+    box = {columns[role] for role in BOX_STYLES[style]}
     for role in ("image_width", "image_height", "name"):
         if columns.get(role) in (*box, columns["file"]):
             del columns[role]
@@ -113,7 +118,7 @@ def _is_retinanet_row(cells: list[str]) -> bool:
     ):
         return False
     try:
-        numbers = [text.number(cell) for cell in cells[1:5] if cell.strip()]
+        numbers = [parse_number(cell) for cell in cells[1:5] if cell.strip()]
     except ValueError:
         return False
     return len(numbers) in (0, 4)

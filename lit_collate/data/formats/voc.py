@@ -7,6 +7,8 @@ from xml.etree.ElementTree import Element
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Size
+from lit_collate.core.text_values import parse_flag, parse_number
+from lit_collate.core.voc import from_voc_pixels
 from lit_collate.data import text
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
@@ -102,16 +104,15 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
             if not name.strip():
                 raise ValueError
             for tag in _CORNERS:
-                values.append(text.number(_text(box, tag)))
+                values.append(parse_number(_text(box, tag)))
             for tag in ("difficult", "truncated"):
-                flags.append(text.flag(_text(parts, tag)))
+                flags.append(parse_flag(_text(parts, tag)))
         except ValueError:
             raise DatasetError(
                 f"{path}: object {count} has {_text(parts | box, tag)!r} as its <{tag}>. An object "
                 "needs a name, and a bndbox with a number in each of xmin, ymin, xmax and ymax."
             ) from None
-        values[:2] = [max(v - origin, 0) if v >= 0 else v - origin for v in values[:2]]
-        builder.add_box(image, name, values, flags=(*flags, False))
+        builder.add_box(image, name, from_voc_pixels(values, origin), flags=(*flags, False))
     return name_of(as_posix(_text(top, "filename")))
 
 
@@ -125,7 +126,7 @@ def _objects(root: Element) -> Iterator[Element]:
 
 def _declared_size(size: dict[str, Element]) -> Size | None:
     try:
-        height, width = (round(text.number(_text(size, tag))) for tag in ("height", "width"))
+        height, width = (round(parse_number(_text(size, tag))) for tag in ("height", "width"))
     except ValueError:
         return None
     return (height, width) if max(abs(height), abs(width)) <= MAX_PIXELS else None

@@ -4,6 +4,7 @@ import re
 from itertools import islice
 
 from lit_collate.core.errors import DatasetError
+from lit_collate.core.text_values import parse_number
 from lit_collate.data import text
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
@@ -117,7 +118,7 @@ def _parse_row(row: str, config: Config) -> tuple[str, tuple[float, ...]]:
     cells = row.replace(";", " ").split()
     cells = [cell.rstrip(",") for cell in cells] if len(cells) >= 5 else row.split(",")
     try:
-        number, *values = map(text.number, cells)
+        number, *values = map(parse_number, cells)
     except ValueError:
         number, values = 0, []
     is_box = len(values) in (4, 5) or (config.has_keypoints and len(values) > 4)

@@ -1,4 +1,4 @@
-"""The forms that are made of plain tuples and dicts."""
+"""Our own forms, with ``boxes`` and ``labels`` in a dict or a tuple; and samples with neither."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,17 +6,23 @@ from typing import Any
 import numpy as np
 
 from lit_collate.core.origin import ORIGIN_KEY
-from lit_collate.core.sample_forms.base import SampleForm, SampleParts
+from lit_collate.core.sample_forms.base import (
+    SampleForm,
+    SampleParts,
+    image_and_target,
+    is_tuple,
+    target_dict,
+)
 
 
-def is_tuple(raw: object, *lengths: int) -> bool:
-    return isinstance(raw, tuple | list) and len(raw) in lengths
+def _split_dict(raw: object) -> SampleParts:
+    image, target = image_and_target(raw)
+    is_bare = isinstance(raw, Mapping) and not target.keys() - {ORIGIN_KEY}
+    return SampleParts(image, target, labelled=not is_bare)
 
 
-def _split_dict(raw: Mapping[str, Any]) -> SampleParts:
-    target = dict(raw)
-    image = target.pop("image")
-    return SampleParts(image, target, labelled=bool(target.keys() - {ORIGIN_KEY}))
+def _has_dict(raw: Any) -> bool:
+    return bool(target_dict(raw)) or (is_tuple(raw, 2) and isinstance(raw[1], Mapping))
 
 
 def _split_triple(raw: Sequence[Any]) -> SampleParts:
@@ -52,18 +58,11 @@ def _origin_on(carrier: object) -> dict[str, Any]:
     return {} if origin is None else {ORIGIN_KEY: origin}
 
 
-IMAGE_AND_TARGET = SampleForm(
-    matches=lambda raw: is_tuple(raw, 2) and isinstance(raw[1], Mapping),
-    split=lambda raw: SampleParts(raw[0], dict(raw[1])),
-)
+BOXES_IN_A_DICT = SampleForm(lambda raw: "boxes" in target_dict(raw), _split_dict)
 IMAGE_BOXES_LABELS = SampleForm(
     matches=lambda raw: is_tuple(raw, 3), split=_split_triple, join=_join_triple
 )
-ONE_DICT = SampleForm(
-    matches=lambda raw: isinstance(raw, Mapping) and "image" in raw,
-    split=_split_dict,
-    join=lambda raw, image, target: {"image": image, **target},
-)
+NO_BOXES_IN_A_DICT = SampleForm(_has_dict, _split_dict)
 UNLABELLED = SampleForm(
     matches=lambda raw: is_tuple(raw, 1, 2) or not isinstance(raw, tuple | list | Mapping),
     split=_split_unlabelled,

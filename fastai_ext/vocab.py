@@ -1,0 +1,89 @@
+"""Finding the vocab of a user's own datasets. In fastai, label 0 is padding and never a class."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tqdm.auto import tqdm
+
+from lit_collate.checks.box_search import has_place_for_boxes, no_boxes_error, spread_positions
+from lit_collate.core.classes import (
+    BACKGROUND,
+    Classes,
+    is_background,
+    normalise_name,
+    with_background,
+)
+from lit_collate.core.errors import DatasetError, SampleRef
+from lit_collate.core.numbers import as_names
+from lit_collate.core.parse import split_parts
+from lit_collate.core.parse_values import parse_labels
+from lit_collate.core.problems import make_problem
+from lit_collate.core.seeding import seeded
+from lit_collate.loading.class_matching import check_against, merge_classes
+from lit_collate.loading.dataset_info import Keys
+
+
+class Labelling(NamedTuple):
+    classes: Classes
+    counts_from_zero: bool = False
+
+    @property
+    def vocab(self) -> list[str]:
+        """fastai merges names that repeat, so those get their label."""
+        counts = Counter(self.classes)
+        names = [
+            name if counts[name] == 1 else f"{name} ({label})"
+            for label, name in enumerate(self.classes)
+        ]
+        return ["#na#", *names[1:]]
+
+
+def find_labelling(splits: Mapping[str, Any], keys: Keys, given: Sequence[str] | None) -> Labelling:
+    """Only datasets that do not say which label each class has are read through."""
+    classes = merge_classes(splits, keys) if given is None else with_background(given)
+    if classes is None or not is_background(classes[0]):
+        return _from_samples(splits, keys, classes)
+    for split, dataset in splits.items():
+        check_against(classes, split, dataset, keys)
+    return Labelling(classes)
+
+
+def require_boxes(source: Any) -> None:
+    """Raise unless some sample of a `RecordSource` has a place for boxes."""
+    origin = None
+    with seeded(0):
+        for position in spread_positions(len(source)):
+            if (sample := source[position]) is not None:
+                origin = sample.origin
+                if has_place_for_boxes(origin):
+                    return
+    if origin is not None:
+        raise no_boxes_error(origin)
+
+
+def _from_samples(splits: Mapping[str, Any], keys: Keys, listed: Classes | None) -> Labelling:
+    """``listed`` are names that do not start with the background."""
+    names: set[str] = set()
+    numbers: set[int] = set()
+    with seeded(0):
+        for dataset in splits.values():
+            for i in tqdm(range(len(dataset)), "Reading labels", leave=False, delay=1):
+                if (raw := dataset[i]) is None:
+                    continue
+                parts = split_parts(raw, keys, i)
+                labels = parts.target.get("labels")
+                if (own := as_names(labels)) is not None:
+                    names.update(map(normalise_name, own))
+                else:
+                    shift = 1 if parts.counts_from_zero else 0
+                    numbers.update((parse_labels(labels, SampleRef(i)) + shift).tolist())
+    if not numbers:
+        return Labelling((BACKGROUND, *(listed or sorted(names))))
+    if listed is None:
+        first = 0 if 0 in numbers else 1
+        return Labelling((BACKGROUND, *map(str, range(first, max(numbers) + 1))), first == 0)
+    if 0 in numbers or max(numbers) == len(listed):
+        return Labelling((BACKGROUND, *listed), counts_from_zero=0 in numbers)
+    problem = make_problem("classes-differ", "first label", classes=list(listed))
+    raise DatasetError(str(problem), code=problem.code)

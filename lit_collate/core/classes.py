@@ -1,0 +1,77 @@
+"""Class names, and turning names or another dataset's labels into our labels."""
+
+import difflib
+import unicodedata
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+
+import numpy as np
+
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.problems import batch_error
+
+BACKGROUND = "__background__"
+Classes = tuple[str, ...]
+"""The name of each label, with the background at 0."""
+
+_BACKGROUND_WORDS = ("", "background", "bg", "na", "noobject")
+_MAX_LISTED = 25
+
+
+def normalise_name(name: str) -> str:
+    """A name without stray spaces, with accents composed as most keyboards type them."""
+    return unicodedata.normalize("NFC", " ".join(name.split()))
+
+
+def is_background(name: str) -> bool:
+    """``__background__``, fastai's ``#na#``, ``BG``, ``-`` and the like."""
+    return "".join(filter(str.isalnum, name)).lower() in _BACKGROUND_WORDS
+
+
+def with_background(classes: Iterable[object]) -> Classes:
+    """A ``classes=`` argument, whether or not it starts with the background."""
+    names = [normalise_name(str(name)) for name in classes]
+    if isinstance(classes, str) or not names or len(set(names)) != len(names):
+        raise ValueError(f"classes={classes!r} must be a list of different names.")
+    return (BACKGROUND, *names[1:]) if is_background(names[0]) else (BACKGROUND, *names)
+
+
+def labels_of_names(names: Sequence[str], classes: Classes, sample: SampleRef) -> np.ndarray:
+    label_of = _label_of(classes)
+    try:
+        return np.array([label_of[normalise_name(name)] for name in names], np.int64)
+    except KeyError as error:
+        name = error.args[0]
+        known = list(classes[1:])
+        if len(known) > _MAX_LISTED:
+            known = [*difflib.get_close_matches(name, known, cutoff=0), "..."]
+        raise batch_error("classes-differ", "unknown", sample, name=name, known=known) from None
+
+
+def relabel(labels: np.ndarray, own: Classes, classes: Classes, sample: SampleRef) -> np.ndarray:
+    """Labels that count in their dataset's ``own`` classes, matched by name to ``classes``."""
+    nameless = labels[(labels < 0) | (labels >= len(own))]
+    if len(nameless):
+        raise batch_error("classes-differ", "nameless", sample, label=nameless[0], top=len(own) - 1)
+    names = [own[label] if label else BACKGROUND for label in labels.tolist()]
+    return labels_of_names(names, classes, sample)
+
+
+def first_difference(one: Sequence[str], other: Sequence[str]) -> int | None:
+    """The lowest label that both lists name, and name differently."""
+    for label, (ours, theirs) in enumerate(zip(one, other)):
+        if ours != theirs and not (label == 0 and is_background(ours) and is_background(theirs)):
+            return label
+    return None
+
+
+def union_of_classes(lists: Sequence[Sequence[str]]) -> Classes:
+    """The first list, and then the names that only later ones have."""
+    later = dict.fromkeys(name for names in lists[1:] for name in names[1:])
+    known = set(lists[0])
+    return (*lists[0], *(name for name in later if name not in known))
+
+
+@lru_cache(maxsize=64)
+def _label_of(classes: Classes) -> dict[str, int]:
+    return {normalise_name(name): label for label, name in enumerate(classes)} | {BACKGROUND: 0}

@@ -1,0 +1,102 @@
+"""What a dataset knows that its samples do not say: class names, and ids of empty images."""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from lit_collate.core.classes import BACKGROUND, Classes, normalise_name
+from lit_collate.core.sample_forms import hugging_face
+from lit_collate.core.seeding import seeded
+from lit_collate.core.voc import VOC_NAMES
+
+UNUSED = "unused id "
+"""How the name of a label starts that lies in a gap between COCO's category ids."""
+_MAX_CATEGORY_ID = 100_000
+
+Keys = Mapping[str, str] | None
+
+
+class DatasetInfo(NamedTuple):
+    classes: Classes | None = None
+    """The name of each label, after any shift."""
+    counts_from_zero: bool = False
+    ids: Sequence[object] | None = None
+
+
+def describe_dataset(dataset: Any, keys: Keys = None) -> DatasetInfo:
+    for describe in DATASET_KINDS:
+        if (info := describe(dataset, keys)) is not None:
+            return info
+    return DatasetInfo()
+
+
+def _own_classes(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    names = getattr(dataset, "classes", None)
+    names = names.tolist() if hasattr(names, "tolist") else names  # type: ignore[union-attr]
+    if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
+        return DatasetInfo(tuple(names))
+    return None
+
+
+def _is_stock(dataset: Any, name: str) -> bool:
+    """Whether it is torchvision's dataset of that name, or its v2 wrapper, with its own labels."""
+    kind = getattr(sys.modules.get("torchvision.datasets"), name, None)
+    if kind is None or not isinstance(dataset, kind):
+        return False
+    getter = type(dataset).__getitem__
+    return getter.__module__.startswith("torchvision.") and dataset.target_transform is None
+
+
+def _voc(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    return DatasetInfo((BACKGROUND, *VOC_NAMES)) if _is_stock(dataset, "VOCDetection") else None
+
+
+def _coco(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    """The labels are the category ids, plus 1 if boxes have the category 0."""
+    if not _is_stock(dataset, "CocoDetection") or not dataset.coco.cats:
+        return None
+    shift = 1 if dataset.coco.catToImgs.get(0) else 0
+    names = {key + shift: normalise_name(str(c["name"])) for key, c in dataset.coco.cats.items()}
+    if max(names) > _MAX_CATEGORY_ID:
+        return DatasetInfo(ids=dataset.ids)
+    classes = (names.get(label, f"{UNUSED}{label - shift}") for label in range(1, max(names) + 1))
+    return DatasetInfo((BACKGROUND, *classes), bool(shift), dataset.ids)
+
+
+def _hugging_face(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    if not type(dataset).__module__.startswith("datasets.") or not dataset.features:
+        return None
+    paths = [f"objects.{key}" for key in hugging_face.LABEL_KEYS]
+    if keys and "labels" in keys:
+        paths = [keys["labels"]]
+    elif _has_own_transform(dataset):
+        with seeded(0):
+            row = dataset[0]
+        if "boxes" in row or "objects" not in row:  # its labels are the transform's now
+            return None
+    for path in paths:
+        if names := _class_label_names(dataset.features, path):
+            return DatasetInfo((BACKGROUND, *map(normalise_name, names)), counts_from_zero=True)
+    return None
+
+
+def _has_own_transform(dataset: Any) -> bool:
+    return getattr(dataset, "format", {}).get("type") == "custom"
+
+
+def _class_label_names(feature: Any, path: str) -> list[str] | None:
+    """A list of values is a ``List``, a ``Sequence`` or a list of one, by the library's version."""
+    for step in (*path.split("."), None):
+        while isinstance(feature, list) or hasattr(feature, "feature"):
+            feature = feature[0] if isinstance(feature, list) else feature.feature
+        if step is not None:
+            feature = feature.get(step) if isinstance(feature, Mapping) else None
+    return getattr(feature, "names", None)
+
+
+DATASET_KINDS: list[Callable[[Any, Keys], DatasetInfo | None]] = [  # the first to answer is used
+    _own_classes,
+    _voc,
+    _coco,
+    _hugging_face,
+]

@@ -1,0 +1,95 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from lit_collate.loading.samplers import Shard, TrainSampler, draw_images
+from tests.support.datasets import folder_of
+from tests.support.lightning import Given, Recorder, Stream, trainer
+
+
+def one_rare(count=60, common_classes=1):
+    labels = [1, *(2 + i % common_classes for i in range(count - 1))]
+    target = {"boxes": [[1, 1, 3, 5]]}
+    return [
+        (torch.zeros(3, 8, 8), {**target, "labels": [label], "image_id": i})
+        for i, label in enumerate(labels)
+    ]
+
+
+def drawn(data, epochs=20):
+    loader = data.train_dataloader()
+    return Counter(key for _ in range(epochs) for batch in loader for key in batch.ids)
+
+
+@pytest.mark.parametrize("common_classes", [1, 3, 19])
+def test_a_class_in_1_image_of_60_is_drawn_more_often(common_classes):
+    samples = one_rare(60, common_classes)
+    counts = drawn(Given(train=samples, balance=True, seed=0, size=8, batch_size=99))
+    assert counts[0] >= 1.5 * 20 and min(counts.values()) >= 20 and len(counts) == 60
+
+
+def test_balance_decodes_no_image_of_our_own_datasets(tmp_path, monkeypatch):
+    dataset = folder_of(tmp_path / "a", "cat", count=30) + folder_of(tmp_path / "b", "dog", count=1)
+    with monkeypatch.context() as patch:
+        patch.setattr("lit_collate.data.index.decode", None)
+        loader = Given(train=dataset, balance=True, batch_size=99).train_dataloader()
+    assert next(iter(loader)).ids.count("dog0") == 4
+
+
+class Weighted(Given):
+    weights = (6, 0, 1, 1)
+
+    def sample_weights(self, dataset):
+        return self.weights
+
+
+def test_sample_weights_are_relative():
+    counts = drawn(Weighted(train=one_rare(4), seed=0, size=8), 100)
+    assert (counts[0], counts[1], counts.total()) == (300, 0, 400) and 35 < counts[2] < 65
+
+
+@pytest.mark.parametrize("weights", [[1], [1, 1, 1, -1], [0] * 4, [np.nan] * 4])
+def test_wrong_weights_are_refused(weights):
+    data = Weighted(train=one_rare(4))
+    data.weights = weights
+    with pytest.raises(ValueError, match="sample_weights"):
+        data.train_dataloader()
+
+
+def test_a_stream_cannot_be_balanced():
+    with pytest.raises(ValueError, match="iterable"):
+        Given(train=Stream(one_rare()), balance=True).train_dataloader()
+
+
+def test_every_image_is_drawn_as_often_as_expected():
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        draws = rng.random(30) * 3
+        counts = np.array([np.bincount(draw_images(draws, rng), minlength=30) for _ in range(200)])
+        assert (np.abs(counts - draws) < 1.1).all() and (counts.sum(1) == round(draws.sum())).all()
+        assert np.abs(counts.mean(0) - draws).max() < 0.2
+
+
+def test_ranks_share_one_epoch_and_repeats_get_their_own_seeds():
+    def epoch(shard):
+        sampler = TrainSampler(range(4), shard, 2, 0, False, np.array([5.0, 1, 1, 1]))
+        return [(int(index), index.seed) for index in sampler]
+
+    whole = epoch(Shard())
+    assert [epoch(Shard(2, rank)) for rank in (0, 1)] == [whole[0::2], whole[1::2]]
+    assert len(set(whole)) == 8
+
+
+def test_a_balanced_run_resumes(tmp_path):
+    def steps(**fit_options):
+        saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=3, save_top_k=-1)
+        data = Given(train=one_rare(14), balance=True, seed=3, size=8)
+        run = trainer(max_epochs=2, callbacks=saving, enable_checkpointing=True)
+        run.fit(model := Recorder(), data, **fit_options)
+        return [(batch.ids, batch.boxes.tolist()) for batch in model.seen["train"]]
+
+    whole = steps()
+    assert steps(ckpt_path=tmp_path / "step=3.ckpt") == whole[3:]
