@@ -1,5 +1,6 @@
 """Running one fastai transform so that the boxes end up where the pixels did."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,22 +9,28 @@ from fastai.vision.core import TensorBBox, TensorPoint
 from fasttransform import ItemTransform
 from torch import Tensor
 
-from fastai_ext.convert import plain, size_of
+from fastai_ext.convert import plain, size_of, to_pixels, to_unit
 from fastai_ext.polygon_clip import corners, visible_bounds
 from lit_collate.core.geometry import Size
 
 Moved = tuple[tuple[Any, ...], Tensor]
 
 
-def apply_with_boxes(tfm: Any, item: tuple[Any, ...], split_idx: int | None) -> Moved:
+def apply_with_boxes(
+    tfm: Any, item: tuple[Any, ...], split_idx: int | None, in_pixels: bool = False
+) -> Moved:
     """The transformed item, and where the whole frame went, as a box in -1..1.
 
-    Boxes may come back outside the image, or with their corners swapped by a flip.
+    Boxes may come back outside the image, or with their corners swapped by a flip. With
+    ``in_pixels`` the transform gets them in pixels; the result is in -1..1 all the same.
     """
     image = item[0]
     batched = isinstance(image, Tensor) and image.ndim == 4
     frame = torch.tensor([[-1.0, -1, 1, 1]], device=image.device if batched else None)
-    if isinstance(tfm, ItemTransform):  # it unpacks the tuple, so nothing can be added to it
+    takes_whole_item = isinstance(tfm, ItemTransform)
+    if in_pixels:
+        tfm = partial(_call_in_pixels, tfm)
+    if takes_whole_item:  # it unpacks the tuple, so nothing can be added to it
         return tuple(tfm(item, split_idx=split_idx)), frame[0]
     frame = frame.expand(len(image), 1, 4).contiguous() if batched else frame
     boxes = [plain(item[1]), frame] if len(item) > 1 else [frame]
@@ -44,6 +51,17 @@ def apply_with_boxes(tfm: Any, item: tuple[Any, ...], split_idx: int | None) -> 
         image, *others = tfm((image, *sized, *item[2:]), split_idx=split_idx)
         boxes, rest = [plain(rows) for rows in others[: len(boxes)]], others[len(boxes) :]
     return (image, *boxes[:-1], *rest), boxes[-1].reshape(-1, 4)[0]
+
+
+def _call_in_pixels(tfm: Any, item: tuple[Any, ...], split_idx: int | None) -> tuple[Any, ...]:
+    size, parts = size_of(item[0]), list(item)
+    with_boxes = [i for i, part in enumerate(item) if isinstance(part, TensorBBox)]
+    for i in with_boxes:
+        parts[i] = TensorBBox(to_pixels(parts[i], size), img_size=size[::-1])
+    parts = list(tfm(tuple(parts), split_idx=split_idx))
+    for i in with_boxes:
+        parts[i] = to_unit(torch.as_tensor(parts[i]).float(), size_of(parts[0]))
+    return tuple(parts)
 
 
 def _pixel_centre_scale(size: Size) -> list[float]:

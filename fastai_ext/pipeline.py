@@ -14,7 +14,8 @@ from fastai.vision.core import BBoxLabeler, TensorBBox
 from fasttransform import Pipeline
 from torch import Tensor
 
-from fastai_ext.box_transforms import apply_with_boxes
+from fastai_ext.box_transforms import Moved, apply_with_boxes
+from fastai_ext.box_units import check_box_units, gets_unit_boxes
 from fastai_ext.convert import origins_of, plain, size_of, to_pixels
 from fastai_ext.transforms import SquareResize
 from lit_collate.core.changes import warn_once
@@ -37,6 +38,8 @@ class BoxPipeline(Pipeline):
 
     warning_scope: str | None = None
     """Set on the pipeline that runs last, which warns of what was clipped or dropped."""
+    _checked: tuple[Any, ...] = ()
+    """The user's transforms that were found to suit boxes in -1..1."""
 
     def __call__(self, item: Any) -> Any:
         if not isinstance(item, tuple | list):
@@ -64,7 +67,7 @@ class BoxPipeline(Pipeline):
         """Run a transform that may move boxes, and note in ``origins`` what it did."""
         before = size_of(item[0])
         was_real = _has_area(plain(item[1])) if len(item) > 1 else None
-        item, frame = apply_with_boxes(tfm, item, self.split_idx)
+        item, frame = self._apply(tfm, item)
         step = _frame_geometry(frame, before, size_of(item[0]))
         if origins and step:
             for origin in origins:
@@ -77,6 +80,22 @@ class BoxPipeline(Pipeline):
             for origin, count in zip(origins, removed.reshape(-1).tolist()):
                 origin.count("cut", count)
         return item
+
+    def _apply(self, tfm: Any, item: tuple[Any, ...]) -> Moved:
+        """A user's item transform has its units checked when it first moves something, or fails."""
+        is_one_item = len(item) > 1 and item[1].ndim == 2
+        if not (is_one_item and gets_unit_boxes(tfm)) or any(tfm is t for t in self._checked):
+            return apply_with_boxes(tfm, item, self.split_idx, getattr(tfm, "pixel_boxes", False))
+        before = size_of(item[0]), item[1].tolist()
+        try:
+            moved, frame = apply_with_boxes(tfm, item, self.split_idx)
+        except Exception:
+            check_box_units(tfm, item, self.split_idx)
+            raise
+        if (size_of(moved[0]), moved[1].tolist()) != before:
+            check_box_units(tfm, item, self.split_idx)
+            self._checked += (tfm,)
+        return moved, frame
 
 
 def _has_area(boxes: Tensor) -> Tensor:

@@ -383,6 +383,11 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "boxes[:, [1, 0, 3, 2]], or check the EXIF rotation. Otherwise " + _RESIZED_ALONE,
         ),
         "resized alone": _error(_OUTSIDE, "Most likely " + _RESIZED_ALONE),
+        "pixel transform": _error(
+            "The transform {name} is written for boxes in pixels, and SafeBBoxBlock gives it "
+            "-1..1, so the boxes would leave their objects.",
+            "Set pixel_boxes = True on the transform or in its class, and it gets pixels.",
+        ),
         "canvas": _error(
             "{sample} has boxes for a canvas of {canvas} and an image of {size}.",
             "The image was resized without its boxes: pass both through the transform.",

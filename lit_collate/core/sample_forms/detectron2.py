@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
 from lit_collate.core.boxes import to_xyxy
+from lit_collate.core.numbers import as_array
 from lit_collate.core.sample_forms import base
 
 _BOX_MODES = {0: "xyxy", 1: "xywh", 2: "xyxyn", 3: "xywhn"}  # BoxMode; 4 is a rotated box
@@ -31,10 +30,10 @@ def _split(raw: Mapping[str, Any]) -> base.SampleParts:
     )
 
 
-def _corners(row: Mapping[str, Any], size: Any) -> np.ndarray:
-    if int(row["bbox_mode"]) not in _BOX_MODES:
+def _corners(row: Mapping[str, Any], size: Any) -> Any:
+    if (box_format := _BOX_MODES.get(int(row["bbox_mode"]))) is None:
         raise ValueError("its boxes are rotated")
-    return to_xyxy(np.array([row["bbox"]], float), _BOX_MODES[int(row["bbox_mode"])], size)[0]
+    return to_xyxy(as_array([row["bbox"]]).astype(float), box_format, size)[0]
 
 
 FORM = base.SampleForm(_matches, _split)
