@@ -45,6 +45,10 @@ from lit_collate.loading.weights import expected_draws, read_labels, repeat_fact
 _INHERITED = ("on_bad_box", "box_format", "keys", "exif", "skip_none", "max_boxes", "min_box_size")
 """The options that a loader passes on to those made from it."""
 _KEYWORDS = (*_INHERITED, "classes", "mean", "std", "balance", "sample_weights")
+_WEIGHTS_UNUSED = (
+    "balance and sample_weights have no effect with shuffle=False, or in weighted_dataloaders and "
+    "partial_dataloaders. Use one of them alone."
+)
 
 
 class DetectionDL(TfmdDL):
@@ -105,6 +109,9 @@ class DetectionDL(TfmdDL):
         if do_setup:  # only the training loader is made so; the others are made from it
             repeats = repeat_factors(self._labels_per_item()) if balance else None
             self._set_draws(expected_draws(len(dataset), repeats, sample_weights))
+            has_own_order = type(self).get_idxs is not DetectionDL.get_idxs
+            if self.draws is not None and (has_own_order or not self.shuffle):
+                warnings.warn(_WEIGHTS_UNUSED, DataWarning, stacklevel=2)
             for pipeline in (self.after_item, self.before_batch, self.after_batch):
                 pipeline.setup(self)
             if found := list(transform_warnings([*self.after_item.fs, *self.after_batch.fs])):

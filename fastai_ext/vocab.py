@@ -20,7 +20,7 @@ from lit_collate.core.parse import split_parts
 from lit_collate.core.parse_values import parse_labels
 from lit_collate.core.problems import make_problem
 from lit_collate.core.seeding import seeded
-from lit_collate.loading.class_matching import check_against, merge_classes
+from lit_collate.loading.class_matching import check_against, classes_of_model
 from lit_collate.loading.dataset_info import Keys
 
 
@@ -41,12 +41,11 @@ class Labelling(NamedTuple):
 
 def find_labelling(splits: Mapping[str, Any], keys: Keys, given: Sequence[str] | None) -> Labelling:
     """Only datasets that do not say which label each class has are read through."""
-    classes = merge_classes(splits, keys) if given is None else with_background(given)
-    if classes is None or not is_background(classes[0]):
-        return _from_samples(splits, keys, classes)
+    classes = classes_of_model(splits, keys) if given is None else with_background(given)
+    has_labels = classes is not None and is_background(classes[0])
     for split, dataset in splits.items():
-        check_against(classes, split, dataset, keys)
-    return Labelling(classes)
+        check_against(classes if has_labels else None, split, dataset, keys)
+    return Labelling(classes) if classes and has_labels else _from_samples(splits, keys, classes)
 
 
 def require_boxes(source: Any) -> None:

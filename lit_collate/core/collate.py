@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.boxes import box_areas
 from lit_collate.core.changes import warn_once
 from lit_collate.core.fields import box_field
 from lit_collate.core.geometry import Geometry, Mode, Size, padding_geometry, resize_geometry
@@ -123,9 +124,18 @@ def _field_rows(samples: list[Sample], name: str) -> list[np.ndarray]:
         values = sample.fields.get(name)
         if values is None and default is not None:
             values = np.full(len(sample.boxes), default)
+        elif values is None and box_field(name).moves == "with box area" and _are_joined(samples):
+            values = box_areas(sample.boxes)
         if values is None or (rows and values.shape[1:] != rows[0].shape[1:]):
             found = "none" if values is None else f"rows of shape {values.shape[1:]}"
             ref = sample.ref(position)
             raise batch_error("not-stackable", "field", ref, name=name, found=found)
         rows.append(values)
     return rows or [next(sample.fields[name] for sample in samples if name in sample.fields)]
+
+
+def _are_joined(samples: list[Sample]) -> bool:
+    """Whether they come from several datasets, going by their keys. One dataset that gives areas
+    only at times has a fault."""
+    keys = {frozenset({*sample.meta, *sample.fields} - {"area"}) for sample in samples}
+    return len(keys) > 1

@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from lit_collate.core.problems import batch_error
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.pixels import as_float
+from lit_collate.core.problems import Problem, batch_error, make_problem
 
 PerChannel = float | Sequence[float]
 
@@ -38,6 +41,16 @@ class Normalisation:
             raise batch_error("image-range", "channels", values=len(self.mean), channels=channels)
         if not images.is_floating_point():
             self.check_scale()
+
+    def range_problem(self, image: Tensor, sample: SampleRef) -> Problem | None:
+        """A warning for a photograph's mean and std on pixels in 0..255, or normalised already."""
+        suits_unit_range = all(0.2 < mean < 0.8 for mean in self.mean) and max(self.std) < 1
+        if image.dtype == torch.uint8 or not image.numel() or not suits_unit_range:
+            return None
+        low, high = (float(value) for value in as_float(image).aminmax())
+        if low > -0.9 and high < 20:
+            return None
+        return make_problem("image-range", "not 0..1", sample, low=low, high=high)
 
     def check_scale(self) -> None:
         if max(self.mean) > 1:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.core.classes import Classes, labels_of_names, relabel
+from lit_collate.core.classes import BACKGROUND, Classes, is_background, labels_of_names, relabel
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.exif import apply_exif_rule, open_file
 from lit_collate.core.fields import BOX_FIELDS
@@ -41,6 +41,7 @@ class DatasetSample:
     """What its labels count in, if they are to be matched by name to the classes in use."""
     counts_from_zero: bool = False
     id: object = None
+    declared_size: Size | None = None
 
 
 def mark_classes(labels: Tensor, classes: Classes) -> None:
@@ -59,9 +60,9 @@ def parse_sample(raw: object, options: ParseOptions, position: int | None = None
     if sample is None:
         sample = parse_parts(split_parts(raw, options.keys, position), options, position)
     own, classes = sample.origin.classes, options.classes
-    if own is None or classes is None or own == classes:
-        return sample
-    if options.classes_are_strict or set(own[1:]) <= set(classes):
+    if own is None or classes is None:
+        _check_labels_have_names(sample, options, position)
+    elif own != classes and (options.classes_are_strict or set(own[1:]) <= set(classes)):
         _match_classes(sample, own, tuple(classes), position)
     return sample
 
@@ -81,6 +82,7 @@ def _parse_dataset_sample(
         parts = split_parts(given.raw, options.keys, position)
         if given.id is not None:
             parts.target.setdefault("image_id", given.id)
+        parts.declared_size = parts.declared_size or given.declared_size
         labels = parts.target.get("labels")
         is_matched = as_names(labels) is not None
         if given.counts_from_zero and ORIGIN_KEY not in parts.target:
@@ -88,7 +90,22 @@ def _parse_dataset_sample(
         sample = parse_parts(parts, options, position)
     if given.classes is not None and options.classes is not None and not is_matched:
         _match_classes(sample, given.classes, tuple(options.classes), position)
+    elif not isinstance(given.raw, Sample):
+        _check_labels_have_names(sample, options, position)
     return sample
+
+
+def _check_labels_have_names(sample: Sample, options: ParseOptions, position: int | None) -> None:
+    if not options.classes:
+        return
+    first, top = int(is_background(options.classes[0])), len(options.classes) - 1
+    for label in sample.labels.tolist():
+        if not first <= label <= top:
+            ref, facts = sample.ref(position), {"label": label, "top": top}
+            if options.classes_are_strict:
+                raise batch_error("classes-differ", "outside classes=", ref, **facts)
+            sample.origin.warn(make_problem("classes-differ", "outside the names", ref, **facts))
+            return
 
 
 def _match_classes(sample: Sample, own: Classes, classes: Classes, position: int | None) -> None:
@@ -150,7 +167,7 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     labels = _parse_labels(meta.pop("labels", None), parts, options, ref)
     if len(labels) != len(boxes):
         counts = {"boxes": plural(len(boxes), "box"), "labels": plural(len(labels), "label")}
-        raise batch_error("count-mismatch", "labels", ref, **counts)
+        raise batch_error("count-mismatch", "labels" if len(labels) else "no labels", ref, **counts)
 
     sample = Sample(image, size, boxes, labels, {}, meta, origin, box_format=box_format)
     kept_rows = earlier.kept_rows if earlier else None
@@ -203,6 +220,8 @@ def _parse_labels(
     if (names := as_names(values)) is not None:
         if (classes := classes or parts.classes) is None:
             raise batch_error("unreadable-sample", "names", ref, example=names[0])
+        if not is_background(classes[0]):
+            classes = (BACKGROUND, *classes)
         return labels_of_names(names, classes, ref)
     labels = parse_labels(values, ref)
     return labels + 1 if parts.counts_from_zero else labels

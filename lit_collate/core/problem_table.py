@@ -112,6 +112,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "{sample} is in a known form, but cannot be read as that: {error!r}.",
             "Fix the annotation, or say where its parts are with keys=.",
         ),
+        "two places": _error(
+            '{sample} has "bboxes" beside its annotations, and a transform may have moved one.',
+            'Remove the other, or choose with keys={{"boxes": ..., "labels": ...}}.',
+        ),
         "none": _error("{sample} is None.", "To leave such samples out, pass skip_none=True."),
         "names": _error(
             "{sample} has labels that are not numbers, e.g. {example!r}.",
@@ -163,6 +167,11 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "{sample} has {boxes} and {labels}.",
             'Give one label per box, under "boxes" and "labels", and filter both with the same '
             "mask.",
+        ),
+        "no labels": _error(
+            "{sample} has {boxes} and 0 labels.",
+            'Give one label per box, under "boxes" and "labels", or say where they are with '
+            'keys={{"boxes": ..., "labels": ...}}.',
         ),
         "label shape": _error(
             "{sample} has {boxes} and labels of shape {shape}.", "Filter both with the same mask."
@@ -240,6 +249,22 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "nameless": _error(
             "{sample} has the label {label}, and its dataset's classes end at label {top}.",
             "Give the dataset a name for each of its labels, background first.",
+        ),
+        "outside classes=": _error(
+            "{sample} has the label {label}, and classes= names the labels from 1 to {top}.",
+            "Number them in that order, or give them as names. In fastai 0 is padding, and "
+            "elsewhere the background.",
+        ),
+        "outside the names": _warning(
+            "{sample} has the label {label}, and the classes in use name the labels from 1 to "
+            "{top}.",
+            "List the background first, and number the labels of every split from 1.",
+        ),
+        "behind a wrapper": _warning(
+            "The label {label} is {one!r} in one dataset of {place} and {other!r} in another. Your "
+            "own code gives their samples, so they may not be matched by name.",
+            "Wrap each dataset alone, give each wrapper its classes, background first, and join "
+            "the wrappers with ConcatDataset.",
         ),
         "in a batch": _warning(
             "The label {label} is {one!r} in some samples and {other!r} in others.",
@@ -321,6 +346,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "channels": _error(
             "mean= and std= have {values} values, and the images have {channels} channels.",
             "Give one value per channel.",
+        ),
+        "not 0..1": _warning(
+            _FLOAT_RANGE + "mean= and std= are for pixels in 0..1.",
+            "Divide by 255 first, and remove any other Normalize.",
         ),
         "Normalize": _error(
             "the batch is normalised, and the model normalises it again.",

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from lit_collate.core.arguments import check_choice
 from lit_collate.core.box_causes import box_error
 from lit_collate.core.boxes import BoxStatus, classify_boxes, to_xyxy
 from lit_collate.core.errors import BatchError, DatasetError, SampleRef
@@ -29,6 +30,7 @@ Columns = Mapping[str, str | Sequence[str]]
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
 _PARTS = {"image": "file", "labels": "name", "valid": "split", **{flag: flag for flag in _FLAGS}}
+_IS_VALID = {"true": "val", "1": "val", "yes": "val", "false": "train", "0": "train", "no": "train"}
 _BOX_COLUMNS = ("boxes", "bboxes", "bbox", "box")
 
 
@@ -107,9 +109,13 @@ class _FrameReader:
         if "valid" not in self.columns:
             return None
         value = row[self.columns["valid"]]
-        if isinstance(value, str):
-            return canonical_split(value)
-        return "val" if value else "train"
+        text = str(value).strip().lower().removesuffix(".0")
+        if text in ("", "nan", "none", "<na>"):
+            raise BatchError(
+                f"its {self.columns['valid']!r} is blank. Give True, False or a split's name.",
+                code="unreadable-annotation",
+            )
+        return _IS_VALID.get(text) or canonical_split(text)
 
     def _add_boxes(self, image: int, row: Mapping[str, Any]) -> None:
         box_columns, ref = self.columns["boxes"], SampleRef()
@@ -141,7 +147,7 @@ class _FrameReader:
             return ["nan"]
         cell = row[self.columns[part]]
         values = as_names(cell) or as_array([cell]).reshape(-1).tolist()
-        return [f"{value:g}" if isinstance(value, float) else str(value) for value in values]
+        return [str(v).removesuffix(".0") if isinstance(v, float) else str(v) for v in values]
 
     def _check_boxes(self, corners: np.ndarray, size: Size) -> None:
         statuses = classify_boxes(corners, size)
@@ -153,6 +159,8 @@ class _FrameReader:
 
 def _find_columns(header: list[Any], given: Columns) -> tuple[dict[str, Any], str]:
     """The column of each part, and the box format that the columns' names state."""
+    for part in given:
+        check_choice("A key of keys", part, ("boxes", *_PARTS))
     roles = {role: header[at] for role, at in column_roles([str(n) for n in header]).items()}
     found = {part: roles[role] for part, role in _PARTS.items() if role in roles}
     box_format = "xyxy"

@@ -1,13 +1,13 @@
 """One list of classes for several datasets: the parts of a split, and the splits themselves."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
 from lit_collate.core.classes import Classes, first_difference, is_background, union_of_classes
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.problems import make_problem, warn_of
-from lit_collate.loading.dataset_info import UNUSED, Keys, describe_dataset
+from lit_collate.loading.dataset_info import UNUSED, Keys, coco_classes, describe_dataset
 from lit_collate.loading.parts import parts_of
 
 
@@ -33,8 +33,22 @@ def merge_classes(splits: Mapping[str, Any], keys: Keys) -> Classes | None:
     return union_of_classes([first, *([n for n in o if not n.startswith(UNUSED)] for o in others)])
 
 
-def check_against(classes: Classes, split: str, dataset: Any, keys: Keys) -> None:
+def classes_of_model(splits: Mapping[str, Any], keys: Keys) -> Classes | None:
+    """As `merge_classes`. If the first split is in a wrapper, the classes behind that lead."""
+    merged, (name, first) = merge_classes(splits, keys), next(iter(splits.items()))
+    if first is None or merge_classes({name: first}, keys):
+        return merged
+    behind = wrapped_classes(first)
+    if not isinstance(behind, list | tuple) or not behind or not is_background(str(behind[0])):
+        return merged
+    return union_of_classes([behind, merged or ()])
+
+
+def check_against(classes: Classes | None, split: str, dataset: Any, keys: Keys) -> None:
     """Raise for a part that cannot be matched to ``classes``, and warn of a doubtful one."""
+    _warn_of_clash_behind_wrappers(split, dataset, keys)
+    if classes is None:
+        return
     own = classes_by_place({split: dataset}, keys)
     for place, names in own.items():
         if names and not is_background(names[0]) and names[0] != classes[0]:
@@ -43,6 +57,26 @@ def check_against(classes: Classes, split: str, dataset: Any, keys: Keys) -> Non
         if nameless and len(own) > 1 and any(own.values()):
             shown = list(classes[1:])
             warn_of(make_problem("classes-differ", "no names", unnamed=place, classes=shown))
+
+
+def _warn_of_clash_behind_wrappers(split: str, dataset: Any, keys: Keys) -> None:
+    wrappers = [part for part in parts_of(dataset) if not describe_dataset(part, keys).classes]
+    hidden = [names for wrapper in wrappers for names in _classes_behind(wrapper, keys)]
+    for one, other in combinations(dict.fromkeys(hidden), 2):
+        if (label := first_difference(one, other)) is not None:
+            facts = {"label": label, "one": one[label], "other": other[label], "place": split}
+            warn_of(make_problem("classes-differ", "behind a wrapper", None, **facts))
+            return
+
+
+def _classes_behind(wrapper: Any, keys: Keys) -> Iterator[Classes]:
+    """The classes of each dataset in a wrapper, or of a subclass of ``CocoDetection``."""
+    if getattr(getattr(wrapper, "coco", None), "cats", None):
+        yield coco_classes(wrapper.coco)[0] or ()
+    elif (inner := getattr(wrapper, "dataset", wrapper)) is not wrapper:
+        for part in parts_of(inner):
+            names = describe_dataset(part, keys).classes
+            yield from [names] if names else _classes_behind(part, keys)
 
 
 def _check_matchable(named: Mapping[str, Sequence[str]]) -> bool:
@@ -68,8 +102,8 @@ def _check_matchable(named: Mapping[str, Sequence[str]]) -> bool:
 
 
 def wrapped_classes(dataset: Any) -> Any:
-    """The ``classes`` behind a wrapper of the user's own. They name its labels for display, but
-    are never matched by, since the wrapper may have changed the labels."""
+    """The ``classes`` behind a wrapper of the user's own. Its labels are never changed to
+    match them, since the wrapper may have changed the labels."""
     for part in parts_of(dataset):
         if (classes := getattr(part, "classes", None)) is not None:
             return classes

@@ -5,7 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lit_collate.core.classes import BACKGROUND, Classes, normalise_name
+from lit_collate.core.geometry import Size
 from lit_collate.core.sample_forms import hugging_face
+from lit_collate.core.sample_forms.base import declared_size
 from lit_collate.core.seeding import seeded
 from lit_collate.core.voc import VOC_NAMES
 
@@ -21,6 +23,8 @@ class DatasetInfo(NamedTuple):
     """The name of each label, after any shift."""
     counts_from_zero: bool = False
     ids: Sequence[object] | None = None
+    sizes: Sequence[Size | None] | None = None
+    """As labelled, where the dataset's own transform may resize an image without its boxes."""
 
 
 def describe_dataset(dataset: Any, keys: Keys = None) -> DatasetInfo:
@@ -55,12 +59,21 @@ def _coco(dataset: Any, keys: Keys) -> DatasetInfo | None:
     """The labels are the category ids, plus 1 if boxes have the category 0."""
     if not _is_stock(dataset, "CocoDetection") or not dataset.coco.cats:
         return None
-    shift = 1 if dataset.coco.catToImgs.get(0) else 0
-    names = {key + shift: normalise_name(str(c["name"])) for key, c in dataset.coco.cats.items()}
+    sizes = None
+    if dataset.transform is not None:
+        sizes = [declared_size(dataset.coco.imgs[image_id]) for image_id in dataset.ids]
+    classes, counts_from_zero = coco_classes(dataset.coco)
+    return DatasetInfo(classes, counts_from_zero, dataset.ids, sizes)
+
+
+def coco_classes(coco: Any) -> tuple[Classes | None, bool]:
+    """The names in a pycocotools index, and whether its ids count from 0."""
+    shift = 1 if coco.catToImgs.get(0) else 0
+    names = {key + shift: normalise_name(str(c["name"])) for key, c in coco.cats.items()}
     if max(names) > _MAX_CATEGORY_ID:
-        return DatasetInfo(ids=dataset.ids)
+        return None, False
     classes = (names.get(label, f"{UNUSED}{label - shift}") for label in range(1, max(names) + 1))
-    return DatasetInfo((BACKGROUND, *classes), bool(shift), dataset.ids)
+    return (BACKGROUND, *classes), bool(shift)
 
 
 def _hugging_face(dataset: Any, keys: Keys) -> DatasetInfo | None:

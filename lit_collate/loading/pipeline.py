@@ -52,6 +52,8 @@ class SamplePipeline:
             sample.drop_crowds()
         if self.augmentation is not None:
             sample = self.augmentation.augment(sample, position, seed)
+        if (normalisation := options.normalisation) is not None:
+            sample.origin.warn(normalisation.range_problem(sample.image, sample.ref(position)))
         return sample
 
     def collate(self, prepared: Sequence[Sample | NoSample]) -> DetectionBatch:

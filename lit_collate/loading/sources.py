@@ -52,7 +52,9 @@ class DescribedSource:
         return len(self.dataset)
 
     def __getitem__(self, i: int) -> object:
-        return _describe(self.dataset[i], self.info, self.info.ids[i] if self.info.ids else None)
+        ids, sizes = self.info.ids, self.info.sizes
+        image_id, size = ids[i] if ids else None, sizes[i] if sizes else None
+        return _describe(self.dataset[i], self.info, image_id, size)
 
 
 @dataclass(eq=False, repr=False)
@@ -64,10 +66,12 @@ class DescribedStream(IterableDataset[object]):
         return (_describe(raw, self.info) for raw in self.dataset)
 
 
-def _describe(raw: object, info: DatasetInfo, image_id: object = None) -> object:
+def _describe(
+    raw: object, info: DatasetInfo, image_id: object = None, size: Size | None = None
+) -> object:
     if raw is None:
         return None
-    return DatasetSample(raw, info.classes, info.counts_from_zero, image_id)
+    return DatasetSample(raw, info.classes, info.counts_from_zero, image_id, size)
 
 
 def open_source(

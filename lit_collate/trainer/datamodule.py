@@ -42,6 +42,7 @@ from lit_collate.loading.weights import expected_draws, read_labels, repeat_fact
 from lit_collate.models.adapters import find_adapter
 from lit_collate.trainer.batch_size import ListBatchSize
 from lit_collate.trainer.mixed_imports import NeedsLightning
+from lit_collate.trainer.optional_methods import call_optional
 from lit_collate.trainer.rank_failures import RankFailureMonitor
 from lit_collate.trainer.resume import ResumeState
 from lit_collate.trainer.split_classes import SplitClasses
@@ -413,7 +414,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         if training:
             augmentation = as_augmentation(self.train_transforms())
         else:
-            transform = self.val_transforms()
+            transform = call_optional(self, "val_transforms")
             augmentation = None if transform is None else EvaluationTransform(transform)
         options = self._pipeline_options(split)
         pipeline = SamplePipeline(
@@ -439,7 +440,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         return loader
 
     def _draws(self, dataset: Any, source: Any, pipeline: SamplePipeline) -> np.ndarray | None:
-        weights = self.sample_weights(dataset)
+        weights = call_optional(self, "sample_weights", dataset)
         if weights is None and not self.balance:
             return None
         if is_stream(source):

@@ -5,9 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lit_collate.core.classes import Classes
+from lit_collate.core.classes import BACKGROUND, Classes, is_background
 from lit_collate.core.problems import make_problem, warn_of
-from lit_collate.loading.class_matching import check_against, merge_classes, wrapped_classes
+from lit_collate.loading.class_matching import (
+    check_against,
+    classes_of_model,
+    merge_classes,
+    wrapped_classes,
+)
 from lit_collate.loading.dataset_info import UNUSED, Keys
 
 
@@ -27,7 +32,7 @@ class SplitClasses:
         splits = splits or [self._first_split()]
         for split in splits:
             if (own := self.own(split)) is not None:
-                return list(merge_classes(self._fitting_splits(split), self.keys) or own)
+                return list(self._merged(split) or own)
         names = wrapped_classes(self.get_dataset(splits[0]))
         if names is not None and "train" not in self.built:
             with suppress(Exception):  # it is raised again if training is really needed
@@ -45,11 +50,12 @@ class SplitClasses:
         classes = tuple(map(str, stated)) if isinstance(stated, list | tuple) else None
         # Names that were set on the module and are not the dataset's only rename its labels.
         if own is not None and not set(own[1:]) <= set(classes or ()):
-            classes = merge_classes({**self._fitting_splits(split), split: dataset}, self.keys)
-        if classes is not None:
-            check_against(classes, split, dataset, self.keys)
+            classes = self._merged(split, {split: dataset})
+        elif own and classes and is_background(own[0]) and not is_background(classes[0]):
+            classes = (BACKGROUND, *classes)
+        check_against(classes, split, dataset, self.keys)
         if own is not None and split != "train":
-            self._warn_of_classes_not_in_training(split, own)
+            self._compare_with_training(split, own)
         return classes
 
     def are_of_training(self, names: Sequence[str]) -> bool:
@@ -58,6 +64,10 @@ class SplitClasses:
     def _first_split(self) -> str:
         present = (name for name in ("train", "val", "test") if self.get_dataset(name) is not None)
         return next(present, "train")
+
+    def _merged(self, asking_split: str, more: Mapping[str, Any] | None = None) -> Classes | None:
+        datasets = {**self._fitting_splits(asking_split), **(more or {})}
+        return classes_of_model(datasets, self.keys) if datasets else None
 
     def _fitting_splits(self, asking_split: str) -> dict[str, Any]:
         datasets = {}
@@ -70,8 +80,14 @@ class SplitClasses:
                     warn_of(make_problem("classes-differ", "no training", None, **facts))
         return datasets
 
-    def _warn_of_classes_not_in_training(self, split: str, own: Classes) -> None:
-        trained = merge_classes({"train": self.built.get("train")}, self.keys) or own
+    def _compare_with_training(self, split: str, own: Classes) -> None:
+        if (training := self.built.get("train")) is None:
+            return
+        trained = classes_of_model({"train": training}, self.keys)
+        if trained is None:
+            facts = {"unnamed": "train", "classes": list(own[1:])}
+            warn_of(make_problem("classes-differ", "no names", None, **facts))
+            return
         names = [name for name in own[1:] if name not in trained and not name.startswith(UNUSED)]
         if names:
             warn_of(make_problem("classes-differ", "not in training", place=split, names=names))

@@ -137,6 +137,24 @@ def test_from_df_with_one_row_per_box(frame, tmp_path):
     assert ids(dls.valid) == ["1/0", "1/1", "1/2"]
 
 
+def test_from_df_takes_its_cells_and_keys_at_their_word(frame, tmp_path):
+    split = next(name for name in frame if "valid" in name)
+    frame[split] = frame[split].astype(str)
+    frame["class"] = frame["class"].map({"cat": 1000001.0, "dog": 1000002.0})
+    dls = DetectionDataLoaders.from_df(frame, tmp_path, 40, **QUIET)
+    assert ids(dls.valid) == ["1/0", "1/1", "1/2"] and dls.vocab[1:] == ["1000001", "1000002"]
+    with pytest.raises(ValueError, match="'label' is not one of"):
+        DetectionDataLoaders.from_df(frame, tmp_path, keys={"label": "class"})
+    frame.loc[100, split] = None
+    with pytest.raises(BatchError, match="Row 100 .* is blank"):
+        DetectionDataLoaders.from_df(frame, tmp_path)
+
+
+def test_weights_that_cannot_take_effect(frame, tmp_path):
+    with pytest.warns(DataWarning, match="no effect with shuffle=False"):
+        DetectionDataLoaders.from_df(frame, tmp_path, balance=True, shuffle=False, **QUIET)
+
+
 def test_from_df_with_one_row_per_image(frame, tmp_path):
     cells = {"f": ["0/0.jpg", "0/1.jpg", "0/2.jpg"], "b": [[xywh(b) for b in one] for one in BOXES]}
     keys = {"image": "f", "boxes": "b", "labels": "n"}

@@ -5,17 +5,28 @@ import sys
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import ConcatDataset, DataLoader
 from torchvision.transforms import v2
 
 from lit_collate import (
     BatchError,
     DataWarning,
+    DetectionCollate,
+    DetectionDataModule,
     DetectionModule,
     FolderDataModule,
     SquareResize,
     build_detector,
     detection_collate,
+)
+from tests.support.datasets import (
+    BOXES,
+    NAMES,
+    coco_detection,
+    folder_of,
+    hugging_face,
+    named_boxes,
+    picture,
 )
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 
@@ -182,3 +193,107 @@ for call in (
 def test_users_of_pytorch_lightning_are_told_what_to_import():
     run = subprocess.run([sys.executable, "-c", OLD_PACKAGE], capture_output=True, text=True)
     assert run.stdout.count("`import lightning.pytorch as pl`.\n") == 5, run.stderr
+
+
+@pytest.mark.parametrize("as_list", [False, True])
+def test_keys_that_name_a_forms_own_boxes_keep_its_conventions(as_list, tmp_path):
+    keys = {"boxes": "objects.bbox", "labels": "objects.category"}
+    batch = DetectionCollate(keys=keys)(list(hugging_face(as_list)))
+    assert named_boxes([batch], ["", "cat", "dog"]) == (BOXES, NAMES)
+    keys = {"boxes": "target.bbox", "labels": "target.category_id"}
+    batch = DetectionCollate(keys=keys)(list(coco_detection(tmp_path, (1, 2))))
+    assert named_boxes([batch], ["", "cat", "dog"]) == (BOXES, NAMES)
+
+
+class Wrapper:
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __getitem__(self, i):
+        return self.dataset[i]
+
+
+def test_validation_follows_the_classes_behind_a_training_wrapper(tmp_path):
+    train = Wrapper(folder_of(tmp_path / "a", "cat", "dog"))
+    data = Given(train=train, val=folder_of(tmp_path / "b", "dog"))
+    data.setup("fit")
+    assert data.classes[1:] == ["cat", "dog"]
+    assert next(iter(data.val_dataloader())).labels.unique().tolist() == [2]
+
+
+def test_classes_that_clash_behind_a_wrapper(tmp_path):
+    parts = [coco_detection(tmp_path / "a", (1, 2)), coco_detection(tmp_path / "b", (2, 1))]
+    for train in (Wrapper(ConcatDataset(parts)), ConcatDataset(map(Wrapper, parts))):
+        with pytest.warns(DataWarning, match="1 is 'cat' in one dataset of train and 'dog'"):
+            Given(train=train).train_dataloader()
+
+
+def test_training_that_does_not_name_the_classes_of_validation():
+    data = Given(train=[(picture(), [[1, 1, 9, 9]], [0])], val=hugging_face())
+    with pytest.warns(DataWarning, match="train does not name its classes"):
+        data.val_dataloader()
+    with pytest.warns(DataWarning, match="has the label 0"):
+        list(data.train_dataloader())
+
+
+@pytest.mark.parametrize("label", [0, 3])
+def test_a_label_outside_the_given_classes(label):
+    with pytest.raises(BatchError, match=f"label {label}, and classes= names"):
+        DetectionCollate(classes=["cat", "dog"])([(picture(), [[1, 1, 9, 9]], [label])])
+
+
+def test_names_without_the_background_never_make_a_class_label_0(tmp_path):
+    for val in (folder_of(tmp_path, "cat"), [(picture(), [[1, 1, 9, 9]], ["cat"])]):
+        data = Given(val=val)
+        data.classes = ["cat", "dog"]
+        assert next(iter(data.val_dataloader())).labels.unique().tolist() == [1]
+
+
+def test_a_subclass_that_has_its_own_use_for_the_optional_names():
+    class Own(DetectionDataModule):
+        sample_weights = None
+
+        def val_transforms(self):
+            return v2.Normalize([0.5], [0.5])
+
+        def build_dataset(self, split):
+            return [(self.val_transforms()(torch.zeros(3, 8, 8)), [[1, 1, 5, 5]], [1])]
+
+    data = Own(size=8, num_workers=0)
+    with pytest.warns(DataWarning, match="val_transforms is used by the class's own code"):
+        assert next(iter(data.val_dataloader())).images.min() == -1
+    assert len(data.train_dataloader()) == 1
+    data.val_transforms = v2.Normalize([0.5], [0.5])
+    with pytest.warns(DataWarning, match="is not a method"):
+        data.val_dataloader()
+
+
+def test_boxes_in_two_places():
+    row = {**hugging_face()[2], "bboxes": [[5, 5, 9, 9]], "labels": [1]}
+    with pytest.raises(BatchError, match='"bboxes" beside its annotations'):
+        DetectionCollate()([row])
+    assert DetectionCollate(keys={"boxes": "bboxes"})([row]).boxes.tolist() == [[[5, 5, 9, 9]]]
+
+
+def test_a_coco_transform_that_resizes_the_image_alone(tmp_path):
+    dataset = coco_detection(tmp_path)
+    for record in dataset.coco.imgs.values():
+        record.update(height=30, width=40)
+    dataset.transform = v2.Resize((60, 80))
+    dataset.transforms = lambda image, target: (dataset.transform(image), target)
+    with pytest.warns(DataWarning, match="wrong-size"):
+        list(Given(val=dataset).val_dataloader())
+
+
+def test_datasets_with_and_without_areas_share_a_batch(tmp_path):
+    batch = DetectionCollate()([coco_detection(tmp_path)[2], hugging_face()[2]])
+    assert batch.extras["area"].tolist() == [[50], [81]]
+
+
+@pytest.mark.parametrize("pixel", [255.0, -2.0])
+def test_mean_and_std_on_pixels_that_are_not_in_0_to_1(pixel):
+    with pytest.warns(DataWarning, match="are for pixels in 0..1"):
+        DetectionCollate(mean=0.5, std=0.5)([torch.full((3, 8, 8), pixel)])

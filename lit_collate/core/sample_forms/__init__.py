@@ -15,7 +15,7 @@ from lit_collate.core.sample_forms import (
     torchgeo,
     voc,
 )
-from lit_collate.core.sample_forms.base import SampleForm, SampleParts
+from lit_collate.core.sample_forms.base import SampleForm, SampleParts, target_dict
 
 
 def find_form(raw: Any, position: int | None = None) -> SampleForm:
@@ -30,6 +30,8 @@ def find_form(raw: Any, position: int | None = None) -> SampleForm:
 
 def split_sample(raw: object, position: int | None = None) -> SampleParts:
     form = find_form(raw, position)
+    if form in (coco.FORM, hugging_face.FORM) and "bboxes" in target_dict(raw):
+        raise batch_error("unreadable-sample", "two places", SampleRef(position))
     try:
         return form.split(raw)
     except BatchError:

@@ -31,14 +31,29 @@ def split_by_keys(raw: Any, keys: Mapping[str, str], position: int | None) -> Sa
                 facts = {"name": name, "path": path, "keys": describe_keys(rest)}
                 ref = SampleRef(position)
                 raise batch_error("unreadable-sample", "no such key", ref, **facts) from None
-    for name in found:
-        rest.pop(keys[name], None)
     if isinstance(found.get("image"), str | os.PathLike | bytes):
         found["image"] = ImageFile(found["image"])
-    parts = split_sample(rest | found, position)
+    parts = _own_parts(rest | {"image": found["image"]} if "image" in found else raw, found)
+    if parts is None:
+        parts = split_sample(rest | found, position)
+    for name in found:
+        parts.target.pop(keys[name], None)
     parts.target |= {name: value for name, value in found.items() if name != "image"}
     parts.labelled = "boxes" in parts.target
     return parts
+
+
+def _own_parts(raw: Any, found: Mapping[str, Any]) -> SampleParts | None:
+    """The sample in its own form, if that has the boxes which were named, or none were. The form's
+    box format and first label then hold."""
+    try:
+        parts = split_sample(raw)
+        own = parts.target["boxes"]
+        named = found.get("boxes", own)
+        are_the_same = own is named or all(a is b for a, b in zip(own, named, strict=True))
+    except (ValueError, KeyError, TypeError):
+        return None
+    return parts if are_the_same else None
 
 
 def describe_keys(sample: Mapping[str, Any]) -> list[str]:
