@@ -13,6 +13,7 @@ PARTS = (
     "stages",
     "photographs",
     "readers",
+    "probe",
     "workers",
     "loaders",
 )  # last: Ultralytics patches Pillow

@@ -19,7 +19,8 @@ from lit_collate import (
     detection_collate,
     read_dataset,
 )
-from lit_collate.checks.validation_run import ValidationRun
+from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.data.images import decode
 
 
@@ -31,7 +32,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
     resize = DetectionCollate(320)
     chunks = [decoded[i : i + 16] for i in range(0, len(decoded), 16)]
     batches = [cast(DetectionBatch, resize(chunk)) for chunk in chunks]
-    validation = ValidationRun(None, None, None, "raise", 1)
+    validation = ValidationRun(CheckOptions(), None, "raise")
 
     def each(work: Callable[[Any], object], items: list[Any]) -> Callable[[], None]:
         return lambda: drain(map(work, items))
@@ -48,7 +49,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
         "Box rules, resize and collate": each(resize, chunks),
         "check_batch": each(check_batch, batches),
         "The validator after its first step": each(
-            lambda batch: validation.step("training", batch), batches
+            lambda batch: validation.check(Step("training", 0, batch), {}), batches
         ),
     }
     seconds = median_seconds(stages, rounds)

@@ -1,28 +1,28 @@
 """The validator as a fastai callback."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from fastai.callback.core import Callback
 from fastai.data.transforms import Normalize
 from fastai.vision.core import TensorBBox
 
-from lit_collate.checks.loader_errors import TORCH_FIX, add_cause
-from lit_collate.checks.validation_run import ValidationRun
+from fastai_ext.box_loss import lost_box_problems
+from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
+from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.core.geometry import SizeLike
 from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.types import OnProblem
+from lit_collate.core.types import BoxFormat, OnProblem
 from lit_collate.models.adapters import find_adapter
-
-_FIX = "Use SafeBBoxBlock in place of BBoxBlock, with item_tfms=SquareResize(size)"
 
 
 class BatchValidator(Callback):
     """Check the first batch of every loader before the model sees it, in any Learner.
 
     The arguments, rules and messages are those of `lit_collate.BatchValidator`. It also names a
-    forgotten ``n_inp=1``, a padding label that is a real class, and a ``Normalize`` ahead of a
-    model that normalises.
+    forgotten ``n_inp=1``, a padding label that is a real class, a ``Normalize`` ahead of a
+    model that normalises, and a transform that loses the boxes of fastai's own ``BBoxBlock``.
     """
 
     order = -5  # ahead of callbacks that change the batch
@@ -35,53 +35,102 @@ class BatchValidator(Callback):
         on_problem: OnProblem = "raise",
         *,
         first_label: int = 1,
+        box_format: BoxFormat | None = None,
+        ignore: Collection[str] = (),
     ) -> None:
-        self._arguments = (num_classes, size, every_n_steps, on_problem, first_label)
-        self._run = ValidationRun(*self._arguments)
+        self._arguments = (
+            num_classes,
+            size,
+            every_n_steps,
+            on_problem,
+            first_label,
+            box_format,
+            ignore,
+        )
+        self._run = _new_run(*self._arguments)
+        self._in_flight: Step | None = None
         self._has_logged = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_run"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("_run", "_in_flight")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _run=ValidationRun(*state["_arguments"]))
+        self.__dict__.update(state, _run=_new_run(*state["_arguments"]), _in_flight=None)
         if "_has_spoken" in state:  # its name in exported learners of format 1
             self._has_logged = self.__dict__.pop("_has_spoken")
 
     def before_fit(self) -> None:
-        self._run.start(self.learn.model)
+        self._run.start(self.learn.model, self.learn.cbs)
 
     def before_train(self) -> None:
-        self.learn.dl = _LoaderWithCauses(self.learn.dl)
+        add_error_hooks(self.learn, self._explain)
 
     before_validate = before_train
 
     def before_batch(self) -> None:
-        learn = self.learn
-        stage = "training" if learn.training else "validation" if learn.yb else "prediction"
-        first = self._run.is_scheduled(stage)
-        if (problems := self._run.step(stage, (*learn.xb, *learn.yb))) is None:
-            return
-        if first:  # these name the cause behind what the pixels and labels show
-            causes = list(setup_problems(learn))
-            explained = {cause.code for cause in causes}
-            if "padding" in explained:
-                explained.add("label-background")
-            problems = causes + [problem for problem in problems if problem.code not in explained]
-        where = f"{stage} batch {learn.iter}"
+        learn, self._in_flight = self.learn, None
+        loader = getattr(learn.dl, "wrapped_loader", learn.dl)
+        validation = next(iter(getattr(learn.dls, "loaders", [])[1:]), None)
+        is_labelled = bool(learn.yb) or loader is validation
+        stage = "training" if learn.training else "validation" if is_labelled else "prediction"
+        parts = (*learn.xb, *learn.yb)
+        step = Step(stage, learn.iter, parts[0] if len(parts) == 1 else parts, loader)
+        is_first = self._run.is_first(step)
+        problems = self._run.check(step, {"validation": validation} if learn.training else {})
+        if is_first:
+            problems = self._with_causes(step, problems or [])
         if problems:
-            self._run.report(where, problems)
-        elif learn.training or not self._has_logged:  # not at every predict()
-            self._run.log_success(where, stage)
+            self._run.report(step.where, problems)
+        elif problems == [] and (learn.training or not self._has_logged):  # not at every predict()
+            self._run.log_success(step)
             self._has_logged = True
+        self._in_flight = step
+
+    def after_loss(self) -> None:
+        if self.learn.training and self._in_flight is not None:
+            self._run.check_loss(self.learn.loss, [self._in_flight])
+
+    def after_batch(self) -> None:
+        self._in_flight = None
 
     def after_train(self) -> None:
-        self.learn.dl = getattr(self.learn.dl, "wrapped_loader", self.learn.dl)
+        remove_error_hooks(self.learn)
 
     after_validate = after_train
 
     def after_fit(self) -> None:
+        remove_error_hooks(self.learn)
         self._run.finish()
+
+    def _with_causes(self, step: Step, problems: list[Problem]) -> list[Problem]:
+        """The way that the Learner was put together explains what its pixels and labels show."""
+        options, causes = self._run.options, list(setup_problems(self.learn))
+        if step.stage == "training" and "boxes-lost" not in options.ignore:
+            causes += lost_box_problems(step.loader)
+        explained = {cause.code for cause in causes}
+        if "padding" in explained:
+            explained.add("label-background")
+        return options.select(causes) + [one for one in problems if one.code not in explained]
+
+    def _explain(self, error: Exception) -> None:
+        step, self._in_flight = self._in_flight, None
+        if step is not None:
+            self._run.explain_error(error, step)
+
+
+def _new_run(
+    num_classes: int | None,
+    size: SizeLike | None,
+    every_n_steps: int | None,
+    on_problem: OnProblem,
+    first_label: int,
+    box_format: BoxFormat | None = None,  # exported learners of format 1 lack the last two
+    ignore: Collection[str] = (),
+) -> ValidationRun:
+    options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
+    return ValidationRun(options, every_n_steps, on_problem)
 
 
 def setup_problems(learn: Any) -> Iterator[Problem]:
@@ -101,26 +150,3 @@ def setup_problems(learn: Any) -> Iterator[Problem]:
     adapter = find_adapter(learn.model)
     if any(isinstance(tfm, Normalize) for tfm in steps) and adapter and adapter.normalises:
         yield make_problem("image-range", "Normalize")
-
-
-class _LoaderWithCauses:
-    """A loader that adds the cause to its errors: a Learner has no event for exceptions."""
-
-    def __init__(self, loader: Any) -> None:
-        self.wrapped_loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        if name == "wrapped_loader":
-            raise AttributeError(name)
-        return getattr(self.wrapped_loader, name)
-
-    def __len__(self) -> int:
-        return len(self.wrapped_loader)
-
-    def __iter__(self) -> Iterator[Any]:
-        try:
-            yield from self.wrapped_loader
-        except Exception as error:
-            is_fastai = hasattr(self.wrapped_loader, "do_item")
-            add_cause(error, [self.wrapped_loader], _FIX if is_fastai else TORCH_FIX)
-            raise

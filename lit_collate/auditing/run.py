@@ -1,6 +1,8 @@
 """The audit's entry point."""
 
 import os
+from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +11,9 @@ from torch.utils.data import DataLoader
 from lit_collate.auditing.files import audit_index
 from lit_collate.auditing.report import Report
 from lit_collate.auditing.samples import audit_dataset, audit_loader
+from lit_collate.checks.options import CheckOptions
 from lit_collate.core.errors import DatasetError
-from lit_collate.core.geometry import SizeLike, as_size
+from lit_collate.core.geometry import SizeLike
 from lit_collate.core.problems import make_problem
 from lit_collate.core.types import AnyDataset
 from lit_collate.data.dataset import index_subset
@@ -19,32 +22,52 @@ from lit_collate.data.read import read_index
 
 
 def audit(
-    source: str | os.PathLike[str] | AnyDataset, size: SizeLike | None = None, **options: Any
+    source: str | os.PathLike[str] | AnyDataset,
+    size: SizeLike | None = None,
+    *,
+    ignore: Collection[str] = (),
+    **options: Any,
 ) -> Report:
     """Decode every image and check every box. It only reads, and reports instead of raising.
 
     Args:
         source: a path as for `read_dataset`, a Dataset or a DataLoader.
         size: count the boxes that fall under 2 px when letterboxed to this size.
-        options: those of `read_dataset`, for a path.
+        ignore: the codes to leave out of the report.
+        options: for a path, those of `read_dataset`. For a Dataset, ``box_format``, ``keys``,
+            ``classes`` and ``exif``, as in the collate. For a DataLoader, ``box_format``. Both also
+            take ``first_label``.
 
     Example:
         >>> print(audit("VOCdevkit/VOC2007", size=320))  # doctest: +SKIP
     """
-    canvas = None if size is None else as_size(size)
+    checks = CheckOptions.of(size=size, ignore=ignore)
+    report = _audit(source, checks, options)
+    return replace(report, problems=[p for p in report.problems if p.code not in checks.ignore])
+
+
+def _audit(source: Any, checks: CheckOptions, options: dict[str, Any]) -> Report:
     if isinstance(source, str | os.PathLike):
         try:
             index = read_index(source, ReadOptions(**{**options, "on_bad_file": "skip"}))
         except DatasetError as error:
             problem = make_problem("unreadable-dataset", "files", error=error)
             return Report(os.fspath(source), problems=[problem])
-        return audit_index(index, np.arange(len(index)), canvas)
+        return audit_index(index, np.arange(len(index)), checks.size)
+    if (images := index_subset(source)) is not None:
+        _refuse(options, source)
+        return audit_index(images.index, images.rows, checks.size)
+    first_label, box_format = options.pop("first_label", 1), options.pop("box_format", None)
+    checks = CheckOptions.of(None, checks.size, first_label, box_format, checks.ignore)
+    if isinstance(source, DataLoader) or hasattr(source, "one_batch"):
+        _refuse(options, source)
+        return audit_loader(source, checks)
+    _refuse(options.keys() - {"keys", "classes", "exif"}, source)
+    return audit_dataset(source, checks, options)
+
+
+def _refuse(options: Collection[str], source: object) -> None:
     if options:
         raise TypeError(
-            f"The options {list(options)} apply to a path, not to a {type(source).__name__}."
+            f"The options {sorted(options)} apply to a path, not to a {type(source).__name__}."
         )
-    if (images := index_subset(source)) is not None:
-        return audit_index(images.index, images.rows, canvas)
-    if isinstance(source, DataLoader) or hasattr(source, "one_batch"):
-        return audit_loader(source, canvas)
-    return audit_dataset(source, canvas)

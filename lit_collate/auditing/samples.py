@@ -1,24 +1,31 @@
 """Auditing a user's own Dataset or DataLoader."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from tqdm.auto import tqdm
 
 from lit_collate.auditing.boxes import note_boxes
 from lit_collate.auditing.report import Report
+from lit_collate.checks.batch_counts import BatchCounts
 from lit_collate.checks.batch_forms import inspect_batch
 from lit_collate.checks.batch_forms.base import BatchView, SampleView
-from lit_collate.checks.box_counts import BoxCounts
+from lit_collate.checks.class_rules import declared_classes, name_problems
+from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.loader_errors import find_cause
-from lit_collate.checks.rules import Expectations, find_problems
+from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.probe import probe
+from lit_collate.checks.reloading import Reloader, reloading
+from lit_collate.checks.rules import find_problems, has_error
+from lit_collate.checks.user_state import keeping_state
 from lit_collate.core.errors import BatchError, SampleRef
-from lit_collate.core.geometry import Size
 from lit_collate.core.parse import parse_sample
 from lit_collate.core.problems import Problem, make_problem
+from lit_collate.core.sample import Sample
 from lit_collate.data.findings import Findings
 from lit_collate.loading.class_matching import merge_classes, wrapped_classes
 from lit_collate.loading.options import PipelineOptions
@@ -26,15 +33,16 @@ from lit_collate.loading.sources import open_source
 from lit_collate.loading.streams import is_stream
 
 _MAX_EXAMPLES = 10
+_PROBE_SECONDS = 10.0
 
 
 class _ProblemCollector:
     """The batch rules over many batches, grouped by code."""
 
-    def __init__(self, canvas: Size | None) -> None:
-        self.canvas, self.images = canvas, 0
+    def __init__(self, options: CheckOptions) -> None:
+        self.options = options
         self.problems: dict[str, Problem] = {}
-        self.findings, self.box_counts, self.labels = Findings(), BoxCounts(), Counter[int]()
+        self.findings, self.counts, self.labels = Findings(), BatchCounts(), Counter[int]()
 
     def note(self, found: Problem, where: str = "") -> None:
         example = where + found.message.partition("\n")[0]
@@ -47,50 +55,63 @@ class _ProblemCollector:
         )
 
     def add(self, batch: BatchView, where: str = "") -> None:
-        self.images += len(batch.samples)
-        self.box_counts.add(batch)
-        problems = find_problems(batch, Expectations())
+        self.counts.add(batch)
+        problems = find_problems(batch, Expectations(first_label=self.options.first_label))
         for found in problems:
             self.note(found, where)
         if {"box-shape", "count-mismatch", "label-dtype"} & {found.code for found in problems}:
             return
         for sample in batch.samples:
-            if sample.boxes is not None:
-                boxes, labels = sample.boxes.cpu().double().numpy(), sample.labels.cpu().numpy()
+            if (boxes := sample.corners()) is None:
+                continue
+            if sample.labels is None:
+                labels = np.zeros(len(boxes), np.int64)
+            else:
+                labels = sample.labels.cpu().numpy()
                 self.labels.update(labels.tolist())
-                note_boxes(
-                    self.findings, f"{where}{sample.ref}", boxes, labels, sample.size, self.canvas
-                )
+            name, canvas = f"{where}{sample.ref}", self.options.size
+            note_boxes(self.findings, name, boxes, labels, sample.size, canvas)
+
+    def probe(self, reloader: Reloader | None) -> None:
+        if reloader is not None and "boxes-left-behind" not in self.options.ignore:
+            reloader.allow(_PROBE_SECONDS)
+            for problem in probe(reloader).problems:
+                self.note(problem)
 
     def report(self, source: Any, classes: Any = None) -> Report:
         names = dict(enumerate(classes or wrapped_classes(source) or ()))
         counts = {str(names.get(label, label)): n for label, n in sorted(self.labels.items())}
-        problems = [
-            *(self.problems.values() or self.box_counts.problems()),
-            *self.findings.problems(),
-        ]
-        return Report(
-            type(source).__name__, self.images, self.box_counts.boxes, {}, counts, problems
-        )
+        problems = list(self.problems.values())
+        if not has_error(problems):
+            problems += self.counts.problems()
+        problems += self.findings.problems()
+        images, boxes = self.counts.images, self.counts.boxes
+        return Report(type(source).__name__, images, boxes, {}, counts, problems)
 
 
-def audit_loader(loader: Any, canvas: Size | None) -> Report:
-    collector = _ProblemCollector(canvas)
+def audit_loader(loader: Any, options: CheckOptions) -> Report:
+    collector = _ProblemCollector(options)
     batches = iter(
         tqdm(_until_error(loader), "Checking batches", total=_length(loader), leave=False)
     )
     for number, batch in enumerate(batches):
         if isinstance(batch, Exception):
             collector.note(_failure(batch, loader), f"batch {number}: ")
-        elif (view := inspect_batch(batch)) is not None:
-            collector.add(view, f"batch {number}, ")
+        else:
+            collector.add(inspect_batch(batch, options.box_format), f"batch {number}, ")
+    with reloading(loader, options.box_format) as reloader:
+        collector.probe(reloader)
+        for problem in name_problems(declared_classes(loader, "the dataset"), options.first_label):
+            collector.note(problem)
     return collector.report(loader)
 
 
-def audit_dataset(dataset: Any, canvas: Size | None) -> Report:
-    collector = _ProblemCollector(canvas)
-    classes = merge_classes({"the dataset": dataset}, None)
-    options = PipelineOptions(classes=classes, classes_are_strict=False)
+def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str, Any]) -> Report:
+    collector = _ProblemCollector(checks)
+    options = PipelineOptions(box_format=checks.box_format, **parse_options)
+    if options.classes is None:
+        options.classes = merge_classes({"the dataset": dataset}, options.keys)
+        options.classes_are_strict = False
     source = open_source(dataset, options)
     if is_stream(source):
         raws = _until_error(source)
@@ -113,11 +134,20 @@ def audit_dataset(dataset: Any, canvas: Size | None) -> Report:
             continue
         for warning in sample.origin.warnings:
             collector.note(warning)
-        one = SampleView(sample.ref(position), sample.image)
-        if sample.origin.labelled:
-            one.boxes, one.labels = torch.tensor(sample.boxes), torch.tensor(sample.labels)
-        collector.add(BatchView([one], changes=sample.origin.changes))
-    return collector.report(dataset, classes)
+        collector.add(_view(sample, position))
+    if not is_stream(source):
+        with keeping_state(source):
+            collector.probe(
+                Reloader(lambda i: _view(parse_sample(source[i], options, i), i), len(source))
+            )
+    return collector.report(dataset, options.classes)
+
+
+def _view(sample: Sample, position: int) -> BatchView:
+    one = SampleView(sample.ref(position), sample.image)
+    if sample.origin.labelled:
+        one.boxes, one.labels = torch.tensor(sample.boxes), torch.tensor(sample.labels)
+    return BatchView([one], changes=sample.origin.changes)
 
 
 def _length(source: Any) -> int | None:

@@ -1,116 +1,233 @@
 """When to check and what to say: the part of the validator that both hosts share."""
 
+import contextlib
+import math
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
-from typing import get_args
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, get_args
 
+from torch import Tensor, nn
+from torch.utils.data import default_collate
+
+from lit_collate.checks.batch_counts import BatchCounts
 from lit_collate.checks.batch_forms import inspect_batch
-from lit_collate.checks.box_counts import BoxCounts
-from lit_collate.checks.rules import Expectations, find_problems
+from lit_collate.checks.batch_forms.base import BatchView
+from lit_collate.checks.dataset_checks import DatasetChecks
+from lit_collate.checks.expectations import Expectations
+from lit_collate.checks.loader_errors import add_to_message
+from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.own_steps import may_convert_batch
+from lit_collate.checks.rules import find_problems, has_error
+from lit_collate.checks.stages import StageSummary, mismatches
 from lit_collate.core.arguments import check_choice, check_count
-from lit_collate.core.errors import DataWarning
-from lit_collate.core.geometry import SizeLike, as_size
-from lit_collate.core.problems import Problem, error_for, list_problems
+from lit_collate.core.errors import CodedError, DataWarning
+from lit_collate.core.problems import Problem, error_for, list_problems, make_problem
 from lit_collate.core.types import OnProblem
 from lit_collate.core.wording import plural
-from lit_collate.models.adapters import find_adapter
 
 _MAX_EMPTY_BATCHES = 10
 """How many batches with no box are checked before that is called a problem."""
+_MAX_IDS = 64
+
+
+class Step(NamedTuple):
+    """One loader's batch, on its way into the model."""
+
+    stage: str
+    number: int
+    batch: object
+    loader: Any = None
+    key: Hashable = 0
+    """Which of the stage's loaders it is."""
+    loader_count: int = 1
+
+    @property
+    def place(self) -> str:
+        return f"{self.stage} loader {self.key!r}" if self.key else self.stage
+
+    @property
+    def where(self) -> str:
+        where = f"{self.stage} batch {self.number}"
+        return f"{where} of loader {self.key!r}" if self.key else where
 
 
 @dataclass
 class _LoaderState:
     steps: int = 0
-    counts: BoxCounts = field(default_factory=BoxCounts)
+    counts: BatchCounts = field(default_factory=BatchCounts)
+    dataset_is_checked: bool = False
 
     @property
-    def waiting_for_boxes(self) -> bool:
-        """Empty batches leave the box rules untried, so the next batch is checked too."""
-        only_empty = self.counts.images > 0 and not self.counts.boxes
-        return only_empty and self.steps <= _MAX_EMPTY_BATCHES
+    def is_undecided(self) -> bool:
+        """An empty batch leaves the box rules untried, so the next batch is checked too."""
+        only_empty = self.counts.labelled > 0 and not self.counts.boxes
+        return (only_empty or self.counts.has_one_blank_image) and self.steps <= _MAX_EMPTY_BATCHES
 
 
 class ValidationRun:
-    """A validator's state over one fit, test or prediction. A loader is known by any key."""
+    """A validator's state over one fit, test or prediction."""
 
     def __init__(
-        self,
-        num_classes: int | None,
-        size: SizeLike | None,
-        every_n_steps: int | None,
-        on_problem: OnProblem,
-        first_label: int,
+        self, options: CheckOptions, every_n_steps: int | None, on_problem: OnProblem
     ) -> None:
-        check_count("num_classes", num_classes)
         check_count("every_n_steps", every_n_steps)
         check_choice("on_problem", on_problem, get_args(OnProblem))
-        self.num_classes = num_classes
-        self.size = None if size is None else as_size(size)
-        self.every_n_steps = every_n_steps
-        self.on_problem = on_problem
-        self.first_label = first_label
+        self.options, self.every_n_steps, self.on_problem = options, every_n_steps, on_problem
+        self._model_id: int | None = None
+        self._training: StageSummary | None = None
         self.start(None)
 
-    def start(self, model: object) -> None:
-        """Begin a run. What was not given is read off the model."""
-        adapter = find_adapter(model)
-        self.expected = Expectations(
-            self.num_classes or (adapter.num_classes if adapter else None),
-            self.size,
-            self.first_label,
-            normalises=adapter is not None and adapter.normalises,
-        )
-        self._loaders: dict[Hashable, _LoaderState] = defaultdict(_LoaderState)
+    def start(self, model: nn.Module | None, callbacks: Iterable[object] = ()) -> None:
+        """Begin a run. A test is still compared with the training of the same model."""
+        self.expected = Expectations.of(self.options, model)
+        if model is not None and self.expected.inputs and may_convert_batch(model, callbacks):
+            self.expected = replace(self.expected, goes_straight_in=False)
+        if id(model) != self._model_id:
+            self._model_id, self._training = id(model), None
+        self._evaluation: dict[str, StageSummary] = {}
+        self._datasets = DatasetChecks(self.options)
+        self._loaders: dict[str, _LoaderState] = defaultdict(_LoaderState)
         self._warned: set[str] = set()
         self._logged_success = False
 
-    def is_scheduled(self, loader: Hashable) -> bool:
-        """Whether the next batch of a loader is checked, whatever earlier ones held."""
-        steps = self._loaders[loader].steps
+    def forget_training(self) -> None:
+        self._training = None
+
+    def is_first(self, step: Step) -> bool:
+        return self._loaders[step.place].steps == 0
+
+    def is_scheduled(self, step: Step) -> bool:
+        """Whether this batch is checked, whatever earlier ones held."""
+        steps = self._loaders[step.place].steps
         return steps == 0 or (self.every_n_steps is not None and steps % self.every_n_steps == 0)
 
-    def step(self, loader: Hashable, batch: object) -> list[Problem] | None:
+    def check(self, step: Step, other_loaders: Mapping[str, Any]) -> list[Problem] | None:
         """Count a batch, and check it if its turn has come; None if it was not checked."""
-        scheduled = self.is_scheduled(loader)
-        state = self._loaders[loader]
+        state = self._loaders[step.place]
+        is_due = self.is_scheduled(step) or state.is_undecided
         state.steps += 1
-        if not (scheduled or state.waiting_for_boxes) or (view := inspect_batch(batch)) is None:
+        if not is_due:
             return None
+        view = inspect_batch(step.batch, self.options.box_format)
+        expected = self._expected_of(step, view)
         state.counts.add(view)
-        if problems := find_problems(view, self.expected):
+        problems = self._batch_problems(step, view, expected)
+        if state.steps == 1:
+            problems += self.options.select(self._stage_problems(step, view))
+        if has_error(problems):
             return problems
-        problems = state.counts.problems()
+        counted = state.counts.problems()
         if state.steps < _MAX_EMPTY_BATCHES:
-            return [problem for problem in problems if problem.code != "no-boxes"]
-        return problems
+            counted = [problem for problem in counted if problem.code != "no-boxes"]
+        if view.has_boxes and not state.dataset_is_checked:
+            state.dataset_is_checked = True
+            place = step.place.replace("sanity check", "validation")
+            loaders = {**other_loaders, place: step.loader}
+            counted += self._datasets.check(loaders, place, expected, 1 / step.loader_count)
+        return problems + self.options.select(counted)
 
     def finish(self) -> None:
         """End a run, which may have had too few batches to report ``no-boxes`` on the way."""
-        counts = [state.counts for state in self._loaders.values() if state.counts.images]
+        counts = [state.counts for state in self._loaders.values() if state.counts.labelled]
         if counts and not any(count.boxes for count in counts):
-            self.report("the batches", counts[0].problems())
+            self.report("the batches", self.options.select(counts[0].problems()))
 
     def report(self, where: str, problems: list[Problem]) -> None:
         """Raise or warn, with all of a batch's problems in one message. A code warns only once."""
         count = plural(len(problems), "problem")
         message = f"BatchValidator found {count} in {where}:\n{list_problems(problems)}"
-        if self.on_problem == "raise" and any(problem.severity == "error" for problem in problems):
+        if self.on_problem == "raise" and has_error(problems):
             raise error_for(problems, message)
         if new_codes := {problem.code for problem in problems} - self._warned:
             self._warned |= new_codes
             warnings.warn(message, DataWarning, stacklevel=2)
 
-    def log_success(self, where: str, loader: Hashable) -> None:
+    def log_success(self, step: Step) -> None:
         """Print the run's one line, if all has been well."""
-        state = self._loaders[loader]
-        if self._logged_success or self._warned or state.waiting_for_boxes:
+        state = self._loaders[step.place]
+        counts = state.counts
+        if self._logged_success or self._warned or not counts.images:
+            return
+        if counts.labelled and not counts.boxes:
             return
         self._logged_success = True
-        if state.counts.images:
-            where += (
-                f" ({plural(state.counts.images, 'image')}, {plural(state.counts.boxes, 'box')})"
+        checked = f"{plural(counts.images, 'image')}, {plural(counts.boxes, 'box')}"
+        line = f"BatchValidator: no problems in {step.where} ({checked})."
+        if self._datasets.probed_images:
+            line += (
+                f" Probed for boxes left behind: {plural(self._datasets.probed_images, 'image')}."
             )
-        print(f"BatchValidator: no problems in {where}.")
+        if self.options.ignore:
+            line += f" Ignored: {', '.join(sorted(self.options.ignore))}."
+        print(line)
+
+    def explain_error(self, error: BaseException, step: Step) -> None:
+        """Add the batch's ids and problems to an error of the step. Nothing may hide the error."""
+        if not isinstance(error, Exception) or isinstance(error, CodedError):
+            return
+        with contextlib.suppress(Exception):
+            text, problems = self._describe_batch(step)
+            if problems or self._loaders[step.place].steps > 1:  # the first is known to be sound
+                add_to_message(error, f"BatchValidator: this happened in {step.where}. {text}")
+
+    def check_loss(self, loss: object, steps: Iterable[Step]) -> None:
+        """Warn of the first loss that is not finite."""
+        if "loss-not-finite" in self._warned or "loss-not-finite" in self.options.ignore:
+            return
+        if not isinstance(loss, Tensor) or math.isfinite(value := loss.detach().sum().item()):
+            return
+        self._warned.add("loss-not-finite")
+        for step in steps:
+            text, problems = self._describe_batch(step)
+            cause = "bad batch" if problems else "sound batch"
+            problem = make_problem(
+                "loss-not-finite", cause, loss=value, where=step.where, batch=text
+            )
+            warnings.warn(f"BatchValidator: {problem}", DataWarning, stacklevel=2)
+
+    def _expected_of(self, step: Step, view: BatchView) -> Expectations:
+        first_label = self.expected.first_label if view.first_label is None else view.first_label
+        return replace(self.expected, training=step.stage == "training", first_label=first_label)
+
+    def _batch_problems(self, step: Step, view: BatchView, expected: Expectations) -> list[Problem]:
+        problems = find_problems(view, expected)
+        is_custom = getattr(step.loader, "collate_fn", default_collate) is not default_collate
+        if (is_custom and expected.inputs is None) or self._loaders[step.place].steps > 1:
+            # A padded dict has no padding when its images have equally many boxes.
+            problems = [problem for problem in problems if problem.cause != "stacked"]
+        if expected.training and expected.inputs and view.samples and not view.has_boxes:
+            problems = problems or [make_problem("not-checked", "no boxes")]
+        return self.options.select(problems)
+
+    def _stage_problems(self, step: Step, view: BatchView) -> list[Problem]:
+        summary = StageSummary.of(view, self.expected.inputs)
+        if step.stage != "training":
+            others = {step.place.replace("sanity check", "validation"): summary}
+            self._evaluation |= others
+        elif step.loader_count == 1:  # several may differ on purpose
+            self._training, others = summary, self._evaluation
+        else:
+            return []
+        if self._training is None:
+            return []
+        found = (mismatches(self._training, other, place) for place, other in others.items())
+        return [problem for problems in found for problem in problems]
+
+    def _describe_batch(self, step: Step) -> tuple[str, list[Problem]]:
+        view = inspect_batch(step.batch, self.options.box_format)
+        expected = replace(self._expected_of(step, view), goes_straight_in=True)
+        found = find_problems(view, expected)
+        problems = [p for p in found if p.code not in self.options.ignore and p.cause != "stacked"]
+        ids = [sample.ref.id for sample in view.samples]
+        if any(image_id is not None for image_id in ids):
+            text = f"Its ids are {ids[:_MAX_IDS]}."
+        else:
+            text = 'Its samples have no "image_id".'
+        if not problems:
+            return f"{text} No problem was found in it.", []
+        return (
+            f"{text} It has {plural(len(problems), 'problem')}:\n{list_problems(problems)}",
+            problems,
+        )

@@ -1,5 +1,7 @@
 """The likely cause when boxes break the rules: try the usual misreadings, and see which fit."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from lit_collate.core.boxes import (
@@ -14,7 +16,9 @@ from lit_collate.core.boxes import (
 from lit_collate.core.errors import BatchError, SampleRef
 from lit_collate.core.geometry import Size
 from lit_collate.core.problems import Problem, make_problem
+from lit_collate.core.types import BOX_FORMATS
 
+FORMAT_CAUSES = ("other format", "some unit format")
 _FAR = 0.5
 """The share of the image's side by which a box must pass the border to be far outside."""
 _READINGS = {
@@ -31,12 +35,14 @@ def box_problem(
     size: Size,
     sample: SampleRef,
     read_as: str = "xyxy",
+    formats: Collection[str] = BOX_FORMATS,
 ) -> Problem:
-    """The problem of a sample in which the boxes marked ``at_fault`` have ``status``."""
+    """The problem of a sample in which the boxes marked ``at_fault`` have ``status``. Its message
+    suggests no other ``formats`` than these."""
     row = int(at_fault.argmax())
-    cause, facts = _likely_cause(status, boxes, size)
+    cause, facts = _likely_cause(status, boxes, size, formats)
     was_converted = status == BoxStatus.OUTSIDE and read_as != "xyxy"
-    if was_converted and (other := _other_formats(boxes, size, read_as)):
+    if was_converted and (other := _other_formats(boxes, size, read_as, formats)):
         cause, facts = "other format", other
     return make_problem(
         STATUS_CODES[status],
@@ -76,7 +82,7 @@ def overshoot_problem(
     is_far = pokes_out & (overshoot > _FAR).any(axis=1)
     if not is_far.any():
         return None
-    facts = _other_formats(boxes, size, read_as)
+    facts = _other_formats(boxes, size, read_as, BOX_FORMATS)
     cause = "far, other format" if facts else "far"
     box = _rounded(boxes[is_far][0])
     return make_problem(
@@ -84,16 +90,20 @@ def overshoot_problem(
     )
 
 
-def normalised_problem(boxes: np.ndarray, size: Size, sample: SampleRef) -> Problem:
+def normalised_problem(
+    boxes: np.ndarray, size: Size, sample: SampleRef, formats: Collection[str]
+) -> Problem:
     """The problem of a sample whose boxes `look_normalised`."""
-    cause, facts = _likely_cause(BoxStatus.OUTSIDE, boxes, size)
+    cause, facts = _likely_cause(BoxStatus.OUTSIDE, boxes, size, formats)
     box = _rounded(boxes[0])
     return make_problem(
         "box-normalised", cause, sample, box=box, height=size[0], width=size[1], **facts
     )
 
 
-def _likely_cause(status: BoxStatus, boxes: np.ndarray, size: Size) -> tuple[str, dict[str, str]]:
+def _likely_cause(
+    status: BoxStatus, boxes: np.ndarray, size: Size, formats: Collection[str]
+) -> tuple[str, dict[str, str]]:
     """A cause in the table of problems, and the facts that its fix needs."""
     if status in (BoxStatus.NOT_FINITE, BoxStatus.EMPTY):
         return "any", {}
@@ -101,25 +111,28 @@ def _likely_cause(status: BoxStatus, boxes: np.ndarray, size: Size) -> tuple[str
     normalised = look_normalised(boxes, size)
     if status == BoxStatus.OUTSIDE and not normalised:
         swapped = boxes[:, [1, 0, 3, 2]]
-        return ("axes swapped" if _fit(swapped, "xyxy", size) else "resized alone"), {}
+        return ("axes swapped" if fits_image(swapped, "xyxy", size) else "resized alone"), {}
 
-    if facts := _fitting_formats(boxes, size):
+    if facts := _fitting_formats(boxes, size, formats):
         return "other format", facts
     if normalised:
         return "some unit format", {}
     reordered = boxes[:, [0, 2, 1, 3]]
-    return ("column order" if _fit(reordered, "xyxy", size) else "corner order"), {}
+    return ("column order" if fits_image(reordered, "xyxy", size) else "corner order"), {}
 
 
-def _other_formats(corners: np.ndarray, size: Size, read_as: str) -> dict[str, str]:
+def _other_formats(
+    corners: np.ndarray, size: Size, read_as: str, among: Collection[str]
+) -> dict[str, str]:
     """The formats in which the numbers fit, as they were before they were read as ``read_as``."""
     finite = corners[np.isfinite(corners).all(axis=1)].astype(np.float64)
-    return _fitting_formats(from_xyxy(finite, read_as, size), size)
+    return _fitting_formats(from_xyxy(finite, read_as, size), size, among)
 
 
-def _fitting_formats(numbers: np.ndarray, size: Size) -> dict[str, str]:
+def _fitting_formats(numbers: np.ndarray, size: Size, among: Collection[str]) -> dict[str, str]:
     suffix = "n" if look_normalised(numbers, size) else ""
-    formats = [name for name in _READINGS if _fit(numbers, name + suffix, size)]
+    formats = [name for name in _READINGS if fits_image(numbers, name + suffix, size)]
+    formats = [name for name in formats if name + suffix in among] or formats
     if not formats:
         return {}
     readings = " or as ".join(_READINGS[name] for name in formats)
@@ -129,7 +142,7 @@ def _fitting_formats(numbers: np.ndarray, size: Size) -> dict[str, str]:
     return {"readings": readings, "options": options}
 
 
-def _fit(boxes: np.ndarray, box_format: str, size: Size) -> bool:
+def fits_image(boxes: np.ndarray, box_format: str, size: Size) -> bool:
     return not classify_boxes(to_xyxy(boxes, box_format, size), size, slack=1).any()
 
 

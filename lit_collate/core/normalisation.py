@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.core.errors import SampleRef
+from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED, is_normalised
 from lit_collate.core.pixels import as_float
 from lit_collate.core.problems import Problem, batch_error, make_problem
 
@@ -47,8 +48,9 @@ class Normalisation:
         suits_unit_range = all(0.2 < mean < 0.8 for mean in self.mean) and max(self.std) < 1
         if image.dtype == torch.uint8 or not image.numel() or not suits_unit_range:
             return None
-        low, high = (float(value) for value in as_float(image).aminmax())
-        if low > -0.9 and high < 20:
+        pixels = as_float(image)
+        low, high = (float(value) for value in pixels.aminmax())
+        if high < BRIGHTEST_NORMALISED and not (low < -0.9 and is_normalised(pixels)):
             return None
         return make_problem("image-range", "not 0..1", sample, low=low, high=high)
 

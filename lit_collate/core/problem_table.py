@@ -48,6 +48,14 @@ _RESIZED_ALONE = (
     "the image was resized or cropped without its boxes: use SquareResize, or wrap them as "
     "tv_tensors.BoundingBoxes so that v2 transforms move them."
 )
+_KNOWN_FORMS = (
+    'Give batches as (images, targets), with one dict of "boxes" and "labels" per image, or pass '
+    "that form to check_batch in your step."
+)
+_NO_TENSOR = _error(
+    '{sample} has a {kind} as its "{name}", and the model takes tensors.',
+    "Convert it with torch.as_tensor.",
+)
 _FLOAT_RANGE = "{sample} has float pixels from {low:.3g} to {high:.3g}: "
 
 PROBLEMS: dict[str, dict[str, Row]] = {
@@ -187,6 +195,13 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "targets": _error(
             "the batch has {images} images and {targets} targets.", "Give one target per image."
         ),
+        "image number": _error(
+            "a box belongs to image {number:g}, and the batch has {images} images.",
+            "In the collate, give each box the position of its image in the batch.",
+        ),
+        "columns": _error(
+            "the batch's columns have the lengths {lengths}.", "Filter all with the same mask."
+        ),
         "metric": _error(
             'An image has {boxes} and {values} of "{name}".',
             "Give the metric one value per box.",
@@ -266,6 +281,19 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "Wrap each dataset alone, give each wrapper its classes, background first, and join "
             "the wrappers with ConcatDataset.",
         ),
+        "two meanings": _error(
+            "the label {label} is {one!r} in {one_place} and {other!r} in {other_place}.",
+            "Number the classes from one list. A DetectionDataModule matches them by name.",
+        ),
+        "model lacks": _error(
+            "{sample} of the dataset has the label {label}, and the model has {classes} classes, "
+            "from 0.",
+            "num_classes counts the background: use {needed}.",
+        ),
+        "counts": _warning(
+            "the dataset's class names ask for num_classes={needed}, and the model has {classes}.",
+            "Build the model with {needed}, which counts any background.",
+        ),
         "in a batch": _warning(
             "The label {label} is {one!r} in some samples and {other!r} in others.",
             "Join the folders with read_dataset([paths]), or pass classes=[...] to the collate, "
@@ -306,6 +334,98 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "{clipped} of {total} boxes poked out of their image and were clipped.",
             "Most likely the image was resized without its boxes: use SquareResize.",
         ),
+        "transform": _warning(
+            "{name} loses {lost} of {total} boxes in {images}: {how}, and BBoxBlock then drops "
+            "them in silence.",
+            "{fix}",
+        ),
+    },
+    "boxes-left-behind": {
+        "any": _warning(
+            "{sample} of the dataset was loaded more than once, and its picture moved while its "
+            "boxes did not. A random flip, crop or rotation is applied to the image alone.\n",
+            "Pass the boxes through with it: image, target = transforms(image, target), with the "
+            "boxes as tv_tensors.BoundingBoxes.",
+        ),
+    },
+    "not-checked": {
+        "form": _warning(
+            "no images were found in the batch, so nothing was checked. It is a {kind} that holds "
+            "{parts}.",
+            _KNOWN_FORMS,
+        ),
+        "plain data": _warning(
+            "the batch holds no images, so nothing was checked. It is a {kind} that holds {parts}.",
+            "The validator is for batches of images.",
+        ),
+        "part": _warning(
+            "the images were checked, and no boxes were: {where} could not be read as boxes.",
+            _KNOWN_FORMS,
+        ),
+        "format": _warning(
+            "the images were checked, and no boxes were: {where} may be boxes, in any format.",
+            'If so, pass box_format="xyxy", "xywh" or "cxcywh", with a trailing n for 0..1.',
+        ),
+        "no boxes": _warning(
+            "the images were checked, and no boxes were found, although the model is a detector.",
+            _KNOWN_FORMS,
+        ),
+    },
+    # The model and the stages.
+    "image-dtype": {
+        "integers": _error(
+            "{sample} has an image of {dtype}, and the model takes floats in 0..1.",
+            "Use v2.ToDtype(torch.float32, scale=True).",
+        ),
+        "double": _error(
+            "{sample} has an image of torch.float64, and the model's weights are {expected}.",
+            "NumPy's pixels / 255 gives that: call .float() on the image.",
+        ),
+        "no tensor": _error(
+            "{sample} has a {kind} as its image, and the model takes tensors.",
+            "Use v2.ToImage() and v2.ToDtype(torch.float32, scale=True).",
+        ),
+    },
+    "image-channels": {
+        "any": _error(
+            "{sample} has an image of {channels} channels, and the model takes {expected}.",
+            'Open images with .convert("RGB"), or build the model for these channels.',
+        ),
+    },
+    "field-missing": {
+        "any": _error(
+            '{sample} has no "{name}", which the model needs in training. It has {keys}.',
+            "Add that field, or use a model that does not need it.",
+        ),
+        "no tensor": _NO_TENSOR,
+    },
+    "model-size": {
+        "enlarges": _warning(
+            "the model enlarges images of {size} to {resized}, which is slow and adds no detail.",
+            "Build it with min_size={shorter}, max_size={longer}, or load larger images.",
+        ),
+        "built for another": _warning(
+            "the model was built for images of {built_for} and gets {size}, so objects are not "
+            "of the sizes that it learns or has learnt.",
+            "Give the data and build_detector the same size.",
+        ),
+    },
+    "stage-mismatch": {
+        "pixels": _warning(
+            "pixels are {trained} in training and {found} in {stage}.",
+            "Scale and normalise every split in the same way.",
+        ),
+        "size": _warning(
+            "the model sees images at {trained} in training and at {found} in {stage}.",
+            "A detector finds objects of the sizes that it has learnt: use one size.",
+        ),
+    },
+    "loss-not-finite": {
+        "bad batch": _warning("the loss is {loss} in {where}. {batch}", ""),
+        "sound batch": _warning(
+            "the loss is {loss} in {where}. {batch}",
+            "Lower the learning rate, warm it up, or clip the gradients.",
+        ),
     },
     # Images.
     "image-layout": {
@@ -323,6 +443,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "other": _error(
             "{sample} has an image of {size}, not {expected}.",
             "Resize(n) scales only the shorter side: use SquareResize({expected}).",
+        ),
+        "masks": _error(
+            "{sample} has masks of shape {shape} and an image of {size}.",
+            "Wrap them as tv_tensors.Mask, so that v2 transforms move them with the image.",
         ),
         "pair for an int": _error(
             "The dataset fails in {function}(), where {name} is {value!r}: most likely a size "
@@ -356,6 +480,16 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "Remove Normalize from batch_tfms; this model takes 0..1.",
         ),
     },
+    "image-flat": {
+        "blank": _warning(
+            "each of the {images} checked is of one colour.",
+            "Look for a failed read, or floats in 0..1 that were cast to integers.",
+        ),
+        "faint": _warning(
+            "pixels differ by at most {span:.2g} in the {images} checked.",
+            "Most likely they were divided by 255 twice: ToTensor and ToDtype(scale=True) do it.",
+        ),
+    },
     "image-rotated": {
         "any": _warning(
             "{sample} has an image with the EXIF orientation {orientation}, which is not applied. "
@@ -377,6 +511,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
     },
     "box-dtype": {
+        "no tensor": _NO_TENSOR,
         "coarse": _error(
             "{sample} has {dtype} boxes, too coarse for pixel coordinates.",
             "Half precision casts every float in a tuple or dict: keep boxes in float32, with a "
@@ -452,6 +587,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
     },
     # Labels.
     "label-dtype": {
+        "no tensor": _NO_TENSOR,
         "dtype": _error(
             "{sample} has labels of the type {dtype}.",
             "Use torch.as_tensor(labels, dtype=torch.int64): left to itself, an empty list "

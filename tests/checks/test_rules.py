@@ -23,6 +23,8 @@ def test_one_fault_gives_one_problem_with_its_cause(name):
 def test_every_code_has_a_planted_fault():
     of_samples = {"unreadable-sample", "unreadable-image", "wrong-size", "image-rotated"}
     of_samples |= {"boxes-not-read", "box-clipped", "classes-differ"}  # a batch cannot show these
+    of_samples |= {"image-dtype", "image-channels", "field-missing", "model-size"}  # nor it alone
+    of_samples |= {"stage-mismatch", "boxes-left-behind", "loss-not-finite", "not-checked"}
     of_batches = {code for code, rows in PROBLEMS.items() if set(rows) != {"files"}} - of_samples
     assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == of_batches
 

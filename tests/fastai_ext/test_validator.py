@@ -2,7 +2,7 @@ import pytest
 import torch
 from fastai.vision import all as fa
 
-from fastai_ext import BatchValidator, SquareResize, detection_learner
+from fastai_ext import BatchValidator, SafeBBoxBlock, SquareResize, detection_learner
 from lit_collate import BatchError, DataWarning, build_detector
 from tests.support.fastai import loaders, painted_items
 from tests.support.faults import FAULTS, WARNINGS, planted
@@ -79,6 +79,48 @@ def test_faults_of_a_datablock(options, words):
 def test_boxes_lost():
     with pytest.warns(DataWarning, match="boxes-lost"):
         fit(loaders(painted_items(8, size=(150, 150), count=3), fa.CropPad(4), bs=8))
+
+
+class KeepsTwo(fa.ItemTransform):
+    def encodes(self, item):
+        return item[0], item[1][:2], item[2][:2]
+
+
+@pytest.mark.parametrize(
+    ("transform", "words"),
+    [
+        (fa.FlipItem(), r"FlipItem loses \d+ of \d+ boxes.*swaps their corners"),
+        (KeepsTwo(), r"KeepsTwo loses \d+ of \d+ boxes"),
+    ],
+)
+def test_a_transform_that_loses_the_stock_blocks_boxes(transform, words, monkeypatch):
+    monkeypatch.setattr("fastai_ext.box_loss._MAX_SECONDS", 60)
+    items = painted_items(16, count=3)
+    dls = loaders(items, [transform, STOCK["item_tfms"]], block=fa.BBoxBlock)
+    with pytest.warns(DataWarning, match=words):
+        fit(dls, on_problem="warn")
+
+
+class FlipsPicture(fa.RandTransform):
+    def encodes(self, image: fa.TensorImage):
+        return image.flip(-1)
+
+
+@pytest.mark.parametrize("block", [fa.BBoxBlock, SafeBBoxBlock])
+def test_a_batch_transform_of_the_image_alone(block, monkeypatch):
+    monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 60)
+    dls = loaders(painted_items(8, count=2), STOCK["item_tfms"], FlipsPicture(p=0.5), block)
+    with pytest.warns(DataWarning, match="boxes-left-behind"):
+        fit(dls)
+
+
+def test_the_learner_is_left_as_it_was_when_a_callback_ends_the_fit():
+    class Ends(fa.Callback):
+        def after_pred(self):
+            raise fa.CancelFitException
+
+    learn = fit(loaders(painted_items(8), SquareResize(32)), Ends(), BatchValidator(4))
+    assert "one_batch" not in vars(learn)
 
 
 def test_a_detection_learner_names_its_set_up_without_a_validator():

@@ -45,6 +45,8 @@ FAULTS = {  # name: the change, the code, and words of the cause
     "0..255": (_images(lambda x: x * 255), "image-range", "0..255"),
     "normalised twice": (_images(lambda x: (x - 0.45) / 0.22), "image-range", "again"),
     "nan pixels": (_images(lambda x: x * torch.nan), "image-not-finite", "NaN"),
+    "black": (_images(lambda x: x * 0), "image-flat", "one colour"),
+    "divided twice": (_images(lambda x: x / 255), "image-flat", "255 twice"),
     "five columns": (_field("boxes", lambda b: torch.cat([b, b[:, :1]], 1)), "box-shape", "(N, 4)"),
     "half boxes": (_field("boxes", torch.Tensor.bfloat16), "box-dtype", "Half precision"),
     "nan box": (_boxes([BOXES[0], [1.0, 2.0, torch.nan, 9.0]]), "box-not-finite", "box 1"),
@@ -74,7 +76,7 @@ FAULTS = {  # name: the change, the code, and words of the cause
     "label 0": (_field("labels", lambda x: x - 1), "label-background", "background"),
     "nothing": (_no_boxes, "no-boxes", "no box in any"),
 }
-WARNINGS = ("label-background", "no-boxes", "boxes-lost")
+WARNINGS = ("label-background", "no-boxes", "boxes-lost", "image-flat")
 
 
 def planted(name):

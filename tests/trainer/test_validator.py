@@ -7,11 +7,8 @@ from torchvision.transforms import Resize, v2
 
 from lit_collate import BatchError, BatchValidator, DataWarning, DetectionCollate, build_detector
 from tests.support.faults import FAULTS, WARNINGS, planted, sound
+from tests.support.hosts import as_is
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
-
-
-def as_is(batch):
-    return batch
 
 
 def loader(batches, workers=0):

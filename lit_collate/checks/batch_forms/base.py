@@ -1,6 +1,7 @@
 """What a batch form is, and the one view of a batch that every form gives to the rules."""
 
-from collections.abc import Callable, Mapping, Sized
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -9,11 +10,20 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from lit_collate.core.boxes import to_xyxy
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.geometry import Size
 from lit_collate.core.origin import Origin, Origins
 from lit_collate.core.pixels import as_chw, is_channels_last
 from lit_collate.core.problems import Problem, make_problem
+from lit_collate.core.types import BOX_FORMATS
+
+IMAGE_KEYS = ("image", "images", "pixel_values", "img", "imgs")
+BOX_KEYS = ("boxes", "bboxes", "bbox_xyxy", "gt_boxes", "gt_bboxes", "bbox", "box")
+KEYS_OF_NO_FORMAT = ("bbox", "box")
+"""Libraries use these for several formats, so they are read only with ``box_format=``."""
+LABEL_KEYS = ("labels", "label", "class_labels", "gt_labels", "category_ids")
+_TARGET_KEYS = ("targets", "target", "labels")
 
 
 @dataclass
@@ -23,11 +33,19 @@ class SampleView:
     ref: SampleRef
     image: Tensor
     boxes: Any = None
-    """The real rows, in pixels. None if the sample is not labelled for detection."""
+    """The real rows, in ``box_format``. None if the sample is not labelled for detection."""
     labels: Any = None
+    """None if the boxes have no classes."""
+    box_format: str = "xyxy"
+    states_format: bool = False
+    """Whether the boxes' own type says how they are given, so that no option overrides it."""
+    image_type: type = Tensor
+    """What the image was before it was made a tensor."""
+    target: Mapping[str, Any] | None = None
+    """What a torchvision detector would get for this image, where that is clear."""
     origin: Origin | None = None
     problems: list[Problem] = field(default_factory=list)
-    """Faults in the padding, which has been taken out."""
+    """Faults that only the form can see, such as in the padding, which has been taken out."""
 
     @property
     def size(self) -> Size:
@@ -36,6 +54,20 @@ class SampleView:
             return shape[-3], shape[-2]
         return shape[-2], shape[-1]
 
+    def box_numbers(self) -> np.ndarray | None:
+        """The boxes as they were given; None unless they are rows of four numbers."""
+        if not torch.is_tensor(self.boxes) or self.boxes.shape[1:] != (4,):
+            return None
+        return self.boxes.cpu().double().numpy()
+
+    def corners(self) -> np.ndarray | None:
+        """The boxes as corners in pixels."""
+        numbers = self.box_numbers()
+        return None if numbers is None else to_xyxy(numbers, self.box_format, self.size)
+
+    def without_target(self) -> "SampleView":
+        return SampleView(self.ref, self.image, image_type=self.image_type)
+
 
 @dataclass
 class BatchView:
@@ -43,12 +75,29 @@ class BatchView:
     problems: list[Problem] = field(default_factory=list)
     """Faults of the form itself."""
     changes: Mapping[str, int] = field(default_factory=dict)
+    first_label: int | None = None
+    """The form's own lowest class, if it has one."""
+    unsure_of: str | None = None
+    """Where the boxes are, if only ``box_format=`` can say that they are boxes, and how."""
+    converts_images: bool = False
+    """Whether the batch makes floats of its images on their way to a model."""
+
+    @property
+    def has_boxes(self) -> bool:
+        """Whether it is labelled for detection, even if no image has an object."""
+        return any(sample.boxes is not None for sample in self.samples)
 
     def add_origins(self, origins: Origins) -> None:
         if len(origins) == len(self.samples):
             self.changes = origins.changes
             for sample, origin in zip(self.samples, origins):
                 sample.origin = origin
+
+    def add_ids(self, ids: object) -> None:
+        ids = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids
+        if isinstance(ids, list | tuple) and len(ids) == len(self.samples):
+            for position, (sample, image_id) in enumerate(zip(self.samples, ids)):
+                sample.ref = SampleRef(position, image_id)
 
     def has_one_per_image(self, *columns: Sized) -> bool:
         """Whether each column is as long as the batch. If not, that is noted as a problem."""
@@ -68,17 +117,34 @@ class BatchForm(NamedTuple):
     """None if the batch holds no images after all."""
 
 
-def batch_parts(batch: object) -> list[Any]:
-    """A batch as ``[images, targets, ...]``, whether it is a tuple or a dict."""
+def as_mapping(value: object) -> Mapping[Any, Any]:
+    """A dict as it is, and a dataclass by its fields. Anything else has no keys."""
+    if dataclasses.is_dataclass(value):
+        return {one.name: getattr(value, one.name) for one in dataclasses.fields(value)}
+    return value if isinstance(value, Mapping) else {}
+
+
+def first_key(mapping: Mapping[str, Any], keys: Iterable[str]) -> str | None:
+    return next((key for key in keys if mapping.get(key) is not None), None)
+
+
+def first_value(mapping: Mapping[str, Any], keys: Iterable[str]) -> Any:
+    key = first_key(mapping, keys)
+    return None if key is None else mapping[key]
+
+
+def batch_parts(batch: Any) -> list[Any]:
+    """A batch as ``[images, targets, ...]``, whether it is a tuple, a dict, or a dict and more."""
     if isinstance(batch, tuple | list):
+        if batch and first_key(as_mapping(batch[0]), IMAGE_KEYS):
+            images, targets = batch_parts(batch[0])
+            return [images, *batch[1:]] if targets is None else [images, targets]
         return list(batch)
-    if not isinstance(batch, Mapping):
+    if not (named := as_mapping(batch)):
         return [batch]
-    for key in ("image", "images", "pixel_values"):
-        if key in batch:
-            targets = batch if "boxes" in batch else batch.get("targets", batch.get("target"))
-            return [batch[key], targets]
-    return []
+    if (images := first_value(named, IMAGE_KEYS)) is None:
+        return []
+    return [images, named if first_key(named, BOX_KEYS) else first_value(named, _TARGET_KEYS)]
 
 
 def targets_of(batch: object) -> Any:
@@ -86,30 +152,55 @@ def targets_of(batch: object) -> Any:
     return parts[1] if len(parts) > 1 else None
 
 
+def is_list_of_dicts(value: object) -> bool:
+    return isinstance(value, tuple | list) and all(isinstance(one, Mapping) for one in value)
+
+
 def as_plain_tensor(value: object) -> Any:
     """A plain tensor where the value can be one; ragged lists and strings stay as they are."""
     if isinstance(value, Tensor):
         return value.detach().as_subclass(Tensor)
     try:
-        return torch.tensor(np.asarray(value))
+        return torch.from_numpy(np.array(value))
     except (TypeError, ValueError, RuntimeError):
         return value
 
 
-def view_images(images: object, has_boxes: bool = True) -> BatchView | None:
+def set_boxes(sample: SampleView, boxes: Any, labels: Any) -> None:
+    """Give a sample its rows. torchvision's ``BoundingBoxes`` say their format and their canvas."""
+    sample.boxes = as_plain_tensor(boxes)
+    sample.labels = None if labels is None else as_plain_tensor(labels)
+    if (canvas := getattr(boxes, "canvas_size", None)) is None:
+        return
+    if (box_format := boxes.format.value.lower()) not in BOX_FORMATS:  # rotated boxes
+        sample.boxes = None
+        sample.problems.append(make_problem("not-checked", "part", where=f"{box_format} boxes"))
+        return
+    sample.box_format, sample.states_format = box_format, True
+    if tuple(canvas) != sample.size:
+        facts = {"canvas": tuple(canvas), "size": sample.size}
+        sample.problems.append(make_problem("box-outside", "canvas", sample.ref, **facts))
+
+
+def view_images(images: Any, has_boxes: bool = True) -> BatchView | None:
     """A view with no targets yet. Without boxes, only what is plainly images counts as images."""
     least_axes = 2 if has_boxes else 3
+    images = getattr(images, "tensors", images)  # torchvision's ImageList, DETR's NestedTensor
     if isinstance(images, Tensor | np.ndarray):
         if images.ndim <= least_axes or (images.ndim > 4 and not has_boxes):
             return None
-        each = list(as_plain_tensor(images))
-    elif isinstance(images, tuple | list) and images:
-        if not all(_is_image(image, least_axes) for image in images):
-            return None
-        each = [as_chw(x) if isinstance(x, Image.Image) else as_plain_tensor(x) for x in images]
-    else:
+        images = list(images if isinstance(images, np.ndarray) else as_plain_tensor(images))
+    elif not isinstance(images, tuple | list) or not images:
         return None
-    return BatchView([SampleView(SampleRef(i), image) for i, image in enumerate(each)])
+    if not all(_is_image(image, least_axes) for image in images):
+        return None
+    samples = []
+    for position, image in enumerate(images):
+        pixels = as_chw(image) if isinstance(image, Image.Image) else as_plain_tensor(image)
+        if not isinstance(pixels, Tensor):
+            return None
+        samples.append(SampleView(SampleRef(position), pixels, image_type=type(image)))
+    return BatchView(samples)
 
 
 def _is_image(value: object, least_axes: int) -> bool:

@@ -10,11 +10,16 @@ from lit_collate.core.problems import make_problem
 def _inspect(batch: DetectionBatch) -> BatchView:
     images = batch.images.detach()
     view = BatchView([SampleView(SampleRef(i, batch.ids[i]), x) for i, x in enumerate(images)])
+    view.converts_images = True
     view.add_origins(batch.origins)
     add_padded_targets(view, batch.boxes, batch.labels, batch.mask)
+    fields = {"boxes": batch.boxes, "labels": batch.labels, **batch.extras}
     for sample, labelled in zip(view.samples, batch.labelled.tolist()):
+        sample.states_format = True
         if not labelled:
             sample.boxes = None
+        elif sample.boxes is not None and len(sample.boxes):
+            sample.target = fields
     padding = ~batch.mask
     shapes_agree = batch.boxes.shape[:2] == batch.labels.shape == padding.shape
     if shapes_agree and (batch.boxes[padding].any() or (batch.labels[padding] != -1).any()):

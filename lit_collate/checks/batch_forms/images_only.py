@@ -1,8 +1,14 @@
-"""A batch that is not for detection, to which only the rules for images apply."""
+"""A batch in which no form found boxes. Only the rules for images apply to it."""
 
-from lit_collate.checks.batch_forms.base import BatchForm, batch_parts, view_images
+from lit_collate.checks.batch_forms import base
+from lit_collate.checks.unread import unread_problems
 
-FORM = BatchForm(
-    matches=lambda batch: len(batch_parts(batch)) > 0,
-    inspect=lambda batch: view_images(batch_parts(batch)[0], has_boxes=False),
-)
+
+def _inspect(batch: object) -> base.BatchView | None:
+    view = base.view_images(base.batch_parts(batch)[0], has_boxes=False)
+    if view is not None:
+        view.problems += unread_problems(batch)
+    return view
+
+
+FORM = base.BatchForm(lambda batch: len(base.batch_parts(batch)) > 0, _inspect)

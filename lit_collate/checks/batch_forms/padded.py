@@ -1,4 +1,4 @@
-"""``(images, boxes, labels)``, with or without a mask: fastai's tuple among others."""
+"""``(images, boxes, labels)``, with or without labels or a mask: fastai's tuple among others."""
 
 from typing import Any
 
@@ -11,60 +11,81 @@ from lit_collate.checks.batch_forms.base import (
     SampleView,
     as_plain_tensor,
     batch_parts,
+    set_boxes,
+    targets_of,
     view_images,
 )
 from lit_collate.core.problems import make_problem
 
 
 def _matches(batch: object) -> bool:
-    parts = batch_parts(batch)
-    if len(parts) < 3:
-        return False
-    boxes, labels = parts[1:3]
+    boxes = targets_of(batch)
     if isinstance(boxes, tuple | list):
         return any(getattr(rows, "shape", ())[1:] == (4,) for rows in boxes)
-    has_rows_of_four = getattr(boxes, "shape", ())[2:] == (4,)
-    return _is_fastai(boxes) or (has_rows_of_four and getattr(labels, "ndim", 0) == 2)
+    return _is_fastai(boxes) or getattr(boxes, "shape", ())[2:] == (4,)
 
 
 def _inspect(batch: object) -> BatchView | None:
-    images, boxes, labels, *rest = batch_parts(batch)
-    view = view_images(images)
-    if view is not None:
-        has_mask = bool(rest) and getattr(rest[0], "dtype", None) == torch.bool
-        add_padded_targets(view, boxes, labels, rest[0] if has_mask else None)
-        if (origins := getattr(images, "origins", None)) is not None:
-            view.changes = origins.changes
+    images, boxes, *rest = batch_parts(batch)
+    if (view := view_images(images)) is None:
+        return None
+    if (origins := getattr(images, "origins", None)) is not None:
+        view.changes = origins.changes
+        view.add_ids(origins.ids)
+    labels = rest[0] if rest and _are_labels(rest[0], boxes) else None
+    has_mask = len(rest) > 1 and getattr(rest[1], "dtype", None) == torch.bool
+    add_padded_targets(view, boxes, labels, rest[1] if has_mask else None)
+    if labels is not None and len(rest) == 1:
+        for sample in view.samples:
+            sample.target = {"boxes": sample.boxes, "labels": sample.labels}
     return view
 
 
+def _are_labels(part: Any, boxes: Any) -> bool:
+    """Other parts follow boxes too: file names, ids, or how many rows are real."""
+    if isinstance(part, tuple | list):
+        return not any(isinstance(one, str | int) for one in part)
+    return getattr(part, "ndim", 0) == 2 or (_is_fastai(boxes) and hasattr(part, "ndim"))
+
+
 def add_padded_targets(view: BatchView, boxes: Any, labels: Any, mask: Any) -> None:
-    """Give each sample its real rows, in pixels."""
-    if not view.has_one_per_image(boxes, labels):
+    """Give each sample its real rows."""
+    if not view.has_one_per_image(boxes, boxes if labels is None else labels):
         return
     stacked = hasattr(boxes, "ndim")
     centred = _is_fastai(boxes) or (stacked and mask is None and _looks_centred(boxes))
     for i, sample in enumerate(view.samples):
-        rows, row_labels = as_plain_tensor(boxes[i]), as_plain_tensor(labels[i])
-        sample.boxes, sample.labels = rows, row_labels
-        one_label_per_row = stacked and getattr(row_labels, "shape", None) == rows.shape[:1]
-        if one_label_per_row and rows.shape[1:] == (4,):
-            _take_out_padding(sample, None if mask is None else as_plain_tensor(mask[i]).bool())
-            if centred and rows.dtype in (torch.float32, torch.float64):
-                height, width = sample.size
-                sample.boxes = (sample.boxes + 1) / 2 * rows.new_tensor([width, height] * 2)
+        set_boxes(sample, boxes[i], None if labels is None else labels[i])
+        rows = sample.boxes
+        if not stacked or rows.shape[1:] != (4,):
+            continue
+        if labels is None or getattr(sample.labels, "shape", None) == rows.shape[:1]:
+            real = None if mask is None else as_plain_tensor(mask[i]).bool()
+            _take_out_padding(sample, real, centred)
+        if centred and rows.dtype in (torch.float32, torch.float64):
+            height, width = sample.size
+            sample.boxes = (sample.boxes + 1) / 2 * rows.new_tensor([width, height] * 2)
+            sample.states_format = True
 
 
-def _take_out_padding(sample: SampleView, mask: Tensor | None) -> None:
+def _take_out_padding(sample: SampleView, mask: Tensor | None, centred: bool) -> None:
     """With no mask, padding is a box that is a point, with a label that is no class."""
     rows, labels = sample.boxes, sample.labels
     blank = (rows == 0).all(dim=1) | (rows == -1).all(dim=1)
-    real = mask if mask is not None else (labels > 0) | (rows[:, :2] != rows[:, 2:]).any(dim=1)
+    if mask is not None:
+        real = mask
+    elif labels is None:
+        real = ~blank
+    else:
+        is_point = (rows[:, :2] == rows[:, 2:]).all(dim=1)
+        # Outside fastai, 0 may be a class, and such a row a centre and a size.
+        real = ~(is_point & ((labels < 0) | ((labels == 0) & (blank | centred))))
     if (real & blank).any():
         sample.problems.append(make_problem("padding", "marked real", sample.ref))
     elif mask is None and not (blank | real).all():
         sample.problems.append(make_problem("padding", "moved", sample.ref))
-    sample.boxes, sample.labels = rows[real & ~blank], labels[real & ~blank]
+    sample.boxes = rows[real & ~blank]
+    sample.labels = None if labels is None else labels[real & ~blank]
 
 
 def _is_fastai(boxes: object) -> bool:

@@ -1,16 +1,10 @@
-"""Targets as one dict of columns: padded on purpose if it has a mask, and by accident if not."""
+"""Targets as one dict of columns: lists, padded tensors, or tensors stacked by accident."""
 
 from collections.abc import Mapping
+from typing import Any
 
-from torch import Tensor
-
-from lit_collate.checks.batch_forms.base import (
-    BatchForm,
-    BatchView,
-    batch_parts,
-    targets_of,
-    view_images,
-)
+from lit_collate.checks.batch_forms import base
+from lit_collate.checks.batch_forms.one_box import add_one_box_each
 from lit_collate.checks.batch_forms.padded import add_padded_targets
 from lit_collate.core.problems import make_problem
 
@@ -18,21 +12,49 @@ _MASK_KEYS = ("mask", "valid", "box_mask")
 
 
 def _matches(batch: object) -> bool:
-    targets = targets_of(batch)
-    return isinstance(targets, Mapping) and "boxes" in targets
+    targets = base.targets_of(batch)
+    return isinstance(targets, Mapping) and base.first_key(targets, base.BOX_KEYS) is not None
 
 
-def _inspect(batch: object) -> BatchView | None:
-    images, targets = batch_parts(batch)[:2]
-    if (view := view_images(images)) is None:
+def _inspect(batch: object) -> base.BatchView | None:
+    images, targets = base.batch_parts(batch)[:2]
+    if (view := base.view_images(images)) is None:
         return None
-    boxes, labels = targets["boxes"], targets.get("labels")
-    mask = next((targets[key] for key in targets if key in _MASK_KEYS), None)
-    if isinstance(boxes, Tensor) and mask is None:
-        view.problems.append(make_problem("not-stackable", "stacked", shape=tuple(boxes.shape)))
-    if hasattr(labels, "__len__") and all(getattr(rows, "ndim", 0) == 2 for rows in boxes):
-        add_padded_targets(view, boxes, labels, mask)
+    key = base.first_key(targets, base.BOX_KEYS)
+    boxes, labels = targets[key], base.first_value(targets, base.LABEL_KEYS)
+    view.add_ids(targets.get("image_id"))
+    view.unsure_of = f"[{key!r}]" if key in base.KEYS_OF_NO_FORMAT else None
+    shape = tuple(getattr(boxes, "shape", ()))
+    if shape == (len(view.samples), 4):
+        add_one_box_each(view, boxes, labels)
+    elif shape[2:] == (4,) or _is_list_of_boxes(boxes):
+        _add_rows(view, targets, boxes, labels)
+    else:
+        view.problems.append(make_problem("not-checked", "part", where=f"[{key!r}]"))
     return view
 
 
-FORM = BatchForm(_matches, _inspect)
+def _is_list_of_boxes(boxes: object) -> bool:
+    """With one entry per image. The default collate turns lists of numbers into other lists."""
+    is_list = isinstance(boxes, tuple | list)
+    return is_list and all(_is_rows(base.as_plain_tensor(rows)) for rows in boxes)  # type: ignore[attr-defined]
+
+
+def _is_rows(value: Any) -> bool:
+    return getattr(value, "ndim", 0) == 2 or getattr(value, "shape", None) == (0,)
+
+
+def _add_rows(view: base.BatchView, targets: Mapping[str, Any], boxes: Any, labels: Any) -> None:
+    shape = tuple(getattr(boxes, "shape", ()))
+    masks = (targets[key] for key in _MASK_KEYS if key in targets)
+    mask = next((one for one in masks if getattr(one, "shape", None) == shape[:2]), None)
+    if shape[1:2] == (1,) and getattr(labels, "ndim", 0) == 1:
+        labels = labels[:, None]
+    add_padded_targets(view, boxes, labels, mask)
+    if shape and shape[1] > 1 and mask is None and view.has_boxes:
+        is_padded = any(len(sample.boxes) < shape[1] for sample in view.samples)
+        if not is_padded:
+            view.problems.append(make_problem("not-stackable", "stacked", shape=shape))
+
+
+FORM = base.BatchForm(_matches, _inspect)

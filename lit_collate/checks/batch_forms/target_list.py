@@ -1,48 +1,49 @@
 """torchvision's ``(images, targets)``, with one dict per image."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from typing import Any
 
-from lit_collate.checks.batch_forms.base import (
-    BatchForm,
-    BatchView,
-    as_plain_tensor,
-    batch_parts,
-    targets_of,
-    view_images,
-)
+from lit_collate.checks.batch_forms import base
 from lit_collate.core.batch import TargetList
-from lit_collate.core.boxes import to_xyxy
-from lit_collate.core.errors import SampleRef
 from lit_collate.core.origin import plain_id
-from lit_collate.core.types import BOX_FORMATS
+from lit_collate.core.problems import Problem, make_problem
+from lit_collate.core.wording import plural
 
 
 def _matches(batch: object) -> bool:
-    targets = targets_of(batch)
-    return (
-        isinstance(targets, tuple | list)
-        and all(isinstance(target, Mapping) for target in targets)
-        and any("boxes" in target for target in targets)
-    )
+    targets = base.targets_of(batch)
+    return base.is_list_of_dicts(targets) and any(base.first_key(t, base.BOX_KEYS) for t in targets)
 
 
-def _inspect(batch: object) -> BatchView | None:
-    images, targets = batch_parts(batch)[:2]
-    view = view_images(images)
+def _inspect(batch: object) -> base.BatchView | None:
+    images, targets = base.batch_parts(batch)[:2]
+    view = base.view_images(images)
     if view is None or not view.has_one_per_image(targets):
         return view
-    for position, (sample, target) in enumerate(zip(view.samples, targets)):
-        sample.ref = SampleRef(position, plain_id(target.get("image_id")))
-        if (boxes := target.get("boxes")) is None:
+    view.add_ids([plain_id(target.get("image_id")) for target in targets])
+    for sample, target in zip(view.samples, targets):
+        sample.target = target
+        if (key := base.first_key(target, base.BOX_KEYS)) is None:
             continue
-        sample.boxes = as_plain_tensor(boxes)
-        sample.labels = as_plain_tensor(target.get("labels", ()))
-        own_format = getattr(getattr(boxes, "format", None), "value", "xyxy").lower()
-        if own_format != "xyxy" and own_format in BOX_FORMATS:
-            sample.boxes = to_xyxy(sample.boxes.float(), own_format, sample.size)
+        if key in base.KEYS_OF_NO_FORMAT:
+            view.unsure_of = f"[{key!r}]"
+        base.set_boxes(sample, target[key], base.first_value(target, base.LABEL_KEYS))
+        sample.problems += _field_problems(sample, target)
     if isinstance(targets, TargetList) and targets.collated and targets.collated.matches(targets):
         view.add_origins(targets.collated.origins)
     return view
 
 
-FORM = BatchForm(_matches, _inspect)
+def _field_problems(sample: base.SampleView, target: Mapping[str, Any]) -> Iterator[Problem]:
+    if (boxes := sample.box_numbers()) is None:
+        return
+    for name in ("masks", "keypoints"):
+        shape = tuple(getattr(target.get(name), "shape", ()))
+        if len(shape) == 3 and shape[0] != len(boxes):
+            counts = {"boxes": plural(len(boxes), "box"), "rows": plural(shape[0], "row")}
+            yield make_problem("count-mismatch", "field", sample.ref, name=name, **counts)
+        elif len(shape) == 3 and name == "masks" and shape[0] and shape[1:] != sample.size:
+            yield make_problem("image-size", "masks", sample.ref, shape=shape, size=sample.size)
+
+
+FORM = base.BatchForm(_matches, _inspect)

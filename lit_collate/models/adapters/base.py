@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor, nn
 
+from lit_collate.core.geometry import Size
 from lit_collate.core.types import Prediction, Target
 
 
@@ -29,6 +31,21 @@ class DetectorAdapter(Protocol):
         """From the earliest layers on. The last group is all that is not the backbone."""
 
 
+class ModelInputs(NamedTuple):
+    """What a model takes, for the validator."""
+
+    dtype: torch.dtype
+    channels: tuple[int, ...]
+    """Every count that works; empty if that is unknown."""
+    fields: tuple[str, ...]
+    """What each target must hold in training."""
+    takes_unit_range: bool
+    resize: Callable[[Size], Size]
+    """The size at which it works on an image of a given size."""
+    built_for: Size | None = None
+
+
 class ModelFamily(NamedTuple):
     matches: Callable[[nn.Module], bool]
     adapter: Callable[[nn.Module], DetectorAdapter]
+    inputs: Callable[[nn.Module], ModelInputs | None] = lambda model: None

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from lit_collate.core.geometry import Size, as_size
 from lit_collate.core.types import BoxDict, Prediction, Target
-from lit_collate.models.adapters.base import ModelFamily
+from lit_collate.models.adapters.base import ModelFamily, ModelInputs
 
 _MODEL_FIELDS = ("boxes", "labels", "masks", "keypoints")
 
@@ -63,6 +66,36 @@ def _find_detector(model: nn.Module) -> Any:
     return None
 
 
+def _inputs(model: nn.Module) -> ModelInputs | None:
+    detector = _find_detector(model)
+    transform, heads = detector.transform, getattr(detector, "roi_heads", None)
+    if not isinstance(transform, GeneralizedRCNNTransform):
+        return None
+    fields = ["boxes", "labels"]
+    for name, predictor in (("masks", "mask_predictor"), ("keypoints", "keypoint_predictor")):
+        if getattr(heads, predictor, None) is not None:
+            fields.append(name)
+    means = len(transform.image_mean)
+    size = getattr(detector, "build_arguments", {}).get("size")
+    return ModelInputs(
+        dtype=next(detector.parameters()).dtype,
+        channels=(1, means) if means > 1 else (),  # subtracting the means repeats a grey channel
+        fields=tuple(fields),
+        takes_unit_range=max(transform.image_mean) <= 1,
+        resize=partial(_resized, transform),
+        built_for=None if size is None else as_size(size),
+    )
+
+
+def _resized(transform: Any, size: Size) -> Size:
+    if type(transform).resize is not GeneralizedRCNNTransform.resize:
+        return size
+    if transform.fixed_size is not None:
+        return transform.fixed_size[1], transform.fixed_size[0]
+    scale = min(transform.min_size[-1] / min(size), transform.max_size / max(size))
+    return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
+
+
 def _training_target(target: BoxDict) -> dict[str, Tensor]:
     """Crowd regions are no training targets."""
     rows = target["iscrowd"] == 0 if "iscrowd" in target else slice(None)
@@ -87,4 +120,4 @@ def _giving_losses(model: nn.Module) -> Iterator[None]:
             module.training = False
 
 
-FAMILY = ModelFamily(lambda model: _find_detector(model) is not None, TorchvisionAdapter)
+FAMILY = ModelFamily(lambda model: _find_detector(model) is not None, TorchvisionAdapter, _inputs)

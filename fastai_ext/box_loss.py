@@ -1,0 +1,80 @@
+"""Naming the item transform that loses boxes under fastai's own ``BBoxBlock``.
+
+That block drops every box with no area in view just before it pads, and says nothing. So a few
+items go through the transforms one by one, and their boxes are counted after each.
+"""
+
+import contextlib
+from collections import Counter
+from typing import Any
+
+from fastai.vision.core import PointScaler, TensorBBox
+from torch import Tensor
+
+from fastai_ext.convert import plain, size_of, to_unit
+from fastai_ext.loader import DetectionDL
+from lit_collate.checks.reloading import reloading
+from lit_collate.core.problems import Problem, make_problem
+from lit_collate.core.wording import plural
+
+_MAX_ITEMS, _MAX_SECONDS = 48, 0.3
+_ENOUGH_TO_TELL = 3
+_LEAST_SHARE = 0.2
+"""A crop that loses fewer boxes is an ordinary augmentation."""
+_WAYS = {
+    "inverted": ("it swaps their corners", "Use SafeBBoxBlock, under which it is right."),
+    "cut": (
+        "it moves them out of the image or removes them",
+        'Crop less, or use SquareResize or Resize(size, "squish").',
+    ),
+}
+
+
+def lost_box_problems(loader: Any) -> list[Problem]:
+    steps = getattr(getattr(loader, "after_item", None), "fs", ())
+    if isinstance(loader, DetectionDL) or not any(isinstance(tfm, PointScaler) for tfm in steps):
+        return []
+    lost: Counter[tuple[str, str]] = Counter()
+    total = images = 0
+    with reloading(loader, None) as reloader:
+        if reloader is None:
+            return []
+        reloader.allow(_MAX_SECONDS)
+        for position in reloader.spread(_MAX_ITEMS):
+            if not reloader.has_time:
+                break
+            with contextlib.suppress(Exception):  # the loader raises it when it gets there
+                total += _trace(loader, position, lost)
+                images += 1
+    for (name, way), count in lost.most_common():
+        if way == "inverted" or count >= max(_ENOUGH_TO_TELL, _LEAST_SHARE * total):
+            how, fix = _WAYS[way]
+            facts = {"name": name, "lost": count, "total": total, "images": plural(images, "image")}
+            return [make_problem("boxes-lost", "transform", None, how=how, fix=fix, **facts)]
+    return []
+
+
+def _trace(loader: Any, position: int, lost: Counter[tuple[str, str]]) -> int:
+    """Add what each transform loses of one item's boxes, and return how many there were."""
+    item, is_scaled = loader.create_item(position), False
+    first, inverted = kept, _ = _count(item, is_scaled)
+    for tfm in loader.after_item.fs:
+        item = tfm(item, split_idx=loader.after_item.split_idx)
+        is_scaled = is_scaled or isinstance(tfm, PointScaler)
+        now_kept, now_inverted = _count(item, is_scaled)
+        if now_kept < kept:
+            name = type(tfm).__name__ if type(tfm).__name__ != "Transform" else tfm.name
+            lost[name, "inverted" if now_inverted > inverted else "cut"] += kept - now_kept
+        kept, inverted = now_kept, now_inverted
+    return first
+
+
+def _count(item: Any, is_scaled: bool) -> tuple[int, int]:
+    """The boxes that fastai would keep, and those whose corners are swapped on one axis."""
+    boxes = next(part for part in item if isinstance(part, TensorBBox))
+    corners = plain(boxes if is_scaled else to_unit(boxes, size_of(item[0])))
+    return int((_areas(corners.clamp(-1, 1)) > 0).sum()), int((_areas(corners) < 0).sum())
+
+
+def _areas(corners: Tensor) -> Tensor:
+    return (corners[:, 2:] - corners[:, :2]).prod(dim=1)

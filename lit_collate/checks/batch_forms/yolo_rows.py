@@ -1,0 +1,50 @@
+"""``(images, rows)`` with one row per box: its image, its class from 0, and its centre in 0..1."""
+
+import torch
+from torch import Tensor
+
+from lit_collate.checks.batch_forms import base
+from lit_collate.core.problems import make_problem
+
+
+def _matches(batch: object) -> bool:
+    if getattr(rows := base.targets_of(batch), "shape", ())[1:] != (6,):
+        return False
+    rows = base.as_plain_tensor(rows)
+    is_one_hot = len(rows) > 0 and bool(((rows == 0) | (rows == 1)).all())  # of six classes
+    return _are_whole(rows[:, 0]) and not is_one_hot
+
+
+def _inspect(batch: object) -> base.BatchView | None:
+    images, rows, *rest = base.batch_parts(batch)
+    if (view := base.view_images(images)) is not None:
+        rows = base.as_plain_tensor(rows)
+        add_rows(view, rows[:, 0], rows[:, 1], rows[:, 2:])
+        view.add_ids(rest[0] if rest and isinstance(rest[0], tuple | list) else None)
+    return view
+
+
+def add_rows(view: base.BatchView, image_numbers: Tensor, classes: Tensor, boxes: Tensor) -> None:
+    """Deal the rows out to their images. Classes are floats in these forms."""
+    view.first_label = 0
+    count = len(view.samples)
+    if len(strays := image_numbers[~torch.isin(image_numbers.cpu(), torch.arange(count))]):
+        facts = {"number": strays[0].item(), "images": count}
+        view.problems.append(make_problem("count-mismatch", "image number", None, **facts))
+    for position, sample in enumerate(view.samples):
+        own = image_numbers == position
+        sample.boxes, sample.box_format = boxes[own], "cxcywhn"
+        if _are_whole(classes[own]):
+            sample.labels = classes[own].long()
+        else:
+            labels = classes[own].tolist()
+            sample.problems.append(
+                make_problem("label-dtype", "fractions", sample.ref, labels=labels)
+            )
+
+
+def _are_whole(values: Tensor) -> bool:
+    return bool((values == values.long()).all())
+
+
+FORM = base.BatchForm(_matches, _inspect)

@@ -1,0 +1,104 @@
+"""``classes-differ``: a loader's whole dataset against the model and against the other splits."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import Any
+
+import torch
+
+from lit_collate.checks.reloading import Reloader
+from lit_collate.core.classes import Classes, first_difference, is_background, normalise_name
+from lit_collate.core.problems import Problem, make_problem
+from lit_collate.data.dataset import index_subset
+from lit_collate.loading.collate_fn import DetectionCollate
+from lit_collate.loading.dataset_info import UNUSED, describe_dataset
+from lit_collate.loading.label_index import one_image_per_label
+from lit_collate.loading.map_style import MappedDataset
+from lit_collate.loading.parts import parts_of
+from lit_collate.loading.streams import MappedStream
+
+_MAX_SEARCHED_ON_SUSPICION = 5000
+_MAX_SEARCHED = 32
+
+
+def declared_classes(loader: Any, split: str) -> dict[str, Classes]:
+    """The names that each part of a loader's data gives its labels, without the background."""
+    dataset = getattr(loader, "dataset", None)
+    if isinstance(dataset, MappedDataset | MappedStream):
+        found = [dataset.pipeline.options.classes]
+    elif (vocab := getattr(loader, "vocab", None)) is not None:
+        found = [list(vocab)]
+    else:
+        collate = getattr(loader, "collate_fn", None)
+        found = [_classes_of_part(part, collate) for part in parts_of(dataset)]
+    declared = {}
+    for number, names in enumerate(found):
+        if names and all(isinstance(name, str) for name in names):
+            first = 1 if is_background(names[0]) else 0
+            place = split if len(found) == 1 else f"part {number} of {split}"
+            declared[place] = tuple(map(normalise_name, names[first:]))
+    return {place: names for place, names in declared.items() if names}
+
+
+def _classes_of_part(part: Any, collate: object) -> Sequence[str] | None:
+    own = describe_dataset(part).classes
+    given = collate.classes if isinstance(collate, DetectionCollate) else None
+    is_matched_by_collate = own is None or index_subset(part) is not None
+    return given if given and is_matched_by_collate else own
+
+
+def name_problems(declared: Mapping[str, Classes], first_label: int) -> Iterator[Problem]:
+    """The first label that means two things."""
+    for (one_place, one), (other_place, other) in combinations(declared.items(), 2):
+        in_use = [pair for pair in zip(one, other) if UNUSED not in "".join(pair)]
+        if in_use and (row := first_difference(*zip(*in_use))) is not None:
+            name, other_name = in_use[row]
+            yield make_problem(
+                "classes-differ",
+                "two meanings",
+                label=one.index(name) + first_label,
+                one=name,
+                other=other_name,
+                one_place=one_place,
+                other_place=other_place,
+            )
+            return
+
+
+def count_problems(
+    reloader: Reloader | None, dataset: Any, needed: int | None, num_classes: int, searches: bool
+) -> Iterator[Problem]:
+    """``needed`` is the count that the declared classes ask of a model. It proves nothing, since a
+    class may be unused: only a label in a loaded sample is an error.
+
+    With no declared classes, a few samples are looked at if ``searches``.
+    """
+    positions: list[int] = []
+    if reloader is not None and needed is not None and needed > num_classes:
+        positions = one_image_per_label(dataset) or reloader.spread(_MAX_SEARCHED_ON_SUSPICION)
+    elif reloader is not None and needed is None and searches:
+        is_in_memory = type(dataset) in (list, tuple)
+        positions = reloader.spread(_MAX_SEARCHED_ON_SUSPICION if is_in_memory else _MAX_SEARCHED)
+    if reloader is not None and (problem := _search(reloader, positions, num_classes, needed)):
+        yield problem
+    elif needed is not None and needed != num_classes:
+        yield make_problem("classes-differ", "counts", needed=needed, classes=num_classes)
+
+
+def _search(
+    reloader: Reloader, positions: list[int], num_classes: int, needed: int | None
+) -> Problem | None:
+    for position in positions:
+        if not reloader.has_time:
+            break
+        for sample in reloader.load(position):
+            labels = sample.labels
+            if torch.is_tensor(labels) and labels.numel() and labels.max() >= num_classes:
+                label = int(labels.max())
+                facts = {
+                    "label": label,
+                    "classes": num_classes,
+                    "needed": max(needed or 0, label + 1),
+                }
+                return make_problem("classes-differ", "model lacks", sample.ref, **facts)
+    return None

@@ -1,0 +1,58 @@
+"""What the user tells a validator or `check_batch`."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+from lit_collate.core.arguments import check_choice, check_count
+from lit_collate.core.box_causes import FORMAT_CAUSES
+from lit_collate.core.geometry import Size, SizeLike, as_size
+from lit_collate.core.problem_table import PROBLEMS
+from lit_collate.core.problems import Problem
+from lit_collate.core.types import BOX_FORMATS, BoxFormat
+
+_NEVER_INTENDED = ("image-not-finite", "box-not-finite", "loss-not-finite")
+_FORMAT_NOTE = (
+    "Pass it to the collate to convert them, or to the validator if your model takes them so."
+)
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """`BatchValidator` describes them."""
+
+    num_classes: int | None = None
+    size: Size | None = None
+    first_label: int = 1
+    box_format: BoxFormat | None = None
+    ignore: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(
+        cls,
+        num_classes: int | None = None,
+        size: SizeLike | None = None,
+        first_label: int = 1,
+        box_format: BoxFormat | None = None,
+        ignore: Collection[str] = (),
+    ) -> "CheckOptions":
+        check_count("num_classes", num_classes)
+        check_choice("box_format", box_format, (None, *BOX_FORMATS))
+        codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
+        for code in codes:
+            check_choice("ignore", code, sorted(PROBLEMS))
+        canvas = None if size is None else as_size(size)
+        return cls(num_classes, canvas, first_label, box_format, codes)
+
+    def select(self, problems: Iterable[Problem]) -> list[Problem]:
+        """Those that are not ignored, each naming the option that lets a sound batch pass."""
+        return [_with_option(problem) for problem in problems if problem.code not in self.ignore]
+
+
+def _with_option(problem: Problem) -> Problem:
+    if problem.code in _NEVER_INTENDED:
+        return problem
+    if problem.cause in FORMAT_CAUSES:
+        note = _FORMAT_NOTE
+    else:
+        note = f'If that is intended, pass ignore=["{problem.code}"].'
+    return replace(problem, message=f"{problem.message}\n{note}")

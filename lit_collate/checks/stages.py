@@ -1,0 +1,57 @@
+"""Comparing the images of training with those of validation, test and prediction."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from lit_collate.checks.batch_forms.base import BatchView
+from lit_collate.checks.model_rules import size_ratio
+from lit_collate.core.geometry import Size
+from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED, is_flat, is_normalised
+from lit_collate.core.problems import Problem, make_problem
+from lit_collate.models.adapters.base import ModelInputs
+
+_LEAST_SIZE_RATIO = 2.0
+"""Training at several scales stays under this."""
+
+
+class StageSummary(NamedTuple):
+    """What a stage's first batch shows. None is for what one batch cannot tell."""
+
+    size: Size | None
+    """As the model works on it, after its own resize."""
+    pixels: str | None
+    has_boxes: bool
+
+    @classmethod
+    def of(cls, batch: BatchView, inputs: ModelInputs | None) -> "StageSummary":
+        sizes = {sample.size for sample in batch.samples if sample.image.numel()}
+        is_typical = len(sizes) == 1 and (len(batch.samples) > 1 or inputs is not None)
+        size = sizes.pop() if is_typical else None
+        if size is not None and inputs is not None:
+            size = inputs.resize(size)
+        return cls(size, _pixel_range(batch), batch.has_boxes)
+
+
+def mismatches(training: StageSummary, other: StageSummary, stage: str) -> Iterator[Problem]:
+    if training.pixels and other.pixels and training.pixels != other.pixels:
+        facts = {"trained": training.pixels, "found": other.pixels}
+        yield make_problem("stage-mismatch", "pixels", None, stage=stage, **facts)
+    # Classifiers and segmenters often train on crops of what they are tested on.
+    trained, found = training.size if training.has_boxes else None, other.size
+    if trained and found and size_ratio(trained, found) >= _LEAST_SIZE_RATIO:
+        yield make_problem("stage-mismatch", "size", stage=stage, trained=trained, found=found)
+
+
+def _pixel_range(batch: BatchView) -> str | None:
+    images = [s.image for s in batch.samples if s.image.ndim == 3 and s.image.numel()]
+    if all(map(is_flat, images)):
+        return None
+    if not images[0].is_floating_point():
+        return "in 0..1" if batch.converts_images else "in 0..255"
+    low = min(float(image.min()) for image in images)
+    high = max(float(image.max()) for image in images)
+    if high > BRIGHTEST_NORMALISED:
+        return "in 0..255" if low >= 0 else "normalised"
+    if any(map(is_normalised, images)):
+        return "normalised"
+    return "in 0..1" if low > -0.01 and high < 1.01 else None

@@ -1,0 +1,26 @@
+import pytest
+
+from tests.support.hosts import HOSTS, Ignoring, outcome_of
+
+
+@pytest.fixture(params=HOSTS)
+def host(request):
+    return HOSTS[request.param]
+
+
+@pytest.fixture
+def fit(host, capsys):
+    """Train for an epoch with a validator, in each host."""
+
+    def fit(train, valid=None, model=None, **options):
+        return outcome_of(lambda: host(model or Ignoring(), train, valid, options), capsys)
+
+    return fit
+
+
+@pytest.fixture(autouse=True)
+def _no_deadline(monkeypatch):
+    """What is found must not depend on how busy the machine is."""
+    monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 60)
+    monkeypatch.setattr("lit_collate.checks.dataset_checks._SEARCH_SECONDS", 60)
+    monkeypatch.setattr("fastai_ext.box_loss._MAX_SECONDS", 60)

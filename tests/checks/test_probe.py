@@ -1,0 +1,155 @@
+"""``boxes-left-behind``, on real photographs."""
+
+import random
+
+import albumentations as A
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchvision import tv_tensors
+from torchvision.transforms import v2
+
+from lit_collate import BatchValidator, DataWarning, audit, read_dataset
+from tests.support.hosts import Ignoring, unzip
+from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
+
+FLOAT = v2.ToDtype(torch.float32, scale=True)
+MOVES = {
+    "flip": v2.RandomHorizontalFlip(),
+    "crop": v2.RandomResizedCrop(128, (0.5, 1)),
+    "rotation": v2.RandomRotation(20),
+}
+COLOURS = v2.Compose(
+    [v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.GaussianBlur(5), v2.GaussianNoise(), v2.RandomErasing()]
+)
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, samples, transform, is_joint=False):
+        self.samples, self.transform, self.is_joint, self.reads = samples, transform, is_joint, []
+
+    def __len__(self):
+        return len(self.samples)
+
+    def __getitem__(self, i):
+        self.reads.append(i)
+        image, target = self.samples[i]
+        image = FLOAT(image)
+        if not self.is_joint:
+            return self.transform(image), dict(target)
+        boxes = tv_tensors.BoundingBoxes(
+            target["boxes"], format="XYXY", canvas_size=image.shape[1:]
+        )
+        image, target = self.transform(image, {"boxes": boxes, "labels": target["labels"]})
+        return v2.SanitizeBoundingBoxes()(image, target)
+
+
+@pytest.fixture
+def photographs(real):
+    dataset, samples = read_dataset(real / "voc2007", "trainval"), []
+    for image, target in (dataset[i] for i in range(8)):
+        scale = 128 / torch.tensor([image.shape[2], image.shape[1]] * 2)
+        samples.append((v2.Resize((128, 128))(image), {**target, "boxes": target["boxes"] * scale}))
+    return samples
+
+
+def loader(dataset, **options):
+    return DataLoader(dataset, 4, collate_fn=unzip, **options)
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_a_move_of_the_image_alone_is_found_and_a_joint_one_passes(name, photographs, fit):
+    assert "[boxes-left-behind]" in fit(loader(Augmented(photographs, MOVES[name]))).warnings
+    outcome = fit(loader(Augmented(photographs, MOVES[name], is_joint=True)))
+    assert outcome.passed and "Probed for boxes left behind: 8 images" in outcome.printed
+
+
+def test_colour_blur_noise_and_erasing_pass(photographs, fit):
+    assert fit(loader(Augmented(photographs, COLOURS))).passed
+
+
+def test_a_joint_flip_of_a_centred_or_a_whole_image_box_passes(photographs, fit):
+    for box, move in (([30.0, 20, 98, 70], "flip"), ([0.0, 0, 128, 128], "crop")):
+        target = {"boxes": torch.tensor([box]), "labels": torch.tensor([1])}
+        samples = [(image, target) for image, _ in photographs]
+        assert fit(loader(Augmented(samples, MOVES[move], is_joint=True))).passed
+
+
+def test_fresh_noise_on_each_load_passes(fit):
+    assert fit(loader(Augmented(painted_samples(8, count=2), torch.rand_like))).passed
+
+
+def test_a_data_modules_own_transform():
+    def flip(image, target):
+        return MOVES["flip"](image), target
+
+    with pytest.warns(DataWarning, match="boxes-left-behind"):
+        data = Given(train=painted_samples(8, count=2), transform=flip)
+        trainer(callbacks=BatchValidator()).fit(Recorder(), data)
+
+
+class SizedStream(Stream):
+    def __len__(self):
+        return len(self.samples)
+
+
+def test_it_is_bounded_can_be_switched_off_and_leaves_streams_alone(fit, monkeypatch):
+    def extra_reads(wrap=lambda dataset: dataset, **options):
+        dataset = Augmented(painted_samples(4, count=2) * 20, FLOAT)
+        assert fit(DataLoader(wrap(dataset), 40, collate_fn=unzip), **options).passed
+        return len(dataset.reads) - len(dataset)
+
+    assert extra_reads() == 48
+    assert extra_reads(ignore=["boxes-left-behind"]) == 0
+    assert extra_reads(SizedStream) == 1  # the index past the end
+    monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 0)
+    assert extra_reads() == 0
+
+
+MODULE_RNG = np.random.default_rng()
+
+
+class Stateful(Augmented):
+    """It draws on every kind of generator, and counts its calls."""
+
+    def __init__(self):
+        super().__init__(painted_samples(12, count=2), FLOAT)
+        MODULE_RNG.bit_generator.state = np.random.default_rng(0).bit_generator.state
+        self.own = random.Random(0), np.random.RandomState(0), torch.Generator().manual_seed(0)
+        self.brighten, self.calls = A.Compose([A.RandomBrightnessContrast(p=1)], seed=0), 0
+
+    def __getitem__(self, i):
+        self.calls += 1
+        image, target = super().__getitem__(i)
+        draws = [random.random(), np.random.rand(), torch.rand(1).item(), MODULE_RNG.random()]
+        draws += [self.own[0].random(), self.own[1].rand()]
+        draws += [torch.rand(1, generator=self.own[2]).item(), self.calls]
+        draws += [self.brighten(image=np.full((2, 2, 3), 0.5, np.float32))["image"].mean()]
+        return image, {**target, "draws": draws}
+
+
+class Summing(Ignoring):
+    def forward(self, batch):
+        return super().forward(batch) * float(sum(sum(target["draws"]) for target in batch[1]))
+
+
+def test_training_is_bit_identical(host):
+    def weight(options):
+        random.seed(0), np.random.seed(0), torch.manual_seed(0)
+        host(model := Summing(), loader(Stateful(), shuffle=True), None, options)
+        return model.weight.item(), random.random(), np.random.rand(), torch.rand(1).item()
+
+    assert weight(None) == weight({"num_classes": 4})
+
+
+def test_the_audit_has_the_same_probe_and_forms(photographs):
+    flipped = Augmented(photographs, MOVES["flip"])
+    for source in (flipped, loader(flipped)):
+        assert [problem.code for problem in audit(source).problems] == ["boxes-left-behind"]
+        assert not audit(source, ignore=["boxes-left-behind"]).problems
+    rows = torch.tensor([[0, 0, 0.5, 0.5, torch.nan, 0.1]])
+    report = audit(DataLoader([(torch.rand(1, 3, 9, 9), rows)], None))
+    assert [problem.code for problem in report.problems] == ["box-not-finite"]
+    report = audit(DataLoader([{"frames": torch.rand(3, 9, 9)}]))
+    assert [problem.code for problem in report.problems] == ["not-checked"]
