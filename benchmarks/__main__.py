@@ -14,6 +14,7 @@ PARTS = (
     "photographs",
     "readers",
     "probe",
+    "augmentation",
     "workers",
     "loaders",
 )  # last: Ultralytics patches Pillow
@@ -29,7 +30,7 @@ def main() -> None:
         default=real and Path(real, "voc2007"),
         help="a folder of Pascal VOC 2007; default: generated images",
     )
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     warnings.simplefilter("ignore", DataWarning)
     with tempfile.TemporaryDirectory() as scratch:

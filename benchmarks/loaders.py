@@ -1,68 +1,115 @@
-"""Whole loaders beside the peers: one pass over trainval at 320 px, in batches of 16."""
+"""Whole loaders beside the peers: one pass over trainval at 320 px, in float batches of 16."""
 
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
+from unittest import mock
 
 import simplejpeg
+import torch
 
 from benchmarks import peers
-from benchmarks.timing import drain, median_seconds, table
+from benchmarks.timing import drain, median_seconds, seconds_by_round, table
 from fastai_ext import DetectionDataLoaders
-from lit_collate import FolderDataModule, read_dataset
+from lit_collate import Augment, DetectionBatch, DetectionDataset, FolderDataModule, read_dataset
 from lit_collate.core.cpu_count import usable_cores
+from lit_collate.core.pixels import as_float
 from lit_collate.loading.prefetch import prefetch_map
+from lit_collate.transforms import kernels
 
 _RATIOS = (
     ("lit-collate", "Ultralytics"),
     ("lit-collate", "torchvision"),
     ("lit-collate", "decoding alone"),
-    ("lit-collate, training with flips", "decoding alone"),
     ("from_path", "stock fastai"),
     ("lit-collate, cached", "Ultralytics, RAM cache"),
+    ("Augment.strong()", "Ultralytics, augmenting"),
+    ("Augment.strong(), without OpenCV", "Ultralytics, augmenting"),
+    ("Augment.strong(), cached", "Ultralytics, augmenting, RAM cache"),
+    ("albumentations through lit-collate", "albumentations, augmenting"),
 )
 
 
 def run(data: Path, scratch: Path, rounds: int) -> None:
-    dataset, cores = read_dataset(data, "trainval"), usable_cores()
-    splits = {"train": "trainval", "val": "trainval"}
+    dataset = read_dataset(data, "trainval")
+    loaders = _peers(dataset, scratch) | _ours(data)
+    jobs = {name: partial(_load_as_floats, loader) for name, loader in loaders.items()}
+    jobs["Augment.strong(), without OpenCV"] = partial(_without_opencv, jobs["Augment.strong()"])
+    jobs["decoding alone"] = partial(_decode, dataset)
+    # Each of ours runs right after the peer that it is compared with.
+    order = dict.fromkeys([*(name for pair in _RATIOS for name in pair[::-1]), *jobs])
+    seconds = seconds_by_round({name: jobs[name] for name in order}, rounds)
+
+    rates = ((name, f"{len(dataset) / median(values):,.0f}") for name, values in seconds.items())
+    table(("Loader", "Images per second"), rates)
+    rows = []
+    for ours, theirs in _RATIOS:
+        ratios = [other / own for own, other in zip(seconds[ours], seconds[theirs])]
+        rows.append(
+            (ours, theirs, f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}")
+        )
+    table(("Loader", "Against", "Median ratio", "Range"), rows)
+
+
+def _peers(dataset: DetectionDataset, scratch: Path) -> dict[str, Any]:
+    """Each with the better of no workers and one per core, after a warm-up."""
     peers.write_yolo(dataset, scratch)
+    ultralytics = partial(peers.ultralytics, folder=scratch)
     makers: dict[str, Any] = {
         "stock fastai": peers.stock_fastai,
         "torchvision": peers.torchvision,
         "albumentations": peers.albumentations_with_opencv,
-        "Ultralytics": partial(peers.ultralytics, folder=scratch, cache=False),
-        "Ultralytics, RAM cache": partial(peers.ultralytics, folder=scratch, cache=True),
+        "albumentations, augmenting": partial(peers.albumentations_with_opencv, augments=True),
+        "Ultralytics": partial(ultralytics, cache=False),
+        "Ultralytics, RAM cache": partial(ultralytics, cache=True),
+        "Ultralytics, augmenting": partial(ultralytics, cache=False, augments=True),
+        "Ultralytics, augmenting, RAM cache": partial(ultralytics, cache=True, augments=True),
     }
-    loaders = {
-        (name, workers): make(dataset, workers)
-        for name, make in makers.items()
-        for workers in (0, cores)
-    }
-    for suffix, cache in (("", False), (", cached", True)):
-        module = FolderDataModule(data, peers.SIZE, peers.BATCH, cache, splits=splits)
-        loaders[f"lit-collate{suffix}", 0] = module.val_dataloader()
-        loaders[f"lit-collate{suffix}, training with flips", 0] = module.train_dataloader()
-        dls = DetectionDataLoaders.from_path(
-            data, peers.SIZE, peers.BATCH, splits=splits, cache=cache, device="cpu"
-        )
-        loaders[f"from_path{suffix}", 0] = dls.valid
-    jobs: dict[tuple[str, int], Callable[[], None]] = {
-        key: partial(drain, loader) for key, loader in loaders.items()
-    }
+    best = {}
+    for name, make in makers.items():
+        loaders = {workers: make(dataset, workers) for workers in (0, usable_cores())}
+        jobs = {workers: partial(_load_as_floats, loader) for workers, loader in loaders.items()}
+        seconds = median_seconds(jobs, 1)
+        best[name] = loaders[min(seconds, key=seconds.__getitem__)]
+    return best
 
+
+def _ours(data: Path) -> dict[str, Any]:
+    splits = {"train": "trainval", "val": "trainval"}
+    module = partial(FolderDataModule, data, peers.SIZE, peers.BATCH, splits=splits)
+    pipeline = peers.albumentations_pipeline(augments=True)
+    loaders = {"albumentations through lit-collate": module(augment=pipeline).train_dataloader()}
+    for suffix, cache in (("", False), (", cached", True)):
+        loaders[f"lit-collate{suffix}"] = module(cache).val_dataloader()
+        loaders[f"lit-collate{suffix}, training with flips"] = module(cache).train_dataloader()
+        strong = module(cache, augment=Augment.strong())
+        loaders[f"Augment.strong(){suffix}"] = strong.train_dataloader()
+        loaders[f"from_path{suffix}"] = DetectionDataLoaders.from_path(
+            data, peers.SIZE, peers.BATCH, splits=splits, cache=cache, device="cpu"
+        ).valid
+    drain(map(drain, loaders.values()))
+    return loaders
+
+
+def _load_as_floats(loader: Any) -> None:
+    """All get our conversion, which is the fastest that we know."""
+    for batch in loader:
+        if isinstance(batch, DetectionBatch):
+            batch.to(torch.float32)
+        else:
+            as_float(batch["img"] if isinstance(batch, dict) else batch[0])
+
+
+def _without_opencv(job: Callable[[], None]) -> None:
+    with mock.patch.object(kernels, "opencv", lambda: None):
+        job()
+
+
+def _decode(dataset: DetectionDataset) -> None:
     def decode(start: int) -> None:
         for i in range(start, min(start + peers.BATCH, len(dataset))):
             simplejpeg.decode_jpeg(Path(dataset.path(i)).read_bytes())
 
-    starts = range(0, len(dataset), peers.BATCH)
-    jobs["decoding alone", 0] = lambda: drain(prefetch_map(decode, starts, cores))
-
-    rates: dict[str, float] = {}
-    for (name, _), seconds in median_seconds(jobs, rounds).items():
-        rates[name] = max(rates.get(name, 0), len(dataset) / seconds)  # a peer's better setting
-    table(("Loader", "Images per second"), ((name, f"{rate:,.0f}") for name, rate in rates.items()))
-    table(
-        ("Loader", "Against", "Ratio"), ((a, b, f"{rates[a] / rates[b]:.2f}") for a, b in _RATIOS)
-    )
+    drain(prefetch_map(decode, range(0, len(dataset), peers.BATCH), usable_cores()))

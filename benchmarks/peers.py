@@ -21,7 +21,9 @@ from lit_collate import DetectionDataset
 SIZE, BATCH = 320, 16
 
 
-def _loader(dataset: Any, workers: int, collate: Any = None) -> DataLoader[Any]:
+def _loader(
+    dataset: Any, workers: int, collate: Any = None, shuffle: bool = False
+) -> DataLoader[Any]:
     def stack_images(samples: list[Any]) -> Any:
         images, targets = zip(*samples)
         return torch.stack(images), targets
@@ -29,6 +31,7 @@ def _loader(dataset: Any, workers: int, collate: Any = None) -> DataLoader[Any]:
     return DataLoader(
         dataset,
         BATCH,
+        shuffle,
         num_workers=workers,
         collate_fn=collate or stack_images,
         persistent_workers=workers > 0,
@@ -64,17 +67,22 @@ def torchvision(dataset: DetectionDataset, workers: int) -> Any:
     return _loader(voc, workers)
 
 
-class _Albumented(Dataset[Any]):
-    def __init__(self, dataset: DetectionDataset) -> None:
-        self.dataset = dataset
-        steps = [
-            albumentations.LongestMaxSize(SIZE),
-            albumentations.PadIfNeeded(SIZE, SIZE),
-            ToTensorV2(),
+def albumentations_pipeline(augments: bool, *last: Any) -> Any:
+    steps = [albumentations.LongestMaxSize(SIZE), albumentations.PadIfNeeded(SIZE, SIZE)]
+    if augments:
+        steps += [
+            albumentations.Affine(scale=(0.5, 1.5), translate_percent=(-0.1, 0.1)),
+            albumentations.HueSaturationValue(p=1),
+            albumentations.HorizontalFlip(),
         ]
-        self.steps = albumentations.Compose(
-            steps, albumentations.BboxParams("pascal_voc", ["labels"])
-        )
+    return albumentations.Compose(
+        [*steps, *last], albumentations.BboxParams("pascal_voc", ["labels"])
+    )
+
+
+class _Albumented(Dataset[Any]):
+    def __init__(self, dataset: DetectionDataset, augments: bool) -> None:
+        self.dataset, self.steps = dataset, albumentations_pipeline(augments, ToTensorV2())
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -90,8 +98,10 @@ class _Albumented(Dataset[Any]):
         return result.pop("image"), result
 
 
-def albumentations_with_opencv(dataset: DetectionDataset, workers: int) -> Any:
-    return _loader(_Albumented(dataset), workers)
+def albumentations_with_opencv(
+    dataset: DetectionDataset, workers: int, augments: bool = False
+) -> Any:
+    return _loader(_Albumented(dataset, augments), workers, shuffle=augments)
 
 
 def stock_fastai(dataset: DetectionDataset, workers: int) -> Any:
@@ -124,14 +134,17 @@ def write_yolo(dataset: DetectionDataset, folder: Path) -> None:
         shutil.copyfile(dataset.path(i), folder / f"images/{i}.jpg")
 
 
-def ultralytics(dataset: DetectionDataset, workers: int, folder: Path, cache: bool) -> Any:
+def ultralytics(
+    dataset: DetectionDataset, workers: int, folder: Path, cache: bool, augments: bool = False
+) -> Any:
     data = {"names": dict(enumerate(dataset.classes[1:])), "channels": 3}
     yolo = YOLODataset(
         str(folder / "images"),
         imgsz=SIZE,
-        augment=False,
+        augment=augments,
+        batch_size=BATCH,
         cache="ram" if cache else False,
         hyp=get_cfg(),
         data=data,
     )
-    return _loader(yolo, workers, YOLODataset.collate_fn)
+    return _loader(yolo, workers, YOLODataset.collate_fn, shuffle=augments)

@@ -13,8 +13,10 @@ from fastai_ext.data import DetectionDataLoaders
 from fastai_ext.learner import detection_learner
 from fastai_ext.transforms import SquareResize
 from fastai_ext.validator import BatchValidator
+from lit_collate.transforms.augment import Augment
 
 __all__ = [
+    "Augment",
     "BatchValidator",
     "DetectionDataLoaders",
     "SafeBBoxBlock",

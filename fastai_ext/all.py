@@ -1,6 +1,7 @@
 """For ``from fastai_ext.all import *``, beside ``from fastai.vision.all import *``."""
 
 from fastai_ext import (
+    Augment,
     BatchValidator,
     DetectionDataLoaders,
     SafeBBoxBlock,
@@ -10,6 +11,7 @@ from fastai_ext import (
 from lit_collate import build_detector, read_dataset
 
 __all__ = [
+    "Augment",
     "BatchValidator",
     "DetectionDataLoaders",
     "SafeBBoxBlock",

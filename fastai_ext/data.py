@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ from fastai.vision.augment import RandomResizedCrop, Resize
 from fastai.vision.data import BBoxLblBlock
 from fastcore.basics import listify
 
+from fastai_ext.augmenting import Augmenting, take_augmentations
 from fastai_ext.block import SafeBBoxBlock
 from fastai_ext.records import Record, RecordSource, names_of, open_image, target_of
 from fastai_ext.splitting import Splitter, split_dataset
@@ -22,6 +23,7 @@ from fastai_ext.vocab import Labelling, find_labelling, require_boxes
 from lit_collate.core.arguments import check_choice
 from lit_collate.core.errors import DataWarning
 from lit_collate.core.geometry import Mode, SizeLike
+from lit_collate.core.problems import warn_of
 from lit_collate.core.types import BoxFormat, MapDataset
 from lit_collate.data.frames import read_frame
 from lit_collate.data.index import Index
@@ -30,6 +32,7 @@ from lit_collate.data.read import PathLike, read_index, select_split
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.streams import is_stream
 from lit_collate.loading.workers import choose_parallelism
+from lit_collate.transforms.transform_warnings import transform_problems
 
 _PARSE_OPTIONS = ("box_format", "keys", "per_box")
 
@@ -38,9 +41,9 @@ class DetectionDataLoaders(DataLoaders):
     """Training and validation loaders for detection.
 
     Every way to make them takes ``box_format``, ``keys``, ``classes``, ``exif``, ``on_bad_box``,
-    ``max_boxes``, ``min_box_size``, ``skip_none``, ``mean``, ``std`` and ``balance`` as a data
-    module does, ``sample_weights`` with one weight per training image, and the options of
-    ``DataBlock.dataloaders``.
+    ``max_boxes``, ``min_box_size``, ``skip_none``, ``mean``, ``std``, ``balance`` and ``augment``
+    as a data module does, ``sample_weights`` with one weight per training image, and the options
+    of ``DataBlock.dataloaders``.
     """
 
     @classmethod
@@ -196,7 +199,11 @@ class DetectionDataLoaders(DataLoaders):
         cache: bool,
         kwargs: dict[str, Any],
     ) -> "DetectionDataLoaders":
+        item_tfms, augmentations = take_augmentations(item_tfms)
         item_tfms, resize = _with_resize(listify(item_tfms), SquareResize(size, mode))
+        augmenting = Augmenting(*augmentations, kwargs.get("augment"))
+        for problem in transform_problems(augmenting.transforms, cache):
+            warn_of(problem)
         is_direct = item_tfms == [resize] and "before_batch" not in kwargs
         options = PipelineOptions(
             size=resize.size,
@@ -209,15 +216,20 @@ class DetectionDataLoaders(DataLoaders):
             },
         )
         vocab, shift = labelling.vocab, labelling.counts_from_zero
-        sources = [
-            RecordSource(one, options, vocab, shift, cache, not is_direct) for one in datasets
+        training = replace(options, batch_augment=augmenting.augment)
+        has_transforms = not is_direct or augmenting.transforms is not None
+        sources = [RecordSource(datasets[0], training, vocab, shift, cache, has_transforms)]
+        sources += [
+            RecordSource(one, options, vocab, shift, cache, not is_direct) for one in datasets[1:]
         ]
         if not sources[0].is_indexed:
             require_boxes(sources[0])
         threads = 0
         if kwargs.get("num_workers") is None:
-            thread_safe = is_direct and all(source.is_indexed for source in sources)
-            kwargs["num_workers"], threads = choose_parallelism(thread_safe, cache)
+            thread_safe = not has_transforms and all(source.is_indexed for source in sources)
+            kwargs["num_workers"], threads = choose_parallelism(
+                thread_safe, cache and augmenting.augment is None
+            )
         if len(sources[0]) < bs:  # fastai drops a short last batch, which here is the only one
             kwargs.setdefault("drop_last", False)
 
@@ -235,6 +247,8 @@ class DetectionDataLoaders(DataLoaders):
             item_tfms=item_tfms,
             batch_tfms=batch_tfms,
         )
+        if augmentations or "augment" in kwargs:
+            kwargs["augment"] = augmenting
         loaders = block.dataloaders(records, bs=bs, **kwargs)
         return cls(*loaders.loaders, path=loaders.path, device=loaders.device)
 

@@ -57,6 +57,15 @@ class DetectionLearner(Learner):
         if self.iter == 0 and not has_validator and (problems := list(setup_problems(self))):
             raise error_for(problems, list_problems(problems))
 
+    def _do_epoch_train(self) -> None:
+        if (augmenting := getattr(self.dls.train, "augmenting", None)) is not None:
+            augmenting.epochs_left = self.n_epoch - self.epoch
+        try:
+            super()._do_epoch_train()
+        finally:
+            if augmenting is not None:
+                augmenting.epochs_left = None
+
     def _do_one_batch(self) -> None:
         detector, images = adapt(self.model), list(plain(self.xb[0]))
         targets = to_targets(self.yb[0], self.yb[1], size_of(images[0])) if self.yb else []

@@ -1,8 +1,11 @@
 """The DataLoader that `SafeBBoxBlock` brings with it."""
 
+import copy
 import os
+import random
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,6 +22,7 @@ from PIL import Image
 from torch.utils.data import get_worker_info
 
 from fastai_ext import items
+from fastai_ext.augmenting import Augmenting, take_augmentations
 from fastai_ext.convert import size_of, to_fastai
 from fastai_ext.loader_options import check_keywords, set_vocab, with_normalize
 from fastai_ext.pipeline import BoxPipeline, Item
@@ -32,19 +36,21 @@ from lit_collate.core.exif import apply_exif_rule
 from lit_collate.core.geometry import resize_geometry
 from lit_collate.core.normalisation import Normalisation, PerChannel
 from lit_collate.core.origin import Origins, plain_id
-from lit_collate.core.pixels import CHANNEL_COUNTS, as_float
+from lit_collate.core.pixels import CHANNEL_COUNTS, as_chw, as_float
 from lit_collate.core.problems import batch_error
 from lit_collate.core.sample import Sample
 from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.prefetch import prefetch_map
-from lit_collate.loading.samplers import draw_images, epoch_length
+from lit_collate.loading.samplers import SeededIndex, draw_images, draw_index, epoch_length
 from lit_collate.loading.weights import expected_draws, read_labels, repeat_factors
+from lit_collate.transforms.augment_batch import DrawSample
+from lit_collate.transforms.augmentation import AugmentLike
 
 _INHERITED = ("on_bad_box", "box_format", "keys", "exif", "skip_none", "max_boxes", "min_box_size")
 """The options that a loader passes on to those made from it."""
-_KEYWORDS = (*_INHERITED, "classes", "mean", "std", "balance", "sample_weights")
+_KEYWORDS = (*_INHERITED, "classes", "mean", "std", "balance", "sample_weights", "augment")
 _WEIGHTS_UNUSED = (
     "balance and sample_weights have no effect with shuffle=False, or in weighted_dataloaders and "
     "partial_dataloaders. Use one of them alone."
@@ -71,6 +77,7 @@ class DetectionDL(TfmdDL):
     min_box_size = 0.0
     draws: np.ndarray | None = None
     repeated_ids: Mapping[str, str] = {}
+    augmenting: Augmenting | None = None
     _skipped = 0
 
     def __init__(
@@ -90,9 +97,11 @@ class DetectionDL(TfmdDL):
         std: PerChannel | None = None,
         balance: bool = False,
         sample_weights: Sequence[float] | None = None,
+        augment: AugmentLike | Augmenting | None = None,
         **kwargs: Any,
     ) -> None:
         check_keywords(kwargs, _KEYWORDS)
+        kwargs["after_item"], augmentations = take_augmentations(kwargs.get("after_item"))
         if (normalisation := Normalisation.of(mean, std)) is not None:
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)
         if classes is not None and do_setup:
@@ -107,6 +116,12 @@ class DetectionDL(TfmdDL):
         self.after_batch: Any = BoxPipeline(self.after_batch)
         self.after_batch.warning_scope = self.warning_scope
         if do_setup:  # only the training loader is made so; the others are made from it
+            if isinstance(augment, Augmenting):
+                self.augmenting = augment
+            elif augmentations or augment is not None:
+                self.augmenting = Augmenting(*augmentations, augment)
+            if self.augmenting and len(getattr(dataset, "tls", ())) > 3:
+                raise batch_error("unreadable-sample", "more blocks")
             repeats = repeat_factors(self._labels_per_item()) if balance else None
             self._set_draws(expected_draws(len(dataset), repeats, sample_weights))
             has_own_order = type(self).get_idxs is not DetectionDL.get_idxs
@@ -128,7 +143,28 @@ class DetectionDL(TfmdDL):
         loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
         if loader.dataset is self.dataset and isinstance(loader, DetectionDL):
             loader._set_draws(self.draws)  # noqa: SLF001
+            loader.augmenting = self.augmenting
         return loader
+
+    def without_augment(self) -> "DetectionDL":
+        """This loader with its transforms, and with no `Augment`."""
+        loader = copy.copy(self)
+        loader.augmenting = self.augmenting and self.augmenting.without_augment()
+        return loader
+
+    def before_iter(self) -> None:
+        super().before_iter()
+        if augmenting := self._augmenting():
+            augmenting.start_epoch(self.rng)
+
+    def after_iter(self) -> None:
+        if augmenting := self._augmenting():
+            augmenting.end_epoch()
+
+    def sample(self) -> Any:
+        if (augmenting := self._augmenting()) is None or not self.indexed:
+            return super().sample()
+        return augmenting.with_seeds(super().sample(), self.bs or 1, self.num_workers, self.offs)
 
     def get_idxs(self) -> Any:
         if self.draws is None or not self.shuffle:
@@ -138,10 +174,11 @@ class DetectionDL(TfmdDL):
 
     def create_item(self, s: int | None) -> Any:
         """Apply the rules for a valid box while it is in its own pixels, and note its origin."""
-        if self._record(s) is not None:
-            sample, parts = self._prepare_record(s)
-        else:
-            sample, parts = self._prepare_item(s)
+        with self._seeded(s):
+            if self._record(s) is not None:
+                sample, parts = self._prepare_record(s)
+            else:
+                sample, parts = self._prepare_item(s)
         # A cached image is smaller than the frame of its boxes.
         sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
         boxes = TensorBBox(torch.tensor(sample.boxes))
@@ -157,7 +194,12 @@ class DetectionDL(TfmdDL):
         skipped, self._skipped = self._skipped, 0
         options = replace(self._options(), box_format=None, keys=None, skip_none=True)
         pipeline = SamplePipeline(options, warning_scope=self.warning_scope)
-        batch = pipeline([*map(items.sample_after_transforms, b), *[None] * skipped])
+
+        def prepare(item: Any) -> Sample | NoSample:
+            return pipeline.prepare(item and items.sample_after_transforms(item))
+
+        prepared = [prepare(item) for item in (*b, *[None] * skipped)]
+        batch = pipeline.collate(prepared, self._sample_drawer(lambda i: prepare(self.do_item(i))))
         first = b[0]
         parts = to_fastai(batch, type(first[0]))[: len(first)]
         if len(first) > 3:  # the items of further blocks
@@ -172,10 +214,13 @@ class DetectionDL(TfmdDL):
         pipeline, records = self._pipeline(), self.dataset.items
         pipeline.options.size, pipeline.options.mode = resize.size, resize.mode
 
+        def prepare(i: int) -> Sample | NoSample:
+            with self._seeded(i):
+                raw = records[i].source[records[i].index]
+                return pipeline.prepare(raw, int(i), getattr(i, "seed", None))
+
         def build(chunk: list[int]) -> Any:
-            batch = pipeline.collate(
-                [pipeline.prepare(records[i].source[records[i].index], i) for i in chunk]
-            )
+            batch = pipeline.collate(list(map(prepare, chunk)), self._sample_drawer(prepare))
             if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
                 batch.images = as_float(batch.images) * 255
             return to_fastai(batch) if len(batch) else None
@@ -187,18 +232,45 @@ class DetectionDL(TfmdDL):
         """``out`` is one dict per image in the batch's pixels, or fastai's boxes and labels."""
         show_results(self, b, out, max_n, **kwargs)
 
+    def _is_training(self) -> bool:
+        return getattr(self.dataset, "split_idx", None) == 0
+
+    def _augmenting(self) -> Augmenting | None:
+        return self.augmenting if self.augmenting and self._is_training() else None
+
     def _options(self) -> PipelineOptions:
-        return PipelineOptions(**{name: getattr(self, name) for name in _INHERITED})
+        augmenting = self._augmenting()
+        inherited = {name: getattr(self, name) for name in _INHERITED}
+        return PipelineOptions(
+            **inherited, batch_augment=augmenting.augment if augmenting else None
+        )
 
     def _pipeline(self) -> SamplePipeline:
-        training = getattr(self.dataset, "split_idx", None) == 0
-        return SamplePipeline(self._options(), training, warning_scope=self.warning_scope)
+        augmenting = self._augmenting()
+        transforms = augmenting.transforms if augmenting else None
+        return SamplePipeline(self._options(), self._is_training(), transforms, self.warning_scope)
+
+    def _seeded(self, s: int | None) -> AbstractContextManager[None]:
+        """Seed the transforms of ``augment=``. fastai's own draw as they always do."""
+        augmenting = self._augmenting()
+        if augmenting is None or augmenting.transforms is None or not isinstance(s, SeededIndex):
+            return nullcontext()
+        return augmenting.seeder(s.seed)
+
+    def _sample_drawer(self, prepare: Callable[[int], Sample | NoSample]) -> DrawSample:
+        def draw(rng: random.Random) -> Sample | None:
+            sample = prepare(draw_index(len(self.dataset), self.draws, rng))
+            return sample if isinstance(sample, Sample) else None
+
+        return draw
 
     def _prepare_record(self, s: int | None) -> tuple[Sample, Sequence[Any]]:
         # With no index, fastai wants any one item, to learn the types from.
         for position in range(len(self.dataset)) if s is None else [s]:
             record = self.dataset.items[position]
-            sample = self._pipeline().prepare(record.source[record.index], position)
+            sample = self._pipeline().prepare(
+                record.source[record.index], int(position), getattr(s, "seed", None)
+            )
             if isinstance(sample, Sample):
                 break
         else:
@@ -212,7 +284,7 @@ class DetectionDL(TfmdDL):
     def _check_picture(self, image: torch.Tensor, ref: SampleRef) -> None:
         low, high = (float(value) for value in image.aminmax())
         is_picture = len(image) in CHANNEL_COUNTS and low > -0.01 and high < 1.01
-        if not is_picture and self._lone_resize() is None:
+        if not is_picture and (self._record(0) is None or self._lone_resize() is None):
             found = f"{len(image)} channels from {low:.3g} to {high:.3g}"
             raise batch_error("unreadable-sample", "item transforms", ref, found=found)
 
@@ -239,11 +311,22 @@ class DetectionDL(TfmdDL):
         raw, pipeline = items.sample_before_transforms(parts, image_id), self._pipeline()
         if len(parts) == 1:  # there is no getter of boxes for keys to look into
             pipeline.options.keys = None
-        sample = pipeline.prepare(raw, position)
+        if pipeline.augmentation is not None:
+            raw = as_chw(parts[0]), raw[1]
+        sample = pipeline.prepare(raw, position, getattr(s, "seed", None))
         assert not isinstance(sample, NoSample)
+        if pipeline.augmentation is not None:
+            parts = (self._as_item_image(sample, parts[0]), *parts[1:])
         sample.origin.path = self._path(s)
         sample.origin.warn(warning)
         return sample, parts
+
+    def _as_item_image(self, sample: Sample, like: Any) -> Any:
+        """A transformed image, of the kind that its block gave."""
+        if isinstance(like, torch.Tensor):
+            return type(like)(sample.image)
+        self._check_picture(as_float(sample.image), sample.ref())
+        return retain_type(to_pil(sample.image).convert(like.mode), like)
 
     def _lone_resize(self) -> SquareResize | None:
         """The `SquareResize`, if the user has added no other step between an item and its batch."""

@@ -7,7 +7,7 @@ from fastai.callback.core import Callback
 from fastai.data.transforms import Normalize
 from fastai.vision.core import TensorBBox
 
-from fastai_ext.box_loss import lost_box_problems
+from fastai_ext.box_loss import has_stock_block, lost_box_problems, with_stock_cause
 from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
@@ -107,8 +107,10 @@ class BatchValidator(Callback):
     def _with_causes(self, step: Step, problems: list[Problem]) -> list[Problem]:
         """The way that the Learner was put together explains what its pixels and labels show."""
         options, causes = self._run.options, list(setup_problems(self.learn))
-        if step.stage == "training" and "boxes-lost" not in options.ignore:
-            causes += lost_box_problems(step.loader)
+        if has_stock_block(step.loader):
+            problems = [with_stock_cause(problem, step.loader) for problem in problems]
+            if step.stage == "training" and "boxes-lost" not in options.ignore:
+                causes += lost_box_problems(step.loader)
         explained = {cause.code for cause in causes}
         if "padding" in explained:
             explained.add("label-background")

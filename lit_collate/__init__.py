@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from lit_collate.trainer.folders import FolderDataModule, VOCDataModule
     from lit_collate.trainer.module import DetectionModule
     from lit_collate.trainer.validator import BatchValidator
+    from lit_collate.transforms.augment import Augment
     from lit_collate.transforms.square_resize import SquareResize
 
 _MODULES = {
+    "Augment": "transforms.augment",
     "BatchError": "core.errors",
     "BatchValidator": "trainer.validator",
     "COCOMeanAP": "metrics.coco",
@@ -59,6 +61,7 @@ _MODULES = {
 }
 
 __all__ = [
+    "Augment",
     "BatchError",
     "BatchValidator",
     "COCOMeanAP",

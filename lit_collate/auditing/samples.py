@@ -19,13 +19,12 @@ from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.loader_errors import find_cause
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.probe import probe
-from lit_collate.checks.reloading import Reloader, reloading
+from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.rules import find_problems, has_error
 from lit_collate.checks.user_state import keeping_state
 from lit_collate.core.errors import BatchError, SampleRef
 from lit_collate.core.parse import parse_sample
 from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.sample import Sample
 from lit_collate.data.findings import Findings
 from lit_collate.loading.class_matching import merge_classes, wrapped_classes
 from lit_collate.loading.options import PipelineOptions
@@ -72,11 +71,9 @@ class _ProblemCollector:
             name, canvas = f"{where}{sample.ref}", self.options.size
             note_boxes(self.findings, name, boxes, labels, sample.size, canvas)
 
-    def probe(self, reloader: Reloader | None) -> None:
-        if reloader is not None and "boxes-left-behind" not in self.options.ignore:
-            reloader.allow(_PROBE_SECONDS)
-            for problem in probe(reloader).problems:
-                self.note(problem)
+    def probe(self, reloader: Reloader) -> list[Problem]:
+        reloader.allow(0 if "boxes-left-behind" in self.options.ignore else _PROBE_SECONDS)
+        return probe(reloader).problems
 
     def report(self, source: Any, classes: Any = None) -> Report:
         names = dict(enumerate(classes or wrapped_classes(source) or ()))
@@ -99,10 +96,12 @@ def audit_loader(loader: Any, options: CheckOptions) -> Report:
             collector.note(_failure(batch, loader), f"batch {number}: ")
         else:
             collector.add(inspect_batch(batch, options.box_format), f"batch {number}, ")
-    with reloading(loader, options.box_format) as reloader:
-        collector.probe(reloader)
-        for problem in name_problems(declared_classes(loader, "the dataset"), options.first_label):
-            collector.note(problem)
+    problems = with_reloader(loader, options.box_format, collector.probe) or []
+    problems += name_problems(declared_classes(loader, "the dataset"), options.first_label)
+    if not collector.counts.images and not collector.problems:
+        problems.append(make_problem("not-checked", "no batches"))
+    for problem in problems:
+        collector.note(problem)
     return collector.report(loader)
 
 
@@ -126,28 +125,35 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
             )
             continue
         try:
-            sample = parse_sample(raw, options, position)
+            collector.add(_view(raw, options, position))
         except BatchError as error:
-            collector.note(
-                Problem(error.code or "unreadable-sample", "error", str(error), sample=error.sample)
-            )
-            continue
-        for warning in sample.origin.warnings:
-            collector.note(warning)
-        collector.add(_view(sample, position))
+            code = error.code or "unreadable-sample"
+            message = str(error).removeprefix(f"[{code}] ")
+            collector.note(Problem(code, "error", message, sample=error.sample))
     if not is_stream(source):
         with keeping_state(source):
-            collector.probe(
-                Reloader(lambda i: _view(parse_sample(source[i], options, i), i), len(source))
+            problems = collector.probe(
+                Reloader(lambda i: _view(source[i], options, i), len(source))
             )
+        for problem in problems:
+            collector.note(problem)
     return collector.report(dataset, options.classes)
 
 
-def _view(sample: Sample, position: int) -> BatchView:
+def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
+    """By the forms of samples, or else as a batch of one, like a Hugging Face processor's."""
+    try:
+        sample = parse_sample(raw, options, position)
+    except BatchError as error:
+        view = inspect_batch([raw], options.box_format)
+        if error.code != "unreadable-sample" or view.first_label is None:
+            raise
+        view.samples[0].ref = SampleRef(position, view.samples[0].ref.id)
+        return view
     one = SampleView(sample.ref(position), sample.image)
     if sample.origin.labelled:
         one.boxes, one.labels = torch.tensor(sample.boxes), torch.tensor(sample.labels)
-    return BatchView([one], changes=sample.origin.changes)
+    return BatchView([one], list(sample.origin.warnings), sample.origin.changes)
 
 
 def _length(source: Any) -> int | None:

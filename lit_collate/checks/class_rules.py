@@ -65,29 +65,14 @@ def name_problems(declared: Mapping[str, Classes], first_label: int) -> Iterator
             return
 
 
-def count_problems(
-    reloader: Reloader | None, dataset: Any, needed: int | None, num_classes: int, searches: bool
-) -> Iterator[Problem]:
+def lacking_label_problems(
+    reloader: Reloader, dataset: Any, needed: int | None, num_classes: int
+) -> list[Problem]:
     """``needed`` is the count that the declared classes ask of a model. It proves nothing, since a
-    class may be unused: only a label in a loaded sample is an error.
-
-    With no declared classes, a few samples are looked at if ``searches``.
-    """
-    positions: list[int] = []
-    if reloader is not None and needed is not None and needed > num_classes:
-        positions = one_image_per_label(dataset) or reloader.spread(_MAX_SEARCHED_ON_SUSPICION)
-    elif reloader is not None and needed is None and searches:
-        is_in_memory = type(dataset) in (list, tuple)
-        positions = reloader.spread(_MAX_SEARCHED_ON_SUSPICION if is_in_memory else _MAX_SEARCHED)
-    if reloader is not None and (problem := _search(reloader, positions, num_classes, needed)):
-        yield problem
-    elif needed is not None and needed != num_classes:
-        yield make_problem("classes-differ", "counts", needed=needed, classes=num_classes)
-
-
-def _search(
-    reloader: Reloader, positions: list[int], num_classes: int, needed: int | None
-) -> Problem | None:
+    class may be unused: only a label in a loaded sample is an error."""
+    is_worth_more = needed is not None or type(dataset) in (list, tuple)  # suspect, or in memory
+    count = _MAX_SEARCHED_ON_SUSPICION if is_worth_more else _MAX_SEARCHED
+    positions = one_image_per_label(dataset) or reloader.spread(count)
     for position in positions:
         if not reloader.has_time:
             break
@@ -100,5 +85,5 @@ def _search(
                     "classes": num_classes,
                     "needed": max(needed or 0, label + 1),
                 }
-                return make_problem("classes-differ", "model lacks", sample.ref, **facts)
-    return None
+                return [make_problem("classes-differ", "model lacks", sample.ref, **facts)]
+    return []

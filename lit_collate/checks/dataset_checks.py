@@ -3,14 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lit_collate.checks.class_rules import count_problems, declared_classes, name_problems
+from lit_collate.checks.class_rules import declared_classes, lacking_label_problems, name_problems
 from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.options import CheckOptions
-from lit_collate.checks.probe import probe
-from lit_collate.checks.reloading import reloading
+from lit_collate.checks.probe import ProbeResult, probe
+from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.user_state import keeping_state
 from lit_collate.core.classes import Classes
-from lit_collate.core.problems import Problem
+from lit_collate.core.problems import Problem, make_problem
 
 _PROBE_SECONDS = 1.1
 _SEARCH_SECONDS = 0.3
@@ -21,7 +21,8 @@ class DatasetChecks:
 
     def __init__(self, options: CheckOptions) -> None:
         self.options = options
-        self.probed_images = 0
+        self.probed_images: int | None = None
+        """None if there was nothing to probe for."""
         self._declared: dict[str, Classes] = {}
 
     def check(
@@ -30,23 +31,33 @@ class DatasetChecks:
         """Check ``loaders[place]``, in a ``share`` of the time that the first step may take. The
         other loaders only give their class names, so that a clash is found before an epoch."""
         ignore, loader = self.options.ignore, loaders[place]
-        probes = expected.training and "boxes-left-behind" not in ignore
-        problems: list[Problem] = []
         own = {} if "classes-differ" in ignore else self._note_classes(loaders)[place]
-        problems += name_problems(self._declared, expected.first_label)
-        with reloading(loader, self.options.box_format) as reloader:
-            if expected.num_classes and not problems and "classes-differ" not in ignore:
-                needed = max(map(len, own.values())) + expected.first_label if own else None
-                if reloader is not None:
-                    reloader.allow(_SEARCH_SECONDS * share)
-                dataset = getattr(loader, "dataset", None)
-                problems += count_problems(reloader, dataset, needed, expected.num_classes, probes)
-            if probes and reloader is not None and not _runs_only_our_code(loader):
-                reloader.allow(_PROBE_SECONDS * share)
-                found, images = probe(reloader)
-                problems += found
-                self.probed_images += images
-        return problems
+        problems = list(name_problems(self._declared, expected.first_label))
+        num_classes = None if problems or "classes-differ" in ignore else expected.num_classes
+        needed = max(map(len, own.values())) + expected.first_label if own else None
+        may_load = expected.training and "boxes-left-behind" not in ignore
+        searches = num_classes is not None and (needed > num_classes if needed else may_load)
+        probes = may_load and not _runs_only_our_code(loader)
+
+        def job(reloader: Reloader) -> ProbeResult:
+            found: list[Problem] = []
+            if searches and num_classes is not None:
+                reloader.allow(_SEARCH_SECONDS * share)
+                found += lacking_label_problems(reloader, loader.dataset, needed, num_classes)
+            reloader.allow(_PROBE_SECONDS * share if probes else 0)
+            probed = probe(reloader)
+            return ProbeResult(found + probed.problems, probed.images)
+
+        result = with_reloader(loader, self.options.box_format, job) if searches or probes else None
+        found, images = result or ([], 0)
+        if probes:
+            self.probed_images = (self.probed_images or 0) + images
+        is_proven = any(problem.code == "classes-differ" for problem in found)
+        if num_classes and needed not in (None, num_classes) and not is_proven:
+            found.append(
+                make_problem("classes-differ", "counts", needed=needed, classes=num_classes)
+            )
+        return problems + found
 
     def _note_classes(self, loaders: Mapping[str, Any]) -> dict[str, dict[str, Classes]]:
         by_loader = {}
@@ -58,4 +69,4 @@ class DatasetChecks:
 
 
 def _runs_only_our_code(loader: Any) -> bool:
-    return getattr(loader.dataset, "thread_safe", False) is True
+    return getattr(getattr(loader, "dataset", None), "thread_safe", False) is True

@@ -19,6 +19,8 @@ class Expectations:
     """False if the user's code may convert the batch before the model gets it."""
     training: bool = False
     """Whether the model gets the targets too."""
+    has_failed: bool = False
+    """Whether the step has raised, so that what only may be at fault is worth naming."""
 
     @classmethod
     def of(cls, options: CheckOptions, model: object = None) -> "Expectations":

@@ -20,7 +20,7 @@ _MOST_OFF_BUILT_SIZE = 2.0
 def input_problems(
     sample: SampleView, expected: Expectations, converts_images: bool
 ) -> Iterator[Problem]:
-    """What the model would raise on."""
+    """What the model would raise on, and boxes that it would misread."""
     if (inputs := expected.inputs) is None or not expected.goes_straight_in:
         return
     image, ref = sample.image, sample.ref
@@ -31,12 +31,17 @@ def input_problems(
         yield make_problem("image-dtype", "integers", ref, dtype=image.dtype)
     elif is_double:
         yield make_problem("image-dtype", "double", ref, expected=inputs.dtype)
+    elif expected.has_failed and image.is_floating_point() and image.dtype != inputs.dtype:
+        yield make_problem("image-dtype", "half", ref, dtype=image.dtype, expected=inputs.dtype)
     has_channels_first = image.ndim == 3 and not is_channels_last(tuple(image.shape))
     if has_channels_first and inputs.channels and len(image) not in inputs.channels:
         facts = {"channels": len(image), "expected": max(inputs.channels)}
         yield make_problem("image-channels", "any", ref, **facts)
     if not expected.training or sample.target is None:
         return
+    if sample.box_format != "xyxy":
+        code = "box-normalised" if sample.box_format.endswith("n") else "box-inverted"
+        yield make_problem(code, "not the model's", ref, format=sample.box_format)
     for name in inputs.fields:
         if (value := sample.target.get(name)) is None:
             yield make_problem("field-missing", "any", ref, name=name, keys=list(sample.target))

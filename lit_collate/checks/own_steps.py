@@ -16,7 +16,7 @@ from lit_collate.models.adapters import find_adapter
 _CONVERSIONS = {
     *("float", "float32", "half", "type", "type_as", "dtype", "div", "div_", 255),
     *("as_tensor", "from_numpy", "to_tensor", "to_dtype", "ToDtype", "convert_image_dtype"),
-    *("masks", "keypoints"),
+    *("boxes", "labels", "masks", "keypoints", "box_convert", 3),  # as in image[:3]
 }
 _NOT_ON_THE_WAY = ("__init__", "configure_optimizers")
 
@@ -35,7 +35,7 @@ def _convert(functions: list[FunctionType]) -> bool:
     """The user's functions that these call are read too."""
     for function in functions:  # the list grows
         names = mentioned(function.__code__)
-        if names & _CONVERSIONS:
+        if names & _CONVERSIONS or names >= {"tensor", "items"}:
             return True
         for value in (function.__globals__.get(str(name)) for name in names):
             if isinstance(value, nn.Module):

@@ -1,19 +1,32 @@
-"""Loading single samples of a map-style dataset again, in this process, as their loader would."""
+"""Loading single samples of a map-style dataset again, as their loader would.
 
+A dataset that is read by workers may change itself as it is read, since each has its own copy. So
+it is read in a worker here too. Any other is read in this process, and its state is put back.
+"""
+
+import copy
+import multiprocessing
+import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
 
 import numpy as np
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, get_worker_info
 
 from lit_collate.checks.batch_forms import inspect_batch
 from lit_collate.checks.batch_forms.base import BatchView, SampleView
 from lit_collate.checks.user_state import keeping_state
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.seeding import seeded
+from lit_collate.loading.map_style import MappedDataset
+from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.streams import is_stream
+
+Result = TypeVar("Result")
+_LONGEST_WAIT = 60
 
 
 class Reloader:
@@ -48,21 +61,46 @@ class Reloader:
         return samples
 
 
-@contextmanager
-def reloading(loader: Any, box_format: str | None) -> Iterator[Reloader | None]:
-    """None for a stream, and for what is neither torch's loader nor fastai's."""
+def with_reloader(
+    loader: Any, box_format: str | None, job: Callable[[Reloader], Result]
+) -> Result | None:
+    """The job's result. None for a stream, for what is neither torch's loader nor fastai's, and for
+    workers that cannot be forked: one that is spawned takes seconds to start."""
     dataset = getattr(loader, "dataset", None)
-    if is_stream(dataset) or not hasattr(dataset, "__len__"):
-        yield None
-    elif isinstance(loader, DataLoader):
-        with keeping_state(dataset, loader.collate_fn):
-            yield _reloader(_torch_batch, loader, box_format)
-    elif getattr(loader, "indexed", False) and hasattr(loader, "do_item"):
-        with keeping_state(loader, device=loader.device):
-            loader.before_iter()
-            yield _reloader(_fastai_batch, loader, box_format)
-    else:
-        yield None
+    is_torchs = isinstance(loader, DataLoader)
+    is_fastais = hasattr(loader, "fake_l") and loader.indexed
+    if is_stream(dataset) or not hasattr(dataset, "__len__") or not (is_torchs or is_fastais):
+        return None
+    reloader = _reloader(_torch_batch if is_torchs else _fastai_batch, loader, box_format)
+    if (loader if is_torchs else loader.fake_l).num_workers:
+        return _in_a_worker(loader, lambda _: job(reloader)) if _can_fork(loader) else None
+    roots = (dataset, loader.collate_fn) if is_torchs else (loader,)
+    with keeping_state(*roots, device=None if is_torchs else loader.device):
+        return job(reloader)
+
+
+def _can_fork(loader: Any) -> bool:
+    context = getattr(loader, "multiprocessing_context", None) or multiprocessing
+    return sys.platform == "linux" and context.get_start_method(allow_none=True) != "spawn"
+
+
+def _in_a_worker(loader: Any, work: Callable[[object], Result]) -> Result | None:
+    is_torchs = isinstance(loader, DataLoader)
+    one_step = DataLoader(
+        loader.dataset if is_torchs else [None],  # type: ignore[arg-type]
+        batch_sampler=[[0]],
+        num_workers=1,
+        collate_fn=work,
+        timeout=_LONGEST_WAIT,
+        worker_init_fn=loader.worker_init_fn if is_torchs else None,
+        multiprocessing_context="fork",
+        generator=torch.Generator(),
+    )
+    try:
+        (result,) = one_step
+    except Exception:  # if the dataset is at fault, its own loader will say so
+        return None
+    return result
 
 
 def _reloader(
@@ -72,13 +110,29 @@ def _reloader(
 
 
 def _torch_batch(loader: Any, position: int) -> object:
-    sample = loader.dataset[position]
-    return loader.collate_fn(sample if loader.batch_sampler is None else [sample])
+    sample, collate = loader.dataset[position], loader.collate_fn
+    # Augment moves every box, which would hide that a transform ahead of it moved none.
+    if isinstance(loader.dataset, MappedDataset):
+        pipeline = loader.dataset.pipeline
+        collate = replace(pipeline, options=_without_augment(pipeline.options)).collate
+    elif isinstance(collate, PipelineOptions):
+        collate = _without_augment(collate)
+    return collate(sample if loader.batch_sampler is None else [sample])
+
+
+def _without_augment(options: Any) -> Any:
+    options = copy.copy(options)
+    options.batch_augment, options.output = None, "padded"
+    return options
 
 
 def _fastai_batch(loader: Any, position: int) -> object:
+    if getattr(loader, "augmenting", None) is not None:
+        loader = loader.without_augment()
     item = loader.do_item(position)
     batch = loader.do_batch(item if loader.prebatched else [item])
     if loader.device is not None and loader.device.type != "cpu":
+        if get_worker_info() is not None:  # a forked process cannot use the device
+            return batch
         batch = tuple(part.to(loader.device) if hasattr(part, "to") else part for part in batch)
     return loader.after_batch(batch)

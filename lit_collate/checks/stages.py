@@ -17,19 +17,21 @@ _LEAST_SIZE_RATIO = 2.0
 class StageSummary(NamedTuple):
     """What a stage's first batch shows. None is for what one batch cannot tell."""
 
-    size: Size | None
-    """As the model works on it, after its own resize."""
+    sizes: set[Size]
+    """As the model works on them, after its own resize."""
+    has_one_size: bool
     pixels: str | None
     has_boxes: bool
 
     @classmethod
     def of(cls, batch: BatchView, inputs: ModelInputs | None) -> "StageSummary":
         sizes = {sample.size for sample in batch.samples if sample.image.numel()}
-        is_typical = len(sizes) == 1 and (len(batch.samples) > 1 or inputs is not None)
-        size = sizes.pop() if is_typical else None
-        if size is not None and inputs is not None:
-            size = inputs.resize(size)
-        return cls(size, _pixel_range(batch), batch.has_boxes)
+        has_one_size = len(sizes) == 1 and (len(batch.samples) > 1 or inputs is not None)
+        if inputs is not None:
+            sizes = set(map(inputs.resize, sizes))
+        return cls(
+            sizes, has_one_size and not batch.is_augmented, _pixel_range(batch), batch.has_boxes
+        )
 
 
 def mismatches(training: StageSummary, other: StageSummary, stage: str) -> Iterator[Problem]:
@@ -37,9 +39,11 @@ def mismatches(training: StageSummary, other: StageSummary, stage: str) -> Itera
         facts = {"trained": training.pixels, "found": other.pixels}
         yield make_problem("stage-mismatch", "pixels", None, stage=stage, **facts)
     # Classifiers and segmenters often train on crops of what they are tested on.
-    trained, found = training.size if training.has_boxes else None, other.size
-    if trained and found and size_ratio(trained, found) >= _LEAST_SIZE_RATIO:
-        yield make_problem("stage-mismatch", "size", stage=stage, trained=trained, found=found)
+    if training.has_boxes and training.has_one_size and other.sizes:
+        (trained,) = training.sizes
+        found = min(other.sizes, key=lambda size: size_ratio(trained, size))
+        if size_ratio(trained, found) >= _LEAST_SIZE_RATIO:
+            yield make_problem("stage-mismatch", "size", stage=stage, trained=trained, found=found)
 
 
 def _pixel_range(batch: BatchView) -> str | None:

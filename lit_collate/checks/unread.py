@@ -10,18 +10,21 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.checks.batch_forms.base import as_mapping, as_plain_tensor
+from lit_collate.checks.batch_forms.base import BatchView, as_mapping, as_plain_tensor
+from lit_collate.core.geometry import Size
 from lit_collate.core.problems import Problem, make_problem
 
-_BOX_WORD = re.compile("box|(?<![a-z])(rect|roi|[xy]_?min)", re.IGNORECASE)
+_BOX_WORD = re.compile("box|(?<![a-z])(rect|roi|[xy]_?(min|1\\b))", re.IGNORECASE)
 _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
 _MAX_DEPTH, _MAX_ITEMS, _MAX_NAMED = 5, 32, 3
-_SMALLEST_PICTURE = 8
+_SMALLEST_PICTURE = 16
 
 
-def unread_problems(batch: object) -> list[Problem]:
+def unread_problems(batch: object, view: BatchView) -> list[Problem]:
     """For a batch with images. Its class labels, masks, ids and names need no checking."""
-    unread = [(path, value) for path, value in _parts(batch) if _may_be_boxes(path, value)]
+    sizes = {sample.size for sample in view.samples}
+    others = [(path, value) for path, value in _parts(batch) if not _is_picture(value, sizes)]
+    unread = [(path, value) for path, value in others if _may_be_boxes(path, value)]
     return [make_problem("not-checked", "part", where=_describe(unread))] if unread else []
 
 
@@ -69,10 +72,13 @@ def _may_be_boxes(path: str, value: Any) -> bool:
         return True
     if not isinstance(value, Tensor | np.ndarray):
         return not isinstance(value, (*_PLAIN, Image.Image))
-    if value.ndim < 2 or value.shape[-1] < 4:
-        return False
-    is_picture = min(value.shape[-2:]) >= _SMALLEST_PICTURE
-    return not is_picture and not are_class_scores(value)
+    return value.ndim >= 2 and value.shape[-1] >= 4 and not are_class_scores(value)
+
+
+def _is_picture(value: object, image_sizes: set[Size]) -> bool:
+    """An image, a mask or a heat map."""
+    sides = tuple(getattr(value, "shape", ()))[-2:]
+    return len(sides) == 2 and (sides in image_sizes or min(sides) >= _SMALLEST_PICTURE)
 
 
 def _is_plain_data(path: str, value: Any) -> bool:

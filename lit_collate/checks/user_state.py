@@ -1,12 +1,12 @@
 """Loading samples with no effect on the training.
 
 Seeding the global generators is not enough. A dataset or a transform may hold a generator of its
-own, as albumentations' do, count its calls, or open a file that workers must open for themselves.
+own, as albumentations' do, count its calls, or keep the samples that it has made.
 """
 
-import gc
+import itertools
 import random
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -15,33 +15,67 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from lit_collate.core.reachable import reachable
 from lit_collate.core.seeding import seeded
-from lit_collate.core.user_code import is_users, mentioned
+from lit_collate.core.user_code import is_users
 
-_MAX_OBJECTS = 20_000
-_LONGEST_CONTAINER = 500
-"""A longer one holds samples or annotations."""
+_MAX_VALUES, _LARGEST_ARRAY = 20_000, 4096
 
 
 @contextmanager
 def keeping_state(*roots: object, device: torch.device | None = None) -> Iterator[None]:
     """Afterwards, put back the global generators, every generator that ``roots`` can reach, and the
-    attributes of the datasets and transforms on the way."""
+    attributes of the datasets and transforms on the way, with what a dataset keeps in them."""
     if device is None and torch.cuda.is_initialized():
         device = torch.device("cuda", torch.cuda.current_device())
+    kept: list[Any] = []
     with ExitStack() as stack:
         stack.enter_context(seeded(0))
         if device is not None and device.type != "cpu":
             stack.enter_context(torch.random.fork_rng([device], device_type=device.type))
-        for value in _reachable(roots):
+        for value in reachable(*roots):
             if restore := _generator_restorer(value):
                 stack.callback(restore)
             elif _has_attributes_to_keep(value) or any(value is root for root in roots):
                 attributes = getattr(value, "__dict__", None)
                 if isinstance(attributes, dict):
                     stack.callback(_restore_attributes, attributes, dict(attributes))
+            if is_users(type(value)) and hasattr(type(value), "__getitem__"):
+                kept += getattr(value, "__dict__", {}).values()
+        restorers = list(_contents_restorers(kept))
+        stack.callback(lambda: [restore() for restore in restorers])
         yield
+
+
+def _contents_restorers(values: list[Any]) -> Iterator[Callable[[], object]]:
+    """For the nearest lists, dicts and small arrays, such as a cache or the boxes."""
+    for value in itertools.islice(values, _MAX_VALUES):  # the list grows
+        if type(value) in (dict, OrderedDict, defaultdict):
+            yield partial(_restore_attributes, value, dict(value))
+            values += itertools.islice(value.values(), _MAX_VALUES - min(len(values), _MAX_VALUES))
+        elif type(value) in (list, deque, tuple):
+            if type(value) is not tuple:
+                yield partial(_restore_items, value, list(value))
+            values += itertools.islice(value, _MAX_VALUES - min(len(values), _MAX_VALUES))
+        elif isinstance(value, np.ndarray | Tensor) and (rows := _small_array(value)) is not None:
+            yield partial(np.copyto, rows, rows.copy())
+
+
+def _small_array(value: Any) -> np.ndarray | None:
+    if isinstance(value, Tensor):
+        is_plain = (
+            value.device.type == "cpu" and value.dtype != torch.bfloat16 and not value.is_sparse
+        )
+        value = value.detach().numpy() if is_plain else None
+    is_small = type(value) is np.ndarray and value.size <= _LARGEST_ARRAY and value.flags.writeable
+    return value if is_small else None
+
+
+def _restore_items(items: Any, saved: list[object]) -> None:
+    items.clear()
+    items.extend(saved)
 
 
 def _generator_restorer(value: Any) -> Callable[[], object] | None:
@@ -65,44 +99,7 @@ def _has_attributes_to_keep(value: object) -> bool:
     return callable(value) or hasattr(kind, "__getitem__")
 
 
-def _restore_attributes(attributes: dict[str, object], saved: dict[str, object]) -> None:
+def _restore_attributes(attributes: dict[Any, object], saved: dict[Any, object]) -> None:
     for name in attributes.keys() - saved.keys():
         del attributes[name]
     attributes.update(saved)
-
-
-def _reachable(roots: tuple[object, ...]) -> list[object]:
-    """The nearest objects first."""
-    found = {id(root): root for root in roots}
-    waiting = deque(roots)
-    while waiting and len(found) < _MAX_OBJECTS:
-        for value in _referents(waiting.popleft()):
-            if id(value) not in found and type(value) not in (str, int, float):
-                found[id(value)] = value
-                waiting.append(value)
-    return list(found.values())
-
-
-def _referents(value: Any) -> list[object]:
-    kind = type(value)
-    if issubclass(kind, ModuleType):
-        return []
-    if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if is_users(value) else []
-    if kind is FunctionType:
-        return [
-            value.__closure__,
-            value.__defaults__,
-            *(_globals_of(value) if is_users(value) else ()),
-        ]
-    if issubclass(kind, list | tuple | dict | set) and len(value) > _LONGEST_CONTAINER:
-        return []
-    return gc.get_referents(value)
-
-
-def _globals_of(function: FunctionType) -> list[object]:
-    """Those that it names, also as ``module.name``."""
-    names = [name for name in mentioned(function.__code__) if isinstance(name, str)]
-    values = [function.__globals__.get(name) for name in names]
-    modules = [value for value in values if type(value) is ModuleType]
-    return values + [vars(module).get(name) for module in modules for name in names]

@@ -155,10 +155,10 @@ class ValidationRun:
         self._logged_success = True
         checked = f"{plural(counts.images, 'image')}, {plural(counts.boxes, 'box')}"
         line = f"BatchValidator: no problems in {step.where} ({checked})."
-        if self._datasets.probed_images:
-            line += (
-                f" Probed for boxes left behind: {plural(self._datasets.probed_images, 'image')}."
-            )
+        if probed := self._datasets.probed_images:
+            line += f" Probed for boxes left behind: {plural(probed, 'image')}."
+        elif probed == 0:
+            line += " It could not be probed for boxes left behind."
         if self.options.ignore:
             line += f" Ignored: {', '.join(sorted(self.options.ignore))}."
         print(line)
@@ -217,7 +217,7 @@ class ValidationRun:
 
     def _describe_batch(self, step: Step) -> tuple[str, list[Problem]]:
         view = inspect_batch(step.batch, self.options.box_format)
-        expected = replace(self._expected_of(step, view), goes_straight_in=True)
+        expected = replace(self._expected_of(step, view), goes_straight_in=True, has_failed=True)
         found = find_problems(view, expected)
         problems = [p for p in found if p.code not in self.options.ignore and p.cause != "stacked"]
         ids = [sample.ref.id for sample in view.samples]

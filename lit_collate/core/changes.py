@@ -8,7 +8,7 @@ from torch.utils.data import get_worker_info
 from lit_collate.core.classes import Classes, first_difference
 from lit_collate.core.errors import SOME_SAMPLE, DataWarning
 from lit_collate.core.origin import Origins
-from lit_collate.core.problems import make_problem
+from lit_collate.core.problems import Problem, make_problem
 
 CHANGES = {
     "clipped": "Boxes that poke out of their image are clipped to it",
@@ -38,7 +38,7 @@ def warn_once(origins: Origins, scope: str | None) -> None:
     """
     if get_worker_info() is not None:
         return
-    for reason in origins.changes:
+    for reason in origins.unintended_changes:
         _warn(f"{CHANGES[reason]}. Each batch counts them in changes[{reason!r}].", reason, scope)
     for origin in origins:
         for problem in origin.warnings:
@@ -47,6 +47,10 @@ def warn_once(origins: Origins, scope: str | None) -> None:
                 text = text.replace(str(problem.sample), str(SOME_SAMPLE), 1)
             _warn(text, problem.code, scope)
     _compare_classes(origins, scope)
+
+
+def warn_in_scope(problem: Problem, scope: str | None) -> None:
+    _warn(str(problem), f"{problem.code} {problem.cause}", scope)
 
 
 def _compare_classes(origins: Origins, scope: str | None) -> None:

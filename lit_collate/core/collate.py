@@ -16,19 +16,11 @@ from lit_collate.core.sample import Sample
 from lit_collate.core.transport import new_images
 
 
-def collate_samples(
-    samples: list[Sample],
-    size: Size | None,
-    mode: Mode,
-    max_boxes: int | None,
-    min_box_size: float,
-    warning_scope: str | None,
-    skipped: int = 0,
-) -> DetectionBatch:
-    """With no ``size``, images are padded to the largest. The samples are changed on the way."""
+def resize_samples(samples: list[Sample], size: Size | None, mode: Mode) -> Tensor:
+    """The images on one canvas; with no ``size``, padded to the largest. The samples' annotations
+    are moved onto it."""
     if size is None:
-        heights, widths = zip((1, 1), *(sample.size for sample in samples))
-        canvas = max(heights), max(widths)
+        canvas = largest_size(samples)
         geometries = [padding_geometry(sample.size, canvas) for sample in samples]
     else:
         canvas = size
@@ -36,7 +28,25 @@ def collate_samples(
     images = _stack_images(samples, geometries, canvas)
     for sample, geometry in zip(samples, geometries):
         sample.apply_geometry(geometry)
-        if min_box_size:
+    return images
+
+
+def largest_size(samples: list[Sample]) -> Size:
+    heights, widths = zip((1, 1), *(sample.size for sample in samples))
+    return max(heights), max(widths)
+
+
+def pad_samples(
+    images: Tensor,
+    samples: list[Sample],
+    max_boxes: int | None,
+    min_box_size: float,
+    warning_scope: str | None,
+    skipped: int = 0,
+) -> DetectionBatch:
+    """The batch of these images, from samples whose annotations are on them already."""
+    if min_box_size:
+        for sample in samples:
             sides = sample.boxes[:, 2:] - sample.boxes[:, :2]
             sample.drop_boxes(sides.min(axis=1) < min_box_size, "small")
     origins = Origins([sample.origin for sample in samples])
@@ -52,7 +62,7 @@ def collate_samples(
         _pad([sample.boxes for sample in samples] or [np.zeros((0, 4), np.float32)], mask),
         _pad([sample.labels for sample in samples] or [np.zeros(0, np.int64)], mask, fill=-1),
         torch.from_numpy(mask),
-        extras={name: _pad(_field_rows(samples, name), mask) for name in field_names},
+        extras={name: _pad(field_rows(samples, name), mask) for name in field_names},
         meta={name: [sample.meta.get(name) for sample in samples] for name in meta_names},
         ids=origins.ids,
         original_sizes=torch.from_numpy(original_sizes.reshape(-1, 2)),
@@ -66,15 +76,10 @@ def collate_samples(
 def _stack_images(samples: list[Sample], geometries: list[Geometry], canvas: Size) -> Tensor:
     if not samples:
         return torch.empty((0, 3, *canvas), dtype=torch.uint8)
-    for sample in samples:
-        if sample.image.dtype == torch.float64:  # as from pixels / 255; models take float32
-            sample.image = sample.image.float()
+    unify_images(samples)
     pictures = [sample.image for sample in samples]
-    kinds = {(picture.dtype, picture.shape) for picture in pictures}
-    if len({(dtype, shape[0]) for dtype, shape in kinds}) > 1:
-        pictures = _all_rgb(samples)
     images = new_images((len(samples), pictures[0].shape[0], *canvas), pictures[0].dtype)
-    if all(shape[1:] == canvas for _, shape in kinds) and not any(
+    if all(picture.shape[1:] == canvas for picture in pictures) and not any(
         sample.flip_pending or sample.size != canvas or sample.image.requires_grad
         for sample in samples
     ):
@@ -84,8 +89,14 @@ def _stack_images(samples: list[Sample], geometries: list[Geometry], canvas: Siz
     return images
 
 
-def _all_rgb(samples: list[Sample]) -> list[Tensor]:
-    """Grey or RGBA beside RGB is converted; any other mixture is refused."""
+def unify_images(samples: list[Sample]) -> None:
+    """Give all one dtype and one number of channels. Grey or RGBA beside RGB is converted; any
+    other mixture is refused."""
+    for sample in samples:
+        if sample.image.dtype == torch.float64:  # as from pixels / 255; models take float32
+            sample.image = sample.image.float()
+    if len({(sample.image.dtype, sample.image.shape[0]) for sample in samples}) == 1:
+        return
     first = samples[0].image
     for position, sample in enumerate(samples):
         if sample.image.dtype != first.dtype or len(sample.image) not in CHANNEL_COUNTS:
@@ -93,7 +104,8 @@ def _all_rgb(samples: list[Sample]) -> list[Tensor]:
             raise batch_error(
                 "not-stackable", "image kinds", sample.ref(position), kinds=" and ".join(kinds)
             )
-    return [sample.image[:3].expand(3, -1, -1) for sample in samples]
+    for sample in samples:
+        sample.image = sample.image[:3].expand(3, -1, -1)
 
 
 def _real_rows(samples: list[Sample], max_boxes: int | None) -> np.ndarray:
@@ -114,7 +126,7 @@ def _pad(rows: list[np.ndarray], mask: np.ndarray, fill: int = 0) -> Tensor:
     return torch.from_numpy(padded)
 
 
-def _field_rows(samples: list[Sample], name: str) -> list[np.ndarray]:
+def field_rows(samples: list[Sample], name: str) -> list[np.ndarray]:
     """One field of every sample. Samples with no boxes may lack it, and do not set its dtype."""
     rows: list[np.ndarray] = []
     default = box_field(name).default

@@ -35,6 +35,8 @@ class Origin:
             per-box fields that only it was told about.
         classes: what its labels mean, where a dataset from `read_dataset` has said that.
         keys_without_boxes: the sample's keys, if no form found a place for boxes among them.
+        seed: of its augmentation. With None, `Augment` draws one from torch's generator.
+        cut_on_purpose: how many of the boxes that were cut `Augment` cut. None if it did not run.
         warnings: what looked wrong with it. A worker cannot warn once, so its batch does.
     """
 
@@ -42,6 +44,8 @@ class Origin:
     kept_rows: np.ndarray | None = None
     classes: Classes | None = None
     keys_without_boxes: list[str] | None = None
+    seed: int | None = None
+    cut_on_purpose: int | None = None
     warnings: tuple[Problem, ...] = ()
 
     def __init__(
@@ -107,6 +111,13 @@ class Origins(list[Origin]):
             for reason, count in origin.changes.items():
                 totals[reason] = totals.get(reason, 0) + count
         return totals
+
+    @property
+    def unintended_changes(self) -> dict[str, int]:
+        changes = self.changes
+        if "cut" in changes:
+            changes["cut"] -= sum(origin.cut_on_purpose or 0 for origin in self)
+        return {reason: count for reason, count in changes.items() if count}
 
     def restore(
         self,

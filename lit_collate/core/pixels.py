@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from lit_collate.core.errors import SOME_SAMPLE, SampleRef
 from lit_collate.core.geometry import Geometry
 from lit_collate.core.problems import batch_error
+from lit_collate.core.transport import empty_on_huge_pages
 
 GREY = 114
 CHANNEL_COUNTS = (1, 3, 4)
@@ -67,6 +68,8 @@ def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
 def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Cast images to a float type; uint8 and uint16 are rescaled to 0..1."""
     if images.dtype == torch.uint8:
+        if type(images) is Tensor and images.is_cpu and images.is_contiguous():
+            return empty_on_huge_pages(images.shape, dtype).copy_(images).div_(255)
         return images.to(dtype).div_(255)
     if images.dtype == torch.uint16:  # its white is past the largest float16
         return images.float().div_(65535).to(dtype)
@@ -106,13 +109,22 @@ def resize_into(canvas: Tensor, image: Tensor, geometry: Geometry, flip: bool = 
         if flip:
             source = source[:, :, ::-1]
     target[:, :height, :width] = source[:, top : top + height, left : left + width]
-    grey = (
-        GREY / 255 if canvas.is_floating_point() else GREY * (_WHITE.get(canvas.dtype, 255) // 255)
-    )
+    grey = _grey(canvas.dtype)
     if height < geometry.canvas[0]:
         target[:, height:] = grey
     if width < geometry.canvas[1]:
         target[:, :height, width:] = grey
+
+
+def fill_grey(canvas: Tensor) -> None:
+    if canvas.dtype == torch.bfloat16:
+        canvas.fill_(_grey(canvas.dtype))
+    else:
+        canvas.numpy().fill(_grey(canvas.dtype))
+
+
+def _grey(dtype: torch.dtype) -> float:
+    return GREY / 255 if dtype.is_floating_point else GREY * (_WHITE.get(dtype, 255) // 255)
 
 
 def resize_to_canvas(image: Tensor, geometry: Geometry) -> Tensor:

@@ -56,6 +56,10 @@ _NO_TENSOR = _error(
     '{sample} has a {kind} as its "{name}", and the model takes tensors.',
     "Convert it with torch.as_tensor.",
 )
+_NOT_THE_MODELS = _error(
+    "{sample} has boxes as {format}, and the model reads all boxes as corners in pixels.",
+    "Convert them in the dataset, or with the box_format of a DetectionCollate.",
+)
 _FLOAT_RANGE = "{sample} has float pixels from {low:.3g} to {high:.3g}: "
 
 PROBLEMS: dict[str, dict[str, Row]] = {
@@ -164,6 +168,20 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "transform result": _error(
             "The transform returned a {kind}.",
             "It must take and return (image, target), as torchvision's v2 transforms do.",
+        ),
+        "policy": _error(
+            "{name} picks its steps at random, among them shears and turns, and torchvision "
+            "applies those to images alone. The boxes would be left behind.",
+            "Use augment=Augment.strong(), or v2.RandomPhotometricDistort with v2.RandomAffine.",
+        ),
+        "repeats objects": _error(
+            "The transform repeats or splits objects of {sample}, so their masks or keypoints "
+            "cannot be matched to their boxes.",
+            "Pad with a constant in place of a reflection, and leave out grid shuffles.",
+        ),
+        "more blocks": _error(
+            "The items have blocks after the labels, which augment= cannot move with the image.",
+            "Use fastai's own transforms for this DataBlock.",
         ),
         "block order": _error(
             "An item is made of {kinds}.",
@@ -348,6 +366,21 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "boxes as tv_tensors.BoundingBoxes.",
         ),
     },
+    "transform-undone": {
+        "no last epoch": _warning(
+            "plain_epochs has no effect, since the number of epochs is unknown.",
+            "Give the Trainer max_epochs; in fastai, use detection_learner.",
+        ),
+        "resize": _warning(
+            "{name} changes the image's size, and the resize that follows changes it back.",
+            "Use augment=Augment(scale=(0.5, 1.5)), or crop to a fixed size after it.",
+        ),
+        "cache": _warning(
+            "{name} counts in pixels, and with cache=True it gets the resized image, so it covers "
+            "another share of the picture than without the cache.",
+            "Use Augment(scale=, translate=), resize first, or leave the cache off.",
+        ),
+    },
     "not-checked": {
         "form": _warning(
             "no images were found in the batch, so nothing was checked. It is a {kind} that holds "
@@ -362,6 +395,15 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "the images were checked, and no boxes were: {where} could not be read as boxes.",
             _KNOWN_FORMS,
         ),
+        "labels": _warning(
+            "the boxes were checked, and no labels were: they may be under {key!r}.",
+            'Give them under "labels".',
+        ),
+        "more targets": _warning(
+            "only the first targets were checked: part {position} of the batch has boxes too.",
+            "Pass that part with its images to check_batch in your step.",
+        ),
+        "no batches": _warning("the loader gives no batch, so nothing was checked.", ""),
         "format": _warning(
             "the images were checked, and no boxes were: {where} may be boxes, in any format.",
             'If so, pass box_format="xyxy", "xywh" or "cxcywh", with a trailing n for 0..1.',
@@ -376,6 +418,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "integers": _error(
             "{sample} has an image of {dtype}, and the model takes floats in 0..1.",
             "Use v2.ToDtype(torch.float32, scale=True).",
+        ),
+        "half": _error(
+            "{sample} has an image of {dtype}, and the model's weights are {expected}.",
+            "Without mixed precision they must be the same.",
         ),
         "double": _error(
             "{sample} has an image of torch.float64, and the model's weights are {expected}.",
@@ -526,6 +572,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "files": _in_files("error", "Boxes dropped as not finite", "Redraw or remove them."),
     },
     "box-inverted": {
+        "not the model's": _NOT_THE_MODELS,
         "other format": _error(_INVERTED, _OTHER_FORMAT),
         "some unit format": _error(_INVERTED, _SOME_UNIT_FORMAT),
         "column order": _error(
@@ -582,6 +629,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
     },
     "box-normalised": {
+        "not the model's": _NOT_THE_MODELS,
         "other format": _error(_NORMALISED, _OTHER_FORMAT),
         "some unit format": _error(_NORMALISED, _SOME_UNIT_FORMAT),
     },

@@ -36,6 +36,8 @@ class Sample:
     """Whether ``image`` is still to be flipped, which costs nothing during the resize."""
     box_format: str = "xyxy"
     """How its boxes were read, to name another format if they do not fit."""
+    is_in_plain_epoch: bool = False
+    """Whether `Augment` goes without mosaic and mixup."""
 
     def ref(self, position: int | None = None) -> SampleRef:
         return SampleRef(position, self.origin.id)

@@ -9,17 +9,29 @@ import math
 import pickle
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
+
+_LEAST_FOR_HUGE_PAGES = 2**22
 
 
 def new_images(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Room for a batch; in a worker it is shared from the start, which saves a copy."""
     if get_worker_info() is None or not math.prod(shape):
-        return torch.empty(shape, dtype=dtype)
+        return empty_on_huge_pages(shape, dtype)
     storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
     return torch.empty(0, dtype=dtype).set_(storage).view(shape)
+
+
+def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """NumPy asks Linux for huge pages and torch does not. On ordinary pages, first touching a
+    batch's memory can take longer than filling it."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LEAST_FOR_HUGE_PAGES:
+        return torch.empty(shape, dtype=dtype)
+    return torch.from_numpy(np.empty(size, np.uint8)).view(dtype).view(shape)
 
 
 class _ByValue(pickle.Pickler):

@@ -34,6 +34,6 @@ def mentioned(code: CodeType) -> set[object]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             found |= mentioned(constant)
-        elif isinstance(constant, int | float):
+        elif isinstance(constant, int | float | str):
             found.add(constant)
     return found

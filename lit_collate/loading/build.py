@@ -48,7 +48,6 @@ def build_loader(
     return loader_class(
         **arguments,
         batch_size=options.batch_size,
-        collate_fn=pipeline.collate,
         # A generator of its own keeps the loader from drawing on the model's random numbers.
         generator=torch.Generator().manual_seed((options.seed + options.shard.rank) % 2**63),
         num_workers=parallelism.workers,
@@ -61,7 +60,7 @@ def build_loader(
 def _for_dataset(
     source: MapDataset, pipeline: SamplePipeline, options: LoaderOptions
 ) -> tuple[dict[str, Any], Parallelism]:
-    dataset = MappedDataset(source, pipeline)
+    dataset = MappedDataset(source, pipeline, options.draws)
     sampler: TrainSampler | EvalSampler
     if pipeline.training:
         sampler = TrainSampler(
@@ -76,11 +75,13 @@ def _for_dataset(
         sampler = EvalSampler(dataset, options.shard)
     if options.num_workers is None:
         cached = all(part.cache is not None for part in index_sources(source) or ())
-        parallelism = choose_parallelism(dataset.thread_safe, cached, options.ranks_per_node)
+        is_cheap = cached and pipeline.options.batch_augment is None
+        parallelism = choose_parallelism(dataset.thread_safe, is_cheap, options.ranks_per_node)
     else:
         parallelism = Parallelism(workers=options.num_workers)
     persistent = parallelism.workers > 0 and options.persistent_workers
-    return {"dataset": dataset, "sampler": sampler, "persistent_workers": persistent}, parallelism
+    arguments = {"dataset": dataset, "sampler": sampler, "collate_fn": dataset.collate}
+    return {**arguments, "persistent_workers": persistent}, parallelism
 
 
 def _for_stream(
@@ -98,4 +99,5 @@ def _for_stream(
         source, pipeline, options.shard, options.batch_size, options.seed, shards_itself
     )
     drop_last = pipeline.training and options.drop_last
-    return {"dataset": stream, "drop_last": drop_last}, Parallelism(workers)
+    arguments = {"dataset": stream, "drop_last": drop_last, "collate_fn": pipeline.collate}
+    return arguments, Parallelism(workers)

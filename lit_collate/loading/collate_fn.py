@@ -15,6 +15,12 @@ from lit_collate.core.sample import Sample
 from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox, Output, Target
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
+from lit_collate.transforms.augmentation import (
+    Augmentation,
+    AugmentLike,
+    checked_augment,
+    split_augmentations,
+)
 
 ImagesAndTargets = tuple[list[Tensor], list[Target]]
 
@@ -46,6 +52,8 @@ class DetectionCollate(PipelineOptions):
         skip_none: leave out, and count, samples that are None.
         mean: subtracted from each channel, after the images are made floats in 0..1.
         std: what they are then divided by.
+        augment: an `Augment`, or a v2 or albumentations transform, for a training loader. It draws
+            from the global generators.
 
     Example:
         >>> samples = [(torch.zeros(3, 40, 80), [[0, 0, 40, 20]], [1]), torch.zeros(3, 9, 9)]
@@ -53,6 +61,8 @@ class DetectionCollate(PipelineOptions):
         tensor([[ 0.,  0., 16.,  8.],
                 [ 0.,  0.,  0.,  0.]])
     """
+
+    _transforms: Augmentation | None = None
 
     def __init__(
         self,
@@ -71,7 +81,13 @@ class DetectionCollate(PipelineOptions):
         skip_none: bool = False,
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
+        augment: AugmentLike | None = None,
     ) -> None:
+        self._transforms, batch_augment = split_augmentations(checked_augment(augment))
+        if batch_augment is not None and batch_augment.plain_epochs:
+            raise ValueError(
+                "A collate does not know the epoch. For plain_epochs, use a data module."
+            )
         super().__init__(
             size=size,
             mode=mode,
@@ -85,6 +101,7 @@ class DetectionCollate(PipelineOptions):
             exif=exif,
             skip_none=skip_none,
             normalisation=Normalisation.of(mean, std),
+            batch_augment=batch_augment,
         )
         check_choice("output", output, get_args(Output))
         self.output = output
@@ -100,7 +117,7 @@ class DetectionCollate(PipelineOptions):
 
     def parse(self, raw: object, position: int | None = None) -> Sample | NoSample:
         """Read one sample and apply the rules for a valid box."""
-        return SamplePipeline(self).prepare(raw, position)
+        return SamplePipeline(self, augmentation=self._transforms).prepare(raw, position)
 
     def pad(self, samples: Sequence[Sample | NoSample]) -> DetectionBatch:
         """Resize parsed samples into one batch. The samples are used up."""

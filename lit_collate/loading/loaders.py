@@ -46,6 +46,8 @@ class TrainLoader(ThreadedLoader):
 
     find_start: Callable[["TrainLoader"], EpochPosition | None] | None = None
     """Says where a pass starts, when a training loop that can resume drives this loader."""
+    is_plain_epoch: Callable[["TrainLoader", int], bool] | None = None
+    """Says whether an epoch is one of `Augment`'s plain last ones."""
     _epoch = -1
 
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
@@ -53,10 +55,12 @@ class TrainLoader(ThreadedLoader):
         # at times before it has restored its own progress.
         start = self.find_start(self) if self.find_start else None
         self._epoch, to_skip = start or EpochPosition(self._epoch + 1)
+        is_plain = self.is_plain_epoch is not None and self.is_plain_epoch(self, self._epoch)
         if isinstance(self.dataset, MappedStream):
-            self.dataset.epoch = self._epoch
+            self.dataset.epoch, self.dataset.is_in_plain_epoch = self._epoch, is_plain
         elif isinstance(self.sampler, TrainSampler):  # it skips without loading anything
             self.sampler.set_epoch(self._epoch)
+            self.sampler.is_in_plain_epoch = is_plain  # each index takes it to the workers
             self.sampler.skip = to_skip * (self.batch_size or 1)
             to_skip = 0
         yield from itertools.islice(super().__iter__(), to_skip, None)

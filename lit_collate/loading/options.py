@@ -8,6 +8,7 @@ from lit_collate.core.geometry import MODES, Mode, Size, SizeLike, as_size
 from lit_collate.core.normalisation import Normalisation
 from lit_collate.core.parse_options import ParseOptions
 from lit_collate.core.types import OnBadBox
+from lit_collate.transforms.augment import Augment
 
 
 @dataclass(eq=False)
@@ -21,6 +22,7 @@ class PipelineOptions(ParseOptions):
     min_box_size: float = 0.0
     skip_none: bool = False
     normalisation: Normalisation | None = None
+    batch_augment: Augment | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()

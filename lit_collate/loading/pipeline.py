@@ -1,7 +1,7 @@
 """The one path from what a dataset gives to a batch.
 
-    parse -> box rules -> augment    `SamplePipeline.prepare`, for each sample
-    resize -> pad -> normalise       `SamplePipeline.collate`, for each batch
+    parse -> box rules -> transform         `SamplePipeline.prepare`, for each sample
+    augment or resize -> pad -> normalise   `SamplePipeline.collate`, for each batch
 
 The collate, the data modules and fastai's loader all go through it.
 """
@@ -11,11 +11,12 @@ from dataclasses import dataclass
 from enum import Enum
 
 from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.collate import collate_samples
+from lit_collate.core.collate import pad_samples, resize_samples
 from lit_collate.core.parse import parse_sample
 from lit_collate.core.pixels import as_float
 from lit_collate.core.sample import Sample
 from lit_collate.loading.options import PipelineOptions
+from lit_collate.transforms.augment_batch import DrawSample, augment_batch
 from lit_collate.transforms.augmentation import Augmentation
 
 
@@ -41,7 +42,9 @@ class SamplePipeline:
     def __call__(self, raw_samples: Sequence[object]) -> DetectionBatch:
         return self.collate([self.prepare(raw, i) for i, raw in enumerate(raw_samples)])
 
-    def prepare(self, raw: object, position: int | None = None, seed: int = 0) -> Sample | NoSample:
+    def prepare(
+        self, raw: object, position: int | None = None, seed: int | None = None
+    ) -> Sample | NoSample:
         """``position`` names the sample in errors, and ``seed`` picks its augmentation."""
         options = self.options
         if raw is None and options.skip_none:
@@ -51,17 +54,26 @@ class SamplePipeline:
         if self.training:
             sample.drop_crowds()
         if self.augmentation is not None:
-            sample = self.augmentation.augment(sample, position, seed)
+            sample = self.augmentation.augment(sample, position, seed or 0)
+        if seed is not None and options.batch_augment is not None:
+            sample.origin.seed = seed
         if (normalisation := options.normalisation) is not None:
             sample.origin.warn(normalisation.range_problem(sample.image, sample.ref(position)))
         return sample
 
-    def collate(self, prepared: Sequence[Sample | NoSample]) -> DetectionBatch:
-        options = self.options
-        batch = collate_samples(
-            [sample for sample in prepared if isinstance(sample, Sample)],
-            options.canvas,
-            options.mode,
+    def collate(
+        self, prepared: Sequence[Sample | NoSample], draw_sample: DrawSample | None = None
+    ) -> DetectionBatch:
+        options, canvas = self.options, self.options.canvas
+        samples = [sample for sample in prepared if isinstance(sample, Sample)]
+        if options.batch_augment is not None and samples:
+            augment = options.batch_augment
+            images, samples = augment_batch(samples, augment, canvas, options.mode, draw_sample)
+        else:
+            images = resize_samples(samples, canvas, options.mode)
+        batch = pad_samples(
+            images,
+            samples,
             options.max_boxes,
             options.min_box_size,
             self.warning_scope,

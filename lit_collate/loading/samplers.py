@@ -1,6 +1,7 @@
 """Which rank reads which images, and in what order."""
 
 import math
+import random
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -22,6 +23,15 @@ class SeededIndex(int):
     """An index that carries the seed of its augmentation, to whichever worker loads it."""
 
     seed: int
+    is_in_plain_epoch = False
+
+
+def draw_index(length: int, draws: np.ndarray | None, rng: random.Random) -> SeededIndex:
+    """One more image, outside the epoch's order."""
+    generator = np.random.default_rng(rng.getrandbits(63))
+    index = SeededIndex(generator.choice(length, p=None if draws is None else draws / draws.sum()))
+    index.seed = rng.getrandbits(63)
+    return index
 
 
 def epoch_length(draws: np.ndarray) -> int:
@@ -74,6 +84,7 @@ class TrainSampler(DistributedSampler[int]):
         """How many random images each epoch goes without."""
         self.skip = 0
         """How many images of the next pass were trained on before a restart."""
+        self.is_in_plain_epoch = False
 
     def __iter__(self) -> Iterator[int]:
         rng = np.random.default_rng([self.seed, self.epoch])
@@ -83,6 +94,8 @@ class TrainSampler(DistributedSampler[int]):
         for draw in order[self.rank :: self.num_replicas][self.skip : self.num_samples]:
             seeded = SeededIndex(images[draw])
             seeded.seed = int(seeds[draw])
+            if self.is_in_plain_epoch:
+                seeded.is_in_plain_epoch = True
             yield seeded
 
 

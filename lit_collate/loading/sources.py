@@ -16,6 +16,7 @@ from lit_collate.loading.dataset_info import DatasetInfo, describe_dataset
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.parts import parts_of, replace_parts
 from lit_collate.loading.streams import is_stream
+from lit_collate.transforms.augment import largest_view
 
 
 class IndexSource:
@@ -25,10 +26,10 @@ class IndexSource:
     """Set if its labels are to be matched by name to other classes."""
 
     def __init__(
-        self, images: IndexSubset, canvas: Size, mode: Mode, cache: bool, full_size: bool = False
+        self, images: IndexSubset, canvas: Size, mode: Mode, cache: bool, target_size: Size | None
     ) -> None:
-        self.images, self.mode = images, mode
-        self.target_size = None if full_size else canvas
+        """``target_size`` is the canvas to decode for; None decodes in full."""
+        self.images, self.mode, self.target_size = images, mode, target_size
         self.cache = ImageCache(images, canvas, mode) if cache else None
 
     def __len__(self) -> int:
@@ -94,7 +95,9 @@ def _open_part(part: Any, options: PipelineOptions, cache: bool, full_size: bool
     if not _needs_matching(info.classes, options):
         info = info._replace(classes=None)
     if (images := index_subset(part)) is not None and (canvas := options.canvas) is not None:
-        source = IndexSource(images, canvas, options.mode, cache, full_size)
+        augment = options.batch_augment
+        largest = canvas if augment is None else largest_view(augment, canvas)
+        source = IndexSource(images, canvas, options.mode, cache, None if full_size else largest)
         source.own_classes = info.classes
         return source
     if is_stream(part):

@@ -11,6 +11,7 @@ from lit_collate.core.sample import Sample
 from lit_collate.core.seeding import seeded
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.samplers import Shard
+from lit_collate.loading.seeded_sample import SampleSeeder
 
 
 def is_stream(dataset: object) -> bool:
@@ -28,11 +29,13 @@ class MappedStream(IterableDataset[Sample | NoSample]):
     seed: int
     shards_itself: bool
     epoch: int = 0
+    is_in_plain_epoch: bool = False
 
     def __iter__(self) -> Iterator[Sample | NoSample]:
         worker = getattr(get_worker_info(), "id", 0)
         training = self.pipeline.training
         rng = np.random.default_rng([self.seed, self.epoch, self.shard.rank, worker])
+        seeder = SampleSeeder(self.source, self.pipeline.augmentation) if training else seeded
         share = self._own_share(worker)
         current, count = next(share, None), 0
         while current is not None:
@@ -43,8 +46,10 @@ class MappedStream(IterableDataset[Sample | NoSample]):
                 return  # BatchNorm cannot train on a batch of one
             position, raw = current
             seed = int(rng.integers(2**63))
-            with seeded(seed):
+            with seeder(seed):
                 sample = self.pipeline.prepare(raw, position, seed)
+            if isinstance(sample, Sample):
+                sample.is_in_plain_epoch = self.is_in_plain_epoch
             yield sample
             current = following
         if count == 0 and worker == 0 and self.shard.ranks > 1 and not training:

@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, get_args
 
 import numpy as np
 import torch
-from lightning.pytorch import LightningDataModule
+from lightning.pytorch import LightningDataModule, Trainer
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from PIL import Image
@@ -17,11 +18,12 @@ from torch.utils.data import DataLoader
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.core.arguments import check_choice, check_count
 from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.changes import new_warning_scope
+from lit_collate.core.changes import new_warning_scope, warn_in_scope
 from lit_collate.core.classes import BACKGROUND, Classes, with_background
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Mode, SizeLike, as_size
 from lit_collate.core.normalisation import Normalisation, PerChannel
+from lit_collate.core.problems import make_problem
 from lit_collate.core.types import (
     AnyDataset,
     BoxFormat,
@@ -44,11 +46,13 @@ from lit_collate.trainer.batch_size import ListBatchSize
 from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.optional_methods import call_optional
 from lit_collate.trainer.rank_failures import RankFailureMonitor
-from lit_collate.trainer.resume import ResumeState
+from lit_collate.trainer.resume import ResumeState, planned_epochs
 from lit_collate.trainer.split_classes import SplitClasses
-from lit_collate.transforms.augmentation import as_augmentation
+from lit_collate.transforms.augment import Augment, as_settings
+from lit_collate.transforms.augmentation import AugmentLike, checked_augment, split_augmentations
 from lit_collate.transforms.evaluation import EvaluationTransform
 from lit_collate.transforms.flip import DefaultFlip
+from lit_collate.transforms.transform_warnings import transform_problems
 
 _SPLITS_OF_STAGE = {
     "fit": ("train", "val"),
@@ -96,6 +100,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         mean: subtracted from each channel, after the images are made floats in 0..1.
         std: what they are then divided by.
         balance: show images with rare classes more than once in each epoch.
+        augment: an `Augment`, or a v2 or albumentations transform. It replaces the default flip,
+            and runs after any `train_transforms` of your own.
 
     Example:
         >>> class Fruit(DetectionDataModule):
@@ -134,6 +140,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         balance: bool = False,
+        augment: AugmentLike | None = None,
     ) -> None:
         super().__init__()
         self.size: SizeLike = as_size(size)
@@ -156,6 +163,9 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         self.exif = exif
         self.skip_none = skip_none
         self.balance = balance
+        self._given_augment = checked_augment(augment)
+        if augment is not None:  # otherwise the name is left free for a subclass
+            self.augment = self._given_augment
         self._keys = keys
         self._normalisation = Normalisation.of(mean, std)
         self._given_classes = None if classes is None else list(with_background(classes))
@@ -181,7 +191,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         raise NotImplementedError(f"{type(self).__name__} must define build_dataset(self, split).")
 
     def train_transforms(self) -> SampleTransform | None:
-        """The augmentation, which runs before the resize: any torchvision v2 transform, or None.
+        """The augmentation before the resize: a v2 or albumentations transform, or None.
 
         The default is a random horizontal flip. What an override returns replaces it.
         """
@@ -323,6 +333,11 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         else:
             self._box_search.check(batch.origins, trainer.train_dataloader, trainer.is_last_batch)
 
+    def _augment(self) -> Any:
+        augment = getattr(self, "augment", None)
+        is_ours = isinstance(augment, Augment) or self._given_augment is not None
+        return checked_augment(augment) if is_ours else None
+
     def _split_classes(self) -> SplitClasses:
         return SplitClasses(self.get_dataset, self._datasets, self._keys)
 
@@ -367,6 +382,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             "mean": normalisation and list(normalisation.mean),
             "std": normalisation and list(normalisation.std),
             "balance": bool(self.balance),
+            "augment": isinstance(augment := self._augment(), Augment) and as_settings(augment),
         }
         return {name: value for name, value in later.items() if value} | {
             "size": list(as_size(self.size)),
@@ -411,12 +427,15 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         dataset, training = self.get_dataset(split), split == "train"
         if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
             raise DatasetError(f"{type(self).__name__} has no images for the split {split!r}.")
+        options = self._pipeline_options(split)
         if training:
-            augmentation = as_augmentation(self.train_transforms())
+            transform = self.train_transforms()
+            augmentation, options.batch_augment = split_augmentations(transform, self._augment())
         else:
             transform = call_optional(self, "val_transforms")
             augmentation = None if transform is None else EvaluationTransform(transform)
-        options = self._pipeline_options(split)
+        for problem in transform_problems(augmentation if training else transform, self.cache):
+            warn_in_scope(problem, self._warning_scope)
         pipeline = SamplePipeline(
             options, training, augmentation, self._warning_scope, self.trainer is not None
         )
@@ -434,6 +453,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         loader = build_loader(source, pipeline, self._loader_options(draws))
         if isinstance(loader, TrainLoader):
             loader.find_start = self._find_start
+            if (augment := options.batch_augment) is not None and augment.plain_epochs:
+                loader.is_plain_epoch = partial(self._is_plain_epoch, augment.plain_epochs)
         if isinstance(loader.sampler, TrainSampler) and loader.sampler.left_out:
             left_out = plural(loader.sampler.left_out, "random image")
             rank_zero_info(f"For even batches, each epoch leaves out {left_out}.")
@@ -479,11 +500,20 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             draws=draws,
         )
 
-    def _find_start(self, loader: TrainLoader) -> EpochPosition | None:
-        """None for a loader that the Trainer is not fitting on."""
+    def _trainer_fitting_on(self, loader: TrainLoader) -> Trainer | None:
         trainer = self.trainer
         if trainer is None or trainer.state.fn != "fit":
             return None
-        if loader not in tree_leaves(trainer.train_dataloader):
-            return None
-        return self._resume.start_epoch(trainer, self.batch_size)
+        return trainer if loader in tree_leaves(trainer.train_dataloader) else None
+
+    def _find_start(self, loader: TrainLoader) -> EpochPosition | None:
+        trainer = self._trainer_fitting_on(loader)
+        return None if trainer is None else self._resume.start_epoch(trainer, self.batch_size)
+
+    def _is_plain_epoch(self, plain_epochs: int, loader: TrainLoader, epoch: int) -> bool:
+        if (trainer := self._trainer_fitting_on(loader)) is None:
+            return False
+        if (epochs := planned_epochs(trainer)) is None:
+            warn_in_scope(make_problem("transform-undone", "no last epoch"), self._warning_scope)
+            return False
+        return epoch >= epochs - plain_epochs

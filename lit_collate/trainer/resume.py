@@ -1,5 +1,6 @@
 """Where training stands in the data, so that a restart goes on from there."""
 
+import math
 import warnings
 from typing import Any, TypedDict
 
@@ -15,6 +16,16 @@ class SavedPosition(TypedDict):
     epoch: int
     batches: int
     images_a_step: int
+
+
+def planned_epochs(trainer: Trainer) -> int | None:
+    """By ``max_epochs`` or ``max_steps``, whichever comes first; None if neither tells."""
+    limits = [trainer.max_epochs] if trainer.max_epochs not in (None, -1) else []
+    batches = trainer.num_training_batches
+    if trainer.max_steps != -1 and 0 < batches < math.inf:
+        steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
+        limits.append(math.ceil(trainer.max_steps / steps_per_epoch))
+    return min(filter(None, limits), default=None)
 
 
 class ResumeState:

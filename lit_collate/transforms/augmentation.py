@@ -1,9 +1,15 @@
-"""What the pipeline asks of an augmentation."""
+"""What the pipeline asks of a transform that runs on one sample, ahead of the resize."""
 
-from typing import Protocol
+from collections.abc import Mapping
+from typing import Any, Protocol
 
 from lit_collate.core.sample import Sample
 from lit_collate.core.types import SampleTransform
+from lit_collate.transforms.albumentations import is_albumentations
+from lit_collate.transforms.augment import Augment
+
+AugmentLike = Augment | Mapping[str, Any] | SampleTransform
+"""What ``augment=`` takes: an `Augment`, its arguments, or a v2 or albumentations transform."""
 
 
 class Augmentation(Protocol):
@@ -15,11 +21,32 @@ class Augmentation(Protocol):
     def augment(self, sample: Sample, position: int | None, seed: int) -> Sample: ...
 
 
-def as_augmentation(transform: SampleTransform | None) -> Augmentation | None:
-    """What a user gave as a transform, in the form that the pipeline calls."""
-    from lit_collate.transforms.flip import DefaultFlip  # torchvision is slow to import
-    from lit_collate.transforms.torchvision_v2 import V2Augmentation
+def checked_augment(value: Any) -> Augment | SampleTransform | None:
+    if isinstance(value, Mapping):
+        return Augment(**value)
+    is_transform = is_albumentations(value) or (callable(value) and not isinstance(value, type))
+    if value is None or isinstance(value, Augment) or is_transform:
+        return value
+    raise TypeError(
+        f"augment={value!r} is no augmentation. Pass Augment(...), Augment.strong(), or a "
+        "transform of torchvision's v2 or of albumentations."
+    )
 
-    if transform is None or isinstance(transform, DefaultFlip):
-        return transform
-    return V2Augmentation(transform)
+
+def split_augmentations(*given: Any) -> tuple[Augmentation | None, Augment | None]:
+    """What runs on each sample, in the order given, and what runs on the batch. The default flip
+    gives way to any other augmentation."""
+    steps = [step for step in given if step is not None]
+    augments = [step for step in steps if isinstance(step, Augment)]
+    if len(augments) > 1:
+        raise ValueError("There is an Augment in train_transforms and in augment=. Keep one.")
+    augment = augments[0] if augments else None
+    if len(steps) == len(augments):
+        return None, augment
+    from lit_collate.transforms.flip import DefaultFlip  # torchvision is slow to import
+    from lit_collate.transforms.user_transforms import UserTransforms
+
+    if len(steps) == 1 and isinstance(steps[0], DefaultFlip):
+        return steps[0], None
+    transforms = [step for step in steps if not isinstance(step, Augment | DefaultFlip)]
+    return UserTransforms(transforms) if transforms else None, augment

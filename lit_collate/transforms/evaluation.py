@@ -11,7 +11,11 @@ from lit_collate.core.problems import batch_error
 from lit_collate.core.sample import Sample
 from lit_collate.core.seeding import seeded
 from lit_collate.core.types import SampleTransform
-from lit_collate.transforms.torchvision_v2 import apply_transform, fit_frame_to_image
+from lit_collate.transforms.user_transforms import (
+    adapt_transform,
+    apply_transform,
+    fit_frame_to_image,
+)
 
 _GRID = 8
 _TOLERANCE = 0.51
@@ -25,6 +29,9 @@ class EvaluationTransform:
     transform: SampleTransform
     uses_global_rng: bool = True
     needs_full_size: bool = True
+
+    def __post_init__(self) -> None:
+        self.transform = adapt_transform(self.transform)
 
     def augment(self, sample: Sample, position: int | None, seed: int) -> Sample:
         fit_frame_to_image(sample)

@@ -1,13 +1,14 @@
 """Running a transform in torchvision v2's style on a sample, with every per-box field in step."""
 
-from dataclasses import dataclass
+import re
 from typing import Any
 
 import numpy as np
 import torch
 from torchvision import tv_tensors
 
-from lit_collate.core.geometry import resize_geometry
+from lit_collate.core.boxes import box_areas
+from lit_collate.core.fields import box_field
 from lit_collate.core.parse import parse_parts
 from lit_collate.core.parse_options import ParseOptions
 from lit_collate.core.problems import batch_error
@@ -16,42 +17,29 @@ from lit_collate.core.sample_forms.base import SampleParts
 from lit_collate.core.types import SampleTransform
 from lit_collate.transforms.row_index import run_with_row_index
 
-_ROWS = "rows after the transform"
+_NO_BOXES_SUPPORT = re.compile(r"Inputs of type \w+ are not supported by (\w+)")
+_CANVAS_ROUNDING = 2
+"""A rotation that expands the image rounds the boxes' canvas otherwise than the image."""
 
 
-@dataclass
-class V2Augmentation:
-    """A user's ``transform(image, target)`` as an augmentation of the pipeline."""
-
-    transform: SampleTransform
-    uses_global_rng: bool = True
-    needs_full_size: bool = True
-
-    def augment(self, sample: Sample, position: int | None, seed: int) -> Sample:
-        fit_frame_to_image(sample)
-        return apply_transform(sample, self.transform, position)[0]
-
-
-def fit_frame_to_image(sample: Sample) -> None:
-    """An image from the cache is smaller than the frame of its boxes."""
-    sample.begin_augmentation()
-    image_size = sample.image.shape[1], sample.image.shape[2]
-    if image_size != sample.size:
-        sample.apply_geometry(resize_geometry(sample.size, image_size, "stretch"))
-
-
-def apply_transform(
+def apply_v2(
     sample: Sample, transform: SampleTransform, position: int | None
 ) -> tuple[Sample, np.ndarray | None]:
-    """What ``transform(image, target)`` leaves of a valid sample, and the rows that it kept."""
+    """The result of ``transform(image, target)``, not yet clipped, and the rows that it kept."""
 
     def run(target: dict[str, Any]) -> dict[str, Any]:
-        result: Any = transform(tv_tensors.Image(sample.image.clone()), target)
+        try:
+            result: Any = transform(tv_tensors.Image(sample.image.clone()), target)
+        except TypeError as error:
+            if refusal := _NO_BOXES_SUPPORT.match(str(error)):
+                raise batch_error("unreadable-sample", "policy", name=refusal[1]) from error
+            raise
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise batch_error("unreadable-sample", "transform result", kind=type(result).__name__)
         return {**result[1], "image": result[0]}
 
     target, rows = run_with_row_index(transform, run, _wrap_target(sample))
+    _centre_on_image(target)
     _filter_fields(target, sample, rows, position)
     parts = SampleParts(target.pop("image"), target)
     after = parse_parts(parts, ParseOptions(per_box=tuple(sample.fields), exif="ignore"), position)
@@ -59,11 +47,18 @@ def apply_transform(
         after.apply_box_rules("raise", position)  # no crop does this: the transform is at fault
     if rows is not None and after.origin.geometry is None:  # a SquareResize scales areas itself
         after.scale_areas(sample.boxes[rows], after.boxes)
-    _carry_origin_over(sample, after)
-    after.fields[_ROWS] = np.arange(len(after.boxes))
-    after.clip_to_image()
-    in_view = after.fields.pop(_ROWS)
-    return after, None if rows is None else rows[in_view]
+    return after, rows
+
+
+def _centre_on_image(target: dict[str, Any]) -> None:
+    boxes, image = target.get("boxes"), target["image"]
+    if not isinstance(boxes, tv_tensors.BoundingBoxes) or not isinstance(image, torch.Tensor):
+        return
+    height, width = image.shape[-2:]
+    down, across = height - boxes.canvas_size[0], width - boxes.canvas_size[1]
+    if 0 < max(abs(down), abs(across)) <= _CANVAS_ROUNDING and boxes.format.value == "XYXY":
+        corners = boxes.as_subclass(torch.Tensor) + torch.tensor([across, down] * 2) / 2
+        target["boxes"] = tv_tensors.wrap(corners, like=boxes, canvas_size=(height, width))
 
 
 def _wrap_target(sample: Sample) -> dict[str, Any]:
@@ -92,7 +87,12 @@ def _filter_fields(
         given = before.fields[name]
         has_visibility = name in point_fields and given.shape[-1] == 3
         if rows is None:
-            if len(target[name]) != count or has_visibility:
+            if (
+                len(target[name]) < count
+                and (full := _with_added_rows(target, before, name)) is not None
+            ):
+                target[name] = full
+            elif len(target[name]) != count or has_visibility:
                 raise batch_error("count-mismatch", "transform", before.ref(position), name=name)
             continue
         untouched = np.array_equal(target[name], given[..., :2] if has_visibility else given)
@@ -103,19 +103,14 @@ def _filter_fields(
             target[name] = np.concatenate([np.asarray(target[name]), visibility], axis=-1)
 
 
-def _carry_origin_over(before: Sample, after: Sample) -> None:
-    """Give the new sample the old one's record, with what the transform did added to it."""
-    inside, origin = after.origin, before.origin  # a SquareResize in the transform makes a record
-    removed = len(before.boxes) - len(after.boxes)
-    for reason, count in inside.changes.items():
-        origin.count(reason, count)
-        if reason != "clipped":
-            removed -= count
-    origin.count("cut", max(0, removed))
-    if inside.geometry is not None or after.size != before.size:
-        origin.geometry = inside.geometry
-    if inside.id is not None:
-        origin.id = inside.id
-    if len(after.boxes) and origin.keys_without_boxes is not None:  # the transform read them
-        origin.keys_without_boxes, origin.warnings = None, ()
-    after.origin = origin
+def _with_added_rows(target: dict[str, Any], before: Sample, name: str) -> np.ndarray | None:
+    """A field that the transform left alone while it added boxes, where its new rows are clear."""
+    given, count, field = before.fields[name], len(target["boxes"]), box_field(name)
+    if len(target[name]) != len(given):
+        return None
+    if field.moves == "with box area":
+        return box_areas(np.asarray(target["boxes"], np.float32).reshape(-1, 4))
+    come_first = np.array_equal(np.asarray(target["labels"])[: len(given)], before.labels)
+    if field.default is None or not (come_first or (given == field.default).all()):
+        return None
+    return np.concatenate([given, np.full(count - len(given), field.default, given.dtype)])

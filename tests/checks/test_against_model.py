@@ -61,6 +61,26 @@ def test_what_the_model_takes_passes(fit):
     assert fit(batches(changed(lambda x: x * 255)), model=in_255).passed
 
 
+def test_a_format_that_the_model_would_misread_is_not_let_pass(fit):
+    with pytest.raises(BatchError, match="as xyxyn, and the model reads all boxes as corners"):
+        fit(batches(changed(boxes=lambda boxes: boxes / 128)), model=rcnn(), box_format="xyxyn")
+
+
+def test_half_precision_is_named_when_the_model_raises_on_it(fit):
+    with pytest.raises(RuntimeError, match=r"\[image-dtype\].*float16"):
+        fit(batches(changed(torch.Tensor.half)), model=rcnn())
+
+
+class DropsAlpha(Detecting):
+    def forward(self, batch):
+        return super().forward(([image[:3] for image in batch[0]], batch[1]))
+
+
+def test_a_step_that_drops_a_channel_is_not_stopped(fit):
+    rgba = changed(lambda x: torch.cat([x, x[:1]]))
+    assert fit(batches(rgba), model=DropsAlpha(rcnn().detector)).passed
+
+
 def to_unit_range(images):
     return [image / 255 for image in images]
 

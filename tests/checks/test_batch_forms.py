@@ -78,7 +78,7 @@ FORMS = {  # name: the batch with given boxes, and sound ones
     "list of pairs": (lambda b: list(zip(IMAGES, dicts(boxes=b, labels=CLASSES + 1))), CORNERS),
     "dataclass": (lambda b: Fields(IMAGES, dicts(boxes=b, labels=CLASSES + 1)), CORNERS),
     "no classes": (lambda b: (IMAGES, dicts(boxes=b)), CORNERS),
-    "padded with no classes": (lambda b: (IMAGES, padded(b, 0)), CORNERS),
+    "classes": (lambda b: (IMAGES, dicts(boxes=b, classes=CLASSES + 1)), CORNERS),
 }
 
 
@@ -103,6 +103,12 @@ def test_a_form_is_counted_and_its_faults_are_found(name, fit):
         ((IMAGES, torch.rand(2, 7, 5)), r"\[1\] \(2, 7, 5\)"),
         ([{"image": IMAGES[0], "instances": SimpleNamespace()}], "instances"),
         ((IMAGES, dicts(bbox=CORNERS)), "box_format="),
+        ((IMAGES, torch.rand(2, 7, 4)), "box_format="),
+        ((IMAGES, torch.rand(2, 50, 9)), "images were checked"),
+        ((IMAGES, torch.tensor([[3.0, 1, 4, 1, 5, 9]] * 2)), "images were checked"),
+        ((IMAGES, [[{"x1": 1, "y1": 1}]] * 2), "x1"),
+        ((IMAGES, dicts(boxes=CORNERS, kind=CLASSES)), "no labels were: they may be under 'kind'"),
+        ((*sound(), *sound()), "part 3 of the batch has boxes too"),
     ],
 )
 def test_what_is_not_read_is_not_vouched_for(batch, words, fit):
@@ -127,6 +133,7 @@ def named_options(message):
         (IMAGES, dicts(boxes=CENTRES, labels=CLASSES + 1)),
         (IMAGES * 255, dicts(boxes=CORNERS, labels=CLASSES + 1)),
         (IMAGES, CORNERS[:2]),
+        (IMAGES, padded(CORNERS, 0)),
         (IMAGES, CORNERS[:2], CLASSES[:2]),
         (IMAGES.permute(0, 2, 3, 1), dicts(boxes=CORNERS)),
     ],
@@ -185,6 +192,8 @@ def test_a_canvas_or_masks_that_are_not_the_images(fields, code, fit):
     with pytest.raises(BatchError) as caught:
         fit(batches((images, [{**target, **fields} for target in targets])))
     assert caught.value.code == code
+    columns = {name: [{**targets[0], **fields}[name]] * 2 for name in ("boxes", "labels", *fields)}
+    assert [problem.code for problem in check_batch((images, columns))] == [code]
 
 
 def test_a_row_of_no_image():

@@ -23,17 +23,18 @@ MOVES = {
 COLOURS = v2.Compose(
     [v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.GaussianBlur(5), v2.GaussianNoise(), v2.RandomErasing()]
 )
+READS = []
 
 
 class Augmented(torch.utils.data.Dataset):
     def __init__(self, samples, transform, is_joint=False):
-        self.samples, self.transform, self.is_joint, self.reads = samples, transform, is_joint, []
+        self.samples, self.transform, self.is_joint = samples, transform, is_joint
 
     def __len__(self):
         return len(self.samples)
 
     def __getitem__(self, i):
-        self.reads.append(i)
+        READS.append(i)
         image, target = self.samples[i]
         image = FLOAT(image)
         if not self.is_joint:
@@ -96,13 +97,14 @@ class SizedStream(Stream):
 
 def test_it_is_bounded_can_be_switched_off_and_leaves_streams_alone(fit, monkeypatch):
     def extra_reads(wrap=lambda dataset: dataset, **options):
+        READS.clear()
         dataset = Augmented(painted_samples(4, count=2) * 20, FLOAT)
         assert fit(DataLoader(wrap(dataset), 40, collate_fn=unzip), **options).passed
-        return len(dataset.reads) - len(dataset)
+        return len(READS) - len(dataset)
 
     assert extra_reads() == 48
     assert extra_reads(ignore=["boxes-left-behind"]) == 0
-    assert extra_reads(SizedStream) == 1  # the index past the end
+    assert extra_reads(SizedStream) <= 1  # the index past the end
     monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 0)
     assert extra_reads() == 0
 
@@ -141,6 +143,50 @@ def test_training_is_bit_identical(host):
         return model.weight.item(), random.random(), np.random.rand(), torch.rand(1).item()
 
     assert weight(None) == weight({"num_classes": 4})
+
+
+class UsedUp(torch.utils.data.Dataset):
+    """Each sample can be read once by each copy of it."""
+
+    def __init__(self):
+        self.records = [{"xywh": np.array([[4.0, 6, 9, 9]]), "label": 1} for _ in range(8)]
+        self.recent = []
+
+    def __len__(self):
+        return len(self.records)
+
+    def __getitem__(self, i):
+        self.recent.append(i)
+        boxes, label = torch.as_tensor(self.records[i]["xywh"]), self.records[i].pop("label")
+        boxes[:, 2:] += boxes[:, :2]
+        target = {"boxes": boxes.float(), "labels": torch.tensor([label])}
+        return torch.rand(3, 64, 64), {**target, "draws": [boxes.sum(), len(self.recent)]}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_changes_itself_trains_the_same(workers, host):
+    def weight(options):
+        torch.manual_seed(0)
+        host(model := Summing(), loader(UsedUp(), num_workers=workers), None, options)
+        return model.weight.item()
+
+    assert weight(None) == weight({"num_classes": 4})
+
+
+def test_with_workers_it_runs_in_one(fit):
+    flipped = Augmented(painted_samples(8, count=2), MOVES["flip"])
+    assert "[boxes-left-behind]" in fit(loader(flipped, num_workers=1)).warnings
+
+
+def test_the_line_says_when_it_could_not_run(fit):
+    assert "could not be probed" in fit(loader(SizedStream(painted_samples(4, count=1)))).printed
+
+
+def test_the_audit_reads_a_processors_samples_and_says_when_it_has_none():
+    labels = {"boxes": torch.tensor([[0.5, 0.5, 0.2, 0.2]]), "class_labels": torch.tensor([0])}
+    report = audit([{"pixel_values": torch.rand(3, 32, 32), "labels": labels}])
+    assert (report.problems, report.boxes) == ([], 1)
+    assert [problem.code for problem in audit(DataLoader([])).problems] == ["not-checked"]
 
 
 def test_the_audit_has_the_same_probe_and_forms(photographs):

@@ -7,8 +7,8 @@ from fastai.vision import all as fa
 
 from fastai_ext import DetectionDataLoaders, SquareResize
 from fastai_ext.convert import size_of, to_targets
-from fastai_ext.polygon_clip import visible_bounds
 from lit_collate import BatchError, DataWarning, FolderDataModule, check_batch
+from lit_collate.core.polygon_clip import visible_bounds
 from tests.support.fastai import loaders, painted_items
 from tests.support.paint import assert_on_paint
 

@@ -58,7 +58,7 @@ STOCK = {"block": fa.BBoxBlock, "item_tfms": fa.Resize(48, "squish")}
         (STOCK, r"\[label-dtype\]"),
         (
             {**STOCK, "batch_tfms": fa.RandomResizedCropGPU(32, min_scale=0.3, max_scale=0.4)},
-            r"\[box-shape\]",
+            r"(?s)\[box-shape\].*RandomResizedCropGPU",
         ),
         (
             {**STOCK, "batch_tfms": fa.Zoom(1.9, 2, p=1)},
@@ -99,6 +99,15 @@ def test_a_transform_that_loses_the_stock_blocks_boxes(transform, words, monkeyp
     dls = loaders(items, [transform, STOCK["item_tfms"]], block=fa.BBoxBlock)
     with pytest.warns(DataWarning, match=words):
         fit(dls, on_problem="warn")
+
+
+def test_boxes_that_the_stock_block_is_given_outside_their_image(monkeypatch):
+    monkeypatch.setattr("fastai_ext.box_loss._MAX_SECONDS", 60)
+    items = painted_items(8, count=2)
+    for item in items:
+        item["boxes"][1] = [value + 500 for value in item["boxes"][1]]
+    with pytest.warns(DataWarning, match="loses 8 of 16 boxes.*the getter gives them outside"):
+        fit(loaders(items, **STOCK))
 
 
 class FlipsPicture(fa.RandTransform):

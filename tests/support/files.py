@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from tests.support.paint import painted
+
 NAMES = ["cat", "crème brûlée", "dog"]
 
 
@@ -190,3 +192,15 @@ def contents(dataset):
         ]
         for target in map(dataset.target, range(len(dataset)))
     }
+
+
+def painted_folder(root, count=10):
+    """A VOC folder of painted images. Its classes sort in the order of their channels."""
+    for i in range(count):
+        image, target = painted(np.random.default_rng(i), count=3 - i % 3, least=16)
+        root.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image.permute(1, 2, 0).numpy()).save(root / f"{i}.png")
+        boxes = target["boxes"].int().tolist()
+        objects = [(name, (b[0] + 1, b[1] + 1, *b[2:])) for name, b in zip("abc", boxes)]
+        put(root / f"{i}.xml", voc_xml(objects, image.shape[2], image.shape[1], f"{i}.png"))
+    return root

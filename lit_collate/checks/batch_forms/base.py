@@ -22,7 +22,10 @@ IMAGE_KEYS = ("image", "images", "pixel_values", "img", "imgs")
 BOX_KEYS = ("boxes", "bboxes", "bbox_xyxy", "gt_boxes", "gt_bboxes", "bbox", "box")
 KEYS_OF_NO_FORMAT = ("bbox", "box")
 """Libraries use these for several formats, so they are read only with ``box_format=``."""
-LABEL_KEYS = ("labels", "label", "class_labels", "gt_labels", "category_ids")
+LABEL_KEYS = (
+    *("labels", "label", "class_labels", "gt_labels", "gt_classes", "classes", "cls"),
+    *("category_ids", "category_id", "category", "class_ids"),
+)
 _TARGET_KEYS = ("targets", "target", "labels")
 
 
@@ -81,6 +84,8 @@ class BatchView:
     """Where the boxes are, if only ``box_format=`` can say that they are boxes, and how."""
     converts_images: bool = False
     """Whether the batch makes floats of its images on their way to a model."""
+    is_augmented: bool = False
+    """Whether `Augment` made it, which chooses sizes and cuts boxes on purpose."""
 
     @property
     def has_boxes(self) -> bool:
@@ -89,9 +94,13 @@ class BatchView:
 
     def add_origins(self, origins: Origins) -> None:
         if len(origins) == len(self.samples):
-            self.changes = origins.changes
+            self.add_changes(origins)
             for sample, origin in zip(self.samples, origins):
                 sample.origin = origin
+
+    def add_changes(self, origins: Origins) -> None:
+        self.changes = origins.unintended_changes
+        self.is_augmented = any(origin.cut_on_purpose is not None for origin in origins)
 
     def add_ids(self, ids: object) -> None:
         ids = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids

@@ -7,7 +7,7 @@ from lit_collate.checks.unread import unread_problems
 def _inspect(batch: object) -> base.BatchView | None:
     view = base.view_images(base.batch_parts(batch)[0], has_boxes=False)
     if view is not None:
-        view.problems += unread_problems(batch)
+        view.problems += unread_problems(batch, view)
     return view
 
 

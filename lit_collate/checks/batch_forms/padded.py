@@ -30,11 +30,13 @@ def _inspect(batch: object) -> BatchView | None:
     if (view := view_images(images)) is None:
         return None
     if (origins := getattr(images, "origins", None)) is not None:
-        view.changes = origins.changes
+        view.add_changes(origins)
         view.add_ids(origins.ids)
     labels = rest[0] if rest and _are_labels(rest[0], boxes) else None
     has_mask = len(rest) > 1 and getattr(rest[1], "dtype", None) == torch.bool
     add_padded_targets(view, boxes, labels, rest[1] if has_mask else None)
+    if labels is None and hasattr(boxes, "ndim") and not _is_fastai(boxes):
+        view.unsure_of = "[1]"  # they may as well be values to regress
     if labels is not None and len(rest) == 1:
         for sample in view.samples:
             sample.target = {"boxes": sample.boxes, "labels": sample.labels}

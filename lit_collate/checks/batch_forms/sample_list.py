@@ -27,7 +27,7 @@ def list_of_samples(view_of: Callable[[object], base.BatchView | None]) -> base.
         images, targets = zip(*map(base.batch_parts, batch))
         view = view_of((images, targets))
         if view is not None and not view.has_boxes:
-            view.problems = unread_problems(batch)
+            view.problems = unread_problems(batch, view)
         return view
 
     return base.BatchForm(matches, inspect)

@@ -6,6 +6,7 @@ from typing import Any
 from lit_collate.checks.batch_forms import base
 from lit_collate.checks.batch_forms.one_box import add_one_box_each
 from lit_collate.checks.batch_forms.padded import add_padded_targets
+from lit_collate.checks.batch_forms.target_list import field_problems
 from lit_collate.core.problems import make_problem
 
 _MASK_KEYS = ("mask", "valid", "box_mask")
@@ -51,6 +52,11 @@ def _add_rows(view: base.BatchView, targets: Mapping[str, Any], boxes: Any, labe
     if shape[1:2] == (1,) and getattr(labels, "ndim", 0) == 1:
         labels = labels[:, None]
     add_padded_targets(view, boxes, labels, mask)
+    lists = {
+        k: v for k, v in targets.items() if isinstance(v, list | tuple) and len(v) == len(boxes)
+    }
+    for i, sample in enumerate(view.samples if not shape and view.has_boxes else ()):
+        sample.problems += field_problems(sample, {name: lists[name][i] for name in lists})
     if shape and shape[1] > 1 and mask is None and view.has_boxes:
         is_padded = any(len(sample.boxes) < shape[1] for sample in view.samples)
         if not is_padded:

@@ -11,8 +11,13 @@ def _matches(batch: object) -> bool:
     if getattr(rows := base.targets_of(batch), "shape", ())[1:] != (6,):
         return False
     rows = base.as_plain_tensor(rows)
-    is_one_hot = len(rows) > 0 and bool(((rows == 0) | (rows == 1)).all())  # of six classes
-    return _are_whole(rows[:, 0]) and not is_one_hot
+    if not rows.is_floating_point() or not _are_whole(rows[:, 0]):
+        return False
+    if len(rows) != len(base.batch_parts(batch)[0]):
+        return True
+    # With one row per image, they may as well be six classes or six values to regress.
+    numbers_fit = bool(((rows[:, 0] >= 0) & (rows[:, 0] < len(rows))).all())
+    return numbers_fit and _are_whole(rows[:, 1]) and not _are_whole(rows[:, 2:])
 
 
 def _inspect(batch: object) -> base.BatchView | None:

@@ -1,0 +1,128 @@
+"""Running an albumentations pipeline on a sample, seeded, with every per-box field in step."""
+
+import copy
+import random
+import warnings
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.pixels import as_chw
+from lit_collate.core.problems import batch_error
+from lit_collate.core.sample import Sample
+
+
+def is_albumentations(transform: object) -> bool:
+    """The library is not imported for this: it is optional."""
+    bases = ("BaseCompose", "BasicTransform")
+    return any(
+        kind.__module__.startswith("albumentations.") and kind.__name__ in bases
+        for kind in type(transform).__mro__
+    )
+
+
+def reseed(transform: Any) -> None:
+    """From Python's generator. Its own would be the same in every worker and every epoch.
+
+    ``set_random_seed`` would give each step the same numbers, so that two flips always agree.
+    """
+    seed = random.getrandbits(63)
+    transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
+
+
+class AlbumentationsTransform:
+    """The user's steps and box filters, in a pipeline of our own that takes corners in pixels.
+
+    So the box format and the label fields that it was built with do not matter. Each box has its
+    row as a fifth number, which the labels and the other fields follow.
+    """
+
+    def __init__(self, given: Any) -> None:
+        import albumentations
+
+        given = copy.deepcopy(given)
+        if not type(given).__call__.__module__.startswith("albumentations."):
+            raise TypeError(
+                f"{type(given).__name__} has a __call__ of its own, which cannot be given boxes. "
+                "Pass a plain A.Compose."
+            )
+        if not isinstance(given, albumentations.Compose):
+            given = albumentations.Compose([given])
+        own = given.processors.get("bboxes")
+        boxes = own.params if own else albumentations.BboxParams("pascal_voc")
+        boxes.format, boxes.label_fields = "pascal_voc", None
+        boxes.clip = True  # a corner on the border may be past it after rounding
+        self.given, self.box_params = given, boxes
+        self._pipelines: dict[bool, Any] = {}
+
+    @property
+    def transforms(self) -> list[Any]:
+        return list(self.given.transforms)
+
+    def apply(self, sample: Sample, position: int | None) -> tuple[Sample, np.ndarray]:
+        """The transformed sample, not yet clipped, and the row that each of its boxes had."""
+        masks = sample.fields.get("masks") if len(sample.boxes) else None
+        points = sample.fields.get("keypoints")
+        data = {
+            "image": np.array(sample.image.detach().numpy().transpose(1, 2, 0), order="C"),
+            "bboxes": _with_row_numbers(sample.boxes),
+        }
+        if masks is not None:
+            data["masks"] = np.array(masks, np.uint8 if masks.dtype == bool else None, order="C")
+        if points is not None:
+            data["keypoints"] = _with_row_numbers(points[..., :2].reshape(-1, 2))
+        pipeline = self._pipeline(points is not None)
+        reseed(pipeline)
+        result = pipeline(**data)
+
+        image = as_chw(result["image"], sample.ref(position))
+        size = image.shape[1], image.shape[2]
+        moved = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
+        rows = moved[:, 4].round().astype(np.int64)
+        fields = {name: values[rows] for name, values in sample.fields.items()}
+        if (masks is not None or points is not None) and len(set(rows)) < len(rows):
+            raise batch_error("unreadable-sample", "repeats objects", sample.ref(position))
+        if "masks" in fields:
+            all_masks = np.zeros((0, *size)) if masks is None else np.asarray(result["masks"])
+            fields["masks"] = all_masks.reshape(-1, *size)[rows].astype(fields["masks"].dtype)
+        if points is not None:
+            fields["keypoints"] = _place(points, result["keypoints"], sample.ref(position))[rows]
+        after = replace(sample, image=image, size=size, labels=sample.labels[rows], fields=fields)
+        after.boxes = sample.boxes[rows]
+        after.set_boxes(moved[:, :4].copy())
+        return after, rows
+
+    def _pipeline(self, has_keypoints: bool) -> Any:
+        """With parameters for keypoints it warns of, or refuses, steps that cannot move them."""
+        import albumentations
+
+        if has_keypoints not in self._pipelines:
+            points = albumentations.KeypointParams("xy", remove_invisible=False)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Got processor for")  # colour steps alone
+                self._pipelines[has_keypoints] = albumentations.Compose(
+                    copy.deepcopy(self.transforms),
+                    self.box_params,
+                    points if has_keypoints else None,
+                    p=self.given.p,
+                    mask_interpolation=self.given.mask_interpolation,
+                )
+        return self._pipelines[has_keypoints]
+
+
+def _with_row_numbers(rows: np.ndarray) -> np.ndarray:
+    return np.column_stack([rows, np.arange(len(rows))]).astype(np.float32)
+
+
+def _place(before: np.ndarray, moved: Any, sample: SampleRef) -> np.ndarray:
+    """``(N, K, 2 or 3)`` keypoints from numbered rows. One that a step removed is hidden."""
+    moved = np.asarray(moved, np.float32).reshape(-1, 3)
+    numbers = moved[:, 2].round().astype(np.int64)
+    if len(set(numbers)) < len(numbers):
+        raise batch_error("unreadable-sample", "repeats objects", sample)
+    given = before.reshape(-1, before.shape[-1])
+    points = np.zeros_like(given)
+    points[numbers] = np.column_stack([moved[:, :2], given[numbers, 2:]])
+    return points.reshape(before.shape)
