@@ -16,7 +16,9 @@ from benchmarks.timing import drain, median_seconds, table
 from lit_collate import Augment, DetectionCollate, FolderDataModule, read_dataset
 from lit_collate.core.pixels import as_float, resample
 from lit_collate.transforms.colour import draw_colour
+from lit_collate.transforms.kernels import choose_kernels
 from lit_collate.transforms.layout import lay_out
+from lit_collate.transforms.tile_annotations import annotate
 
 _COUNT, _CANVAS, _EPOCHS = 160, (320, 320), 10
 
@@ -52,19 +54,23 @@ def _stages(raws: list[Any]) -> dict[str, Callable[[], object]]:
     batch = canvas.repeat(16, 1, 1, 1)
 
     def lay_out_all() -> list[Any]:
-        layouts = (
-            lay_out(rng.sample(samples, 4), augment, _CANVAS, "letterbox", rng) for _ in raws
-        )
-        return [tile for tiles in layouts for tile in tiles]
+        return [lay_out(rng.sample(samples, 4), augment, _CANVAS, "letterbox", rng) for _ in raws]
 
-    tiles = lay_out_all()
+    def draw_all(colour: Any) -> None:
+        kernels = choose_kernels([sample.image for sample in samples], _CANVAS)
+        for tiles in layouts:
+            kernels.draw(canvas, [tile for tile in tiles if tile.is_in_view], colour)
+
+    layouts, starts = lay_out_all(), range(0, _COUNT, 16)
     return {
         "Drawing the geometry": lay_out_all,
-        "Resampling four tiles": lambda: [tile.draw(canvas, None) for tile in tiles],
-        "The same with colour": lambda: [tile.draw(canvas, colour) for tile in tiles],
-        "Moving and filtering boxes": lambda: [tile.annotations(0.1) for tile in tiles],
-        "The whole collate": lambda: drain(collate(raws[i : i + 16]) for i in range(0, _COUNT, 16)),
-        "Making floats": lambda: drain(as_float(batch) for _ in range(0, _COUNT, 16)),
+        "Resampling four tiles": partial(draw_all, None),
+        "The same with colour": partial(draw_all, colour),
+        "Moving and filtering boxes": lambda: [
+            annotate(layouts[i : i + 16], _CANVAS, 0.1) for i in starts
+        ],
+        "The whole collate": lambda: drain(collate(raws[i : i + 16]) for i in starts),
+        "Making floats": lambda: drain(as_float(batch) for _ in starts),
     }
 
 

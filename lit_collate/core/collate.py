@@ -126,7 +126,7 @@ def _pad(rows: list[np.ndarray], mask: np.ndarray, fill: int = 0) -> Tensor:
     return torch.from_numpy(padded)
 
 
-def field_rows(samples: list[Sample], name: str) -> list[np.ndarray]:
+def field_rows(samples: list[Sample], name: str, any_shape: bool = False) -> list[np.ndarray]:
     """One field of every sample. Samples with no boxes may lack it, and do not set its dtype."""
     rows: list[np.ndarray] = []
     default = box_field(name).default
@@ -138,7 +138,7 @@ def field_rows(samples: list[Sample], name: str) -> list[np.ndarray]:
             values = np.full(len(sample.boxes), default)
         elif values is None and box_field(name).moves == "with box area" and _are_joined(samples):
             values = box_areas(sample.boxes)
-        if values is None or (rows and values.shape[1:] != rows[0].shape[1:]):
+        if values is None or (rows and not any_shape and values.shape[1:] != rows[0].shape[1:]):
             found = "none" if values is None else f"rows of shape {values.shape[1:]}"
             ref = sample.ref(position)
             raise batch_error("not-stackable", "field", ref, name=name, found=found)

@@ -9,20 +9,20 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.core.collate import field_rows, largest_size, unify_images
+from lit_collate.core.collate import largest_size, unify_images
 from lit_collate.core.geometry import Mode, Size, as_size, padding_geometry, resize_geometry
-from lit_collate.core.pixels import fill_grey
+from lit_collate.core.origin import Origin
 from lit_collate.core.sample import Sample
 from lit_collate.core.transport import new_images
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.colour import draw_colour
-from lit_collate.transforms.kernels import blend
+from lit_collate.transforms.kernels import Kernels, blend, choose_kernels
 from lit_collate.transforms.layout import TILES_IN_A_MOSAIC, lay_out
 from lit_collate.transforms.tile import Tile
+from lit_collate.transforms.tile_annotations import annotate
 
 DrawSample = Callable[[random.Random], Sample | None]
 """Loads one more training sample at random, for a batch that is too small for a mosaic."""
@@ -52,10 +52,32 @@ def augment_batch(
     unify_images(pool)
     labelled = [sample for sample in pool if sample.origin.labelled]  # others hide their objects
     canvas = size or largest_size(samples)
-    painter = _Painter(augment, canvas, None if size is None else mode, labelled, rng)
+    kernels = choose_kernels([sample.image for sample in pool], canvas)
+    painter = _Painter(augment, canvas, None if size is None else mode, labelled, kernels, rng)
     first = samples[0].image
-    images = new_images((len(samples), len(first), *canvas), first.dtype)
-    return images, [painter.augment_into(image, sample) for image, sample in zip(images, samples)]
+    images = new_images((len(samples), first.shape[0], *canvas), first.dtype)
+    canvases = [painter.augment_into(image, sample) for image, sample in zip(images, samples)]
+    results = annotate(canvases, canvas, augment.min_visibility)
+    for result, tiles in zip(results, canvases):
+        result.origin = _origin_after(tiles, len(result.boxes), painter.mode)
+    return images, results
+
+
+def _origin_after(tiles: list[Tile], boxes_kept: int, mode: Mode | None) -> Origin:
+    """The first tile's, whose id and ground truth the canvas keeps."""
+    sample, canvas = tiles[0].sample, tiles[0].canvas
+    sample.snapshot_ground_truth()
+    origin = sample.origin.copy()
+    origin.cut_on_purpose = sum(len(tile.sample.boxes) for tile in tiles) - boxes_kept
+    origin.count("cut", origin.cut_on_purpose)
+    if mode is None:
+        origin.add_geometry(padding_geometry(sample.size, canvas))
+    else:
+        origin.add_geometry(resize_geometry(sample.size, canvas, mode))
+    height = max((tile.rows.stop for tile in tiles if tile.is_in_view), default=canvas[0])
+    width = max((tile.columns.stop for tile in tiles if tile.is_in_view), default=canvas[1])
+    origin.geometry = origin.geometry and replace(origin.geometry, content=(height, width))
+    return origin
 
 
 @dataclass
@@ -64,25 +86,25 @@ class _Painter:
     canvas: Size
     mode: Mode | None
     pool: list[Sample]
+    kernels: Kernels
     rng: random.Random
 
-    def augment_into(self, image: Tensor, sample: Sample) -> Sample:
+    def augment_into(self, image: Tensor, sample: Sample) -> list[Tile]:
+        """The tiles that it drew, with the sample's own first."""
         tiles = self._paint(image, sample)
         if self.rng.random() < self.augment.mixup and sample.origin.labelled:
             other = torch.empty_like(image)
             tiles += self._paint(other, self._partners(sample, 1)[0])
             blend(image, other, self.rng.betavariate(_MIXUP_BETA, _MIXUP_BETA))
-        return self._join(sample, tiles)
+        return tiles
 
     def _paint(self, image: Tensor, sample: Sample) -> list[Tile]:
         chosen = [sample]
         if self.rng.random() < self.augment.mosaic and sample.origin.labelled:
             chosen += self._partners(sample, TILES_IN_A_MOSAIC - 1)
         tiles = lay_out(chosen, self.augment, self.canvas, self.mode, self.rng)
-        colour = draw_colour(self.augment, len(image), self.rng)
-        fill_grey(image)
-        for tile in tiles:
-            tile.draw(image, colour)
+        colour = draw_colour(self.augment, image.shape[0], self.rng)
+        self.kernels.draw(image, [tile for tile in tiles if tile.is_in_view], colour)
         return tiles
 
     def _partners(self, sample: Sample, count: int) -> list[Sample]:
@@ -90,28 +112,3 @@ class _Painter:
         others = [other for other in self.pool if other is not sample]
         partners = self.rng.sample(others, min(count, len(others)))
         return partners + self.rng.choices(self.pool, k=count - len(partners))
-
-    def _join(self, sample: Sample, tiles: list[Tile]) -> Sample:
-        """The rows of every tile, under the sample's own id and ground truth."""
-        parts = [tile.annotations(self.augment.min_visibility) for tile in tiles]
-        names = dict.fromkeys(name for part in parts for name in part.fields)
-        sample.snapshot_ground_truth()
-        joined = replace(
-            parts[0],
-            boxes=np.concatenate([part.boxes for part in parts]),
-            labels=np.concatenate([part.labels for part in parts]),
-            fields={name: np.concatenate(field_rows(parts, name)) for name in names},
-            origin=sample.origin.copy(),
-        )
-        origin = joined.origin
-        origin.cut_on_purpose = sum(len(tile.sample.boxes) for tile in tiles) - len(joined.boxes)
-        origin.count("cut", origin.cut_on_purpose)
-        if self.mode is None:
-            origin.add_geometry(padding_geometry(sample.size, self.canvas))
-        else:
-            origin.add_geometry(resize_geometry(sample.size, self.canvas, self.mode))
-        in_view = [tile for tile in tiles if tile.is_in_view]
-        height = max((int(tile.rows.stop) for tile in in_view), default=self.canvas[0])
-        width = max((int(tile.columns.stop) for tile in in_view), default=self.canvas[1])
-        origin.geometry = origin.geometry and replace(origin.geometry, content=(height, width))
-        return joined

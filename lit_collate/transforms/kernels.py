@@ -1,11 +1,12 @@
-"""Resampling a tile and changing its colour: with OpenCV where it is installed, or else torch.
+"""Resampling tiles and changing their colour: with OpenCV where it is installed, or else torch.
 
-OpenCV is no dependency, since its several wheels overwrite one another. It serves uint8 RGB, about
-twice as fast. Neither antialiases a tile that shrinks by less than half.
+OpenCV is no dependency, since its several wheels overwrite one another. It serves uint8 RGB. It
+does not antialias a tile that shrinks by less than half.
 """
 
+from collections.abc import Sequence
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,72 +14,26 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import get_worker_info
 
-from lit_collate.core.pixels import resample
+from lit_collate.core.geometry import Size
+from lit_collate.core.pixels import GREY, fill_grey, resample
+from lit_collate.transforms.tile import Tile
 
 _LONGEST_FOR_OPENCV = 2**15 - 2
 _MOST_WITHOUT_ANTIALIASING = 2
 
 
-def resize_window(
-    target: Tensor, window: Tensor, flip_across: bool, flip_down: bool, colour: np.ndarray | None
-) -> None:
-    """Fill ``target`` with ``window``. Both are ``(C, H, W)``."""
-    size = target.shape[1], target.shape[2]
-    if cv2 := _opencv_for(window):
-        pixels = _resize_with_opencv(cv2, window.numpy(), size)
-        if flip_across or flip_down:
-            pixels = cv2.flip(pixels, -1 if flip_across and flip_down else int(flip_across))
-        if colour is not None:
-            cv2.transform(pixels, colour, pixels)
-        cv2.split(pixels, list(target.numpy()))
-    else:
-        resized = _recolour(resample(window.detach(), size), colour)
-        axes = [axis for axis, flip in ((1, flip_down), (2, flip_across)) if flip]
-        target.copy_(_flip(resized, axes) if axes else resized)
+class Kernels(Protocol):
+    def draw(self, canvas: Tensor, tiles: Sequence[Tile], colour: np.ndarray | None) -> None:
+        """Fill a ``(C, H, W)`` canvas with tiles that are in view, and the rest with grey."""
 
 
-def sample_points(
-    target: Tensor,
-    image: Tensor,
-    xs: np.ndarray,
-    ys: np.ndarray,
-    inside: np.ndarray,
-    step: np.ndarray,
-    colour: np.ndarray | None,
-) -> None:
-    """Give the pixels of ``target`` that are ``inside`` the image's values at these points, which
-    are ``step`` pixels apart in x and y."""
-    _, height, width = image.shape
-    if step.max() > _MOST_WITHOUT_ANTIALIASING:
-        size = max(1, round(height / max(1, step[1]))), max(1, round(width / max(1, step[0])))
-        image = resample(image, size)
-    if cv2 := _opencv_for(image):
-        xs, ys = xs * (image.shape[2] / width) - 0.5, ys * (image.shape[1] / height) - 0.5
-        pixels = _interleaved(cv2, image.numpy())
-        pixels = cv2.remap(pixels, xs, ys, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
-        if colour is not None:
-            cv2.transform(pixels, colour, pixels)
-        for plane, values in zip(target.numpy(), cv2.split(pixels)):
-            cv2.copyTo(values, inside.view(np.uint8), plane)
-    else:
-        grid = torch.from_numpy(np.stack([xs * (2 / width) - 1, ys * (2 / height) - 1], axis=-1))
-        values = F.grid_sample(
-            image.detach()[None].float(), grid[None], padding_mode="border", align_corners=False
-        )
-        sampled = _recolour(_cast_like(values[0], image), colour)
-        target.copy_(sampled.where(torch.from_numpy(inside), target))
-
-
-def blend(target: Tensor, other: Tensor, share: float) -> None:
-    """Mix a ``share`` of ``other`` into ``target``."""
-    target.copy_(_cast_like(target.float().lerp(other.float(), share), target))
-
-
-def _cast_like(values: Tensor, image: Tensor) -> Tensor:
-    if image.is_floating_point():
-        return values.to(image.dtype)
-    limits = torch.iinfo(image.dtype)
-    return values.round_().clamp_(limits.min, limits.max).to(image.dtype)
+def choose_kernels(images: Sequence[Tensor], canvas: Size) -> Kernels:
+    """For one batch, whose images have one dtype and one number of channels."""
+    is_rgb = images[0].dtype == torch.uint8 and len(images[0]) == 3
+    longest = max(*canvas, *(max(image.shape) for image in images))
+    if is_rgb and longest <= _LONGEST_FOR_OPENCV and (cv2 := opencv()) is not None:
+        return _OpenCVKernels(cv2, canvas)
+    return _TorchKernels()
 
 
 @cache
@@ -90,30 +45,102 @@ def opencv() -> Any:
     return cv2
 
 
-def _opencv_for(image: Tensor) -> Any:
-    suits = image.dtype == torch.uint8 and len(image) == 3
-    if not suits or max(image.shape) > _LONGEST_FOR_OPENCV or (cv2 := opencv()) is None:
-        return None
-    if get_worker_info() is not None and cv2.getNumThreads() > 1:
-        cv2.setNumThreads(0)  # as torch does for itself there
-    return cv2
+def blend(target: Tensor, other: Tensor, share: float) -> None:
+    """Mix a ``share`` of ``other`` into ``target``."""
+    target.copy_(_cast_like(target.float().lerp(other.float(), share), target))
 
 
-def _resize_with_opencv(cv2: Any, window: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    pixels = _interleaved(cv2, window)
-    while True:  # halving averages all the pixels, which is the antialiasing
-        height, width = (
-            max(wanted, -(-side // _MOST_WITHOUT_ANTIALIASING))
-            for wanted, side in zip(size, pixels.shape)
-        )
-        pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
-        if (height, width) == size:
-            return pixels
+class _OpenCVKernels:
+    """OpenCV needs ``(H, W, C)``, so tiles go into one such canvas, which is split at the end."""
+
+    def __init__(self, cv2: Any, canvas: Size) -> None:
+        self.cv2, self.scratch = cv2, np.empty((*canvas, 3), np.uint8)
+        self._interleaved: dict[int, np.ndarray] = {}
+        if get_worker_info() is not None and cv2.getNumThreads() > 1:
+            cv2.setNumThreads(0)  # as torch does for itself there
+
+    def draw(self, canvas: Tensor, tiles: Sequence[Tile], colour: np.ndarray | None) -> None:
+        self.scratch.fill(GREY)
+        for tile in tiles:
+            image = tile.sample.image
+            if id(image) not in self._interleaved:
+                self._interleaved[id(image)] = self._interleave(image)
+            target = self.scratch[tile.rows, tile.columns]
+            if tile.spans is None:
+                self._draw_turned(target, self._interleaved[id(image)], tile, colour)
+            else:
+                self._draw_upright(target, self._interleaved[id(image)], tile, colour)
+        self.cv2.split(self.scratch, list(canvas.numpy()))
+
+    def _interleave(self, image: Tensor) -> np.ndarray:
+        """A view of a decoder's pixels, or a copy of a cache's."""
+        planes = image.numpy()
+        return planes.transpose(1, 2, 0) if planes.strides[0] == 1 else self.cv2.merge(list(planes))
+
+    def _draw_upright(
+        self, target: np.ndarray, pixels: np.ndarray, tile: Tile, colour: np.ndarray | None
+    ) -> None:
+        assert tile.spans is not None
+        cv2, (across, down), (height, width) = self.cv2, tile.spans, target.shape[:2]
+        window = self._halve(pixels[down.source, across.source], height, width)
+        cv2.resize(window, (width, height), target)
+        if across.is_flipped:
+            cv2.flip(target, 1, target)
+        if down.is_flipped:
+            cv2.flip(target, 0, target)
+        if colour is not None:
+            cv2.transform(target, colour, target)
+
+    def _draw_turned(
+        self, target: np.ndarray, pixels: np.ndarray, tile: Tile, colour: np.ndarray | None
+    ) -> None:
+        cv2, (xs, ys, inside) = self.cv2, tile.source_points()
+        pixels, (height, width) = self._halve(pixels, *tile.scaled_size), tile.sample.size
+        xs, ys = xs * (pixels.shape[1] / width) - 0.5, ys * (pixels.shape[0] / height) - 0.5
+        turned = cv2.remap(pixels, xs, ys, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        if colour is not None:
+            cv2.transform(turned, colour, turned)
+        cv2.copyTo(turned, inside.view(np.uint8), target)
+
+    def _halve(self, pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+        """Until it is at most twice that size. Halving averages all pixels, so it antialiases."""
+        while True:
+            sides = pixels.shape[1], pixels.shape[0]
+            halved = tuple(
+                -(-side // 2) if side > _MOST_WITHOUT_ANTIALIASING * wanted else side
+                for side, wanted in zip(sides, (width, height))
+            )
+            if halved == sides:
+                return pixels
+            pixels = self.cv2.resize(pixels, halved)
 
 
-def _interleaved(cv2: Any, planes: np.ndarray) -> np.ndarray:
-    """``(H, W, C)``: a view of a decoder's pixels, or a copy of a cache's."""
-    return planes.transpose(1, 2, 0) if planes.strides[0] == 1 else cv2.merge(list(planes))
+class _TorchKernels:
+    def draw(self, canvas: Tensor, tiles: Sequence[Tile], colour: np.ndarray | None) -> None:
+        fill_grey(canvas)
+        for tile in tiles:
+            image, target = tile.sample.image.detach(), canvas[:, tile.rows, tile.columns]
+            if tile.spans is None:
+                turned, inside = _sample_turned(image, tile)
+                target.copy_(_recolour(turned, colour).where(inside, target))
+            else:
+                across, down = tile.spans
+                window = image[:, down.source, across.source]
+                resized = _recolour(resample(window, (target.shape[1], target.shape[2])), colour)
+                axes = [axis for axis, span in ((1, down), (2, across)) if span.is_flipped]
+                target.copy_(_flip(resized, axes) if axes else resized)
+
+
+def _sample_turned(image: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
+    (xs, ys, inside), (height, width) = tile.source_points(), tile.sample.size
+    sides = zip(image.shape[1:], tile.scaled_size)
+    if any(side > _MOST_WITHOUT_ANTIALIASING * wanted for side, wanted in sides):
+        image = resample(image, tile.scaled_size)
+    grid = torch.from_numpy(np.stack([xs * (2 / width) - 1, ys * (2 / height) - 1], axis=-1))
+    values = F.grid_sample(
+        image[None].float(), grid[None], padding_mode="border", align_corners=False
+    )
+    return _cast_like(values[0], image), torch.from_numpy(inside)
 
 
 def _recolour(image: Tensor, colour: np.ndarray | None) -> Tensor:
@@ -124,6 +151,13 @@ def _recolour(image: Tensor, colour: np.ndarray | None) -> Tensor:
     if image.is_floating_point() and values.min() > -0.01 and values.max() < 1.01:
         mixed.clamp_(0, 1)
     return _cast_like(mixed, image)
+
+
+def _cast_like(values: Tensor, image: Tensor) -> Tensor:
+    if image.is_floating_point():
+        return values.to(image.dtype)
+    limits = torch.iinfo(image.dtype)
+    return values.round_().clamp_(limits.min, limits.max).to(image.dtype)
 
 
 def _flip(image: Tensor, axes: list[int]) -> Tensor:

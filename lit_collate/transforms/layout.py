@@ -4,12 +4,10 @@ import math
 import random
 from collections.abc import Sequence
 
-import numpy as np
-
-from lit_collate.core.geometry import Mode, Size, padding_geometry, resize_geometry
+from lit_collate.core.geometry import Mode, Size, resize_geometry
 from lit_collate.core.sample import Sample
 from lit_collate.transforms.augment import Augment
-from lit_collate.transforms.tile import Tile, picture_size
+from lit_collate.transforms.tile import Matrix, Tile, picture_size
 
 TILES_IN_A_MOSAIC = 4
 _MEETING_POINT = (0.2, 0.8)
@@ -28,7 +26,11 @@ def lay_out(
         _either_way(augment.translate, rng) * width,
         _either_way(augment.translate, rng) * height,
     )
-    fitted = [_fitted_size(sample, canvas, mode) for sample in samples]
+    pictures = [picture_size(sample) for sample in samples]
+    fitted = [
+        size if mode is None else resize_geometry(size, canvas, mode).scaled for size in pictures
+    ]
+    starts: list[tuple[float, float]]
     if len(samples) == 1:  # it starts where the plain resize puts it
         tall, wide = fitted[0]
         starts = [(-(max(0, wide - width) // 2), -(max(0, tall - height) // 2))]
@@ -37,52 +39,45 @@ def lay_out(
         pivot = rng.uniform(*_MEETING_POINT) * width, rng.uniform(*_MEETING_POINT) * height
         quadrants = rng.sample(_QUADRANTS, TILES_IN_A_MOSAIC)
         starts = [
-            (pivot[0] + across * wide, pivot[1] + down * tall)  # type: ignore[misc]
+            (pivot[0] + across * wide, pivot[1] + down * tall)
             for (across, down), (tall, wide) in zip(quadrants, fitted)
         ]
-    movement = _about(pivot, zoom, angle, shift)
-    return [
-        Tile(sample, movement @ _placement(sample, size, start, augment, rng), canvas)
-        for sample, size, start in zip(samples, fitted, starts)
-    ]
+    movement, tiles = _about(pivot, zoom, angle, shift), []
+    for sample, picture, size, start in zip(samples, pictures, fitted, starts):
+        # A flip turns left elbows into right ones, and only the user knows which those are.
+        may_flip = "keypoints" not in sample.fields
+        flips = [rng.random() < chance and may_flip for chance in (augment.flip, augment.vflip)]
+        matrix = _after_placing(movement, picture, size, start, flips)
+        tiles.append(Tile(sample, picture, matrix, canvas))
+    return tiles
 
 
 def _either_way(most: float, rng: random.Random) -> float:
     return rng.uniform(-most, most)
 
 
-def _fitted_size(sample: Sample, canvas: Size, mode: Mode | None) -> Size:
-    """The whole picture's size after the plain resize."""
-    size = picture_size(sample)
-    geometry = (
-        padding_geometry(size, canvas) if mode is None else resize_geometry(size, canvas, mode)
-    )
-    return geometry.scaled
-
-
-def _placement(
-    sample: Sample, fitted: Size, start: tuple[float, float], augment: Augment, rng: random.Random
-) -> np.ndarray:
-    """Resize, flip and place, as a 3 x 3 matrix."""
-    (height, width), (left, top) = picture_size(sample), start
-    across, down = fitted[1] / width, fitted[0] / height
-    # A flip turns left elbows into right ones, and only the user knows which those are.
-    may_flip = "keypoints" not in sample.fields
-    if rng.random() < augment.flip and may_flip:
-        across, left = -across, left + fitted[1]
-    if rng.random() < augment.vflip and may_flip:
-        down, top = -down, top + fitted[0]
-    return np.array([[across, 0, left], [0, down, top], [0, 0, 1]])
-
-
 def _about(
     pivot: tuple[float, float], zoom: float, angle: float, shift: tuple[float, float]
-) -> np.ndarray:
-    """Zoom and turn about a point and then shift, as a 2 x 3 matrix."""
+) -> Matrix:
+    """Zoom and turn about a point, and then shift."""
     cos, sin, (x, y) = zoom * math.cos(angle), zoom * math.sin(angle), pivot
-    return np.array(
-        [
-            [cos, -sin, x - cos * x + sin * y + shift[0]],
-            [sin, cos, y - sin * x - cos * y + shift[1]],
-        ]
+    return (
+        (cos, -sin, x - cos * x + sin * y + shift[0]),
+        (sin, cos, y - sin * x - cos * y + shift[1]),
+    )
+
+
+def _after_placing(
+    movement: Matrix, picture: Size, fitted: Size, start: tuple[float, float], flips: Sequence[bool]
+) -> Matrix:
+    """Resize the picture to ``fitted``, flip it, put it at ``start``, and then move it."""
+    across, down, (left, top) = fitted[1] / picture[1], fitted[0] / picture[0], start
+    if flips[0]:
+        across, left = -across, left + fitted[1]
+    if flips[1]:
+        down, top = -down, top + fitted[0]
+    (xx, xy, dx), (yx, yy, dy) = movement
+    return (
+        (xx * across, xy * down, xx * left + xy * top + dx),
+        (yx * across, yy * down, yx * left + yy * top + dy),
     )
