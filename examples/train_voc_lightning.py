@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, help="default: 128 for shapes, or else 256")
     parser.add_argument("--epochs", type=int, help="default: 6, or 9 for under 400 images")
     parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--strong", action="store_true", help="Augment.strong() for the flip")
     parser.add_argument("--out", type=Path, default=Path("runs/lightning"))
     args = parser.parse_args()
 
@@ -28,10 +29,11 @@ def main() -> None:
     size = args.size or (256 if real else 128)
 
     L.seed_everything(0)
-    data = lc.FolderDataModule(path, size, args.batch_size)
+    augment = lc.Augment.strong(plain_epochs=2) if args.strong else None
+    data = lc.FolderDataModule(path, size, args.batch_size, augment=augment)
     if data.get_dataset("test") is not None:  # as VOC does: train on train and val, score on test
         splits = {"train": "trainval", "val": "test"}
-        data = lc.FolderDataModule(path, size, args.batch_size, splits=splits)
+        data = lc.FolderDataModule(path, size, args.batch_size, splits=splits, augment=augment)
     epochs = args.epochs or (9 if len(data.get_dataset("train")) < 400 else 6)
     detector = lc.build_detector(name, data.num_classes, size, pretrained=name != "fcos_tiny")
     model = lc.DetectionModule(detector)

@@ -68,12 +68,22 @@ def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
 def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Cast images to a float type; uint8 and uint16 are rescaled to 0..1."""
     if images.dtype == torch.uint8:
-        if type(images) is Tensor and images.is_cpu and images.is_contiguous():
-            return empty_on_huge_pages(images.shape, dtype).copy_(images).div_(255)
+        is_plain_batch = type(images) is Tensor and images.ndim == 4 and images.is_contiguous()
+        if is_plain_batch and images.is_cpu and dtype == torch.float32:
+            return _to_unit_range(images)
         return images.to(dtype).div_(255)
     if images.dtype == torch.uint16:  # its white is past the largest float16
         return images.float().div_(65535).to(dtype)
     return images.to(dtype)
+
+
+def _to_unit_range(images: Tensor) -> Tensor:
+    """Plane by plane on this thread: torch's pool would compete with the threads that load."""
+    floats = empty_on_huge_pages(images.shape, torch.float32)
+    for plane, pixels in zip(floats.flatten(0, 1).numpy(), images.flatten(0, 1).numpy()):
+        plane[:] = pixels
+        plane /= 255
+    return floats
 
 
 def resample(image: Tensor, size: tuple[int, int]) -> Tensor:
