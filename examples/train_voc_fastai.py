@@ -33,6 +33,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, help="default: 128 for shapes, or else 256")
     parser.add_argument("--epochs", type=int, help="default: 6, or 9 for under 400 images")
     parser.add_argument("--batch-size", type=int, default=8)
+    parser.add_argument("--strong", action="store_true", help="add Augment.strong()")
     parser.add_argument("--out", type=Path, default=Path("runs/fastai"))
     args = parser.parse_args()
 
@@ -61,7 +62,8 @@ def main() -> None:
         item_tfms=[FlipItem(), SquareResize(size)],
     )
     items = [Item(dataset, i) for dataset in (train, valid) for i in range(len(dataset))]
-    dls = block.dataloaders(items, bs=args.batch_size, path=args.out)
+    augment = lc.Augment.strong(flip=0, plain_epochs=2) if args.strong else None
+    dls = block.dataloaders(items, bs=args.batch_size, path=args.out, augment=augment)
 
     epochs = args.epochs or (9 if len(train) < 400 else 6)
     pretrained = name != "fcos_tiny"

@@ -14,6 +14,7 @@ from lit_collate.loading.seeded_sample import SampleSeeder
 from lit_collate.transforms.albumentations import is_albumentations
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augmentation import checked_augment, split_augmentations
+from lit_collate.transforms.transform_warnings import normalising_problems
 
 
 class Augmenting:
@@ -21,6 +22,8 @@ class Augmenting:
 
     def __init__(self, *given: Any) -> None:
         self.transforms, self._augment = split_augmentations(*map(checked_augment, given))
+        for problem in normalising_problems(self.transforms):
+            warn_of(problem)
         self.seeder = SampleSeeder(self.transforms)
         self.epochs_left: int | None = None
         """With the present one. A `detection_learner` sets it."""

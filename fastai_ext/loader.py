@@ -1,13 +1,11 @@
 """The DataLoader that `SafeBBoxBlock` brings with it."""
 
 import copy
-import os
 import random
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,12 +19,12 @@ from fasttransform import retain_type
 from PIL import Image
 from torch.utils.data import get_worker_info
 
-from fastai_ext import items
+from fastai_ext import item_sources, items
 from fastai_ext.augmenting import Augmenting, take_augmentations
 from fastai_ext.convert import size_of, to_fastai
 from fastai_ext.loader_options import check_keywords, set_vocab, with_normalize
 from fastai_ext.pipeline import BoxPipeline, Item
-from fastai_ext.records import Record, target_of, to_pil
+from fastai_ext.records import to_pil
 from fastai_ext.show import show_results
 from fastai_ext.transform_warnings import transform_warnings
 from fastai_ext.transforms import SquareResize
@@ -44,7 +42,7 @@ from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.prefetch import prefetch_map
 from lit_collate.loading.samplers import SeededIndex, draw_images, draw_index, epoch_length
-from lit_collate.loading.weights import expected_draws, read_labels, repeat_factors
+from lit_collate.loading.weights import expected_draws, repeat_factors
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
 
@@ -110,7 +108,7 @@ class DetectionDL(TfmdDL):
         self.on_bad_box, self.box_format, self.keys = on_bad_box, box_format, keys
         self.exif, self.skip_none = exif, skip_none
         self.max_boxes, self.min_box_size = max_boxes, min_box_size
-        self.repeated_ids = self._repeated_ids()
+        self.repeated_ids = item_sources.repeated_ids(self.dataset)
         self.warning_scope = new_warning_scope()
         self.after_item: Any = BoxPipeline(self.after_item)
         self.after_batch: Any = BoxPipeline(self.after_batch)
@@ -122,7 +120,7 @@ class DetectionDL(TfmdDL):
                 self.augmenting = Augmenting(*augmentations, augment)
             if self.augmenting and len(getattr(dataset, "tls", ())) > 3:
                 raise batch_error("unreadable-sample", "more blocks")
-            repeats = repeat_factors(self._labels_per_item()) if balance else None
+            repeats = repeat_factors(item_sources.labels_per_item(dataset)) if balance else None
             self._set_draws(expected_draws(len(dataset), repeats, sample_weights))
             has_own_order = type(self).get_idxs is not DetectionDL.get_idxs
             if self.draws is not None and (has_own_order or not self.shuffle):
@@ -144,6 +142,8 @@ class DetectionDL(TfmdDL):
         if loader.dataset is self.dataset and isinstance(loader, DetectionDL):
             loader._set_draws(self.draws)  # noqa: SLF001
             loader.augmenting = self.augmenting
+            if "augment" in kwargs:
+                loader.augmenting = Augmenting(kwargs["augment"])
         return loader
 
     def without_augment(self) -> "DetectionDL":
@@ -175,7 +175,7 @@ class DetectionDL(TfmdDL):
     def create_item(self, s: int | None) -> Any:
         """Apply the rules for a valid box while it is in its own pixels, and note its origin."""
         with self._seeded(s):
-            if self._record(s) is not None:
+            if item_sources.record_at(self.dataset, s) is not None:
                 sample, parts = self._prepare_record(s)
             else:
                 sample, parts = self._prepare_item(s)
@@ -208,7 +208,7 @@ class DetectionDL(TfmdDL):
 
     def create_batches(self, indices: Iterable[int]) -> Iterator[Any]:
         """With nothing but a `SquareResize` to do, records go straight into the batch."""
-        record, resize = self._record(0), self._lone_resize()
+        record, resize = item_sources.record_at(self.dataset, 0), self._lone_resize()
         if record is None or resize is None:
             return super().create_batches(indices)
         pipeline, records = self._pipeline(), self.dataset.items
@@ -225,7 +225,8 @@ class DetectionDL(TfmdDL):
                 batch.images = as_float(batch.images) * 255
             return to_fastai(batch) if len(batch) else None
 
-        threads = record.threads if get_worker_info() is None else 0
+        is_thread_safe = pipeline.augmentation is None and get_worker_info() is None
+        threads = record.threads if is_thread_safe else 0
         return filter(None, prefetch_map(build, self.chunkify(indices), threads))
 
     def show_results(self, b: Any, out: Any, max_n: int = 9, **kwargs: Any) -> None:
@@ -284,14 +285,18 @@ class DetectionDL(TfmdDL):
     def _check_picture(self, image: torch.Tensor, ref: SampleRef) -> None:
         low, high = (float(value) for value in image.aminmax())
         is_picture = len(image) in CHANNEL_COUNTS and low > -0.01 and high < 1.01
-        if not is_picture and (self._record(0) is None or self._lone_resize() is None):
+        if not is_picture and (
+            item_sources.record_at(self.dataset, 0) is None or self._lone_resize() is None
+        ):
             found = f"{len(image)} channels from {low:.3g} to {high:.3g}"
             raise batch_error("unreadable-sample", "item transforms", ref, found=found)
 
     def _prepare_item(self, s: int | None) -> tuple[Sample, Sequence[Any]]:
         frame: Any = getattr(self.dataset, "items", None)
         if not hasattr(frame, "iloc"):
-            return self._prepare_parts(s, s or 0, self._id(s))
+            return self._prepare_parts(
+                s, s or 0, item_sources.id_at(self.dataset, s, self.repeated_ids)
+            )
         try:
             return self._prepare_parts(s, None, plain_id(frame.index[s or 0]))
         except BatchError as error:
@@ -317,7 +322,7 @@ class DetectionDL(TfmdDL):
         assert not isinstance(sample, NoSample)
         if pipeline.augmentation is not None:
             parts = (self._as_item_image(sample, parts[0]), *parts[1:])
-        sample.origin.path = self._path(s)
+        sample.origin.path = item_sources.path_at(self.dataset, s)
         sample.origin.warn(warning)
         return sample, parts
 
@@ -345,42 +350,3 @@ class DetectionDL(TfmdDL):
         self.draws = draws
         if draws is not None and self.shuffle and self.n == len(draws):
             self.n: int = epoch_length(draws)
-
-    def _labels_per_item(self) -> list[list[int]]:
-        if (record := self._record(0)) is not None:
-            source = record.source
-            pipeline = SamplePipeline(source.options, training=True)
-            return read_labels(source.source if source.is_indexed else source, pipeline)
-        if len(self.dataset.tls) < 3:  # with no block for labels, there is one class
-            return [[]] * len(self.dataset)
-        return [labels.tolist() for labels in self.dataset.tls[2]]
-
-    def _source_item(self, s: int | None) -> Any:
-        listed: Any = getattr(self.dataset, "items", None)
-        is_sequence = hasattr(listed, "__len__") and not hasattr(listed, "iloc")
-        return listed[s or 0] if is_sequence and len(listed) else None
-
-    def _record(self, s: int | None) -> Record | None:
-        item = self._source_item(s)
-        return item if isinstance(item, Record) and len(self.dataset.tls) == 3 else None
-
-    def _path(self, s: int | None) -> str | None:
-        item = self._source_item(s)
-        return os.fspath(item) if items.is_path(item) else None
-
-    def _id(self, s: int | None) -> object:
-        if isinstance(item := self._source_item(s), Record):
-            return target_of(item)["image_id"]
-        path = self._path(s)
-        return None if path is None else self.repeated_ids.get(path, Path(path).stem)
-
-    def _repeated_ids(self) -> dict[str, str]:
-        """Among all of a DataBlock's items, which its getter of boxes has seen; else among ours."""
-        own = getattr(self.dataset, "items", ())
-        ids = items.ids_of_repeated_stems(own)
-        for column in getattr(self.dataset, "tls", ())[1:2]:
-            for tfm in column.tfms.fs:
-                if known := getattr(tfm, "repeated_ids", None):
-                    paths = (os.fspath(item) for item in own if items.is_path(item))
-                    ids |= {path: known[path] for path in paths if path in known}
-        return ids

@@ -16,6 +16,14 @@ def _scratch(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
 
 
+@pytest.fixture(autouse=True)
+def _seeded():
+    from lit_collate.core.seeding import seeded
+
+    with seeded(0):
+        yield
+
+
 @pytest.fixture(scope="session")
 def real():
     """The folder of real datasets."""

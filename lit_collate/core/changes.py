@@ -45,7 +45,7 @@ def warn_once(origins: Origins, scope: str | None) -> None:
             text = str(problem)
             if scope is None and problem.sample is not None:
                 text = text.replace(str(problem.sample), str(SOME_SAMPLE), 1)
-            _warn(text, problem.code, scope)
+            _warn(text, f"{problem.code} {problem.cause}", scope)
     _compare_classes(origins, scope)
 
 

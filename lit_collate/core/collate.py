@@ -115,7 +115,8 @@ def _real_rows(samples: list[Sample], max_boxes: int | None) -> np.ndarray:
     if max_boxes is not None and most > max_boxes:
         position = counts.index(most)
         ref = samples[position].ref(position)
-        raise batch_error("not-stackable", "max_boxes", ref, count=most, max_boxes=max_boxes)
+        cause = "max_boxes" if samples[position].origin.cut_on_purpose is None else "mosaic"
+        raise batch_error("not-stackable", cause, ref, count=most, max_boxes=max_boxes)
     return np.arange(max_boxes or max(most, 1)) < np.array(counts)[:, None]
 
 

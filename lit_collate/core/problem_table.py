@@ -99,6 +99,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             '{sample} differs from the others in "{name}": it has {found}.',
             "Give that field, in one row shape, in every sample that has boxes.",
         ),
+        "mosaic": _error(
+            "{sample} has {count} boxes after Augment, more than max_boxes={max_boxes}.",
+            "A mosaic holds four images' boxes, and a mixup two canvases'. Raise max_boxes.",
+        ),
         "max_boxes": _error(
             "{sample} has {count} boxes, more than max_boxes={max_boxes}.",
             "Raise max_boxes, or leave it out.",
@@ -367,9 +371,23 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
     },
     "transform-undone": {
+        "unmoved": _warning(
+            "{name!r}, of shape {shape}, stays in batch.meta as it is, and does not follow the "
+            "augmentation.",
+            'Name a per-box field in per_box=, and give masks under "masks", one per box.',
+        ),
+        "keypoints": _warning(
+            "Samples with keypoints are not flipped, since left and right would have to swap.",
+            "Pass flip=0, and flip them in a transform of your own.",
+        ),
+        "not saved": _warning(
+            "The checkpoint's augment= was a transform, which it could not hold.",
+            "Pass it to load_from_checkpoint again; until then, training has the default.",
+        ),
         "no last epoch": _warning(
             "plain_epochs has no effect, since the number of epochs is unknown.",
-            "Give the Trainer max_epochs; in fastai, use detection_learner.",
+            "Give the Trainer max_epochs, and the data module rather than its loader. In fastai, "
+            "use detection_learner.",
         ),
         "resize": _warning(
             "{name} changes the image's size, and the resize that follows changes it back.",
@@ -457,6 +475,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
     },
     "stage-mismatch": {
+        "Normalize": _warning(
+            "The augmentation has a Normalize, and it runs in training only.",
+            "Take it out. If the model needs it, pass mean= and std=, which serve every split.",
+        ),
         "pixels": _warning(
             "pixels are {trained} in training and {found} in {stage}.",
             "Scale and normalise every split in the same way.",

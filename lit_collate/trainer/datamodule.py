@@ -44,15 +44,20 @@ from lit_collate.loading.weights import expected_draws, read_labels, repeat_fact
 from lit_collate.models.adapters import find_adapter
 from lit_collate.trainer.batch_size import ListBatchSize
 from lit_collate.trainer.mixed_imports import NeedsLightning
-from lit_collate.trainer.optional_methods import call_optional
+from lit_collate.trainer.optional_methods import call_optional, is_left_to_us
 from lit_collate.trainer.rank_failures import RankFailureMonitor
 from lit_collate.trainer.resume import ResumeState, planned_epochs
 from lit_collate.trainer.split_classes import SplitClasses
 from lit_collate.transforms.augment import Augment, as_settings
-from lit_collate.transforms.augmentation import AugmentLike, checked_augment, split_augmentations
+from lit_collate.transforms.augmentation import (
+    Augmentation,
+    AugmentLike,
+    checked_augment,
+    split_augmentations,
+)
 from lit_collate.transforms.evaluation import EvaluationTransform
 from lit_collate.transforms.flip import DefaultFlip
-from lit_collate.transforms.transform_warnings import transform_problems
+from lit_collate.transforms.transform_warnings import normalising_problems, transform_problems
 
 _SPLITS_OF_STAGE = {
     "fit": ("train", "val"),
@@ -62,6 +67,7 @@ _SPLITS_OF_STAGE = {
 }
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _STATE_VERSION = 1
+_UNSAVED_TRANSFORM = "a transform"
 
 
 class DetectionDataModule(NeedsLightning, LightningDataModule):
@@ -163,9 +169,10 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         self.exif = exif
         self.skip_none = skip_none
         self.balance = balance
-        self._given_augment = checked_augment(augment)
-        if augment is not None:  # otherwise the name is left free for a subclass
-            self.augment = self._given_augment
+        self._augment_was_lost = augment == _UNSAVED_TRANSFORM
+        self._has_given_augment = augment is not None and not self._augment_was_lost
+        if self._has_given_augment:  # otherwise the name is left free for a subclass
+            self.augment = checked_augment(augment)
         self._keys = keys
         self._normalisation = Normalisation.of(mean, std)
         self._given_classes = None if classes is None else list(with_background(classes))
@@ -335,8 +342,31 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
 
     def _augment(self) -> Any:
         augment = getattr(self, "augment", None)
-        is_ours = isinstance(augment, Augment) or self._given_augment is not None
-        return checked_augment(augment) if is_ours else None
+        if isinstance(augment, Augment) or self._has_given_augment:
+            return checked_augment(augment)
+        may_be_one = callable(augment) or isinstance(augment, Mapping)
+        return checked_augment(augment) if may_be_one and is_left_to_us(self, "augment") else None
+
+    def _augmentations(self, training: bool) -> tuple[Augmentation | None, Augment | None]:
+        """What runs on each sample, and what runs on the batch."""
+        evaluation = call_optional(self, "val_transforms")
+        if training:
+            transforms, augment = split_augmentations(self.train_transforms(), self._augment())
+            problems = [
+                *transform_problems(transforms, self.cache),
+                *normalising_problems(transforms, evaluation),
+            ]
+            if self._augment_was_lost and self._augment() is None:
+                problems.append(make_problem("transform-undone", "not saved"))
+        else:
+            transforms, augment = (
+                None if evaluation is None else EvaluationTransform(evaluation),
+                None,
+            )
+            problems = list(transform_problems(evaluation, self.cache))
+        for problem in problems:
+            warn_in_scope(problem, self._warning_scope)
+        return transforms, augment
 
     def _split_classes(self) -> SplitClasses:
         return SplitClasses(self.get_dataset, self._datasets, self._keys)
@@ -374,7 +404,9 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         check_count("num_workers", self.num_workers, least=0)
         check_choice("output", self.output, get_args(Output))
         options, normalisation = self._pipeline_options(), self._normalisation
-        later = {  # saved only if set, since a released subclass may have arguments of these names
+        later: dict[
+            str, object
+        ] = {  # saved only if set, since a released subclass may have arguments of these names
             "keys": options.keys,
             "classes": self._given_classes,
             "exif": None if self.exif == "auto" else self.exif,
@@ -382,8 +414,10 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             "mean": normalisation and list(normalisation.mean),
             "std": normalisation and list(normalisation.std),
             "balance": bool(self.balance),
-            "augment": isinstance(augment := self._augment(), Augment) and as_settings(augment),
         }
+        if (augment := self._augment()) is not None:
+            is_plain_data = isinstance(augment, Augment)
+            later["augment"] = as_settings(augment) if is_plain_data else _UNSAVED_TRANSFORM
         return {name: value for name, value in later.items() if value} | {
             "size": list(as_size(self.size)),
             "mode": self.mode,
@@ -428,14 +462,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
             raise DatasetError(f"{type(self).__name__} has no images for the split {split!r}.")
         options = self._pipeline_options(split)
-        if training:
-            transform = self.train_transforms()
-            augmentation, options.batch_augment = split_augmentations(transform, self._augment())
-        else:
-            transform = call_optional(self, "val_transforms")
-            augmentation = None if transform is None else EvaluationTransform(transform)
-        for problem in transform_problems(augmentation if training else transform, self.cache):
-            warn_in_scope(problem, self._warning_scope)
+        augmentation, options.batch_augment = self._augmentations(training)
         pipeline = SamplePipeline(
             options, training, augmentation, self._warning_scope, self.trainer is not None
         )
@@ -511,9 +538,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         return None if trainer is None else self._resume.start_epoch(trainer, self.batch_size)
 
     def _is_plain_epoch(self, plain_epochs: int, loader: TrainLoader, epoch: int) -> bool:
-        if (trainer := self._trainer_fitting_on(loader)) is None:
-            return False
-        if (epochs := planned_epochs(trainer)) is None:
+        trainer = self._trainer_fitting_on(loader)
+        epochs = None if trainer is None else planned_epochs(trainer)
+        if epochs is None and (trainer is not None or epoch > 0):  # one pass may be just a look
             warn_in_scope(make_problem("transform-undone", "no last epoch"), self._warning_scope)
-            return False
-        return epoch >= epochs - plain_epochs
+        return epochs is not None and epoch >= epochs - plain_epochs

@@ -28,3 +28,9 @@ def call_optional(module: object, name: str, *arguments: object) -> Any:
         stacklevel=1,
     )
     return None
+
+
+def is_left_to_us(module: object, name: str) -> bool:
+    """Whether an attribute of that name is neither a method nor used by the subclass's code."""
+    is_used = any(name in mentioned(function.__code__) for function in own_methods(module))
+    return not is_used and not inspect.ismethod(getattr(module, name, None))

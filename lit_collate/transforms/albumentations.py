@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from lit_collate.core.boxes import ROUNDING
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.pixels import as_chw
 from lit_collate.core.problems import batch_error
@@ -36,7 +37,7 @@ class AlbumentationsTransform:
     """The user's steps and box filters, in a pipeline of our own that takes corners in pixels.
 
     So the box format and the label fields that it was built with do not matter. Each box has its
-    row as a fifth number, which the labels and the other fields follow.
+    label as a fifth number, where steps look for it, and its row as a sixth, for the other fields.
     """
 
     def __init__(self, given: Any) -> None:
@@ -50,6 +51,7 @@ class AlbumentationsTransform:
             )
         if not isinstance(given, albumentations.Compose):
             given = albumentations.Compose([given])
+        given.set_deterministic(False)  # as a ReplayCompose sets its steps
         own = given.processors.get("bboxes")
         boxes = own.params if own else albumentations.BboxParams("pascal_voc")
         boxes.format, boxes.label_fields = "pascal_voc", None
@@ -67,7 +69,7 @@ class AlbumentationsTransform:
         points = sample.fields.get("keypoints")
         data = {
             "image": np.array(sample.image.detach().numpy().transpose(1, 2, 0), order="C"),
-            "bboxes": _with_row_numbers(sample.boxes),
+            "bboxes": _with_row_numbers(np.column_stack([sample.boxes, sample.labels])),
         }
         if masks is not None:
             data["masks"] = np.array(masks, np.uint8 if masks.dtype == bool else None, order="C")
@@ -79,8 +81,13 @@ class AlbumentationsTransform:
 
         image = as_chw(result["image"], sample.ref(position))
         size = image.shape[1], image.shape[2]
-        moved = np.asarray(result["bboxes"], np.float32).reshape(-1, 5)
-        rows = moved[:, 4].round().astype(np.int64)
+        moved = np.asarray(result["bboxes"], np.float32).reshape(-1, 6)
+        # It works in 0..1, so a box that ends where a crop starts may leave a trace.
+        moved = moved[(moved[:, 2:4] - moved[:, :2] > ROUNDING).all(axis=1)]
+        new_labels, rows = moved[:, 4:].round().astype(np.int64).T
+        # float32 rounds a very large label, so one that was left alone is taken as it was.
+        is_unchanged = moved[:, 4] == sample.labels[rows].astype(np.float32)
+        labels = np.where(is_unchanged, sample.labels[rows], new_labels)
         fields = {name: values[rows] for name, values in sample.fields.items()}
         if (masks is not None or points is not None) and len(set(rows)) < len(rows):
             raise batch_error("unreadable-sample", "repeats objects", sample.ref(position))
@@ -89,7 +96,7 @@ class AlbumentationsTransform:
             fields["masks"] = all_masks.reshape(-1, *size)[rows].astype(fields["masks"].dtype)
         if points is not None:
             fields["keypoints"] = _place(points, result["keypoints"], sample.ref(position))[rows]
-        after = replace(sample, image=image, size=size, labels=sample.labels[rows], fields=fields)
+        after = replace(sample, image=image, size=size, labels=labels, fields=fields)
         after.boxes = sample.boxes[rows]
         after.set_boxes(moved[:, :4].copy())
         return after, rows

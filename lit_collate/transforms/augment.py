@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from numbers import Real
-from typing import Any
+from typing import Any, NoReturn
 
 from lit_collate.core.arguments import check_count
 from lit_collate.core.geometry import Size, SizeLike, as_size
@@ -69,6 +69,12 @@ class Augment:
             if not hasattr(self.sizes, "__len__") or not len(self.sizes):
                 raise ValueError(f"sizes={self.sizes!r} must be a list, such as [256, 288, 320].")
             object.__setattr__(self, "sizes", tuple(map(as_size, self.sizes)))
+
+    def __call__(self, *args: object, **kwargs: object) -> NoReturn:
+        raise TypeError(
+            "An Augment works on a whole training batch during its resize, so it cannot stand "
+            "among other transforms. Pass it as augment=."
+        )
 
     @classmethod
     def strong(cls, **changes: Any) -> "Augment":

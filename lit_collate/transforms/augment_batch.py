@@ -23,6 +23,7 @@ from lit_collate.transforms.kernels import Kernels, blend, choose_kernels
 from lit_collate.transforms.layout import TILES_IN_A_MOSAIC, lay_out
 from lit_collate.transforms.tile import Tile
 from lit_collate.transforms.tile_annotations import annotate
+from lit_collate.transforms.transform_warnings import unflipped_problem, unmoved_problem
 
 DrawSample = Callable[[random.Random], Sample | None]
 """Loads one more training sample at random, for a batch that is too small for a mosaic."""
@@ -45,6 +46,9 @@ def augment_batch(
         augment = replace(augment, mosaic=0, mixup=0)
     if augment.sizes:
         size = as_size(rng.choice(augment.sizes))
+    for sample in samples:
+        sample.origin.warn(unmoved_problem(sample))
+        sample.origin.warn(unflipped_problem(sample, augment))
     pool = list(samples)
     if draw_sample is not None and (augment.mosaic or augment.mixup):
         wanted = TILES_IN_A_MOSAIC if augment.mosaic else 2

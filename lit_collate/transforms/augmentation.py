@@ -5,7 +5,6 @@ from typing import Any, Protocol
 
 from lit_collate.core.sample import Sample
 from lit_collate.core.types import SampleTransform
-from lit_collate.transforms.albumentations import is_albumentations
 from lit_collate.transforms.augment import Augment
 
 AugmentLike = Augment | Mapping[str, Any] | SampleTransform
@@ -24,12 +23,12 @@ class Augmentation(Protocol):
 def checked_augment(value: Any) -> Augment | SampleTransform | None:
     if isinstance(value, Mapping):
         return Augment(**value)
-    is_transform = is_albumentations(value) or (callable(value) and not isinstance(value, type))
-    if value is None or isinstance(value, Augment) or is_transform:
+    lacks_brackets = isinstance(value, type) or getattr(value, "__self__", None) is Augment
+    if value is None or (callable(value) and not lacks_brackets):
         return value
     raise TypeError(
         f"augment={value!r} is no augmentation. Pass Augment(...), Augment.strong(), or a "
-        "transform of torchvision's v2 or of albumentations."
+        "transform of torchvision's v2 or of albumentations. For none at all, pass Augment(flip=0)."
     )
 
 

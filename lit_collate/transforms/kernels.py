@@ -148,8 +148,9 @@ def _recolour(image: Tensor, colour: np.ndarray | None) -> Tensor:
         return image
     values = image.float()
     mixed = (torch.from_numpy(colour) @ values.flatten(1)).view(image.shape)
-    if image.is_floating_point() and values.min() > -0.01 and values.max() < 1.01:
-        mixed.clamp_(0, 1)
+    if image.is_floating_point() and values.min() > -0.01:
+        whites = (white for white in (1, 255) if values.max() < 1.01 * white)
+        mixed.clamp_(0, next(whites, None))
     return _cast_like(mixed, image)
 
 

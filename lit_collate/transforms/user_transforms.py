@@ -10,6 +10,7 @@ from lit_collate.core.origin import Origin
 from lit_collate.core.sample import Sample
 from lit_collate.transforms.albumentations import AlbumentationsTransform, is_albumentations
 from lit_collate.transforms.torchvision_v2 import apply_v2
+from lit_collate.transforms.transform_warnings import unmoved_problem
 
 _ROWS = "rows after the transform"
 
@@ -23,6 +24,8 @@ class UserTransforms:
 
     def augment(self, sample: Sample, position: int | None, seed: int) -> Sample:
         for transform in self.transforms:
+            if isinstance(transform, AlbumentationsTransform):
+                sample.origin.warn(unmoved_problem(sample))
             fit_frame_to_image(sample)
             sample = apply_transform(sample, transform, position)[0]
         return sample
@@ -30,6 +33,11 @@ class UserTransforms:
 
 def adapt_transform(transform: Any) -> Any:
     """The form that `apply_transform` takes."""
+    if type(transform).__module__ == "torchvision.transforms.transforms":
+        raise TypeError(
+            f"{type(transform).__name__} is of torchvision's first transforms, which cannot move "
+            "boxes. Import it from torchvision.transforms.v2."
+        )
     return AlbumentationsTransform(transform) if is_albumentations(transform) else transform
 
 

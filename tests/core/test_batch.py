@@ -69,4 +69,4 @@ def test_show_draws_the_boxes_and_the_confident_predictions(batch):
 
 def test_a_large_batch_becomes_the_same_floats_as_in_torch():
     images = torch.randint(256, (4, 3, 600, 600), dtype=torch.uint8)
-    assert detection_collate(list(images)).to(torch.float32).images.equal(images / 255)
+    assert DetectionCollate()(list(images)).to(torch.float32).images.equal(images / 255)

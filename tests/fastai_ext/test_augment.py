@@ -70,6 +70,12 @@ def test_it_is_seeded_for_any_workers_and_only_for_training(make, options, tmp_p
         assert_boxes_follow(dls.train)
 
 
+def test_a_new_loader_with_another_augmentation(tmp_path):
+    plain = from_path(tmp_path).train.new(shuffle=False)
+    mosaic = plain.new(augment=Augment(mosaic=1))
+    assert contents(mosaic) != contents(plain) == contents(mosaic.new(augment=None))
+
+
 class CountsBoxes(fa.Callback):
     def before_fit(self):
         self.learn.most_boxes = []

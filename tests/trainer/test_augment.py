@@ -99,6 +99,22 @@ def test_it_replaces_the_flip_follows_train_transforms_and_spares_validation():
     assert corners(data.val_dataloader()) == {(0, 0)}
 
 
+def test_a_loader_without_its_module_does_not_know_the_last_epoch():
+    loader = Given(train=WHOLE, augment=Augment(**MOSAIC, plain_epochs=1)).train_dataloader()
+    with pytest.warns(DataWarning, match="plain_epochs has no effect"):
+        trainer(max_epochs=2).fit(Recorder(), loader)
+
+
+def test_a_transform_that_is_set_later_holds_and_a_checkpoint_says_that_it_lacks_it(shapes):
+    data = FolderDataModule(shapes, 32, num_workers=0)
+    data.augment = v2.CenterCrop(1)
+    (run := trainer(max_steps=1)).fit(model := Recorder(), data)
+    assert model.seen["train"][0].images[0, 0].unique().numel() == 1
+    run.save_checkpoint("last.ckpt")
+    with pytest.warns(DataWarning, match="Pass it to load_from_checkpoint again"):
+        FolderDataModule.load_from_checkpoint("last.ckpt").train_dataloader()
+
+
 def test_a_subclass_with_its_own_attribute_of_that_name():
     data = Given(train=WHOLE)
     data.augment = True

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 from albumentations.pytorch import ToTensorV2
-from torchvision.transforms import v2
+from torchvision.transforms import RandomHorizontalFlip, v2
 
-from lit_collate import BatchError, DataWarning, DetectionCollate, FolderDataModule
+from lit_collate import Augment, BatchError, DataWarning, DetectionCollate, FolderDataModule
 from tests.support.lightning import Given, painted_samples
 from tests.support.paint import assert_on_paint, extent
 from tests.transforms.test_augment import with_fields
@@ -115,3 +115,38 @@ def test_keypoints_that_a_crop_removes_are_hidden():
     target = {"boxes": [[0, 0, 40, 40]], "labels": [1], "keypoints": [[[2, 2, 1], [20, 20, 1]]]}
     batch = DetectionCollate(augment=v2.CenterCrop(20))([(torch.zeros(3, 40, 40), target)])
     assert batch.extras["keypoints"][0, 0, :, 2].tolist() == [0, 1]
+
+
+def test_an_albumentations_step_that_reads_labels():
+    holes = A.ConstrainedCoarseDropout((3, 3), (0.5, 0.5), (0.5, 0.5), p=1, bbox_labels=[1])
+    boxes = [[0, 0, 20, 20], [20, 0, 40, 20], [40, 0, 60, 20]]
+    sample = torch.ones(3, 20, 60).byte(), boxes, [1, 2, 1]
+    image = DetectionCollate(augment=A.ReplayCompose([holes]))([sample]).images[0]
+    assert [bool(part.all()) for part in image.split(20, dim=2)] == [False, True, False]
+
+
+@pytest.mark.parametrize("augment", [Augment(), FLIPS])
+@pytest.mark.parametrize("extra", [torch.ones(30, 40), torch.ones(2)])
+def test_an_array_that_does_not_follow_the_augmentation(augment, extra):
+    target = {"boxes": [[0, 0, 5, 5]] * 2, "labels": [1, 1], "extra": extra}
+    with pytest.warns(DataWarning, match="'extra'.*stays in batch.meta"):
+        DetectionCollate(augment=augment)([(torch.zeros(3, 30, 40).byte(), target)])
+
+
+def test_normalising_in_training_alone():
+    with pytest.warns(DataWarning, match="Normalize, and it runs in training only"):
+        Given(train=painted_samples(2), augment=A.Compose([A.Normalize()])).train_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("augment", "words"),
+    [
+        (v2.Compose([Augment()]), "Pass it as augment="),
+        (Augment.strong, r"Augment.strong\(\)"),
+        (RandomHorizontalFlip(), "from torchvision.transforms.v2"),
+        (False, "For none at all"),
+    ],
+)
+def test_what_is_no_augmentation(augment, words):
+    with pytest.raises(TypeError, match=words):
+        DetectionCollate(augment=augment)(painted_samples(1))
