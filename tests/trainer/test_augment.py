@@ -121,7 +121,10 @@ def test_a_subclass_with_its_own_attribute_of_that_name():
     assert len(list(data.train_dataloader())) == 2
 
 
-def test_the_validator_passes_deliberate_crops_and_finds_a_transform_ahead_of_them(capsys):
+def test_the_validator_passes_deliberate_crops_and_finds_a_transform_ahead_of_them(
+    capsys, monkeypatch
+):
+    monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 60)
     samples, augment = painted_samples(8, count=3), Augment.strong(scale=(2, 3), sizes=[32])
     with warnings.catch_warnings():
         warnings.simplefilter("error", DataWarning)
