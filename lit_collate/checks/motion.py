@@ -2,7 +2,7 @@
 
 Pictures are compared by the direction of their edges, which colour changes, blur and noise leave
 in place. Being different is not enough: some flip, turn, zoom or shift has to fit clearly better
-than no movement does. The thresholds are set with ``benchmarks/probe.py``.
+than no movement does. ``benchmarks/probe.py`` measures how well the thresholds do.
 """
 
 import itertools

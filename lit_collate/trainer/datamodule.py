@@ -359,10 +359,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             if self._augment_was_lost and self._augment() is None:
                 problems.append(make_problem("transform-undone", "not saved"))
         else:
-            transforms, augment = (
-                None if evaluation is None else EvaluationTransform(evaluation),
-                None,
-            )
+            transforms = None if evaluation is None else EvaluationTransform(evaluation)
+            augment = None
             problems = list(transform_problems(evaluation, self.cache))
         for problem in problems:
             warn_in_scope(problem, self._warning_scope)
@@ -404,9 +402,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         check_count("num_workers", self.num_workers, least=0)
         check_choice("output", self.output, get_args(Output))
         options, normalisation = self._pipeline_options(), self._normalisation
-        later: dict[
-            str, object
-        ] = {  # saved only if set, since a released subclass may have arguments of these names
+        # Saved only if set, since a released subclass may have arguments of these names.
+        later: dict[str, object] = {
             "keys": options.keys,
             "classes": self._given_classes,
             "exif": None if self.exif == "auto" else self.exif,
