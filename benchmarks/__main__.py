@@ -14,6 +14,7 @@ PARTS = (
     "photographs",
     "readers",
     "probe",
+    "coco_map",
     "augmentation",
     "workers",
     "loaders",

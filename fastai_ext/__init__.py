@@ -10,7 +10,10 @@ import_extra("fastai", "fastai")
 
 from fastai_ext.block import SafeBBoxBlock
 from fastai_ext.data import DetectionDataLoaders
+from fastai_ext.interpretation import DetectionInterpretation
 from fastai_ext.learner import detection_learner
+from fastai_ext.loader import DetectionDL
+from fastai_ext.results import MeanAP
 from fastai_ext.transforms import SquareResize
 from fastai_ext.validator import BatchValidator
 from lit_collate.transforms.augment import Augment
@@ -18,7 +21,10 @@ from lit_collate.transforms.augment import Augment
 __all__ = [
     "Augment",
     "BatchValidator",
+    "DetectionDL",
     "DetectionDataLoaders",
+    "DetectionInterpretation",
+    "MeanAP",
     "SafeBBoxBlock",
     "SquareResize",
     "detection_learner",

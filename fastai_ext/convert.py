@@ -1,16 +1,19 @@
 """Between fastai's batches, with boxes in -1..1 and label 0 for padding, and the core's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from fastai.data.transforms import Normalize
 from fastai.torch_core import TensorImage, TensorMultiCategory
 from fastai.vision.core import TensorBBox
 from torch import Tensor
 
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.geometry import Size
+from lit_collate.core.normalisation import Normalisation
 from lit_collate.core.origin import Origins
+from lit_collate.core.rebatch import batch_of
 from lit_collate.core.types import Target
 
 
@@ -50,6 +53,17 @@ def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> tuple[An
         TensorBBox(boxes, img_size=size[::-1]),
         TensorMultiCategory(batch.labels * batch.mask),
     )
+
+
+def from_fastai(xb: Sequence[Any], yb: Sequence[Any], loader: Any) -> DetectionBatch:
+    """The batch that a `DetectorAdapter` takes."""
+    images = plain(xb[0])
+    targets = to_targets(yb[0], yb[1], size_of(images)) if yb else []
+    normalisation = None
+    for tfm in getattr(getattr(loader, "after_batch", None), "fs", ()):
+        if isinstance(tfm, Normalize):
+            normalisation = Normalisation.of(tfm.mean.tolist(), tfm.std.tolist())
+    return batch_of(images, targets, origins_of((*xb, *yb)), normalisation)
 
 
 def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[Target]:

@@ -1,42 +1,63 @@
-"""A Learner for torchvision's detectors."""
+"""A Learner for detectors."""
 
-from contextlib import nullcontext
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NoReturn
 
 import torch
 from fastai.callback import fp16, progress, schedule  # noqa: F401  (they add Learner's methods)
 from fastai.learner import Learner
-from fastcore.basics import PrettyString, listify
+from fastcore.basics import PrettyString, defaults, listify
 from torch import Tensor, nn
 
-from fastai_ext.convert import plain, size_of, to_targets
+from fastai_ext.convert import from_fastai
+from fastai_ext.other_tools import NO_LOSSES, NO_TTA, prepare_callback
 from fastai_ext.results import GatherDetections, MeanAP
 from fastai_ext.show import show_results
 from fastai_ext.summary import model_table
 from fastai_ext.validator import BatchValidator, setup_problems
+from lit_collate.core.arguments import check_count
 from lit_collate.core.problems import error_for, list_problems
 from lit_collate.core.types import MetricName
-from lit_collate.models.adapters import adapt
-from lit_collate.models.predictions import drop_background
+from lit_collate.models.adapters import Detector, adapter_for_host, as_module
+from lit_collate.models.adapters.base import AdapterOptions, traits_of
+from lit_collate.models.class_names import check_same_meaning, warn_of_retraining
+from lit_collate.models.predictions import checked_detections, warn_of_dense_images
 
 
 def detection_learner(
-    dls: Any, model: nn.Module, *, metric: MetricName | None = "voc07", **kwargs: Any
+    dls: Any,
+    model: Detector,
+    *,
+    metric: MetricName | None = "voc07",
+    max_detections: int | None = None,
+    **kwargs: Any,
 ) -> "DetectionLearner":
-    """A Learner for any torchvision detector.
+    """A Learner for any detector.
 
     Args:
         dls: from a DataBlock with `SafeBBoxBlock`, or from `DetectionDataLoaders`.
-        model: a detector with ``len(dls.vocab)`` classes.
-        metric: the mAP of the progress table: ``"voc07"``, ``"area"``, ``"coco"`` or None.
+        model: a torchvision detector with ``len(dls.vocab)`` classes, a Hugging Face one with one
+            label fewer, or a `lit_collate.DetectorAdapter`.
+        metric: the mAP of the progress table: ``"voc07"``, ``"area"``, ``"coco"`` or None. A
+            `MeanAP` among ``metrics`` replaces it.
+        max_detections: how many detections to keep and score per image, for dense images.
         kwargs: those of ``Learner``. The default ``splitter`` gives the backbone's early half, its
             late half, and the rest.
     """
-    num_classes = max(adapt(model).num_classes or 0, len(getattr(dls, "vocab", ())))
-    metrics = [MeanAP(metric, num_classes)] if metric else []
-    options = {"loss_func": total_loss, "splitter": split_parameters, **kwargs}
-    options["metrics"] = metrics + listify(kwargs.get("metrics"))
-    return DetectionLearner(dls, model, **options)
+    check_count("max_detections", max_detections)
+    module, adapter_options = as_module(model, AdapterOptions(max_detections=max_detections))
+    max_detections = adapter_options.max_detections
+    adapter = adapter_for_host(module, adapter_options)
+    num_classes = max(adapter.num_classes or 0, len(getattr(dls, "vocab", ())))
+    metrics = listify(kwargs.get("metrics"))
+    if metric and not any(isinstance(one, MeanAP) for one in metrics):
+        metrics = [MeanAP(metric, num_classes, max_detections=max_detections), *metrics]
+    options = {"loss_func": total_loss, "splitter": split_parameters, **kwargs, "metrics": metrics}
+    options.setdefault("lr", min(defaults.lr, traits_of(adapter).lr))
+    learn = DetectionLearner(dls, module, **options)
+    learn.adapter_options = adapter_options
+    learn.model_classes = traits_of(adapter).classes
+    return learn
 
 
 def total_loss(parts: dict[str, Tensor], *targets: Tensor) -> Tensor:
@@ -45,11 +66,18 @@ def total_loss(parts: dict[str, Tensor], *targets: Tensor) -> Tensor:
 
 
 def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
-    return adapt(model).parameter_groups()
+    return adapter_for_host(model, AdapterOptions()).parameter_groups()
 
 
 class DetectionLearner(Learner):
     """``pred`` is the dict of losses in training, and otherwise one prediction per image."""
+
+    adapter_options = AdapterOptions()
+    model_classes: list[str] | None = None
+    """The names that the model came with, until training gives its labels the vocab's meaning."""
+
+    def add_cb(self, cb: Any) -> Any:
+        return super().add_cb(prepare_callback(cb() if isinstance(cb, type) else cb))
 
     def _split(self, b: Any) -> None:
         super()._split(b)
@@ -67,21 +95,42 @@ class DetectionLearner(Learner):
                 augmenting.epochs_left = None
 
     def _do_one_batch(self) -> None:
-        detector, images = adapt(self.model), list(plain(self.xb[0]))
-        targets = to_targets(self.yb[0], self.yb[1], size_of(images[0])) if self.yb else []
+        detector = adapter_for_host(self.model, self.adapter_options)
+        batch = from_fastai(self.xb, self.yb, self.dl or self.dls.valid)
+        self._check_classes()
         self.pred: Any
         if self.training:
-            self.pred = detector.losses(images, targets)
+            self.pred = detector.losses(batch)
         else:
-            self.pred = drop_background(detector.detect(images))
+            self.pred = checked_detections(detector.detect(batch), len(batch))
+            warn_of_dense_images(detector, batch.boxes.shape[1])
         self("after_pred")
-        if targets:
-            parts = self.pred if self.training else detector.losses(images, targets)
+        if self.yb:
+            parts = self.pred if self.training else detector.losses(batch)
             self.loss_grad = self.loss_func(parts, *self.yb)
             self.loss = self.loss_grad.clone()
         self("after_loss")
-        if self.training and targets:
+        if self.training and self.yb:
             self._do_grad_opt()
+
+    def _check_classes(self) -> None:
+        if self.model_classes is None:
+            return
+        vocab = list(getattr(self.dls, "vocab", ()))
+        if self.training:
+            warn_of_retraining(vocab, self.model_classes)
+            self.model_classes = None
+        else:
+            check_same_meaning(vocab, self.model_classes)
+
+    def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
+        """On every image once, and with no random augmentation, even for ``ds_idx=0``."""
+        dl = self.dls[ds_idx] if dl is None else dl
+        with _as_validation(dl):
+            return super().validate(ds_idx, _in_order(dl), cbs)
+
+    def tta(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError(NO_TTA)
 
     def get_preds(
         self,
@@ -92,15 +141,18 @@ class DetectionLearner(Learner):
         inner: bool = False,
         reorder: bool = True,
         cbs: Any = None,
+        **kwargs: Any,
     ) -> tuple[Any, ...]:
         """``(predictions, targets)``: one dict per image, in order and in original pixels.
 
         Targets are None for unlabelled images. Random augmentation is off, also for ``ds_idx=0``.
         """
+        if kwargs.pop("with_loss", False):
+            raise NotImplementedError(NO_LOSSES)
+        if unknown := [name for name, value in kwargs.items() if value is not None]:
+            raise TypeError(f"get_preds of a detector does not take {', '.join(unknown)}.")
         dl = self.dls[ds_idx] if dl is None else dl
-        if reorder and hasattr(dl, "new"):
-            dl = dl.new(shuffle=False, drop_last=False)
-        gathered = self._gather(dl, with_input, inner, cbs)
+        gathered = self._gather(_in_order(dl) if reorder else dl, with_input, inner, cbs)
         results: list[object] = [gathered.found, gathered.targets or None]
         if with_input:
             results.insert(0, gathered.images)
@@ -137,8 +189,16 @@ class DetectionLearner(Learner):
     def _gather(
         self, dl: Any, with_input: bool, inner: bool = False, cbs: Any = None
     ) -> GatherDetections:
-        gathered, dataset = GatherDetections(with_input), getattr(dl, "dataset", None)
-        as_validation = getattr(dataset, "set_split_idx", nullcontext)(1)
-        with as_validation, self.validation_context(cbs=[*listify(cbs), gathered], inner=inner):
+        gathered = GatherDetections(with_input)
+        with _as_validation(dl), self.validation_context([*listify(cbs), gathered], inner):
             self._do_epoch_validate(dl=dl)
         return gathered
+
+
+def _in_order(dl: Any) -> Any:
+    is_uneven = getattr(dl, "shuffle", False) or getattr(dl, "drop_last", False)
+    return dl.new(shuffle=False, drop_last=False) if is_uneven else dl
+
+
+def _as_validation(dl: Any) -> AbstractContextManager[Any]:
+    return getattr(getattr(dl, "dataset", None), "set_split_idx", nullcontext)(1)

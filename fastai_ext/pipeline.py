@@ -4,12 +4,13 @@ Once at the end would not do: a box that one crop has cut must not grow back ove
 that the next transform adds.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
 from fastai.torch_core import TensorMultiCategory
-from fastai.vision.augment import SpaceTfm
+from fastai.vision.augment import AffineCoordTfm, RandomResizedCropGPU, SpaceTfm
 from fastai.vision.core import BBoxLabeler, TensorBBox
 from fasttransform import Pipeline
 from torch import Tensor
@@ -23,6 +24,7 @@ from lit_collate.core.geometry import Geometry, Size
 from lit_collate.core.origin import Origins
 
 _PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
+_MOVE_EACH_IMAGE = (AffineCoordTfm, RandomResizedCropGPU)
 _SLIVER = 0.5
 """An object of which an augmentation leaves less than this many pixels has left the image."""
 
@@ -70,8 +72,12 @@ class BoxPipeline(Pipeline):
         item, frame = self._apply(tfm, item)
         step = _frame_geometry(frame, before, size_of(item[0]))
         if origins and step:
+            # A batch's images each move their own way, so the padding may now be anywhere.
+            is_mixed_up = self.split_idx == 0 and isinstance(tfm, _MOVE_EACH_IMAGE)
             for origin in origins:
                 origin.add_geometry(step)
+                if is_mixed_up and origin.geometry:
+                    origin.geometry = replace(origin.geometry, content=step.canvas)
         if was_real is None:
             return item
         item, real = _clip_boxes(item, was_real, 0 if isinstance(tfm, SquareResize) else _SLIVER)

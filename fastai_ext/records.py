@@ -1,8 +1,7 @@
 """The items behind `DetectionDataLoaders`, and their getters."""
 
-import os
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from fastai.vision.core import PILImage
@@ -10,11 +9,11 @@ from PIL import Image
 from torch import Tensor
 
 from lit_collate.core.parse import DatasetSample, parse_sample
-from lit_collate.core.pixels import as_chw, as_float, rgb_array
+from lit_collate.core.pixels import as_float
 from lit_collate.core.problems import batch_error
 from lit_collate.core.sample import Sample
 from lit_collate.data.dataset import index_subset
-from lit_collate.data.images import decode
+from lit_collate.data.photographs import ImageLike, open_photograph
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.sources import index_sources, open_source
 
@@ -85,14 +84,10 @@ def to_pil(image: Tensor) -> PILImage:
 
 
 def open_image(item: object) -> PILImage:
-    """A record, a path or an image in any form, read as the training images were."""
+    """A record, a path or an image in any form, upright."""
     if isinstance(item, Record):
         return to_pil(item.source.original(item.index).image)
-    if isinstance(item, str | os.PathLike):
-        return to_pil(decode(os.fspath(item))[0])
-    if isinstance(item, Image.Image):
-        return PILImage(Image.fromarray(rgb_array(item)))
-    return PILImage.create(item) if isinstance(item, bytes) else to_pil(as_chw(item))
+    return to_pil(open_photograph(cast(ImageLike, item)).pixels)
 
 
 # fastai casts a getter's result to its annotation, which must therefore be a plain class.

@@ -1,5 +1,6 @@
 """A Learner's detections in original pixels: gathered for ``get_preds``, and scored."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from fastai.callback.core import Callback
@@ -8,6 +9,7 @@ from fastai.torch_core import to_cpu
 
 from fastai_ext.convert import origins_of, size_of, to_targets
 from lit_collate.core.types import MetricName, Prediction, Target
+from lit_collate.metrics.base import DetectionMetric
 from lit_collate.metrics.by_name import make_metric
 
 
@@ -23,27 +25,57 @@ def original_results(learn: Any) -> tuple[list[Prediction], list[Target]]:
 
 
 class MeanAP(Metric):
-    """The ``mAP`` column of the progress table."""
+    """mAP over the validation set, for ``metrics=``. In training it is left blank.
+
+    The Learner's ``pred`` must be one dict of detections per image, as in ``detection_learner``.
+
+    Args:
+        kind: ``"voc07"``, ``"area"`` or ``"coco"``.
+        num_classes: with the background. None is the length of the vocab.
+        max_detections: how many detections of one class COCO's mAP counts per image.
+        name: that of its column.
+
+    Example:
+        >>> metrics = [MeanAP(), MeanAP("coco", name="coco_mAP")]
+    """
 
     name = "mAP"
 
-    def __init__(self, kind: MetricName, num_classes: int) -> None:
+    def __init__(
+        self,
+        kind: MetricName = "voc07",
+        num_classes: int | None = None,
+        *,
+        max_detections: int | None = None,
+        name: str = "mAP",
+    ) -> None:
+        make_metric(kind, num_classes or 1, max_detections=max_detections)  # checks the arguments
         self.kind, self.num_classes = kind, num_classes
+        self.max_detections, self.name = max_detections, name
         self.reset()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MeanAP, (self.kind, self.num_classes)
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_metric": None}
 
     def reset(self) -> None:
-        self._metric = make_metric(self.kind, self.num_classes)
+        self._metric: DetectionMetric | None = None
 
     def accumulate(self, learn: Any) -> None:
-        if not learn.training:
-            self._metric.update(*original_results(learn))
+        if learn.training:
+            return
+        if not isinstance(learn.pred, list) or not all(isinstance(p, Mapping) for p in learn.pred):
+            raise TypeError(
+                "MeanAP needs one dict of boxes, labels and scores per image, and the model gives "
+                f"a {type(learn.pred).__name__}. Use detection_learner, with a DetectorAdapter."
+            )
+        if self._metric is None:
+            num_classes = self.num_classes or len(learn.dls.vocab)
+            self._metric = make_metric(self.kind, num_classes, max_detections=self.max_detections)
+        self._metric.update(*original_results(learn))
 
     @property
-    def value(self) -> float:
-        return float(self._metric.compute()["map"])
+    def value(self) -> float | None:
+        return None if self._metric is None else float(self._metric.compute()["map"])
 
 
 class GatherDetections(Callback):
@@ -61,3 +93,12 @@ class GatherDetections(Callback):
         if self.with_input:
             self.images += list(to_cpu(self.learn.xb[0]))
             self.on_canvas += to_cpu(self.learn.pred)
+
+
+class GatherPaths(Callback):
+    def __init__(self) -> None:
+        self.paths: list[str | None] = []
+
+    def after_batch(self) -> None:
+        origins = origins_of((*self.learn.xb, *self.learn.yb))
+        self.paths += [one.path for one in origins] if origins else [None] * len(self.learn.xb[0])

@@ -15,6 +15,7 @@ from lit_collate.core.geometry import SizeLike
 from lit_collate.core.problems import Problem, make_problem
 from lit_collate.core.types import BoxFormat, OnProblem
 from lit_collate.models.adapters import find_adapter
+from lit_collate.models.adapters.base import traits_of
 
 
 class BatchValidator(Callback):
@@ -149,6 +150,6 @@ def setup_problems(learn: Any) -> Iterator[Problem]:
     ):
         yield make_problem("padding", "real class", name=vocab[0])
     steps = getattr(getattr(learn.dl, "after_batch", None), "fs", ())
-    adapter = find_adapter(learn.model)
-    if any(isinstance(tfm, Normalize) for tfm in steps) and adapter and adapter.normalises:
+    normalises = traits_of(find_adapter(learn.model)).normalises
+    if any(isinstance(tfm, Normalize) for tfm in steps) and normalises:
         yield make_problem("image-range", "Normalize")

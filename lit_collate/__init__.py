@@ -20,9 +20,15 @@ if TYPE_CHECKING:
     from lit_collate.data.read import read_dataset
     from lit_collate.data.synthetic import generate_shapes
     from lit_collate.loading.collate_fn import DetectionCollate, detection_collate
-    from lit_collate.metrics.coco import COCOMeanAP, write_coco_results
+    from lit_collate.metrics.coco import COCOMeanAP
+    from lit_collate.metrics.coco_results import write_coco_results
     from lit_collate.metrics.voc import VOCMeanAP
+    from lit_collate.models.adapters import adapt
+    from lit_collate.models.adapters.base import DetectorAdapter
     from lit_collate.models.detectors import build_detector
+    from lit_collate.results.draw import draw
+    from lit_collate.results.evaluate import evaluate
+    from lit_collate.results.evaluation import Evaluation
     from lit_collate.trainer.datamodule import DetectionDataModule
     from lit_collate.trainer.folders import FolderDataModule, VOCDataModule
     from lit_collate.trainer.module import DetectionModule
@@ -42,6 +48,8 @@ _MODULES = {
     "DetectionDataModule": "trainer.datamodule",
     "DetectionDataset": "data.dataset",
     "DetectionModule": "trainer.module",
+    "DetectorAdapter": "models.adapters.base",
+    "Evaluation": "results.evaluation",
     "FolderDataModule": "trainer.folders",
     "Prediction": "core.types",
     "Problem": "core.problems",
@@ -50,14 +58,17 @@ _MODULES = {
     "Target": "core.types",
     "VOCDataModule": "trainer.folders",
     "VOCMeanAP": "metrics.voc",
+    "adapt": "models.adapters",
     "audit": "auditing.run",
     "build_detector": "models.detectors",
     "check_batch": "checks.rules",
     "detection_collate": "loading.collate_fn",
     "download_voc": "data.download",
+    "draw": "results.draw",
+    "evaluate": "results.evaluate",
     "generate_shapes": "data.synthetic",
     "read_dataset": "data.read",
-    "write_coco_results": "metrics.coco",
+    "write_coco_results": "metrics.coco_results",
 }
 
 __all__ = [
@@ -72,6 +83,8 @@ __all__ = [
     "DetectionDataModule",
     "DetectionDataset",
     "DetectionModule",
+    "DetectorAdapter",
+    "Evaluation",
     "FolderDataModule",
     "Prediction",
     "Problem",
@@ -80,11 +93,14 @@ __all__ = [
     "Target",
     "VOCDataModule",
     "VOCMeanAP",
+    "adapt",
     "audit",
     "build_detector",
     "check_batch",
     "detection_collate",
     "download_voc",
+    "draw",
+    "evaluate",
     "generate_shapes",
     "read_dataset",
     "write_coco_results",

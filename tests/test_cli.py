@@ -1,12 +1,17 @@
 import json
+import os
 import subprocess
 import sys
 
 import pytest
+import torch
 from PIL import Image
 
+from lit_collate import DetectionModule, FolderDataModule
 from lit_collate.cli import main
+from tests.release import stored
 from tests.support.files import put, put_image, voc_xml
+from tests.support.lightning import trainer
 
 
 def test_check(shapes, capsys):
@@ -55,3 +60,48 @@ def test_help_imports_no_torch():
         check=True,
     )
     assert "check" in run.stdout and "torch" not in run.stderr
+
+
+@pytest.fixture
+def checkpoint():
+    return str(stored.unpack("mid_epoch.ckpt"))
+
+
+def test_predict(checkpoint, shapes, capsys):
+    folder = str(shapes / "JPEGImages")
+    assert (
+        main(["predict", checkpoint, folder, "--json", "--min-score", "0", "--pictures", "out"])
+        == 0
+    )
+    document = json.loads(capsys.readouterr().out)
+    first = document["images"][0]
+    expected = DetectionModule.load_from_checkpoint(checkpoint).predict(first["path"], 0)
+    assert document["version"] == 1 and len(document["images"]) == len(os.listdir("out")) == 22
+    assert first["names"] == expected["names"]
+    assert first["boxes"][0] == pytest.approx(expected["boxes"][0].tolist(), abs=0.02)
+    with pytest.raises(SystemExit):  # the folder now holds files
+        main(["predict", checkpoint, folder, "--pictures", "out"])
+    assert main(["predict", checkpoint, first["path"], "--min-score", "0"]) == 0
+    assert f"  {first['names'][0]} 0." in capsys.readouterr().out
+
+
+def test_evaluate_equals_the_trainers_test(checkpoint, shapes, capsys):
+    module = DetectionModule.load_from_checkpoint(checkpoint)
+    (result,) = trainer().test(module, FolderDataModule(shapes, 96), verbose=False)
+    arguments = ["evaluate", checkpoint, str(shapes), "--metric", "area"]
+    assert main([*arguments, "--json", "--pictures", "out"]) == 0
+    output = capsys.readouterr()
+    assert json.loads(output.out)["map"] == pytest.approx(result["test_map"]) != 0
+    assert "3 images: the split test" in output.err and len(os.listdir("out")) == 3
+
+
+class RunsCode:
+    def __reduce__(self):
+        return os.mkdir, ("it_ran",)
+
+
+@pytest.mark.parametrize("content", [{"state_dict": RunsCode()}, {"state_dict": {}}, [1]])
+def test_a_checkpoint_runs_no_code(content, shapes, capsys):
+    torch.save(content, "other.ckpt")
+    assert main(["predict", "other.ckpt", str(shapes)]) == 1
+    assert "load_from_checkpoint" in capsys.readouterr().err and not os.path.exists("it_ran")

@@ -90,3 +90,7 @@ def test_detr(run, shapes):
         run("detr_voc.py", "--data", shapes, "--model", "tiny", "--size", 64, "--epochs", 1)
         is not None
     )
+
+
+def test_own_model(run, shapes):
+    assert run("own_model.py", "--data", shapes, "--epochs", 2) is not None

@@ -65,12 +65,15 @@ def test_a_file_format(monkeypatch, tmp_path):
 
 def test_a_model_family(monkeypatch):
     class Adapter:
-        num_classes, normalises = 4, False
+        num_classes = 4
 
-        def __init__(self, model):
+        def __init__(self, model, options):
             self.model = model
 
-        def losses(self, images, targets):
+        def detect(self, batch):
+            raise AssertionError("there is no validation set")
+
+        def losses(self, batch):
             return {"bias": self.model.bias.square().sum()}
 
         def parameter_groups(self):

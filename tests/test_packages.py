@@ -16,8 +16,9 @@ LAYERS = [  # a package may import those of earlier layers
     {"loading"},
     {"models", "metrics"},
     {"checks"},
-    {"auditing"},
-    {"trainer", "fastai_ext", "cli"},
+    {"auditing", "results"},
+    {"trainer", "fastai_ext"},
+    {"cli"},
 ]
 HOSTS = {"lightning": "trainer", "fastai": "fastai_ext", "fastcore": "fastai_ext"}
 

@@ -188,8 +188,11 @@ class ValidationRun:
             warnings.warn(f"BatchValidator: {problem}", DataWarning, stacklevel=2)
 
     def _expected_of(self, step: Step, view: BatchView) -> Expectations:
-        first_label = self.expected.first_label if view.first_label is None else view.first_label
-        return replace(self.expected, training=step.stage == "training", first_label=first_label)
+        expected = replace(self.expected, training=step.stage == "training")
+        if view.first_label is None:
+            return expected
+        classes = expected.classes_from_zero or expected.num_classes
+        return replace(expected, first_label=view.first_label, num_classes=classes)
 
     def _batch_problems(self, step: Step, view: BatchView, expected: Expectations) -> list[Problem]:
         problems = find_problems(view, expected)

@@ -13,7 +13,7 @@ from lit_collate.core.arguments import check_choice
 from lit_collate.core.changes import warn_once
 from lit_collate.core.drawing import MIN_SCORE, draw_grid
 from lit_collate.core.errors import BatchError, SampleRef
-from lit_collate.core.geometry import Geometry
+from lit_collate.core.geometry import Geometry, Size
 from lit_collate.core.normalisation import Normalisation
 from lit_collate.core.origin import GroundTruth, Origin, Origins
 from lit_collate.core.pixels import as_float
@@ -33,6 +33,7 @@ class Collated(NamedTuple):
     boxes: Tensor
     labels: Tensor
     mask: Tensor
+    normalisation: Normalisation | None = None
 
     def matches(self, targets: Sequence[BoxDict]) -> bool:
         """Whether these targets still hold the same boxes and labels."""
@@ -54,6 +55,13 @@ class DetrInputs(TypedDict):
     pixel_values: Tensor
     pixel_mask: Tensor
     labels: NotRequired[list[dict[str, Tensor]]]
+
+
+class YoloInputs(TypedDict):
+    img: Tensor
+    batch_idx: Tensor
+    cls: Tensor
+    bboxes: Tensor
 
 
 class DetectionBatch:
@@ -162,7 +170,7 @@ class DetectionBatch:
             for target, value in zip(targets, values):
                 target[name] = value
         listed = TargetList(cast(list[Target], targets))
-        listed.collated = Collated(self.origins, self.boxes, self.labels, self.mask)
+        listed.collated = collated_of_batch(self)
         return list(self._float_images()), listed
 
     def to_detr(
@@ -172,7 +180,7 @@ class DetectionBatch:
         relative_to: Frame = "content",
         first_label: int = 1,
     ) -> DetrInputs:
-        """The arguments of a Hugging Face detector: ``model(**batch.to_detr())``.
+        """The arguments of DETR: ``model(**batch.to_detr())``. `adapt` knows each family's own.
 
         Args:
             mean: subtracted from pixels in 0..1. Padding is zero afterwards, as in its processor.
@@ -193,23 +201,44 @@ class DetectionBatch:
             inputs["labels"] = self._detr_labels(relative_to, first_label)
         return inputs
 
+    def to_yolo(self, first_label: int = 1) -> YoloInputs:
+        """The batch as Ultralytics' losses take it, with one row per box and no crowd regions.
+
+        ``img`` is in 0..1, ``batch_idx`` is ``(N,)``, ``cls`` is ``(N, 1)`` and counts from 0, and
+        ``bboxes`` are centres and sizes in 0..1 of the canvas. All are floats.
+
+        Args:
+            first_label: the label that becomes class 0.
+        """
+        real = self._trainable_rows(first_label)
+        height, width = self.images.shape[2:]
+        return {
+            "img": self._images_in_unit_range(),
+            "batch_idx": real.nonzero()[:, 0].float(),
+            "cls": (self.labels[real] - first_label).float()[:, None],
+            "bboxes": _as_unit_centres(self.boxes[real], (height, width)),
+        }
+
     def _detr_labels(self, relative_to: Frame, first_label: int) -> list[dict[str, Tensor]]:
+        targets = self._unpadded(self._trainable_rows(first_label))
+        return [
+            {
+                "class_labels": target["labels"] - first_label,
+                "boxes": _as_unit_centres(target["boxes"], geometry.frame(relative_to)),
+            }
+            for target, geometry in zip(targets, self.origins.geometries)
+        ]
+
+    def _trainable_rows(self, first_label: int) -> Tensor:
         real = self.mask
         if "iscrowd" in self.extras:
             real = real & (self.extras["iscrowd"] == 0)
-        results = []
-        for position, target in enumerate(self._unpadded(real)):
-            if (target["labels"] < first_label).any():
-                ref, lowest = SampleRef(position, self.ids[position]), target["labels"].min()
-                raise batch_error(
-                    "label-range", "below first_label", ref, label=lowest, first=first_label
-                )
-            height, width = self.origins.geometries[position].frame(relative_to)
-            low, high = target["boxes"].split(2, dim=1)
-            boxes = torch.cat([(low + high) / 2, high - low], dim=1)
-            boxes = boxes / boxes.new_tensor([width, height, width, height])
-            results.append({"class_labels": target["labels"] - first_label, "boxes": boxes})
-        return results
+        for position, row in (real & (self.labels < first_label)).nonzero().tolist():
+            ref, label = SampleRef(position, self.ids[position]), int(self.labels[position, row])
+            raise batch_error(
+                "label-range", "below first_label", ref, label=label, first=first_label
+            )
+        return real
 
     def restore(
         self,
@@ -294,3 +323,12 @@ class DetectionBatch:
         if masks is not None:
             self.extras["masks"] = masks
         warn_once(self.origins, self._warning_scope)
+
+
+def collated_of_batch(batch: DetectionBatch) -> Collated:
+    return Collated(batch.origins, batch.boxes, batch.labels, batch.mask, batch.normalisation)
+
+
+def _as_unit_centres(corners: Tensor, frame: Size) -> Tensor:
+    low, high = corners.split(2, dim=1)
+    return torch.cat([(low + high) / 2, high - low], dim=1) / corners.new_tensor(frame[::-1] * 2)

@@ -36,6 +36,16 @@ def with_background(classes: Iterable[object]) -> Classes:
     return (BACKGROUND, *names[1:]) if is_background(names[0]) else (BACKGROUND, *names)
 
 
+def names_by_label(classes: Iterable[object], first_label: int = 1) -> list[str]:
+    """One name for each label from 0, whether or not ``classes`` starts with the background."""
+    names = [str(name) for name in classes]
+    if isinstance(classes, str) or not names:
+        raise ValueError(f"classes={classes!r} must be a list of names.")
+    if first_label and is_background(names[0]):
+        names = names[1:]
+    return [BACKGROUND] * first_label + names
+
+
 def labels_of_names(names: Sequence[str], classes: Classes, sample: SampleRef) -> np.ndarray:
     label_of = _label_of(classes)
     try:

@@ -2,17 +2,20 @@
 
 import colorsys
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
+from lit_collate.core.fonts import captions_for, default_font
 from lit_collate.core.pixels import as_float, resample
 from lit_collate.core.types import BoxDict
+from lit_collate.core.wording import printable
 
 MIN_SCORE = 0.5
 _TILE, _GAP = 256, 4
+_COMPARISON_TILE, _TITLE_HEIGHT = 400, 18
 _MAX_CAPTIONS = 30
 
 
@@ -25,20 +28,91 @@ def draw_grid(
 ) -> Image.Image:
     """Lay ``(B, C, H, W)`` images out in a grid; small ones are enlarged to keep text legible."""
     zoom = max(1, math.ceil(_TILE / max(images.shape[2:])))
-    height, width = (side * zoom + _GAP for side in images.shape[2:])
-    columns = len(images) if 0 < len(images) <= 4 else max(4, math.ceil(math.sqrt(len(images))))
-    rows = max(1, math.ceil(len(images) / columns))
-    grid = Image.new("RGB", (columns * width - _GAP, rows * height - _GAP), "white")
+    height, width = (side * zoom for side in images.shape[2:])
+    tiles = []
     for position, image in enumerate(_displayable(images)):
-        pixels = resample(image, (height - _GAP, width - _GAP))
-        tile = Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
-        pen = ImageDraw.Draw(tile)
+        tiles.append(tile := as_picture(resample(image, (height, width))))
         if predictions is None:
-            _draw_boxes(pen, targets[position], zoom, classes, min_score)
+            draw_boxes(tile, targets[position], classes, zoom, min_score)
         else:
-            for box in targets[position]["boxes"].tolist():
-                pen.rectangle(_corners(box, zoom), outline="white")
-            _draw_boxes(pen, predictions[position], zoom, classes, min_score)
+            _draw_true_boxes(tile, targets[position], zoom)
+            draw_boxes(tile, predictions[position], classes, zoom, min_score)
+    columns = len(tiles) if 0 < len(tiles) <= 4 else max(4, math.ceil(math.sqrt(len(tiles))))
+    return _lay_out(tiles, (width, height), columns)
+
+
+def draw_comparisons(
+    comparisons: Iterable[tuple[Tensor, BoxDict, BoxDict, str]], classes: Sequence[str]
+) -> Image.Image:
+    """A grid of whole photographs, each with its true boxes, its detections and a title."""
+    tiles, size = [], (_COMPARISON_TILE, _COMPARISON_TILE + _TITLE_HEIGHT)
+    for pixels, truth, found, title in comparisons:
+        zoom = _COMPARISON_TILE / max(pixels.shape[1:])
+        height, width = (max(1, round(side * zoom)) for side in pixels.shape[1:])
+        picture = as_picture(resample(pixels, (height, width)))
+        _draw_true_boxes(picture, truth, zoom)
+        draw_boxes(picture, found, classes, zoom)
+        tiles.append(tile := Image.new("RGB", size, "white"))
+        tile.paste(picture, (0, _TITLE_HEIGHT))
+        font = ImageFont.truetype(default_font(), 13)
+        ImageDraw.Draw(tile).text((0, 0), printable(title), fill="black", font=font)
+    return _lay_out(tiles, size, math.ceil(math.sqrt(len(tiles))))
+
+
+def as_picture(pixels: Tensor) -> Image.Image:
+    if pixels.dtype != torch.uint8 or len(pixels) != 3:
+        pixels = _displayable(pixels[None])[0]
+    return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
+
+
+def draw_boxes(
+    picture: Image.Image,
+    found: BoxDict,
+    classes: Sequence[str] | None,
+    zoom: float = 1,
+    min_score: float = -math.inf,
+    font_size: int = 11,
+) -> None:
+    """Each class in its own colour, with captions unless the picture is crowded."""
+    boxes = torch.as_tensor(found["boxes"]).reshape(-1, 4).tolist()
+    labels = torch.as_tensor(found.get("labels", [0] * len(boxes))).long().tolist()
+    scores = torch.as_tensor(found["scores"]).tolist() if "scores" in found else [None] * len(boxes)
+    shown = [
+        (box, label, score)
+        for box, label, score in zip(boxes, labels, scores)
+        if all(map(math.isfinite, box)) and (score is None or score >= min_score)
+    ]
+    has_captions = len(shown) <= _MAX_CAPTIONS
+    captions = captions_for((row[1] for row in shown), classes) if has_captions else {}
+    pen, text_height = ImageDraw.Draw(picture), round(font_size * 1.2)
+    for box, label, score in reversed(shown):  # the best score comes first, and ends on top
+        red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
+        colour = int(red), int(green), int(blue)
+        corners = _corners(box, zoom)
+        pen.rectangle(corners, outline=colour, width=max(2, font_size // 6))
+        if has_captions:
+            name, font = (
+                captions[label].text,
+                ImageFont.truetype(captions[label].font_path, font_size),
+            )
+            text = f" {name} " if score is None else f" {name} {score:.2f} "
+            length = pen.textlength(text, font)
+            x, y = max(0, min(corners[0], picture.width - length)), max(0, corners[1] - text_height)
+            pen.rectangle((x, y, x + length, y + text_height), fill=colour)
+            pen.text((x, y), text, fill="black", font=font)
+
+
+def _draw_true_boxes(picture: Image.Image, target: BoxDict, zoom: float) -> None:
+    pen = ImageDraw.Draw(picture)
+    for box in target["boxes"].tolist():
+        pen.rectangle(_corners(box, zoom), outline="white")
+
+
+def _lay_out(tiles: Sequence[Image.Image], size: tuple[int, int], columns: int) -> Image.Image:
+    width, height = (side + _GAP for side in size)
+    rows = max(1, math.ceil(len(tiles) / columns))
+    grid = Image.new("RGB", (columns * width - _GAP, rows * height - _GAP), "white")
+    for position, tile in enumerate(tiles):
         grid.paste(tile, (position % columns * width, position // columns * height))
     return grid
 
@@ -52,33 +126,6 @@ def _displayable(images: Tensor) -> Tensor:
     return (values * 255).round().to(torch.uint8)
 
 
-def _corners(box: list[float], zoom: int) -> tuple[float, float, float, float]:
+def _corners(box: list[float], zoom: float) -> tuple[float, float, float, float]:
     x1, y1, x2, y2 = (value * zoom for value in box)
     return x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)
-
-
-def _draw_boxes(
-    pen: ImageDraw.ImageDraw,
-    found: BoxDict,
-    zoom: int,
-    classes: Sequence[str] | None,
-    min_score: float,
-) -> None:
-    boxes = torch.as_tensor(found["boxes"]).reshape(-1, 4).tolist()
-    labels = torch.as_tensor(found.get("labels", [0] * len(boxes))).tolist()
-    scores = torch.as_tensor(found["scores"]).tolist() if "scores" in found else [None] * len(boxes)
-    shown = [row for row in zip(boxes, labels, scores) if row[2] is None or row[2] >= min_score]
-    font = ImageFont.load_default(11)
-    for box, label, score in reversed(shown):  # the best score comes first, and ends on top
-        red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
-        colour = int(red), int(green), int(blue)
-        corners = _corners(box, zoom)
-        pen.rectangle(corners, outline=colour, width=2)
-        if len(shown) <= _MAX_CAPTIONS:
-            name = classes[label] if classes is not None and 0 <= label < len(classes) else label
-            caption = f" {name} " if score is None else f" {name} {score:.2f} "
-            caption = " ".join(caption.splitlines())
-            length = pen.textlength(caption, font)
-            x, y = max(0, min(corners[0], pen.im.size[0] - length)), max(0, corners[1] - 13)
-            pen.rectangle((x, y, x + length, y + 13), fill=colour)
-            pen.text((x, y), caption, fill="black", font=font)

@@ -312,6 +312,24 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "from 0.",
             "num_classes counts the background: use {needed}.",
         ),
+        "model's meaning": _error(
+            "The class {name!r} is the label {label} in the data and {other} in the model.",
+            "Give the data classes=model.classes, or use predict and evaluate, which go by name.",
+        ),
+        "model's names": _warning(
+            "The label {label} is {one!r} in the data and {other!r} in the model.",
+            "If they are not the same class, the scores mean nothing.",
+        ),
+        "retrained": _warning(
+            "The class {name!r} is the label {label} in the data and {other} in the model, which "
+            "now learns the data's numbers.",
+            "To keep what it knows, give the data classes=model.classes.",
+        ),
+        "by name": _warning(
+            "The predictions number their classes otherwise, so they are matched by their names. "
+            "Left out, as no class has their name: {names}.",
+            'Rename them in "names" if they are among the classes.',
+        ),
         "counts": _warning(
             "the dataset's class names ask for num_classes={needed}, and the model has {classes}.",
             "Build the model with {needed}, which counts any background.",
@@ -468,6 +486,14 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "the model enlarges images of {size} to {resized}, which is slow and adds no detail.",
             "Build it with min_size={shorter}, max_size={longer}, or load larger images.",
         ),
+        "no multiple": _error(
+            "{model} needs sides that are multiples of {of}, and the batch has {size}.",
+            "Pass such a size= to the data.",
+        ),
+        "fixed": _error(
+            "{model} has its anchors fixed for images of {fixed}, and the batch has {size}.",
+            "Use that size, or load the model with anchor_image_size=None.",
+        ),
         "built for another": _warning(
             "the model was built for images of {built_for} and gets {size}, so objects are not "
             "of the sizes that it learns or has learnt.",
@@ -493,6 +519,18 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "sound batch": _warning(
             "the loss is {loss} in {where}. {batch}",
             "Lower the learning rate, warm it up, or clip the gradients.",
+        ),
+    },
+    "detections-capped": {
+        "model": _warning(
+            "An image has {boxes} objects, and the model gives at most {cap} detections, which "
+            "lowers mAP.",
+            "Pass a higher max_detections. A DETR needs as many queries, too.",
+        ),
+        "metric": _warning(
+            "An image has {boxes} objects of one class, and COCO's mAP counts {cap} detections of "
+            "each, which lowers it.",
+            "Pass a higher max_detections.",
         ),
     },
     # Images.
@@ -530,6 +568,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "normalised": _error(
             _FLOAT_RANGE + "they look normalised, and the model normalises them again.",
             "Remove Normalize; this model takes 0..1.",
+        ),
+        "adapter": _warning(
+            "The batch has pixels outside 0..1, and they are prepared for {model} once more.",
+            "Divide by 255, and remove Normalize from the dataset and its transforms.",
         ),
         "mean and std": _warning(
             "The batch is normalised with mean= and std=, and the model normalises it again.",
@@ -674,9 +716,17 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "num_classes counts the background: use at least {needed}, or renumber ids that have "
             "gaps.",
         ),
+        "Hugging Face": _error(
+            "{sample} has the label {label}, and the model has num_labels={classes}.",
+            "Give the model one label for each class of the data, without the background.",
+        ),
+        "prediction": _error(
+            "The prediction for {sample} has the label {label}, and the classes end at {top}.",
+            "Pass the model's own classes, or map its labels to those of the targets.",
+        ),
         "below first_label": _error(
             "{sample} has the label {label}, below first_label={first}.",
-            "If your classes start at 0, call to_detr(first_label=0).",
+            "If your classes start at 0, pass first_label=0.",
         ),
         "metric": _error(
             "A target has the label {label}, and num_classes={classes}.",

@@ -41,6 +41,13 @@ class Prediction(TypedDict):
     keypoints: NotRequired[Tensor]
 
 
+class Detections(Prediction):
+    """What ``predict`` finds in one photograph, best first, in its own pixels."""
+
+    names: list[str]
+    path: str | None
+
+
 BoxDict = Mapping[str, Any]
 """A `Target` or a `Prediction` as an argument: its values may be tensors, arrays or lists."""
 

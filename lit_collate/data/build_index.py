@@ -8,7 +8,7 @@ import numpy as np
 from lit_collate.core.boxes import STATUS_CODES, BoxStatus, classify_boxes, clip_boxes
 from lit_collate.core.classes import normalise_name
 from lit_collate.core.errors import DatasetError
-from lit_collate.data.classes import class_list, similar_names
+from lit_collate.data.classes import class_list, own_category_ids, similar_names
 from lit_collate.data.findings import wrong_size
 from lit_collate.data.images import read_size
 from lit_collate.data.index import Index, PackedNames
@@ -19,7 +19,7 @@ from lit_collate.data.paths import stem_of
 _IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
 
 
-def build_index(builder: IndexBuilder, format: str, labelled: bool = True) -> Index:
+def build_index(builder: IndexBuilder, format: str) -> Index:
     rows = _merge_repeats(builder, builder.box_rows())
     _check_counts(builder, rows)
     sizes = _image_sizes(builder, rows)
@@ -55,7 +55,8 @@ def build_index(builder: IndexBuilder, format: str, labelled: bool = True) -> In
         split_seed=builder.options.split_seed,
         faults=builder.faults,
         findings=builder.findings,
-        labelled=labelled,
+        labelled=np.array([record.labelled for record in records], bool),
+        own_category_ids=list(own_category_ids(builder, classes, category_ids)),
     )
 
 

@@ -3,7 +3,9 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+
+import numpy as np
 
 from lit_collate.core.classes import BACKGROUND, normalise_name
 from lit_collate.data.index_builder import IndexBuilder
@@ -26,6 +28,23 @@ def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]
         label if original is None else original for label, original in enumerate(originals, 1)
     ]
     return [BACKGROUND, *names], [None, *numbered]
+
+
+def own_category_ids(
+    builder: IndexBuilder, classes: list[str], usual: list[int | str | None]
+) -> Iterator[tuple[np.ndarray, list[int | str | None]]]:
+    """The rows and the ids of each file whose ids are not the ``usual`` ones.
+
+    A class that the file lacks has no id there, if its usual one means another class.
+    """
+    for file, declared in builder.categories_by_file.items():
+        taken = set(declared.values())
+        ids = [
+            declared.get(normalise_name(name), None if original in taken else original)
+            for name, original in zip(classes, usual)
+        ]
+        if ids != usual:
+            yield np.flatnonzero([record.source == file for record in builder.records]), ids
 
 
 def similar_names(names: Iterable[str]) -> list[str]:

@@ -61,7 +61,7 @@ class IndexSubset:
         index, row = self.index, self.rows.item(i)
         own = slice(index.offsets.item(row), index.offsets.item(row + 1))
         fields = {name: values[own] for name, values in index.fields.items()}
-        origin = Origin(index.ids[row], index.path(row), index.labelled)
+        origin = Origin(index.ids[row], index.path(row), index.labelled.item(row))
         meta: dict[str, object] = {"image_id": origin.id}
         return Sample(image, size, index.boxes[own], index.labels[own], fields, meta, origin)
 
@@ -73,14 +73,14 @@ class DetectionDataset(Dataset[Any]):
 
     Attributes:
         classes: the name of each label, from ``"__background__"`` on. The same for every split.
-        category_ids: the id that the files give each label.
+        category_ids: the id that this split's files give each label.
         skipped: the message of each file that ``on_bad_file="skip"`` left out.
     """
 
     def __init__(self, index: Index, rows: np.ndarray, skipped: list[str]) -> None:
         self._images = IndexSubset(index, rows)
         self.skipped = skipped
-        self.classes, self.category_ids = list(index.classes), list(index.category_ids)
+        self.classes, self.category_ids = list(index.classes), index.category_ids_of(rows)
 
     @property
     def num_classes(self) -> int:
@@ -101,7 +101,7 @@ class DetectionDataset(Dataset[Any]):
 
     def __getitem__(self, i: int) -> tuple[Tensor, Target] | Tensor:
         image = self._images.decode(i)[0].contiguous()
-        if not self._images.index.labelled:
+        if not self._images.index.labelled[self._images.rows[i]]:
             return image
         target = self.target(i)
         if type(self).target is DetectionDataset.target:

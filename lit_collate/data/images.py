@@ -35,7 +35,9 @@ def _errors_that_name(path: str) -> Iterator[None]:
     except FileNotFoundError:
         raise _unreadable(f"{path} does not exist. Restore it, or correct its name.") from None
     except Image.UnidentifiedImageError:
-        problem = "is empty" if not os.path.getsize(path) else "is not an image"
+        problem = (
+            "is empty" if os.path.isfile(path) and not os.path.getsize(path) else "is not an image"
+        )
         raise _unreadable(f"{path} {problem}. Replace or remove it.") from None
     except Image.DecompressionBombError:
         raise _too_large(path) from None
@@ -91,9 +93,21 @@ def decode(
 
     If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
     """
+    with _errors_that_name(path), open(path, "rb") as file:
+        data = file.read()
+    return decode_bytes(data, path, exif, declared, target_size, mode)
+
+
+def decode_bytes(
+    data: bytes,
+    path: str = "The image given as bytes",
+    exif: ExifRule = "auto",
+    declared: Size | None = None,
+    target_size: Size | None = None,
+    mode: Mode = "letterbox",
+) -> tuple[Tensor, Size]:
+    """As `decode`, for a file's content. ``path`` names it in errors."""
     with _errors_that_name(path):
-        with open(path, "rb") as file:
-            data = file.read()
         pixels, orientation = None, 1
         if stored := _plain_jpeg_size(data):
             size = stored

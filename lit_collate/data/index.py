@@ -60,7 +60,10 @@ class Index:
     faults: dict[int, tuple[str, str]]
     """The code and message of each row that cannot be used."""
     findings: Findings
-    labelled: bool = True
+    labelled: np.ndarray
+    """For each row; False for an image that is only there to be predicted on."""
+    own_category_ids: Sequence[tuple[np.ndarray, list[int | str | None]]] = ()
+    """The rows and the ids of each file that numbers its categories otherwise."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -70,7 +73,9 @@ class Index:
         def name_of(row: int) -> str:
             return stem_of(self.paths.text(row) or self.ids.text(row))
 
-        return complete_splits(self.declared_splits, len(self), name_of, self.split_seed)
+        return complete_splits(
+            self.declared_splits, np.flatnonzero(self.labelled), name_of, self.split_seed
+        )
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -86,6 +91,13 @@ class Index:
         """The splits on offer. A lone file that is merely called "test" holds nothing out."""
         lone = self.made_val and len(self.splits.get("test", ())) == len(self)
         return sorted(name for name in self.splits if not (lone and name == "test"))
+
+    def has_labelled_split(self, name: str) -> bool:
+        return name in self.split_names and bool(self.labelled[self.splits[name]].all())
+
+    def category_ids_of(self, rows: np.ndarray) -> list[int | str | None]:
+        own = (ids for file_rows, ids in self.own_category_ids if np.isin(rows, file_rows).all())
+        return list(next(own, self.category_ids))
 
     def path(self, row: int) -> str:
         return os.path.join(self.root, self.paths.text(row))

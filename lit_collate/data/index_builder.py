@@ -36,6 +36,8 @@ class ImageRecord:
     declared: Size | None = None
     normalised: bool = False
     """Whether its boxes are in 0..1."""
+    labelled: bool = True
+    """False for an image that is only listed, as in a challenge's test split."""
 
 
 class IndexBuilder:
@@ -55,6 +57,8 @@ class IndexBuilder:
         """The class names met, as spelled, with the number that stands for each in the boxes."""
         self.categories: dict[str, int | str | None] = {}
         """The classes that the files declare, with their original ids."""
+        self.categories_by_file: dict[str, dict[str, int | str]] = {}
+        """Each file's own ids, which may differ from another's."""
         self.ordered = False
         """Whether ``categories`` fixes the order of the classes; otherwise they are sorted."""
         self.fields: set[str] = set()

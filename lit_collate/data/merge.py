@@ -47,6 +47,7 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
             for row, fault in index.faults.items()
         },
         findings=_findings(indexes, first_rows, classes),
+        labelled=np.concatenate([index.labelled for index in indexes]),
     )
 
 

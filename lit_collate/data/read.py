@@ -49,7 +49,8 @@ def read_dataset(
 
     Args:
         path: a folder or an annotation file; or a list of them, whose classes are matched by name.
-        split: ``"train"``, ``"val"``, ``"trainval"`` or ``"test"``; None for every image once.
+        split: ``"train"``, ``"val"``, ``"trainval"`` or ``"test"``; None for every labelled
+            image once.
         format: ``"voc"``, ``"coco"``, ``"yolo"`` or ``"csv"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
         origin: the number of the first pixel. The default is 1 for VOC and 0 for the others.
@@ -118,8 +119,9 @@ def read_images(path: PathLike, options: ReadOptions) -> Index:
         raise DatasetError(f"{path} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     builder = IndexBuilder(file_index, options)
     for file in files:
-        builder.add_image(ImageRecord(f"{folder_of(file)}/{stem_of(file)}".lstrip("/"), file, file))
-    return build_index(builder, "images", labelled=False)
+        image_id = f"{folder_of(file)}/{stem_of(file)}".lstrip("/")
+        builder.add_image(ImageRecord(image_id, file, file, labelled=False))
+    return build_index(builder, "images")
 
 
 def select_split(
@@ -227,7 +229,7 @@ def _rows_of(index: Index, split: str | None) -> np.ndarray:
     if not len(index):
         raise DatasetError(f"The annotations in {index.root} name no images. Export them again.")
     if split is None:
-        return np.arange(len(index))
+        return np.flatnonzero(index.labelled) if index.labelled.any() else np.arange(len(index))
     if (name := canonical_split(split)) not in index.splits:
         raise DatasetError(
             f"{index.root} has no split {split!r}. "

@@ -48,17 +48,17 @@ class Splits(NamedTuple):
 
 
 def complete_splits(
-    declared: dict[str, np.ndarray], count: int, name_of: Callable[[int], str], seed: int
+    declared: dict[str, np.ndarray], labelled: np.ndarray, name_of: Callable[[int], str], seed: int
 ) -> Splits:
-    """Fill in ``train``, ``val`` and ``trainval``."""
+    """Fill in ``train``, ``val`` and ``trainval`` from the rows that are ``labelled``."""
     splits = {name: rows for name, rows in declared.items() if len(rows)}
     none = np.zeros(0, np.int64)
     if "train" not in splits:
         held_out = np.concatenate([splits.get("val", none), splits.get("test", none)])
-        pool = splits.get("trainval", np.arange(count))
+        pool = splits.get("trainval", labelled)
         pool = pool[~np.isin(pool, held_out)]
         if not len(pool) and "val" not in splits:  # one file that happens to be called "test"
-            pool = splits.get("test", none)
+            pool = np.intersect1d(splits.get("test", none), labelled)
         splits["train"] = pool
     if "val" not in splits and "trainval" in splits:
         rest = splits["trainval"][~np.isin(splits["trainval"], splits["train"])]

@@ -73,11 +73,11 @@ class DetectionMetric(Metric):
             target_rows = _as_rows(truth, _TARGET_COLUMNS)
             found = as_arrays(prediction, PREDICTION_COLUMNS)
             image_id = json.dumps(plain_id(target.get("image_id")), default=str)
-            self.prediction_rows.append(_as_rows(found, PREDICTION_COLUMNS))
+            self.prediction_rows.append(_without_nan(_as_rows(found, PREDICTION_COLUMNS)))
             self.target_rows.append(target_rows)
             self.image_ids.append(torch.tensor(list(image_id.encode()), dtype=torch.uint8))
 
-    def _scored_images(self) -> list[ScoredImage]:
+    def scored_images(self) -> list[ScoredImage]:
         states = zip(self.prediction_rows, self.target_rows, self.image_ids)
         return [
             ScoredImage(
@@ -123,6 +123,16 @@ def as_arrays(values: BoxDict, columns: Sequence[str]) -> Arrays:
                 value = value.detach().cpu().double().numpy()
             arrays[name] = np.array(value, np.float64).reshape((-1, 4) if name == "boxes" else -1)
     return arrays
+
+
+def finite_rows(found: Arrays) -> np.ndarray:
+    return np.isfinite(found["boxes"]).all(axis=1) & np.isfinite(found["scores"])
+
+
+def _without_nan(rows: Tensor) -> Tensor:
+    """A detection that is not finite becomes an empty box, which matches nothing."""
+    rows[~rows.isfinite().all(dim=1), :4] = 0
+    return rows.nan_to_num(0, 1, 0)
 
 
 def _as_rows(arrays: Arrays, columns: Sequence[str]) -> Tensor:

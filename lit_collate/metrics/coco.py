@@ -1,116 +1,115 @@
-"""COCO's mean average precision, by pycocotools, and COCO's results file."""
+"""COCO's mean average precision."""
 
 import contextlib
-import io
-import json
-import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.core.arguments import import_extra
-from lit_collate.core.boxes import box_areas
-from lit_collate.core.errors import BatchError
-from lit_collate.core.origin import plain_id
-from lit_collate.core.types import BoxDict
-from lit_collate.metrics.base import PREDICTION_COLUMNS, Arrays, DetectionMetric, as_arrays
+from lit_collate.core.arguments import check_count
+from lit_collate.core.problems import make_problem, warn_of
+from lit_collate.metrics.base import DetectionMetric, ScoredImage
+from lit_collate.metrics.coco_backend import coco_precision, import_backend
+from lit_collate.metrics.coco_results import as_xywh
 
-_STATS = ("map", "map_50", "map_75", "map_small", "map_medium", "map_large")
-
-NestedPredictions = Iterable["BoxDict | NestedPredictions"]
+COCO_MAX_DETECTIONS = 100
+_ALL = slice(None)
+_STATS: dict[str, tuple[int | slice, int]] = {  # the IoU threshold and the size range of each
+    "map": (_ALL, 0),
+    "map_50": (0, 0),
+    "map_75": (5, 0),
+    "map_small": (_ALL, 1),
+    "map_medium": (_ALL, 2),
+    "map_large": (_ALL, 3),
+}
 
 
 class COCOMeanAP(DetectionMetric):
-    """mAP over IoU 0.5 to 0.95, used like `VOCMeanAP`.
+    """mAP over IoU 0.5 to 0.95, used like `VOCMeanAP`. It needs the extra ``coco``.
 
     Crowd regions are ignored regions, and a target's own ``area`` decides its size range.
+
+    Args:
+        num_classes: the number of classes, with the background.
+        first_label: the lowest label that is a class.
+        sync: gather from every rank in `compute`, which all ranks must then call.
+        max_detections: how many detections of one class count in each image.
+        per_class: also give ``map_per_class``, by label, with NaN for classes that have no box.
+
+    Example:
+        >>> metric = COCOMeanAP(num_classes=2)
+        >>> truth = {"boxes": [[0, 0, 10, 10]], "labels": [1]}
+        >>> metric.update([{**truth, "scores": [0.9]}], [truth])
+        >>> float(metric.compute()["map"])
+        1.0
     """
 
-    def __init__(self, num_classes: int, *, first_label: int = 1, sync: bool = True) -> None:
+    max_detections, per_class = COCO_MAX_DETECTIONS, False
+
+    def __init__(
+        self,
+        num_classes: int,
+        *,
+        first_label: int = 1,
+        sync: bool = True,
+        max_detections: int = COCO_MAX_DETECTIONS,
+        per_class: bool = False,
+    ) -> None:
         super().__init__(num_classes, first_label, sync)
-        import_extra("pycocotools", "coco")
+        check_count("max_detections", max_detections)
+        self.max_detections, self.per_class = max_detections, per_class
+        import_backend()
 
     def compute(self) -> dict[str, Tensor]:
         """``map``, ``map_50``, ``map_75`` and the three size ranges; -1 where there is no box."""
-        from pycocotools.cocoeval import COCOeval
-
-        images = self._scored_images()
-        if not images:
-            return dict.fromkeys(_STATS, torch.tensor(-1.0))
-        with contextlib.suppress(TypeError):  # pycocotools breaks ties in the order of the ids
-            images = sorted(images, key=lambda image: image.id)
-        with contextlib.redirect_stdout(io.StringIO()):
-            truths = self._as_coco([image.target for image in images])
-            detections = self._as_coco([image.prediction for image in images])
-            evaluation = COCOeval(truths, detections, "bbox")
-            evaluation.evaluate()
-            evaluation.accumulate()
-            evaluation.summarize()
-        return {name: torch.tensor(float(value)) for name, value in zip(_STATS, evaluation.stats)}
-
-    def _as_coco(self, images: list[Arrays]) -> Any:
-        from pycocotools.coco import COCO
-
-        rows = [row for number, image in enumerate(images) for row in _annotations(number, image)]
-        coco = COCO()
-        coco.dataset = {
-            "images": [{"id": number} for number in range(len(images))],
-            "categories": [{"id": label} for label in range(self.first_label, self.num_classes)],
-            "annotations": [{"id": number, **row} for number, row in enumerate(rows, 1)],
+        precision = self._precision(self.scored_images())
+        result = {
+            name: torch.tensor(_mean(precision[iou, :, :, area], -1.0), dtype=torch.float32)
+            for name, (iou, area) in _STATS.items()
         }
-        coco.createIndex()
-        return coco
+        if self.per_class:
+            by_class = [_mean(values, np.nan) for values in np.moveaxis(precision[..., 0], 2, 0)]
+            by_label = [np.nan] * self.first_label + by_class
+            result["map_per_class"] = torch.tensor(by_label, dtype=torch.float32)
+        return result
+
+    def _precision(self, images: list[ScoredImage]) -> np.ndarray:
+        """By IoU threshold, recall, class and size range; -1 where there is no box."""
+        labels = range(self.first_label, self.num_classes)
+        if not images:
+            return np.full((10, 1, len(labels), 4), -1.0)
+        with contextlib.suppress(TypeError):  # COCO breaks ties in the order of the ids
+            images = sorted(images, key=lambda image: image.id)
+        self._warn_of_cap(images)
+        truths = _table([image.target for image in images], ("area", "iscrowd"), labels)
+        detections = _table([image.prediction for image in images], ("scores",), labels)
+        return coco_precision(len(images), labels, truths, detections, self.max_detections)
+
+    def _warn_of_cap(self, images: Sequence[ScoredImage]) -> None:
+        dense = (one.target["labels"] for one in images)
+        counts = [
+            int(np.unique(labels, return_counts=True)[1].max())
+            for labels in dense
+            if len(labels) > self.max_detections
+        ]
+        if (most := max(counts, default=0)) > self.max_detections:
+            warn_of(
+                make_problem("detections-capped", "metric", boxes=most, cap=self.max_detections)
+            )
 
 
-def _as_xywh(boxes: np.ndarray) -> np.ndarray:
-    """Rounding takes float32 corners back to a file's decimals, on which an IoU may sit exactly."""
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(3)
+def _table(
+    images: Sequence[dict[str, np.ndarray]], columns: Sequence[str], labels: range
+) -> np.ndarray:
+    """One row per box: its image's number, x, y, width, height, the ``columns`` and its label."""
+    joined = {name: np.concatenate([one[name] for one in images]) for name in images[0]}
+    numbers = np.repeat(np.arange(len(images)), [len(one["boxes"]) for one in images])
+    others = [joined[name] for name in (*columns, "labels")]
+    table = np.column_stack([numbers, as_xywh(joined["boxes"]), *others])
+    return table[np.isin(table[:, -1], labels)]
 
 
-def _annotations(image: object, arrays: Arrays) -> Iterator[dict[str, Any]]:
-    boxes, unset = arrays["boxes"], np.zeros(len(arrays["boxes"]))
-    columns = {
-        "bbox": _as_xywh(boxes),
-        "category_id": arrays["labels"].astype(int),
-        "area": arrays.get("area", box_areas(boxes)),
-        "iscrowd": arrays.get("iscrowd", unset).astype(int),
-        "score": arrays.get("scores", unset),
-    }
-    for row in zip(*(values.tolist() for values in columns.values())):
-        yield {"image_id": image, **dict(zip(columns, row))}
-
-
-def write_coco_results(
-    predictions: NestedPredictions,
-    path: str | os.PathLike[str],
-    category_ids: Sequence[int | str | None],
-) -> None:
-    """Write predictions as COCO results JSON, with the original image and category ids.
-
-    Args:
-        predictions: what ``Trainer.predict`` returns, or the first result of ``get_preds``: dicts
-            of ``image_id``, ``boxes`` in original pixels, ``labels`` and ``scores``.
-        path: the file to write.
-        category_ids: the original id of each label, such as ``dataset.category_ids``.
-    """
-    results = []
-    for found in _flatten(predictions):
-        if (image_id := plain_id(found.get("image_id"))) is None:
-            raise BatchError('A prediction has no "image_id". Give every sample\'s target one.')
-        arrays = as_arrays(found, PREDICTION_COLUMNS)
-        for row in _annotations(image_id, arrays):
-            row["category_id"] = category_ids[row["category_id"]]
-            results.append({key: row[key] for key in ("image_id", "category_id", "bbox", "score")})
-    Path(path).write_text(json.dumps(results), encoding="utf-8")
-
-
-def _flatten(predictions: NestedPredictions) -> Iterator[BoxDict]:
-    for entry in predictions:
-        if isinstance(entry, Mapping):
-            yield entry
-        else:
-            yield from _flatten(entry)
+def _mean(precision: np.ndarray, if_empty: float) -> float:
+    known = precision[precision > -1]
+    return float(known.mean()) if known.size else if_empty

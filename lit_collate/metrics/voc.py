@@ -7,10 +7,8 @@ import torch
 from torch import Tensor
 
 from lit_collate.core.arguments import check_choice
-from lit_collate.core.boxes import box_areas
-from lit_collate.metrics.base import Arrays, DetectionMetric
-
-_MISS, _HIT, _IGNORED = 0, 1, -1
+from lit_collate.metrics.base import DetectionMetric
+from lit_collate.metrics.matching import Ranking, rank_detections
 
 
 class VOCMeanAP(DetectionMetric):
@@ -50,57 +48,22 @@ class VOCMeanAP(DetectionMetric):
 
     def compute(self) -> dict[str, Tensor]:
         """``map``, and ``map_per_class`` by label with NaN for the classes left out."""
-        to_find = np.zeros(self.num_classes, np.int64)
-        detections = [np.zeros((0, 3))]
-        for found, truth, _ in self._scored_images():
-            crowd = truth["iscrowd"] != 0
-            ignored = crowd | (truth["difficult"] != 0)
-            counted = truth["labels"][~ignored & (truth["labels"] >= self.first_label)]
-            to_find += np.bincount(counted.astype(np.int64), minlength=self.num_classes)
-            outcomes = self._match(found, truth, ignored, crowd)
-            detections.append(np.stack([found["labels"], found["scores"], outcomes], axis=1))
-        labels, scores, outcomes = np.concatenate(detections).T
-
+        labels = range(self.first_label, self.num_classes)
         per_class = np.full(self.num_classes, np.nan)
-        for label in np.flatnonzero(to_find):
-            rows = (labels == label) & (outcomes != _IGNORED)
-            hits = outcomes[rows][np.argsort(-scores[rows], kind="stable")] == _HIT
-            per_class[label] = self._average_precision(hits, to_find[label])
-        mean = np.nanmean(per_class) if to_find.any() else 0.0
+        for label, ranking in rank_detections(
+            self.scored_images(), labels, self.iou_threshold
+        ).items():
+            if ranking.to_find:
+                per_class[label] = self._average_precision(ranking)
+        mean = 0.0 if np.isnan(per_class).all() else np.nanmean(per_class)
         return {
             "map": torch.tensor(mean, dtype=torch.float32),
             "map_per_class": torch.tensor(per_class, dtype=torch.float32),
         }
 
-    def _match(
-        self, found: Arrays, truth: Arrays, ignored: np.ndarray, crowd: np.ndarray
-    ) -> np.ndarray:
-        outcomes = np.full(len(found["boxes"]), _MISS)
-        if not len(truth["boxes"]):
-            return outcomes
-        ours, theirs = found["boxes"][:, None], truth["boxes"][None]
-        sides = np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(
-            ours[..., :2], theirs[..., :2]
-        )
-        shared = sides.clip(min=0).prod(axis=2) * (found["labels"][:, None] == truth["labels"])
-        own = box_areas(found["boxes"])[:, None]
-        overlaps = shared / np.maximum(own + box_areas(truth["boxes"]) - shared, 1e-12) * ~crowd
-        in_crowd = (shared / np.maximum(own, 1e-12) >= self.iou_threshold) & crowd
-        outcomes[in_crowd.any(axis=1)] = _IGNORED
-        taken = set()
-        for row in np.argsort(-found["scores"], kind="stable"):
-            best = overlaps[row].argmax()
-            if overlaps[row, best] >= self.iou_threshold:
-                if ignored[best]:
-                    outcomes[row] = _IGNORED
-                elif best not in taken:
-                    outcomes[row] = _HIT
-                    taken.add(best)
-        return outcomes
-
-    def _average_precision(self, hits: np.ndarray, to_find: int) -> float:
+    def _average_precision(self, ranking: Ranking) -> float:
+        hits, precision, to_find = ranking.hits, ranking.precision, ranking.to_find
         found = hits.cumsum()
-        precision = found / np.arange(1, len(hits) + 1)
         if self.method == "area":
             best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
             return best_from_here[hits].sum() / to_find

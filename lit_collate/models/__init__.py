@@ -1,1 +1,1 @@
-"""Detectors, and how to drive any model that has torchvision's detection interface."""
+"""Detectors, their adapters, and predicting with them."""

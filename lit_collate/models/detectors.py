@@ -7,10 +7,13 @@ from typing import Any
 
 from torch import Tensor, nn
 from torchvision.models import get_model
+from torchvision.models.detection.backbone_utils import mobilenet_backbone, resnet_fpn_backbone
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import FrozenBatchNorm2d
 
 from lit_collate.core.arguments import check_choice, check_count
 from lit_collate.core.geometry import Size, SizeLike, as_size
+from lit_collate.models.adapters.torchvision import add_float32_hooks
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
 
 _OURS = {"fcos_tiny": fcos_tiny, "fcos_resnet18": fcos_resnet18}
@@ -21,6 +24,7 @@ _CLASS_LAYERS = {  # torchvision's models, and the part of each that depends on 
     "fcos_resnet50_fpn": "head.classification_head",
     "ssdlite320_mobilenet_v3_large": "head.classification_head",
 }
+_TRAINED_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
 _SHORT_NAMES = {
     "fasterrcnn": "fasterrcnn_resnet50_fpn",
     "retinanet": "retinanet_resnet50_fpn",
@@ -46,6 +50,8 @@ def build_detector(
 ) -> nn.Module:
     """A torchvision detector that takes images in 0..1 and does not resize them again.
 
+    Under autocast its anchors, box decoding and NMS stay in float32.
+
     Args:
         name: ``fasterrcnn``, ``retinanet``, ``fcos`` or ``ssdlite`` (or torchvision's full name),
             ``fasterrcnn_mobilenet_v3_large_fpn``, ``fcos_resnet18`` (needs timm) or ``fcos_tiny``.
@@ -57,14 +63,22 @@ def build_detector(
     Example:
         >>> model = build_detector("fcos_tiny", num_classes=4, size=128)
     """
+    return assemble_detector(name, num_classes, size, pretrained, download=True)
+
+
+def assemble_detector(
+    name: str, num_classes: int, size: SizeLike, pretrained: bool = False, *, download: bool
+) -> nn.Module:
+    """Without ``download`` a pretrained model has its layout, and random weights."""
     check_choice("name", name, [*_OURS, *_SHORT_NAMES, *_CLASS_LAYERS])
     check_count("num_classes", num_classes, least=2)
     size = as_size(size)
     if name in _OURS:
-        model = _OURS[name](num_classes, pretrained)
+        model = _OURS[name](num_classes, pretrained, download)
     else:
-        model = _from_torchvision(_SHORT_NAMES.get(name, name), num_classes, pretrained)
+        model = _from_torchvision(_SHORT_NAMES.get(name, name), num_classes, pretrained, download)
     model.transform = NormaliseOnly(model.transform, size)
+    add_float32_hooks(model)
     model.build_arguments = {
         "name": name,
         "num_classes": int(num_classes),
@@ -74,10 +88,12 @@ def build_detector(
     return model
 
 
-def _from_torchvision(name: str, num_classes: int, pretrained: bool) -> Any:
+def _from_torchvision(name: str, num_classes: int, pretrained: bool, download: bool) -> Any:
     fresh = get_model(name, weights=None, weights_backbone=None, num_classes=num_classes)
     if not pretrained:
         return fresh
+    if not download:
+        return _with_published_layout(fresh, name)
     model = get_model(name, weights="DEFAULT")
     published = model.get_submodule(_CLASS_LAYERS[name]).state_dict()
     layers = fresh.get_submodule(_CLASS_LAYERS[name])
@@ -85,4 +101,22 @@ def _from_torchvision(name: str, num_classes: int, pretrained: bool) -> Any:
     fitting = {key: values for key, values in published.items() if values.shape == shapes[key]}
     layers.load_state_dict(fitting, strict=False)
     model.set_submodule(_CLASS_LAYERS[name], layers)
+    return model
+
+
+def _with_published_layout(model: Any, name: str) -> Any:
+    """With weights, torchvision freezes the norm layers and the first stages, except in SSDlite."""
+    if name.startswith("ssdlite"):
+        return model
+    options = {"weights": None, "norm_layer": FrozenBatchNorm2d, "trainable_layers": 3}
+    if "resnet50" in name:
+        body = resnet_fpn_backbone(backbone_name="resnet50", **options).body
+    else:
+        body = mobilenet_backbone(backbone_name="mobilenet_v3_large", fpn=True, **options).body
+    body.return_layers = model.backbone.body.return_layers
+    model.backbone.body = body
+    if name in _TRAINED_WITHOUT_EPS:
+        for layer in body.modules():
+            if isinstance(layer, FrozenBatchNorm2d):
+                layer.eps = 0.0
     return model

@@ -1,15 +1,52 @@
 """What both hosts do to a detector's output."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import cast
 
+from torch import Tensor
+
+from lit_collate.core.errors import BatchError, DataWarning
+from lit_collate.core.problems import make_problem, warn_of
 from lit_collate.core.types import BoxDict, Prediction
+from lit_collate.models.adapters.base import DetectorAdapter, traits_of
+from lit_collate.models.precision import is_half
+
+_FIELDS = ("boxes", "labels", "scores")
 
 
-def drop_background(predictions: Sequence[BoxDict], first_label: int = 1) -> list[Prediction]:
-    """RetinaNet and FCOS score the background as if it were a class."""
-    kept = []
-    for prediction in predictions:
-        rows = prediction["labels"] >= first_label
-        kept.append(cast(Prediction, {name: values[rows] for name, values in prediction.items()}))
-    return kept
+def checked_detections(found: object, images: int, first_label: int = 1) -> list[Prediction]:
+    """What ``detect`` gave, without the background, which RetinaNet and FCOS score like a class."""
+    if (
+        not isinstance(found, Sequence)
+        or len(found) != images
+        or not all(isinstance(one, Mapping) and one.keys() >= set(_FIELDS) for one in found)
+    ):
+        raise BatchError(
+            f"The model must give a list of {images} dicts, one per image, with boxes, labels and "
+            "scores. Give it the members of a DetectorAdapter, and have detect return that."
+        )
+    if any(is_half(one["boxes"].dtype) for one in found):
+        warnings.warn(
+            "The model gives its boxes in half precision, where bfloat16 counts in steps of 4 "
+            "pixels past 512. Cast its head's output with .float() before decoding and NMS.",
+            DataWarning,
+            stacklevel=1,
+        )
+    return [select_rows(one, one["labels"] >= first_label) for one in found]
+
+
+def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:
+    """Values that have no row per box, such as an id, stay as they are."""
+    count = len(prediction["boxes"])
+    selected = {
+        name: value[rows] if isinstance(value, Tensor) and value.shape[:1] == (count,) else value
+        for name, value in prediction.items()
+    }
+    return cast(Prediction, selected)
+
+
+def warn_of_dense_images(adapter: DetectorAdapter, most_boxes: int) -> None:
+    cap = traits_of(adapter).max_detections
+    if cap is not None and most_boxes > cap:
+        warn_of(make_problem("detections-capped", "model", boxes=most_boxes, cap=cap))

@@ -54,17 +54,20 @@ class TinyBody(nn.Module):
         return maps[1:]
 
 
-def fcos_tiny(num_classes: int, pretrained: bool) -> FCOS:
+def fcos_tiny(num_classes: int, pretrained: bool, download: bool) -> FCOS:
     if pretrained:
         raise ValueError('fcos_tiny has no published weights. Use "fcos_resnet18" for a CPU.')
     return _fcos(Pyramid(TinyBody(), TinyBody.channels, 64), num_classes, head_layers=1)
 
 
-def fcos_resnet18(num_classes: int, pretrained: bool) -> FCOS:
+def fcos_resnet18(num_classes: int, pretrained: bool, download: bool) -> FCOS:
     """With weights, the statistics and the first stage stay fixed, as in torchvision's own."""
     timm = import_extra("timm", "timm")
     body = timm.create_model(
-        "resnet18.a1_in1k", pretrained=pretrained, features_only=True, out_indices=(2, 3, 4)
+        "resnet18.a1_in1k",
+        pretrained=pretrained and download,
+        features_only=True,
+        out_indices=(2, 3, 4),
     )
     if pretrained:
         timm.layers.freeze_batch_norm_2d(body)

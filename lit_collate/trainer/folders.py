@@ -29,8 +29,8 @@ class FolderDataModule(DetectionDataModule):
         cache: keep resized images on disk.
         splits: which split of the files serves which loader, where the names differ, such as
             ``{"train": "trainval", "val": "test"}``. None leaves a loader out.
-        predict_path: a folder of unlabelled images. Otherwise ``predict`` runs on the test split,
-            or failing that on the validation split.
+        predict_path: a folder of unlabelled images, or a COCO file that lists some. Otherwise
+            ``predict`` runs on the test split, or failing that on the validation split.
         format: ``"voc"``, ``"coco"``, ``"yolo"`` or ``"csv"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
         origin: the number of the first pixel. The default is 1 for VOC and 0 for the others.
@@ -113,9 +113,9 @@ class FolderDataModule(DetectionDataModule):
     def build_dataset(self, split: str) -> DetectionDataset | None:
         on_bad_file = self._options.on_bad_file
         if split == "predict" and (self.predict_path or self._only_images()):
-            return select_split(
-                read_images(self.predict_path or self.path, self._options), None, on_bad_file
-            )
+            path = self.predict_path or self.path
+            read = read_index if os.fspath(path).lower().endswith(".json") else read_images
+            return select_split(read(path, self._options), None, on_bad_file)
         if split in self.splits:
             name = self.splits[split]
         elif split == "predict":
@@ -125,7 +125,7 @@ class FolderDataModule(DetectionDataModule):
         elif split == "val" and self.splits.get("train") == "trainval":
             name = None  # it is being trained on
         else:
-            name = split if split == "train" or split in self._index.split_names else None
+            name = split if split == "train" or self._index.has_labelled_split(split) else None
         return None if name is None else select_split(self._index, name, on_bad_file)
 
     def _only_images(self) -> bool:

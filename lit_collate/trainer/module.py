@@ -1,32 +1,42 @@
-"""Training and evaluating a torchvision detector."""
+"""Training a detector, scoring it, and asking it what is in a photograph."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, Self
 
-import numpy as np
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
-from PIL import Image
 from torch import Tensor, nn
 
 from lit_collate.checks.box_search import BoxSearch
+from lit_collate.core.arguments import check_count
 from lit_collate.core.batch import Collated, DetectionBatch
-from lit_collate.core.drawing import draw_grid
-from lit_collate.core.errors import SampleRef
+from lit_collate.core.errors import DataWarning, SampleRef
+from lit_collate.core.geometry import SizeLike, as_size
 from lit_collate.core.origin import Origins
 from lit_collate.core.problems import batch_error, make_problem, warn_of
-from lit_collate.core.types import BoxDict, MetricName, Prediction
+from lit_collate.core.types import MetricName, Prediction, SampleTransform
+from lit_collate.data.photographs import ImageLike, several_images
 from lit_collate.metrics.by_name import make_metric
-from lit_collate.models.adapters import adapt
-from lit_collate.models.adapters.base import DetectorAdapter
-from lit_collate.models.detectors import build_detector
-from lit_collate.models.predictions import drop_background
+from lit_collate.models.adapters import adapter_for_host, as_module
+from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
+from lit_collate.models.adapters.torchvision import AnyBatch
+from lit_collate.models.modes import evaluating
+from lit_collate.models.predictions import checked_detections, warn_of_dense_images
+from lit_collate.models.rebuild import build_model, describe_model
+from lit_collate.results.inference import Predictor
+from lit_collate.results.preprocessing import Preprocessing
 from lit_collate.trainer.mixed_imports import NeedsLightning
-from lit_collate.trainer.step_inputs import AnyBatch, StepInputs, as_pair, collated_of, unpack_batch
+from lit_collate.trainer.optimizer import build_adamw, warm_up_and_decay
+from lit_collate.trainer.picture_logging import log_picture
+from lit_collate.trainer.step_inputs import StepInputs, collated_of, for_adapter, unpack_batch
+from lit_collate.trainer.training_record import TrainingRecord
 
-_WARM_UP = 0.05
+_is_loading_checkpoint = ContextVar("is_loading_checkpoint", default=False)
 
 
 class DetectionModule(NeedsLightning, LightningModule):
@@ -36,66 +46,179 @@ class DetectionModule(NeedsLightning, LightningModule):
     validation batch to loggers that take images. AdamW runs with a warm-up and a cosine decay.
 
     Args:
-        model: any torchvision detector, or the arguments of `build_detector` as a dict. One from
-            `build_detector` is rebuilt by ``load_from_checkpoint``; give any other to it.
+        model: a torchvision or Hugging Face detector, a `DetectorAdapter`, or the arguments of
+            `build_detector` as a dict. ``load_from_checkpoint`` rebuilds one from `build_detector`
+            or Hugging Face; give it any other as ``model=``.
         num_classes: with the background. Read off the model if None.
-        lr: the peak learning rate.
-        backbone_lr_scale: the backbone's share of it. None is 0.1 if a part of the backbone is
-            frozen, as in pretrained ones, and otherwise 1.
+        lr: the peak learning rate. None is 2e-3, and 1e-4 for Hugging Face's detectors.
+        backbone_lr_scale: the backbone's share of it. None is 0.1 for a pretrained one, else 1.
         weight_decay: for all but biases and norm layers.
         metric: ``"voc07"``, ``"area"`` or ``"coco"``.
         first_label: the lowest label that is a class; detections below it are filtered out.
+        classes: the class names. None takes those of the training data, or the model's own.
+        max_detections: how many detections to keep and score per image, for dense images.
+        log_per_class: also log each class's AP, as ``val_ap_cat`` and ``test_ap_cat``.
+
+    Example:
+        >>> from lit_collate import build_detector
+        >>> model = DetectionModule(build_detector("fcos_tiny", 2, size=64), classes=["apple"])
+        >>> sorted(model.predict(torch.zeros(3, 60, 80)))
+        ['boxes', 'labels', 'names', 'path', 'scores']
     """
+
+    _given_classes: Sequence[str] | None = None
 
     def __init__(
         self,
-        model: nn.Module | dict[str, Any],
+        model: nn.Module | DetectorAdapter | dict[str, Any],
         num_classes: int | None = None,
         *,
-        lr: float = 2e-3,
+        lr: float | None = None,
         backbone_lr_scale: float | None = None,
         weight_decay: float = 0.05,
         metric: MetricName = "voc07",
         first_label: int = 1,
+        classes: Sequence[str] | None = None,
+        max_detections: int | None = None,
+        log_per_class: bool = False,
     ) -> None:
         super().__init__()
-        self.model = build_detector(**model) if isinstance(model, Mapping) else model
-        if (num_classes := num_classes or self._adapter.num_classes) is None:
+        check_count("max_detections", max_detections)
+        if isinstance(model, Mapping):
+            model = build_model(model, download=not _is_loading_checkpoint.get())
+        self.model, options = as_module(model, AdapterOptions(first_label, max_detections))
+        first_label, max_detections = options
+        self.first_label, self._max_detections = options
+        adapter = adapter_for_host(self.model, options)
+        if (num_classes := num_classes or adapter.num_classes) is None:
             raise ValueError(
                 f"The classes of a {type(model).__name__} are unknown. Pass num_classes."
             )
-        self.lr, self.backbone_lr_scale, self.weight_decay = lr, backbone_lr_scale, weight_decay
-        self.first_label = first_label
+        self.lr = traits_of(adapter).lr if lr is None else lr
+        self.backbone_lr_scale, self.weight_decay = backbone_lr_scale, weight_decay
+        self._log_per_class = log_per_class
+        self._record = TrainingRecord(num_classes, first_label)
+        self._record.classes = self._record.by_label(classes) or traits_of(adapter).classes
+        if classes is not None and len(self._record.classes or ()) != num_classes:
+            raise ValueError(
+                f"classes= has {len(classes)} names, and the model has {num_classes} classes with "
+                "the background. Name each of them."
+            )
         self._before_transfer: Collated | None = None
         self._box_search = BoxSearch()
-        self.metric = make_metric(metric, num_classes, first_label)
+        self._knows_preprocessing = False
+        self.metric = make_metric(
+            metric, num_classes, first_label, max_detections=max_detections, per_class=log_per_class
+        )
+        optional = {
+            "model": getattr(self.model, "build_arguments", None),
+            "max_detections": max_detections,
+            "log_per_class": log_per_class,
+        }
         settings = {
             "num_classes": int(num_classes),
-            "lr": float(lr),
+            "lr": float(self.lr),
             "backbone_lr_scale": backbone_lr_scale,
             "weight_decay": float(weight_decay),
             "metric": metric,
             "first_label": first_label,
         }
-        if arguments := getattr(self.model, "build_arguments", None):
-            settings["model"] = arguments
-        self.save_hyperparameters(settings)
+        self.save_hyperparameters(settings | {k: value for k, value in optional.items() if value})
 
     @property
-    def _adapter(self) -> DetectorAdapter:
-        return adapt(self.model)
+    def classes(self) -> Sequence[str] | None:
+        """The name of each label, background first. Checkpoints keep them."""
+        return self._record.classes if self._given_classes is None else self._given_classes
+
+    @classes.setter
+    def classes(self, names: Sequence[str] | None) -> None:
+        self._given_classes = names
+
+    @property
+    def detector_adapter(self) -> DetectorAdapter:
+        """What drives ``model``: for steps of your own."""
+        return adapter_for_host(self.model, self._adapter_options)
+
+    @property
+    def _adapter_options(self) -> AdapterOptions:
+        return AdapterOptions(self.first_label, self._max_detections)
+
+    @_restricted_classmethod
+    def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
+        """As Lightning's. Nothing is downloaded, since the checkpoint holds all the weights."""
+        token = _is_loading_checkpoint.set(True)
+        try:
+            return super().load_from_checkpoint(*args, **kwargs)
+        except TypeError as error:
+            if "required positional argument: 'model'" in str(error):
+                error.add_note("This checkpoint cannot rebuild its model. Pass one as model=.")
+            raise
+        finally:
+            _is_loading_checkpoint.reset(token)
 
     def forward(self, batch: AnyBatch) -> list[Prediction]:
         """Detections in the batch's own pixels, as `DetectionBatch.show` takes them."""
-        images, _ = as_pair(batch, self.dtype)
-        return drop_background(self._adapter.detect(images), self.first_label)
+        adapter = self.detector_adapter
+        given = for_adapter(adapter, batch, self.dtype, self._before_transfer)
+        count = len(batch) if isinstance(batch, DetectionBatch) else len(batch[0])
+        return checked_detections(adapter.detect(given) if count else [], count, self.first_label)
+
+    def predict(
+        self,
+        images: ImageLike | Iterable[ImageLike],
+        min_score: float = 0.5,
+        size: SizeLike | None = None,
+        *,
+        batch_size: int = 8,
+        transform: SampleTransform | None = None,
+    ) -> Any:
+        """What is in a photograph, which is turned upright and prepared as in training.
+
+        One image gives a dict, and several give a list of them. Each has ``boxes`` in the
+        photograph's own pixels, ``labels``, ``names`` and ``scores``, best first, and its ``path``.
+
+        Args:
+            images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; or a
+                folder, with its subfolders.
+            min_score: the lowest score to keep.
+            size: the size at which the model looks. None is that of training.
+            batch_size: how many images are held at a time.
+            transform: the data module's ``val_transforms()``, which no checkpoint can hold.
+        """
+        check_count("batch_size", batch_size)
+        transform = transform or self._record.transform
+        predictor = Predictor(
+            lambda batch: self(batch.to(self.device)),
+            self._preprocessing(size, transform),
+            self._record.by_label(self.classes),
+            min_score,
+            batch_size,
+            transform,
+        )
+        with evaluating(self):
+            if (several := several_images(images)) is None:
+                return predictor([images])[0]  # type: ignore[list-item]
+            return predictor(several)
+
+    def _preprocessing(self, size: SizeLike | None, transform: object) -> Preprocessing:
+        traits = traits_of(self.detector_adapter)
+        known = self._record.preprocessing or Preprocessing(traits.size, traits.mode)
+        if known.has_transform and transform is None:
+            warnings.warn(
+                "The model was trained with val_transforms, and predicts without them. "
+                "Pass them as transform=.",
+                DataWarning,
+                stacklevel=3,
+            )
+        return known if size is None else replace(known, size=as_size(size))
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
         # Lightning and DDP build every list anew when they move a batch, which loses its record.
         self._before_transfer = collated_of(batch)
-        if isinstance(batch, DetectionBatch) and batch.normalisation and self._adapter.normalises:
+        is_normalised = isinstance(batch, DetectionBatch) and batch.normalisation
+        if is_normalised and traits_of(self.detector_adapter).normalises:
             warn_of(make_problem("image-range", "mean and std"))
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
@@ -104,17 +227,20 @@ class DetectionModule(NeedsLightning, LightningModule):
         return unpack_batch(batch, self.dtype, before_transfer)
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
-        images, targets, collated = self._unpack(batch)
-        if collated is not None:
-            self._check_labelled(collated.origins)
+        images, _, collated = self._unpack(batch)
         if not len(images):  # every sample was None; the other ranks still wait for gradients
             return torch.stack([p.sum() * 0 for p in self.parameters() if p.requires_grad]).sum()
-        parts = self._adapter.losses(images, targets)
+        if collated is not None:
+            self._check_labelled(collated.origins)
+        if self._trainer is not None and not self._knows_preprocessing:
+            self._record.learn_preprocessing(self.trainer, collated, len(images[0]))
+            self._knows_preprocessing = True
+        adapter = self.detector_adapter
+        parts = adapter.losses(for_adapter(adapter, batch, self.dtype, collated))
         loss = torch.stack(list(parts.values())).sum()
         self.log("train_loss", loss, prog_bar=True, batch_size=len(images))
-        self.log_dict(
-            {f"train_{name}": part for name, part in parts.items()}, batch_size=len(images)
-        )
+        named = {f"train_{name}": part for name, part in parts.items() if name != "loss"}
+        self.log_dict(named, batch_size=len(images))
         return loss
 
     def _check_labelled(self, origins: Origins) -> None:
@@ -130,10 +256,29 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     def on_fit_start(self) -> None:
         self._box_search = BoxSearch()
+        # from_pretrained gives a model in evaluation mode, and Lightning would leave it so.
+        if not any(module.training for module in self.model.modules()):
+            self.model.train()
+
+    def on_train_start(self) -> None:
+        self._record.learn_classes(self.trainer)
+
+    def on_train_epoch_start(self) -> None:
+        self._knows_preprocessing = False  # a loader may have been built anew, at another size
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._record.save(checkpoint, self._record.by_label(self.classes))
+        if description := describe_model(self.model):
+            checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})["model"] = description
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        self._record.load(checkpoint)
 
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found = self(batch)
         images, targets, collated = self._unpack(batch)
+        most_boxes = max((len(target["boxes"]) for target in targets), default=0)
+        warn_of_dense_images(self.detector_adapter, most_boxes)
         if collated is None or not collated.matches(targets):  # edited targets are the truth
             self.metric.update(found, targets)
             return
@@ -146,7 +291,7 @@ class DetectionModule(NeedsLightning, LightningModule):
         scored = [position for position, origin in enumerate(origins) if origin.labelled]
         self.metric.update([restored[i] for i in scored], [truths[i] for i in scored])
         if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            self._log_picture(images, targets, found)
+            log_picture(self.trainer, images, targets, found, self._names())
 
     def test_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         DetectionModule.validation_step(self, batch, batch_idx, dataloader_idx)
@@ -160,9 +305,12 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     def on_validation_start(self) -> None:
         self.metric.reset()
+        if self.trainer.state.fn != "fit":
+            self._record.check_classes(self.trainer, self.trainer.val_dataloaders)
 
     def on_test_start(self) -> None:
         self.metric.reset()
+        self._record.check_classes(self.trainer, self.trainer.test_dataloaders)
 
     def on_validation_epoch_end(self) -> None:
         self._log_metric("val")
@@ -171,35 +319,27 @@ class DetectionModule(NeedsLightning, LightningModule):
         self._log_metric("test")
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        *stages, rest = self._adapter.parameter_groups()
-        backbone = [parameter for stage in stages for parameter in stage]
-        if (scale := self.backbone_lr_scale) is None:
-            scale = 1.0 if all(parameter.requires_grad for parameter in backbone) else 0.1
-        groups = []
-        for parameters, lr in ((rest, self.lr), (backbone, self.lr * scale)):
-            trained = [parameter for parameter in parameters if parameter.requires_grad]
-            weights = [parameter for parameter in trained if parameter.ndim > 1]
-            biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
-            for chosen, decay in ((weights, self.weight_decay), (biases_and_norms, 0.0)):
-                if chosen:
-                    groups.append({"params": chosen, "lr": lr, "weight_decay": decay})
-        optimizer = torch.optim.AdamW(groups)
-        steps = self.trainer.estimated_stepping_batches
-
-        def share(step: int) -> float:
-            if not 0 < steps < math.inf:  # a stream of unknown length
-                return min(1.0, (step + 1) / 100)
-            decay = (1 + math.cos(math.pi * min(step / steps, 1))) / 2
-            return min((step + 1) / (_WARM_UP * steps), decay)
-
-        scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, share)
+        adapter = self.detector_adapter
+        optimizer = build_adamw(adapter, self.lr, self.backbone_lr_scale, self.weight_decay)
+        scheduler = warm_up_and_decay(optimizer, self.trainer.estimated_stepping_batches)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
 
+    def _names(self) -> Sequence[str]:
+        """For pictures and logs, also of a model that has not been trained yet."""
+        of_data = getattr(getattr(self.trainer, "datamodule", None), "classes", None)
+        return self._record.by_label(self.classes or of_data) or ()
+
     def _log_metric(self, stage: str) -> None:
-        for name, value in self.metric.compute().items():
+        values = self.metric.compute()
+        per_class = values.pop("map_per_class", ())
+        if self._log_per_class:
+            names = dict(enumerate(self._names()))
+            scored = ((label, ap) for label, ap in enumerate(per_class) if not ap.isnan())
+            values |= {f"ap_{names.get(label, label)}": ap for label, ap in scored}
+        for name, value in values.items():
             if not value.ndim:  # every rank holds the same value; saying so quiets Lightning
                 self.log(
                     f"{stage}_{name}",
@@ -209,22 +349,3 @@ class DetectionModule(NeedsLightning, LightningModule):
                     reduce_fx="max",
                 )
         self.metric.reset()
-
-    def _log_picture(
-        self, images: Sequence[Tensor], targets: Sequence[BoxDict], found: Sequence[BoxDict]
-    ) -> None:
-        if not len(images) or len({image.shape for image in images}) > 1:
-            return
-
-        def picture() -> Image.Image:
-            classes = getattr(getattr(self.trainer, "datamodule", None), "classes", None)
-            return draw_grid(torch.stack(list(images)), targets, found, classes)
-
-        key = "test_predictions" if self.trainer.testing else "val_predictions"
-        for logger in self.loggers:
-            experiment: Any = getattr(logger, "experiment", None)
-            if hasattr(logger, "log_image"):
-                logger.log_image(key, [picture()], step=self.global_step)
-            elif hasattr(experiment, "add_image"):
-                pixels = np.asarray(picture())
-                experiment.add_image(key, pixels, self.global_step, dataformats="HWC")

@@ -25,7 +25,7 @@ def test_every_code_has_a_planted_fault():
     of_samples |= {"boxes-not-read", "box-clipped", "classes-differ"}  # a batch cannot show these
     of_samples |= {"image-dtype", "image-channels", "field-missing", "model-size"}  # nor it alone
     of_samples |= {"stage-mismatch", "boxes-left-behind", "loss-not-finite", "not-checked"}
-    of_samples.add("transform-undone")
+    of_samples |= {"transform-undone", "detections-capped"}
     of_batches = {code for code, rows in PROBLEMS.items() if set(rows) != {"files"}} - of_samples
     assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == of_batches
 

@@ -150,7 +150,10 @@ def test_the_paths_that_an_export_stores(shapes):
         "fastai_ext.results.MeanAP",
         "fastai_ext.transforms.SquareResize",
         "fastai_ext.validator.BatchValidator",
+        "lit_collate.models.adapters.base.AdapterOptions",
         "lit_collate.models.detectors.NormaliseOnly",
+        "lit_collate.models.precision.widen_anchor_inputs",
+        "lit_collate.models.precision.widen_output",
         "lit_collate.models.small_fcos.Pyramid",
         "lit_collate.models.small_fcos.TinyBody",
     }

@@ -5,8 +5,7 @@ import pytest
 import torch
 from torchvision.models import WeightsEnum, detection, get_model
 
-from lit_collate import DetectionCollate, build_detector
-from lit_collate.models.adapters import adapt
+from lit_collate import DetectionCollate, adapt, build_detector
 from tests.support.lightning import painted_samples
 from tests.support.paint import painted
 
@@ -23,7 +22,7 @@ FAMILIES = [
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_takes_mixed_and_empty_batches(name):
     model = build_detector(name, 4, 64)
-    assert adapt(model).num_classes == 4 and adapt(model).normalises
+    assert adapt(model).num_classes == 4 and adapt(model).traits.normalises
     assert sum(map(len, adapt(model).parameter_groups())) == len(list(model.parameters()))
     for counts in ((3, 0), (0, 0)):
         images, targets = DetectionCollate(64)(

@@ -12,6 +12,7 @@ from unittest import mock
 
 MODULES = ("lit_collate", "fastai_ext", "fastai_ext.all")
 PROTOCOLS = ("__call__", "__getitem__", "__iter__", "__len__")
+NOW_CHOSEN_BY_THE_INPUT = [("box_format", "'xyxy'"), ("lr", "0.002")]
 LEARNER = "detection_learner()"
 """Stands for the class of what that function returns, which has no public name."""
 
@@ -85,7 +86,7 @@ def breaks(old, new):
         if kind != new_kind:
             reasons.append(f"{name} was {kind} and is {new_kind}")
         # None means the sample form's own convention, and otherwise "xyxy".
-        planned = (name, default, new_default) == ("box_format", "'xyxy'", "None")
+        planned = new_default == "None" and (name, default) in NOW_CHOSEN_BY_THE_INPUT
         was_required = default is None
         if default != new_default and not planned and not was_required:
             reasons.append(f"the default of {name} was {default} and is {new_default}")

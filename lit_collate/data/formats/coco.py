@@ -20,7 +20,7 @@ from lit_collate.data.limits import MAX_PIXELS, MAX_TABLE_BYTES
 from lit_collate.data.paths import name_of
 from lit_collate.data.splits import split_of_file
 
-_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff", "image_info")
+_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff")
 _SIGNS = re.compile(
     r'"images"\s*:\s*\[\s*\{|"annotations"\s*:\s*\[|"licenses"\s*:\s*\[', re.IGNORECASE
 )
@@ -64,16 +64,21 @@ class _File(msgspec.Struct):
     categories: list[_Category]
 
 
-class _NotAnnotatedError(DatasetError):
-    """As for a challenge's test split: its images are unlabelled, not background."""
+class _Listing(_File):
+    """Images with no annotations, as for a challenge's test split: unlabelled, not background."""
 
 
 def find(file_index: FileIndex) -> list[str]:
     files = [
         file for file in file_index.with_suffix("json") if _is_coco(file_index.full_path(file))
     ]
-    boxes = [file for file in files if not name_of(file).lower().startswith(_OTHER_TASKS)]
-    return boxes or [file for file in files if name_of(file).lower().startswith("person_key")]
+
+    def named(*starts: str) -> list[str]:
+        return [file for file in files if name_of(file).lower().startswith(starts)]
+
+    others, listings = named(*_OTHER_TASKS), named("image_info")
+    boxes = [file for file in files if file not in others + listings]
+    return (boxes or named("person_key")) + listings
 
 
 def _is_coco(path: str) -> bool:
@@ -91,18 +96,21 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.fields |= {"iscrowd", "area"}
     builder.ordered = builder.trust_sizes = builder.many_images_per_file = True
     categories: list[_Category] = []
+    listings = {}
     for file in files:
         try:
             content, faults = _load(builder.file_index.full_path(file), builder.options.encoding)
-            _read_file(builder, file, content, faults)
-            categories += content.categories
-        except DatasetError as error:
-            if isinstance(error, _NotAnnotatedError) and len(files) > 1:
-                builder.findings.add(
-                    "missing-annotation", f"those in {builder.file_index.full_path(file)}"
-                )
+            if isinstance(content, _Listing):
+                listings[file] = content
             else:
-                builder.add_damaged_file(file, error, split_of_file(file))
+                _read_file(builder, file, content, faults)
+                categories += content.categories
+        except DatasetError as error:
+            builder.add_damaged_file(file, error, split_of_file(file))
+    for file, listing in listings.items():
+        _read_listing(builder, file, listing, is_alone=len(listings) == len(files))
+        if len(listings) == len(files):
+            categories += listing.categories
     # Roboflow declares the project itself as category 0, the others' supercategory.
     parents = {c.supercategory for c in categories if c.supercategory != c.name}
     for category in sorted(categories, key=lambda c: (_order(c.id), str(c.name))):
@@ -142,10 +150,9 @@ def _load(path: str, encoding: str | None) -> tuple[_File, list[tuple[Any, str]]
 def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]]:
     """For a file that is untidy or damaged: one record at a time, so each can be named."""
     top = _tidy_record(document)
-    if "images" in top and not any(key.startswith("anno") for key in top):
-        raise _NotAnnotatedError(
-            f"{path} lists images and no annotations. Pass a file that has them."
-        )
+    is_listing = "images" in top and not any(key.startswith("anno") for key in top)
+    if is_listing:
+        top = {"categories": [], **top, "annotations": []}
     lists: dict[str, list[Any]] = {}
     faults = []
     for key, kind in (("images", _Image), ("annotations", _Annotation), ("categories", _Category)):
@@ -163,7 +170,7 @@ def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]
                 if kind is not _Annotation or not isinstance(record.get("image_id"), int | str):
                     raise DatasetError(message) from None
                 faults.append((record["image_id"], message))
-    return _File(**lists), faults
+    return (_Listing if is_listing else _File)(**lists), faults
 
 
 def _tidy_record(record: Any) -> dict[str, Any]:
@@ -180,6 +187,46 @@ def _tidy_record(record: Any) -> dict[str, Any]:
     return record
 
 
+def _read_listing(builder: IndexBuilder, file: str, listing: _File, is_alone: bool) -> None:
+    """Beside annotated files it counts only as a test split, and only if its images are there."""
+    name, split = name_of(file).lower(), split_of_file(file)
+    if not is_alone:
+        found = set(builder.file_index.images.exact(_files(listing), split)) - {None}
+        annotated = {record.path for record in builder.records if record.labelled}
+        is_for_testing = split == "test" or name.startswith("image_info")
+        if not is_for_testing or not found or found & annotated:
+            if not name.startswith("image_info"):
+                path = builder.file_index.full_path(file)
+                builder.findings.add("missing-annotation", f"those in {path}")
+            return
+    rows = _add_images(builder, file, listing, split, labelled=False)
+    has_labelled_test = any(builder.records[row].labelled for row in builder.splits["test"])
+    own_split = "test" if split == "test" and not has_labelled_test else "unlabelled"
+    builder.splits["test-dev" if "test-dev" in name and not is_alone else own_split] += rows
+
+
+def _files(content: _File) -> list[str]:
+    return [record.file_name or name_of(record.coco_url or "") for record in content.images]
+
+
+def _add_images(
+    builder: IndexBuilder, file: str, content: _File, split: str | None, labelled: bool = True
+) -> range:
+    categories = {normalise_name(str(c.name)): c.id for c in content.categories}
+    builder.categories_by_file[file] = categories
+    first, files = len(builder.records), _files(content)
+    for record, name, found in zip(
+        content.images, files, builder.file_index.images.exact(files, split)
+    ):
+        height, width = record.height or 0, record.width or 0
+        known = height >= 1 and width >= 1 and height * width <= MAX_PIXELS
+        declared = (round(height), round(width)) if known else None
+        image = builder.add_image(ImageRecord(record.id, file, found, declared, labelled=labelled))
+        if found is None:
+            builder.locate(image, name, split)
+    return range(first, len(builder.records))
+
+
 def _read_file(
     builder: IndexBuilder, file: str, content: _File, faults: list[tuple[Any, str]]
 ) -> None:
@@ -187,16 +234,9 @@ def _read_file(
     names = _by_id(path, "categories", [(c.id, str(c.name)) for c in content.categories])
     first = len(builder.records)
     images = _by_id(path, "images", [(i.id, row) for row, i in enumerate(content.images, first)])
-    files = [record.file_name or name_of(record.coco_url or "") for record in content.images]
-    for record, name, found in zip(
-        content.images, files, builder.file_index.images.exact(files, split)
-    ):
-        height, width = record.height or 0, record.width or 0
-        known = height >= 1 and width >= 1 and height * width <= MAX_PIXELS
-        declared = (round(height), round(width)) if known else None
-        image = builder.add_image(ImageRecord(record.id, file, found, declared), split)
-        if found is None:
-            builder.locate(image, name, split)
+    rows = _add_images(builder, file, content, split)
+    if split is not None:
+        builder.splits[split] += rows
 
     annotations = content.annotations
     owners = _look_up(images, [a.image_id for a in annotations])

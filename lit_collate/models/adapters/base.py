@@ -1,34 +1,88 @@
 """What the hosts and the validator ask of a detector, whatever its family."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 
-from lit_collate.core.geometry import Size
-from lit_collate.core.types import Prediction, Target
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.geometry import Mode, Size
+from lit_collate.core.types import Prediction
 
 
+@runtime_checkable
 class DetectorAdapter(Protocol):
-    """Images are floats in 0..1, and boxes are corners in those images' pixels."""
+    """All that `DetectionModule` and ``detection_learner`` need of a model.
+
+    Give your own ``nn.Module`` these four members, or write them on a class that holds one. A
+    batch has float images in 0..1, unless the data was given ``mean`` and ``std``. Boxes are
+    corners in those images' pixels, and labels start at 1.
+
+    Example:
+        >>> class Nothing(nn.Linear):
+        ...     num_classes = 2
+        ...
+        ...     def losses(self, batch):
+        ...         return {"bias": self.bias.square().sum()}
+        ...
+        ...     def detect(self, batch):
+        ...         boxes, labels = torch.zeros(0, 4), torch.zeros(0, dtype=torch.int64)
+        ...         return [{"boxes": boxes, "labels": labels, "scores": boxes[:, 0]}] * len(batch)
+        ...
+        ...     def parameter_groups(self):
+        ...         return [list(self.parameters())]
+        >>> isinstance(Nothing(1, 1), DetectorAdapter)
+        True
+    """
 
     @property
     def num_classes(self) -> int | None:
         """With the background; None if the model does not show it."""
 
-    @property
-    def normalises(self) -> bool:
-        """Whether the model subtracts a mean from its input itself."""
+    def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
+        """The losses by name, whose sum is trained. fastai also asks in evaluation mode."""
 
-    def losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> dict[str, Tensor]:
-        """The losses by name, also when the model is in evaluation mode."""
-
-    def detect(self, images: Sequence[Tensor]) -> list[Prediction]:
-        """One dict per image."""
+    def detect(self, batch: DetectionBatch) -> list[Prediction]:
+        """One dict of ``boxes``, ``labels`` and ``scores`` per image."""
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         """From the earliest layers on. The last group is all that is not the backbone."""
+
+
+class AdapterOptions(NamedTuple):
+    first_label: int = 1
+    max_detections: int | None = None
+    """How many detections to keep per image. None leaves that to the model."""
+
+
+class ModelTraits(NamedTuple):
+    """What the adapter of a known family tells the hosts beyond the protocol, as ``traits``."""
+
+    lr: float = 2e-3
+    """A peak learning rate that suits the family."""
+    has_trained_backbone: bool = False
+    normalises: bool = False
+    """Whether the model subtracts a mean from the batch's images as they are."""
+    max_detections: int | None = None
+    classes: list[str] | None = None
+    """The name of each label, if the model holds them."""
+    size: Size | None = None
+    """The size at which to predict when nothing else is known. None is each image's own."""
+    mode: Mode = "letterbox"
+
+
+def traits_of(adapter: DetectorAdapter | None) -> ModelTraits:
+    traits = getattr(adapter, "traits", None)
+    return traits if isinstance(traits, ModelTraits) else ModelTraits()
+
+
+def backbone_first(model: nn.Module, backbone: list[nn.Parameter]) -> list[list[nn.Parameter]]:
+    """The early half of the backbone, its late half, and all else."""
+    known = set(map(id, backbone))
+    rest = [parameter for parameter in model.parameters() if id(parameter) not in known]
+    half = len(backbone) // 2
+    return [group for group in (backbone[:half], backbone[half:], rest) if group]
 
 
 class ModelInputs(NamedTuple):
@@ -47,5 +101,5 @@ class ModelInputs(NamedTuple):
 
 class ModelFamily(NamedTuple):
     matches: Callable[[nn.Module], bool]
-    adapter: Callable[[nn.Module], DetectorAdapter]
+    adapter: Callable[[nn.Module, AdapterOptions], DetectorAdapter]
     inputs: Callable[[nn.Module], ModelInputs | None] = lambda model: None

@@ -1,24 +1,45 @@
 """torchvision's detectors, and models that are called like them."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.geometry import Size, as_size
 from lit_collate.core.types import BoxDict, Prediction, Target
-from lit_collate.models.adapters.base import ModelFamily, ModelInputs
+from lit_collate.models.adapters.base import (
+    AdapterOptions,
+    ModelFamily,
+    ModelInputs,
+    ModelTraits,
+    backbone_first,
+)
+from lit_collate.models.precision import float32_coordinates, widen_anchor_inputs, widen_output
+from lit_collate.models.wrappers import unwrap
+
+AnyBatch = DetectionBatch | tuple[Sequence[Tensor], Sequence[Target]]
 
 _MODEL_FIELDS = ("boxes", "labels", "masks", "keypoints")
+_HEADS = (
+    "head",
+    "rpn.head",
+    "roi_heads.box_predictor",
+    "roi_heads.mask_predictor",
+    "roi_heads.keypoint_predictor",
+)
+_CANDIDATES_PER_DETECTION = 10
 
 
 class TorchvisionAdapter:
-    def __init__(self, model: nn.Module) -> None:
-        self.model = model
+    """It also takes ``(images, targets)``, whose images may differ in size."""
+
+    def __init__(self, model: nn.Module, options: AdapterOptions) -> None:
+        self.model, self.options = model, options
 
     @property
     def num_classes(self) -> int | None:
@@ -30,32 +51,86 @@ class TorchvisionAdapter:
         return getattr(head, "num_classes", None) or getattr(head, "num_columns", None)
 
     @property
-    def normalises(self) -> bool:
+    def traits(self) -> ModelTraits:
         detector = _find_detector(self.model)
-        return detector is not None and any(detector.transform.image_mean)
+        if detector is None:
+            return ModelTraits()
+        arguments = getattr(detector, "build_arguments", None)
+        own_cap = getattr(getattr(detector, "roi_heads", detector), "detections_per_img", None)
+        return ModelTraits(
+            has_trained_backbone=arguments["pretrained"] if arguments else _is_trained(detector),
+            normalises=any(detector.transform.image_mean),
+            max_detections=self.options.max_detections or own_cap,
+            size=as_size(arguments["size"]) if arguments else None,
+        )
 
-    def losses(self, images: Sequence[Tensor], targets: Sequence[Target]) -> dict[str, Tensor]:
-        with nullcontext() if self.model.training else _giving_losses(self.model):
+    def losses(self, batch: AnyBatch) -> dict[str, Tensor]:
+        images, targets = _as_pair(batch)
+        mode = nullcontext() if self.model.training else _giving_losses(self.model)
+        with mode, float32_coordinates(self.model, partial(add_float32_hooks, self.model)):
             return self.model(list(images), [_training_target(target) for target in targets])
 
-    def detect(self, images: Sequence[Tensor]) -> list[Prediction]:
+    def detect(self, batch: AnyBatch) -> list[Prediction]:
+        images, _ = _as_pair(batch)
         if not len(images):
             return []
-        dtype = images[0].dtype
-        # torchvision's NMS has no half-precision kernel on a CPU. Autocast runs it in float32.
-        is_half = dtype.itemsize == 2
-        with torch.autocast(images[0].device.type, dtype) if is_half else nullcontext():
+        if self.model.training and _find_detector(self.model) is not None:
+            raise RuntimeError("In training mode this model gives no detections. Call .eval().")
+        with (
+            _keeping(_find_detector(self.model), self.options.max_detections),
+            float32_coordinates(self.model, partial(add_float32_hooks, self.model)),
+        ):
             return self.model(list(images))
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
-        """The early half of the backbone, its late half, and all else (pyramid and heads)."""
-        backbone = getattr(self.model, "backbone", None)
+        """The pyramid counts with the heads."""
+        backbone = getattr(unwrap(self.model), "backbone", None)
         body = getattr(backbone, "body", getattr(backbone, "features", backbone))
         inside = list(body.parameters()) if isinstance(body, nn.Module) else []
-        known = set(map(id, inside))
-        rest = [parameter for parameter in self.model.parameters() if id(parameter) not in known]
-        half = len(inside) // 2
-        return [group for group in (inside[:half], inside[half:], rest) if group]
+        return backbone_first(self.model, inside)
+
+
+def add_float32_hooks(model: nn.Module) -> list[RemovableHandle]:
+    """With anchors and the heads' outputs in float32, decoding, matching and NMS follow."""
+    handles = []
+    for name, module in (_find_detector(model) or nn.Module()).named_modules():
+        if name in _HEADS:
+            handles.append(module.register_forward_hook(widen_output))
+        elif name in ("anchor_generator", "rpn.anchor_generator"):
+            handles.append(module.register_forward_pre_hook(widen_anchor_inputs))
+    return handles
+
+
+def _as_pair(batch: AnyBatch) -> tuple[Sequence[Tensor], Sequence[Target]]:
+    return batch.to_torchvision() if isinstance(batch, DetectionBatch) else batch
+
+
+def _is_trained(detector: Any) -> bool:
+    """A BatchNorm layer counts the batches that it has seen. SSDlite's own constructor runs one."""
+    layers = getattr(detector, "backbone", detector).modules()
+    counts = (getattr(layer, "num_batches_tracked", None) for layer in layers)
+    return int(next((count for count in counts if count is not None), 0)) > 1
+
+
+@contextmanager
+def _keeping(detector: Any, count: int | None) -> Iterator[None]:
+    """Keep ``count`` detections per image, with enough candidates for them."""
+
+    def set_for_now(owner: object, name: str, value: object) -> None:
+        stack.callback(setattr, owner, name, getattr(owner, name))
+        setattr(owner, name, value)
+
+    with ExitStack() as stack:
+        if detector is not None and count is not None:
+            candidates = _CANDIDATES_PER_DETECTION * count
+            set_for_now(getattr(detector, "roi_heads", detector), "detections_per_img", count)
+            if hasattr(detector, "topk_candidates"):
+                set_for_now(detector, "topk_candidates", max(detector.topk_candidates, candidates))
+            for name in ("_pre_nms_top_n", "_post_nms_top_n") if hasattr(detector, "rpn") else ():
+                limits = getattr(detector.rpn, name)
+                raised = {**limits, "testing": max(limits["testing"], candidates)}
+                set_for_now(detector.rpn, name, raised)
+        yield
 
 
 def _find_detector(model: nn.Module) -> Any:

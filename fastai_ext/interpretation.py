@@ -1,0 +1,72 @@
+"""`lit_collate.evaluate` for a Learner."""
+
+from functools import cache
+from typing import Any, Self
+
+import numpy as np
+from PIL import Image
+
+from fastai_ext.results import GatherPaths
+from lit_collate.core.errors import SOME_SAMPLE
+from lit_collate.core.exif import apply_exif_rule
+from lit_collate.core.pixels import rgb_array
+from lit_collate.core.types import MetricName
+from lit_collate.results.evaluate import score_predictions
+from lit_collate.results.evaluation import Evaluation
+
+
+class DetectionInterpretation(Evaluation):
+    """A `lit_collate.Evaluation` of a Learner, in place of fastai's ``Interpretation``.
+
+    Example:
+        >>> interp = DetectionInterpretation.from_learner(learn)  # doctest: +SKIP
+        >>> interp.plot_worst(4)  # doctest: +SKIP
+    """
+
+    @classmethod
+    def from_learner(
+        cls,
+        learn: Any,
+        ds_idx: int = 1,
+        dl: Any = None,
+        *,
+        metric: MetricName = "voc07",
+        iou_threshold: float = 0.5,
+    ) -> Self:
+        """Predict on a labelled loader, with random augmentation off, and score that.
+
+        Args:
+            learn: from ``detection_learner``.
+            ds_idx: which of its loaders.
+            dl: another loader, such as ``dls.test_dl(items, with_labels=True)``.
+            metric: ``"voc07"``, ``"area"`` or ``"coco"``.
+            iou_threshold: the overlap from which a detection matches.
+        """
+        dl, paths = learn.dls[ds_idx] if dl is None else dl, GatherPaths()
+        found, targets = learn.get_preds(dl=dl, cbs=paths)
+        if targets is None:
+            raise ValueError("The loader has no labels. Make it with with_labels=True.")
+        names = [str(name) for name in learn.dls.vocab]
+        for one in found:  # a model may have more classes than the data
+            one["labels"] = one["labels"].where(one["labels"] < len(names), -1)
+        cap = learn.adapter_options.max_detections
+        scores = score_predictions(found, targets, len(names), metric, iou_threshold, cap)
+
+        @cache
+        def positions() -> list[int]:
+            """Of the items that were not None."""
+            every = range(len(dl.dataset))
+            return [i for i in every if len(found) == len(every) or dl.do_item(i) is not None]
+
+        return cls(scores, names, paths.paths, lambda row: _image_of(dl, positions()[row]))
+
+    plot_top_losses = Evaluation.plot_worst
+    plot_confusion_matrix = Evaluation.plot_confusion
+
+
+def _image_of(dl: Any, position: int) -> np.ndarray:
+    """In the frame of its boxes, which need not be the upright one."""
+    image = dl.dataset[position][0]
+    if not isinstance(image, Image.Image):
+        return image
+    return rgb_array(apply_exif_rule(image, getattr(dl, "exif", "ignore"), None, SOME_SAMPLE)[0])

@@ -1,0 +1,78 @@
+"""The arguments that several commands share."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from lit_collate.core.wording import printable
+from lit_collate.data.formats import FORMATS
+
+_READING = ("format", "origin", "encoding", "exif")
+
+
+def add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
+    return commands.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=f"example:\n  lit-collate {name} {example}",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+
+
+def add_dataset(command: argparse.ArgumentParser) -> None:
+    command.add_argument("path", type=existing, help="a dataset's folder or annotation file")
+    command.add_argument("--format", choices=list(FORMATS), help="default: found by looking")
+    command.add_argument("--origin", type=int, choices=(0, 1), help="the number of the first pixel")
+    command.add_argument("--encoding", type=_encoding, help="of text files that are not in Unicode")
+    command.add_argument("--exif", choices=("auto", "apply", "ignore"), default="auto")
+
+
+def reading_options(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: getattr(args, name) for name in _READING}
+
+
+def add_training_size(command: argparse.ArgumentParser) -> None:
+    command.add_argument("--size", type=positive, default=320, help="for training (default: 320)")
+
+
+def add_model(command: argparse.ArgumentParser) -> None:
+    command.add_argument("checkpoint", type=existing, help="of a DetectionModule")
+    command.add_argument("--size", type=positive, help="default: that of training")
+    command.add_argument("--batch-size", type=positive, default=8)
+    command.add_argument("--max-detections", type=positive, help="per image, for dense images")
+    command.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
+
+
+def existing(text: str) -> Path:
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(f"{printable(text)} does not exist")
+    return Path(text)
+
+
+def new_folder(text: str) -> Path:
+    """So that no file of the user's can be overwritten."""
+    path = Path(text)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise argparse.ArgumentTypeError(f"{printable(text)} must be a new or an empty folder")
+    return path
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
+    return float(text)
+
+
+def _encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is not a known encoding") from None
+    return name

@@ -1,0 +1,48 @@
+"""Opening a checkpoint without running any code from it."""
+
+import argparse
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+from lit_collate.core.errors import DatasetError
+
+_SETTINGS = ("num_classes", "first_label", "max_detections")
+
+
+def load_module(args: argparse.Namespace) -> Any:
+    import torch
+
+    from lit_collate.models.rebuild import build_model
+    from lit_collate.trainer.module import DetectionModule
+
+    path = args.checkpoint
+    in_python = "If you trust it, use DetectionModule.load_from_checkpoint in Python"
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise DatasetError(
+            f"{path} is no checkpoint, or holds objects that could run code when loaded, which "
+            f"weights_only=True refuses. {in_python}."
+        ) from None
+    except Exception as error:  # torch raises many types on damaged files
+        raise DatasetError(f"{path} cannot be read as a checkpoint: {error!r}.") from None
+    saved = checkpoint.get("hyper_parameters", {}) if isinstance(checkpoint, Mapping) else {}
+    if not isinstance(saved.get("model"), Mapping):
+        raise DatasetError(
+            f"{path} does not say how to build its model, as a DetectionModule's does with a model "
+            f"from build_detector or Hugging Face. {in_python}, with model=."
+        )
+    settings = {name: saved[name] for name in _SETTINGS if name in saved}
+    if args.max_detections:
+        settings["max_detections"] = args.max_detections
+    try:
+        module = DetectionModule(build_model(saved["model"], download=False), **settings)
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"])
+    except (RuntimeError, ValueError, TypeError, KeyError) as error:
+        raise DatasetError(f"{path} does not fit its model: {error} {in_python}.") from None
+    try:
+        return module.to(args.device)
+    except (RuntimeError, AssertionError) as error:
+        raise OSError(f"--device {args.device} cannot be used: {error}") from None

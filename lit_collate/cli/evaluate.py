@@ -1,0 +1,99 @@
+"""``lit-collate evaluate``."""
+
+import argparse
+import warnings
+from typing import Any
+
+from lit_collate.cli import arguments
+from lit_collate.cli.checkpoints import load_module
+from lit_collate.cli.output import print_to_stderr, print_to_stdout
+from lit_collate.core.errors import DatasetError, DataWarning
+from lit_collate.core.wording import plural
+
+_MAX_LISTED = 10
+
+
+def add_to(commands: Any) -> None:
+    summary = "score a checkpoint on a labelled dataset, class by class"
+    example = "last.ckpt my_dataset --split val --pictures report"
+    command = arguments.add_command(commands, "evaluate", summary, example)
+    arguments.add_model(command)
+    arguments.add_dataset(command)
+    command.add_argument("--split", help="default: test, or else val, or else all images")
+    command.add_argument("--metric", choices=("voc07", "area", "coco"), default="voc07")
+    command.add_argument("--json", action="store_true", help="print the evaluation as JSON")
+    command.add_argument(
+        "--pictures", type=arguments.new_folder, help="draw the charts into this new folder"
+    )
+    command.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace) -> int:
+    from lit_collate import evaluate
+
+    dataset, module = _labelled_split(args), load_module(args)
+    _compare_classes(dataset.classes, module.classes)
+    found = module.predict(_Images(dataset), 0, args.size, batch_size=args.batch_size)
+    if module.classes is not None:
+        label_of = {name: label for label, name in enumerate(dataset.classes)}
+        for one in found:
+            one["labels"] = [label_of.get(name, -1) for name in one.pop("names")]
+    cap = module.hparams.get("max_detections")
+    evaluation = evaluate(found, dataset, dataset.classes, args.metric, max_detections=cap)
+    print_to_stdout(evaluation.to_json() if args.json else str(evaluation))
+    if args.pictures:
+        args.pictures.mkdir(parents=True, exist_ok=True)
+        evaluation.plot_curves().save(args.pictures / "curves.png")
+        evaluation.plot_confusion().save(args.pictures / "confusion.png")
+        evaluation.plot_worst().save(args.pictures / "worst.png")
+        print_to_stderr(f"Wrote 3 pictures to {args.pictures}")
+    return 0
+
+
+class _Images:
+    """A dataset's images in the frame of their boxes, which need not be the upright one."""
+
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Any:
+        return (self.dataset[position][0] for position in range(len(self.dataset)))
+
+
+def _labelled_split(args: argparse.Namespace) -> Any:
+    from lit_collate.data.options import ReadOptions
+    from lit_collate.data.read import read_index, select_split
+    from lit_collate.data.splits import canonical_split
+
+    index = read_index(args.path, ReadOptions(**arguments.reading_options(args)))
+    held_out = [name for name in ("test", "val") if index.has_labelled_split(name)]
+    if index.made_val and "val" in held_out:
+        held_out.remove("val")
+    split = args.split or next(iter(held_out), None)
+    dataset = select_split(index, split)
+    if not index.has_labelled_split(canonical_split(split or "train")):
+        raise DatasetError("These images have no labels to score against. Pass another --split.")
+    which = (
+        f"the split {split}" if split else "all images; --split val leaves out those of training"
+    )
+    print_to_stderr(f"note: scoring {plural(len(dataset), 'image')}: {which}.")
+    return dataset
+
+
+def _compare_classes(of_data: list[str], of_model: list[str] | None) -> None:
+    if of_model is None:
+        message = "The checkpoint names no classes, so its labels are taken to be the dataset's."
+        warnings.warn(message, DataWarning, stacklevel=1)
+        return
+    unknown = [name for name in of_data[1:] if name not in of_model]
+    if len(unknown) == len(of_data) - 1:
+        raise DatasetError(
+            f"The model knows {of_model[1 : _MAX_LISTED + 1]}, and the dataset has "
+            f"{unknown[:_MAX_LISTED]}: no class is in both. Pass the dataset that it is for."
+        )
+    if unknown:
+        message = f"The model has no class named {unknown[:_MAX_LISTED]}, so these score 0."
+        warnings.warn(message, DataWarning, stacklevel=1)

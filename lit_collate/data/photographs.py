@@ -1,0 +1,64 @@
+"""Images to predict on or draw on, in whatever form they come, upright."""
+
+import os
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from lit_collate.core.errors import DatasetError
+from lit_collate.core.exif import orientation_of
+from lit_collate.core.geometry import Mode, Size
+from lit_collate.core.pixels import as_chw, is_channels_last
+from lit_collate.data.file_index import FileIndex
+from lit_collate.data.images import decode, decode_bytes
+from lit_collate.data.paths import IMAGE_SUFFIXES
+
+ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
+
+
+class Photograph(NamedTuple):
+    pixels: Tensor
+    """``(C, H, W)``. A file may have been decoded at less than its ``size``."""
+    size: Size
+    path: str | None = None
+
+
+def open_photograph(
+    image: ImageLike, target_size: Size | None = None, mode: Mode = "letterbox"
+) -> Photograph:
+    """An array or a tensor may have its channels first or last."""
+    if isinstance(image, str | os.PathLike):
+        path = os.path.expanduser(image)
+        return Photograph(*decode(path, target_size=target_size, mode=mode), path)
+    if isinstance(image, bytes | bytearray | memoryview):
+        return Photograph(*decode_bytes(bytes(image), target_size=target_size, mode=mode))
+    if isinstance(image, Image.Image) and orientation_of(image) != 1:
+        image = ImageOps.exif_transpose(image)
+    elif isinstance(image, np.ndarray) and image.ndim == 3 and is_channels_last(image.shape[::-1]):
+        image = image.transpose(1, 2, 0)
+    elif isinstance(image, Tensor) and image.ndim == 3 and is_channels_last(image.shape):
+        image = image.permute(2, 0, 1)
+    pixels = as_chw(image).detach().cpu()
+    return Photograph(pixels, (pixels.shape[1], pixels.shape[2]))
+
+
+def several_images(images: object) -> Iterable[ImageLike] | None:
+    """The images of a folder, a list or a stack. None for a single image."""
+    if isinstance(images, str | os.PathLike):
+        folder = os.path.expanduser(images)
+        return images_in(folder) if os.path.isdir(folder) else None
+    if isinstance(images, np.ndarray | Tensor):
+        return images if images.ndim == 4 else None
+    is_one = isinstance(images, bytes | bytearray | memoryview | Mapping)
+    return images if isinstance(images, Iterable) and not is_one else None
+
+
+def images_in(folder: str) -> list[str]:
+    """In the order of their paths, with those of subfolders."""
+    file_index = FileIndex(folder)
+    if not file_index.images.paths:
+        raise DatasetError(f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
+    return [file_index.full_path(path) for path in file_index.images.paths]

@@ -1,0 +1,264 @@
+"""Hugging Face's detectors, fed and read as their own processors do."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, distributed, nn
+from torch.utils.hooks import RemovableHandle
+
+from lit_collate.core.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
+from lit_collate.core.boxes import to_xyxy
+from lit_collate.core.classes import BACKGROUND, is_background
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.geometry import Mode, as_size
+from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED
+from lit_collate.core.problems import batch_error, make_problem, warn_of
+from lit_collate.core.types import Frame, Prediction
+from lit_collate.loading.dataset_info import UNUSED
+from lit_collate.models.adapters.base import (
+    AdapterOptions,
+    ModelFamily,
+    ModelTraits,
+    backbone_first,
+)
+from lit_collate.models.precision import (
+    float32_coordinates,
+    is_half,
+    narrow_input,
+    repeat_in_float32,
+    widen,
+    widen_output,
+)
+from lit_collate.models.wrappers import unwrap
+
+
+class Conventions(NamedTuple):
+    """What one family's processor and loss do."""
+
+    uses_mask: bool
+    """With a mask, boxes are relative to the picture; without, to the padded canvas."""
+    has_no_object_class: bool
+    """Then each query gives its best class by softmax; otherwise the best sigmoids of all count."""
+    is_normalised: bool = True
+    top_k: int | None = None
+    """How many detections its processor keeps. None is as many as there are queries."""
+    size: int = 800
+    mode: Mode = "letterbox"
+    size_multiple: int = 1
+
+
+_FOCAL_DETR = Conventions(uses_mask=True, has_no_object_class=False, top_k=100)
+_RT_DETR = Conventions(
+    uses_mask=False,
+    has_no_object_class=False,
+    is_normalised=False,
+    size=640,
+    mode="stretch",
+    size_multiple=32,
+)
+CONVENTIONS = {  # by the config's model_type
+    "detr": Conventions(uses_mask=True, has_no_object_class=True),
+    "conditional_detr": _FOCAL_DETR,
+    "deformable_detr": _FOCAL_DETR,
+    "yolos": Conventions(uses_mask=False, has_no_object_class=True),
+    "rt_detr": _RT_DETR,
+    "rt_detr_v2": _RT_DETR,
+    "d_fine": _RT_DETR,
+}
+_BACKBONE_PREFIXES = ("model.backbone.", "vit.")
+_LOSS_WEIGHTS = {"loss_bbox": "bbox_loss_coefficient", "loss_giou": "giou_loss_coefficient"}
+
+
+class HuggingFaceAdapter:
+    def __init__(self, model: nn.Module, options: AdapterOptions) -> None:
+        self.model, self.options = model, options
+        self._conventions = CONVENTIONS[self._config.model_type]
+
+    @property
+    def _config(self) -> Any:
+        return unwrap(self.model).config
+
+    @property
+    def _frame(self) -> Frame:
+        return "content" if self._conventions.uses_mask else "canvas"
+
+    @property
+    def num_classes(self) -> int:
+        return self._config.num_labels + self.options.first_label
+
+    @property
+    def traits(self) -> ModelTraits:
+        fixed_size = getattr(self._config, "anchor_image_size", None)
+        return ModelTraits(
+            lr=1e-4,
+            has_trained_backbone=bool(self._config.name_or_path),
+            max_detections=self._max_detections(),
+            classes=self._classes(),
+            size=as_size(fixed_size or self._conventions.size),
+            mode=self._conventions.mode,
+        )
+
+    def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
+        """The main terms with their weights, and the rest of the model's own total."""
+        if self._config.model_type == "d_fine" and batch.images.dtype == torch.float64:
+            raise ValueError("D-FINE's loss is written for float32. Use a precision of 32 or less.")
+        self._check_labels(batch)
+        output = self._run(_with_boxes_in_view(batch), with_labels=True)
+        parts = {}
+        for name in ("loss_ce", "loss_vfl", "loss_bbox", "loss_giou"):
+            if name in output.loss_dict:
+                weight = getattr(self._config, _LOSS_WEIGHTS.get(name, ""), 1)
+                parts[name] = output.loss_dict[name] * weight
+        parts["loss_auxiliary"] = output.loss - sum(parts.values())
+        if distributed.is_initialized():  # DDP waits for layers that a batch may not use
+            weights = (one for one in self.model.parameters() if one.requires_grad)
+            parts["loss_auxiliary"] += sum(one.reshape(-1)[0] * 0 for one in weights)
+        return parts
+
+    def detect(self, batch: DetectionBatch) -> list[Prediction]:
+        if not len(batch):
+            return []
+        batch = _with_boxes_in_view(batch)
+        output = self._run(batch, with_labels=False)
+        found: list[Prediction] = []
+        for logits, boxes, geometry in zip(
+            output.logits, output.pred_boxes, batch.origins.geometries
+        ):
+            scores, queries, classes = self._best(widen(logits))
+            corners = to_xyxy(widen(boxes)[queries], "cxcywhn", geometry.frame(self._frame))
+            labels = classes + self.options.first_label
+            found.append({"boxes": corners, "labels": labels, "scores": scores})
+        return found
+
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        named = unwrap(self.model).named_parameters()
+        backbone = [one for name, one in named if name.startswith(_BACKBONE_PREFIXES)]
+        return backbone_first(self.model, backbone)
+
+    def _run(self, batch: DetectionBatch, with_labels: bool) -> Any:
+        self._check_images(batch)
+        is_normalised = self._conventions.is_normalised
+        mean, std = (IMAGENET_MEAN, IMAGENET_STD) if is_normalised else ((0, 0, 0), (1, 1, 1))
+        if not with_labels:
+            batch = copy.copy(batch)
+            batch.labelled = torch.zeros_like(batch.labelled)
+        inputs: dict[str, Any] = {**batch.to_detr(mean, std, self._frame, self.options.first_label)}
+        if not self._conventions.uses_mask:
+            del inputs["pixel_mask"]
+        dtype = next(self.model.parameters()).dtype
+        inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
+        for target in inputs.get("labels", ()):
+            target["boxes"] = target["boxes"].to(torch.promote_types(dtype, torch.float32))
+        with float32_coordinates(self.model, partial(_add_hooks, self.model)):
+            return self.model(**inputs, return_dict=True)
+
+    def _best(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The score, the query and the class of one image's detections, best first."""
+        if self._conventions.has_no_object_class:
+            scores, classes = logits.softmax(-1)[:, :-1].max(-1)
+            scores, queries = scores.topk(min(self._max_detections(), len(scores)))
+            return scores, queries, classes[queries]
+        scores, cells = logits.sigmoid().flatten().topk(min(self._top_k(), logits.numel()))
+        return scores, cells // logits.shape[1], cells % logits.shape[1]
+
+    def _queries(self) -> int:
+        config = self._config
+        if getattr(config, "two_stage", False):
+            return config.two_stage_num_proposals
+        return getattr(config, "num_queries", None) or config.num_detection_tokens
+
+    def _top_k(self) -> int:
+        return self.options.max_detections or self._conventions.top_k or self._queries()
+
+    def _max_detections(self) -> int:
+        return min(self._top_k(), self._queries())
+
+    def _classes(self) -> list[str] | None:
+        names = [str(name) for _, name in sorted(self._config.id2label.items())]
+        if all(name.startswith("LABEL_") for name in names):
+            return None
+        first = self.options.first_label
+        return [BACKGROUND] * first + [
+            f"{UNUSED}{number}" if is_background(name) else name  # COCO's gaps are "N/A"
+            for number, name in enumerate(names)
+        ]
+
+    def _check_labels(self, batch: DetectionBatch) -> None:
+        """DETR would learn a label that is one too high as "no object", with no error."""
+        for position, label in enumerate(batch.labels.amax(dim=1).tolist()):
+            if label >= self.num_classes:
+                ref = SampleRef(position, batch.ids[position])
+                facts = {"label": label, "classes": self._config.num_labels}
+                raise batch_error("label-range", "Hugging Face", ref, **facts)
+
+    def _check_images(self, batch: DetectionBatch) -> None:
+        images, model = batch.images, type(unwrap(self.model)).__name__
+        size, multiple = tuple(images.shape[2:]), self._conventions.size_multiple
+        if images.shape[1] not in (1, 3):
+            ref = SampleRef(0, batch.ids[0])
+            raise batch_error("image-channels", "any", ref, channels=images.shape[1], expected=3)
+        if size[0] % multiple or size[1] % multiple:
+            raise batch_error("model-size", "no multiple", model=model, size=size, of=multiple)
+        fixed = getattr(self._config, "anchor_image_size", None)
+        if fixed and not self.model.training and tuple(fixed) != size:
+            raise batch_error("model-size", "fixed", model=model, size=size, fixed=tuple(fixed))
+        if images.is_floating_point() and batch.normalisation is None:
+            low, high = (float(value) for value in images.detach().aminmax())
+            if low < -0.5 or high > BRIGHTEST_NORMALISED:
+                warn_of(make_problem("image-range", "adapter", model=model))
+
+
+def _with_boxes_in_view(batch: DetectionBatch) -> DetectionBatch:
+    """If a step after the collate has moved a picture onto its padding, none of it is masked."""
+    batch = copy.copy(batch)
+    batch.origins, size = batch.origins.copy(), as_size(tuple(batch.images.shape[2:]))
+    for origin, geometry, (right, bottom) in zip(
+        batch.origins, batch.origins.geometries, batch.boxes[..., 2:].amax(dim=1).tolist()
+    ):
+        height, width = geometry.content
+        if geometry.canvas != size or right > width + 1 or bottom > height + 1:
+            origin.geometry = replace(geometry, canvas=size, content=size)
+    return batch
+
+
+def _add_hooks(model: nn.Module) -> Iterator[RemovableHandle]:
+    for name, module in model.named_modules():
+        if type(module) is nn.Linear and module.out_features in (2, 4):  # points and boxes
+            yield module.register_forward_hook(repeat_in_float32)
+        elif name.rpartition(".")[0].endswith("decoder_input_proj"):  # the anchors take its dtype
+            yield module.register_forward_hook(widen_output)
+        elif isinstance(module, nn.LayerNorm) and is_half(module.weight.dtype):
+            yield module.register_forward_pre_hook(narrow_input)
+
+
+def is_detector(module: nn.Module) -> bool:
+    names = {cls.__name__ for cls in type(module).__mro__}
+    return "PreTrainedModel" in names and any(name.endswith("ForObjectDetection") for name in names)
+
+
+def class_count_inside(model: nn.Module) -> int | None:
+    """The classes of a detector that a user's own module feeds."""
+    detectors: list[Any] = [module for module in model.modules() if is_detector(module)]
+    return detectors[0].config.num_labels if len(detectors) == 1 else None
+
+
+def refuse_unknown(model: object) -> None:
+    """Another family's conventions would be a guess."""
+    inner = unwrap(model) if isinstance(model, nn.Module) else None
+    if inner is not None and is_detector(inner):
+        raise TypeError(
+            f"{type(inner).__name__} is not among the Hugging Face detectors that are known: "
+            f"{', '.join(CONVENTIONS)}. Write a DetectorAdapter for it."
+        )
+
+
+def _matches(model: nn.Module) -> bool:
+    inner: Any = unwrap(model)
+    return is_detector(inner) and inner.config.model_type in CONVENTIONS
+
+
+FAMILY = ModelFamily(_matches, HuggingFaceAdapter)

@@ -1,0 +1,75 @@
+"""Models that follow the protocol themselves."""
+
+from typing import cast
+
+from torch import Tensor, nn
+
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.types import Prediction
+from lit_collate.models.adapters.base import (
+    AdapterOptions,
+    DetectorAdapter,
+    ModelFamily,
+    ModelTraits,
+    traits_of,
+)
+from lit_collate.models.wrappers import unwrap
+
+_MEMBERS = ("num_classes", "losses", "detect", "parameter_groups")
+
+
+class AdapterModule(nn.Module):
+    """An adapter that is no module itself, with the modules and parameters that it holds.
+
+    Exported learners pickle it by this module's path.
+    """
+
+    def __init__(self, adapter: DetectorAdapter) -> None:
+        super().__init__()
+        self.adapter = adapter
+        for name, value in vars(adapter).items():
+            if isinstance(value, nn.Module | nn.Parameter):
+                setattr(self, name, value)
+        held = set(map(id, self.parameters()))
+        if any(id(one) not in held for group in adapter.parameter_groups() for one in group):
+            raise TypeError(
+                f"{type(adapter).__name__} trains parameters that none of its attributes holds, so "
+                "they would not be moved or saved. Keep the model as self.model."
+            )
+
+    @property
+    def num_classes(self) -> int | None:
+        return self.adapter.num_classes
+
+    @property
+    def traits(self) -> ModelTraits:
+        return traits_of(self.adapter)
+
+    def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
+        return self.adapter.losses(batch)
+
+    def detect(self, batch: DetectionBatch) -> list[Prediction]:
+        return self.adapter.detect(batch)
+
+    def parameter_groups(self) -> list[list[nn.Parameter]]:
+        return self.adapter.parameter_groups()
+
+
+def missing_members(model: object) -> list[str]:
+    return [name for name in _MEMBERS if not hasattr(model, name)]
+
+
+def refuse_incomplete(model: nn.Module) -> None:
+    inner = unwrap(model)
+    if all(callable(getattr(type(inner), name, None)) for name in ("losses", "detect")):
+        raise TypeError(
+            f"{type(inner).__name__} has losses and detect, and lacks "
+            f"{' and '.join(missing_members(inner))}. A DetectorAdapter needs all four."
+        )
+
+
+def _adapter(model: nn.Module, options: AdapterOptions) -> DetectorAdapter:
+    return cast(DetectorAdapter, unwrap(model))
+
+
+FAMILY = ModelFamily(lambda model: not missing_members(unwrap(model)), _adapter)

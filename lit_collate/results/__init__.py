@@ -1,0 +1,1 @@
+"""Answers from a trained detector: predictions on photographs, pictures and evaluations."""

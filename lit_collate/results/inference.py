@@ -1,0 +1,101 @@
+"""Detections in photographs, one batch of them at a time."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass
+from typing import cast
+
+import torch
+from torch import Tensor
+from torchvision.transforms.v2.functional import rgb_to_grayscale
+from tqdm.auto import tqdm
+
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.errors import SampleRef
+from lit_collate.core.parse import parse_sample
+from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED
+from lit_collate.core.pixels import as_float
+from lit_collate.core.problems import batch_error
+from lit_collate.core.sample import Sample
+from lit_collate.core.types import Detections, Prediction, SampleTransform
+from lit_collate.data.photographs import ImageLike, Photograph, open_photograph
+from lit_collate.loading.options import PipelineOptions
+from lit_collate.loading.pipeline import NoSample, SamplePipeline
+from lit_collate.models.predictions import select_rows
+from lit_collate.results.preprocessing import Preprocessing
+from lit_collate.transforms.evaluation import EvaluationTransform
+
+
+@dataclass
+class Predictor:
+    detect: Callable[[DetectionBatch], list[Prediction]]
+    """Gives detections in the batch's own pixels."""
+    preprocessing: Preprocessing
+    classes: Sequence[str] | None
+    min_score: float
+    batch_size: int
+    transform: SampleTransform | None = None
+
+    def __post_init__(self) -> None:
+        given = self.preprocessing
+        options = PipelineOptions(given.size, given.mode, normalisation=given.normalisation)
+        transform = None if self.transform is None else EvaluationTransform(self.transform)
+        self._pipeline = SamplePipeline(options, augmentation=transform)
+        if given.size is None:  # padding would make a result depend on the rest of its batch
+            self.batch_size = 1
+
+    def __call__(self, images: Iterable[ImageLike]) -> list[Detections]:
+        total = len(images) if isinstance(images, Sized) else None
+        is_short = total is not None and total <= 1
+        bar = tqdm(self._each(images), "Predicting", total, unit="image", disable=is_short)
+        return list(bar)
+
+    def _each(self, images: Iterable[ImageLike]) -> Iterator[Detections]:
+        samples = (self._prepare(image, position) for position, image in enumerate(images))
+        while chunk := list(itertools.islice(samples, self.batch_size)):
+            if len({sample.image.dtype for sample in chunk}) > 1:
+                for sample in chunk:
+                    sample.image = as_float(sample.image)
+            batch = self._pipeline.collate(chunk)
+            chunk.clear()
+            best = [self._best(found) for found in self.detect(batch)]
+            for found, origin in zip(batch.restore(best), batch.origins):
+                yield self._described(found, origin.path)
+
+    def _prepare(self, image: ImageLike, position: int) -> Sample:
+        given = self.preprocessing
+        reduced_for = given.size if self.transform is None else None
+        photograph = open_photograph(image, reduced_for, given.mode)
+        sample = parse_sample(self._pixels(photograph, position), self._pipeline.options, position)
+        sample.size, sample.origin.path = photograph.size, photograph.path
+        prepared = self._pipeline.prepare(sample, position)
+        assert not isinstance(prepared, NoSample)
+        return prepared
+
+    def _pixels(self, photograph: Photograph, position: int) -> Tensor:
+        """With the model's channels. Only uint8, uint16 and floats in 0..1 have a known white."""
+        pixels, channels, ref = photograph.pixels, self.preprocessing.channels, SampleRef(position)
+        if channels == 3 and len(pixels) in (1, 4):
+            pixels = pixels[:3].expand(3, -1, -1)
+        elif channels == 1 and len(pixels) == 3:
+            pixels = rgb_to_grayscale(pixels)
+        if len(pixels) != channels:
+            raise batch_error("image-channels", "any", ref, channels=len(pixels), expected=channels)
+        may_be_raw = self.transform or self.preprocessing.normalisation or channels != 3
+        if pixels.dtype not in (torch.uint8, torch.uint16) and not may_be_raw:
+            low, high = (float(value) for value in pixels.aminmax())
+            if high > BRIGHTEST_NORMALISED:
+                raise batch_error("image-range", "0..255", ref, low=low, high=high)
+        return pixels
+
+    def _best(self, found: Prediction) -> Prediction:
+        order = found["scores"].argsort(descending=True, stable=True)
+        is_kept = (found["scores"] >= self.min_score) & found["boxes"].isfinite().all(dim=1)
+        return select_rows(found, order[is_kept[order]])
+
+    def _described(self, found: Prediction, path: str | None) -> Detections:
+        known = self.classes or ()
+        labels = found["labels"].tolist()
+        names = [known[label] if 0 <= label < len(known) else str(label) for label in labels]
+        on_cpu = {name: v.cpu() if isinstance(v, Tensor) else v for name, v in found.items()}
+        return cast(Detections, {**on_cpu, "names": names, "path": path})

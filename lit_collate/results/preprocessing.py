@@ -1,0 +1,64 @@
+"""How a model's images were prepared in training, so that a prediction gets the same."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from lit_collate.core.batch import Collated
+from lit_collate.core.geometry import MODES, Mode, Size, as_size, resize_geometry
+from lit_collate.core.normalisation import Normalisation
+from lit_collate.loading.options import PipelineOptions
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    size: Size | None = None
+    """None leaves each image at its own size."""
+    mode: Mode = "letterbox"
+    normalisation: Normalisation | None = None
+    channels: int = 3
+    has_transform: bool = False
+    """Whether the data had ``val_transforms``, which no checkpoint can hold."""
+
+    @classmethod
+    def of_loader(cls, loader: object) -> Self | None:
+        """None for a loader that does not resize with our pipeline."""
+        pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
+        options = getattr(pipeline, "options", getattr(loader, "collate_fn", None))
+        if not isinstance(options, PipelineOptions) or options.canvas is None:
+            return None
+        return cls(options.canvas, options.mode, options.normalisation)
+
+    @classmethod
+    def of_batch(cls, collated: Collated) -> Self:
+        """For samples that a `SquareResize` has resized ahead of the collate, if one has."""
+        geometries = collated.origins.geometries
+        if not all(geometry.keeps_pixels for geometry in geometries):
+            for mode in MODES:
+                if all(
+                    one == resize_geometry(one.original, one.canvas, mode) for one in geometries
+                ):
+                    return cls(geometries[0].canvas, mode, collated.normalisation)
+        return cls(normalisation=collated.normalisation)
+
+    @classmethod
+    def from_dict(cls, saved: Mapping[str, Any]) -> Self:
+        """Also from a data module's hyperparameters, which have the same names."""
+        size = saved.get("size")
+        return cls(
+            None if size is None else as_size(size),
+            saved.get("mode", "letterbox"),
+            Normalisation.of(saved.get("mean"), saved.get("std")),
+            saved.get("channels", 3),
+            saved.get("has_transform", False),
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "size": self.size and list(self.size),
+            "mode": self.mode,
+            "mean": self.normalisation and list(self.normalisation.mean),
+            "std": self.normalisation and list(self.normalisation.std),
+            "channels": self.channels,
+            "has_transform": self.has_transform,
+        }

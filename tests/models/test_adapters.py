@@ -1,0 +1,126 @@
+import warnings
+
+import pytest
+import torch
+from fastai.vision.all import load_learner
+from torch.utils.data import DataLoader
+from torchvision.models import WeightsEnum, get_model
+
+import lit_collate as lc
+from fastai_ext import DetectionDataLoaders, detection_learner
+from lit_collate.models.detectors import assemble_detector
+from tests.support.lightning import Given, painted_samples, trainer
+from tests.support.models import PaintFinder
+
+NAMES = ["red", "green", "blue"]
+
+
+class Holder:
+    """An adapter that is no module."""
+
+    num_classes = 4
+
+    def __init__(self):
+        self.network = PaintFinder()
+
+    def losses(self, batch):
+        return self.network.losses(batch)
+
+    def detect(self, batch):
+        return self.network.detect(batch)
+
+    def parameter_groups(self):
+        return [list(self.network.parameters())]
+
+
+@pytest.mark.parametrize("make", [PaintFinder, Holder])
+def test_a_users_own_adapter_trains_and_is_scored_in_both_hosts(make):
+    samples = painted_samples(8, least=24)
+    model, run = make(), trainer(callbacks=[lc.BatchValidator()])
+    assert lc.adapt(model) is model
+    module = lc.DetectionModule(model, log_per_class=True)
+    run.fit(module, Given(train=samples, val=samples, classes=NAMES))
+    assert run.callback_metrics["val_map"] == run.callback_metrics["val_ap_green"] == 1
+    assert [weight.item() < 1 for weight in module.state_dict().values()] == [True]
+
+    dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=4, vocab=NAMES)
+    learn = detection_learner(dls, make())
+    learn.fit(1)
+    learn.export("own.pkl")
+    assert learn.final_record[-1] == 1 and next(load_learner("own.pkl").model.parameters()) < 1
+
+
+def test_an_adapter_gets_a_batch_from_another_collate_too():
+    def as_lists(samples):
+        return [image / 255 for image, _ in samples], [target for _, target in samples]
+
+    loader = DataLoader(painted_samples(6), 3, collate_fn=as_lists)
+    (result,) = trainer().validate(lc.DetectionModule(PaintFinder()), loader, verbose=False)
+    assert result["val_map"] == 1
+
+
+def test_what_adapt_gives_can_be_trained_and_rebuilt():
+    adapter, run = lc.adapt(lc.build_detector("fcos_tiny", 4, 64), max_detections=3), trainer()
+    module = lc.DetectionModule(adapter)
+    run.fit(module, Given(train=painted_samples(4, count=1)))
+    run.save_checkpoint("last.ckpt")
+    loaded = lc.DetectionModule.load_from_checkpoint("last.ckpt")
+    loaded.model.score_thresh = 0
+    assert 0 < len(loaded.predict(torch.rand(3, 64, 64), 0)["boxes"]) <= 3
+
+
+def test_a_model_that_is_no_adapter_is_told_what_it_lacks():
+    class Half(torch.nn.Linear):
+        losses, detect = PaintFinder.losses, PaintFinder.detect
+
+    with pytest.raises(TypeError, match="lacks num_classes, losses, detect, parameter_groups"):
+        lc.adapt(torch.nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="lacks num_classes and parameter_groups"):
+        lc.DetectionModule(Half(1, 1), 4)
+
+
+def test_boxes_in_half_precision_are_warned_of():
+    class Careless(PaintFinder):
+        def detect(self, batch):
+            return [{**one, "boxes": one["boxes"].bfloat16()} for one in super().detect(batch)]
+
+    with pytest.warns(lc.DataWarning, match="half precision"):
+        lc.DetectionModule(Careless()).predict(torch.rand(3, 20, 20))
+
+
+def test_dense_images_warn_until_the_cap_is_raised():
+    boxes = [[x, y, x + 4, y + 4] for x in range(0, 60, 4) for y in range(0, 40, 4)]
+    data = Given(val=[(torch.rand(3, 128, 128), {"boxes": boxes, "labels": [1] * 150})], size=128)
+    model = lc.build_detector("fcos_tiny", 2, 128)
+    model.score_thresh, model.nms_thresh = 0, 1
+    with pytest.warns(lc.DataWarning, match="150 objects, and the model gives at most 100"):
+        trainer().validate(lc.DetectionModule(model), data, verbose=False)
+    roomy = lc.DetectionModule(model, metric="coco", max_detections=600)
+    with warnings.catch_warnings(action="error", category=lc.DataWarning):
+        trainer().validate(roomy, data, verbose=False)
+    assert len(roomy.predict(torch.rand(3, 128, 128), 0)["boxes"]) > 150
+    assert model.detections_per_img == 100
+
+
+@pytest.mark.parametrize(
+    "name", ["fasterrcnn_mobilenet_v3_large_fpn", "retinanet_resnet50_fpn", "fcos_resnet50_fpn"]
+)
+def test_the_layout_that_a_checkpoint_fills_is_that_of_the_download(name, monkeypatch):
+    published = get_model(name, weights=None, weights_backbone=None).state_dict()
+    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: dict(published))
+    one, other = (assemble_detector(name, 4, 64, True, download=flag) for flag in (True, False))
+    assert repr(one) == repr(other)
+    assert [p.requires_grad for p in one.parameters()] == [
+        p.requires_grad for p in other.parameters()
+    ]
+    assert one.backbone.body.return_layers == other.backbone.body.return_layers
+
+
+def test_to_yolo():
+    crowded = {"boxes": [[0, 0, 9, 9], [20, 10, 60, 30]], "labels": [1, 3], "iscrowd": [1, 0]}
+    empty = {"boxes": [], "labels": []}
+    images = torch.full((2, 3, 50, 100), 255, dtype=torch.uint8)
+    inputs = lc.DetectionCollate(200)([(images[0], empty), (images[1], crowded)]).to_yolo()
+    assert inputs["img"].shape == (2, 3, 200, 200) and inputs["img"].max() == 1
+    assert (inputs["batch_idx"].tolist(), inputs["cls"].tolist()) == ([1], [[2]])
+    assert inputs["bboxes"].tolist() == [pytest.approx([0.4, 0.2, 0.4, 0.2])]

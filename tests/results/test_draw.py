@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from matplotlib import font_manager
+from PIL import Image
+
+import lit_collate as lc
+from lit_collate.core import fonts
+from tests.support.paint import extent
+
+FOUND = {"boxes": [[100, 200, 900, 700]], "labels": [1]}
+
+
+def caption(name):
+    return np.asarray(lc.draw(Image.new("RGB", (1000, 800)), FOUND, [name]))[:200]
+
+
+def test_it_draws_on_an_upright_copy_at_its_own_size(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.new("RGB", (800, 1000)).save(tmp_path / "a.jpg", exif=exif)
+    for image in (tmp_path / "a.jpg", Image.open(tmp_path / "a.jpg"), np.zeros((800, 1000, 3))):
+        picture = lc.draw(image, {**FOUND, "names": ["cat"]})
+        assert picture.size == (1000, 800)
+        assert extent(np.asarray(picture).any(2)[200:]).tolist() == [100, 0, 900, 500]
+        assert np.array_equal(np.asarray(picture)[:200], caption("cat"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("names", [("кот", "пёс"), ("é", "ü"), ("γάτα", "ψάρι")])
+def test_other_alphabets_get_their_own_letters(names):
+    assert not np.array_equal(*map(caption, names))
+
+
+def test_a_name_with_no_font_is_a_number_with_a_legend(monkeypatch):
+    monkeypatch.setattr(font_manager.fontManager, "ttflist", font_manager.fontManager.ttflist[:1])
+    fonts._font_with.cache_clear()
+    with pytest.warns(lc.DataWarning, match="1 = 猫"):
+        assert np.array_equal(caption("猫"), caption("1"))
+    fonts._font_with.cache_clear()
