@@ -32,7 +32,7 @@ def _image(rng: np.random.Generator) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _as_coco(images: tuple[dict[str, Any], ...]) -> COCO:
-    rows = []
+    rows: list[dict[str, Any]] = []
     for image, one in enumerate(images):
         scores = one.get("scores", one["labels"]).tolist()
         for (x, y, x2, y2), label, score in zip(one["boxes"].tolist(), one["labels"], scores):
