@@ -13,6 +13,7 @@ PARTS = (
     "stages",
     "photographs",
     "readers",
+    "scaling",
     "probe",
     "coco_map",
     "augmentation",

@@ -61,8 +61,7 @@ def main() -> None:
         )
         trainer.fit(model, data)
 
-    paths = [test.path(i) for i in range(len(test))]
-    found = model.predict(paths, min_score=0, size=args.size, batch_size=args.batch_size)
+    found = model.predict(test, min_score=0, size=args.size, batch_size=args.batch_size)
     evaluation = lc.evaluate(found, test, test.classes)
     print(evaluation)
     print(f"mAP: {evaluation.map:.3f}")

@@ -28,7 +28,8 @@ from lit_collate.core.types import BoxFormat, MapDataset
 from lit_collate.data.frames import read_frame
 from lit_collate.data.index import Index
 from lit_collate.data.options import ReadOptions
-from lit_collate.data.read import PathLike, read_index, select_split
+from lit_collate.data.read import PathLike, read_index
+from lit_collate.data.select import select_split
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.streams import is_stream
 from lit_collate.loading.workers import choose_parallelism
@@ -86,7 +87,7 @@ class DetectionDataLoaders(DataLoaders):
         """
         for loader in splits or ():
             check_choice("A key of splits", loader, ("train", "val", "test"))
-        for name in _PARSE_OPTIONS:
+        for name in ("keys", "per_box"):
             if kwargs.pop(name, None):
                 message = f"{name}= has no effect here: the files say how their boxes are given."
                 warnings.warn(message, DataWarning, stacklevel=2)

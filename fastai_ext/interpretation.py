@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from fastai_ext.results import GatherPaths
+from fastai_ext.results import GatherPaths, MeanAP
 from lit_collate.core.errors import SOME_SAMPLE
 from lit_collate.core.exif import apply_exif_rule
 from lit_collate.core.pixels import rgb_array
@@ -30,7 +30,7 @@ class DetectionInterpretation(Evaluation):
         ds_idx: int = 1,
         dl: Any = None,
         *,
-        metric: MetricName = "voc07",
+        metric: MetricName | None = None,
         iou_threshold: float = 0.5,
     ) -> Self:
         """Predict on a labelled loader, with random augmentation off, and score that.
@@ -39,7 +39,7 @@ class DetectionInterpretation(Evaluation):
             learn: from ``detection_learner``.
             ds_idx: which of its loaders.
             dl: another loader, such as ``dls.test_dl(items, with_labels=True)``.
-            metric: ``"voc07"``, ``"area"`` or ``"coco"``.
+            metric: ``"voc07"``, ``"area"`` or ``"coco"``. None is the Learner's own.
             iou_threshold: the overlap from which a detection matches.
         """
         dl, paths = learn.dls[ds_idx] if dl is None else dl, GatherPaths()
@@ -49,6 +49,8 @@ class DetectionInterpretation(Evaluation):
         names = [str(name) for name in learn.dls.vocab]
         for one in found:  # a model may have more classes than the data
             one["labels"] = one["labels"].where(one["labels"] < len(names), -1)
+        kinds = (one.kind for one in learn.metrics if isinstance(one, MeanAP))
+        metric = metric or next(kinds, "voc07")
         cap = learn.adapter_options.max_detections
         scores = score_predictions(found, targets, len(names), metric, iou_threshold, cap)
 
@@ -60,8 +62,13 @@ class DetectionInterpretation(Evaluation):
 
         return cls(scores, names, paths.paths, lambda row: _image_of(dl, positions()[row]))
 
-    plot_top_losses = Evaluation.plot_worst
-    plot_confusion_matrix = Evaluation.plot_confusion
+    def plot_top_losses(self, k: int = 9) -> Image.Image:
+        """fastai's name for `plot_worst`."""
+        return self.plot_worst(k)
+
+    def plot_confusion_matrix(self) -> Image.Image:
+        """fastai's name for `plot_confusion`."""
+        return self.plot_confusion()
 
 
 def _image_of(dl: Any, position: int) -> np.ndarray:

@@ -7,6 +7,7 @@ import torch
 from fastai.callback import fp16, progress, schedule  # noqa: F401  (they add Learner's methods)
 from fastai.learner import Learner
 from fastcore.basics import PrettyString, defaults, listify
+from PIL import Image
 from torch import Tensor, nn
 
 from fastai_ext.convert import from_fastai
@@ -20,7 +21,7 @@ from lit_collate.core.problems import error_for, list_problems
 from lit_collate.core.types import MetricName
 from lit_collate.models.adapters import Detector, adapter_for_host, as_module
 from lit_collate.models.adapters.base import AdapterOptions, traits_of
-from lit_collate.models.class_names import check_same_meaning, warn_of_retraining
+from lit_collate.models.class_names import check_same_meaning, warn_of_retraining, write_class_names
 from lit_collate.models.predictions import checked_detections, warn_of_dense_images
 
 
@@ -74,7 +75,7 @@ class DetectionLearner(Learner):
 
     adapter_options = AdapterOptions()
     model_classes: list[str] | None = None
-    """The names that the model came with, until training gives its labels the vocab's meaning."""
+    """What the model's labels mean: the names that it came with, or was last trained on."""
 
     def add_cb(self, cb: Any) -> Any:
         return super().add_cb(prepare_callback(cb() if isinstance(cb, type) else cb))
@@ -114,14 +115,20 @@ class DetectionLearner(Learner):
             self._do_grad_opt()
 
     def _check_classes(self) -> None:
-        if self.model_classes is None:
-            return
-        vocab = list(getattr(self.dls, "vocab", ()))
-        if self.training:
-            warn_of_retraining(vocab, self.model_classes)
-            self.model_classes = None
-        else:
-            check_same_meaning(vocab, self.model_classes)
+        vocab = getattr(self.dl, "vocab", None) or getattr(self.dls, "vocab", ())
+        vocab = [str(name) for name in vocab]
+        known = self.model_classes or [str(name) for name in getattr(self.dls, "vocab", ())]
+        if self.training and vocab != self.model_classes:
+            warn_of_retraining(vocab, known)
+            write_class_names(self.model, vocab, self.adapter_options.first_label)
+            self.model_classes = vocab
+        elif self.yb and vocab != known:
+            check_same_meaning(vocab, known)
+
+    def load(self, *args: Any, **kwargs: Any) -> Any:
+        """As fastai's. The weights bring no class names, so those of the vocab are taken."""
+        self.model_classes = None
+        return super().load(*args, **kwargs)
 
     def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
         """On every image once, and with no random augmentation, even for ``ds_idx=0``."""
@@ -162,6 +169,8 @@ class DetectionLearner(Learner):
 
     def predict(self, item: Any, rm_type_tfms: Any = None, with_input: bool = False) -> Any:
         """``boxes`` in the image's own pixels, ``labels`` for ``dls.vocab``, and ``scores``."""
+        if isinstance(item, Image.Image):
+            item.load()  # fastai's PILImage cannot wrap a file that is still unread
         gathered = self._gather(
             self.dls.test_dl([item], rm_type_tfms=rm_type_tfms, num_workers=0), with_input
         )

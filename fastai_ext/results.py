@@ -70,7 +70,9 @@ class MeanAP(Metric):
             )
         if self._metric is None:
             num_classes = self.num_classes or len(learn.dls.vocab)
-            self._metric = make_metric(self.kind, num_classes, max_detections=self.max_detections)
+            options = getattr(learn, "adapter_options", None)
+            cap = self.max_detections or getattr(options, "max_detections", None)
+            self._metric = make_metric(self.kind, num_classes, max_detections=cap)
         self._metric.update(*original_results(learn))
 
     @property

@@ -1,11 +1,12 @@
 """Auditing a dataset on disk."""
 
-import hashlib
 from collections import defaultdict
+from functools import partial
 
 import numpy as np
 
-from lit_collate.auditing.boxes import note_boxes
+from lit_collate.auditing.boxes import note_areas, note_boxes
+from lit_collate.auditing.images import inspect_image
 from lit_collate.auditing.report import Report
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Size
@@ -17,26 +18,24 @@ from lit_collate.data.progress import map_with_progress
 def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
     findings = index.findings.concerning(rows)
 
-    def fingerprint(row: int) -> tuple[bytes, Size] | DatasetError:
-        try:
-            image, size = index.decode(row)
-        except DatasetError as error:
-            return error
-        pixels = image.permute(1, 2, 0).numpy().data
-        return hashlib.sha1(pixels, usedforsecurity=False).digest(), size
-
     for row in rows[np.isin(rows, list(index.faults))].tolist():
-        findings.add(*index.faults[row])
+        code, message = index.faults[row]
+        findings.add("unreadable-annotation" if code == "other-class" else code, message)
     readable = [row for row in rows.tolist() if row not in index.faults]
     counts, by_content = np.zeros(len(index.classes), np.int64), defaultdict(list)
-    for content, row in zip(map_with_progress(fingerprint, readable, "Checking images"), readable):
+    inspections = map_with_progress(partial(inspect_image, index), readable, "Checking images")
+    for content, row in zip(inspections, readable):
         path, own = index.path(row), slice(index.offsets[row], index.offsets[row + 1])
         if isinstance(content, DatasetError):
             findings.add("unreadable-image", str(content))
         else:
-            by_content[content].append(row)
-            if content[1] != index.size(row):
-                findings.add("wrong-size", wrong_size(path, index.size(row), content[1]))
+            by_content[content.digest, content.size].append(row)
+            if content.size != index.size(row):
+                findings.add("wrong-size", wrong_size(path, index.size(row), content.size))
+            if content.flatness:
+                findings.add("image-flat", content.flatness)
+        if "area" in index.fields:
+            note_areas(findings, path, index.boxes[own], index.fields["area"][own])
         np.add.at(counts, index.labels[own], 1)
         note_boxes(findings, path, index.boxes[own], index.labels[own], index.size(row), canvas)
     _note_shared_images(findings, index, [twins for twins in by_content.values() if len(twins) > 1])

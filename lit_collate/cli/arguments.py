@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from lit_collate.core.wording import printable
-from lit_collate.data.formats import FORMATS
 
-_READING = ("format", "origin", "encoding", "exif")
+_BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn")
+_READING = ("format", "origin", "encoding", "exif", "images", "box_format", "val_share")
 
 
 def add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
@@ -22,7 +22,12 @@ def add_command(commands: Any, name: str, summary: str, example: str) -> argpars
 
 def add_dataset(command: argparse.ArgumentParser) -> None:
     command.add_argument("path", type=existing, help="a dataset's folder or annotation file")
-    command.add_argument("--format", choices=list(FORMATS), help="default: found by looking")
+    command.add_argument("--format", type=_format, help="such as coco (default: found by looking)")
+    command.add_argument("--images", type=existing, help="their folder, if it is not found")
+    command.add_argument("--box-format", choices=_BOX_FORMATS, help="where a file leaves it open")
+    command.add_argument(
+        "--val-share", type=_under_one, default=0.2, help="if there is no val split (default: 0.2)"
+    )
     command.add_argument("--origin", type=int, choices=(0, 1), help="the number of the first pixel")
     command.add_argument("--encoding", type=_encoding, help="of text files that are not in Unicode")
     command.add_argument("--exif", choices=("auto", "apply", "ignore"), default="auto")
@@ -67,6 +72,20 @@ def positive(text: str) -> int:
 def share(text: str) -> float:
     if not 0 <= float(text) <= 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not between 0 and 1")
+    return float(text)
+
+
+def _format(name: str) -> str:
+    from lit_collate.data.formats import FORMATS
+
+    if name not in FORMATS:
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(FORMATS)}")
+    return name
+
+
+def _under_one(text: str) -> float:
+    if share(text) == 1:
+        raise argparse.ArgumentTypeError("1 would leave nothing to train on")
     return float(text)
 
 

@@ -41,7 +41,9 @@ def load_module(args: argparse.Namespace) -> Any:
         module.on_load_checkpoint(checkpoint)
         module.load_state_dict(checkpoint["state_dict"])
     except (RuntimeError, ValueError, TypeError, KeyError) as error:
-        raise DatasetError(f"{path} does not fit its model: {error} {in_python}.") from None
+        raise DatasetError(
+            f"{path} does not fit its model: {str(error)[:300]}. {in_python}."
+        ) from None
     try:
         return module.to(args.device)
     except (RuntimeError, AssertionError) as error:

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
 
     dataset, module = _labelled_split(args), load_module(args)
     _compare_classes(dataset.classes, module.classes)
-    found = module.predict(_Images(dataset), 0, args.size, batch_size=args.batch_size)
+    found = module.predict(dataset, 0, args.size, batch_size=args.batch_size)
     if module.classes is not None:
         label_of = {name: label for label, name in enumerate(dataset.classes)}
         for one in found:
@@ -50,22 +50,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-class _Images:
-    """A dataset's images in the frame of their boxes, which need not be the upright one."""
-
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
-
-    def __len__(self) -> int:
-        return len(self.dataset)
-
-    def __iter__(self) -> Any:
-        return (self.dataset[position][0] for position in range(len(self.dataset)))
-
-
 def _labelled_split(args: argparse.Namespace) -> Any:
     from lit_collate.data.options import ReadOptions
-    from lit_collate.data.read import read_index, select_split
+    from lit_collate.data.read import read_index
+    from lit_collate.data.select import select_split
     from lit_collate.data.splits import canonical_split
 
     index = read_index(args.path, ReadOptions(**arguments.reading_options(args)))

@@ -52,10 +52,15 @@ def labels_of_names(names: Sequence[str], classes: Classes, sample: SampleRef) -
         return np.array([label_of[normalise_name(name)] for name in names], np.int64)
     except KeyError as error:
         name = error.args[0]
-        known = list(classes[1:])
-        if len(known) > _MAX_LISTED:
-            known = [*difflib.get_close_matches(name, known, cutoff=0), "..."]
+        known = nearest_names(name, classes[1:])
         raise batch_error("classes-differ", "unknown", sample, name=name, known=known) from None
+
+
+def nearest_names(name: str, classes: Sequence[str]) -> list[str]:
+    """For a message: all of a short list, and the most similar few of a long one."""
+    if len(classes) <= _MAX_LISTED:
+        return list(classes)
+    return [*difflib.get_close_matches(name[:200], classes, cutoff=0), "..."]
 
 
 def relabel(labels: np.ndarray, own: Classes, classes: Classes, sample: SampleRef) -> np.ndarray:

@@ -4,6 +4,8 @@ import copyreg
 from functools import partial
 from typing import NamedTuple, Self
 
+from lit_collate.core.wording import printable
+
 
 class SampleRef(NamedTuple):
     """Which sample a message is about. It prints as ``sample 3 (id '000412')``."""
@@ -55,6 +57,14 @@ class BatchError(CodedError):
 
 class DatasetError(CodedError):
     """A dataset cannot be read. The message names the file, what was found and the fix."""
+
+    def __init__(
+        self, *args: object, code: str | None = None, sample: SampleRef | None = None
+    ) -> None:
+        """The message quotes users' files. One from a worker comes inside torch's own lines."""
+        if len(args) == 1 and isinstance(args[0], str) and not args[0].startswith("Caught "):
+            args = (printable(args[0]),)
+        super().__init__(*args, code=code, sample=sample)
 
 
 class DataWarning(UserWarning):

@@ -320,6 +320,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "The label {label} is {one!r} in the data and {other!r} in the model.",
             "If they are not the same class, the scores mean nothing.",
         ),
+        "predicted": _warning(
+            "The class {name!r} is the label {label} in the data and {other} in the predictions.",
+            'Go by their "names", or give the data classes=model.classes for its category_ids.',
+        ),
         "retrained": _warning(
             "The class {name!r} is the label {label} in the data and {other} in the model, which "
             "now learns the data's numbers.",
@@ -451,6 +455,9 @@ PROBLEMS: dict[str, dict[str, Row]] = {
     },
     # The model and the stages.
     "image-dtype": {
+        "photograph": _error(
+            "{sample} has pixels of {dtype}, whose white is unknown.", "Cast them to uint8."
+        ),
         "integers": _error(
             "{sample} has an image of {dtype}, and the model takes floats in 0..1.",
             "Use v2.ToDtype(torch.float32, scale=True).",
@@ -594,6 +601,11 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "blank": _warning(
             "each of the {images} checked is of one colour.",
             "Look for a failed read, or floats in 0..1 that were cast to integers.",
+        ),
+        "files": _in_files(
+            "warning",
+            "Images of over 8 bits that are almost one colour at 8",
+            "Stretch them to their whole range, all alike.",
         ),
         "faint": _warning(
             "pixels differ by at most {span:.2g} in the {images} checked.",
@@ -773,6 +785,66 @@ PROBLEMS: dict[str, dict[str, Row]] = {
     },
     "missing-annotation": {
         "files": _in_files("warning", "Images left out for having no annotation", "Label them."),
+    },
+    "missing-split": {
+        "files": _in_files("error", "Splits that are named and not there", "Correct their paths."),
+    },
+    "missing-label-file": {
+        "files": _in_files(
+            "warning",
+            "Images with no label file, read as having no objects",
+            "Label them, or give each an empty file.",
+        ),
+    },
+    "two-readings": {
+        "files": _in_files(
+            "warning", "Places that can be read in two ways", "Each example says what decides."
+        ),
+    },
+    "left-out": {
+        "files": _in_files(
+            "warning", "Files and folders left out", "Move them away, or pass one as the path."
+        ),
+    },
+    "unread-values": {
+        "files": _in_files(
+            "warning", "Values that are not read", "Check that no box depends on them."
+        ),
+    },
+    "unread-shape": {
+        "files": _in_files(
+            "warning",
+            "Shapes left out as no objects with an area",
+            "Draw them as boxes to keep them.",
+        ),
+    },
+    "background-class": {
+        "files": _in_files(
+            "warning",
+            "Classes that name the background and have no box",
+            "Pass classes= without them.",
+        ),
+    },
+    "parent-category": {
+        "files": _in_files(
+            "warning",
+            "Categories left out as only the others' parent",
+            "Name one in classes= to keep it.",
+        ),
+    },
+    "voc-origin": {
+        "files": _in_files(
+            "warning",
+            "VOC boxes with a minimum of 0, where VOC counts from 1",
+            "If your tool counts from 0, pass origin=0.",
+        ),
+    },
+    "wrong-area": {
+        "files": _in_files(
+            "warning",
+            "Areas that cannot be their box's",
+            "Correct them: COCO's size ranges go by them.",
+        ),
     },
     "other-class": {
         "files": _in_files("warning", "Boxes dropped as of another class", "Add it to keep them."),

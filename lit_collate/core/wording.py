@@ -13,5 +13,7 @@ def plural(count: int, noun: str) -> str:
 
 def printable(text: str) -> str:
     """Escape what a terminal would obey: names come from files that anyone may have written."""
+    if text.isprintable():
+        return text
     hidden = ("Cc", "Cf", "Cs", "Zl", "Zp")
     return "".join(ascii(c)[1:-1] if unicodedata.category(c) in hidden else c for c in text)

@@ -1,25 +1,26 @@
 """Turning what a reader found into an index: sizes, classes, box rules and splits."""
 
+from array import array
 from collections.abc import Iterator
-from itertools import combinations
 
 import numpy as np
 
 from lit_collate.core.boxes import STATUS_CODES, BoxStatus, classify_boxes, clip_boxes
-from lit_collate.core.classes import normalise_name
+from lit_collate.core.classes import is_background, nearest_names, normalise_name
 from lit_collate.core.errors import DatasetError
 from lit_collate.data.classes import class_list, own_category_ids, similar_names
 from lit_collate.data.findings import wrong_size
+from lit_collate.data.identities import make_ids_distinct, note_overlaps
 from lit_collate.data.images import read_size
 from lit_collate.data.index import Index, PackedNames
 from lit_collate.data.index_builder import COLUMNS, IndexBuilder, select_rows
 from lit_collate.data.limits import MAX_BOXES, too_many_boxes
-from lit_collate.data.paths import stem_of
 
 _IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
+_MANY_WRONG = 10
 
 
-def build_index(builder: IndexBuilder, format: str) -> Index:
+def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) -> Index:
     rows = _merge_repeats(builder, builder.box_rows())
     _check_counts(builder, rows)
     sizes = _image_sizes(builder, rows)
@@ -32,7 +33,9 @@ def build_index(builder: IndexBuilder, format: str) -> Index:
     declared = {
         name: np.array(list(dict.fromkeys(ids)), np.int64) for name, ids in builder.splits.items()
     }
-    _note_overlaps(builder, declared)
+    note_overlaps(builder, declared)
+    make_ids_distinct(builder, has_stem_ids)
+    _note_background_classes(builder, classes, rows)
     for names in similar_names(builder.names.keys() | builder.categories.keys()):
         builder.findings.add("similar-classes", names)
     return Index(
@@ -53,7 +56,10 @@ def build_index(builder: IndexBuilder, format: str) -> Index:
         category_ids=category_ids,
         declared_splits=declared,
         split_seed=builder.options.split_seed,
+        is_only_called_test=builder.is_only_called_test,
+        val_share=builder.options.val_share,
         faults=builder.faults,
+        split_faults=builder.split_faults,
         findings=builder.findings,
         labelled=np.array([record.labelled for record in records], bool),
         own_category_ids=list(own_category_ids(builder, classes, category_ids)),
@@ -87,6 +93,9 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     builder.records = [record for record, keep in zip(builder.records, kept) if keep]
     builder.faults = {number[image]: fault for image, fault in builder.faults.items()}
     builder.splits = {name: [number[i] for i in images] for name, images in builder.splits.items()}
+    builder.doubts = {text: {number[i] for i in images} for text, images in builder.doubts.items()}
+    for group in builder.findings.values():
+        group.images = array("q", (image if image < 0 else number[image] for image in group.images))
     rows = rows[kept[rows[:, _IMAGE].astype(np.intp)]]
     rows[:, _IMAGE] = np.array(number)[rows[:, _IMAGE].astype(np.intp)]
     return rows
@@ -142,16 +151,32 @@ def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) 
     if not labels.all():
         others = rows[labels == 0]
         if builder.options.on_other_class == "raise":
-            raise DatasetError(
-                f"{builder.where(int(others[0, _IMAGE]), others[0, _LINE])}: the class "
-                f"{list(builder.names)[int(others[0, _NAME])]!r} is not among {classes[1:]}. "
-                'Add it to classes, or pass on_other_class="drop".',
-                code="other-class",
-            )
-        _note_rows(builder, "other-class", others)
+            _add_class_faults(builder, others, classes)
+        else:
+            _note_rows(builder, "other-class", others)
         rows, labels = rows[labels != 0], labels[labels != 0]
     rows[:, _NAME] = labels
     return rows
+
+
+def _add_class_faults(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) -> None:
+    names = list(builder.names)
+    for count, row in enumerate(rows[np.unique(rows[:, _IMAGE], return_index=True)[1]]):
+        image, name = int(row[_IMAGE]), names[int(row[_NAME])]
+        is_worth_a_search = count < 3 or len(classes) < 100
+        known = nearest_names(name, classes[1:]) if is_worth_a_search else "the classes"
+        builder.add_fault(
+            image,
+            f"{builder.where(image, row[_LINE])}: the class {name[:200]!r} is not among {known}. "
+            'Add it to classes, or pass on_other_class="drop".',
+            "other-class",
+        )
+
+
+def _note_background_classes(builder: IndexBuilder, classes: list[str], rows: np.ndarray) -> None:
+    for label, name in enumerate(classes[1:], 1):
+        if "background" in name.lower() and is_background(name) and label not in rows[:, _NAME]:
+            builder.findings.add("background-class", f"{name!r} is the label {label}")
 
 
 def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -167,39 +192,33 @@ def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray)
     )
     statuses[vanished] = BoxStatus.EMPTY
 
-    wrong = statuses > BoxStatus.EMPTY
-    if wrong.sum() >= 10 and wrong.mean() > 0.5 and builder.options.on_bad_file == "raise":
-        first = int(wrong.argmax())
-        raise DatasetError(
-            f"{builder.where(images[first], rows[first, _LINE])}: {boxes[first].round(2).tolist()} "
-            f"is one of {wrong.sum():,} boxes, out of {len(boxes):,}, that are inverted or "
-            "outside their image. Check the order and the meaning of the coordinates, and "
-            "whether the images were resized after they were labelled."
-        )
+    for doubt, concerned in builder.doubts.items():
+        if (statuses[np.isin(images, list(concerned))] != BoxStatus.VALID).any():
+            builder.findings.add("two-readings", doubt)
+    if builder.options.on_bad_file == "raise":
+        _refuse_other_meaning(builder, rows, statuses > BoxStatus.EMPTY)
     for status, code in STATUS_CODES.items():
         _note_rows(builder, code, rows[statuses == status])
     rows[:, _CORNERS] = clipped
     return select_rows(rows, statuses <= BoxStatus.POKES_OUT)
 
 
-def _note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
-    names = ["train", "val", "test"]
-    if "train" not in splits:
-        names.append("trainval")
-    ids = {
-        name: {builder.records[row].id: row for row in splits[name].tolist()}
-        for name in names
-        if name in splits
-    }
-    for one, other in combinations(ids, 2):
-        # Per-split COCO exports number their images from 0 in each file: the names must agree too.
-        shared = [
-            (key, row)
-            for key, row in ids[other].items()
-            if key in ids[one]
-            and stem_of(builder.records[row].path or "")
-            == stem_of(builder.records[ids[one][key]].path or "")
-        ]
-        if {one, other} != {"val", "trainval"}:
-            examples = (f"{key!r} is in {one} and {other}" for key, _ in shared)
-            builder.findings.add_many("shared-id", [row for _, row in shared], examples)
+def _refuse_other_meaning(builder: IndexBuilder, rows: np.ndarray, is_wrong: np.ndarray) -> None:
+    """Where most boxes of a split are impossible, its numbers mean something else."""
+    if is_wrong.sum() < _MANY_WRONG:
+        return
+    images = rows[:, _IMAGE].astype(np.intp)
+    groups = [np.isin(images, members) for members in builder.splits.values()]
+    for group in (*groups, ~np.any([*groups, np.zeros_like(is_wrong)], axis=0)):
+        wrong = is_wrong & group
+        if wrong.sum() >= _MANY_WRONG and wrong.sum() > group.sum() / 2:
+            first = rows[wrong.argmax()]
+            message = (
+                f"{builder.where(int(first[_IMAGE]), first[_LINE])}: "
+                f"{first[_CORNERS].round(2).tolist()} is one of {wrong.sum():,} boxes, out of "
+                f"{group.sum():,}, that are inverted or outside their image. Check the order and "
+                "the meaning of the coordinates, which box_format= sets for a table, and whether "
+                "the images were resized after they were labelled."
+            )
+            for image in np.unique(images[wrong]).tolist():
+                builder.add_fault(image, message)

@@ -9,6 +9,7 @@ import mmap
 import os
 import shutil
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,13 +19,13 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from lit_collate.core.errors import DataWarning
+from lit_collate.core.errors import DatasetError, DataWarning
 from lit_collate.core.geometry import Mode, Size, resize_geometry
 from lit_collate.core.pixels import resample
 from lit_collate.data.dataset import IndexSubset
 from lit_collate.data.progress import map_with_progress
 
-_LAYOUT_VERSION = 1
+_LAYOUT_VERSION = 2
 _COLUMNS = 6  # offset, stored height and width, original height and width, checksum
 _HASH_BYTES = 32
 _SPARE_BYTES = 256 * 2**20
@@ -46,8 +47,9 @@ class ImageCache:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock")):
-                if not self._open():
+                if self._damage_mark.exists() or not self._open():
                     _build(self.path, images, canvas, mode)
+                    self._damage_mark.unlink(missing_ok=True)
                     self._open()
         except OSError as error:
             self._pixels = None
@@ -57,6 +59,11 @@ class ImageCache:
                 DataWarning,
                 stacklevel=2,
             )
+
+    @property
+    def _damage_mark(self) -> Path:
+        """Windows cannot remove a file that is mapped, so a later run is told to."""
+        return self.path.with_suffix(".damaged")
 
     def _open(self) -> bool:
         self._pixels = None
@@ -80,10 +87,13 @@ class ImageCache:
         if (pixels := self._pixels) is None:
             return None
         offset, height, width, original_height, original_width, checksum = self._table[i].tolist()
+        if not height:  # a corrupt file, which warns whenever it is decoded
+            return None
         if not self._checked[i]:
             if _checksum(pixels.numpy()[offset : offset + _padded(3 * height * width)]) != checksum:
                 self._pixels = None
-                self.path.unlink(missing_ok=True)
+                with suppress(OSError):
+                    self._damage_mark.touch()
                 message = f"The cache {self.path} was damaged. The next run builds it again."
                 warnings.warn(message, DataWarning, stacklevel=1)
                 return None
@@ -133,7 +143,10 @@ def _table_hash(table: bytes, pixel_bytes: int) -> bytes:
 
 def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
     def resized(i: int) -> tuple[np.ndarray, Size]:
-        image, original = images.decode(i, canvas, mode)
+        try:
+            image, original = images.decode(i, canvas, mode, strict=True)
+        except DatasetError:
+            return np.zeros((3, 0, 0), np.uint8), images.decode(i, canvas, mode)[1]
         return resample(image, _stored_size(original, canvas, mode)).numpy(), original
 
     partial = path.with_suffix(".partial")

@@ -8,11 +8,14 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from lit_collate.core.classes import BACKGROUND, normalise_name
-from lit_collate.data.index_builder import IndexBuilder
+from lit_collate.data.index_builder import IndexBuilder, TooManyClassesError
+from lit_collate.data.limits import MAX_CLASSES
 
 
 def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]]:
     """The classes from the background on, and the original id of each."""
+    if max(len(builder.names), len(builder.categories)) > MAX_CLASSES:
+        raise TooManyClassesError
     declared = {normalise_name(name): original for name, original in builder.categories.items()}
     names = builder.options.names
     if names is None:
@@ -30,6 +33,20 @@ def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]
     return [BACKGROUND, *names], [None, *numbered]
 
 
+def declare_numbered_classes(builder: IndexBuilder) -> None:
+    """Classes that are numbers from 0 keep their gaps, and ``classes=`` gives them names."""
+    if not builder.names or not all(
+        re.fullmatch(r"0|[1-9]\d{0,4}", name) for name in builder.names
+    ):
+        return
+    names = [str(number) for number in range(max(map(int, builder.names)) + 1)]
+    given = builder.options.names
+    if given and set(given).isdisjoint(names):
+        names[: len(given)] = given
+        builder.names = {names[int(number)]: row for number, row in builder.names.items()}
+    builder.categories, builder.ordered = {name: number for number, name in enumerate(names)}, True
+
+
 def own_category_ids(
     builder: IndexBuilder, classes: list[str], usual: list[int | str | None]
 ) -> Iterator[tuple[np.ndarray, list[int | str | None]]]:
@@ -37,14 +54,17 @@ def own_category_ids(
 
     A class that the file lacks has no id there, if its usual one means another class.
     """
+    rows_of = defaultdict(list)
+    for row, record in enumerate(builder.records if len(builder.categories_by_file) > 1 else ()):
+        rows_of[record.source].append(row)
     for file, declared in builder.categories_by_file.items():
         taken = set(declared.values())
         ids = [
             declared.get(normalise_name(name), None if original in taken else original)
             for name, original in zip(classes, usual)
         ]
-        if ids != usual:
-            yield np.flatnonzero([record.source == file for record in builder.records]), ids
+        if ids != usual and file in rows_of:
+            yield np.array(rows_of[file]), ids
 
 
 def similar_names(names: Iterable[str]) -> list[str]:

@@ -33,7 +33,11 @@ class IndexSubset:
         return self.index.path(self.rows[i])
 
     def decode(
-        self, i: int, target_size: Size | None = None, mode: Mode = "letterbox"
+        self,
+        i: int,
+        target_size: Size | None = None,
+        mode: Mode = "letterbox",
+        strict: bool = False,
     ) -> tuple[Tensor, Size]:
         """As `Index.decode`, with a warning if the image is not of the size that was declared."""
         index, row = self.index, self.rows[i]
@@ -43,11 +47,14 @@ class IndexSubset:
                 "Put the images beside their annotations.",
                 code="missing-image",
             )
-        image, size = index.decode(row, target_size, mode)
-        if size != (declared := index.size(row)):
+        image, size = index.decode(row, target_size, mode, strict)
+        self.check_size(i, size)
+        return image, size
+
+    def check_size(self, i: int, size: Size) -> None:
+        if size != (declared := self.index.size(self.rows.item(i))):
             message = f"{wrong_size(self.path(i), declared, size)}. Its boxes may be misplaced."
             warnings.warn(message, DataWarning, stacklevel=1)
-        return image, size
 
     def target(self, i: int) -> Target:
         index, row = self.index, self.rows[i]

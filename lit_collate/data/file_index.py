@@ -1,37 +1,97 @@
 """One walk over a dataset's folder."""
 
+import bisect
 import os
-from collections import defaultdict
+import re
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from functools import cached_property
 
 from lit_collate.core.errors import DatasetError
-from lit_collate.data.path_resolver import PathResolver
-from lit_collate.data.paths import IMAGE_SUFFIXES, as_posix, folder_of
+from lit_collate.data.images import are_same_picture
+from lit_collate.data.path_resolver import AmbiguousNameError, PathResolver
+from lit_collate.data.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
 
 _SYSTEM_FOLDERS = frozenset(
     ("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found")
 )
 _NOT_PHOTOGRAPHS = frozenset(("segmentationclass", "segmentationobject"))
+_MODEL_OUTPUT = re.compile(
+    r"(.*/)?(runs/(detect|segment|pose|obb|classify|(train|val)/exp\d*)|predict\d*/labels)",
+    re.IGNORECASE,
+)
 
 
 class FileIndex:
-    """The files below a root by suffix, as relative paths. Hidden and system files are left out."""
+    """The files below a root by suffix, as relative paths. Hidden and system files are left out.
 
-    def __init__(self, root: str, within: Sequence[str] = ("",)) -> None:
+    Attributes:
+        left_out: the folders that were passed over and are worth a mention, with the reason.
+        links: each link to a folder that was walked under another name, and that name.
+        copies: images that `find_image` found to be there twice, under two suffixes.
+    """
+
+    def __init__(self, root: str, within: Sequence[str] = ("",), images: str | None = None) -> None:
+        """With ``images``, only that folder's images count."""
         self.root = root
+        self.left_out: dict[str, str] = {}
+        self.links: dict[str, str] = {}
+        self.copies: list[str] = []
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
-        pending: list[tuple[str, tuple[str, ...]]] = [(folder, ()) for folder in within]
-        while pending:
-            folder, above = pending.pop()
-            real = os.path.realpath(self.full_path(folder))
-            if not any(f"{seen}{os.sep}".startswith(f"{real}{os.sep}") for seen in above):
-                pending += [(below, (*above, real)) for below in self._list(folder)]
+        self._walked: dict[str, str] = {}
+        """The relative path of each folder, by its real one."""
+        self._image_folder: str | None = None
+        self._walk(within)
+        if images is not None:
+            self._image_folder = self.include(images)
 
-    def _list(self, folder: str) -> list[str]:
-        """Note a folder's files, and return its subfolders."""
+    def include(self, folder: str) -> str:
+        """Walk a folder that may lie outside the root, and return its relative path."""
+        real = os.path.realpath(folder)
+        if real not in self._walked:
+            self._walk([self._relative(real)])
+            for name in ("images", "_by_lower_case"):
+                vars(self).pop(name, None)
+        return self._walked.get(real, self._relative(real))
+
+    def include_file(self, path: str) -> str:
+        folder, name = os.path.split(path)
+        real = os.path.realpath(folder)
+        return f"{self._walked.get(real, self._relative(real))}/{name}".lstrip("/")
+
+    def _relative(self, real: str) -> str:
+        root = os.path.realpath(self.root)
+        if os.path.splitdrive(real)[0] != os.path.splitdrive(root)[0]:
+            return as_posix(real)
+        return "" if real == root else as_posix(os.path.relpath(real, root))
+
+    def _walk(self, tops: Sequence[str]) -> None:
+        """Each folder once. Links come last, so that a folder is known by its own name."""
+        pending, above = deque(tops), os.path.join(os.path.realpath(self.root), "")
+        while pending:
+            folder = pending.popleft()
+            real = os.path.realpath(self.full_path(folder))
+            leads_up = folder not in tops and above.startswith(os.path.join(real, ""))
+            if real in self._walked or leads_up:
+                if not leads_up and os.path.islink(self.full_path(folder)):
+                    self._note_link(folder, self._walked[real])
+            elif folder not in tops and _MODEL_OUTPUT.fullmatch(folder):
+                self.left_out[folder] = "which holds a model's output"
+            else:
+                self._walked[real] = folder
+                folders, links = self._list(folder)
+                pending.extendleft(folders)
+                pending.extend(sorted(links))
+
+    def _note_link(self, link: str, target: str) -> None:
+        if not f"{link}/".startswith(f"{target}/"):  # a link to a folder above it adds nothing
+            self.links[link] = target
+            self.left_out[link] = f"a link to {target}, which is read once"
+
+    def _list(self, folder: str) -> tuple[list[str], list[str]]:
+        """Note a folder's files, and return its subfolders and its links to folders."""
         prefix = f"{folder}/" if folder else ""
-        folders = []
+        folders, links = list[str](), list[str]()
         try:
             with os.scandir(self.full_path(folder)) as entries:
                 for entry in entries:
@@ -44,31 +104,68 @@ class FileIndex:
                         is_file = False
                     if not is_file and os.path.isdir(entry):
                         if name not in _NOT_PHOTOGRAPHS:
-                            folders.append(prefix + entry.name)
+                            (links if entry.is_symlink() else folders).append(prefix + entry.name)
                     elif is_file or not os.path.exists(entry):  # a broken link is named when read
                         self._by_suffix[name.rpartition(".")[2]].append(prefix + entry.name)
         except OSError as error:
             raise DatasetError(
                 f"{self.full_path(folder)} cannot be listed: {error.strerror}."
             ) from None
-        return folders
+        return folders, links
 
     def full_path(self, path: str) -> str:
-        return os.path.join(self.root, path)
+        return join_path(self.root, path)
 
     def with_suffix(self, *suffixes: str) -> list[str]:
         return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, ()))
 
     @cached_property
     def images(self) -> PathResolver:
-        return PathResolver(self.with_suffix(*IMAGE_SUFFIXES))
+        paths = self.with_suffix(*IMAGE_SUFFIXES)
+        return PathResolver(
+            paths if self._image_folder is None else _below(paths, self._image_folder)
+        )
+
+    def images_below(self, folder: str) -> list[str]:
+        """With those of the folders that links below it lead to."""
+        linked = (target for link, target in self.links.items() if link.startswith(f"{folder}/"))
+        found = (path for top in (folder, *linked) for path in _below(self.images.paths, top))
+        return list(dict.fromkeys(found))
+
+    def existing(self, path: str) -> str | None:
+        """A folder or a list file below the root, whatever the letter case of its path."""
+        if os.path.exists(path):
+            return path
+        found = self._by_lower_case.get(as_posix(path).lower())
+        return None if found is None else self.full_path(found)
+
+    @cached_property
+    def _by_lower_case(self) -> dict[str, str]:
+        paths = (*self._walked.values(), *self._by_suffix.get("txt", ()))
+        return {as_posix(self.full_path(path)).lower(): path for path in paths}
 
     def find_image(self, name: str, near: str, split: str | None = None) -> str | None:
         """The image that the file ``near`` calls ``name``, also by a path that leaves the root."""
         name = as_posix(name)
-        if name.startswith(("/", "../")) or name[1:3] == ":/":
+        leaves_root = name.startswith(("/", "../")) or name[1:3] == ":/"
+        if leaves_root and self._image_folder is None:
             path = os.path.abspath(os.path.join(self.full_path(folder_of(near)), name))
-            inside = path.startswith(os.path.join(os.path.abspath(self.root), ""))
             if os.path.isfile(path):
-                return as_posix(os.path.relpath(path, self.root) if inside else path)
-        return self.images.find(name, near, split)
+                is_walked = os.path.realpath(os.path.dirname(path)) in self._walked
+                return self.include_file(path) if is_walked else as_posix(path)
+        try:
+            return self.images.find(name, near, split)
+        except AmbiguousNameError as error:
+            first, second = error.paths
+            is_beside = folder_of(first) == folder_of(second)
+            if not is_beside or not are_same_picture(*map(self.full_path, error.paths)):
+                raise
+            self.copies.append(first)
+            return second
+
+
+def _below(paths: list[str], folder: str) -> list[str]:
+    """Those of the sorted ``paths`` that lie in a folder or its subfolders."""
+    if not folder:
+        return [path for path in paths if not path.startswith("../")]
+    return paths[bisect.bisect(paths, f"{folder}/") : bisect.bisect(paths, f"{folder}0")]

@@ -8,8 +8,11 @@ import numpy as np
 
 from lit_collate.core.problem_table import PROBLEMS
 from lit_collate.core.problems import Problem, make_problem
+from lit_collate.core.wording import printable
 
-_MAX_EXAMPLES = 100
+_MAX_EXAMPLES, _MAX_DOUBTS = 100, 4
+_FOR_THE_AUDIT = ("missing-label-file", "parent-category", "voc-origin")
+"""What is usual in sound datasets too, and so is not worth a warning on every read."""
 
 
 @dataclass
@@ -48,8 +51,13 @@ class Findings(dict[str, Occurrences]):
         """A line for each code, with its count and one example."""
         lines = []
         for code, group in self.items():
+            if code in _FOR_THE_AUDIT:
+                continue
             line = PROBLEMS[code]["files"].message.format(count=len(group.images)).removesuffix(".")
-            lines.append(f"{line}, e.g. {group.examples[0]}" if group.examples else line)
+            if code == "two-readings":  # each has a remedy of its own
+                lines += group.examples[:_MAX_DOUBTS]
+            else:
+                lines.append(f"{line}, e.g. {group.examples[0]}" if group.examples else line)
         return lines
 
     def problems(self) -> list[Problem]:
@@ -62,4 +70,5 @@ class Findings(dict[str, Occurrences]):
 
 
 def wrong_size(where: str, declared: tuple[int, int], real: tuple[int, int]) -> str:
+    where = printable(where)
     return f"{where}: declared {declared[1]}x{declared[0]}, and the image is {real[1]}x{real[0]}"

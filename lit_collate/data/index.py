@@ -4,7 +4,6 @@ A forked worker copies every page on which it touches a reference count, so list
 end up copied once per worker. A few large arrays stay shared.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +15,7 @@ from lit_collate.core.geometry import Mode, Size
 from lit_collate.core.types import ExifRule
 from lit_collate.data.findings import Findings
 from lit_collate.data.images import decode
-from lit_collate.data.paths import stem_of
+from lit_collate.data.paths import join_path
 from lit_collate.data.splits import Splits, complete_splits
 
 
@@ -57,11 +56,15 @@ class Index:
     category_ids: list[int | str | None]
     declared_splits: dict[str, np.ndarray]
     split_seed: int
+    val_share: float
     faults: dict[int, tuple[str, str]]
     """The code and message of each row that cannot be used."""
+    split_faults: dict[str, str]
+    """Why a split that the files name is not there at all."""
     findings: Findings
     labelled: np.ndarray
     """For each row; False for an image that is only there to be predicted on."""
+    is_only_called_test: bool = False
     own_category_ids: Sequence[tuple[np.ndarray, list[int | str | None]]] = ()
     """The rows and the ids of each file that numbers its categories otherwise."""
 
@@ -70,12 +73,12 @@ class Index:
 
     @cached_property
     def _splits(self) -> Splits:
-        def name_of(row: int) -> str:
-            return stem_of(self.paths.text(row) or self.ids.text(row))
+        def path_of(row: int) -> str:
+            return self.paths.text(row) or self.ids.text(row)
 
-        return complete_splits(
-            self.declared_splits, np.flatnonzero(self.labelled), name_of, self.split_seed
-        )
+        share = 0 if "val" in self.split_faults else self.val_share
+        labelled = np.flatnonzero(self.labelled)
+        return complete_splits(self.declared_splits, labelled, path_of, share, self.split_seed)
 
     @property
     def splits(self) -> dict[str, np.ndarray]:
@@ -87,27 +90,38 @@ class Index:
         return self._splits.made_val
 
     @property
+    def is_test_only(self) -> bool:
+        """Whether ``train`` had to be taken from ``test``."""
+        return self._splits.is_test_only and not self.is_only_called_test
+
+    @property
     def split_names(self) -> list[str]:
-        """The splits on offer. A lone file that is merely called "test" holds nothing out."""
-        lone = self.made_val and len(self.splits.get("test", ())) == len(self)
-        return sorted(name for name in self.splits if not (lone and name == "test"))
+        """The splits on offer."""
+        if self.is_test_only:
+            return ["test"]
+        return sorted(self.splits.keys() - ({"test"} if self._splits.is_test_only else set()))
 
     def has_labelled_split(self, name: str) -> bool:
-        return name in self.split_names and bool(self.labelled[self.splits[name]].all())
+        is_offered = name in (self.splits if self.is_test_only else self.split_names)
+        return is_offered and bool(self.labelled[self.splits[name]].all())
 
     def category_ids_of(self, rows: np.ndarray) -> list[int | str | None]:
         own = (ids for file_rows, ids in self.own_category_ids if np.isin(rows, file_rows).all())
         return list(next(own, self.category_ids))
 
     def path(self, row: int) -> str:
-        return os.path.join(self.root, self.paths.text(row))
+        return join_path(self.root, self.paths.text(row))
 
     def size(self, row: int) -> Size:
         height, width = self.sizes[row].tolist()
         return height, width
 
     def decode(
-        self, row: int, target_size: Size | None = None, mode: Mode = "letterbox"
+        self,
+        row: int,
+        target_size: Size | None = None,
+        mode: Mode = "letterbox",
+        strict: bool = False,
     ) -> tuple[Tensor, Size]:
         """A row's image and its full size, as `images.decode` gives them."""
-        return decode(self.path(row), self.exif, self.size(row), target_size, mode)
+        return decode(self.path(row), self.exif, self.size(row), target_size, mode, strict)

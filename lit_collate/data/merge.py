@@ -41,6 +41,8 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         category_ids=_category_ids(indexes, classes),
         declared_splits=_splits(indexes, first_rows),
         split_seed=indexes[0].split_seed,
+        val_share=indexes[0].val_share,
+        split_faults={name: why for index in indexes for name, why in index.split_faults.items()},
         faults={
             first + row: fault
             for index, first in zip(indexes, first_rows)

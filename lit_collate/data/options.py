@@ -1,13 +1,15 @@
 """The options of `read_dataset`, checked in one place."""
 
 import codecs
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from lit_collate.core.arguments import check_choice
-from lit_collate.core.types import ExifRule
+from lit_collate.core.types import BOX_FORMATS, BoxFormat, ExifRule
 from lit_collate.data.formats import FORMATS
+from lit_collate.data.splits import VAL_SHARE
 
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
@@ -23,6 +25,9 @@ class ReadOptions:
     on_bad_file: OnBadFile = "raise"
     on_other_class: OnOtherClass = "raise"
     split_seed: int = 0
+    images: str | os.PathLike[str] | None = None
+    box_format: BoxFormat | None = None
+    val_share: float = VAL_SHARE
 
     def __post_init__(self) -> None:
         check_choice("format", self.format and self.format.lower(), (None, *FORMATS))
@@ -30,6 +35,9 @@ class ReadOptions:
         check_choice("exif", self.exif, get_args(ExifRule))
         check_choice("on_bad_file", self.on_bad_file, get_args(OnBadFile))
         check_choice("on_other_class", self.on_other_class, get_args(OnOtherClass))
+        check_choice("box_format", self.box_format, (None, *BOX_FORMATS))
+        if not isinstance(self.val_share, int | float) or not 0 <= self.val_share < 1:
+            raise ValueError(f"val_share={self.val_share!r} must be from 0 to under 1.")
         if self.classes is not None:
             names = list(self.classes)
             if isinstance(self.classes, str) or not names or len(set(names)) != len(names):

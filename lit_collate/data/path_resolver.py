@@ -11,17 +11,25 @@ from lit_collate.core.errors import DatasetError
 from lit_collate.data.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, folder_of, name_of, stem_of
 from lit_collate.data.splits import canonical_split, split_of_folder
 
+_IDLE_FOLDERS = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {".."}
+_FEW = 16
+"""How many namesakes are compared one by one."""
+
+
+class AmbiguousNameError(DatasetError):
+    paths: tuple[str, str]
+
 
 def _key(path: str) -> str:
     stem = stem_of(path).strip()
     return stem.lower() if stem.isascii() else unicodedata.normalize("NFC", stem).casefold()
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**16)
 def _place(folder: str) -> tuple[str, ...]:
     """A folder's path without the words that only tell images from annotations."""
     parts = map(canonical_split, filter(None, folder.split("/")))
-    return tuple(part for part in parts if part not in IMAGE_FOLDERS | ANNOTATION_FOLDERS)
+    return tuple(part for part in parts if part not in _IDLE_FOLDERS)
 
 
 class PathResolver:
@@ -55,6 +63,25 @@ class PathResolver:
             found[_place(folder_of(path)), _key(path)].append(path)
         return found
 
+    @cached_property
+    def _by_folders(self) -> dict[tuple[tuple[str, ...], str], list[str]]:
+        """Under each run of neighbouring folders of its path."""
+        found = defaultdict(list)
+        for key, paths in self._by_stem.items():
+            for path in paths if len(paths) > _FEW else ():
+                for run in _runs(folder_of(path)):
+                    found[run, key].append(path)
+        return found
+
+    def _likeliest(self, key: str, name: str, near: str) -> list[str]:
+        """Of very many namesakes, the fewest that share folders with the name or with ``near``."""
+        for folder in (folder_of(name), folder_of(near)):
+            groups = [self._by_folders.get((run, key)) for run in _runs(folder)]
+            fewest = min(filter(None, groups), key=len, default=None)
+            if fewest is not None and len(fewest) <= _FEW:
+                return fewest
+        raise _ambiguous(name, near, *self._by_stem[key][:2])
+
     def exact(self, names: Iterable[str], split: str | None) -> list[str | None]:
         """Many at once: each file that alone has exactly that name. `find` settles the others."""
         found = list(map(self._by_name.get, names))
@@ -72,6 +99,8 @@ class PathResolver:
                 if beside := self._by_place.get((_place(folder), key)):
                     candidates = beside
                     break
+        if len(candidates) > _FEW:
+            candidates = self._likeliest(key, name, near)
         split = split_of_folder(folder_of(name)) or split or split_of_folder(folder_of(near))
         if split is not None and split in self._splits:  # never borrow another split's namesake
             candidates = [p for p in candidates if split_of_folder(folder_of(p)) in (split, None)]
@@ -79,11 +108,22 @@ class PathResolver:
             return candidates[0] if candidates else None
         ranked = sorted((_likeness(path, name, near, split), path) for path in candidates)
         if ranked[-1][0] == ranked[-2][0]:
-            raise DatasetError(
-                f"{near}: {name!r} may be {ranked[-2][1]} or {ranked[-1][1]}. "
-                "Remove one, or pass the folder that holds the right one as the path."
-            )
+            raise _ambiguous(name, near, ranked[-2][1], ranked[-1][1])
         return ranked[-1][1]
+
+
+def _runs(folder: str) -> set[tuple[str, ...]]:
+    parts = _place(folder)[-8:]
+    return {parts[start:end] for end in range(len(parts) + 1) for start in range(end)}
+
+
+def _ambiguous(name: str, near: str, one: str, other: str) -> AmbiguousNameError:
+    error = AmbiguousNameError(
+        f"{near}: {name!r} may be {one} or {other}. Remove one, or pass the folder that holds the "
+        "right one as images=."
+    )
+    error.paths = one, other
+    return error
 
 
 def _likeness(path: str, name: str, near: str, split: str | None) -> tuple[int, ...]:

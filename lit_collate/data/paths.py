@@ -1,5 +1,6 @@
 """The parts of a relative path, and the names that images and their folders usually have."""
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from itertools import takewhile
@@ -7,7 +8,7 @@ from itertools import takewhile
 IMAGE_SUFFIXES = frozenset(
     ("jpg", "jpeg", "jpe", "jfif", "png", "bmp", "tif", "tiff", "webp", "gif", "ppm", "pgm", "avif")
 )
-_SUFFIXES = IMAGE_SUFFIXES | {"xml", "txt"}
+_SUFFIXES = IMAGE_SUFFIXES | {"xml", "txt", "json"}
 IMAGE_FOLDERS = frozenset(("images", "image", "imgs", "img", "jpegimages", "pngimages"))
 ANNOTATION_FOLDERS = frozenset(
     ("annotations", "annotation", "anns", "labels", "label", "xml", "xmls")
@@ -31,6 +32,13 @@ def stem_of(path: str) -> str:
 
 def as_posix(name: str) -> str:
     return name.strip().replace("\\", "/")
+
+
+def join_path(root: str, path: str) -> str:
+    """A path that leaves the root starts from where the root really is."""
+    if path.startswith(".."):
+        return os.path.normpath(os.path.join(os.path.realpath(root), path))
+    return os.path.join(root, path)
 
 
 def distinct_ids(paths: Sequence[str]) -> list[str]:

@@ -1,8 +1,8 @@
 """Images to predict on or draw on, in whatever form they come, upright."""
 
 import os
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -12,11 +12,12 @@ from lit_collate.core.errors import DatasetError
 from lit_collate.core.exif import orientation_of
 from lit_collate.core.geometry import Mode, Size
 from lit_collate.core.pixels import as_chw, is_channels_last
+from lit_collate.data.dataset import DetectionDataset
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.images import decode, decode_bytes
 from lit_collate.data.paths import IMAGE_SUFFIXES
 
-ImageLike = str | os.PathLike[str] | bytes | Image.Image | np.ndarray | Tensor
+ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray | Tensor
 
 
 class Photograph(NamedTuple):
@@ -24,12 +25,17 @@ class Photograph(NamedTuple):
     """``(C, H, W)``. A file may have been decoded at less than its ``size``."""
     size: Size
     path: str | None = None
+    image_id: object = None
 
 
 def open_photograph(
-    image: ImageLike, target_size: Size | None = None, mode: Mode = "letterbox"
+    image: ImageLike | Photograph, target_size: Size | None = None, mode: Mode = "letterbox"
 ) -> Photograph:
     """An array or a tensor may have its channels first or last."""
+    if isinstance(image, Photograph):
+        return image
+    if hasattr(image, "read"):
+        image = image.read()
     if isinstance(image, str | os.PathLike):
         path = os.path.expanduser(image)
         return Photograph(*decode(path, target_size=target_size, mode=mode), path)
@@ -45,14 +51,33 @@ def open_photograph(
     return Photograph(pixels, (pixels.shape[1], pixels.shape[2]))
 
 
-def several_images(images: object) -> Iterable[ImageLike] | None:
-    """The images of a folder, a list or a stack. None for a single image."""
+class _DatasetImages:
+    """In the frame of the dataset's boxes, which need not be the upright one."""
+
+    def __init__(self, dataset: DetectionDataset) -> None:
+        self.dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self.dataset)
+
+    def __iter__(self) -> Iterator[Photograph]:
+        dataset = self.dataset
+        for i in range(len(dataset)):
+            image = sample[0] if isinstance(sample := dataset[i], tuple) else sample
+            pixels, size, *_ = open_photograph(image)
+            yield Photograph(pixels, size, dataset.path(i), dataset.target(i)["image_id"])
+
+
+def several_images(images: object) -> Iterable[ImageLike | Photograph] | None:
+    """The images of a folder, a dataset, a list or a stack. None for a single image."""
+    if isinstance(images, DetectionDataset):
+        return _DatasetImages(images)
     if isinstance(images, str | os.PathLike):
         folder = os.path.expanduser(images)
         return images_in(folder) if os.path.isdir(folder) else None
     if isinstance(images, np.ndarray | Tensor):
         return images if images.ndim == 4 else None
-    is_one = isinstance(images, bytes | bytearray | memoryview | Mapping)
+    is_one = isinstance(images, bytes | bytearray | memoryview | Mapping) or hasattr(images, "read")
     return images if isinstance(images, Iterable) and not is_one else None
 
 

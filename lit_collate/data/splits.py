@@ -2,11 +2,14 @@
 
 import hashlib
 import re
+from collections import Counter
 from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+
+from lit_collate.data.paths import folder_of, stem_of
 
 _WORD = r"(train[-_ ]?val(?:id(?:ation)?)?|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
 _ROLE = r"(?:obj|images?|imgs?|labels?|annotations?|anns?|data(?:set)?|set|coco|xmls?)"
@@ -27,7 +30,7 @@ def canonical_split(name: str) -> str:
     return _standard(match[1]) if (match := _FOLDER.fullmatch(name)) else name
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=2**16)
 def split_of_folder(folder: str) -> str | None:
     """The split that the deepest folder such as ``valid`` or ``train2017`` stands for."""
     matches = (_FOLDER.fullmatch(part.strip()) for part in reversed(folder.lower().split("/")))
@@ -45,36 +48,54 @@ class Splits(NamedTuple):
     rows: dict[str, np.ndarray]
     made_val: bool
     """Whether ``val`` was taken out of the training images, because the files declare none."""
+    is_test_only: bool
 
 
 def complete_splits(
-    declared: dict[str, np.ndarray], labelled: np.ndarray, name_of: Callable[[int], str], seed: int
+    declared: dict[str, np.ndarray],
+    labelled: np.ndarray,
+    path_of: Callable[[int], str],
+    share: float,
+    seed: int,
 ) -> Splits:
     """Fill in ``train``, ``val`` and ``trainval`` from the rows that are ``labelled``."""
     splits = {name: rows for name, rows in declared.items() if len(rows)}
-    none = np.zeros(0, np.int64)
+    none, is_test_only = np.zeros(0, np.int64), False
     if "train" not in splits:
         held_out = np.concatenate([splits.get("val", none), splits.get("test", none)])
         pool = splits.get("trainval", labelled)
         pool = pool[~np.isin(pool, held_out)]
-        if not len(pool) and "val" not in splits:  # one file that happens to be called "test"
-            pool = np.intersect1d(splits.get("test", none), labelled)
+        if not len(pool) and "val" not in splits:
+            pool = splits.get("test", none)
+            pool = pool[np.isin(pool, labelled)]
+            is_test_only = len(pool) > 0
         splits["train"] = pool
     if "val" not in splits and "trainval" in splits:
         rest = splits["trainval"][~np.isin(splits["trainval"], splits["train"])]
         if len(rest):
             splits["val"] = rest
-    made_val = "val" not in splits and len(splits["train"]) > 1
+    made_val = "val" not in splits and len(splits["train"]) > 1 and share > 0
     if made_val:
         pool = splits["train"]
-        draws = np.array([_draw(name_of(row), seed) for row in pool.tolist()])
-        chosen = draws < VAL_SHARE
-        if chosen.all() or not chosen.any():
+        draws = np.array([_draw(name, seed) for name in _names(list(map(path_of, pool.tolist())))])
+        chosen = draws < share
+        if chosen.all() and share > 0.5:
+            chosen[draws.argmax()] = False
+        elif chosen.all() or not chosen.any():
             chosen = np.arange(len(pool)) == draws.argmin()
         splits["train"], splits["val"] = pool[~chosen], pool[chosen]
     if "trainval" not in splits:
         splits["trainval"] = np.union1d(splits["train"], splits.get("val", none))
-    return Splits({name: rows for name, rows in splits.items() if len(rows)}, made_val)
+    return Splits(
+        {name: rows for name, rows in splits.items() if len(rows)}, made_val, is_test_only
+    )
+
+
+def _names(paths: list[str]) -> list[str]:
+    """Each stem; with its folder if that stem repeats."""
+    stems = list(map(stem_of, paths))
+    counts = Counter(stems)
+    return [s if counts[s] == 1 else f"{folder_of(path)}/{s}" for s, path in zip(stems, paths)]
 
 
 def _draw(name: str, seed: int) -> float:

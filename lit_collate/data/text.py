@@ -1,20 +1,17 @@
 """Reading text files as people save them."""
 
-import codecs
+import json
 import os
 import re
+from itertools import islice
+
+from bs4.dammit import EncodingDetector, UnicodeDammit
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.data.limits import MAX_TEXT_BYTES
 
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_DECLARED = re.compile(rb"""\s*<\?xml[^>]*encoding\s*=\s*["']([\w.:-]+)""")
 _HEAD = 2**16
+_LINE_WITH_CONTENT = re.compile(r"[\r\n][ \t]*(?!#\s)\S")
 
 
 def read_bytes(path: str, limit: int) -> bytes:
@@ -33,30 +30,25 @@ def read_bytes(path: str, limit: int) -> bytes:
         raise DatasetError(f"{path} cannot be read: {error.strerror}.") from None
 
 
-def wide_encoding(data: bytes) -> str | None:
-    """UTF-16 or UTF-32, if the first bytes say so."""
-    for mark, name in _BOMS:
-        if data.startswith(mark):
-            return name
-    if data[:4].count(0) == 2:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    return None
-
-
 def decode(data: bytes, path: str, encoding: str | None) -> str:
-    """Unicode first; then the encoding that an XML file declares, or the one the user named."""
-    declared = _DECLARED.match(data[:200])
-    for name in (wide_encoding(data) or "utf-8", declared and declared[1].decode(), encoding):
-        try:
-            if name:
-                return data.decode(name).lstrip("\ufeff").rstrip("\x1a")
-        except (UnicodeError, LookupError) as error:
-            position = getattr(error, "start", 0)
-    line = data.count(b"\n", 0, position) + 1
-    raise DatasetError(
-        f"{path}, line {line}: the text is not {encoding or 'UTF-8'}. Pass the encoding that it "
-        'was saved in, such as encoding="cp1252" (Western Windows) or "gbk" (Chinese).'
-    )
+    """By its byte-order mark, its XML declaration, as Unicode, or in the user's ``encoding``.
+
+    What the library would guess beyond those is refused: it could rename a class in silence.
+    """
+    declared = EncodingDetector.find_declared_encoding(data)
+    if declared == "utf-16":  # untrue, since it was read as ASCII; many .NET programs write it
+        declared = None
+    known = [name for name in (declared, json.detect_encoding(data), encoding) if name]
+    result = UnicodeDammit(data, user_encodings=known)
+    names = [result.find_codec(name) for name in (*known, result.detector.sniffed_encoding or "")]
+    text = result.unicode_markup or ""
+    if text and (result.original_encoding not in names or result.contains_replacement_characters):
+        line = data.decode("utf-8", "replace").partition("\ufffd")[0].count("\n") + 1
+        raise DatasetError(
+            f"{path}, line {line}: the text is not {encoding or known[0]}. Pass the encoding that "
+            'it was saved in, such as encoding="cp1252" (Western Windows) or "gbk" (Chinese).'
+        )
+    return text.lstrip("\ufeff").rstrip("\x1a")
 
 
 def read_text(path: str, encoding: str | None, limit: int = MAX_TEXT_BYTES) -> str:
@@ -64,9 +56,19 @@ def read_text(path: str, encoding: str | None, limit: int = MAX_TEXT_BYTES) -> s
 
 
 def read_lines(path: str, encoding: str | None) -> list[tuple[int, str]]:
-    """The numbered, stripped lines of a file, without blank ones and ``#`` comments."""
-    lines = enumerate(map(str.strip, read_text(path, encoding).splitlines()), 1)
+    return numbered_lines(read_text(path, encoding))
+
+
+def numbered_lines(content: str) -> list[tuple[int, str]]:
+    """The stripped lines, without blank ones and ``#`` comments."""
+    lines = enumerate(map(str.strip, content.splitlines()), 1)
     return [(number, line) for number, line in lines if line and not re.match(r"#(\s|$)", line)]
+
+
+def has_more_lines(content: str, limit: int) -> bool:
+    """Whether `numbered_lines` would pass a limit, found without building them."""
+    lines = _LINE_WITH_CONTENT.finditer(f"\n{content}") if len(content) > limit else ()
+    return any(islice(lines, limit, limit + 1))
 
 
 def peek(path: str) -> str:
@@ -76,4 +78,4 @@ def peek(path: str) -> str:
             data = file.read(_HEAD)
     except OSError:
         return ""
-    return data.decode(wide_encoding(data) or "utf-8", "replace").lstrip("\ufeff")
+    return data.decode(json.detect_encoding(data), "replace")

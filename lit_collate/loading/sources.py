@@ -38,6 +38,8 @@ class IndexSource:
     def __getitem__(self, i: int) -> object:
         cached = self.cache.get(i) if self.cache else None
         image, size = cached or self.images.decode(i, self.target_size, self.mode)
+        if cached:
+            self.images.check_size(i, size)
         sample = self.images.sample(i, image, size)
         return sample if self.own_classes is None else DatasetSample(sample, self.own_classes)
 

@@ -78,7 +78,9 @@ def flatten_predictions(predictions: NestedPredictions) -> Iterator[BoxDict]:
 
 def _image_id(found: BoxDict) -> object:
     if (image_id := plain_id(found.get("image_id"))) is None:
-        raise BatchError('A prediction has no "image_id". Give every sample\'s target one.')
+        raise BatchError(
+            'A prediction has no "image_id". Predict on a dataset, whose targets each have one.'
+        )
     if isinstance(image_id, str) and (match := _OFFICIAL_NAME.fullmatch(image_id)):
         return int(match[1])
     return image_id

@@ -1,15 +1,20 @@
 """A model's class names against those of the data."""
 
 from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
 
 from lit_collate.core.classes import is_background, normalise_name
 from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.loading.dataset_info import UNUSED
+from lit_collate.models.adapters.hugging_face import is_detector
+from lit_collate.models.wrappers import unwrap
 
 
 def check_same_meaning(of_data: Sequence[str], of_model: Sequence[str]) -> None:
     """A score is right only if each label means the same to both. Other names may be synonyms."""
-    if facts := _renumbered(of_data, of_model):
+    if facts := renumbered_class(of_data, of_model):
         raise batch_error("classes-differ", "model's meaning", None, **facts)
     for label, (one, other) in enumerate(zip(_plain(of_data), _plain(of_model))):
         if one != other and _is_class(one) and _is_class(other):
@@ -19,11 +24,23 @@ def check_same_meaning(of_data: Sequence[str], of_model: Sequence[str]) -> None:
 
 
 def warn_of_retraining(of_data: Sequence[str], of_model: Sequence[str]) -> None:
-    if facts := _renumbered(of_data, of_model):
+    if facts := renumbered_class(of_data, of_model):
         warn_of(make_problem("classes-differ", "retrained", None, **facts))
 
 
-def _renumbered(of_data: Sequence[str], of_model: Sequence[str]) -> dict[str, object] | None:
+def write_class_names(model: nn.Module, classes: Sequence[str] | None, first_label: int) -> None:
+    """Into a Hugging Face model's config, so that ``save_pretrained`` gives the right ones."""
+    inner: Any = unwrap(model)
+    if not classes or not is_detector(inner):
+        return
+    own, names = inner.config.id2label, dict(enumerate(map(str, classes[first_label:])))
+    for number, name in sorted(own.items()):
+        if not (is_background(name) and names.get(number, "").startswith(UNUSED)):
+            own[number] = names.get(number, f"LABEL_{number}")
+    inner.config.label2id = {name: number for number, name in own.items()}
+
+
+def renumbered_class(of_data: Sequence[str], of_model: Sequence[str]) -> dict[str, object] | None:
     """The first class that both know, under different labels."""
     known = _plain(of_model)
     label_of = {name: label for label, name in enumerate(known)}

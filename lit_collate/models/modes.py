@@ -1,10 +1,12 @@
-"""Evaluation mode for a while."""
+"""Into and out of evaluation mode."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import nn
+
+from lit_collate.models.adapters.hugging_face import is_detector
 
 
 @contextmanager
@@ -18,3 +20,10 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, was_training in modes.items():
             module.training = was_training
+
+
+def leave_evaluation_mode(model: nn.Module) -> None:
+    """``from_pretrained`` gives a model in evaluation mode, and Lightning would leave it so."""
+    for module in model.modules():
+        if not module.training and (module is model or is_detector(module)):
+            module.train()

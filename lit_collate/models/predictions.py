@@ -46,6 +46,13 @@ def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:
     return cast(Prediction, selected)
 
 
+def with_names(found: Prediction, classes: Sequence[str]) -> Prediction:
+    """A label that has no name is named by its number."""
+    labels = found["labels"].tolist()
+    names = [classes[label] if 0 <= label < len(classes) else str(label) for label in labels]
+    return cast(Prediction, {**found, "names": names})
+
+
 def warn_of_dense_images(adapter: DetectorAdapter, most_boxes: int) -> None:
     cap = traits_of(adapter).max_detections
     if cap is not None and most_boxes > cap:

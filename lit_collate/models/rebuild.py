@@ -15,6 +15,7 @@ _CONFIG = "transformers_config"
 
 def describe_model(model: nn.Module) -> dict[str, Any] | None:
     """None for a model that only its user can build."""
+    model = getattr(model, "_orig_mod", model)  # of torch.compile
     if arguments := getattr(model, "build_arguments", None):
         return dict(arguments)
     if is_detector(model) and type(model).__module__.startswith("transformers."):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from lit_collate.metrics.base import ScoredImage
 from lit_collate.metrics.by_name import make_metric
 from lit_collate.metrics.coco_results import NestedPredictions, flatten_predictions
 from lit_collate.results.evaluation import Evaluation, Scores
-from lit_collate.results.pairing import match_names, pair_up
+from lit_collate.results.pairing import check_frames, match_names, pair_up, targets_of
 
 _USUAL_CAPS = (100, 300)
 
@@ -59,16 +60,18 @@ def evaluate(
     if images is not None and len(images) != len(targets):
         raise ValueError(f"{len(images)} images for {len(targets)} targets: give one each.")
     load_image: Callable[[int], Any] | None = None if images is None else images.__getitem__
+    names, dataset = names_by_label(classes, first_label), None
     if isinstance(targets, DetectionDataset):
         dataset = targets
-        load_image = load_image or (lambda position: dataset[position][0])
-        targets = [{**dataset.target(i), "path": dataset.path(i)} for i in range(len(dataset))]
+        load_image = load_image or partial(_image_of, dataset)
+        targets, names = targets_of(dataset, names)
     elif isinstance(targets, Mapping) or not all(isinstance(one, Mapping) for one in targets):
         raise BatchError(
             "The targets must be a list of dicts, one per image, or a dataset from read_dataset."
         )
-    names = names_by_label(classes, first_label)
     paired = pair_up(list(flatten_predictions(predictions)), targets)
+    if dataset is not None:
+        check_frames(paired, dataset)
     scores = score_predictions(
         match_names(paired, names),
         targets,
@@ -80,6 +83,10 @@ def evaluate(
     )
     paths = [found.get("path") or truth.get("path") for found, truth in zip(paired, targets)]
     return Evaluation(scores, names, [path and os.fspath(path) for path in paths], load_image)
+
+
+def _image_of(dataset: DetectionDataset, position: int) -> Any:
+    return dataset[position][0]
 
 
 def score_predictions(

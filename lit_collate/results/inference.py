@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.errors import SampleRef
+from lit_collate.core.origin import Origin
 from lit_collate.core.parse import parse_sample
 from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED
 from lit_collate.core.pixels import as_float
@@ -21,7 +22,7 @@ from lit_collate.core.types import Detections, Prediction, SampleTransform
 from lit_collate.data.photographs import ImageLike, Photograph, open_photograph
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
-from lit_collate.models.predictions import select_rows
+from lit_collate.models.predictions import select_rows, with_names
 from lit_collate.results.preprocessing import Preprocessing
 from lit_collate.transforms.evaluation import EvaluationTransform
 
@@ -44,13 +45,13 @@ class Predictor:
         if given.size is None:  # padding would make a result depend on the rest of its batch
             self.batch_size = 1
 
-    def __call__(self, images: Iterable[ImageLike]) -> list[Detections]:
+    def __call__(self, images: Iterable[ImageLike | Photograph]) -> list[Detections]:
         total = len(images) if isinstance(images, Sized) else None
         is_short = total is not None and total <= 1
         bar = tqdm(self._each(images), "Predicting", total, unit="image", disable=is_short)
         return list(bar)
 
-    def _each(self, images: Iterable[ImageLike]) -> Iterator[Detections]:
+    def _each(self, images: Iterable[ImageLike | Photograph]) -> Iterator[Detections]:
         samples = (self._prepare(image, position) for position, image in enumerate(images))
         while chunk := list(itertools.islice(samples, self.batch_size)):
             if len({sample.image.dtype for sample in chunk}) > 1:
@@ -60,14 +61,15 @@ class Predictor:
             chunk.clear()
             best = [self._best(found) for found in self.detect(batch)]
             for found, origin in zip(batch.restore(best), batch.origins):
-                yield self._described(found, origin.path)
+                yield self._described(found, origin)
 
-    def _prepare(self, image: ImageLike, position: int) -> Sample:
+    def _prepare(self, image: ImageLike | Photograph, position: int) -> Sample:
         given = self.preprocessing
         reduced_for = given.size if self.transform is None else None
         photograph = open_photograph(image, reduced_for, given.mode)
         sample = parse_sample(self._pixels(photograph, position), self._pipeline.options, position)
         sample.size, sample.origin.path = photograph.size, photograph.path
+        sample.origin.id = photograph.image_id
         prepared = self._pipeline.prepare(sample, position)
         assert not isinstance(prepared, NoSample)
         return prepared
@@ -83,6 +85,8 @@ class Predictor:
             raise batch_error("image-channels", "any", ref, channels=len(pixels), expected=channels)
         may_be_raw = self.transform or self.preprocessing.normalisation or channels != 3
         if pixels.dtype not in (torch.uint8, torch.uint16) and not may_be_raw:
+            if not pixels.is_floating_point():
+                raise batch_error("image-dtype", "photograph", ref, dtype=pixels.dtype)
             low, high = (float(value) for value in pixels.aminmax())
             if high > BRIGHTEST_NORMALISED:
                 raise batch_error("image-range", "0..255", ref, low=low, high=high)
@@ -93,9 +97,8 @@ class Predictor:
         is_kept = (found["scores"] >= self.min_score) & found["boxes"].isfinite().all(dim=1)
         return select_rows(found, order[is_kept[order]])
 
-    def _described(self, found: Prediction, path: str | None) -> Detections:
-        known = self.classes or ()
-        labels = found["labels"].tolist()
-        names = [known[label] if 0 <= label < len(known) else str(label) for label in labels]
-        on_cpu = {name: v.cpu() if isinstance(v, Tensor) else v for name, v in found.items()}
-        return cast(Detections, {**on_cpu, "names": names, "path": path})
+    def _described(self, found: Prediction, origin: Origin) -> Detections:
+        named = with_names(found, self.classes or ())
+        on_cpu = {name: v.cpu() if isinstance(v, Tensor) else v for name, v in named.items()}
+        of_dataset = {} if origin.id is None else {"image_id": origin.id}
+        return cast(Detections, {**on_cpu, "path": origin.path, **of_dataset})

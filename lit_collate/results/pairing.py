@@ -5,14 +5,50 @@ from collections.abc import Callable, Hashable, Sequence
 
 import torch
 
-from lit_collate.core.classes import normalise_name
+from lit_collate.core.classes import normalise_name, union_of_classes
 from lit_collate.core.errors import BatchError
 from lit_collate.core.origin import plain_id
 from lit_collate.core.problems import make_problem, warn_of
 from lit_collate.core.types import BoxDict
+from lit_collate.data.dataset import DetectionDataset, index_subset
+from lit_collate.data.images import is_read_upright
 from lit_collate.data.paths import as_posix, stem_of
+from lit_collate.models.class_names import renumbered_class
 
 _MAX_LISTED = 25
+
+
+def targets_of(dataset: DetectionDataset, classes: list[str]) -> tuple[list[BoxDict], list[str]]:
+    """A dataset's targets with their files, and the classes that their labels count in. If it
+    numbers ``classes`` otherwise, its names decide, and those that only it has come last."""
+    own = dataset.classes
+    labels = torch.arange(len(own))
+    if renumbered_class(own, classes):
+        classes = list(union_of_classes([classes, own]))
+        labels = torch.tensor([0, *map(classes.index, own[1:])])
+    targets = (dataset.target(i) for i in range(len(dataset)))
+    return [
+        {**target, "labels": labels[target["labels"]], "path": dataset.path(i)}
+        for i, target in enumerate(targets)
+    ], classes
+
+
+def check_frames(predictions: Sequence[BoxDict], dataset: DetectionDataset) -> None:
+    """``predict`` turns a file upright, and a dataset's boxes may be for the pixels as stored."""
+    if (images := index_subset(dataset)) is None:
+        return
+    for position, found in enumerate(predictions):
+        path, size = images.path(position), images.index.size(images.rows[position])
+        is_from_file = found.get("path") is not None and found.get("image_id") is None
+        if (
+            is_from_file
+            and os.path.isfile(path)
+            and not is_read_upright(path, images.index.exif, size)
+        ):
+            raise BatchError(
+                f"{path} was turned upright for its prediction, and the dataset's boxes are for "
+                "its pixels as stored. Give predict the dataset itself."
+            )
 
 
 def pair_up(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> list[BoxDict]:

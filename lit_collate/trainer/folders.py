@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,9 +13,12 @@ from lit_collate.core.geometry import SizeLike
 from lit_collate.core.types import ExifRule
 from lit_collate.data.dataset import DetectionDataset
 from lit_collate.data.download import as_years, download_voc, find_year
+from lit_collate.data.find_format import NoAnnotationsError
 from lit_collate.data.index import Index
 from lit_collate.data.options import OnBadFile, OnOtherClass, ReadOptions
-from lit_collate.data.read import NoAnnotationsError, read_images, read_index, select_split
+from lit_collate.data.read import read_images, read_index
+from lit_collate.data.select import select_split
+from lit_collate.data.splits import VAL_SHARE
 from lit_collate.trainer.datamodule import DetectionDataModule
 
 
@@ -31,7 +35,7 @@ class FolderDataModule(DetectionDataModule):
             ``{"train": "trainval", "val": "test"}``. None leaves a loader out.
         predict_path: a folder of unlabelled images, or a COCO file that lists some. Otherwise
             ``predict`` runs on the test split, or failing that on the validation split.
-        format: ``"voc"``, ``"coco"``, ``"yolo"`` or ``"csv"``; found by looking if None.
+        format: the name of a format, such as ``"coco"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
         origin: the number of the first pixel. The default is 1 for VOC and 0 for the others.
         encoding: the encoding of text files that are not in Unicode.
@@ -39,7 +43,9 @@ class FolderDataModule(DetectionDataModule):
         on_bad_file: ``"raise"``, or ``"skip"`` to leave out and count whatever is damaged.
         on_other_class: ``"raise"`` or ``"drop"``, for boxes whose class is not in ``classes``.
         split_seed: picks the validation split where the dataset has none.
-        kwargs: the other options of `DetectionDataModule`.
+        images: the folder of the images, if it is not found by looking.
+        val_share: the share of the training images that such a validation split takes.
+        kwargs: the other options of `DetectionDataModule`. ``box_format`` goes to the reader.
     """
 
     def __init__(
@@ -59,6 +65,8 @@ class FolderDataModule(DetectionDataModule):
         on_bad_file: OnBadFile = "raise",
         on_other_class: OnOtherClass = "raise",
         split_seed: int = 0,
+        images: str | Path | None = None,
+        val_share: float = VAL_SHARE,
         **kwargs: Any,
     ) -> None:
         super().__init__(size=size, batch_size=batch_size, cache=cache, exif=exif, **kwargs)
@@ -68,7 +76,17 @@ class FolderDataModule(DetectionDataModule):
             check_choice("A key of splits", loader, ("train", "val", "test", "predict"))
         self.predict_path = predict_path and os.fspath(predict_path)
         self._options = ReadOptions(
-            format, classes, origin, encoding, exif, on_bad_file, on_other_class, split_seed
+            format,
+            classes,
+            origin,
+            encoding,
+            exif,
+            on_bad_file,
+            on_other_class,
+            split_seed,
+            images and os.fspath(images),
+            self.box_format,
+            val_share,
         )
         self.hparams.update(vars(self._options), classes=self._options.names)
         self.hparams.update(path=_each_path(path, os.fspath))
@@ -115,7 +133,8 @@ class FolderDataModule(DetectionDataModule):
         if split == "predict" and (self.predict_path or self._only_images()):
             path = self.predict_path or self.path
             read = read_index if os.fspath(path).lower().endswith(".json") else read_images
-            return select_split(read(path, self._options), None, on_bad_file)
+            options = replace(self._options, images=None) if self.predict_path else self._options
+            return select_split(read(path, options), None, on_bad_file)
         if split in self.splits:
             name = self.splits[split]
         elif split == "predict":
@@ -125,7 +144,8 @@ class FolderDataModule(DetectionDataModule):
         elif split == "val" and self.splits.get("train") == "trainval":
             name = None  # it is being trained on
         else:
-            name = split if split == "train" or self._index.has_labelled_split(split) else None
+            is_named = self._index.has_labelled_split(split) or split in self._index.split_faults
+            name = split if split == "train" or is_named else None
         return None if name is None else select_split(self._index, name, on_bad_file)
 
     def _only_images(self) -> bool:

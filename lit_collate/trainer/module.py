@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any, Self
 
 import torch
-from lightning.pytorch import LightningModule
+from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.core.arguments import check_count
-from lit_collate.core.batch import Collated, DetectionBatch
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.classes import names_by_label
 from lit_collate.core.errors import DataWarning, SampleRef
 from lit_collate.core.geometry import SizeLike, as_size
 from lit_collate.core.origin import Origins
@@ -26,16 +27,19 @@ from lit_collate.models.adapters import adapter_for_host, as_module
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
 from lit_collate.models.adapters.torchvision import AnyBatch
 from lit_collate.models.modes import evaluating
-from lit_collate.models.predictions import checked_detections, warn_of_dense_images
-from lit_collate.models.rebuild import build_model, describe_model
+from lit_collate.models.predictions import checked_detections, warn_of_dense_images, with_names
+from lit_collate.models.rebuild import build_model
 from lit_collate.results.inference import Predictor
 from lit_collate.results.preprocessing import Preprocessing
 from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.optimizer import build_adamw, warm_up_and_decay
 from lit_collate.trainer.picture_logging import log_picture
+from lit_collate.trainer.record_keeper import RecordKeeper
 from lit_collate.trainer.step_inputs import StepInputs, collated_of, for_adapter, unpack_batch
 from lit_collate.trainer.training_record import TrainingRecord
 
+_COMPILED = "_orig_mod."
+_OUR_OWN_HOOK = "You have overridden `transfer_batch_to_device` in `LightningModule` but"
 _is_loading_checkpoint = ContextVar("is_loading_checkpoint", default=False)
 
 
@@ -66,7 +70,7 @@ class DetectionModule(NeedsLightning, LightningModule):
         ['boxes', 'labels', 'names', 'path', 'scores']
     """
 
-    _given_classes: Sequence[str] | None = None
+    _given_classes: Any = None
 
     def __init__(
         self,
@@ -97,16 +101,16 @@ class DetectionModule(NeedsLightning, LightningModule):
         self.lr = traits_of(adapter).lr if lr is None else lr
         self.backbone_lr_scale, self.weight_decay = backbone_lr_scale, weight_decay
         self._log_per_class = log_per_class
-        self._record = TrainingRecord(num_classes, first_label)
-        self._record.classes = self._record.by_label(classes) or traits_of(adapter).classes
-        if classes is not None and len(self._record.classes or ()) != num_classes:
+        self._training_record = TrainingRecord(num_classes, first_label)
+        given = None if classes is None else names_by_label(classes, first_label)
+        self._training_record.classes = given or traits_of(adapter).classes
+        self._training_record.given_classes = self._given_classes
+        if given is not None and len(given) != num_classes:
             raise ValueError(
-                f"classes= has {len(classes)} names, and the model has {num_classes} classes with "
-                "the background. Name each of them."
+                f"classes= and the background make {len(given)} classes, and the model has "
+                f"{num_classes}. num_classes counts the background too."
             )
-        self._before_transfer: Collated | None = None
         self._box_search = BoxSearch()
-        self._knows_preprocessing = False
         self.metric = make_metric(
             metric, num_classes, first_label, max_detections=max_detections, per_class=log_per_class
         )
@@ -126,13 +130,28 @@ class DetectionModule(NeedsLightning, LightningModule):
         self.save_hyperparameters(settings | {k: value for k, value in optional.items() if value})
 
     @property
-    def classes(self) -> Sequence[str] | None:
+    def classes(self) -> Any:
         """The name of each label, background first. Checkpoints keep them."""
-        return self._record.classes if self._given_classes is None else self._given_classes
+        return self._training_record.classes if self._given_classes is None else self._given_classes
 
     @classes.setter
-    def classes(self, names: Sequence[str] | None) -> None:
+    def classes(self, names: Any) -> None:
         self._given_classes = names
+        if "_training_record" in vars(self):  # a subclass may set them ahead of this constructor
+            self._training_record.given_classes = names
+
+    @property
+    def trainer(self) -> Trainer:
+        """As Lightning's. Each Trainer gets the callback that notes what `predict` needs."""
+        return super().trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
+        if isinstance(trainer, Trainer):
+            RecordKeeper.add_to(trainer)
+            if type(self).transfer_batch_to_device is DetectionModule.transfer_batch_to_device:
+                warnings.filterwarnings("ignore", _OUR_OWN_HOOK)
 
     @property
     def detector_adapter(self) -> DetectorAdapter:
@@ -148,7 +167,10 @@ class DetectionModule(NeedsLightning, LightningModule):
         """As Lightning's. Nothing is downloaded, since the checkpoint holds all the weights."""
         token = _is_loading_checkpoint.set(True)
         try:
-            return super().load_from_checkpoint(*args, **kwargs)
+            module = super().load_from_checkpoint(*args, **kwargs)
+            record = module._training_record  # noqa: SLF001  (it is of this class)
+            record.is_lost = not record.was_loaded
+            return module
         except TypeError as error:
             if "required positional argument: 'model'" in str(error):
                 error.add_note("This checkpoint cannot rebuild its model. Pass one as model=.")
@@ -159,7 +181,7 @@ class DetectionModule(NeedsLightning, LightningModule):
     def forward(self, batch: AnyBatch) -> list[Prediction]:
         """Detections in the batch's own pixels, as `DetectionBatch.show` takes them."""
         adapter = self.detector_adapter
-        given = for_adapter(adapter, batch, self.dtype, self._before_transfer)
+        given = for_adapter(adapter, batch, self.dtype, self._training_record.before_transfer)
         count = len(batch) if isinstance(batch, DetectionBatch) else len(batch[0])
         return checked_detections(adapter.detect(given) if count else [], count, self.first_label)
 
@@ -178,19 +200,21 @@ class DetectionModule(NeedsLightning, LightningModule):
         photograph's own pixels, ``labels``, ``names`` and ``scores``, best first, and its ``path``.
 
         Args:
-            images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; or a
-                folder, with its subfolders.
+            images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; a
+                folder, with its subfolders; or a dataset from `read_dataset`.
             min_score: the lowest score to keep.
             size: the size at which the model looks. None is that of training.
             batch_size: how many images are held at a time.
             transform: the data module's ``val_transforms()``, which no checkpoint can hold.
         """
         check_count("batch_size", batch_size)
-        transform = transform or self._record.transform
+        if min_score > 1:
+            raise ValueError(f"min_score={min_score!r} would keep nothing: scores are in 0..1.")
+        transform = transform or self._training_record.transform
         predictor = Predictor(
             lambda batch: self(batch.to(self.device)),
             self._preprocessing(size, transform),
-            self._record.by_label(self.classes),
+            self._training_record.names,
             min_score,
             batch_size,
             transform,
@@ -202,7 +226,10 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     def _preprocessing(self, size: SizeLike | None, transform: object) -> Preprocessing:
         traits = traits_of(self.detector_adapter)
-        known = self._record.preprocessing or Preprocessing(traits.size, traits.mode)
+        known = self._training_record.preprocessing or Preprocessing(traits.size, traits.mode)
+        if self._training_record.is_lost:
+            message = "The classes and the size of training were not loaded. Call super() in"
+            warnings.warn(f"{message} on_load_checkpoint.", DataWarning, stacklevel=3)
         if known.has_transform and transform is None:
             warnings.warn(
                 "The model was trained with val_transforms, and predicts without them. "
@@ -216,14 +243,17 @@ class DetectionModule(NeedsLightning, LightningModule):
         self, batch: Any, device: torch.device, dataloader_idx: int
     ) -> Any:
         # Lightning and DDP build every list anew when they move a batch, which loses its record.
-        self._before_transfer = collated_of(batch)
+        self._training_record.before_transfer = collated_of(batch)
         is_normalised = isinstance(batch, DetectionBatch) and batch.normalisation
         if is_normalised and traits_of(self.detector_adapter).normalises:
             warn_of(make_problem("image-range", "mean and std"))
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _unpack(self, batch: AnyBatch) -> StepInputs:
-        before_transfer, self._before_transfer = self._before_transfer, None
+        before_transfer, self._training_record.before_transfer = (
+            self._training_record.before_transfer,
+            None,
+        )
         return unpack_batch(batch, self.dtype, before_transfer)
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
@@ -232,9 +262,6 @@ class DetectionModule(NeedsLightning, LightningModule):
             return torch.stack([p.sum() * 0 for p in self.parameters() if p.requires_grad]).sum()
         if collated is not None:
             self._check_labelled(collated.origins)
-        if self._trainer is not None and not self._knows_preprocessing:
-            self._record.learn_preprocessing(self.trainer, collated, len(images[0]))
-            self._knows_preprocessing = True
         adapter = self.detector_adapter
         parts = adapter.losses(for_adapter(adapter, batch, self.dtype, collated))
         loss = torch.stack(list(parts.values())).sum()
@@ -256,23 +283,13 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     def on_fit_start(self) -> None:
         self._box_search = BoxSearch()
-        # from_pretrained gives a model in evaluation mode, and Lightning would leave it so.
-        if not any(module.training for module in self.model.modules()):
-            self.model.train()
-
-    def on_train_start(self) -> None:
-        self._record.learn_classes(self.trainer)
-
-    def on_train_epoch_start(self) -> None:
-        self._knows_preprocessing = False  # a loader may have been built anew, at another size
-
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._record.save(checkpoint, self._record.by_label(self.classes))
-        if description := describe_model(self.model):
-            checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})["model"] = description
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._record.load(checkpoint)
+        self._training_record.load(checkpoint)
+        if not any(_COMPILED in key for key in self.state_dict()):
+            weights = checkpoint["state_dict"]
+            for key in [key for key in weights if _COMPILED in key]:
+                weights[key.replace(_COMPILED, "")] = weights.pop(key)
 
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found = self(batch)
@@ -291,7 +308,13 @@ class DetectionModule(NeedsLightning, LightningModule):
         scored = [position for position, origin in enumerate(origins) if origin.labelled]
         self.metric.update([restored[i] for i in scored], [truths[i] for i in scored])
         if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            log_picture(self.trainer, images, targets, found, self._names())
+            log_picture(
+                self.trainer,
+                images,
+                targets,
+                found,
+                self._training_record.shown_names(self.trainer),
+            )
 
     def test_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         DetectionModule.validation_step(self, batch, batch_idx, dataloader_idx)
@@ -299,18 +322,17 @@ class DetectionModule(NeedsLightning, LightningModule):
     def predict_step(
         self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> list[Prediction]:
-        """One dict per image, with its ``image_id`` and with ``boxes`` in original pixels."""
+        """One dict per image, with its ``image_id``, any ``names``, and original pixels."""
         found, collated = self(batch), self._unpack(batch).collated
+        if (classes := self._training_record.names) is not None:
+            found = [with_names(one, classes) for one in found]
         return found if collated is None else collated.origins.restore_with_ids(found)
 
     def on_validation_start(self) -> None:
         self.metric.reset()
-        if self.trainer.state.fn != "fit":
-            self._record.check_classes(self.trainer, self.trainer.val_dataloaders)
 
     def on_test_start(self) -> None:
         self.metric.reset()
-        self._record.check_classes(self.trainer, self.trainer.test_dataloaders)
 
     def on_validation_epoch_end(self) -> None:
         self._log_metric("val")
@@ -327,16 +349,11 @@ class DetectionModule(NeedsLightning, LightningModule):
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
         }
 
-    def _names(self) -> Sequence[str]:
-        """For pictures and logs, also of a model that has not been trained yet."""
-        of_data = getattr(getattr(self.trainer, "datamodule", None), "classes", None)
-        return self._record.by_label(self.classes or of_data) or ()
-
     def _log_metric(self, stage: str) -> None:
         values = self.metric.compute()
         per_class = values.pop("map_per_class", ())
         if self._log_per_class:
-            names = dict(enumerate(self._names()))
+            names = dict(enumerate(self._training_record.shown_names(self.trainer)))
             scored = ((label, ap) for label, ap in enumerate(per_class) if not ap.isnan())
             values |= {f"ap_{names.get(label, label)}": ap for label, ap in scored}
         for name, value in values.items():

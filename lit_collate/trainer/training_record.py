@@ -10,8 +10,9 @@ from torch.utils._pytree import tree_leaves
 from lit_collate.checks.class_rules import declared_classes
 from lit_collate.core.batch import Collated
 from lit_collate.core.classes import first_difference, names_by_label
+from lit_collate.core.problems import make_problem, warn_of
 from lit_collate.core.types import SampleTransform
-from lit_collate.models.class_names import check_same_meaning, warn_of_retraining
+from lit_collate.models.class_names import check_same_meaning, renumbered_class, warn_of_retraining
 from lit_collate.results.preprocessing import Preprocessing
 from lit_collate.trainer.datamodule import DetectionDataModule
 from lit_collate.trainer.optional_methods import call_optional
@@ -26,9 +27,21 @@ class TrainingRecord:
         self.classes: list[str] | None = None
         self.preprocessing: Preprocessing | None = None
         self.transform: SampleTransform | None = None
+        self.given_classes: Any = None
+        """What a user has set as the module's ``classes``, which need not be names."""
+        self.before_transfer: Collated | None = None
+        self.is_lost = False
+        """Whether the module came from a checkpoint that this record never saw."""
+        self.was_loaded = False
+
+    @property
+    def names(self) -> list[str] | None:
+        given = self.given_classes
+        are_names = isinstance(given, list | tuple) and all(isinstance(one, str) for one in given)
+        return (self.by_label(given) if are_names else None) or self.classes
 
     def __getstate__(self) -> dict[str, Any]:  # a user's transform may be a lambda
-        return {**vars(self), "transform": None}
+        return {**vars(self), "transform": None, "before_transfer": None}
 
     def by_label(self, classes: Sequence[object] | None) -> list[str] | None:
         if classes is None or not len(classes):
@@ -36,6 +49,11 @@ class TrainingRecord:
         if len(classes) == self.num_classes:
             return [str(name) for name in classes]
         return names_by_label(classes, self.first_label)
+
+    def shown_names(self, trainer: Trainer) -> Sequence[str]:
+        """For pictures and logs, also of a model that has not been trained yet."""
+        of_data = getattr(getattr(trainer, "datamodule", None), "classes", None)
+        return self.names or (isinstance(of_data, list | tuple) and self.by_label(of_data)) or ()
 
     def learn_classes(self, trainer: Trainer) -> None:
         """Training gives the labels the data's meaning, whatever they meant before."""
@@ -47,6 +65,11 @@ class TrainingRecord:
     def check_classes(self, trainer: Trainer, loaders: Any) -> None:
         if self.classes is not None:
             check_same_meaning(self._classes_of(trainer, loaders) or (), self.classes)
+
+    def warn_of_other_labels(self, trainer: Trainer) -> None:
+        classes = self.classes and self._classes_of(trainer, trainer.predict_dataloaders)
+        if facts := renumbered_class(classes or (), self.classes or ()):
+            warn_of(make_problem("classes-differ", "predicted", None, **facts))
 
     def learn_preprocessing(
         self, trainer: Trainer, collated: Collated | None, channels: int
@@ -65,15 +88,16 @@ class TrainingRecord:
             has_transform=self.transform is not None,
         )
 
-    def save(self, checkpoint: dict[str, Any], classes: list[str] | None) -> None:
+    def save(self, checkpoint: dict[str, Any]) -> None:
         preprocessing = self.preprocessing and self.preprocessing.to_dict()
-        checkpoint[_KEY] = {"version": _VERSION, "classes": classes, "images": preprocessing}
+        checkpoint[_KEY] = {"version": _VERSION, "classes": self.names, "images": preprocessing}
 
     def load(self, checkpoint: Mapping[str, Any]) -> None:
         saved = checkpoint.get(_KEY) or _from_data_module(checkpoint)
         if saved["version"] > _VERSION:
             raise ValueError("The checkpoint comes from a newer lit-collate. Upgrade to open it.")
         self.classes = self.by_label(saved["classes"]) or self.classes
+        self.was_loaded = True
         if saved["images"]:
             self.preprocessing = Preprocessing.from_dict(saved["images"])
 

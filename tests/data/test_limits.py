@@ -47,6 +47,11 @@ def test_limits(tmp_path):
     aliases = "a0: &a0 [x]\n" + "".join(
         f"a{i}: &a{i} [{f'*a{i - 1},' * 9}]\n" for i in range(1, 30)
     )
+    many_classes = "".join(f"{i % 9}.jpg,1,1,9,9,c{i}\n" for i in range(100_001))
+    shape = {"label": "cat", "points": [[1, 1], [9, 9]]}
+    cvat = '<annotations><image name="a.jpg">{}</image></annotations>'
+    createml = {"image": "a.jpg", "annotations": [{"coordinates": {}}] * 100_001}
+    jsonl = {"file_name": "a.jpg", "objects": [{"bbox": [1, 1, 9, 9], "label": 0}] * 100_001}
     cases = {
         "entities": (
             "a.xml",
@@ -66,6 +71,17 @@ def test_limits(tmp_path):
         "yaml-depth": ("data.yaml", "names: " + "[" * 10**5, "nested"),
         "yaml-aliases": ("data.yaml", aliases + "names: *a29", "names must be"),
         "boxes": ("a.txt", "0 .5 .5 .1 .1\n" * 100_001, "100,000 boxes"),
+        "long-label-file": ("a.txt", "0 .5 .5 .1 .1\n" * 2_300_000, "100,000 boxes"),
+        "yaml-names": ("data.yaml", f"names: [{','.join(map(str, range(100_001)))}]", "classes"),
+        "yaml-count": ("data.yaml", "nc: 100001", "classes"),
+        "csv-names": ("b.csv", many_classes, "100,000 classes"),
+        "csv-boxes": ("b.csv", "a.jpg,1,1,9,9,cat\n" * 100_001, "100,000 boxes"),
+        "voc-boxes": ("a.xml", voc_xml([("cat", (1, 1, 9, 9))] * 100_001), "100,000 boxes"),
+        "labelme-boxes": ("a.json", json.dumps({"shapes": [shape] * 100_001}), "100,000 boxes"),
+        "labelme-depth": ("a.json", '{"shapes": ' + "[" * 10**6, "nested"),
+        "cvat-boxes": ("x.xml", cvat.format("<box/>" * 100_001), "100,000 boxes"),
+        "createml-boxes": ("x.json", json.dumps([createml]), "100,000 boxes"),
+        "jsonl-boxes": ("metadata.jsonl", json.dumps(jsonl), "100,000 boxes"),
         "class-number": ("a.txt", "999999999 .5 .5 .1 .1", "class number"),
         "pixels": ("a.xml", voc_xml([]), "pixels"),
         "more-pixels": ("a.xml", voc_xml([]), "pixels"),

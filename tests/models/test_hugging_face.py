@@ -210,7 +210,7 @@ def test_the_models_own_classes_are_held_against_the_datas():
         detection_learner(loaders(samples), model).validate()
     with pytest.warns(lc.DataWarning, match="now learns the data's numbers"):
         trainer().fit(module, Given(train=samples, classes=NAMES))
-    assert module.classes[1:] == NAMES
+    assert module.classes[1:] == NAMES == list(model.config.id2label.values())[:3]
 
 
 def test_the_validator_counts_the_classes_of_a_model_in_a_users_module():

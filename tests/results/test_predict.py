@@ -13,8 +13,10 @@ import lit_collate as lc
 from fastai_ext import DetectionDataLoaders, detection_learner
 from lit_collate.results import inference
 from tests.release import stored
+from tests.support.files import painted_folder, put, voc_xml
 from tests.support.lightning import Given, painted_samples, trainer
 from tests.support.models import PaintFinder
+from tests.support.paint import extent
 
 NAMES = ["red", "green", "blue"]
 
@@ -45,6 +47,7 @@ def test_every_form_of_a_photograph_gives_the_same_upright_boxes(tmp_path):
     ((image, target),) = painted_samples(1, size=(90, 150), count=3, least=20)
     path, array = save_turned(image, tmp_path / "a.jpg"), image.permute(1, 2, 0).numpy()
     files = [path, str(path), path.read_bytes(), Image.open(path)]
+    assert_finds(finder().predict(io.BytesIO(path.read_bytes())), target)
     arrays = [array, array / 255, image.numpy(), image, image / 255, torch.tensor(array)]
     with_alpha = np.dstack([array, np.full(array.shape[:2], 255, np.uint8)])
     forms = [*files, *arrays, with_alpha, picture_of(image).convert("RGBA")]
@@ -174,3 +177,65 @@ def test_a_pretrained_model_comes_back_with_no_network(name, monkeypatch):
     picture_of(painted_samples(1)[0][0]).save(image, "PNG")
     before, after = (one.predict(image.getvalue(), 0)["scores"] for one in (module, loaded))
     assert torch.equal(before, after)
+
+
+def test_a_subclass_may_replace_any_hook_and_use_any_name():
+    class Own(lc.DetectionModule):
+        def __init__(self, model="fcos_tiny"):
+            super().__init__(lc.build_detector(model, 4, 64))
+            self.save_hyperparameters()
+            self.classes, self._names = 3, []
+
+        def training_step(self, batch, batch_idx):
+            return sum(self.detector_adapter.losses(batch).values())
+
+        def on_train_start(self): ...
+
+        def on_save_checkpoint(self, checkpoint): ...
+
+    run, data = trainer(), Given(train=painted_samples(4), size=96, mode="stretch", classes=NAMES)
+    run.fit(Own(), data)
+    run.save_checkpoint("last.ckpt")
+    loaded, shapes = Own.load_from_checkpoint("last.ckpt"), []
+    loaded.model.score_thresh = 0
+    loaded.model.register_forward_pre_hook(lambda _, given: shapes.append(given[0][0].shape))
+    found = loaded.predict(torch.rand(3, 20, 40), 0)
+    assert shapes == [(3, 96, 96)] and found["names"][0] in NAMES and loaded.classes == 3
+
+
+def test_a_compiled_model_comes_back():
+    model, run = torch.compile(lc.build_detector("fcos_tiny", 4, 64)), trainer()
+    module = lc.DetectionModule(model)
+    module.trainer = run
+    run.strategy.connect(module)
+    run.save_checkpoint("last.ckpt")
+    loaded = lc.DetectionModule.load_from_checkpoint("last.ckpt")
+    assert all(map(torch.equal, loaded.parameters(), model.parameters()))
+
+
+def test_classes_that_forget_the_background_are_refused():
+    with pytest.raises(ValueError, match="make 5 classes, and the model has 4"):
+        lc.DetectionModule(PaintFinder(), classes=[*NAMES, "yellow"])
+
+
+def test_a_dataset_with_its_classes_in_another_order_is_scored_by_name(tmp_path):
+    painted_folder(tmp_path)
+    names = lc.read_dataset(tmp_path).classes
+    dataset = lc.read_dataset(tmp_path, classes=names[:0:-1])
+    module = lc.DetectionModule(PaintFinder(), classes=names)
+    with pytest.warns(lc.DataWarning, match="in the predictions"):
+        batches = trainer().predict(module, Given(predict=dataset, size=160))
+    for found in (batches, module.predict(dataset, 0), module.predict(tmp_path, 0)):
+        for classes in (names, dataset.classes):
+            assert lc.evaluate(found, dataset, classes).map == 1
+
+
+def test_boxes_for_the_stored_pixels_are_not_scored_against_upright_ones(tmp_path):
+    ((image, _),) = painted_samples(1, size=(90, 150), count=1, least=20)
+    x1, y1, x2, y2 = extent(np.rot90(image[0].numpy()) > 0)
+    save_turned(image, tmp_path / "a.jpg")
+    put(tmp_path / "a.xml", voc_xml([("red", (x1 + 1, y1 + 1, x2, y2))], 90, 150))
+    dataset, module = lc.read_dataset(tmp_path), finder()
+    assert lc.evaluate(module.predict(dataset), dataset, NAMES).map == 1
+    with pytest.raises(lc.BatchError, match="Give predict the dataset"):
+        lc.evaluate(module.predict(tmp_path), dataset, NAMES)

@@ -159,7 +159,69 @@ def _open_images_row(p, name, box):
     return p.name, name, x1, x2, y1, y2, 0
 
 
+def write_labelme(root, pictures):
+    _images(root, pictures, "{}")
+    for p in pictures:
+        shapes = [
+            {"label": name, "points": [[x2, y1], [x1, y2]], "shape_type": "rectangle"}
+            for name, (x1, y1, x2, y2) in p.objects
+        ]
+        sizes = {"imageHeight": p.height, "imageWidth": p.width}
+        document = {"shapes": shapes, "imagePath": f"{p.name}.jpg", "imageData": None, **sizes}
+        put(root / p.split / f"{p.name}.json", json.dumps(document, indent=1, ensure_ascii=False))
+
+
+def write_cvat(root, pictures):
+    _images(root, pictures, "images")
+    lines = ["<annotations>"]
+    for p in pictures:
+        size = f'width="{p.width}" height="{p.height}"'
+        lines.append(f'<image name="{p.name}.jpg" subset="{p.split.title()}" {size}>')
+        for name, (x1, y1, x2, y2) in p.objects:
+            lines.append(f'<box label="{name}" xtl="{x1}" ytl="{y1}" xbr="{x2}" ybr="{y2}"/>')
+        lines.append("</image>")
+    put(root / "annotations.xml", "\n".join([*lines, "</annotations>"]))
+
+
+def write_createml(root, pictures):
+    def annotation(name, box):
+        x1, y1, x2, y2 = box
+        centre = {"x": (x1 + x2) / 2, "y": (y1 + y2) / 2}
+        return {"label": name, "coordinates": {**centre, "width": x2 - x1, "height": y2 - y1}}
+
+    _images(root, pictures, "{}")
+    for split, members in _by_split(pictures).items():
+        entries = [
+            {"image": f"{p.name}.jpg", "annotations": [annotation(*one) for one in p.objects]}
+            for p in members
+        ]
+        put(root / split / "boxes.json", json.dumps(entries, indent=1, ensure_ascii=False))
+
+
+def _xywh(box):
+    x1, y1, x2, y2 = box
+    return [x1, y1, x2 - x1, y2 - y1] if x1 != "" else []
+
+
+def write_jsonl(root, pictures):
+    def line(p):
+        boxes, names = [_xywh(box) for _, box in p.objects], [name for name, _ in p.objects]
+        row = {"file_name": f"{p.name}.jpg", "objects": {"bbox": boxes, "category": names}}
+        return json.dumps(row, ensure_ascii=False)
+
+    _images(root, pictures, "{}")
+    for split, members in _by_split(pictures).items():
+        put(root / split / "metadata.jsonl", "\n".join(map(line, members)))
+
+
 WRITERS = {
+    "labelme": write_labelme,
+    "cvat": write_cvat,
+    "createml": write_createml,
+    "jsonl": write_jsonl,
+    "csv-one-column": _csv_writer(
+        "image,label,bbox", lambda p, name, box: (p.name, name, f'"{_xywh(box)}"')
+    ),
     "voc": write_voc,
     "voc-beside": write_voc_beside,
     "coco": write_coco,

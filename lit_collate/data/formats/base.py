@@ -21,3 +21,10 @@ class FileFormat:
     """Whether an annotation file is of use without its images, as ground truth."""
     described_from_above: bool = False
     """Whether its files may lie above the folder of labels that the user named."""
+    has_file_per_image: bool = False
+    is_own_file: Callable[[str], bool] = lambda path: True
+    """Whether a file that ``find`` gave is plainly in this format, and not only named so."""
+    has_stem_ids: bool = False
+    """Whether an image's id is its stem, and so needs a folder if stems repeat."""
+    box_format: str | None = "xyxy"
+    """How the format gives its boxes. None if ``read`` heeds the option of that name."""

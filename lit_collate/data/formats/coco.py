@@ -1,8 +1,9 @@
 """COCO JSON: the official layout, and one file in each split's folder."""
 
-import json
+import logging
 import os
 import re
+from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -12,13 +13,19 @@ import numpy as np
 
 from lit_collate.core.classes import normalise_name
 from lit_collate.core.errors import DatasetError
+from lit_collate.core.wording import printable
 from lit_collate.data import text
 from lit_collate.data.file_index import FileIndex
+from lit_collate.data.formats import labelme
 from lit_collate.data.formats.base import FileFormat
+from lit_collate.data.formats.json_files import as_number, parse_json
+from lit_collate.data.formats.shapes import turned_box
 from lit_collate.data.index_builder import ImageRecord, IndexBuilder
-from lit_collate.data.limits import MAX_PIXELS, MAX_TABLE_BYTES
+from lit_collate.data.limits import MAX_CLASSES, MAX_PIXELS, MAX_TABLE_BYTES, too_many_classes
 from lit_collate.data.paths import name_of
 from lit_collate.data.splits import split_of_file
+
+log = logging.getLogger("lit_collate")
 
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff")
 _SIGNS = re.compile(
@@ -50,6 +57,7 @@ class _Annotation(msgspec.Struct, gc=False):
     bbox: _Box
     area: float | None = None
     iscrowd: int | bool | None = 0
+    attributes: Any = None
 
 
 class _Category(msgspec.Struct, gc=False):
@@ -68,6 +76,10 @@ class _Listing(_File):
     """Images with no annotations, as for a challenge's test split: unlabelled, not background."""
 
 
+class _WithoutBoxes(_File):
+    """Annotations for another task, such as the labels of whole images."""
+
+
 def find(file_index: FileIndex) -> list[str]:
     files = [
         file for file in file_index.with_suffix("json") if _is_coco(file_index.full_path(file))
@@ -77,14 +89,14 @@ def find(file_index: FileIndex) -> list[str]:
         return [file for file in files if name_of(file).lower().startswith(starts)]
 
     others, listings = named(*_OTHER_TASKS), named("image_info")
-    boxes = [file for file in files if file not in others + listings]
+    boxes = sorted(set(files) - {*others, *listings})
     return (boxes or named("person_key")) + listings
 
 
 def _is_coco(path: str) -> bool:
     """By its first keys; or by its name, if it is too damaged or too long to tell."""
     head = text.peek(path).strip()
-    if head.startswith("["):
+    if head.startswith("[") or labelme.SIGNS.search(head[:4096]):
         return False
     if _SIGNS.search(head):
         return True
@@ -92,31 +104,49 @@ def _is_coco(path: str) -> bool:
     return likely and not head.endswith("}")
 
 
+def _has_own_keys(path: str) -> bool:
+    head = text.peek(path)
+    return bool(_SIGNS.search(head) or re.search(r'"(categories|info)"', head))
+
+
 def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.fields |= {"iscrowd", "area"}
     builder.ordered = builder.trust_sizes = builder.many_images_per_file = True
     categories: list[_Category] = []
-    listings = {}
+    listings, without_boxes = {}, {}
     for file in files:
-        try:
-            content, faults = _load(builder.file_index.full_path(file), builder.options.encoding)
+        with builder.reading_table(file):
+            path = builder.file_index.full_path(file)
+            content, faults = _load(path, builder.options.encoding)
             if isinstance(content, _Listing):
                 listings[file] = content
+            elif isinstance(content, _WithoutBoxes) and len(files) > 1:
+                without_boxes[file] = content, faults
             else:
                 _read_file(builder, file, content, faults)
                 categories += content.categories
-        except DatasetError as error:
-            builder.add_damaged_file(file, error, split_of_file(file))
+    for file, (content, faults) in without_boxes.items():
+        if builder.splits.get(split_of_file(file) or "") or (
+            builder.records and not builder.splits
+        ):
+            log.warning("%s has no boxes, and is left out.", printable(file))
+        else:
+            with builder.reading_table(file):
+                _read_file(builder, file, content, faults)
     for file, listing in listings.items():
         _read_listing(builder, file, listing, is_alone=len(listings) == len(files))
         if len(listings) == len(files):
             categories += listing.categories
     # Roboflow declares the project itself as category 0, the others' supercategory.
     parents = {c.supercategory for c in categories if c.supercategory != c.name}
+    dropped: set[str] = set()
     for category in sorted(categories, key=lambda c: (_order(c.id), str(c.name))):
         only_a_parent = category.name in parents and str(category.name) not in builder.names
         if not only_a_parent:
             builder.categories.setdefault(normalise_name(str(category.name)), category.id)
+        elif str(category.name) not in dropped:
+            dropped.add(str(category.name))
+            builder.findings.add("parent-category", f"{category.name!r}, with the id {category.id}")
 
 
 def _order(key: int | str) -> tuple[int, int | str]:
@@ -133,18 +163,9 @@ def _load(path: str, encoding: str | None) -> tuple[_File, list[tuple[Any, str]]
     """The file, and the image id and message of each annotation that cannot be read."""
     data = text.read_bytes(path, MAX_TABLE_BYTES)
     try:
-        try:
-            return msgspec.json.decode(data, type=_File, strict=False), []
-        except (msgspec.DecodeError, UnicodeError):
-            return _load_slowly(path, json.loads(text.decode(data, path, encoding)))
-    except RecursionError:
-        raise DatasetError(
-            f"{path} is nested over the limit of the parser. Check what wrote it."
-        ) from None
-    except DatasetError:
-        raise
-    except ValueError as error:
-        raise DatasetError(f"{path} is not valid JSON: {error}. Export it again.") from None
+        return msgspec.json.decode(data, type=_File, strict=False), []
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return _load_slowly(path, parse_json(text.decode(data, path, encoding), path))
 
 
 def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]]:
@@ -165,12 +186,15 @@ def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]
         for position, record in enumerate(map(_tidy_record, top[key])):
             try:
                 lists[key].append(msgspec.convert(record, kind, strict=False))
-            except (msgspec.ValidationError, UnicodeError) as error:
+            except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
                 message = f"{path}: {key}[{position}] cannot be read: {error}. Fix or remove it."
                 if kind is not _Annotation or not isinstance(record.get("image_id"), int | str):
                     raise DatasetError(message) from None
                 faults.append((record["image_id"], message))
-    return (_Listing if is_listing else _File)(**lists), faults
+    if is_listing:
+        return _Listing(**lists), faults
+    has_boxes = not faults or any("bbox" in _tidy_record(one) for one in top["annotations"])
+    return (_File if has_boxes else _WithoutBoxes)(**lists), faults
 
 
 def _tidy_record(record: Any) -> dict[str, Any]:
@@ -183,7 +207,8 @@ def _tidy_record(record: Any) -> dict[str, Any]:
         elif key in ("width", "height", "area", "iscrowd") and isinstance(value, str):
             record[key] = value.strip() or None
         elif key == "bbox" and isinstance(value, list):
-            record[key] = [v.strip() if isinstance(v, str) else v for v in value]
+            with suppress(ValueError):  # the record is then named as it is
+                record[key] = [as_number(v, key) if isinstance(v, str) else v for v in value]
     return record
 
 
@@ -231,6 +256,8 @@ def _read_file(
     builder: IndexBuilder, file: str, content: _File, faults: list[tuple[Any, str]]
 ) -> None:
     path, split = builder.file_index.full_path(file), split_of_file(file)
+    if len(content.categories) > MAX_CLASSES:
+        raise DatasetError(too_many_classes(path))
     names = _by_id(path, "categories", [(c.id, str(c.name)) for c in content.categories])
     first = len(builder.records)
     images = _by_id(path, "images", [(i.id, row) for row, i in enumerate(content.images, first)])
@@ -276,7 +303,19 @@ def _read_file(
         "iscrowd": np.array([a.iscrowd for a in annotations], bool),
         "area": np.where(np.isfinite(area), area, w * h),
     }
+    _turn_boxes(annotations, columns)
     builder.add_boxes(columns, (owners >= 0) & (kinds >= 0))
+
+
+def _turn_boxes(annotations: list[_Annotation], columns: dict[str, np.ndarray]) -> None:
+    """CVAT gives a turned box as it was drawn, with the angle among its attributes."""
+    corners = [columns[name] for name in ("x1", "y1", "x2", "y2")]
+    for row, annotation in enumerate(annotations):
+        if isinstance(annotation.attributes, dict) and annotation.attributes.get("rotation"):
+            with suppress(ValueError):  # a user's own attribute of that name
+                degrees = as_number(annotation.attributes["rotation"], "rotation")
+                for column, value in zip(corners, turned_box([c[row] for c in corners], degrees)):
+                    column[row] = value
 
 
 def _by_id(path: str, what: str, pairs: list[tuple[int | str, Any]]) -> dict[int | str, Any]:
@@ -295,4 +334,12 @@ def _look_up(table: dict[int | str, int], keys: list[int | str]) -> np.ndarray:
     return found
 
 
-FORMAT = FileFormat("coco", ("json",), find, read, images_optional=True)
+FORMAT = FileFormat(
+    "coco",
+    ("json",),
+    find,
+    read,
+    images_optional=True,
+    is_own_file=_has_own_keys,
+    box_format="xywh",
+)

@@ -3,31 +3,43 @@
 import csv
 import io
 import re
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.text_values import may_be_thousands, parse_flag, parse_number
 from lit_collate.data import text
 from lit_collate.data.file_index import FileIndex
+from lit_collate.data.formats import csv_cells
 from lit_collate.data.formats.base import FileFormat
 from lit_collate.data.formats.csv_columns import Layout, find_layout, header_words
-from lit_collate.data.index_builder import ImageRecord, IndexBuilder
-from lit_collate.data.limits import MAX_PIXELS, MAX_TABLE_BYTES
-from lit_collate.data.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.data.splits import canonical_split, split_of_file, split_of_folder
+from lit_collate.data.formats.csv_doubts import open_boxes, settle_layout
+from lit_collate.data.formats.shapes import extent
+from lit_collate.data.index_builder import IndexBuilder
+from lit_collate.data.limits import (
+    MAX_BOXES,
+    MAX_CLASSES,
+    MAX_PIXELS,
+    MAX_TABLE_BYTES,
+    too_many_boxes,
+    too_many_classes,
+)
+from lit_collate.data.paths import name_of
+from lit_collate.data.splits import canonical_split, split_of_file
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
 _BLANK = ("", "nan", "na", "n/a", "null", "none")
+_HEAD, _SAMPLED_ROWS = 2**16, 200
 
 
 def find(file_index: FileIndex) -> list[str]:
     """Tables of boxes; and then any other table named after a split, which must be damaged."""
-    heads = {
-        file: text.peek(file_index.full_path(file)) for file in file_index.with_suffix("csv", "tsv")
-    }
-    tables = [file for file, head in heads.items() if find_layout(head)]
+    files = file_index.with_suffix("csv", "tsv")
+    tables = (file for file in files if find_layout(text.peek(file_index.full_path(file))))
     forms = {_without_split(file) for file in tables}
-    return [file for file in heads if file in tables or _without_split(file) in forms]
+    return [file for file in files if _without_split(file) in forms]
 
 
 def _without_split(file: str) -> str:
@@ -36,11 +48,10 @@ def _without_split(file: str) -> str:
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
     names = _class_names(builder)
+    builder.is_only_called_test = [file.lower() for file in files] in (["test.csv"], ["test.tsv"])
     for file in files:
-        try:
+        with builder.reading_table(file):
             _Table(builder, file, names).read()
-        except DatasetError as error:
-            builder.add_damaged_file(file, error, split_of_file(file))
 
 
 def _rows(
@@ -82,32 +93,30 @@ class _Table:
         self.builder, self.file, self.names = builder, file, names
         self.path = builder.file_index.full_path(file)
         self.content = text.read_text(self.path, builder.options.encoding, MAX_TABLE_BYTES)
-        self.layout = self._find_layout()
-        self.images: dict[tuple[str, str | None], int] = {}
-        self.largest = 0.0
-        self.unclear: tuple[int, str] | None = None
-        """The first number, such as 1,234, whose separator may stand for thousands."""
-        self.decimal_marks: set[str] = set()
-
-    def _find_layout(self) -> Layout:
-        layout = find_layout(self.content[: 2**16])
-        if layout is None:
+        head = self.content[:_HEAD]
+        if (layout := find_layout(head)) is None:
             raise DatasetError(
                 f"{self.path} has no header that names an image and a box. "
                 "Name the columns filename, class, xmin, ymin, xmax and ymax."
             )
-        unused_columns = set(range(len(layout.header))) - set(layout.columns.values())
-        if "name" not in layout.columns and unused_columns:
-            raise DatasetError(
-                f'{self.path}: it is unclear which column is the class. Name it "class".'
-            )
-        return layout
+        rows = [cells for _, cells in islice(self._rows(layout), _SAMPLED_ROWS)]
+        self.layout = settle_layout(builder, file, layout, rows)
+        self.box_columns = self.layout.box_columns
+        self.boxes = open_boxes(builder, self.path, self.layout, rows)
+        self.images: dict[tuple[str, str | None], int] = {}
+        self.unclear: tuple[int, str] | None = None
+        """The first number, such as 1,234, whose separator may stand for thousands."""
+        self.decimal_marks: set[str] = set()
+
+    def _rows(self, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+        return _rows(self.path, self.content, layout.separator, layout.skip)
 
     def read(self) -> None:
         builder, layout = self.builder, self.layout
         builder.fields |= set(_FLAGS) & set(layout.columns)
         width = len(layout.header) or len(layout.columns)
-        for line, cells in _rows(self.path, self.content, layout.separator, layout.skip):
+        self._check_limits()
+        for line, cells in self._rows(layout):
             surplus = any(cells[width:])
             cells += [""] * (width - len(cells))
             name = cells[layout.columns["file"]]
@@ -121,61 +130,85 @@ class _Table:
                         raise ValueError(
                             f"the row has over {width} cells. Quote those with a separator."
                         )
-                    self._add_box(image, line, cells)
+                    self._add_boxes(image, line, cells)
                 except ValueError as error:
                     builder.add_fault(image, f"{self.path}, line {line}: {error}")
         self._check_separators()
-        if 0 < self.largest <= (2 if layout.is_open_images else 1.01):
-            for image in self.images.values():
-                builder.records[image].normalised = True
+        self.boxes.finish()
+
+    def _check_limits(self) -> None:
+        """A quick pass over a long file's names, ahead of the work."""
+        if not text.has_more_lines(self.content, MAX_BOXES):
+            return
+        file_column = self.layout.columns["file"]
+        class_column = self.layout.columns.get("name", file_column)
+        boxes: Counter[str] = Counter()
+        classes = set()
+        with suppress(csv.Error):  # it is reported with its line when the rows are read
+            for cells in csv.reader(io.StringIO(self.content, ""), delimiter=self.layout.separator):
+                if len(cells) > max(file_column, class_column) and (name := cells[file_column]):
+                    boxes[name] += 1
+                    classes.add(cells[class_column] if class_column != file_column else "")
+                    if boxes[name] > MAX_BOXES:
+                        raise DatasetError(too_many_boxes(f"{self.path}, image {name!r}"))
+                    if len(classes) > MAX_CLASSES + self.layout.skip:
+                        raise DatasetError(too_many_classes(self.path))
 
     def _image(self, name: str, line: int, cells: list[str]) -> int:
-        builder, columns = self.builder, self.layout.columns
+        columns = self.layout.columns
         stated = canonical_split(cells[columns["split"]]) if "split" in columns else None
         if (image := self.images.get((name, stated))) is None:
-            record = ImageRecord(stem_of(as_posix(name)), self.file)
             split = stated or split_of_file(self.file)
-            image = self.images[name, stated] = builder.add_image(record)
-            builder.locate(image, name, split, line)
-            if split := split or split_of_folder(folder_of(record.path or "")):
-                builder.splits[split].append(image)
-            sides = [
-                cells[columns[role]] for role in ("image_height", "image_width") if role in columns
-            ]
-            if len(sides) == 2 and all(re.fullmatch(r"\d{1,9}([.,]0+)?", side) for side in sides):
-                height, width = (int(re.split("[.,]", side)[0]) for side in sides)
-                record.declared = (height, width) if height * width <= MAX_PIXELS else None
+            image = self.builder.add_named_image(name, self.file, split, line)
+            self.images[name, stated] = image
+            self.builder.records[image].declared = self._declared_size(cells)
         return image
 
-    def _add_box(self, image: int, line: int, cells: list[str]) -> None:
-        layout, columns = self.layout, self.layout.columns
-        box = [cells[column] for column in layout.box_columns]
+    def _declared_size(self, cells: list[str]) -> tuple[int, int] | None:
+        """``width`` and ``height`` beside corners may be the box's own."""
+        columns = self.layout.columns
+        sides = [
+            cells[columns[role]] for role in ("image_height", "image_width") if role in columns
+        ]
+        if len(sides) < 2 or not all(re.fullmatch(r"\d{1,9}([.,]0+)?", side) for side in sides):
+            return None
+        height, width = (int(re.split("[.,]", side)[0]) for side in sides)
+        with suppress(ValueError):
+            x1, y1, x2, y2 = (parse_number(cells[column]) for column in self.box_columns)
+            if max(abs(x2 - x1 - width), abs(y2 - y1 - height)) <= 1:
+                return None
+        return (height, width) if height * width <= MAX_PIXELS else None
+
+    def _add_boxes(self, image: int, line: int, cells: list[str]) -> None:
+        columns = self.layout.columns
+        box = [cells[column] for column in self.box_columns]
         if all(cell.lower() in _BLANK for cell in box):
             return
         try:
-            a, b, c, d = values = [parse_number(cell) for cell in box]
+            boxes = csv_cells.boxes_in(box[0]) if len(box) == 1 else [self._numbers(box, line)]
             flags = [role in columns and parse_flag(cells[columns[role]]) for role in _FLAGS]
         except ValueError:
             raise ValueError(
-                f"the box {box} or a flag is not made of numbers. Fill in all four coordinates, "
-                "or none for an image with no objects."
+                f"the box {str(box)[:200]} or a flag is not made of numbers. Fill in all four "
+                "coordinates, or none for an image with no objects."
             ) from None
-        if not (name := cells[columns["name"]] if "name" in columns else "object"):
+        name = cells[columns["name"]] if "name" in columns else "object"
+        if boxes and not name:
             raise ValueError("the box has no class. Fill it in.")
+        names = csv_cells.names_in(name, len(boxes)) if len(box) == 1 else [name]
+        for name, values in zip(names, boxes):
+            self.boxes.add(image, self.names.get(name, name), values, line, flags)
+
+    def _numbers(self, box: list[str], line: int) -> Sequence[float]:
+        """Four corners give their extent."""
+        values = [parse_number(cell) for cell in box]
         for cell in box:
             if not cell.isdecimal():
                 if not may_be_thousands(cell):
                     self.decimal_marks.update(re.findall(r"([.,])\d+$", cell))
                 elif self.unclear is None:
                     self.unclear = line, cell
-        self.largest = max(self.largest, *values)
-        if layout.box_format == "cxcywh":
-            a, b = a - c / 2, b - d / 2
-        if self.builder.options.origin:
-            a, b = max(a - 1, min(a, 0)), max(b - 1, min(b, 0))
-        if layout.box_format != "xyxy":
-            c, d = a + c, b + d
-        self.builder.add_box(image, self.names.get(name, name), (a, b, c, d), line, flags)
+        return values if len(values) == 4 else extent(values[0::2], values[1::2])
 
     def _check_separators(self) -> None:
         """``1,234`` is a decimal only where the file shows that commas mark its decimals."""
@@ -190,4 +223,4 @@ class _Table:
             )
 
 
-FORMAT = FileFormat("csv", ("csv", "tsv"), find, read)
+FORMAT = FileFormat("csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None)

@@ -2,7 +2,8 @@
 
 import csv
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from itertools import takewhile
 
 from lit_collate.core.text_values import parse_number
@@ -23,6 +24,7 @@ _ALIASES = {  # the first that a file has is taken
     "h": "h bboxheight bboxh boxheight height",
     "image_width": "imagewidth imgwidth width",
     "image_height": "imageheight imgheight height",
+    "box": "bbox box boxes bboxes boundingbox boundingboxes xywh xyxy cxcywh rect annotations",
     "split": "split set subset",
     "difficult": "difficult",
     "truncated": "truncated istruncated",
@@ -33,6 +35,12 @@ BOX_STYLES = {
     "cxcywh": ("cx", "cy", "w", "h"),
     "xywh": ("x1", "y1", "w", "h"),
 }
+_QUADS = [[f"{axis}{n}" for n in range(first, first + 4) for axis in "xy"] for first in (1, 0)]
+_NO_CLASS = re.compile(
+    r"score|conf|prob|area|source|occlu|track|date|time|angle|rotat|theta|index|unnamed|url|"
+    r"annotator|depth|channels|fold|^(id|idx|no|size|(box|bbox|ann|annotation|object|video)id)$"
+)
+CLASS_SECOND = {"file": 0, "name": 1, "x1": 2, "y1": 3, "x2": 4, "y2": 5}
 _RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
 _IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
 _SEPARATORS = (",", ";", "\t", "|")
@@ -45,11 +53,25 @@ class Layout:
     """The number of lines before the first row of data."""
     columns: dict[str, int]
     box_format: str = "xyxy"
+    """Or ``"cell"``, for a box in one column."""
     header: tuple[str, ...] = ()
+    class_is_guessed: bool = False
 
     @property
     def box_columns(self) -> list[int]:
+        if self.box_format == "cell":
+            return [self.columns["box"]]
+        for quad in _QUADS:
+            if set(quad) <= set(self.header):
+                return [self.header.index(word) for word in quad]
         return [self.columns[role] for role in BOX_STYLES[self.box_format]]
+
+    @property
+    def spare_columns(self) -> list[int]:
+        """Those that have no role, and are not known to hold something other than a class."""
+        used = {*self.columns.values(), *self.box_columns}
+        words = enumerate(self.header)
+        return [i for i, word in words if word and i not in used and not _NO_CLASS.search(word)]
 
     @property
     def is_open_images(self) -> bool:
@@ -72,10 +94,10 @@ def find_layout(head: str) -> Layout | None:
                 continue
             if layout := _from_header(cells, separator, number + 1):
                 return layout
-            if _is_retinanet_row(cells):
+            if columns := _columns_of_bare_row(cells):
                 # Earlier lines that name an image are damaged rows, not a title.
                 titles = takewhile(lambda line: not _IMAGE_NAME.search(line), lines)
-                return Layout(separator, len(list(titles)), _RETINANET)
+                return Layout(separator, len(list(titles)), columns)
     return None
 
 
@@ -85,40 +107,42 @@ def column_roles(header: list[str]) -> dict[str, int]:
     for role, aliases in _ALIASES.items():
         if alias := next((alias for alias in aliases.split() if alias in words), None):
             columns[role] = words.index(alias)
+    if {"x0", "y0", "x1", "y1"} <= set(words):
+        sides = ("x0", "y0", "x1", "y1")
+        columns |= {role: words.index(word) for role, word in zip(BOX_STYLES["xyxy"], sides)}
     return columns
 
 
 def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
     words, columns = header_words(cells), column_roles(cells)
     style = next((name for name, roles in BOX_STYLES.items() if set(roles) <= set(columns)), None)
+    if style is None and "box" in columns:
+        style = "cell"
+        columns = {role: at for role, at in columns.items() if role not in ("w", "h")}
     if "file" not in columns and "name" in words:
         columns["file"] = words.index("name")
     if style is None or "file" not in columns:
         return None
-    box = {columns[role] for role in BOX_STYLES[style]}
+    layout = Layout(separator, skip, columns, style, words)
     for role in ("image_width", "image_height", "name"):
-        if columns.get(role) in (*box, columns["file"]):
+        if columns.get(role) in (*layout.box_columns, columns["file"]):
             del columns[role]
     if "name" not in columns:
-        named = [
-            i for i, word in enumerate(words) if re.search("class|label|categ|type|species", word)
-        ]
-        spare = [i for i, word in enumerate(words) if word and i not in columns.values()]
+        spare = layout.spare_columns
+        named = [i for i in spare if re.search("class|label|categ|type|species", words[i])]
         if len(choice := named or spare) == 1:
             columns["name"] = choice[0]
-    return Layout(separator, skip, columns, style, words)
+            return replace(layout, class_is_guessed=not named)
+    return layout
 
 
-def _is_retinanet_row(cells: list[str]) -> bool:
-    """``path, x1, y1, x2, y2, class``; all but the path are blank for a background image."""
-    if (
-        len(cells) < 6
-        or any(cell.strip() for cell in cells[6:])
-        or not _IMAGE_NAME.search(cells[0])
-    ):
-        return False
-    try:
-        numbers = [parse_number(cell) for cell in cells[1:5] if cell.strip()]
-    except ValueError:
-        return False
-    return len(numbers) in (0, 4)
+def _columns_of_bare_row(cells: list[str]) -> dict[str, int] | None:
+    """RetinaNet's ``path, x1, y1, x2, y2, class``, in which all but the path are blank for a
+    background image; or the same with the class second."""
+    if len(cells) < 6 or any(map(str.strip, cells[6:])) or not _IMAGE_NAME.search(cells[0]):
+        return None
+    for columns, box in ((_RETINANET, cells[1:5]), (CLASS_SECOND, cells[2:6])):
+        with suppress(ValueError):
+            if len([parse_number(cell) for cell in box if cell.strip()]) in (0, 4):
+                return columns
+    return None

@@ -3,20 +3,22 @@
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeGuard
 
 import yaml
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.data import text
 from lit_collate.data.file_index import FileIndex
+from lit_collate.data.formats.yolo_places import images_at, listed_images
 from lit_collate.data.index_builder import IndexBuilder
-from lit_collate.data.limits import MAX_CLASSES, MAX_DEPTH, MAX_YAML_BYTES
-from lit_collate.data.paths import as_posix, folder_of, name_of, stem_of
+from lit_collate.data.limits import MAX_CLASSES, MAX_DEPTH, MAX_YAML_BYTES, too_many_classes
+from lit_collate.data.paths import name_of, stem_of
 from lit_collate.data.splits import canonical_split
 
 _SPLITS = ("train", "val", "trainval", "test")
 _NAME_LISTS = ("classes.txt", "_darknet.labels", "labels.txt", "names.txt")
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NAMES_KEY = re.compile(
     r"""(^|[{,])\s{0,9}["']?(names|nc)["']?\s{0,9}:""", re.IGNORECASE | re.MULTILINE
 )
@@ -28,6 +30,10 @@ class Config:
     """The file that names the classes."""
     names: dict[int, str] = field(default_factory=dict)
     splits: dict[str, list[str]] = field(default_factory=dict)
+    class_count: int = 0
+    """A YAML's ``nc``, if it gives no names."""
+    splits_are_stated: bool = False
+    """Whether a YAML names them. Then nothing else belongs to the set."""
     has_keypoints: bool = False
 
 
@@ -37,7 +43,8 @@ def yaml_files(file_index: FileIndex) -> list[str]:
         f for f in file_index.with_suffix("yaml", "yml") if _is_data_yaml(file_index.full_path(f))
     ]
     ranks = [(f.count("/"), not name_of(f).lower().startswith("data")) for f in files]
-    return [file for file, rank in zip(files, ranks) if rank == min(ranks)]
+    best = min(ranks, default=None)
+    return [file for file, rank in zip(files, ranks) if rank == best]
 
 
 def _is_data_yaml(path: str) -> bool:
@@ -58,12 +65,15 @@ def read_config(builder: IndexBuilder, files: list[str]) -> Config:
     config = configs[0] if configs else Config()
     if not config.names:
         config.source, config.names = _read_name_lists(builder)
+    if len(config.names) < config.class_count:
+        numbered = {number: str(number) for number in range(config.class_count)}
+        config.source, config.names = config.source or files[0], numbered | config.names
     if not config.splits:
         for file in file_index.with_suffix("txt"):
             if (
                 split := canonical_split(stem_of(file))
             ) in _SPLITS and file not in file_index.images:
-                config.splits.setdefault(split, []).extend(_listed_images(builder, file))
+                config.splits.setdefault(split, []).extend(listed_images(builder, file))
     return config
 
 
@@ -71,26 +81,34 @@ def _load(path: str, encoding: str | None) -> dict[str, Any]:
     """With BaseLoader every value stays text: a class called ``no`` or ``007`` keeps its name."""
     content = text.read_text(path, encoding, MAX_YAML_BYTES)
     try:
-        depth = 0
-        for event in yaml.parse(content, yaml.BaseLoader):
-            if isinstance(event, yaml.CollectionStartEvent):
-                depth += 1
-            elif isinstance(event, yaml.CollectionEndEvent):
-                depth -= 1
-            if depth > MAX_DEPTH:
-                raise DatasetError(f"{path} is nested over the limit of {MAX_DEPTH} levels.")
-            if tag := getattr(event, "tag", None):
-                raise DatasetError(
-                    f"{path} has the YAML tag {tag}, and tags are refused. Remove it."
-                )
-        document = yaml.load(content, yaml.BaseLoader)
+        _check_limits(path, content)
+        document = yaml.load(content, _LOADER)
     except DatasetError:
         raise
     except (yaml.YAMLError, ValueError, OverflowError) as error:
-        raise DatasetError(f"{path} is not valid YAML: {error}") from None
+        if "nesting depth" in str(error):  # libyaml looks ahead, and has a limit of its own
+            raise DatasetError(f"{path} is nested over the limit of {MAX_DEPTH} levels.") from None
+        raise DatasetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
     if not isinstance(document, dict):
         raise DatasetError(f"{path} has no keys. It should give names, train and val.")
     return {key.strip().lower(): value for key, value in document.items()}
+
+
+def _check_limits(path: str, content: str) -> None:
+    room = [1]  # how many more values each open list or mapping may hold
+    for event in yaml.parse(content, _LOADER):
+        if isinstance(event, yaml.NodeEvent) and len(room) > 1:
+            room[-1] -= 1
+        if room[-1] < 0:
+            raise DatasetError(too_many_classes(path))
+        if isinstance(event, yaml.CollectionStartEvent):
+            room.append(MAX_CLASSES * (2 if isinstance(event, yaml.MappingStartEvent) else 1))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            room.pop()
+        if len(room) > MAX_DEPTH + 1:
+            raise DatasetError(f"{path} is nested over the limit of {MAX_DEPTH} levels.")
+        if tag := getattr(event, "tag", None):
+            raise DatasetError(f"{path} has the YAML tag {tag}, and tags are refused. Remove it.")
 
 
 def _read_yaml(builder: IndexBuilder, file: str) -> Config:
@@ -106,55 +124,35 @@ def _read_yaml(builder: IndexBuilder, file: str) -> Config:
         raise DatasetError(f"{path}: names must be a list of names, or map numbers to names.")
     config = Config(file, dict(sorted((int(key), name) for key, name in names.items())))
     config.has_keypoints = "kpt_shape" in document
+    if not config.names and isinstance(count := document.get("nc"), str) and count.isdecimal():
+        if len(count) > 9 or int(count) > MAX_CLASSES:
+            raise DatasetError(too_many_classes(path))
+        config.class_count = int(count)
+    base = document.get("path")
     for key, value in document.items():
         if (split := canonical_split(key)) in _SPLITS:
-            places = [
-                p for p in (value if isinstance(value, list) else [value]) if isinstance(p, str)
-            ]
-            images = [image for place in places for image in _images_at(builder, place, file)]
-            if images:
-                config.splits[split] = images
+            _read_split(builder, config, split, value, base if _is_set(base) else "", file)
+    config.splits_are_stated = bool(config.splits)
     return config
 
 
-def _images_at(builder: IndexBuilder, place: str, near: str) -> list[str]:
-    """The images in a folder or a list file. A stale path is matched by its longest ending."""
-    file_index, parts = (
-        builder.file_index,
-        [p for p in as_posix(place).split("/") if p not in ("", ".", "..")],
-    )
-    listed = place.strip().lower().endswith(".txt")
-    paths = [
-        file.lower()
-        for file in (file_index.with_suffix("txt") if listed else file_index.images.paths)
-    ]
-    base = f"{folder_of(near)}/".lstrip("/").lower()
-    for start in range(max(0, len(parts) - 32), len(parts)):
-        ending = "/".join(parts[start:]).lower()
-        if start and canonical_split(parts[start - 1]) in _SPLITS:
-            break  # "images" alone, cut from "test/images", would be another split's
-        if listed and base + ending in paths:
-            return _listed_images(
-                builder, file_index.with_suffix("txt")[paths.index(base + ending)]
-            )
-        prefix = f"{base}{ending}/"
-        if not listed and (
-            found := [i for i, p in zip(file_index.images.paths, paths) if p.startswith(prefix)]
-        ):
-            return found
-    return []
+def _is_set(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and value.strip().lower() not in ("", "null", "none", "~")
 
 
-def _listed_images(builder: IndexBuilder, file: str) -> list[str]:
-    images = []
-    for line, name in text.read_lines(builder.file_index.full_path(file), builder.options.encoding):
-        if image := builder.file_index.find_image(name, file):
-            images.append(image)
-        else:
-            builder.findings.add(
-                "missing-image", f"{builder.file_index.full_path(file)}, line {line}: {name!r}"
-            )
-    return images
+def _read_split(
+    builder: IndexBuilder, config: Config, split: str, value: object, base: str, file: str
+) -> None:
+    for place in filter(_is_set, value if isinstance(value, list) else [value]):
+        try:
+            if not (images := images_at(builder, place, base, file)):
+                raise DatasetError(
+                    f"{builder.file_index.full_path(file)} gives {place!r} for {split}, and no "
+                    "image is there. Correct that line or the YAML's path, or remove the line."
+                )
+            config.splits.setdefault(split, []).extend(images)
+        except DatasetError as error:
+            builder.split_faults[split] = str(error)
 
 
 def _read_name_lists(builder: IndexBuilder) -> tuple[str, dict[int, str]]:
@@ -164,11 +162,10 @@ def _read_name_lists(builder: IndexBuilder) -> tuple[str, dict[int, str]]:
         f for f in file_index.with_suffix("txt", "labels") if name_of(f).lower() in _NAME_LISTS
     ]
     for file in (*files, *file_index.with_suffix("names")):
-        lines = text.read_lines(file_index.full_path(file), builder.options.encoding)
-        if len(lines) > MAX_CLASSES:
-            raise DatasetError(
-                f"{file_index.full_path(file)} is over the limit of {MAX_CLASSES:,} classes."
-            )
+        content = text.read_text(file_index.full_path(file), builder.options.encoding)
+        if text.has_more_lines(content, MAX_CLASSES):
+            raise DatasetError(too_many_classes(file_index.full_path(file)))
+        lines = text.numbered_lines(content)
         found[file] = [name for _, name in lines]
     source = max(found, key=lambda file: len(found[file]), default="")
     for file, names in found.items():

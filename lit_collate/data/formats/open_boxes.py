@@ -1,0 +1,93 @@
+"""Four numbers whose meaning a file leaves open: ``box_format=`` decides, or a doubt is voiced."""
+
+import logging
+from collections.abc import Sequence
+
+from lit_collate.core.wording import printable
+from lit_collate.data.formats.shapes import around
+from lit_collate.data.index_builder import IndexBuilder
+
+log = logging.getLogger("lit_collate")
+
+_MEANINGS = {
+    "xyxy": "corners",
+    "xywh": "a top-left corner and a size",
+    "cxcywh": "a centre and a size",
+}
+_UNLIKELY_BY_CHANCE = {"xyxy": 5, "cxcywh": 20}
+"""From how many different boxes on it is a sign that all of them fit another reading."""
+
+
+class OpenBoxes:
+    """One file's boxes on their way into the builder."""
+
+    def __init__(
+        self,
+        builder: IndexBuilder,
+        path: str,
+        usual: str,
+        other: str | None = None,
+        is_stated: bool = False,
+    ) -> None:
+        """``other`` is a second reading. With ``is_stated`` a header allows only these."""
+        self.builder, self.path, self.layout, self.other = builder, path, usual, other
+        self.is_normalised: bool | None = None
+        self.largest_normalised = 1.01
+        self._images: set[int] = set()
+        self._largest, self._other_fits = 0.0, other is not None
+        self._positions: set[tuple[float, float]] = set()
+        if (asked := builder.options.box_format) is None:
+            return
+        if is_stated and asked.removesuffix("n") not in (usual, other):
+            builder.note_unused_box_format(f"the header of {path} says {_MEANINGS[usual]}")
+        else:
+            self.layout, self.other = asked.removesuffix("n"), None
+            self.is_normalised = asked.endswith("n") or None
+
+    def add(
+        self,
+        image: int,
+        name: str,
+        values: Sequence[float],
+        line: int,
+        flags: Sequence[bool] = (False, False, False),
+    ) -> None:
+        a, b, c, d = values
+        self._images.add(image)
+        self._largest = max(self._largest, a, b, c, d)
+        if self._other_fits:
+            self._other_fits = _is_possible(self.other, a, b, c, d)
+            self._positions.add((a, b))
+        if self.layout == "cxcywh":
+            a, b = around(a, b, c, d)[:2]
+        if self.builder.options.origin:
+            a, b = max(a - 1, min(a, 0)), max(b - 1, min(b, 0))
+        if self.layout != "xyxy":
+            c, d = a + c, b + d
+        self.builder.add_box(image, name, (a, b, c, d), line, flags)
+
+    def finish(self) -> None:
+        is_normalised = self.is_normalised or 0 < self._largest <= self.largest_normalised
+        for image in self._images:
+            self.builder.records[image].normalised = is_normalised
+        if self.other is None or not self._other_fits or not self._positions:
+            return
+        suffix = "n" if is_normalised else ""
+        doubt = (
+            f"{self.path} is read as {_MEANINGS[self.layout]}, and may hold "
+            f'{_MEANINGS[self.other]}. Pass box_format="{self.other}{suffix}" for that, or '
+            f'"{self.layout}{suffix}" to confirm'
+        )
+        is_like_yolo = is_normalised and self.other == "cxcywh"
+        if is_like_yolo or len(self._positions) >= _UNLIKELY_BY_CHANCE.get(self.other, 1):
+            self.builder.findings.add("two-readings", doubt)
+        elif self.other in _UNLIKELY_BY_CHANCE:
+            self.builder.doubts[doubt] = self._images
+            if self.other == "xyxy":
+                log.warning("%s.", printable(doubt))
+
+
+def _is_possible(layout: str | None, a: float, b: float, c: float, d: float) -> bool:
+    if layout == "xyxy":
+        return c > a and d > b
+    return a >= 0.49 * c and b >= 0.49 * d

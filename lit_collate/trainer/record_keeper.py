@@ -1,0 +1,80 @@
+"""Keeping a `DetectionModule`'s record up to date. As a callback it runs whichever of the module's
+hooks a subclass replaces."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+
+from lit_collate.core.batch import DetectionBatch
+from lit_collate.models.class_names import write_class_names
+from lit_collate.models.modes import leave_evaluation_mode
+from lit_collate.models.rebuild import describe_model
+from lit_collate.trainer.step_inputs import collated_of
+from lit_collate.trainer.training_record import TrainingRecord
+
+
+class RecordKeeper(Callback):
+    def __init__(self) -> None:
+        self._knows_preprocessing = False
+
+    @classmethod
+    def add_to(cls, trainer: Any) -> None:
+        if not any(isinstance(callback, cls) for callback in trainer.callbacks):
+            trainer.callbacks.insert(0, cls())
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if _record_of(pl_module):
+            leave_evaluation_mode(pl_module.model)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if record := _record_of(pl_module):
+            record.learn_classes(trainer)
+            write_class_names(pl_module.model, record.classes, record.first_label)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Any) -> None:
+        self._knows_preprocessing = False  # a loader may have been built anew, at another size
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int
+    ) -> None:
+        if not self._knows_preprocessing and (record := _record_of(pl_module)):
+            collated = collated_of(batch) or record.before_transfer
+            record.learn_preprocessing(trainer, collated, _channels(batch))
+            self._knows_preprocessing = True
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if trainer.state.fn != "fit" and (record := _record_of(pl_module)):
+            record.check_classes(trainer, trainer.val_dataloaders)
+
+    def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if record := _record_of(pl_module):
+            record.check_classes(trainer, trainer.test_dataloaders)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
+        if record := _record_of(pl_module):
+            record.warn_of_other_labels(trainer)
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
+    ) -> None:
+        if (record := _record_of(pl_module)) is None:
+            return
+        record.save(checkpoint)
+        saved = checkpoint.setdefault(pl_module.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        is_users_own = not isinstance(saved.get("model", {}), Mapping)
+        if not is_users_own and (description := describe_model(pl_module.model)):
+            saved["model"] = description
+
+
+def _record_of(module: object) -> TrainingRecord | None:
+    """The Trainer may go on to another kind of module."""
+    return getattr(module, "_training_record", None)
+
+
+def _channels(batch: Any) -> int:
+    images = batch.images if isinstance(batch, DetectionBatch) else None
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        images = batch[0]
+    shape: Any = getattr(next(iter(images if images is not None else ()), None), "shape", ())
+    return shape[0] if len(shape) == 3 else 3

@@ -1,0 +1,204 @@
+"""Know, ask or say: no number and no column is given a meaning in silence."""
+
+import json
+
+import pytest
+
+from lit_collate import DatasetError, DataWarning, FolderDataModule, read_dataset
+from tests.support.files import contents, put, put_image, voc_xml
+
+BOX = [50, 25, 150, 75]
+pytestmark = pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(name, content, **options):
+        put(tmp_path / name, content)
+        (objects,) = contents(read_dataset(tmp_path, **options)).values()
+        return objects
+
+    put_image(tmp_path / "a.png", 200, 100)
+    return read
+
+
+@pytest.mark.parametrize(
+    ("table", "name"),
+    [
+        ("filename;class;xmin;ymin;xmax;ymax\na.png;cat;0,250;0,250;0,750;0,750", "cat"),
+        ("image_name,width,height,label,x0,y0,x1,y1\na.png,200,100,cat,50,25,150,75", "cat"),
+        (
+            "filename,width,height,xmin,ymin,xmax,ymax,class\na.png,100.0,50.0,50,25,150,75,cat",
+            "cat",
+        ),
+        (
+            'image_id,width,height,bbox,source\na,200,100,"[50.0, 25.0, 100.0, 50.0]",usask',
+            "object",
+        ),
+        ("image;class;xyxy\na.png;cat;50,0 25 150 75", "cat"),
+        ("image,labels,boxes\na.png,['cat'],\"[[50, 25, 100, 50]]\"", "cat"),
+        ("image,annotations\na.png,\"[{'width': 100, 'height': 50, 'x': 50, 'y': 25}]\"", "object"),
+        ("filename,xmin,ymin,xmax,ymax,score\na.png,50,25,150,75,1", "object"),
+        ("filename,xmin,ymin,xmax,ymax,quality\na.png,50,25,150,75,0.91", "object"),
+        ("file,class,x1,y1,x2,y2,x3,y3,x4,y4\na.png,cat,100,25,150,50,100,75,50,50", "cat"),
+        ("a.png,cat,50,25,150,75", "cat"),
+        ("a.png,50,25,150,75,3", "3"),
+    ],
+)
+def test_tables_that_tell_what_they_mean(read, table, name):
+    assert read("boxes.csv", table) == [(name, BOX)]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "option", "usual", "other"),
+    [
+        (
+            "b.csv",
+            "file,class,x,y,w,h\na.png,0,.5,.5,.2,.2",
+            "cxcywhn",
+            [100, 50, 140, 70],
+            [80, 40, 120, 60],
+        ),
+        (
+            "b.csv",
+            "file,class,x,y,w,h\na.png,0,150,50,80,20",
+            "cxcywh",
+            [150, 50, 200, 70],
+            [110, 40, 190, 60],
+        ),
+        (
+            "b.csv",
+            "file,class,bbox\na.png,0,100 20 150 60",
+            "xyxy",
+            [100, 20, 200, 80],
+            [100, 20, 150, 60],
+        ),
+        (
+            "a.txt",
+            "0 .7 .7 .2 .2 .6 .6 .8 .6 .8 .8 .6 .8",
+            "xyxyn",
+            [120, 60, 160, 80],
+            [40, 20, 160, 80],
+        ),
+        ("a.txt", "0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6", "cxcywhn", [80, 40, 120, 60], BOX),
+        (
+            "a.txt",
+            "0 .7 .7 .2 .2 .65 .65 2 .75 .75 2",
+            "cxcywhn",
+            [120, 60, 160, 80],
+            [120, 60, 160, 80],
+        ),
+        ("a.txt", "0 .5 .5 .5 .5 .98", "cxcywhn", BOX, BOX),
+    ],
+)
+def test_two_readings_are_both_named_and_an_option_decides(
+    read, name, content, option, usual, other
+):
+    with pytest.warns(DataWarning, match=f'box_format="{option}"'):
+        assert read(name, content) == [("0", usual)]
+    assert read(name, content, box_format=option) == [("0", other)]
+
+
+def test_polygons_are_read_without_a_word(read):
+    turned = "0 .5 .25 .75 .5 .5 .75 .25 .5"
+    assert read("a.txt", turned) == [("0", BOX)]
+    assert len(read("a.txt", f"{turned}\n0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6")) == 2
+
+
+def test_a_class_that_may_stand_second_or_last_is_asked_about(read):
+    with pytest.raises(DatasetError, match="second column or the last"):
+        read("b.csv", "a.png,3,10,20,150,75\na.png,1,30,40,90,80")
+    with pytest.warns(DataWarning, match="second column or the last"):
+        assert read("b.csv", "a.png,3,10,20,50,75") == [("75", [3, 10, 20, 50])]
+
+
+def test_a_column_that_is_taken_for_the_class_is_named(read):
+    with pytest.warns(DataWarning, match="'animal' is read as one"):
+        assert (
+            read("b.csv", "file,xmin,ymin,xmax,ymax,animal\na.png,50,25,150,75,cat")[0][0] == "cat"
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("b.csv", "file,class,xmin,ymin,xmax,ymax\na.png,cat,50,25,150,75"),
+        ("a.xml", voc_xml([("cat", (51, 26, 150, 75))], 200, 100)),
+    ],
+)
+def test_what_a_file_states_wins_over_the_option(read, name, content):
+    with pytest.warns(DataWarning, match="box_format='xywh' has no effect"):
+        assert read(name, content, box_format="xywh") == [("cat", BOX)]
+
+
+def test_the_hosts_pass_the_options_on(tmp_path):
+    from fastai_ext import DetectionDataLoaders
+
+    for i in range(20):
+        put_image(tmp_path / f"elsewhere/{i}.png", 200, 100)
+    rows = "".join(f"{i}.png,cat,.5,.5,.5,.5\n" for i in range(20))
+    path = put(tmp_path / "tables/b.csv", f"file,class,x,y,w,h\n{rows}")
+    options = {"images": tmp_path / "elsewhere", "box_format": "cxcywhn", "val_share": 0.6}
+    val = FolderDataModule(path, **options).get_dataset("val")
+    dls = DetectionDataLoaders.from_path(path, bs=2, **options)
+    assert val.target(0)["boxes"].tolist() == [BOX] and len(dls.valid_ds) == len(val) > 7
+    assert read_dataset(path, **options | {"val_share": 0}).splits == ["train", "trainval"]
+    with pytest.raises(DatasetError, match="images="):
+        read_dataset(path, box_format="cxcywhn")
+
+
+@pytest.mark.parametrize(
+    ("declaration", "saved_as", "name"),
+    [("GB2312", "gb2312", "猫"), ("utf-16", "utf-8", "é"), ("latin-1", "utf-8-sig", "é")],
+)
+def test_a_declaration_decides_where_it_can_be_true(read, declaration, saved_as, name):
+    xml = f'<?xml version="1.0" encoding="{declaration}"?>' + voc_xml(
+        [(name, (1, 1, 9, 9))], 200, 100
+    )
+    assert read("a.xml", xml.encode(saved_as))[0][0] == name
+
+
+def test_an_encoding_is_for_the_files_that_are_not_unicode(tmp_path):
+    for stem, encoding in (("a", "utf-8"), ("b", "cp1252")):
+        put_image(tmp_path / f"{stem}.jpg")
+        put(tmp_path / f"{stem}.xml", voc_xml([("é", (1, 1, 9, 9))]).encode(encoding))
+    assert read_dataset(tmp_path, encoding="cp1252").classes[1:] == ["é"]
+
+
+def coco(annotation, categories=("cat",)):
+    return json.dumps(
+        {
+            "images": [{"id": 0, "file_name": "a.png", "width": 200, "height": 100}],
+            "categories": [{"id": key, "name": name} for key, name in enumerate(categories)],
+            "annotations": [{"image_id": 0, "category_id": len(categories) - 1, **annotation}],
+        }
+    )
+
+
+def test_coco_as_other_tools_write_it(read, tmp_path):
+    box = {"bbox": [50, 25, 100, 50]}
+    assert read("x.json", coco({**box, "attributes": {"rotation": 90}})) == [
+        ("cat", [75, 0, 125, 100])
+    ]
+    put(tmp_path / "labels.json", coco({}))
+    assert read("x.json", coco(box)) == [("cat", BOX)]
+    with pytest.warns(DataWarning, match="'_background_' is the label 1"):
+        assert read("x.json", coco(box, ("_background_", "cat"))) == [("cat", BOX)]
+
+
+def test_yolo_classes(read, tmp_path):
+    put(tmp_path / "data.yaml", "nc: 3")
+    read("a.txt", "0 .5 .5 .5 .5")
+    assert read_dataset(tmp_path).classes[1:] == ["0", "1", "2"]
+    (tmp_path / "data.yaml").unlink()
+    put(tmp_path / "classes.txt", "dog")
+    assert read("a.txt", "1 .5 .5 .5 .5", classes=["cat", "dog"]) == [("dog", BOX)]
+    assert read("a.txt", "0 .5 .5 .5 .5", classes=["cat", "dog"]) == [("dog", BOX)]
+
+
+def test_messages_stay_short_and_printable(tmp_path):
+    put_image(tmp_path / "a\x1b[2J\n.jpg")
+    put(tmp_path / "a\x1b[2J\n.xml", voc_xml([("class 777x", (1, 1, 9, 9))]))
+    with pytest.raises(DatasetError, match=r"a\\x1b\[2J\\n\.xml.*'class 777'") as caught:
+        read_dataset(tmp_path, classes=[f"class {i}" for i in range(20_000)])
+    assert str(caught.value).isprintable() and len(str(caught.value)) < 500
