@@ -18,6 +18,7 @@ PARTS = (
     "coco_map",
     "augmentation",
     "workers",
+    "packed",
     "loaders",
 )  # last: Ultralytics patches Pillow
 

@@ -23,6 +23,17 @@ def origins_of(parts: Iterable[Any]) -> Origins | None:
     return next(filter(None, (getattr(part, "origins", None) for part in parts)), None)
 
 
+def own_loader(loader: Any) -> Any:
+    """The loader inside the validator's wrapper, and inside fastai's for several ranks."""
+    loader = vars(loader).get("wrapped_loader", loader) if hasattr(loader, "__dict__") else loader
+    return loader.dl if is_distributed(loader) else loader
+
+
+def is_distributed(loader: Any) -> bool:
+    """By its name: importing fastai's module would add its methods to every Learner."""
+    return any(cls.__name__ == "DistributedDL" for cls in type(loader).__mro__)
+
+
 def size_of(image: Any) -> Size:
     if isinstance(image, Tensor):
         return image.shape[-2], image.shape[-1]
@@ -60,7 +71,7 @@ def from_fastai(xb: Sequence[Any], yb: Sequence[Any], loader: Any) -> DetectionB
     images = plain(xb[0])
     targets = to_targets(yb[0], yb[1], size_of(images)) if yb else []
     normalisation = None
-    for tfm in getattr(getattr(loader, "after_batch", None), "fs", ()):
+    for tfm in getattr(getattr(own_loader(loader), "after_batch", None), "fs", ()):
         if isinstance(tfm, Normalize):
             normalisation = Normalisation.of(tfm.mean.tolist(), tfm.std.tolist())
     return batch_of(images, targets, origins_of((*xb, *yb)), normalisation)

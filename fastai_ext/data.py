@@ -32,7 +32,7 @@ from lit_collate.data.read import PathLike, read_index
 from lit_collate.data.select import select_split
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.streams import is_stream
-from lit_collate.loading.workers import choose_parallelism
+from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.transforms.transform_warnings import transform_problems
 
 _PARSE_OPTIONS = ("box_format", "keys", "per_box")
@@ -229,7 +229,7 @@ class DetectionDataLoaders(DataLoaders):
         if kwargs.get("num_workers") is None:
             thread_safe = not has_transforms and all(source.is_indexed for source in sources)
             kwargs["num_workers"], threads = choose_parallelism(
-                thread_safe, cache and augmenting.augment is None
+                thread_safe, cache and augmenting.augment is None, local_ranks()
             )
         if len(sources[0]) < bs:  # fastai drops a short last batch, which here is the only one
             kwargs.setdefault("drop_last", False)

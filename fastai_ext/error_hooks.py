@@ -12,7 +12,8 @@ _FIX = "Use SafeBBoxBlock in place of BBoxBlock, with item_tfms=SquareResize(siz
 def add_error_hooks(learn: Any, explain: Callable[[Exception], None]) -> None:
     """For one pass over ``learn.dl``. ``explain`` gets what a step raises."""
     remove_error_hooks(learn)
-    learn.dl = _LoaderWithCauses(learn.dl, learn)
+    if not hasattr(learn, "distributed_trainer"):  # it would take the wrapper for unsharded data
+        learn.dl = _LoaderWithCauses(learn.dl, learn)
     learn.one_batch = _StepWithCauses(learn, explain, vars(learn).get("one_batch"))
 
 

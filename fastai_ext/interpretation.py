@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 from PIL import Image
 
-from fastai_ext.results import GatherPaths, MeanAP
+from fastai_ext.results import GatherDetections, MeanAP
 from lit_collate.core.errors import SOME_SAMPLE
 from lit_collate.core.exif import apply_exif_rule
 from lit_collate.core.pixels import rgb_array
@@ -42,8 +42,8 @@ class DetectionInterpretation(Evaluation):
             metric: ``"voc07"``, ``"area"`` or ``"coco"``. None is the Learner's own.
             iou_threshold: the overlap from which a detection matches.
         """
-        dl, paths = learn.dls[ds_idx] if dl is None else dl, GatherPaths()
-        found, targets = learn.get_preds(dl=dl, cbs=paths)
+        dl, gathered = learn.dls[ds_idx] if dl is None else dl, GatherDetections(with_input=False)
+        found, targets = learn.get_preds(dl=dl, cbs=gathered)
         if targets is None:
             raise ValueError("The loader has no labels. Make it with with_labels=True.")
         names = [str(name) for name in learn.dls.vocab]
@@ -60,7 +60,7 @@ class DetectionInterpretation(Evaluation):
             every = range(len(dl.dataset))
             return [i for i in every if len(found) == len(every) or dl.do_item(i) is not None]
 
-        return cls(scores, names, paths.paths, lambda row: _image_of(dl, positions()[row]))
+        return cls(scores, names, gathered.paths, lambda row: _image_of(dl, positions()[row]))
 
     def plot_top_losses(self, k: int = 9) -> Image.Image:
         """fastai's name for `plot_worst`."""

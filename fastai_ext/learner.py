@@ -10,7 +10,7 @@ from fastcore.basics import PrettyString, defaults, listify
 from PIL import Image
 from torch import Tensor, nn
 
-from fastai_ext.convert import from_fastai
+from fastai_ext.convert import from_fastai, own_loader
 from fastai_ext.other_tools import NO_LOSSES, NO_TTA, prepare_callback
 from fastai_ext.results import GatherDetections, MeanAP
 from fastai_ext.show import show_results
@@ -87,7 +87,7 @@ class DetectionLearner(Learner):
             raise error_for(problems, list_problems(problems))
 
     def _do_epoch_train(self) -> None:
-        if (augmenting := getattr(self.dls.train, "augmenting", None)) is not None:
+        if (augmenting := getattr(own_loader(self.dls.train), "augmenting", None)) is not None:
             augmenting.epochs_left = self.n_epoch - self.epoch
         try:
             super()._do_epoch_train()
@@ -205,6 +205,7 @@ class DetectionLearner(Learner):
 
 
 def _in_order(dl: Any) -> Any:
+    dl = own_loader(dl)
     is_uneven = getattr(dl, "shuffle", False) or getattr(dl, "drop_last", False)
     return dl.new(shuffle=False, drop_last=False) if is_uneven else dl
 

@@ -43,6 +43,7 @@ from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.prefetch import prefetch_map
 from lit_collate.loading.samplers import SeededIndex, draw_images, draw_index, epoch_length
 from lit_collate.loading.weights import expected_draws, repeat_factors
+from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
 
@@ -102,6 +103,8 @@ class DetectionDL(TfmdDL):
         kwargs["after_item"], augmentations = take_augmentations(kwargs.get("after_item"))
         if (normalisation := Normalisation.of(mean, std)) is not None:
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)
+        if kwargs.get("num_workers") is None and len(args) < 3:
+            kwargs["num_workers"] = choose_parallelism(False, False, local_ranks()).workers
         if classes is not None and do_setup:
             set_vocab(dataset, classes)
         super().__init__(dataset, *args, do_setup=False, **kwargs)
@@ -162,9 +165,13 @@ class DetectionDL(TfmdDL):
             augmenting.end_epoch()
 
     def sample(self) -> Any:
+        return self.with_seeds(super().sample(), self.num_workers, self.offs)
+
+    def with_seeds(self, indices: Any, workers: int, worker: int) -> Any:
+        """The indices of one of several workers, each with the seed of its augmentation."""
         if (augmenting := self._augmenting()) is None or not self.indexed:
-            return super().sample()
-        return augmenting.with_seeds(super().sample(), self.bs or 1, self.num_workers, self.offs)
+            return indices
+        return augmenting.with_seeds(indices, self.bs or 1, workers, worker)
 
     def get_idxs(self) -> Any:
         if self.draws is None or not self.shuffle:

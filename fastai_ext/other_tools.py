@@ -1,6 +1,7 @@
 """fastai's tools that assume one label and one tensor of predictions per image."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 from fastai.callback.mixup import MixHandler
@@ -22,9 +23,12 @@ def prepare_callback(callback: Any) -> Any:
             f"{name} blends one label per image, and cannot blend boxes. Pass "
             "augment=Augment(mixup=0.2) or Augment(mosaic=1) to the DataLoaders instead."
         )
-    # By its name, since importing it needs TensorBoard.
-    is_tensorboard = any(cls.__name__ == "TensorBoardCallback" for cls in type(callback).__mro__)
-    if is_tensorboard and (callback.trace_model or callback.log_preds):
+    kinds = {cls.__name__ for cls in type(callback).__mro__}  # importing these needs extras
+    if "DistributedTrainer" in kinds:
+        from fastai_ext.distributed import distribute
+
+        callback._wrap_dl = partial(distribute, fastais_way=callback._wrap_dl)  # noqa: SLF001
+    if "TensorBoardCallback" in kinds and (callback.trace_model or callback.log_preds):
         callback.trace_model = callback.log_preds = False
         warnings.warn(
             f"{name} cannot trace a detector or draw its boxes, so it logs only numbers, as with "

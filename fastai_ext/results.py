@@ -7,7 +7,8 @@ from fastai.callback.core import Callback
 from fastai.learner import Metric
 from fastai.torch_core import to_cpu
 
-from fastai_ext.convert import origins_of, size_of, to_targets
+from fastai_ext.convert import is_distributed, origins_of, size_of, to_targets
+from lit_collate.core.ranks import gather_from_ranks
 from lit_collate.core.types import MetricName, Prediction, Target
 from lit_collate.metrics.base import DetectionMetric
 from lit_collate.metrics.by_name import make_metric
@@ -18,6 +19,8 @@ def original_results(learn: Any) -> tuple[list[Prediction], list[Target]]:
     found = to_cpu(learn.pred)
     origins = origins_of((*learn.xb, *learn.yb))
     if origins is not None:
+        if origins[0].is_repeat:  # it only keeps this rank in step
+            return [], []
         return origins.restore_with_ids(found), origins.original_targets() if learn.yb else []
     if not learn.yb:  # from here on, the loader has no SafeBBoxBlock
         return found, []
@@ -72,7 +75,9 @@ class MeanAP(Metric):
             num_classes = self.num_classes or len(learn.dls.vocab)
             options = getattr(learn, "adapter_options", None)
             cap = self.max_detections or getattr(options, "max_detections", None)
-            self._metric = make_metric(self.kind, num_classes, max_detections=cap)
+            self._metric = make_metric(
+                self.kind, num_classes, max_detections=cap, sync=is_distributed(learn.dl)
+            )
         self._metric.update(*original_results(learn))
 
     @property
@@ -87,20 +92,21 @@ class GatherDetections(Callback):
         self.on_canvas: list[Prediction] = []
         self.found: list[Prediction] = []
         self.targets: list[Target] = []
+        self.paths: list[str | None] = []
 
     def after_batch(self) -> None:
         found, targets = original_results(self.learn)
         self.found += found
         self.targets += targets
-        if self.with_input:
+        origins = origins_of((*self.learn.xb, *self.learn.yb))
+        self.paths += [one.path for one in origins or ()][: len(found)] or [None] * len(found)
+        if self.with_input and found:
             self.images += list(to_cpu(self.learn.xb[0]))
             self.on_canvas += to_cpu(self.learn.pred)
 
-
-class GatherPaths(Callback):
-    def __init__(self) -> None:
-        self.paths: list[str | None] = []
-
-    def after_batch(self) -> None:
-        origins = origins_of((*self.learn.xb, *self.learn.yb))
-        self.paths += [one.path for one in origins] if origins else [None] * len(self.learn.xb[0])
+    def after_validate(self) -> None:
+        """Shards are consecutive, so rank after rank they are in order."""
+        if is_distributed(self.learn.dl):
+            for name in ("images", "on_canvas", "found", "targets", "paths"):
+                shards = gather_from_ranks(getattr(self, name))
+                setattr(self, name, [one for shard in shards for one in shard])

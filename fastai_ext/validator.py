@@ -8,6 +8,7 @@ from fastai.data.transforms import Normalize
 from fastai.vision.core import TensorBBox
 
 from fastai_ext.box_loss import has_stock_block, lost_box_problems, with_stock_cause
+from fastai_ext.convert import own_loader
 from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
@@ -72,8 +73,8 @@ class BatchValidator(Callback):
 
     def before_batch(self) -> None:
         learn, self._in_flight = self.learn, None
-        loader = getattr(learn.dl, "wrapped_loader", learn.dl)
-        validation = next(iter(getattr(learn.dls, "loaders", [])[1:]), None)
+        loader = own_loader(learn.dl)
+        validation = own_loader(next(iter(getattr(learn.dls, "loaders", [])[1:]), None))
         is_labelled = bool(learn.yb) or loader is validation
         stage = "training" if learn.training else "validation" if is_labelled else "prediction"
         parts = (*learn.xb, *learn.yb)
@@ -149,7 +150,7 @@ def setup_problems(learn: Any) -> Iterator[Problem]:
         and vocab[0] not in ("#na#", "__background__", "background")
     ):
         yield make_problem("padding", "real class", name=vocab[0])
-    steps = getattr(getattr(learn.dl, "after_batch", None), "fs", ())
+    steps = getattr(getattr(own_loader(learn.dl), "after_batch", None), "fs", ())
     normalises = traits_of(find_adapter(learn.model)).normalises
     if any(isinstance(tfm, Normalize) for tfm in steps) and normalises:
         yield make_problem("image-range", "Normalize")

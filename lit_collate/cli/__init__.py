@@ -5,11 +5,11 @@ import logging
 import warnings
 from collections.abc import Sequence
 
-from lit_collate.cli import check, evaluate, predict, show
+from lit_collate.cli import check, evaluate, pack, predict, show
 from lit_collate.cli.output import NoteHandler, print_to_stderr
 from lit_collate.core.errors import BatchError, DatasetError
 
-_COMMANDS = (check, show, predict, evaluate)
+_COMMANDS = (check, show, pack, predict, evaluate)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

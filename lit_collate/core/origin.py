@@ -15,6 +15,9 @@ from lit_collate.core.types import BoxDict, BoxFormat, Frame, Prediction, Target
 ORIGIN_KEY = "square_resize"
 """Where a target holds its `Origin`, once a transform has moved it outside the pipeline."""
 
+REPEAT_KEY = "is_repeat"
+"""Marks a target that a metric passes over."""
+
 GroundTruth = dict[str, np.ndarray]
 """Boxes, labels and flags in the original image's pixels: what a metric is measured against."""
 
@@ -37,6 +40,7 @@ class Origin:
         keys_without_boxes: the sample's keys, if no form found a place for boxes among them.
         seed: of its augmentation. With None, `Augment` draws one from torch's generator.
         cut_on_purpose: how many of the boxes that were cut `Augment` cut. None if it did not run.
+        is_repeat: whether it only keeps its rank in step, and is scored on another.
         warnings: what looked wrong with it. A worker cannot warn once, so its batch does.
     """
 
@@ -46,6 +50,7 @@ class Origin:
     keys_without_boxes: list[str] | None = None
     seed: int | None = None
     cut_on_purpose: int | None = None
+    is_repeat = False
     warnings: tuple[Problem, ...] = ()
 
     def __init__(
@@ -135,14 +140,15 @@ class Origins(list[Origin]):
         restored = self.restore(predictions)
         for prediction, origin in zip(restored, self):
             prediction["image_id"] = origin.id
-        return restored
+        return [one for one, origin in zip(restored, self) if not origin.is_repeat]
 
     def original_targets(self) -> list[Target]:
         targets = []
         for origin in self:
             arrays = origin.ground_truth or {}
             tensors = {name: torch.tensor(values) for name, values in arrays.items()}
-            targets.append(cast(Target, {**tensors, "image_id": origin.id}))
+            flags = {REPEAT_KEY: True} if origin.is_repeat else {}
+            targets.append(cast(Target, {**tensors, "image_id": origin.id, **flags}))
         return targets
 
 

@@ -3,7 +3,7 @@
 import bisect
 import os
 import re
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from functools import cached_property
 
@@ -11,6 +11,7 @@ from lit_collate.core.errors import DatasetError
 from lit_collate.data.images import are_same_picture
 from lit_collate.data.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.data.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
+from lit_collate.data.splits import split_of_folder
 
 _SYSTEM_FOLDERS = frozenset(
     ("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found")
@@ -40,10 +41,30 @@ class FileIndex:
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         self._walked: dict[str, str] = {}
         """The relative path of each folder, by its real one."""
-        self._image_folder: str | None = None
+        self.image_folder: str | None = None
+        self._known_as: dict[str, str] = {}
         self._walk(within)
+        if telling := self._telling_links():
+            self._known_as = {os.path.realpath(self.full_path(link)): link for link in telling}
+            for found in (self._by_suffix, self._walked, self.links, self.left_out):
+                found.clear()
+            self._walk(within)
         if images is not None:
-            self._image_folder = self.include(images)
+            self.image_folder = self.include(images)
+
+    def _telling_links(self) -> list[str]:
+        """Those that alone give a folder its role, as ``images/train -> ../pool/day`` does."""
+        with_role = {link: target for link, target in self.links.items() if split_of_folder(link)}
+        counts = Counter(with_role.values())
+        return [k for k, to in with_role.items() if counts[to] == 1 and not split_of_folder(to)]
+
+    def through_links(self, name: str) -> str:
+        """The path under which a file was walked, if its folder has another name too."""
+        folder, _, file = name.rpartition("/")
+        return f"{self.links[folder]}/{file}" if folder in self.links else name
+
+    def has_image_folder(self, name: str) -> bool:
+        return name.lower() in self.images.folder_names
 
     def include(self, folder: str) -> str:
         """Walk a folder that may lie outside the root, and return its relative path."""
@@ -72,7 +93,9 @@ class FileIndex:
             folder = pending.popleft()
             real = os.path.realpath(self.full_path(folder))
             leads_up = folder not in tops and above.startswith(os.path.join(real, ""))
-            if real in self._walked or leads_up:
+            if self._known_as.get(real, folder) != folder:
+                self.links[folder] = self._known_as[real]
+            elif real in self._walked or leads_up:
                 if not leads_up and os.path.islink(self.full_path(folder)):
                     self._note_link(folder, self._walked[real])
             elif folder not in tops and _MODEL_OUTPUT.fullmatch(folder):
@@ -123,7 +146,7 @@ class FileIndex:
     def images(self) -> PathResolver:
         paths = self.with_suffix(*IMAGE_SUFFIXES)
         return PathResolver(
-            paths if self._image_folder is None else _below(paths, self._image_folder)
+            paths if self.image_folder is None else _below(paths, self.image_folder)
         )
 
     def images_below(self, folder: str) -> list[str]:
@@ -146,9 +169,9 @@ class FileIndex:
 
     def find_image(self, name: str, near: str, split: str | None = None) -> str | None:
         """The image that the file ``near`` calls ``name``, also by a path that leaves the root."""
-        name = as_posix(name)
+        name = self.through_links(as_posix(name))
         leaves_root = name.startswith(("/", "../")) or name[1:3] == ":/"
-        if leaves_root and self._image_folder is None:
+        if leaves_root and self.image_folder is None:
             path = os.path.abspath(os.path.join(self.full_path(folder_of(near)), name))
             if os.path.isfile(path):
                 is_walked = os.path.realpath(os.path.dirname(path)) in self._walked

@@ -20,7 +20,8 @@ def check_named_folders(builder: IndexBuilder) -> None:
         if record.path is not None
     }
     distinct = set(pairings.values())
-    misplaced = find_misplaced(distinct, set(map(folder_of, builder.file_index.images.paths)))
+    misplaced = find_misplaced(pairings.values(), builder.file_index.images.paths)
+    misplaced = {one for one in misplaced if one.found != builder.file_index.image_folder}
     renamed = {pairing for pairing in distinct - misplaced if has_other_name(pairing)}
     for image, pairing in pairings.items() if misplaced or renamed else ():
         record = builder.records[image]
@@ -28,7 +29,8 @@ def check_named_folders(builder: IndexBuilder) -> None:
             builder.add_fault(
                 image,
                 f"{builder.where(image)}: its image is not in {pairing.named or pairing.near}. "
-                f"{record.path} is another folder's, and is not taken for it. Restore the image.",
+                f"{record.path} is another folder's, and is not taken for it. Restore the image, "
+                "or pass that folder as images= if it is the right one.",
                 "missing-image",
             )
             record.path = None
@@ -36,7 +38,7 @@ def check_named_folders(builder: IndexBuilder) -> None:
             renamed.remove(pairing)
             builder.findings.add(
                 "two-readings",
-                f"{builder.where(image)} names the folder {pairing.named}, which is not there, so "
+                f"{builder.where(image)} points to the folder {pairing.named or pairing.near}, but "
                 f"{record.path} is taken. If that is wrong, pass the right folder as images=",
             )
 

@@ -109,6 +109,11 @@ class IndexBuilder:
             self.splits[split].append(image)
         return image
 
+    def in_folder(self, name: str, folder: str) -> str:
+        """A file's own name, a subset or a column may tell which video's frame a name means."""
+        is_told = "/" not in as_posix(name) and not split_of_folder(folder)
+        return f"{folder}/{name}" if is_told and self.file_index.has_image_folder(folder) else name
+
     def image_name(self, file: str, stated: str, annotations: PathResolver) -> str:
         """The image of a file that annotates one. They pair by stem, since a stated name goes
         stale. That stands in only if no image has the stem, and no other file claims it."""
@@ -125,7 +130,7 @@ class IndexBuilder:
     def locate(self, image: int, name: str, split: str | None = None, line: int = 0) -> None:
         """Find a record's image file, or note that it cannot be used."""
         record = self.records[image]
-        record.named_folder = folder_of(as_posix(name))
+        record.named_folder = folder_of(self.file_index.through_links(as_posix(name)))
         try:
             record.path = self.file_index.find_image(name, record.source, split)
         except DatasetError as error:

@@ -25,10 +25,16 @@ def _key(path: str) -> str:
     return stem.lower() if stem.isascii() else unicodedata.normalize("NFC", stem).casefold()
 
 
+def _standard_name(folder: str) -> str:
+    """``Valid`` is ``val``, and ``train2007`` is not ``train2012``."""
+    number = "".join(filter(str.isdecimal, folder)) if split_of_folder(folder) else ""
+    return canonical_split(folder) + number
+
+
 @lru_cache(maxsize=2**16)
 def _place(folder: str) -> tuple[str, ...]:
     """A folder's path without the words that only tell images from annotations."""
-    parts = map(canonical_split, filter(None, folder.split("/")))
+    parts = map(_standard_name, filter(None, folder.split("/")))
     return tuple(part for part in parts if part not in _IDLE_FOLDERS)
 
 
@@ -45,6 +51,9 @@ class PathResolver:
             folders.add(folder)
             self._by_name[name] = None if name in self._by_name else path
         self._splits = set(map(split_of_folder, folders))
+        self.folder_names = {name for folder in folders for name in folder.lower().split("/")} - {
+            ""
+        }
 
     def __contains__(self, name: str) -> bool:
         return _key(name) in self._by_stem

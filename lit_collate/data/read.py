@@ -25,6 +25,7 @@ from lit_collate.data.index_builder import ImageRecord, IndexBuilder, TooManyCla
 from lit_collate.data.limits import too_many_classes
 from lit_collate.data.merge import merge_indexes
 from lit_collate.data.options import OnBadFile, OnOtherClass, ReadOptions
+from lit_collate.data.packed import read_manifest
 from lit_collate.data.paths import IMAGE_SUFFIXES, folder_of, stem_of
 from lit_collate.data.select import log_made_val, select_split
 from lit_collate.data.splits import VAL_SHARE
@@ -110,6 +111,8 @@ def read_index(
 def _read_one(path: PathLike, options: ReadOptions, within: Sequence[str]) -> Index:
     path = _existing(path)
     folder = path if os.path.isdir(path) else os.path.dirname(path)
+    if read_manifest(path) is not None:
+        raise DatasetError(f"{path} is packed for streaming. Give it to a FolderDataModule.")
     images = options.images and os.path.abspath(os.path.expanduser(options.images))
     if images and not os.path.isdir(images):
         raise DatasetError(f"images={images!r} is not a folder. Pass the one that holds them.")

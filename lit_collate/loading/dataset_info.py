@@ -1,15 +1,18 @@
 """What a dataset knows that its samples do not say: class names, and ids of empty images."""
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from lit_collate.core.classes import BACKGROUND, Classes, normalise_name
 from lit_collate.core.geometry import Size
+from lit_collate.core.parse import DatasetSample
 from lit_collate.core.sample_forms import hugging_face
 from lit_collate.core.sample_forms.base import declared_size
 from lit_collate.core.seeding import seeded
 from lit_collate.core.voc import VOC_NAMES
+from lit_collate.data.packed import read_manifest
 
 UNUSED = "unused id "
 """How the name of a label starts that lies in a gap between COCO's category ids."""
@@ -26,6 +29,12 @@ class DatasetInfo(NamedTuple):
     sizes: Sequence[Size | None] | None = None
     """As labelled, where the dataset's own transform may resize an image without its boxes."""
 
+    def describe(self, raw: object, image_id: object = None, size: Size | None = None) -> object:
+        """A sample, with what its dataset knows of it."""
+        if raw is None:
+            return None
+        return DatasetSample(raw, self.classes, self.counts_from_zero, image_id, size)
+
 
 def describe_dataset(dataset: Any, keys: Keys = None) -> DatasetInfo:
     for describe in DATASET_KINDS:
@@ -40,6 +49,13 @@ def _own_classes(dataset: Any, keys: Keys) -> DatasetInfo | None:
     if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
         return DatasetInfo(tuple(names))
     return None
+
+
+def _packed(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    """A ``StreamingDataset`` on one split of a packed folder."""
+    folder = getattr(getattr(dataset, "__dict__", {}).get("input_dir"), "path", None)
+    manifest = read_manifest(os.path.dirname(folder)) if isinstance(folder, str) else None
+    return None if manifest is None else DatasetInfo(tuple(manifest.classes))
 
 
 def _is_stock(dataset: Any, name: str) -> bool:
@@ -109,6 +125,7 @@ def _class_label_names(feature: Any, path: str) -> list[str] | None:
 
 DATASET_KINDS: list[Callable[[Any, Keys], DatasetInfo | None]] = [  # the first to answer is used
     _own_classes,
+    _packed,
     _voc,
     _coco,
     _hugging_face,

@@ -9,7 +9,9 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.ranks import current_shard, gather_from_ranks
 from lit_collate.loading.prefetch import prefetch_map
+from lit_collate.loading.same_split import fingerprint, require_same_on_all_ranks
 from lit_collate.loading.samplers import TrainSampler
 from lit_collate.loading.streams import MappedStream
 
@@ -27,6 +29,8 @@ class ThreadedLoader(DataLoader[Any]):
         self.threads = threads
 
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
+        if isinstance(self.dataset, MappedStream) and self.dataset.follows_ranks:
+            self.dataset.shard = current_shard()
         if not self.threads or self.batch_sampler is None:
             return super().__iter__()
         pins = self.pin_memory and torch.cuda.is_available()
@@ -48,25 +52,40 @@ class TrainLoader(ThreadedLoader):
     """Says where a pass starts, when a training loop that can resume drives this loader."""
     is_plain_epoch: Callable[["TrainLoader", int], bool] | None = None
     """Says whether an epoch is one of `Augment`'s plain last ones."""
+    split_to_compare: Any = None
+    """Set if no Trainer has made the ranks agree on the seed and on this dataset."""
     _epoch = -1
 
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
         # As a generator this starts at the first batch. Lightning calls iter() earlier than that,
         # at times before it has restored its own progress.
         start = self.find_start(self) if self.find_start else None
-        self._epoch, to_skip = start or EpochPosition(self._epoch + 1)
+        asked = getattr(self.sampler, "asked_epoch", None)
+        self._epoch, to_skip = start or EpochPosition(self._epoch + 1 if asked is None else asked)
+        if self.split_to_compare is not None and current_shard().ranks > 1:
+            self._agree_with_ranks()
         is_plain = self.is_plain_epoch is not None and self.is_plain_epoch(self, self._epoch)
         if isinstance(self.dataset, MappedStream):
             self.dataset.epoch, self.dataset.is_in_plain_epoch = self._epoch, is_plain
         elif isinstance(self.sampler, TrainSampler):  # it skips without loading anything
-            self.sampler.set_epoch(self._epoch)
+            self.sampler.epoch, self.sampler.asked_epoch = self._epoch, None
             self.sampler.is_in_plain_epoch = is_plain  # each index takes it to the workers
             self.sampler.skip = to_skip * (self.batch_size or 1)
             to_skip = 0
         yield from itertools.islice(super().__iter__(), to_skip, None)
 
-    # These two tell Lightning that the loader resumes. The position itself is in the data module's
-    # state, which is restored before any loader is built; a loader's own state may come too late.
+    def _agree_with_ranks(self) -> None:
+        require_same_on_all_ranks("train", fingerprint(self.split_to_compare))
+        seeded: Any = self.dataset if isinstance(self.dataset, MappedStream) else self.sampler
+        if hasattr(seeded, "seed"):
+            seeded.seed = gather_from_ranks(seeded.seed)[0]
+        self.split_to_compare = None
+
+
+class ResumingLoader(TrainLoader):
+    """These two methods tell Lightning that the loader resumes. The position itself is in the data
+    module's state, which is restored before any loader is built; a loader's may come too late."""
+
     def state_dict(self) -> dict[str, object]:
         return {}
 

@@ -3,20 +3,20 @@
 import math
 import random
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from torch.utils.data import DistributedSampler
 
 from lit_collate.core.errors import DatasetError
+from lit_collate.core.ranks import Shard, current_shard
 
 NO_IMAGE = -1
 """The index that stands in for an empty shard, and gives a batch of no images."""
 
 
-class Shard(NamedTuple):
-    ranks: int = 1
-    rank: int = 0
+class Repeat(int):
+    """An image that only keeps its rank in step."""
 
 
 class SeededIndex(int):
@@ -53,45 +53,67 @@ def draw_images(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.concatenate([certain, order[np.searchsorted(ends, steps, side="right")]])
 
 
-class TrainSampler(DistributedSampler[int]):
-    """Disjoint shards of equal length from one shuffle, which depends on the seed and epoch alone.
+class ShardSampler(DistributedSampler[int]):
+    """It extends DistributedSampler so that Lightning leaves it in place; that one pads the shards
+    with repeats, and scores them."""
 
-    Both samplers extend DistributedSampler so that Lightning leaves them in place; its own pads
-    the shards with repeats.
-    """
+    def __init__(self, dataset: Any, shard: Shard | None, seed: int = 0) -> None:
+        """With no ``shard`` it follows the process group, which may be started later."""
+        super().__init__(dataset, *(shard or Shard()), shuffle=False, seed=seed)
+        self._shard = shard
+
+    @property
+    def shard(self) -> Shard:
+        return self._shard or current_shard()
+
+
+class TrainSampler(ShardSampler):
+    """Disjoint shards of equal length from one shuffle, which the seed and the epoch decide."""
 
     def __init__(
         self,
         dataset: Any,
-        shard: Shard,
+        shard: Shard | None,
         batch_size: int,
         seed: int,
         drop_last: bool,
         draws: np.ndarray | None = None,
     ) -> None:
         """``draws`` is how often an epoch shows each image on average; None is once."""
-        super().__init__(dataset, shard.ranks, shard.rank, seed=seed)
-        self.draws = draws
+        super().__init__(dataset, shard, seed)
+        self.batch_size, self.drops_last_batch, self.draws = batch_size, drop_last, draws
         self.count = len(dataset) if draws is None else epoch_length(draws)
-        self.num_samples = self.count // shard.ranks
-        if not self.num_samples:
-            raise DatasetError(f"{self.count} training images are too few for {shard.ranks} ranks.")
-        in_last_batch = self.num_samples % batch_size
-        # BatchNorm cannot train on a batch of one.
-        if (drop_last or in_last_batch == 1) and self.num_samples > batch_size:
-            self.num_samples -= in_last_batch
-        self.left_out = self.count - self.num_samples * shard.ranks
-        """How many random images each epoch goes without."""
         self.skip = 0
         """How many images of the next pass were trained on before a restart."""
         self.is_in_plain_epoch = False
+        self.asked_epoch: int | None = None
+        """What a training loop has said that the next pass is."""
+
+    def set_epoch(self, epoch: int) -> None:
+        self.epoch = self.asked_epoch = epoch
+
+    def __len__(self) -> int:
+        if not (length := self.count // self.shard.ranks):
+            raise DatasetError(
+                f"{self.count} training images are too few for {self.shard.ranks} ranks."
+            )
+        in_last_batch = length % self.batch_size
+        # BatchNorm cannot train on a batch of one.
+        if (self.drops_last_batch or in_last_batch == 1) and length > self.batch_size:
+            return length - in_last_batch
+        return length
+
+    @property
+    def left_out(self) -> int:
+        """How many random images each epoch goes without."""
+        return self.count - len(self) * self.shard.ranks
 
     def __iter__(self) -> Iterator[int]:
-        rng = np.random.default_rng([self.seed, self.epoch])
+        rng, (ranks, rank) = np.random.default_rng([self.seed, self.epoch]), self.shard
         order = rng.permutation(self.count)
         seeds = rng.integers(2**63, size=self.count)
         images = np.arange(self.count) if self.draws is None else draw_images(self.draws, rng)
-        for draw in order[self.rank :: self.num_replicas][self.skip : self.num_samples]:
+        for draw in order[rank::ranks][self.skip : len(self)]:
             seeded = SeededIndex(images[draw])
             seeded.seed = int(seeds[draw])
             if self.is_in_plain_epoch:
@@ -99,19 +121,34 @@ class TrainSampler(DistributedSampler[int]):
             yield seeded
 
 
-class EvalSampler(DistributedSampler[int]):
+class EvalSampler(ShardSampler):
     """Each image exactly once. Shards are consecutive, so rank after rank they are in order.
 
     A rank with no image still takes one step: Lightning would skip its whole loop, and the other
     ranks would wait for it for ever.
     """
 
-    def __init__(self, dataset: Any, shard: Shard) -> None:
-        super().__init__(dataset, shard.ranks, shard.rank, shuffle=False)
-        start = math.ceil(len(dataset) * shard.rank / shard.ranks)
-        stop = math.ceil(len(dataset) * (shard.rank + 1) / shard.ranks)
-        self.indices = range(start, stop) if stop > start else [NO_IMAGE]
-        self.num_samples = len(self.indices)
+    def __init__(self, dataset: Any, shard: Shard | None, equal_steps: bool = False) -> None:
+        """With ``equal_steps`` a short shard is filled with repeats."""
+        super().__init__(dataset, shard)
+        self.count, self.equal_steps = len(dataset), equal_steps
+
+    def __len__(self) -> int:
+        ranks = self.shard.ranks
+        shards = [Shard(ranks, rank) for rank in range(ranks)] if self.equal_steps else [self.shard]
+        return max(1, *map(self._own_count, shards))
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self.indices)
+        yield from self._own_indices()
+        filler = Repeat(0) if self.equal_steps else NO_IMAGE
+        yield from [filler] * (len(self) - self._own_count(self.shard))
+
+    def _own_count(self, shard: Shard) -> int:
+        return len(self._range(shard))
+
+    def _own_indices(self) -> Iterator[int]:
+        return iter(self._range(self.shard))
+
+    def _range(self, shard: Shard) -> range:
+        start, stop = (math.ceil(self.count * (shard.rank + k) / shard.ranks) for k in (0, 1))
+        return range(start, stop)

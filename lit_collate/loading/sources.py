@@ -13,6 +13,7 @@ from lit_collate.core.types import AnyDataset, MapDataset
 from lit_collate.data.cache import ImageCache
 from lit_collate.data.dataset import IndexSubset, index_subset
 from lit_collate.loading.dataset_info import DatasetInfo, describe_dataset
+from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.parts import parts_of, replace_parts
 from lit_collate.loading.streams import is_stream
@@ -57,7 +58,7 @@ class DescribedSource:
     def __getitem__(self, i: int) -> object:
         ids, sizes = self.info.ids, self.info.sizes
         image_id, size = ids[i] if ids else None, sizes[i] if sizes else None
-        return _describe(self.dataset[i], self.info, image_id, size)
+        return self.info.describe(self.dataset[i], image_id, size)
 
 
 @dataclass(eq=False, repr=False)
@@ -66,15 +67,7 @@ class DescribedStream(IterableDataset[object]):
     info: DatasetInfo
 
     def __iter__(self) -> Iterator[object]:
-        return (_describe(raw, self.info) for raw in self.dataset)
-
-
-def _describe(
-    raw: object, info: DatasetInfo, image_id: object = None, size: Size | None = None
-) -> object:
-    if raw is None:
-        return None
-    return DatasetSample(raw, info.classes, info.counts_from_zero, image_id, size)
+        return map(self.info.describe, self.dataset)
 
 
 def open_source(
@@ -82,6 +75,12 @@ def open_source(
 ) -> Any:
     """The dataset with each of its parts on the fastest path there is for it, and with labels that
     will be matched to ``options.classes``."""
+    if "StreamingDataset" in litdata_class_names(dataset):
+        if cache:
+            raise ValueError("A StreamingDataset has its own cache of chunks. Leave cache off.")
+        return LitDataSource(
+            dataset, options, _target_size(options, full_size), _info(dataset, options)
+        )
     opened: dict[int, object] = {}
 
     def open_once(part: Any) -> object:  # the folds of one dataset share a part
@@ -93,13 +92,9 @@ def open_source(
 
 
 def _open_part(part: Any, options: PipelineOptions, cache: bool, full_size: bool) -> object:
-    info = describe_dataset(part, options.keys)
-    if not _needs_matching(info.classes, options):
-        info = info._replace(classes=None)
+    info = _info(part, options)
     if (images := index_subset(part)) is not None and (canvas := options.canvas) is not None:
-        augment = options.batch_augment
-        largest = canvas if augment is None else largest_view(augment, canvas)
-        source = IndexSource(images, canvas, options.mode, cache, None if full_size else largest)
+        source = IndexSource(images, canvas, options.mode, cache, _target_size(options, full_size))
         source.own_classes = info.classes
         return source
     if is_stream(part):
@@ -110,6 +105,19 @@ def _open_part(part: Any, options: PipelineOptions, cache: bool, full_size: bool
             "them. Return a dataset from read_dataset, or leave the cache off."
         )
     return part if info == DatasetInfo() else DescribedSource(part, info)
+
+
+def _info(dataset: Any, options: PipelineOptions) -> DatasetInfo:
+    info = describe_dataset(dataset, options.keys)
+    return info if _needs_matching(info.classes, options) else info._replace(classes=None)
+
+
+def _target_size(options: PipelineOptions, full_size: bool) -> Size | None:
+    """The canvas to decode for; None to decode in full."""
+    canvas, augment = options.canvas, options.batch_augment
+    if full_size or canvas is None:
+        return None
+    return canvas if augment is None else largest_view(augment, canvas)
 
 
 def _needs_matching(own: Classes | None, options: PipelineOptions) -> bool:

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
+from lit_collate.core.ranks import Shard
 from lit_collate.core.sample import Sample
 from lit_collate.core.seeding import seeded
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
-from lit_collate.loading.samplers import Shard
 from lit_collate.loading.seeded_sample import SampleSeeder
 
 
@@ -28,6 +28,10 @@ class MappedStream(IterableDataset[Sample | NoSample]):
     batch_size: int
     seed: int
     shards_itself: bool
+    equal_steps: bool = False
+    """Whether a rank that is short of an image in evaluation repeats another rank's."""
+    follows_ranks: bool = False
+    """Whether its loader sets ``shard`` from the process group."""
     epoch: int = 0
     is_in_plain_epoch: bool = False
 
@@ -44,18 +48,20 @@ class MappedStream(IterableDataset[Sample | NoSample]):
             alone_in_last_batch = following is None and count > 1 and count % self.batch_size == 1
             if training and alone_in_last_batch:
                 return  # BatchNorm cannot train on a batch of one
-            position, raw = current
+            position, raw, is_repeat = current
             seed = int(rng.integers(2**63))
             with seeder(seed):
                 sample = self.pipeline.prepare(raw, position, seed)
             if isinstance(sample, Sample):
                 sample.is_in_plain_epoch = self.is_in_plain_epoch
+                if is_repeat:
+                    sample.origin.is_repeat = True
             yield sample
             current = following
         if count == 0 and worker == 0 and self.shard.ranks > 1 and not training:
             yield NoSample.EMPTY_SHARD  # as EvalSampler does for an empty shard
 
-    def _own_share(self, worker: int) -> Iterator[tuple[int, object]]:
+    def _own_share(self, worker: int) -> Iterator[tuple[int, object, bool]]:
         ranks, rank = Shard() if self.shards_itself else self.shard
         # Ranks that share out one stream must see it in one order, also if it shuffles itself.
         seeding_rank = self.shard.rank if self.shards_itself else 0
@@ -63,10 +69,11 @@ class MappedStream(IterableDataset[Sample | NoSample]):
         with seeded(int(rng.integers(2**63))):
             stream = enumerate(self.source)
         # In training, every rank must take the same number of steps.
-        needed = ranks if self.pipeline.training else rank + 1
+        needed = ranks if self.pipeline.training else 1 if self.equal_steps else rank + 1
         while True:
             with seeded(int(rng.integers(2**63))):
                 one_per_rank = list(itertools.islice(stream, ranks))
             if len(one_per_rank) < needed:
                 return
-            yield one_per_rank[rank]
+            is_repeat = rank >= len(one_per_rank)
+            yield *one_per_rank[0 if is_repeat else rank], is_repeat

@@ -1,5 +1,7 @@
 """Choosing between worker processes and threads."""
 
+import multiprocessing
+import os
 from typing import NamedTuple
 
 from lit_collate.core.cpu_count import usable_cores
@@ -15,12 +17,27 @@ class Parallelism(NamedTuple):
     threads: int = 0
 
 
-def choose_parallelism(thread_safe: bool, cached: bool, ranks: int = 1) -> Parallelism:
+def local_ranks() -> int:
+    """How many ranks torchrun or accelerate has started on this machine."""
+    count = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(count) if count.isdecimal() else 1
+
+
+def choose_parallelism(
+    thread_safe: bool, cached: bool, ranks: int = 1, context: str | None = None
+) -> Parallelism:
     """Decoding and resizing release the GIL, so on a few cores threads do the same work without
-    passing batches between processes. A cached batch costs less to build than to pass at all."""
-    cores = max(1, usable_cores() // ranks)
+    passing batches between processes. A cached batch costs less to build than to pass at all.
+
+    A worker that is not forked runs the user's script again, which needs a main guard and no
+    lambdas. So none is started unless the user has named a ``context``.
+    """
+    cores = usable_cores(ranks)
     if thread_safe and cached:
         return Parallelism()
+    default = multiprocessing.get_start_method(True) or multiprocessing.get_all_start_methods()[0]
+    if context is None and default != "fork":
+        return Parallelism(threads=min(_MAX_WORKERS, cores) if thread_safe else 0)
     if cores > _FEW_CORES:
         return Parallelism(workers=min(_MAX_WORKERS, cores - 1))
     return Parallelism(threads=cores) if thread_safe else Parallelism(workers=cores)

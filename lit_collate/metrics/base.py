@@ -14,7 +14,7 @@ from lit_collate.core.arguments import check_count
 from lit_collate.core.boxes import box_areas
 from lit_collate.core.errors import BatchError
 from lit_collate.core.fields import SCORED_FIELDS
-from lit_collate.core.origin import plain_id
+from lit_collate.core.origin import REPEAT_KEY, plain_id
 from lit_collate.core.problems import batch_error
 from lit_collate.core.types import BoxDict
 from lit_collate.core.wording import plural
@@ -62,6 +62,8 @@ class DetectionMetric(Metric):
         if len(preds) != len(targets):
             raise BatchError(f"{len(preds)} predictions for {len(targets)} targets: give one each.")
         for prediction, target in zip(preds, targets):
+            if target.get(REPEAT_KEY):
+                continue
             truth = as_arrays(target, _TARGET_COLUMNS)
             highest = int(truth["labels"].max(initial=0))
             if highest >= self.num_classes:

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import warnings
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -12,12 +12,17 @@ import numpy as np
 
 from lit_collate.core.errors import BatchError, DataWarning
 from lit_collate.core.origin import plain_id
+from lit_collate.core.ranks import all_ranks_arrive, current_shard, gather_from_ranks
 from lit_collate.core.types import BoxDict
 from lit_collate.core.wording import plural
 from lit_collate.metrics.base import PREDICTION_COLUMNS, as_arrays, finite_rows
 
 NestedPredictions = Iterable["BoxDict | NestedPredictions"]
 
+ByImage = dict[object, list[dict[str, object]]]
+
+_PATIENCE = 60
+"""Seconds to wait for the other ranks, which a program may keep from calling."""
 _OFFICIAL_NAME = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_)?(000\d{9})")
 """COCO names each of its images after its id."""
 
@@ -30,6 +35,7 @@ def write_coco_results(
     """Write predictions as COCO results JSON, with the original image and category ids.
 
     Ids that are COCO's own file names, such as ``"000000000139"``, are written as its numbers.
+    On several ranks, call it on all of them: their predictions are joined, and written once.
 
     Args:
         predictions: what ``Trainer.predict`` returns, or the first result of ``get_preds``: dicts
@@ -37,10 +43,11 @@ def write_coco_results(
         path: the file to write.
         category_ids: the original id of each label, such as ``dataset.category_ids``.
     """
-    results = []
+    by_image: ByImage = {}
     left_out: Counter[str] = Counter()
     for found in flatten_predictions(predictions):
         image_id, arrays = _image_id(found), as_arrays(found, PREDICTION_COLUMNS)
+        results = by_image.setdefault(image_id, [])
         columns = as_xywh(arrays["boxes"]), arrays["labels"].astype(int), arrays["scores"]
         for is_finite, box, label, score in zip(
             finite_rows(arrays), *(c.tolist() for c in columns)
@@ -55,7 +62,25 @@ def write_coco_results(
     for reason, count in left_out.items():
         message = f"Left out of the results: {plural(count, 'detection')} {reason}."
         warnings.warn(message, DataWarning, stacklevel=2)
-    Path(path).write_text(json.dumps(results), encoding="utf-8")
+    _write_once(by_image, os.fspath(path))
+
+
+def _write_once(own: ByImage, path: str) -> None:
+    """Ranks that name one path write one file. An image that several of them hold counts once."""
+    ranks, rank = current_shard()
+    are_together = ranks > 1 and all_ranks_arrive(_PATIENCE)
+    if ranks > 1 and not are_together:
+        message = f"Only rank {rank} called write_coco_results, so {path} has only its predictions."
+        warnings.warn(f"{message} Call it on every rank.", DataWarning, stacklevel=3)
+    shards = gather_from_ranks((rank, path, own)) if are_together else [(rank, path, own)]
+    shards = [shard for shard in shards if shard[1] == path]
+    if rank == shards[0][0]:
+        joined = ChainMap(*(by_image for *_, by_image in shards))
+        in_order = dict.fromkeys(key for *_, by_image in shards for key in by_image)
+        results = [row for key in in_order for row in joined[key]]
+        Path(path).write_text(json.dumps(results), encoding="utf-8")
+    if are_together:
+        gather_from_ranks(None)  # no rank goes on before the file is there
 
 
 def as_xywh(boxes: np.ndarray) -> np.ndarray:

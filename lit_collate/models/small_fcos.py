@@ -3,7 +3,8 @@
 Exported learners pickle `Pyramid` and `TinyBody` by this module's path.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,11 @@ from lit_collate.core.arguments import import_extra
 _STRIDES = (8, 16, 32)
 
 
+def memory_format_for(device: torch.device) -> torch.memory_format:
+    """Channels last is faster, but on Apple's GPUs it has crashed BatchNorm."""
+    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+
+
 class Pyramid(nn.Module):
     """A feature pyramid over a body that returns one map for each of the three strides."""
 
@@ -26,8 +32,19 @@ class Pyramid(nn.Module):
         self.fpn = FeaturePyramidNetwork(list(channels), out_channels, norm_layer=_group_norm)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
-        maps = self.body(images.contiguous(memory_format=torch.channels_last))
+        maps = self.body(images.contiguous(memory_format=memory_format_for(images.device)))
         return self.fpn({str(level): values for level, values in enumerate(maps)})
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Wherever the weights are moved, they take that device's layout."""
+
+        def move(values: Tensor) -> Tensor:
+            moved = fn(values)
+            if moved.ndim == 4 and moved.device != values.device:
+                return moved.contiguous(memory_format=memory_format_for(moved.device))
+            return moved
+
+        return super()._apply(move, recurse)
 
 
 class TinyBody(nn.Module):

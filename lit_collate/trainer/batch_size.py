@@ -9,11 +9,6 @@ class ListBatchSize(Callback):
     """To weigh a logged value, Lightning takes the batch size from the first tensor that it finds.
     In a list of images that is one image, and the "batch size" is its 3 channels."""
 
-    @classmethod
-    def add_to(cls, trainer: Any) -> None:
-        if not any(isinstance(callback, cls) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, cls())
-
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, *args: Any, **kwargs: Any
     ) -> None:

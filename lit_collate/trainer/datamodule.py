@@ -2,13 +2,14 @@
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from functools import partial
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 import torch
 from lightning.pytorch import LightningDataModule, Trainer
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from PIL import Image
@@ -24,6 +25,7 @@ from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Mode, SizeLike, as_size
 from lit_collate.core.normalisation import Normalisation, PerChannel
 from lit_collate.core.problems import make_problem
+from lit_collate.core.ranks import Shard
 from lit_collate.core.types import (
     AnyDataset,
     BoxFormat,
@@ -34,17 +36,22 @@ from lit_collate.core.types import (
 )
 from lit_collate.core.wording import plural
 from lit_collate.loading.build import LoaderOptions, build_loader
+from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.loaders import EpochPosition, ThreadedLoader, TrainLoader
+from lit_collate.loading.map_style import MappedDataset
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.pipeline import SamplePipeline
-from lit_collate.loading.samplers import Shard, TrainSampler
+from lit_collate.loading.samplers import TrainSampler
 from lit_collate.loading.sources import open_source
 from lit_collate.loading.streams import is_stream
 from lit_collate.loading.weights import expected_draws, read_labels, repeat_factors
+from lit_collate.loading.workers import local_ranks
 from lit_collate.models.adapters import find_adapter
 from lit_collate.trainer.batch_size import ListBatchSize
+from lit_collate.trainer.exact_runs import SPLITS_OF_STAGE, ExactRuns
 from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.optional_methods import call_optional, is_left_to_us
+from lit_collate.trainer.own_callbacks import add_callback_once
 from lit_collate.trainer.rank_failures import RankFailureMonitor
 from lit_collate.trainer.resume import ResumeState, planned_epochs
 from lit_collate.trainer.split_classes import SplitClasses
@@ -59,13 +66,9 @@ from lit_collate.transforms.evaluation import EvaluationTransform
 from lit_collate.transforms.flip import DefaultFlip
 from lit_collate.transforms.transform_warnings import normalising_problems, transform_problems
 
-_SPLITS_OF_STAGE = {
-    "fit": ("train", "val"),
-    "validate": ("val",),
-    "test": ("test",),
-    "predict": ("predict",),
-}
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
+_SHARDED_MODELS = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
+"""Their every forward pass waits for all ranks."""
 _STATE_VERSION = 1
 _UNSAVED_TRANSFORM = "a transform"
 
@@ -190,6 +193,17 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         self._saved_settings = self._checked_settings()
         self.save_hyperparameters(dict(self._saved_settings))
 
+    @property
+    def trainer(self) -> Trainer | None:
+        """The Trainer that drives it, which gets the callback that keeps restarts exact."""
+        return vars(self).get("trainer")
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        vars(self)["trainer"] = trainer
+        if isinstance(trainer, Trainer):
+            add_callback_once(trainer, ExactRuns)
+
     def build_dataset(self, split: str) -> AnyDataset | None:
         """The dataset of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; None if absent.
 
@@ -271,7 +285,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             self._resume.load(None)  # a checkpoint's position, if there is one, comes after this
         if self.trainer is not None and self.trainer.world_size > 1:
             self._rank_monitor.start()
-        for split in _SPLITS_OF_STAGE.get(stage or "", ()):
+        for split in SPLITS_OF_STAGE.get(stage or "", ()):
             self.get_dataset(split)
 
     def teardown(self, stage: str | None = None) -> None:
@@ -315,6 +329,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         self._read_settings()  # first, so that the checkpoint's seed is the one that stays
         self._resume.load(state_dict["place"])
         self._seed, saved = state_dict["seed"], state_dict["classes"]
+        self._seed_is_final = True
         if saved is None:
             return
         if self.classes is None:
@@ -435,12 +450,15 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         check_count("seed", seed, least=0)
         self._given_seed = seed
         self._seed = torch.initial_seed() if seed is None else int(seed)
-        self._seed_is_shared = False
+        self._seed_is_shared, self._seed_is_final = False, seed is not None
 
     def _read_settings(self) -> None:
         """Take up the attributes that have changed since the last time."""
         if self.seed != self._given_seed:
             self._use_seed(self.seed)
+        is_from_seed_everything = os.environ.get("PL_GLOBAL_SEED") == str(torch.initial_seed())
+        if is_from_seed_everything and not self._seed_is_final:  # also after the constructor
+            self._seed = torch.initial_seed()
         if self.drop_last is self._default_drop_last:
             self.drop_last = self._default_drop_last = self.max_boxes is not None
         settings = self._checked_settings()
@@ -456,7 +474,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         """A ``preview`` has all of the data, whatever the rank, and loads it in this process."""
         self._read_settings()
         dataset, training = self.get_dataset(split), split == "train"
-        if dataset is None or (hasattr(dataset, "__len__") and not len(dataset)):
+        has_length = hasattr(dataset, "__len__") and not litdata_class_names(dataset)
+        if dataset is None or (has_length and not len(dataset)):
             raise DatasetError(f"{type(self).__name__} has no images for the split {split!r}.")
         options = self._pipeline_options(split)
         augmentation, options.batch_augment = self._augmentations(training)
@@ -470,13 +489,20 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
 
         draws = None
         if training:
+            self._seed_is_final = self._seed_is_final or self.trainer is not None
             self._share_seed()
             draws = self._draws(dataset, source, pipeline)
         if self.output == "torchvision" and self.trainer is not None:
-            ListBatchSize.add_to(self.trainer)
+            add_callback_once(self.trainer, ListBatchSize)
         loader = build_loader(source, pipeline, self._loader_options(draws))
         if isinstance(loader, TrainLoader):
             loader.find_start = self._find_start
+            if self.trainer is None:
+                loader.split_to_compare = dataset
+            elif getattr(self.trainer, "overfit_batches", 0) and isinstance(
+                loader.dataset, MappedDataset
+            ):
+                loader.dataset.repeats_augmentation = True
             if (augment := options.batch_augment) is not None and augment.plain_epochs:
                 loader.is_plain_epoch = partial(self._is_plain_epoch, augment.plain_epochs)
         if isinstance(loader.sampler, TrainSampler) and loader.sampler.left_out:
@@ -488,7 +514,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         weights = call_optional(self, "sample_weights", dataset)
         if weights is None and not self.balance:
             return None
-        if is_stream(source):
+        if is_stream(source) or isinstance(source, LitDataSource):
             raise ValueError(
                 "balance and sample_weights choose images by their index, and an iterable dataset "
                 "has none. Return a map-style dataset, or weigh the samples in the stream."
@@ -505,7 +531,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
     def _loader_options(self, draws: np.ndarray | None) -> LoaderOptions:
         trainer = self.trainer
         if trainer is None:
-            shard, ranks_per_node, on_cuda = Shard(), 1, torch.cuda.is_available()
+            shard, ranks_per_node, on_cuda = None, local_ranks(), torch.cuda.is_available()
         else:
             shard = Shard(trainer.world_size, trainer.global_rank)
             ranks_per_node = trainer.num_devices
@@ -520,6 +546,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             multiprocessing_context=self.multiprocessing_context,
             stream_shards_itself=self.stream_shards_itself,
             shard=shard,
+            equal_steps=trainer is not None and isinstance(trainer.strategy, _SHARDED_MODELS),
+            resumes=trainer is not None,
             ranks_per_node=ranks_per_node,
             draws=draws,
         )
@@ -532,7 +560,10 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
 
     def _find_start(self, loader: TrainLoader) -> EpochPosition | None:
         trainer = self._trainer_fitting_on(loader)
-        return None if trainer is None else self._resume.start_epoch(trainer, self.batch_size)
+        if trainer is None:
+            return None
+        images = None if is_stream(loader.dataset) else len(cast(Sized, loader.dataset))
+        return self._resume.start_epoch(trainer, self.batch_size, images)
 
     def _is_plain_epoch(self, plain_epochs: int, loader: TrainLoader, epoch: int) -> bool:
         trainer = self._trainer_fitting_on(loader)

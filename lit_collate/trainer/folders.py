@@ -1,21 +1,22 @@
 """Data modules for data on disk."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from lit_collate.core.arguments import check_choice
+from lit_collate.core.classes import BACKGROUND
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import SizeLike
 from lit_collate.core.types import ExifRule
-from lit_collate.data.dataset import DetectionDataset
 from lit_collate.data.download import as_years, download_voc, find_year
 from lit_collate.data.find_format import NoAnnotationsError
 from lit_collate.data.index import Index
 from lit_collate.data.options import OnBadFile, OnOtherClass, ReadOptions
+from lit_collate.data.packed import Manifest, open_split, read_manifest
 from lit_collate.data.read import read_images, read_index
 from lit_collate.data.select import select_split
 from lit_collate.data.splits import VAL_SHARE
@@ -26,8 +27,8 @@ class FolderDataModule(DetectionDataModule):
     """Whatever `read_dataset` reads.
 
     Args:
-        path: a dataset's folder or annotation file, or a list of them; or, to predict, a folder
-            of images.
+        path: a dataset's folder or annotation file, or a list of them; a folder from
+            ``lit-collate pack``; or, to predict, a folder of images.
         size: an int for a square, or ``(height, width)``.
         batch_size: images per batch, on each rank.
         cache: keep resized images on disk.
@@ -118,6 +119,8 @@ class FolderDataModule(DetectionDataModule):
         """The name of each label, background first; None for a folder of bare images."""
         if "_classes" in vars(self):
             return self._classes
+        if (manifest := read_manifest(self.path)) is not None:
+            return [BACKGROUND, *(self._options.names or manifest.classes[1:])]
         if self._only_images():
             return None
         if type(self).build_dataset is FolderDataModule.build_dataset:
@@ -128,25 +131,41 @@ class FolderDataModule(DetectionDataModule):
     def classes(self, names: Sequence[str]) -> None:
         self._classes = list(names)
 
-    def build_dataset(self, split: str) -> DetectionDataset | None:
+    def build_dataset(self, split: str) -> Any:
         on_bad_file = self._options.on_bad_file
+        manifest = read_manifest(self.path)
+        if manifest is not None and not (split == "predict" and self.predict_path):
+            return self._packed_dataset(split, manifest)
         if split == "predict" and (self.predict_path or self._only_images()):
             path = self.predict_path or self.path
             read = read_index if os.fspath(path).lower().endswith(".json") else read_images
             options = replace(self._options, images=None) if self.predict_path else self._options
             return select_split(read(path, options), None, on_bad_file)
+        index = self._index
+        labelled = [name for name in index.splits if index.has_labelled_split(name)]
+        name = self._name_of(split, index.split_names, [*labelled, *index.split_faults])
+        return None if name is None else select_split(index, name, on_bad_file)
+
+    def _name_of(
+        self, split: str, on_offer: Collection[str], labelled: Collection[str]
+    ) -> str | None:
+        """The split of the files that serves a loader."""
         if split in self.splits:
-            name = self.splits[split]
-        elif split == "predict":
-            name = next(
-                (name for name in ("test", "val") if name in self._index.split_names), "train"
-            )
-        elif split == "val" and self.splits.get("train") == "trainval":
-            name = None  # it is being trained on
-        else:
-            is_named = self._index.has_labelled_split(split) or split in self._index.split_faults
-            name = split if split == "train" or is_named else None
-        return None if name is None else select_split(self._index, name, on_bad_file)
+            return self.splits[split]
+        if split == "predict":
+            return next((name for name in ("test", "val") if name in on_offer), "train")
+        if split == "val" and self.splits.get("train") == "trainval":
+            return None  # it is being trained on
+        return split if split == "train" or split in labelled else None
+
+    def _packed_dataset(self, split: str, manifest: Manifest) -> Any:
+        labelled = [name for name, packed in manifest.splits.items() if packed.labelled]
+        name = self._name_of(split, manifest.splits, labelled)
+        return (
+            None
+            if name is None
+            else open_split(Path(self.path), manifest, name, self._options.names)
+        )
 
     def _only_images(self) -> bool:
         try:

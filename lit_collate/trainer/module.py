@@ -18,7 +18,7 @@ from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.classes import names_by_label
 from lit_collate.core.errors import DataWarning, SampleRef
 from lit_collate.core.geometry import SizeLike, as_size
-from lit_collate.core.origin import Origins
+from lit_collate.core.origin import REPEAT_KEY, Origins
 from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.core.types import MetricName, Prediction, SampleTransform
 from lit_collate.data.photographs import ImageLike, several_images
@@ -33,6 +33,7 @@ from lit_collate.results.inference import Predictor
 from lit_collate.results.preprocessing import Preprocessing
 from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.optimizer import build_adamw, warm_up_and_decay
+from lit_collate.trainer.own_callbacks import add_callback_once
 from lit_collate.trainer.picture_logging import log_picture
 from lit_collate.trainer.record_keeper import RecordKeeper
 from lit_collate.trainer.step_inputs import StepInputs, collated_of, for_adapter, unpack_batch
@@ -149,7 +150,7 @@ class DetectionModule(NeedsLightning, LightningModule):
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if isinstance(trainer, Trainer):
-            RecordKeeper.add_to(trainer)
+            add_callback_once(trainer, RecordKeeper)
             if type(self).transfer_batch_to_device is DetectionModule.transfer_batch_to_device:
                 warnings.filterwarnings("ignore", _OUR_OWN_HOOK)
 
@@ -297,7 +298,9 @@ class DetectionModule(NeedsLightning, LightningModule):
         most_boxes = max((len(target["boxes"]) for target in targets), default=0)
         warn_of_dense_images(self.detector_adapter, most_boxes)
         if collated is None or not collated.matches(targets):  # edited targets are the truth
-            self.metric.update(found, targets)
+            repeats = [origin.is_repeat for origin in collated.origins] if collated else ()
+            flagged = [{**one, REPEAT_KEY: flag} for one, flag in zip(targets, repeats)]
+            self.metric.update(found, flagged if len(repeats) == len(targets) else targets)
             return
         origins = collated.origins
         # Masks are slow to restore, and the metric does not read them.

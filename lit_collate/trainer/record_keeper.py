@@ -18,11 +18,6 @@ class RecordKeeper(Callback):
     def __init__(self) -> None:
         self._knows_preprocessing = False
 
-    @classmethod
-    def add_to(cls, trainer: Any) -> None:
-        if not any(isinstance(callback, cls) for callback in trainer.callbacks):
-            trainer.callbacks.insert(0, cls())
-
     def on_fit_start(self, trainer: Trainer, pl_module: Any) -> None:
         if _record_of(pl_module):
             leave_evaluation_mode(pl_module.model)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from lightning.pytorch import Trainer
 
@@ -16,6 +16,10 @@ class SavedPosition(TypedDict):
     epoch: int
     batches: int
     images_a_step: int
+    images: NotRequired[int | None]
+    """In the training set."""
+    accumulated: NotRequired[int]
+    """How many of the ``batches`` came after the last step of the optimizer."""
 
 
 def planned_epochs(trainer: Trainer) -> int | None:
@@ -36,39 +40,52 @@ class ResumeState:
     """
 
     def __init__(self) -> None:
-        self._saved: SavedPosition | None = None
+        self.saved: SavedPosition | None = None
+        """From a checkpoint, until the first epoch starts."""
         self._epoch: int | None = None
-        self._epochs_behind = 0
-        """Lightning counts an epoch that ``max_steps`` cut short as done; here it is resumed."""
+        self._images: int | None = None
 
     def save(self, trainer: Trainer | None, batch_size: int) -> SavedPosition | None:
         if trainer is None or self._epoch is None:
-            return self._saved
+            return self.saved
         progress: Any = trainer.fit_loop.epoch_loop.batch_progress
         epoch, batches = self._epoch, progress.current.processed
         if progress.is_last_batch and progress.current.processed >= progress.current.ready:
             epoch, batches = epoch + 1, 0
-        images_per_step = int(batch_size) * trainer.world_size
-        return {"epoch": epoch, "batches": batches, "images_a_step": images_per_step}
+        return {
+            "epoch": epoch,
+            "batches": batches,
+            "images_a_step": int(batch_size) * trainer.world_size,
+            "images": self._images,
+            "accumulated": batches % trainer.accumulate_grad_batches,
+        }
 
     def load(self, saved: SavedPosition | None) -> None:
-        self._saved, self._epoch, self._epochs_behind = saved, None, 0
+        self.saved, self._epoch = saved and saved.copy(), None
 
-    def start_epoch(self, trainer: Trainer, batch_size: int) -> EpochPosition:
+    def start_epoch(self, trainer: Trainer, batch_size: int, images: int | None) -> EpochPosition:
         """The epoch whose order to follow, and how many of its batches to pass over."""
-        saved, self._saved = self._saved, None
+        saved, self.saved, self._images = self.saved, None, images
         if saved is None:
-            self._epoch = trainer.current_epoch - self._epochs_behind
+            self._epoch = trainer.current_epoch
             return EpochPosition(self._epoch)
         self._epoch = saved["epoch"]
-        # A stream is started before the Trainer has its epoch back, which then reads 0.
-        self._epochs_behind = max(0, trainer.current_epoch - self._epoch)
-        images_per_step = batch_size * trainer.world_size
+        images_per_step, before = batch_size * trainer.world_size, saved.get("images")
         if saved["batches"] and saved["images_a_step"] != images_per_step:
-            warnings.warn(
+            _warn(
                 f"The checkpoint was taken mid-epoch at {saved['images_a_step']} images per step, "
-                f"and this run has {images_per_step}: this epoch repeats or misses some.",
-                DataWarning,
-                stacklevel=1,
+                f"and this run has {images_per_step}: this epoch repeats or misses some."
+            )
+        if before is not None and images is not None and before != images:
+            effect = (
+                "this epoch repeats or misses some" if saved["batches"] else "the order changes"
+            )
+            _warn(
+                f"The checkpoint was taken with {before:,} training images, and there are now "
+                f"{images:,}: {effect}."
             )
         return EpochPosition(self._epoch, saved["batches"])
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, DataWarning, stacklevel=2)

@@ -163,12 +163,14 @@ def test_one_picture_under_two_suffixes(tmp_path):
         read_dataset(tmp_path, "train")
 
 
-@pytest.mark.parametrize("stray", ["runs", "latest", "icon.xml", "coco8"])
+@pytest.mark.parametrize("stray", ["runs", "latest", "icon.xml", "coco8", "labels_old"])
 def test_what_does_not_belong_is_left_out_and_mentioned(tmp_path, stray):
     put_yolo(tmp_path / "v3", "{}/train/a", "{}/val/b")
     put_image(tmp_path / "v3/images/train/c.jpg")
     if stray == "runs":
         put(tmp_path / "runs/detect/predict/labels/c.txt", ROW)
+    elif stray == "labels_old":
+        put(tmp_path / "v3/labels_old/train/c.txt", ROW)
     elif stray == "latest":
         (tmp_path / "latest").symlink_to("v3")
     elif stray == "icon.xml":
@@ -197,3 +199,19 @@ def test_a_link_still_names_a_split(tmp_path):
     (tmp_path / "test").symlink_to("val")
     with pytest.warns(DataWarning):
         assert contents(read_dataset(tmp_path, "test")) == contents(read_dataset(tmp_path, "val"))
+
+
+def test_a_link_that_gives_a_folder_its_role_keeps_its_name(tmp_path):
+    for split, folder, row in (("train", "day", ROW), ("val", "night", f"{ROW}\n{ROW[:-1]}4")):
+        put_image(tmp_path / f"pool/{folder}/1.jpg", 40 + len(row))
+        put(tmp_path / f"labels/{split}/1.txt", row)
+        (tmp_path / "images").mkdir(exist_ok=True)
+        (tmp_path / f"images/{split}").symlink_to(f"../pool/{folder}")
+    assert [len(read_dataset(tmp_path, s).target(0)["boxes"]) for s in ("train", "val")] == [1, 2]
+
+
+def test_a_folder_that_was_renamed_whole_is_read_with_a_warning(tmp_path):
+    write("coco", tmp_path, frames(["batch1"]))
+    (folder := next(tmp_path.rglob("batch1"))).rename(folder.with_name("batch2"))
+    with pytest.warns(DataWarning, match="batch1, but .*batch2"):
+        assert len(read_dataset(tmp_path)) == 2

@@ -1,18 +1,34 @@
-"""The program that each of two ranks runs. It writes what it saw to ``rank<n>.json``."""
+"""The program that each rank runs. It writes what it saw to ``rank<n>.json``."""
 
+import importlib
 import json
+import multiprocessing
 import os
 import sys
 from pathlib import Path
 
 import torch
+from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.utilities import rank_zero_only
+from torch.utils.data import random_split
 
-from lit_collate import BatchValidator, DetectionModule, build_detector
+from lit_collate import (
+    BatchValidator,
+    DatasetError,
+    DetectionModule,
+    FolderDataModule,
+    build_detector,
+    write_coco_results,
+)
+from lit_collate.trainer import datamodule
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
+from tests.support.models import PaintFinder
+
+RANKS = int(os.environ.get("WORLD_SIZE", 1))  # Lightning removes it after a run
 
 
-def two_ranks(**options):
-    return trainer(devices=2, strategy="ddp", num_sanity_val_steps=0, **options)
+def on_ranks(**options):
+    return trainer(devices=RANKS, strategy="ddp", num_sanity_val_steps=0, **options)
 
 
 class NearlyRight(DetectionModule):
@@ -28,7 +44,7 @@ class NearlyRight(DetectionModule):
         return [
             {
                 **t,
-                "boxes": t["boxes"] + 4 * (t["image_id"] % 3),
+                "boxes": t["boxes"] + 4 * (int(str(t["image_id"])[-1]) % 3),
                 "scores": torch.ones(len(t["labels"])),
             }
             for t in targets
@@ -51,7 +67,7 @@ def exact():
         ("stream", Stream, 5),
         ("one in a stream", Stream, 1),
     ):
-        model, run, held_out = Recorder(), two_ranks(max_epochs=2), kind(painted_samples(count))
+        model, run, held_out = Recorder(), on_ranks(max_epochs=2), kind(painted_samples(count))
         data = Prepares(
             mark,
             train=kind(painted_samples(9)),
@@ -69,12 +85,89 @@ def exact():
     for count in (7, 1):
         # One of the four training images has boxes, so one rank's only batch is empty.
         train = [*painted_samples(1, count=2), *painted_samples(3, count=0)]
-        run = two_ranks(max_epochs=2, callbacks=BatchValidator())
+        run = on_ranks(max_epochs=2, callbacks=BatchValidator())
         run.fit(
             NearlyRight(), Given(train=train, val=painted_samples(count, count=3), batch_size=2)
         )
         results[f"map of {count}"] = run.callback_metrics["val_map"].item()
     return results
+
+
+def cluster():
+    """Loaders that were made before the ranks, a results file, sharded models, and a stream."""
+    torch.manual_seed(int(os.environ["LOCAL_RANK"]))
+    samples, model, run, results = painted_samples(13, count=3), Recorder(), on_ranks(), {}
+    data = Given(train=samples[:12], val=samples[:7], predict=samples[:7], batch_size=2)
+    run.fit(model, data.train_dataloader(), data.val_dataloader())
+    results["direct"] = {stage: model.ids(stage) for stage in ("train", "val")}
+    write_coco_results(run.predict(NearlyRight(), data.predict_dataloader()), "r.json", range(4))
+    results["written"] = [row["image_id"] for row in json.loads(Path("r.json").read_text())]
+
+    datamodule._SHARDED_MODELS = (DDPStrategy,)
+    for kind in (list, Stream):
+        even = Given(val=kind(samples[:7]), batch_size=1)
+        run.validate(model := Recorder(), even, verbose=False)
+        (scores,) = run.validate(NearlyRight(), even, verbose=False)
+        results[f"even {kind.__name__}"] = len(model.seen["val"]), scores["val_map"]
+    datamodule._SHARDED_MODELS = ()
+
+    def packed():
+        data = FolderDataModule("packed", 64, 2, seed=1)
+        assert data.get_dataset("train") is not None  # before the Trainer has it
+        return data
+
+    on_ranks(max_epochs=2).fit(whole := Recorder(), packed())
+    (run := on_ranks(max_steps=1)).fit(first := Recorder(), packed())
+    run.save_checkpoint("packed.ckpt")
+    on_ranks(max_epochs=2).fit(rest := Recorder(), packed(), ckpt_path="packed.ckpt")
+    results["packed"] = {stage: whole.ids(stage) for stage in ("train", "val")}
+    results["packed again"] = first.ids("train") + rest.ids("train")
+    results["packed map"] = run.validate(NearlyRight(), packed(), verbose=False)[0]["val_map"]
+
+    train, val = random_split(samples, [9, 4])
+    try:
+        on_ranks().fit(Recorder(), Given(train=train, val=val))
+    except DatasetError as error:
+        results["random split"] = str(error)
+    return results
+
+
+class Blurred(PaintFinder):
+    """Its mAP depends on every image, and its gradient on each rank's own."""
+
+    def losses(self, batch):
+        if self.training:
+            self.trained = [*getattr(self, "trained", ()), *batch.ids]
+        return {"loss": (self.weight - sum(batch.ids) / 40).square().sum()}
+
+    def detect(self, batch):
+        found = super().detect(batch)
+        return [{**one, "boxes": one["boxes"] + 4 * (i % 3)} for one, i in zip(found, batch.ids)]
+
+
+def fastai_learner():
+    from fastai_ext import BatchValidator, DetectionDataLoaders, detection_learner
+
+    samples = painted_samples(21, count=2, least=16)
+    options = {"size": 64, "bs": 4, "num_workers": 0, "vocab": list("abc"), "drop_last": False}
+    dls = DetectionDataLoaders.from_dsets(samples, samples[:9], **options)
+    return detection_learner(dls, Blurred(), cbs=BatchValidator())
+
+
+def fastai():
+    import fastai.distributed  # noqa: F401  (it adds distrib_ctx)
+
+    learn = fastai_learner()
+    with learn.distrib_ctx(sync_bn=False, cpu=True):
+        learn.fit(1)
+        score, (found, _) = learn.final_record[-1], learn.get_preds()
+    ids = [one["image_id"] for one in found]
+    return {
+        "train": learn.model.trained,
+        "map": score,
+        "ids": ids,
+        "weight": learn.model.weight.item(),
+    }
 
 
 def fault(kind):
@@ -83,13 +176,27 @@ def fault(kind):
         bad = {"labels": [99]} if kind == "validator" else {"boxes": [[30, 30, 5, 5]]}
         samples = [(image, {**target, **bad}) for image, target in samples]
     try:
-        two_ranks(callbacks=[BatchValidator(4)] * (kind == "validator")).fit(
+        on_ranks(callbacks=[BatchValidator(4)] * (kind == "validator")).fit(
             Recorder(), Given(train=samples)
         )
     except Exception as error:
         return {"message": str(error)}
 
 
-if __name__ == "__main__":
-    outcome = exact() if sys.argv[1] == "exact" else fault(sys.argv[1])
-    Path(f"rank{os.environ['LOCAL_RANK']}.json").write_text(json.dumps(outcome))
+def run_rank(scenario, rank):
+    os.environ["LOCAL_RANK"] = os.environ["RANK"] = str(rank)
+    rank_zero_only.rank = rank
+    outcome = fault(scenario) if scenario in ("validator", "collate") else globals()[scenario]()
+    Path(f"rank{rank}.json").write_text(json.dumps(outcome))
+
+
+if __name__ == "__main__":  # the ranks are forked, since importing takes longer than a scenario
+    if sys.argv[1] == "fastai":
+        importlib.import_module("fastai_ext")
+    count, context = RANKS, multiprocessing.get_context("fork")
+    ranks = [context.Process(target=run_rank, args=(sys.argv[1], rank)) for rank in range(count)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    sys.exit(any(rank.exitcode for rank in ranks))

@@ -1,12 +1,17 @@
+import contextlib
 import json
+import random
 import signal
 import subprocess
 import sys
+from functools import partial
 
 import lightning as L
 import pytest
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, Timer
 
+from lit_collate import Augment, DataWarning
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 
 
@@ -66,13 +71,100 @@ def test_a_step_that_raised_is_taken_again(tmp_path):
     assert steps(rest) == steps(whole)[6:]
 
 
-def test_an_epoch_that_max_steps_cut_short_is_finished():
-    trainer(max_epochs=3).fit(whole := Recorder(), data(seed=5))
-    first = trainer(max_epochs=3, max_steps=2)
-    first.fit(Recorder(), data(seed=5))
-    first.save_checkpoint("x.ckpt")
-    trainer(max_epochs=-1, max_steps=12).fit(rest := Recorder(), data(), ckpt_path="x.ckpt")
-    assert steps(rest) == steps(whole)[2:]
+class Learns(Scheduled):
+    """Its weight tells whether every batch's gradient went into the right step."""
+
+    def training_step(self, batch, batch_idx):
+        self.seen["train"].append(batch)
+        return (self.weight - batch.boxes.mean() / 10).square().sum()
+
+
+class Stops(L.Callback):
+    def __init__(self, way, batches):
+        self.way, self.left = way, batches
+
+    def on_train_batch_end(self, run, *_):
+        self.left -= 1
+        if self.left == 0 and self.way == "SIGTERM":
+            signal.raise_signal(signal.SIGTERM)
+        elif self.left == 0 and self.way == "max_time":
+            self.timer._duration = 0
+        elif self.left == 0:
+            run.should_stop = True
+
+
+def job(way, batches, path, make_data, **options):
+    """Train from ``path`` until stopped in that ``way``, and save there."""
+    stops, resumed = Stops(way, batches), path if path.exists() else None
+    callbacks = [stops]
+    if way == "max_steps":
+        done = torch.load(path)["global_step"] if resumed else 0
+        callbacks, options = [], {**options, "max_steps": done + batches}
+    elif way == "max_time":
+        stops.timer = Timer({"days": 1})
+        callbacks.append(stops.timer)
+    run, model = trainer(callbacks=callbacks, num_sanity_val_steps=0, **options), Learns()
+    with contextlib.suppress(SystemExit):
+        run.fit(model, make_data(), ckpt_path=resumed)
+    run.save_checkpoint(path)
+    return model
+
+
+@pytest.mark.parametrize("seed", range(16))
+def test_chained_jobs_equal_one_run(seed, tmp_path):
+    rng = random.Random(seed)
+    kind, workers = rng.choice([(list, 0), (list, 0), (list, 2), (Stream, 0)])
+    options = {"max_epochs": rng.randint(1, 3), "accumulate_grad_batches": rng.randint(1, 3)}
+    options["val_check_interval"] = rng.choice([1.0, 2, 3])
+    if kind is list:
+        options["limit_train_batches"] = rng.choice([1.0, 1.0, 4])
+    settings = {"seed": 5, "batch_size": 3, "augment": rng.choice([None, Augment(mosaic=1)])}
+    trainer(**options).fit(whole := Learns(), data(kind, **settings))
+    chained = []
+    while len(chained) < len(steps(whole)):
+        way = rng.choice(["max_time", "should_stop", "max_steps", "SIGTERM"])
+        make_data = partial(data, kind, **settings, num_workers=workers)
+        model = job(way, rng.randint(1, 5), tmp_path / "last.ckpt", make_data, **options)
+        assert steps(model), way
+        chained += steps(model)
+    assert chained == steps(whole)
+    assert model.weight.item() == pytest.approx(whole.weight.item())
+
+
+def test_gradients_that_were_not_saved_are_gathered_again(tmp_path):
+    path, options = tmp_path / "last.ckpt", {"max_epochs": 2, "accumulate_grad_batches": 3}
+    trainer(**options).fit(whole := Learns(), data(seed=5))
+    job("should_stop", 2, path, partial(data, seed=5), **options)
+    checkpoint = torch.load(path)
+    del checkpoint["lit_collate_gradients"]
+    torch.save(checkpoint, path)
+    rest = job("should_stop", 99, path, data, **options)
+    assert steps(rest) == steps(whole) and rest.weight == whole.weight
+
+
+def test_an_added_image_is_told_with_both_counts(tmp_path):
+    job("should_stop", 2, tmp_path / "last.ckpt", data)
+    with pytest.warns(DataWarning, match="14 training images, and there are now 15"):
+        job("should_stop", 1, tmp_path / "last.ckpt", lambda: Given(train=painted_samples(15)))
+
+
+def test_seed_everything_may_follow_the_data_module(monkeypatch):
+    monkeypatch.setenv("PL_GLOBAL_SEED", "1")
+    monkeypatch.setenv("PL_SEED_WORKERS", "0")
+    runs = []
+    for earlier in (2, 3):
+        torch.manual_seed(earlier)
+        module = data()
+        L.seed_everything(7)
+        trainer().fit(model := Recorder(), module)
+        runs.append(steps(model))
+    assert runs[0] == runs[1]
+
+
+@pytest.mark.filterwarnings("ignore:You requested to overfit")
+def test_overfit_batches_are_the_same_in_every_epoch():
+    trainer(max_epochs=3, overfit_batches=2).fit(model := Recorder(), data())
+    assert steps(model) == steps(model)[:2] * 3
 
 
 KILLED = """

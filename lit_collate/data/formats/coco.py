@@ -22,7 +22,8 @@ from lit_collate.data.formats.json_files import as_number, parse_json
 from lit_collate.data.formats.shapes import turned_box
 from lit_collate.data.index_builder import ImageRecord, IndexBuilder
 from lit_collate.data.limits import MAX_CLASSES, MAX_PIXELS, MAX_TABLE_BYTES, too_many_classes
-from lit_collate.data.paths import name_of
+from lit_collate.data.named_folders import own_folders
+from lit_collate.data.paths import name_of, stem_of
 from lit_collate.data.splits import split_of_file
 
 log = logging.getLogger("lit_collate")
@@ -240,6 +241,8 @@ def _add_images(
     categories = {normalise_name(str(c.name)): c.id for c in content.categories}
     builder.categories_by_file[file] = categories
     first, files = len(builder.records), _files(content)
+    if builder.file_index.has_image_folder(stem_of(file)) and own_folders(stem_of(file)):
+        files = [builder.in_folder(name, stem_of(file)) for name in files]
     for record, name, found in zip(
         content.images, files, builder.file_index.images.exact(files, split)
     ):

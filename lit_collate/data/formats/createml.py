@@ -64,6 +64,7 @@ def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, Any]) -> No
         if len(objects) > MAX_BOXES:
             builder.add_fault(image, too_many_boxes(builder.where(image)))
             return
+        largest = 0.0
         for number, entry in enumerate(objects, 1):
             one = as_record(entry, f"annotation {number}")
             box = as_record(one.get("coordinates"), f"coordinates of annotation {number}")
@@ -71,6 +72,8 @@ def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, Any]) -> No
             values = [as_number(box.get(side), f"{side} of annotation {number}") for side in sides]
             name = as_name(one.get("label"), f"the label of annotation {number}")
             builder.add_box(image, name, around(*values))
+            largest = max(largest, *values)
+        builder.records[image].normalised = 0 < largest <= 1
     except ValueError as error:
         builder.add_fault(image, f"{builder.where(image)}: {error}. Fix or remove it.")
 

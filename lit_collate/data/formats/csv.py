@@ -157,6 +157,8 @@ class _Table:
     def _image(self, name: str, line: int, cells: list[str]) -> int:
         columns = self.layout.columns
         stated = canonical_split(cells[columns["split"]]) if "split" in columns else None
+        if "folder" in columns:
+            name = self.builder.in_folder(name, cells[columns["folder"]])
         if (image := self.images.get((name, stated))) is None:
             split = stated or split_of_file(self.file)
             image = self.builder.add_named_image(name, self.file, split, line)
@@ -196,6 +198,10 @@ class _Table:
         if boxes and not name:
             raise ValueError("the box has no class. Fill it in.")
         names = csv_cells.names_in(name, len(boxes)) if len(box) == 1 else [name]
+        if "name" not in columns and len(inner := csv_cells.names_beside_boxes(box[0])) == len(
+            boxes
+        ):
+            names = inner
         for name, values in zip(names, boxes):
             self.boxes.add(image, self.names.get(name, name), values, line, flags)
 

@@ -7,6 +7,7 @@ from lit_collate.data.formats.csv_columns import BOX_STYLES, column_roles
 
 _INNERMOST = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
 _NAMED_VALUE = re.compile(r"""["']?(\w+)["']?\s*[:=]\s*["']?([^,"'\s]+)""")
+_CLASS_VALUE = re.compile(r"""["'](?:label|class|category)["']\s*:\s*["']?([^,"'}]+)""")
 
 
 def boxes_in(cell: str) -> list[list[float]]:
@@ -24,8 +25,18 @@ def boxes_in(cell: str) -> list[list[float]]:
 
 def layout_of(cell: str) -> str | None:
     """What the keys of a box say of its meaning, if it has keys."""
+    if (
+        len(groups := _INNERMOST.findall(cell)) == 2
+        and len(re.split(r"[,\s]+", groups[0].strip())) == 2
+    ):
+        return "xyxy"  # two corners
     roles = column_roles([key for key, _ in _NAMED_VALUE.findall(cell)])
     return next((name for name, sides in BOX_STYLES.items() if set(sides) <= set(roles)), None)
+
+
+def names_beside_boxes(cell: str) -> list[str]:
+    """The classes that stand among the keys of the boxes themselves."""
+    return _CLASS_VALUE.findall(cell)
 
 
 def names_in(cell: str, count: int) -> list[str]:

@@ -13,18 +13,19 @@ _ALIASES = {  # the first that a file has is taken
     "file": "filename file imagepath imagefile imagefilename imagename filepath path imgpath "
     "imgname image img fname frame imageid imgid",
     "name": "class classname label labelname category categoryname classlabel name labels "
-    "classes celltype type classid categoryid labelid",
+    "classes celltype species type classid categoryid labelid",
     "x1": "xmin x1 left bboxxmin bboxx1 bboxleft minx x bboxx",
     "y1": "ymin y1 top bboxymin bboxy1 bboxtop miny y bboxy",
     "x2": "xmax x2 right bboxxmax bboxx2 maxx",
     "y2": "ymax y2 bottom bboxymax bboxy2 maxy",
     "cx": "xcenter centerx xcentre centrex cx xc",
     "cy": "ycenter centery ycentre centrey cy yc",
-    "w": "w bboxwidth bboxw boxwidth width",
-    "h": "h bboxheight bboxh boxheight height",
+    "w": "w bboxwidth bboxw boxwidth boxw bbwidth bbw objwidth objectwidth width",
+    "h": "h bboxheight bboxh boxheight boxh bbheight bbh objheight objectheight height",
     "image_width": "imagewidth imgwidth width",
     "image_height": "imageheight imgheight height",
     "box": "bbox box boxes bboxes boundingbox boundingboxes xywh xyxy cxcywh rect annotations",
+    "folder": "video videoid videoname sequence folder",
     "split": "split set subset",
     "difficult": "difficult",
     "truncated": "truncated istruncated",
@@ -40,6 +41,7 @@ _NO_CLASS = re.compile(
     r"score|conf|prob|area|source|occlu|track|date|time|angle|rotat|theta|index|unnamed|url|"
     r"annotator|depth|channels|fold|^(id|idx|no|size|(box|bbox|ann|annotation|object|video)id)$"
 )
+_CLASS = re.compile(r"\w*(class|category|species|label|type)(es|s|name|id|index|idx|number)?")
 CLASS_SECOND = {"file": 0, "name": 1, "x1": 2, "y1": 3, "x2": 4, "y2": 5}
 _RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
 _IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
@@ -56,6 +58,7 @@ class Layout:
     """Or ``"cell"``, for a box in one column."""
     header: tuple[str, ...] = ()
     class_is_guessed: bool = False
+    is_in_percent: bool = False
 
     @property
     def box_columns(self) -> list[int]:
@@ -71,7 +74,8 @@ class Layout:
         """Those that have no role, and are not known to hold something other than a class."""
         used = {*self.columns.values(), *self.box_columns}
         words = enumerate(self.header)
-        return [i for i, word in words if word and i not in used and not _NO_CLASS.search(word)]
+        spare = ((i, word) for i, word in words if word and i not in used)
+        return [i for i, word in spare if _CLASS.fullmatch(word) or not _NO_CLASS.search(word)]
 
     @property
     def is_open_images(self) -> bool:
@@ -80,7 +84,16 @@ class Layout:
 
 def header_words(cells: list[str]) -> tuple[str, ...]:
     """``X-Min (px)`` and ``x_min`` are both ``xmin``."""
-    return tuple(re.sub(r"\(.*\)|[^a-z0-9]", "", cell[:80].lower()) for cell in cells)
+    return tuple(map(_header_word, cells))
+
+
+def _header_word(cell: str) -> str:
+    """A remark in brackets is dropped, unless it says what the numbers mean."""
+    cell = cell[:80].lower()
+    word, whole = re.sub(r"\(.*\)|[^a-z0-9]", "", cell), re.sub(r"[^a-z0-9]", "", cell)
+    if re.fullmatch(r"b?box(es)?(xyxy|x1y1x2y2|xminyminxmaxymax)", whole):
+        return "xyxy"
+    return whole if re.fullmatch(r"[xy]cent(er|re)", whole) else word
 
 
 def find_layout(head: str) -> Layout | None:
@@ -107,9 +120,13 @@ def column_roles(header: list[str]) -> dict[str, int]:
     for role, aliases in _ALIASES.items():
         if alias := next((alias for alias in aliases.split() if alias in words), None):
             columns[role] = words.index(alias)
-    if {"x0", "y0", "x1", "y1"} <= set(words):
-        sides = ("x0", "y0", "x1", "y1")
-        columns |= {role: words.index(word) for role, word in zip(BOX_STYLES["xyxy"], sides)}
+    for sides in (("x0", "y0", "x1", "y1"), ("x", "y", "x1", "y1")):
+        if set(sides) <= set(words) and not {"x2", "y2"} <= columns.keys():
+            columns |= {role: words.index(word) for role, word in zip(BOX_STYLES["xyxy"], sides)}
+    if (start := columns.get("x1", columns.get("cx"))) is not None:
+        for role, word in (("w", "width"), ("h", "height")):  # of two, the box's follows its x
+            if words.count(word) > 1 and word in words[start:]:
+                columns[role] = words.index(word, start)
     return columns
 
 
@@ -124,16 +141,27 @@ def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
     if style is None or "file" not in columns:
         return None
     layout = Layout(separator, skip, columns, style, words)
+    layout = replace(layout, is_in_percent=any("%" in cells[i] for i in layout.box_columns))
     for role in ("image_width", "image_height", "name"):
         if columns.get(role) in (*layout.box_columns, columns["file"]):
             del columns[role]
-    if "name" not in columns:
-        spare = layout.spare_columns
-        named = [i for i in spare if re.search("class|label|categ|type|species", words[i])]
-        if len(choice := named or spare) == 1:
-            columns["name"] = choice[0]
-            return replace(layout, class_is_guessed=not named)
-    return layout
+    return layout if "name" in columns else _with_class(layout)
+
+
+def with_file_in(layout: Layout, column: int) -> Layout:
+    """For a column ``name`` that turns out to hold the files."""
+    columns = {role: at for role, at in layout.columns.items() if role != "name"}
+    return _with_class(replace(layout, columns={**columns, "file": column}))
+
+
+def _with_class(layout: Layout) -> Layout:
+    spare = layout.spare_columns
+    named = [i for i in spare if _CLASS.fullmatch(layout.header[i])]
+    if len(choice := named or spare) != 1:
+        return layout
+    is_plain = bool(named) and not layout.header[choice[0]].endswith("type")
+    columns = {**layout.columns, "name": choice[0]}
+    return replace(layout, columns=columns, class_is_guessed=not is_plain)
 
 
 def _columns_of_bare_row(cells: list[str]) -> dict[str, int] | None:

@@ -9,10 +9,11 @@ from lit_collate.core.errors import DatasetError
 from lit_collate.core.text_values import parse_number
 from lit_collate.core.wording import printable
 from lit_collate.data.formats import csv_cells
-from lit_collate.data.formats.csv_columns import CLASS_SECOND, Layout
+from lit_collate.data.formats.csv_columns import CLASS_SECOND, Layout, with_file_in
 from lit_collate.data.formats.open_boxes import OpenBoxes
 from lit_collate.data.images import read_size
 from lit_collate.data.index_builder import IndexBuilder
+from lit_collate.data.paths import IMAGE_SUFFIXES
 
 log = logging.getLogger("lit_collate")
 
@@ -25,13 +26,19 @@ def settle_layout(builder: IndexBuilder, file: str, layout: Layout, rows: Rows) 
     if not layout.header:
         return _settle_bare_rows(builder, file, layout, rows)
     if angle := next(
-        (word for word in layout.header if re.search("angle|rotat|theta", word)), None
+        (word for word in layout.header if re.match("angle|rotation|theta", word)), None
     ):
         builder.findings.add("unread-values", f"{path} has the column {angle!r}; no box is turned")
+    if layout.is_in_percent:
+        raise DatasetError(f"{path} gives its boxes in percent. Divide them by 100.")
+    if "name" in layout.columns and all(
+        _holds_file(row, layout.columns["name"]) for row in rows[:9]
+    ):
+        layout = with_file_in(layout, layout.columns["name"]) if rows else layout
     if layout.class_is_guessed:
         return _settle_guessed_class(builder, path, layout, rows)
     if "name" not in layout.columns:
-        if layout.spare_columns:
+        if layout.spare_columns and layout.box_format != "cell":
             raise DatasetError(f'{path}: it is unclear which column is the class. Name it "class".')
         _log_no_class(path)
     return layout
@@ -46,13 +53,18 @@ def open_boxes(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> 
         named = word if word in ("xyxy", "xywh", "cxcywh") else None
         stated = named or next(filter(None, map(csv_cells.layout_of, cells)), None)
         if stated is None:
-            return OpenBoxes(builder, path, "xywh", "xyxy")
-        return OpenBoxes(builder, path, stated, "cxcywh" if stated == "xywh" else None, True)
+            return OpenBoxes(builder, path, "xywh", ("xyxy", "cxcywhn"))
+        return OpenBoxes(builder, path, stated, ("cxcywh",) if stated == "xywh" else (), True)
     may_be_centre = layout.box_format == "xywh" and word in ("x", "bboxx")
-    boxes = OpenBoxes(builder, path, layout.box_format, "cxcywh" if may_be_centre else None, True)
+    boxes = OpenBoxes(builder, path, layout.box_format, ("cxcywh",) if may_be_centre else (), True)
     if layout.is_open_images:
         boxes.largest_normalised = 2
     return boxes
+
+
+def _holds_file(row: list[str], column: int) -> bool:
+    _, dot, suffix = row[column].rpartition(".") if len(row) > column else ("", "", "")
+    return bool(dot) and suffix.lower() in IMAGE_SUFFIXES
 
 
 def _log_no_class(path: str) -> None:
@@ -80,6 +92,11 @@ def _settle_bare_rows(builder: IndexBuilder, file: str, layout: Layout, rows: Ro
         numbers = [[parse_number(cell) for cell in row[1:6]] for row in filled]
     except ValueError:
         is_second = not all(re.fullmatch(r"[-+\d.,e ]*", row[1]) for row in filled[:1])
+        if is_second and layout.skip:
+            raise DatasetError(
+                f"{builder.file_index.full_path(file)} has no header that names an image and a "
+                "box. Name the columns filename, class, and xmin, ymin, xmax, ymax or x, y, w, h."
+            ) from None
         return replace(layout, columns=CLASS_SECOND) if is_second else layout
     fits_second = all(k.is_integer() and x1 < x2 and y1 < y2 for k, x1, y1, x2, y2 in numbers)
     if not numbers or not fits_second:

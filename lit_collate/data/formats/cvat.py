@@ -65,8 +65,10 @@ def _read_image(builder: IndexBuilder, file: str, element: Element) -> None:
     stated = _attributes(element)
     if not stated.get("name"):
         raise DatasetError(f"{builder.file_index.full_path(file)}: an <image> has no name. Add it.")
-    split = split_of_folder(stated.get("subset", "")) or split_of_file(file)
-    image = builder.add_named_image(stated["name"], file, split)
+    subset = stated.get("subset", "")
+    split = split_of_folder(subset) or split_of_file(file)
+    name = stated["name"] if subset == "default" else builder.in_folder(stated["name"], subset)
+    image = builder.add_named_image(name, file, split)
     builder.records[image].declared = declared_size(stated.get("height"), stated.get("width"))
     with builder.reading(image):
         if len(element) > MAX_BOXES:

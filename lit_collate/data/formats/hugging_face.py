@@ -13,7 +13,7 @@ from lit_collate.data.formats.open_boxes import OpenBoxes
 from lit_collate.data.index_builder import IndexBuilder
 from lit_collate.data.limits import MAX_BOXES, MAX_TABLE_BYTES
 from lit_collate.data.paths import name_of
-from lit_collate.data.splits import split_of_file
+from lit_collate.data.splits import split_of_file, split_of_folder
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
 _CLASS_KEYS = ("category", "categories", "label", "labels", "category_id", "class", "classes")
@@ -33,7 +33,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         with builder.reading_table(file):
             path = builder.file_index.full_path(file)
             content = text.read_text(path, builder.options.encoding, MAX_TABLE_BYTES)
-            boxes = OpenBoxes(builder, path, "xywh", "xyxy")
+            boxes = OpenBoxes(builder, path, "xywh", ("xyxy", "cxcywhn"))
             for line, row in enumerate(re.split(r"\r\n|\r|\n", content), 1):
                 if row.strip():
                     _read_line(builder, boxes, file, line, parse_json(row, f"{path}, line {line}"))
@@ -47,7 +47,7 @@ def _read_line(builder: IndexBuilder, boxes: OpenBoxes, file: str, line: int, ro
         name = as_name(record.get("file_name", record.get("image_file_name")), "file_name")
     except ValueError as error:
         raise DatasetError(f"{boxes.path}, line {line}: {error}. Fix or remove it.") from None
-    split = split_of_file(file)
+    split = split_of_folder(str(record.get("split", ""))) or split_of_file(file)
     image = builder.add_named_image(name, file, split, line)
     objects = record.get("objects", record if record.keys() & set(_BOX_KEYS) else None)
     if objects is None and split == "test":

@@ -26,22 +26,23 @@ class OpenBoxes:
         builder: IndexBuilder,
         path: str,
         usual: str,
-        other: str | None = None,
+        others: Sequence[str] = (),
         is_stated: bool = False,
     ) -> None:
-        """``other`` is a second reading. With ``is_stated`` a header allows only these."""
-        self.builder, self.path, self.layout, self.other = builder, path, usual, other
+        """``others`` are further readings; one that ends in n counts only for boxes in 0..1. With
+        ``is_stated`` a header allows no others than these."""
+        self.builder, self.path, self.layout, self.others = builder, path, usual, others
         self.is_normalised: bool | None = None
         self.largest_normalised = 1.01
         self._images: set[int] = set()
-        self._largest, self._other_fits = 0.0, other is not None
+        self._largest = 0.0
         self._positions: set[tuple[float, float]] = set()
         if (asked := builder.options.box_format) is None:
             return
-        if is_stated and asked.removesuffix("n") not in (usual, other):
+        if is_stated and asked.removesuffix("n") not in (usual, *others):
             builder.note_unused_box_format(f"the header of {path} says {_MEANINGS[usual]}")
         else:
-            self.layout, self.other = asked.removesuffix("n"), None
+            self.layout, self.others = asked.removesuffix("n"), ()
             self.is_normalised = asked.endswith("n") or None
 
     def add(
@@ -55,8 +56,8 @@ class OpenBoxes:
         a, b, c, d = values
         self._images.add(image)
         self._largest = max(self._largest, a, b, c, d)
-        if self._other_fits:
-            self._other_fits = _is_possible(self.other, a, b, c, d)
+        if self.others:
+            self.others = [other for other in self.others if _is_possible(other, a, b, c, d)]
             self._positions.add((a, b))
         if self.layout == "cxcywh":
             a, b = around(a, b, c, d)[:2]
@@ -70,20 +71,23 @@ class OpenBoxes:
         is_normalised = self.is_normalised or 0 < self._largest <= self.largest_normalised
         for image in self._images:
             self.builder.records[image].normalised = is_normalised
-        if self.other is None or not self._other_fits or not self._positions:
-            return
+        for other in self.others if self._positions else ():
+            if is_normalised or not other.endswith("n"):
+                self._voice_doubt(other.removesuffix("n"), is_normalised)
+
+    def _voice_doubt(self, other: str, is_normalised: bool) -> None:
         suffix = "n" if is_normalised else ""
         doubt = (
             f"{self.path} is read as {_MEANINGS[self.layout]}, and may hold "
-            f'{_MEANINGS[self.other]}. Pass box_format="{self.other}{suffix}" for that, or '
+            f'{_MEANINGS[other]}. Pass box_format="{other}{suffix}" for that, or '
             f'"{self.layout}{suffix}" to confirm'
         )
-        is_like_yolo = is_normalised and self.other == "cxcywh"
-        if is_like_yolo or len(self._positions) >= _UNLIKELY_BY_CHANCE.get(self.other, 1):
+        is_like_yolo = is_normalised and other == "cxcywh"
+        if is_like_yolo or len(self._positions) >= _UNLIKELY_BY_CHANCE[other]:
             self.builder.findings.add("two-readings", doubt)
-        elif self.other in _UNLIKELY_BY_CHANCE:
+        else:
             self.builder.doubts[doubt] = self._images
-            if self.other == "xyxy":
+            if other == "xyxy":
                 log.warning("%s.", printable(doubt))
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from xml.etree.ElementTree import Element
 
 from lit_collate.core.errors import DatasetError
@@ -10,12 +11,13 @@ from lit_collate.core.voc import from_voc_pixels
 from lit_collate.data import text
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.base import FileFormat
+from lit_collate.data.formats.shapes import turned_box
 from lit_collate.data.formats.voc_splits import read_splits
 from lit_collate.data.formats.xml_files import parse_xml, root_tag, tag_of
 from lit_collate.data.index_builder import ImageRecord, IndexBuilder, declared_size
 from lit_collate.data.limits import MAX_BOXES, too_many_boxes
 from lit_collate.data.path_resolver import PathResolver
-from lit_collate.data.paths import as_posix, name_of, stem_of
+from lit_collate.data.paths import as_posix, folder_of, name_of, stem_of
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _OBJECT_TAG = re.compile(r"<object\b", re.IGNORECASE)
@@ -101,8 +103,23 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
             ) from None
         if builder.options.origin is None and 0 in values[:2]:
             builder.findings.add("voc-origin", f"{path}: {values}", image)
-        builder.add_box(image, name, from_voc_pixels(values, origin), flags=(*flags, False))
-    return name_of(as_posix(_text(top, "filename")))
+        corners = turned_box(from_voc_pixels(values, origin), _rotation(parts))
+        builder.add_box(image, name, corners, flags=(*flags, False))
+    stated = as_posix(_text(top, "filename"))
+    return (
+        stated
+        if builder.file_index.has_image_folder(name_of(folder_of(stated)))
+        else name_of(stated)
+    )
+
+
+def _rotation(parts: dict[str, Element]) -> float:
+    """CVAT gives a turned box as it was drawn, with the angle among its attributes."""
+    for attribute in map(_children, parts.get("attributes", ())):
+        if _text(attribute, "name").strip() == "rotation":
+            with suppress(ValueError):
+                return parse_number(_text(attribute, "value"))
+    return 0
 
 
 def _objects(root: Element) -> Iterator[Element]:

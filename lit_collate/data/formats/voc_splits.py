@@ -38,7 +38,7 @@ def _read_list(
             builder.add_damaged_file(file, error, split)
             continue
         entries.append((line, name, found, Pairing("", folder_of(name), folder_of(found or ""))))
-    misplaced = find_misplaced(pairing for *_, found, pairing in entries if found)
+    misplaced = find_misplaced((one for *_, found, one in entries if found), is_list=True)
     is_unlabelled = split.startswith("test") and not any(found for *_, found, _ in entries)
     for line, name, found, pairing in entries:
         if found is None or pairing in misplaced:

@@ -71,7 +71,7 @@ def read_config(builder: IndexBuilder, files: list[str]) -> Config:
     if not config.splits:
         for file in file_index.with_suffix("txt"):
             if (
-                split := canonical_split(stem_of(file))
+                split := canonical_split(stem_of(file).removeprefix("autosplit_"))
             ) in _SPLITS and file not in file_index.images:
                 config.splits.setdefault(split, []).extend(listed_images(builder, file))
     return config

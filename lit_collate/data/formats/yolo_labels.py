@@ -40,13 +40,36 @@ def pair_labels(builder: IndexBuilder) -> LabelFiles:
                 del found[file]
     labels.copies = set(file_index.copies)
     pairings = {f: Pairing(folder_of(f), "", folder_of(path)) for f, path in found.items() if path}
-    misplaced = find_misplaced(pairings.values())
+    elsewhere = _folders_of_other_labels(set(pairings.values()))
+    others = {pairings[file].near: file for file in pairings if pairings[file] in elsewhere}
+    for folder, file in others.items():
+        if unread.text_format(_head(builder, file)):
+            continue  # the annotations from which the set was converted
+        path = file_index.full_path(folder)
+        builder.findings.add("left-out", f"{path}, whose images have their own folder of labels")
+    kept = [pairing for pairing in pairings.values() if pairing not in elsewhere]
+    misplaced = find_misplaced(kept, file_index.images.paths)
     for file, image in found.items():
+        if pairings.get(file) in elsewhere:
+            continue
         if image is not None and pairings[file] not in misplaced:
             _claim(builder, labels, image, file)
         elif name_of(file).lower() != "classes.txt" and looks_like_labels(_head(builder, file)):
             builder.findings.add("missing-image", file_index.full_path(file))
     return labels
+
+
+def _folders_of_other_labels(pairings: set[Pairing]) -> set[Pairing]:
+    """Where ``labels`` mirrors ``images``, files in any other folder are backups or predictions."""
+
+    def is_mirror(pairing: Pairing) -> bool:
+        before, separator, after = f"/{pairing.found}/".rpartition("/images/")
+        return bool(separator) and f"/{pairing.near}/" == f"{before}/labels/{after}"
+
+    mirrors = set(filter(is_mirror, pairings))
+    served, own = {one.found for one in mirrors}, {one.near for one in mirrors}
+    elsewhere = (one for one in pairings if one.near != one.found and one.near not in own)
+    return {one for one in elsewhere if one.found in served}
 
 
 def _claim(builder: IndexBuilder, labels: LabelFiles, image: str, file: str) -> None:

@@ -56,7 +56,9 @@ def listed_images(builder: IndexBuilder, file: str) -> list[str]:
         Pairing("", folder_of(as_posix(name)), folder_of(image or ""))
         for (_, name), image in zip(lines, found)
     ]
-    misplaced = find_misplaced(one for one, image in zip(pairings, found) if image)
+    misplaced = find_misplaced(
+        (one for one, image in zip(pairings, found) if image), file_index.images.paths, is_list=True
+    )
     images = []
     for (line, name), image, pairing in zip(lines, found, pairings):
         if image is None or pairing in misplaced:

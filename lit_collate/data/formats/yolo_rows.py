@@ -11,7 +11,7 @@ from lit_collate.data.limits import MAX_CLASSES
 
 _FAR_OUTSIDE = 2.0
 """A value over this is no share of the image that pokes out a little: it is in pixels."""
-_MARGIN = 0.15
+_MARGIN = 0.5
 """By how much of a box's size a keypoint may lie outside it."""
 
 
@@ -116,7 +116,11 @@ def _reading_of(values: Sequence[float]) -> str:
     is_in_image = _holds((-0.05, -0.05, 1.05, 1.05), around(x, y, width, height))
     if not is_in_image or _is_parallelogram(values) or not all(_holds(room, p) for p in points):
         return "polygon"
-    return "either" if _holds(room, (width, height)) or len(values) < 8 else "box"
+    return (
+        "either"
+        if _holds(around(x, y, 1.3 * width, 1.3 * height), (width, height)) or len(values) < 8
+        else "box"
+    )
 
 
 def _holds(box: Corners, values: Sequence[float]) -> bool:

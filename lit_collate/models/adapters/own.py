@@ -1,8 +1,9 @@
 """Models that follow the protocol themselves."""
 
-from typing import cast
+from typing import Any, cast
 
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.types import Prediction
@@ -55,6 +56,24 @@ class AdapterModule(nn.Module):
         return self.adapter.parameter_groups()
 
 
+class _ThroughDDP:
+    """DDP exchanges gradients only for what has gone through its own ``forward``."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.ddp, self.inner = ddp, cast(Any, unwrap(ddp))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
+        def redirect(_: None) -> dict[str, Tensor]:
+            del self.ddp.module.forward
+            return self.inner.losses(batch)
+
+        self.ddp.module.forward = redirect
+        return self.ddp(None)
+
+
 def missing_members(model: object) -> list[str]:
     return [name for name in _MEMBERS if not hasattr(model, name)]
 
@@ -69,7 +88,10 @@ def refuse_incomplete(model: nn.Module) -> None:
 
 
 def _adapter(model: nn.Module, options: AdapterOptions) -> DetectorAdapter:
-    return cast(DetectorAdapter, unwrap(model))
+    return cast(
+        DetectorAdapter,
+        _ThroughDDP(model) if isinstance(model, DistributedDataParallel) else unwrap(model),
+    )
 
 
 FAMILY = ModelFamily(lambda model: not missing_members(unwrap(model)), _adapter)

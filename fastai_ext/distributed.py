@@ -1,0 +1,78 @@
+"""Several ranks, under fastai's ``distrib_ctx``."""
+
+import math
+from typing import Any
+
+from fastai.distributed import DistributedDL
+
+from fastai_ext.convert import origins_of
+from fastai_ext.loader import DetectionDL
+from fastai_ext.records import Record
+from lit_collate.core.ranks import current_shard, gather_from_ranks
+from lit_collate.loading.same_split import fingerprint, require_same_on_all_ranks
+
+
+class DistributedDetectionDL(DistributedDL):
+    """Each image once, in shards that differ by one image at most.
+
+    The ranks must take equally many steps. One that is a step short repeats an image, which is
+    left out of every score.
+    """
+
+    def __init__(self, dl: DetectionDL) -> None:
+        shard = current_shard()
+        super().__init__(dl, shard.rank, shard.ranks)
+        self.pass_has_repeat = False
+
+    def __len__(self) -> int:
+        if self.dl.drop_last:
+            return self.dl.n // self.world_size // self.bs
+        return math.ceil(math.ceil(self.dl.n / self.world_size) / self.bs)
+
+    def get_idxs(self) -> list[int]:
+        order = gather_from_ranks(list(self.dl.get_idxs()))[0]
+        self.n = len(order)
+        start, stop = (math.ceil(self.n * (self.rank + k) / self.world_size) for k in (0, 1))
+        own = order[start:stop][: len(self) * self.bs]
+        self.pass_has_repeat = math.ceil(len(own) / self.bs) < len(self)
+        return own + order[:1] if self.pass_has_repeat else own
+
+    def before_iter(self) -> None:
+        split = "train" if self.dl.shuffle else "valid"
+        require_same_on_all_ranks(split, fingerprint(_names_of_items(self.dl)))
+        super().before_iter()
+        self.batches_given = 0
+
+    def sample(self) -> Any:
+        workers = self.num_workers * self.world_size
+        return self.dl.with_seeds(
+            super().sample(), workers, self.offs * self.world_size + self.rank
+        )
+
+    def after_batch(self, b: Any) -> Any:
+        batch = self.dl.after_batch(b)
+        self.batches_given += 1
+        if self.pass_has_repeat and self.batches_given == len(self):
+            for origin in origins_of(batch) or ():
+                origin.is_repeat = True
+        return batch
+
+    def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
+        """fastai's own would cut off padding that is not there."""
+        return self._to_detach(b, cpu, gather)
+
+
+def _names_of_items(dl: DetectionDL) -> Any:
+    items: Any = getattr(dl.dataset, "items", ())
+    if hasattr(items, "iloc"):
+        return list(map(str, items.index))
+    if len(items) and isinstance(items[0], Record):
+        return items[0].source.dataset
+    return list(items)
+
+
+def distribute(dl: Any, fastais_way: Any) -> Any:
+    """In place of ``DistributedTrainer``'s own wrapping. A list is a batch that is shown."""
+    if isinstance(dl, DetectionDL):
+        return DistributedDetectionDL(dl)
+    return dl if isinstance(dl, list) else fastais_way(dl)

@@ -1,0 +1,111 @@
+import json
+import os
+
+import litdata
+import numpy as np
+import pytest
+import torch
+from litdata.streaming import Cache
+from torchvision.transforms import v2
+
+import lit_collate as lc
+from lit_collate.cli import main
+from lit_collate.data import pack
+from tests.support.lightning import Given, Recorder, painted_samples, trainer
+from tests.support.paint import assert_on_paint
+
+
+@pytest.fixture
+def packed(shapes, tmp_path, monkeypatch):
+    monkeypatch.setattr(pack, "_CHUNK_BYTES", 20_000)
+    assert main(["pack", str(shapes), str(tmp_path / "packed")]) == 0
+    return tmp_path / "packed"
+
+
+def by_id(loader):
+    return {
+        target["image_id"]: (image, target)
+        for batch in loader
+        for image, target in zip(*batch.to_torchvision())
+    }
+
+
+def assert_same_samples(ours, theirs):
+    assert ours.keys() == theirs.keys()
+    for key, (image, target) in ours.items():
+        assert torch.equal(image, theirs[key][0]) and target.keys() == theirs[key][1].keys()
+        assert all(np.array_equal(value, theirs[key][1][name]) for name, value in target.items())
+
+
+@pytest.mark.parametrize("split", ["train", "val", "trainval", "test"])
+def test_a_packed_folder_gives_the_folders_batches(packed, shapes, split):
+    classes = lc.read_dataset(shapes).classes[:0:-1] if split == "val" else None
+    ours, theirs = (
+        lc.FolderDataModule(path, 64, 4, splits={"test": split}, classes=classes)
+        for path in (packed, shapes)
+    )
+    assert_same_samples(by_id(ours.test_dataloader()), by_id(theirs.test_dataloader()))
+    assert ours.classes == theirs.classes
+    assert ours.get_dataset("test").category_ids is not None
+
+
+def test_coco_keeps_its_ids_and_flags(real, tmp_path):
+    assert main(["pack", str(real / "tiny_coco"), "packed"]) == 0
+    ours, theirs = (lc.FolderDataModule(path, 64) for path in ("packed", real / "tiny_coco"))
+    assert_same_samples(by_id(ours.val_dataloader()), by_id(theirs.val_dataloader()))
+    assert ours.get_dataset("val").category_ids == theirs.get_dataset("val").category_ids
+
+
+@pytest.mark.parametrize("workers", [None, 2])
+def test_a_stream_is_shuffled_and_resumes_exactly(packed, workers):
+    def data(**options):
+        train = litdata.StreamingDataset(str(packed / "train"))
+        return Given(train=train, batch_size=3, augment=lc.Augment(mosaic=0.5), **options)
+
+    def steps(model):
+        return [(batch.ids, batch.boxes.tolist()) for batch in model.seen["train"]]
+
+    trainer(max_epochs=2, callbacks=[lc.BatchValidator()]).fit(whole := Recorder(), data(seed=3))
+    ids = whole.ids("train")
+    assert len(set(ids[:14])) == len(set(ids[14:])) == 14 and ids[:14] != ids[14:]
+    assert len(data().classes) == 4
+    (first := trainer(max_epochs=2, max_steps=7)).fit(Recorder(), data(seed=3))
+    first.save_checkpoint("last.ckpt")
+    trainer(max_epochs=2).fit(rest := Recorder(), data(num_workers=workers), ckpt_path="last.ckpt")
+    assert steps(rest) == steps(whole)[7:]
+
+
+def test_a_users_own_stream_goes_through_the_pipeline(tmp_path):
+    cache = Cache(str(tmp_path), chunk_size=3)
+    for i, (image, target) in enumerate(painted_samples(8, count=2, least=16)):
+        cache[i] = {"image": image, **target}
+    cache.done()
+    cache.merge()
+    data = Given(v2.RandomVerticalFlip(), train=litdata.StreamingDataset(str(tmp_path)))
+    samples = by_id(data.train_dataloader())
+    assert sorted(samples) == list(range(8))
+    for image, target in samples.values():
+        assert_on_paint(image, target["boxes"], target["labels"])
+
+
+def test_an_interrupted_pack_leaves_nothing(shapes, tmp_path, monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(pack, "_link_together", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        main(["pack", str(shapes), str(tmp_path / "packed")])
+    assert os.listdir(tmp_path) == []
+
+
+def test_what_cannot_be_used_is_named(packed, shapes, capsys):
+    assert main(["pack", str(shapes), str(shapes / "packed")]) == 1
+    assert "inside the dataset" in capsys.readouterr().err
+    with pytest.raises(lc.DatasetError, match="FolderDataModule"):
+        lc.read_dataset(packed)
+    with pytest.raises(ValueError, match="balance"):
+        lc.FolderDataModule(packed, balance=True).train_dataloader()
+    manifest = packed / "lit-collate.json"
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    with pytest.raises(lc.DatasetError, match="newer lit-collate"):
+        lc.FolderDataModule(packed).train_dataloader()
