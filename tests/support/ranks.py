@@ -45,7 +45,7 @@ class NearlyRight(DetectionModule):
             {
                 **t,
                 "boxes": t["boxes"] + 4 * (int(str(t["image_id"])[-1]) % 3),
-                "scores": torch.ones(len(t["labels"])),
+                "scores": torch.ones(len(t["labels"])) - int(str(t["image_id"])[-1]) / 20,
             }
             for t in targets
         ]
