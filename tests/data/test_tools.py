@@ -112,3 +112,18 @@ def test_four_exports_of_one_dataset_agree(real):
             np.testing.assert_allclose(
                 *([box for _, box in o] for o in (found[path], objects)), atol=1
             )
+
+
+@pytest.mark.parametrize(
+    ("name", "listed", "empty"),
+    [
+        ("metadata.jsonl", '{"file_name": "a.png", "objects": {"bbox": [], "label": []}}', "\n"),
+        ("boxes.createml.json", '[{"image": "a.png", "annotations": []}]', "[]"),
+    ],
+)
+def test_a_table_that_lists_no_images_is_no_absent_split(tmp_path, name, listed, empty):
+    for split, content in (("train", listed), ("val", empty)):
+        put_image(tmp_path / split / "a.png", 200, 100)
+        put(tmp_path / split / name, content)
+    with pytest.raises(DatasetError, match="lists no images"):
+        read_dataset(tmp_path, "val")

@@ -48,6 +48,8 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             path = builder.file_index.full_path(file)
             content = text.read_text(path, builder.options.encoding, MAX_TABLE_BYTES)
             entries = parse_json(content, path)
+            if entries == [] and not is_of_one_image:
+                raise DatasetError(f"{path} lists no images. Export it again, or remove it.")
             try:
                 for number, entry in enumerate(as_list(entries, "its content"), 1):
                     record = as_record(entry, f"entry {number}")

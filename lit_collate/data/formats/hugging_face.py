@@ -33,6 +33,8 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         with builder.reading_table(file):
             path = builder.file_index.full_path(file)
             content = text.read_text(path, builder.options.encoding, MAX_TABLE_BYTES)
+            if not content.strip():
+                raise DatasetError(f"{path} lists no images. Export it again, or remove it.")
             boxes = OpenBoxes(builder, path, "xywh", ("xyxy", "cxcywhn"))
             for line, row in enumerate(re.split(r"\r\n|\r|\n", content), 1):
                 if row.strip():
