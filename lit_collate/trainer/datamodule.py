@@ -48,6 +48,7 @@ from lit_collate.loading.weights import expected_draws, read_labels, repeat_fact
 from lit_collate.loading.workers import local_ranks
 from lit_collate.models.adapters import find_adapter
 from lit_collate.trainer.batch_size import ListBatchSize
+from lit_collate.trainer.exact_monitors import ExactMonitors
 from lit_collate.trainer.exact_runs import SPLITS_OF_STAGE, ExactRuns
 from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.optional_methods import call_optional, is_left_to_us
@@ -195,13 +196,14 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
 
     @property
     def trainer(self) -> Trainer | None:
-        """The Trainer that drives it, which gets the callback that keeps restarts exact."""
+        """The Trainer that drives it, which gets the callbacks that keep restarts exact."""
         return vars(self).get("trainer")
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
         vars(self)["trainer"] = trainer
         if isinstance(trainer, Trainer):
+            add_callback_once(trainer, ExactMonitors)
             add_callback_once(trainer, ExactRuns)
 
     def build_dataset(self, split: str) -> AnyDataset | None:

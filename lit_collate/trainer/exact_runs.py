@@ -1,12 +1,14 @@
 """What a data module needs of the Trainer's hooks to keep a run exact across ranks and restarts."""
 
+import warnings
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from lit_collate.core.errors import DataWarning
 from lit_collate.loading.same_split import fingerprint, require_same_on_all_ranks
-from lit_collate.trainer.loop_state import align_loop
+from lit_collate.trainer.loop_state import align_loop, is_mid_epoch
 from lit_collate.trainer.resume import ResumeState
 
 SPLITS_OF_STAGE = {
@@ -16,6 +18,11 @@ SPLITS_OF_STAGE = {
     "predict": ("predict",),
 }
 _GRADIENTS = "lit_collate_gradients"
+_NO_PLACE = (
+    "The checkpoint was taken mid-epoch and holds no place in the data, so that epoch repeats or "
+    "misses some images. To resume exactly, a data module's own state_dict, load_state_dict and "
+    "train_dataloader must build on those of super()."
+)
 
 
 class ExactRuns(Callback):
@@ -49,7 +56,11 @@ class ExactRuns(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
     ) -> None:
         resume = _resume_of(trainer)
-        if resume is None or (position := resume.saved) is None:
+        if resume is None:
+            return
+        if (position := resume.saved) is None:
+            if trainer.state.fn == "fit" and is_mid_epoch(checkpoint):
+                warnings.warn(_NO_PLACE, DataWarning, stacklevel=2)
             return
         self._gradients = checkpoint.get(_GRADIENTS, {}) if trainer.world_size == 1 else {}
         accumulated = position["batches"] % trainer.accumulate_grad_batches

@@ -18,10 +18,15 @@ def align_loop(checkpoint: dict[str, Any], position: SavedPosition, replayed: in
         return
     epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
     epoch, done = position["epoch"], position["batches"]
-    begun = epoch + 1 if done else epoch
+    # An epoch under way is ready but not started, so that on_train_epoch_start runs again.
     for name in ("total", "current"):
-        epochs[name] = {"ready": begun, "started": begun, "processed": epoch, "completed": epoch}
+        epochs[name] = dict.fromkeys(_STAGES, epoch) | {"ready": epoch + 1 if done else epoch}
     batches["total"] = dict.fromkeys(_STAGES, batches["total"]["processed"] - replayed)
     batches["current"] = dict.fromkeys(_STAGES, done)
     batches["is_last_batch"] = False
     checkpoint["epoch"] = epoch
+
+
+def is_mid_epoch(checkpoint: dict[str, Any]) -> bool:
+    batches = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+    return bool(batches and batches["current"]["processed"] and not batches["is_last_batch"])

@@ -124,7 +124,8 @@ def cluster():
     results["packed again"] = first.ids("train") + rest.ids("train")
     results["packed map"] = run.validate(NearlyRight(), packed(), verbose=False)[0]["val_map"]
 
-    train, val = random_split(samples, [9, 4])
+    own_seed = torch.Generator().manual_seed(int(os.environ["LOCAL_RANK"]))
+    train, val = random_split(samples, [9, 4], own_seed)
     try:
         on_ranks().fit(Recorder(), Given(train=train, val=val))
     except DatasetError as error:

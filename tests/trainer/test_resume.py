@@ -9,7 +9,13 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint, Timer
+from lightning.pytorch.callbacks import (
+    EarlyStopping,
+    GradientAccumulationScheduler,
+    ModelCheckpoint,
+    OnExceptionCheckpoint,
+    Timer,
+)
 
 from lit_collate import Augment, DataWarning
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
@@ -129,6 +135,77 @@ def test_chained_jobs_equal_one_run(seed, tmp_path):
         chained += steps(model)
     assert chained == steps(whole)
     assert model.weight.item() == pytest.approx(whole.weight.item())
+
+
+class Plateaus(Learns):
+    """Its metric never improves, and it sets each epoch up in the hook for that."""
+
+    def __init__(self, rates):
+        super().__init__()
+        self.rates = rates
+
+    def on_train_epoch_start(self):
+        self.rates_of_epoch = self.rates
+
+    def training_step(self, batch, batch_idx):
+        self.rates_of_epoch.append(self.optimizers().param_groups[0]["lr"])
+        return super().training_step(batch, batch_idx)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("metric", 1.0, batch_size=1)
+
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=0)
+        return {"optimizer": optimizer, "lr_scheduler": plateau, "monitor": "metric"}
+
+
+@pytest.mark.parametrize("saving", [{}, {"save_on_train_epoch_end": False}, None])
+@pytest.mark.parametrize("interval", [1.0, 2])
+@pytest.mark.parametrize("jobs", [[1, 1, 1], [4, 4], [6, 4]])
+def test_what_watches_a_metric_or_the_epoch_acts_as_in_one_run(jobs, interval, saving, tmp_path):
+    at_end = (saving or {}).get("save_on_train_epoch_end")
+
+    def chain(lengths, folder):
+        rates, path = [], folder / "last.ckpt"
+        for length in lengths:
+            callbacks = [
+                Stops("should_stop", length),
+                EarlyStopping(
+                    "metric", patience=int(4 * interval), check_on_train_epoch_end=at_end
+                ),
+                GradientAccumulationScheduler({1: 2}),
+            ]
+            if saving is not None:
+                options = {"enable_version_counter": False, **saving}
+                callbacks.append(ModelCheckpoint(folder, "last", **options))
+            run = trainer(
+                max_epochs=9,
+                callbacks=callbacks,
+                val_check_interval=interval,
+                enable_checkpointing=saving is not None,
+            )
+            run.fit(
+                model := Plateaus(rates), data(seed=5), ckpt_path=path if path.exists() else None
+            )
+            if saving is None:
+                run.save_checkpoint(path)
+        return rates, run.global_step, model.weight.item()
+
+    rates, step, weight = chain([99], tmp_path / "whole")
+    assert len(set(rates)) > 2 and len(rates) < 36
+    assert chain([*jobs, 99], tmp_path / "chained") == (rates, step, pytest.approx(weight))
+
+
+def test_a_state_that_leaves_the_place_out_is_told(tmp_path):
+    class Forgets(Given):
+        def state_dict(self):
+            return {}
+
+    make_data = partial(Forgets, train=painted_samples(14))
+    job("should_stop", 2, tmp_path / "last.ckpt", make_data)
+    with pytest.warns(DataWarning, match="holds no place in the data"):
+        job("should_stop", 1, tmp_path / "last.ckpt", make_data, max_epochs=2)
 
 
 def test_gradients_that_were_not_saved_are_gathered_again(tmp_path):
