@@ -149,7 +149,13 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
         "not an image": _error(
             "{sample} has a {kind} where its image should be.",
-            "Return a PIL image, a (C, H, W) tensor or an (H, W, C) array.",
+            "Return a PIL image, a (C, H, W) tensor or an (H, W, C) array. For a file's path or "
+            "bytes, name the parts of the sample with keys=.",
+        ),
+        "packed": _error(
+            "{sample} is still packed: its StreamingDataset is inside another dataset or loader.",
+            "Return the StreamingDataset itself from build_dataset. litdata.train_test_split "
+            "divides one, and lit-collate pack joins several folders.",
         ),
         "misnamed boxes": _error(
             '{sample} has the key "{key}" but no "boxes".',

@@ -16,13 +16,13 @@ from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Mode, Size
 from lit_collate.core.origin import Origin
 from lit_collate.core.sample import Sample
+from lit_collate.core.sample_forms import PACKED_KEY
 from lit_collate.data.dataset import IndexSubset
 from lit_collate.data.images import decode_bytes
 from lit_collate.data.splits import canonical_split
 
 VERSION = 1
 MANIFEST = "lit-collate.json"
-_KEY = "lit_collate"
 
 
 class PackedSplit(NamedTuple):
@@ -85,16 +85,16 @@ def pack_item(images: IndexSubset, i: int) -> dict[str, bytes | str]:
         "boxes": target.pop("boxes").tolist(),
         "fields": {name: values.tolist() for name, values in target.items()},
     }
-    return {"image": Path(images.path(i)).read_bytes(), _KEY: json.dumps(annotations)}
+    return {"image": Path(images.path(i)).read_bytes(), PACKED_KEY: json.dumps(annotations)}
 
 
 def is_packed_item(item: object) -> bool:
-    return isinstance(item, Mapping) and _KEY in item
+    return isinstance(item, Mapping) and PACKED_KEY in item
 
 
 def unpack_item(item: Any, target_size: Size | None, mode: Mode) -> tuple[Sample, list[str]]:
     """The sample, and the class name of each of its boxes."""
-    known = json.loads(item[_KEY])
+    known = json.loads(item[PACKED_KEY])
     name = f"The packed image {known['file']}"
     if known["version"] > VERSION:
         raise DatasetError(f"{name} comes from a newer lit-collate. Upgrade to open it.")

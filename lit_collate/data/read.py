@@ -111,8 +111,6 @@ def read_index(
 def _read_one(path: PathLike, options: ReadOptions, within: Sequence[str]) -> Index:
     path = _existing(path)
     folder = path if os.path.isdir(path) else os.path.dirname(path)
-    if read_manifest(path) is not None:
-        raise DatasetError(f"{path} is packed for streaming. Give it to a FolderDataModule.")
     images = options.images and os.path.abspath(os.path.expanduser(options.images))
     if images and not os.path.isdir(images):
         raise DatasetError(f"images={images!r} is not a folder. Pass the one that holds them.")
@@ -183,6 +181,10 @@ def _existing(path: PathLike) -> str:
     path = os.path.abspath(os.path.expanduser(path))
     if not os.path.isdir(path) and not os.path.isfile(path):
         raise DatasetError(f"{path} does not exist. Pass a dataset's folder or annotation file.")
+    if read_manifest(path) is not None:
+        raise DatasetError(
+            f"{path} is packed for streaming. Give it to a FolderDataModule, as its only path."
+        )
     return path
 
 

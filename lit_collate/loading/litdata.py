@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from lit_collate.core.classes import labels_of_names
+from lit_collate.core.errors import DatasetError
 from lit_collate.core.geometry import Size
 from lit_collate.core.ranks import Shard
 from lit_collate.core.seeding import seeded
@@ -23,6 +24,7 @@ from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.samplers import EvalSampler, SeededIndex, TrainSampler
 
 _random_access = threading.Lock()
+_NO_ITEM = object()
 
 
 def litdata_class_names(dataset: object) -> set[str]:
@@ -107,7 +109,12 @@ class StreamTrainSampler(TrainSampler):
             streamed = StreamedItem(position)
             streamed.seed, streamed.is_in_plain_epoch = seeds[position], self.is_in_plain_epoch
             with seeded(streamed.seed + 1) if self.source.runs_users_code else nullcontext():
-                streamed.item = next(items)
+                streamed.item = next(items, _NO_ITEM)
+            if streamed.item is _NO_ITEM:
+                raise DatasetError(
+                    f"{type(self.source.dataset).__name__} ended after {position:,} of its "
+                    f"{len(self):,} items. To leave one out, give None for it and pass skip_none."
+                )
             yield streamed
 
 

@@ -22,6 +22,8 @@ from lit_collate.data.select import select_split
 from lit_collate.data.splits import VAL_SHARE
 from lit_collate.trainer.datamodule import DetectionDataModule
 
+_FIXED_BY_PACKING = ("split_seed", "val_share", "origin", "box_format", "on_other_class", "images")
+
 
 class FolderDataModule(DetectionDataModule):
     """Whatever `read_dataset` reads.
@@ -159,6 +161,12 @@ class FolderDataModule(DetectionDataModule):
         return split if split == "train" or split in labelled else None
 
     def _packed_dataset(self, split: str, manifest: Manifest) -> Any:
+        for option in _FIXED_BY_PACKING:
+            if getattr(self._options, option) != getattr(ReadOptions(), option):
+                raise DatasetError(
+                    f"{option}= cannot apply to {self.path}, whose boxes and splits were fixed "
+                    "when it was packed. Leave it out, or read the folder that was packed."
+                )
         labelled = [name for name, packed in manifest.splits.items() if packed.labelled]
         name = self._name_of(split, manifest.splits, labelled)
         return (

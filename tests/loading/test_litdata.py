@@ -109,3 +109,16 @@ def test_what_cannot_be_used_is_named(packed, shapes, capsys):
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
     with pytest.raises(lc.DatasetError, match="newer lit-collate"):
         lc.FolderDataModule(packed).train_dataloader()
+
+
+def test_what_packing_has_fixed_is_refused(packed, shapes):
+    with pytest.raises(lc.DatasetError, match="split_seed= cannot apply"):
+        lc.FolderDataModule(packed, split_seed=3).train_dataloader()
+    with pytest.raises(lc.DatasetError, match="as its only path"):
+        lc.FolderDataModule(shapes, predict_path=packed).predict_dataloader()
+
+
+def test_a_stream_inside_another_dataset_is_named(packed):
+    stream = lc.FolderDataModule(packed).get_dataset("train")
+    with pytest.raises(lc.BatchError, match="still packed"):
+        Given(train=torch.utils.data.Subset(stream, [0, 1])).show_batch()

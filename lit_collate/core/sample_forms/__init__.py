@@ -17,6 +17,9 @@ from lit_collate.core.sample_forms import (
 )
 from lit_collate.core.sample_forms.base import SampleForm, SampleParts, target_dict
 
+PACKED_KEY = "lit_collate"
+"""Where an item of a packed dataset keeps its annotations."""
+
 
 def find_form(raw: Any, position: int | None = None) -> SampleForm:
     for form in SAMPLE_FORMS:
@@ -29,6 +32,8 @@ def find_form(raw: Any, position: int | None = None) -> SampleForm:
 
 
 def split_sample(raw: object, position: int | None = None) -> SampleParts:
+    if isinstance(raw, Mapping) and PACKED_KEY in raw:
+        raise batch_error("unreadable-sample", "packed", SampleRef(position))
     form = find_form(raw, position)
     if form in (coco.FORM, hugging_face.FORM) and "bboxes" in target_dict(raw):
         raise batch_error("unreadable-sample", "two places", SampleRef(position))
