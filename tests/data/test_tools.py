@@ -52,6 +52,22 @@ def test_cvat_shapes(root):
     assert dataset.target(0)["boxes"].tolist() == expected
 
 
+def test_cvat_tasks_that_share_a_name_are_not_folded(root):
+    images = "".join(f'<image name="a.png" task_id="{task}"/>' for task in (1, 2))
+    put(root / "x.xml", f"<annotations>{images}</annotations>")
+    with pytest.raises(DatasetError, match="tasks 1 and 2 both have"):
+        read_dataset(root)
+
+
+@pytest.mark.parametrize("in_columns", [False, True])
+def test_jsonl_keeps_iscrowd(root, in_columns):
+    objects = [{"bbox": [50, 25, side, 20], "category": 0, "iscrowd": side % 2} for side in (8, 9)]
+    if in_columns:
+        objects = {key: [one[key] for one in objects] for key in objects[0]}
+    put(root / "images/metadata.jsonl", json.dumps({"file_name": "a.png", "objects": objects}))
+    assert read_dataset(root).target(0)["iscrowd"].tolist() == [False, True]
+
+
 def test_jsonl_classes_that_are_numbers_keep_their_gaps(root):
     objects = [{"bbox": [50, 25, 20, 20], "category": 2}]
     put(root / "images/metadata.jsonl", json.dumps({"file_name": "a.png", "objects": objects}))

@@ -41,6 +41,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                     '"CVAT for images".'
                 )
             builder.categories |= dict.fromkeys(_declared_classes(root))
+            _require_one_task_per_name(root, path)
             for element in _all(root, "image"):
                 _read_image(builder, file, element)
 
@@ -59,6 +60,18 @@ def _declared_classes(root: Element) -> Iterator[str]:
             parts = {tag_of(child): (child.text or "").strip() for child in label}
             if parts.get("name") and parts.get("type") not in _LABELS_WITHOUT_AREA:
                 yield parts["name"]
+
+
+def _require_one_task_per_name(root: Element, path: str) -> None:
+    """Otherwise the boxes of two tasks' frames would land on one image."""
+    tasks: dict[tuple[str | None, str | None], str | None] = {}
+    for stated in map(_attributes, _all(root, "image")):
+        name, task = stated.get("name"), stated.get("task_id")
+        if (first := tasks.setdefault((stated.get("subset"), name), task)) != task:
+            raise DatasetError(
+                f"{path}: the tasks {first} and {task} both have an image {name!r}. Export each "
+                "task to a folder of its own, and pass the list of those."
+            )
 
 
 def _read_image(builder: IndexBuilder, file: str, element: Element) -> None:

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from lit_collate.core.errors import DatasetError
+from lit_collate.core.text_values import parse_flag
 from lit_collate.data import text
 from lit_collate.data.classes import declare_numbered_classes
 from lit_collate.data.file_index import FileIndex
@@ -56,22 +57,27 @@ def _read_line(builder: IndexBuilder, boxes: OpenBoxes, file: str, line: int, ro
         builder.records[image].labelled = False
         return
     try:
-        pairs = _pairs(objects)
-        for number, (box, label) in enumerate(pairs, 1):
+        for number, (box, label, crowd) in enumerate(_each_object(objects), 1):
             values = [as_number(value, f"box {number}") for value in as_list(box, f"box {number}")]
             if len(values) != 4:
                 raise ValueError(f"box {number} has {len(values)} numbers, not 4")
-            boxes.add(image, as_name(label, f"the class of box {number}"), values, line)
+            if crowd is not None:
+                builder.fields.add("iscrowd")
+            flags = False, False, crowd is not None and parse_flag(str(crowd))
+            boxes.add(image, as_name(label, f"the class of box {number}"), values, line, flags)
     except ValueError as error:
         builder.add_fault(image, f"{builder.where(image, line)}: {error}. Fix or remove it.")
 
 
-def _pairs(objects: Any) -> list[tuple[Any, Any]]:
-    """Each box with its class, from columns or from a list of objects."""
+def _each_object(objects: Any) -> list[tuple[Any, Any, Any]]:
+    """Each box with its class and ``iscrowd``, from columns or from a list of objects."""
     if isinstance(objects, list):
         _check_count(objects)
         records = [as_record(one, "an object") for one in objects]
-        return [(_first(one, _BOX_KEYS), _first(one, _CLASS_KEYS)) for one in records]
+        return [
+            (_first(one, _BOX_KEYS), _first(one, _CLASS_KEYS), one.get("iscrowd"))
+            for one in records
+        ]
     columns = as_record(objects, "objects")
     boxes = as_list(_first(columns, _BOX_KEYS), "bbox") if columns else []
     _check_count(boxes)
@@ -79,7 +85,11 @@ def _pairs(objects: Any) -> list[tuple[Any, Any]]:
         return []
     if len(as_list(labels, "category")) != len(boxes):
         raise ValueError(f"there are {len(boxes)} boxes and {len(labels)} classes")
-    return list(zip(boxes, labels))
+    if (crowds := columns.get("iscrowd")) is None:
+        crowds = [None] * len(boxes)
+    if len(as_list(crowds, "iscrowd")) != len(boxes):
+        raise ValueError(f"there are {len(boxes)} boxes and {len(crowds)} values of iscrowd")
+    return list(zip(boxes, labels, crowds))
 
 
 def _check_count(boxes: list[Any]) -> None:
