@@ -15,7 +15,7 @@ OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ReadOptions:
     format: str | None = None
     classes: Sequence[str] | None = None

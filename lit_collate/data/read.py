@@ -78,17 +78,17 @@ def read_dataset(
         >>> image, target = dataset[0]  # doctest: +SKIP
     """
     options = ReadOptions(
-        format,
-        classes,
-        origin,
-        encoding,
-        exif,
-        on_bad_file,
-        on_other_class,
-        split_seed,
-        images,
-        box_format,
-        val_share,
+        format=format,
+        classes=classes,
+        origin=origin,
+        encoding=encoding,
+        exif=exif,
+        on_bad_file=on_bad_file,
+        on_other_class=on_other_class,
+        split_seed=split_seed,
+        images=images,
+        box_format=box_format,
+        val_share=val_share,
     )
     return select_split(read_index(path, options), split, on_bad_file)
 

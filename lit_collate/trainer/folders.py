@@ -79,17 +79,17 @@ class FolderDataModule(DetectionDataModule):
             check_choice("A key of splits", loader, ("train", "val", "test", "predict"))
         self.predict_path = predict_path and os.fspath(predict_path)
         self._options = ReadOptions(
-            format,
-            classes,
-            origin,
-            encoding,
-            exif,
-            on_bad_file,
-            on_other_class,
-            split_seed,
-            images and os.fspath(images),
-            self.box_format,
-            val_share,
+            format=format,
+            classes=classes,
+            origin=origin,
+            encoding=encoding,
+            exif=exif,
+            on_bad_file=on_bad_file,
+            on_other_class=on_other_class,
+            split_seed=split_seed,
+            images=images and os.fspath(images),
+            box_format=self.box_format,
+            val_share=val_share,
         )
         self.hparams.update(vars(self._options), classes=self._options.names)
         self.hparams.update(path=_each_path(path, os.fspath))
