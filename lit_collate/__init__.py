@@ -36,6 +36,8 @@ if TYPE_CHECKING:
     from lit_collate.transforms.augment import Augment
     from lit_collate.transforms.square_resize import SquareResize
 
+__version__ = "0.1.0"
+
 _MODULES = {
     "Augment": "transforms.augment",
     "BatchError": "core.errors",

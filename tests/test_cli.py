@@ -1,14 +1,17 @@
 import json
 import os
+import re
 import subprocess
 import sys
+from importlib.metadata import version
+from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
 from lit_collate import DetectionModule, FolderDataModule
-from lit_collate.cli import main
+from lit_collate.cli import build_parser, main
 from tests.release import stored
 from tests.support.files import put, put_image, voc_xml
 from tests.support.lightning import trainer
@@ -50,6 +53,25 @@ def test_wrong_usage_exits_with_2(arguments):
     with pytest.raises(SystemExit) as caught:
         main(arguments)
     assert caught.value.code == 2
+
+
+def printed_by(capsys, *arguments):
+    with pytest.raises(SystemExit) as caught:
+        main(arguments)
+    assert caught.value.code == 0
+    return capsys.readouterr().out
+
+
+def test_the_version_is_the_installed_one(capsys):
+    assert printed_by(capsys, "--version") == f"lit-collate {version('lit-collate')}\n"
+
+
+@pytest.mark.parametrize("command", ["", "check", "show", "pack", "predict", "evaluate"])
+def test_help_has_an_example_that_parses(capsys, command):
+    example = re.search(r"example:\n +lit-collate (.*)", printed_by(capsys, *command.split(), "-h"))
+    for name in ("my_dataset", "photos", "last.ckpt"):
+        Path(name).touch()
+    assert build_parser().parse_args(example[1].split()).command == (command or "check")
 
 
 def test_help_imports_no_torch():

@@ -5,23 +5,33 @@ import logging
 import warnings
 from collections.abc import Sequence
 
-from lit_collate.cli import check, evaluate, pack, predict, show
+import lit_collate
+from lit_collate.cli import arguments, check, evaluate, pack, predict, show
 from lit_collate.cli.output import NoteHandler, print_to_stderr
 from lit_collate.core.errors import BatchError, DatasetError
 
 _COMMANDS = (check, show, pack, predict, evaluate)
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 if all is well and 1 on errors in the data; wrong usage exits with 2."""
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lit-collate",
         description="Check and look at detection data, and use a trained detector.",
+        epilog=f"{arguments.example('check my_dataset')}\n\nEach command has its own --help.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"%(prog)s {lit_collate.__version__}"
     )
     commands = parser.add_subparsers(dest="command", required=True)
     for command in _COMMANDS:
         command.add_to(commands)
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 if all is well and 1 on errors in the data; wrong usage exits with 2."""
+    args = build_parser().parse_args(argv)
     handler, log = NoteHandler(), logging.getLogger("lit_collate")
     log.addHandler(handler)
     try:

@@ -10,12 +10,16 @@ _BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn")
 _READING = ("format", "origin", "encoding", "exif", "images", "box_format", "val_share")
 
 
-def add_command(commands: Any, name: str, summary: str, example: str) -> argparse.ArgumentParser:
+def example(words: str) -> str:
+    return f"example:\n  lit-collate {words}"
+
+
+def add_command(commands: Any, name: str, summary: str, usage: str) -> argparse.ArgumentParser:
     return commands.add_parser(
         name,
         help=summary,
         description=f"{summary[0].upper()}{summary[1:]}.",
-        epilog=f"example:\n  lit-collate {name} {example}",
+        epilog=example(f"{name} {usage}"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
 
@@ -30,7 +34,12 @@ def add_dataset(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument("--origin", type=int, choices=(0, 1), help="the number of the first pixel")
     command.add_argument("--encoding", type=_encoding, help="of text files that are not in Unicode")
-    command.add_argument("--exif", choices=("auto", "apply", "ignore"), default="auto")
+    command.add_argument(
+        "--exif",
+        choices=("auto", "apply", "ignore"),
+        default="auto",
+        help="a photograph's rotation tag (default: auto, which goes by the declared size)",
+    )
 
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
@@ -44,7 +53,7 @@ def add_training_size(command: argparse.ArgumentParser) -> None:
 def add_model(command: argparse.ArgumentParser) -> None:
     command.add_argument("checkpoint", type=existing, help="of a DetectionModule")
     command.add_argument("--size", type=positive, help="default: that of training")
-    command.add_argument("--batch-size", type=positive, default=8)
+    command.add_argument("--batch-size", type=positive, default=8, help="default: 8")
     command.add_argument("--max-detections", type=positive, help="per image, for dense images")
     command.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
 

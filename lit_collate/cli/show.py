@@ -16,8 +16,13 @@ def add_to(commands: Any) -> None:
     arguments.add_dataset(command)
     arguments.add_training_size(command)
     command.add_argument("--split", help="default: all images")
-    command.add_argument("--mode", choices=("letterbox", "stretch", "crop"), default="letterbox")
-    command.add_argument("--batch-size", type=arguments.positive, default=16)
+    command.add_argument(
+        "--mode",
+        choices=("letterbox", "stretch", "crop"),
+        default="letterbox",
+        help="of the square resize (default: letterbox)",
+    )
+    command.add_argument("--batch-size", type=arguments.positive, default=16, help="default: 16")
     command.add_argument(
         "-o", "--out", type=_picture, default="batch.png", help="default: batch.png"
     )
