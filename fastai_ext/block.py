@@ -79,7 +79,23 @@ def SafeBBoxBlock() -> TransformBlock:
     Images with no boxes work anywhere, and boxes stay on their objects through fastai's
     augmentations. Its getter returns ``x1, y1, x2, y2`` rows in pixels, or a dict with those under
     ``"boxes"`` and any of ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
-    The options of a data module, such as ``box_format``, can be passed to ``dataloaders``.
+    The options of `DetectionDL`, such as ``box_format``, can be passed to ``dataloaders``.
+
+    Example:
+        >>> from fastai.vision.all import BBoxLblBlock, DataBlock, ImageBlock
+        >>> import lit_collate as lc
+        >>> from fastai_ext import SafeBBoxBlock, SquareResize
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> block = DataBlock(
+        ...     blocks=(ImageBlock, SafeBBoxBlock, BBoxLblBlock),
+        ...     n_inp=1,
+        ...     get_y=[lambda file: [[8, 8, 40, 30]], lambda file: ["apple"]],
+        ...     item_tfms=SquareResize(64),
+        ... )
+        >>> dls = block.dataloaders(sorted(path.rglob("*.jpg")), bs=4)
+        >>> images, boxes, labels = dls.one_batch()
+        >>> tuple(boxes.shape)
+        (4, 1, 4)
     """
     extend_fastai()
     return TransformBlock(

@@ -39,12 +39,18 @@ _PARSE_OPTIONS = ("box_format", "keys", "per_box")
 
 
 class DetectionDataLoaders(DataLoaders):
-    """Training and validation loaders for detection.
+    """Training and validation loaders for detection, from a folder, a DataFrame or datasets.
 
-    Every way to make them takes ``box_format``, ``keys``, ``classes``, ``exif``, ``on_bad_box``,
-    ``max_boxes``, ``min_box_size``, ``skip_none``, ``mean``, ``std``, ``balance`` and ``augment``
-    as a data module does, ``sample_weights`` with one weight per training image, and the options
-    of ``DataBlock.dataloaders``.
+    Every way to make them takes the options of `DetectionDL`, such as ``augment`` and ``balance``,
+    and those of ``DataBlock.dataloaders``.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> from fastai_ext import DetectionDataLoaders
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dls = DetectionDataLoaders.from_path(path, size=64, bs=4)
+        >>> list(dls.vocab)
+        ['#na#', 'ellipse', 'rectangle', 'triangle']
     """
 
     @classmethod
@@ -73,8 +79,8 @@ class DetectionDataLoaders(DataLoaders):
             size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
             bs: images per batch.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
-            item_tfms: as in fastai.
-            batch_tfms: as in fastai.
+            item_tfms: fastai's transforms for each image. Loading is fastest with none.
+            batch_tfms: fastai's transforms for each batch.
             vocab: the class names in the order of the labels; ``#na#`` is put first.
             splits: which split of the files serves ``"train"`` and ``"val"``. Naming a ``"test"``
                 adds a third loader.
@@ -83,7 +89,7 @@ class DetectionDataLoaders(DataLoaders):
                 place of the files' own split.
             splitter: or split them with this, which gets their paths.
             seed: of ``valid_pct``. With none, every run has the same split.
-            kwargs: the options of `read_dataset`, and those that every way takes.
+            kwargs: the options of `lit_collate.read_dataset` and of `DetectionDL`.
         """
         for loader in splits or ():
             check_choice("A key of splits", loader, ("train", "val", "test"))
@@ -123,16 +129,27 @@ class DetectionDataLoaders(DataLoaders):
         """Read a DataFrame with one row per box, or one row per image with lists in its cells.
 
         Columns are found by their names, as in a CSV file. A row with a blank box is an image with
-        no objects. The arguments that are not described here are as in `from_path`.
+        no objects. A bad row is named by its index and its file.
 
         Args:
             df: the annotations.
             path: the folder that holds the images.
+            size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
+            bs: images per batch.
             keys: the columns of ``"image"``, ``"labels"`` and ``"boxes"``, which may be four.
             fn_col: fastai's name for ``keys["image"]``.
             label_col: fastai's name for ``keys["labels"]``.
             valid_col: a column that is True for validation images, or names each one's split.
             box_format: None is what the columns' names say, and otherwise ``xyxy``.
+            mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
+            item_tfms: fastai's transforms for each image. Loading is fastest with none.
+            batch_tfms: fastai's transforms for each batch.
+            vocab: the class names in the order of the labels; ``#na#`` is put first.
+            cache: keep resized images on disk.
+            valid_pct: validate on this random share of the images.
+            splitter: or split them with this, which gets their paths.
+            seed: of ``valid_pct``. With none, every run has the same split.
+            kwargs: the options of `lit_collate.read_dataset` and of `DetectionDL`.
         """
         named = {"image": fn_col, "labels": label_col, "valid": valid_col}
         columns = {**(keys or {}), **{part: name for part, name in named.items() if name}}
@@ -164,13 +181,23 @@ class DetectionDataLoaders(DataLoaders):
     ) -> "DetectionDataLoaders":
         """Take datasets in any form that the collate takes, with their classes matched by name.
 
-        fastai's own ``Datasets`` go to fastai's method of this name. The arguments that are not
-        described here are as in `from_path`.
+        fastai's own ``Datasets`` go to fastai's method of this name.
 
         Args:
             train: the training dataset.
             valid: the validation dataset. With none, a fifth of ``train`` is set aside.
             more: datasets for further loaders.
+            size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
+            bs: images per batch. None is 16.
+            mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
+            item_tfms: fastai's transforms for each image. Loading is fastest with none.
+            batch_tfms: fastai's transforms for each batch.
+            vocab: the class names in the order of the labels; ``#na#`` is put first.
+            cache: keep resized images on disk. For datasets from `lit_collate.read_dataset`.
+            valid_pct: with no ``valid``, validate on this random share of ``train``.
+            splitter: or split it with this.
+            seed: of ``valid_pct``. With none, every run has the same split.
+            kwargs: the options of `DetectionDL`.
         """
         datasets: list[Any] = [train, *([] if valid is None else [valid]), *more]
         if isinstance(train, FilteredBase) or kwargs.keys() & {"dl_type", "after_item"}:

@@ -19,8 +19,16 @@ class DetectionInterpretation(Evaluation):
     """A `lit_collate.Evaluation` of a Learner, in place of fastai's ``Interpretation``.
 
     Example:
-        >>> interp = DetectionInterpretation.from_learner(learn)  # doctest: +SKIP
-        >>> interp.plot_worst(4)  # doctest: +SKIP
+        >>> import lit_collate as lc
+        >>> from fastai_ext import DetectionDataLoaders, DetectionInterpretation, detection_learner
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dls = DetectionDataLoaders.from_path(path, size=64, bs=4)
+        >>> model = lc.build_detector("fcos_tiny", len(dls.vocab), size=64)
+        >>> learn = detection_learner(dls, model)
+        >>> with learn.no_bar():
+        ...     interp = DetectionInterpretation.from_learner(learn)
+        >>> len(interp.worst(2))
+        2
     """
 
     @classmethod
@@ -63,7 +71,11 @@ class DetectionInterpretation(Evaluation):
         return cls(scores, names, gathered.paths, lambda row: _image_of(dl, positions()[row]))
 
     def plot_top_losses(self, k: int = 9) -> Image.Image:
-        """fastai's name for `plot_worst`."""
+        """fastai's name for `plot_worst`.
+
+        Args:
+            k: how many images.
+        """
         return self.plot_worst(k)
 
     def plot_confusion_matrix(self) -> Image.Image:

@@ -44,6 +44,18 @@ def detection_learner(
         max_detections: how many detections to keep and score per image, for dense images.
         kwargs: those of ``Learner``. The default ``splitter`` gives the backbone's early half, its
             late half, and the rest.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> from fastai_ext import DetectionDataLoaders, detection_learner
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dls = DetectionDataLoaders.from_path(path, size=64, bs=4)
+        >>> model = lc.build_detector("fcos_tiny", len(dls.vocab), size=64)
+        >>> learn = detection_learner(dls, model)
+        >>> with learn.no_bar():
+        ...     predictions, targets = learn.get_preds()
+        >>> sorted(predictions[0])
+        ['boxes', 'image_id', 'labels', 'scores']
     """
     check_count("max_detections", max_detections)
     module, adapter_options = as_module(model, AdapterOptions(max_detections=max_detections))

@@ -57,14 +57,42 @@ _WEIGHTS_UNUSED = (
 
 
 class DetectionDL(TfmdDL):
-    """The pipeline in fastai's hooks, with fastai's item transforms between its two halves.
+    """The loader behind `SafeBBoxBlock` and `DetectionDataLoaders`, which pass their options to it.
 
+    It is the pipeline in fastai's hooks, with fastai's item transforms between its two halves:
     ``create_item`` prepares a sample, and ``create_batch`` collates. A block's ``before_batch``
     would not do for that, since a user's own replaces it.
 
-    Its options are those of `lit_collate.DetectionDataModule`, and can be passed to
-    ``dataloaders``. ``keys`` are paths in the dict that the getter of the boxes returns, and
-    ``sample_weights`` has one weight per training item.
+    Args:
+        dataset: fastai's ``Datasets``, which ``dataloaders`` makes.
+        args: those of ``TfmdDL``.
+        do_setup: True for the training loader, from which the others are made.
+        on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or wholly outside boxes.
+        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1. None is the
+            sample form's own convention, and otherwise ``xyxy``.
+        keys: where the parts are, as dotted paths. In a DataBlock they lead into the dict that the
+            getter of the boxes returns.
+        classes: the class names, in the order of the labels from 1.
+        exif: ``"apply"`` or ``"ignore"`` EXIF rotation. ``ImageBlock`` ignores it, so with
+            ``"auto"`` a turned photograph gives a warning.
+        skip_none: leave out, and count, samples that are None.
+        max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
+        min_box_size: drop boxes with a side under this many pixels after the resize.
+        mean: subtracted from each channel, after the images are made floats in 0..1. Not for
+            torchvision's detectors, which normalise their input themselves.
+        std: what they are then divided by.
+        balance: show images with rare classes more than once in each epoch.
+        sample_weights: one relative weight per training image, for how often it is drawn.
+        augment: an `Augment`, or a v2 or albumentations transform, for training only.
+        kwargs: those of ``TfmdDL``. A keyword that it does not know raises.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> from fastai_ext import DetectionDataLoaders, DetectionDL
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dls = DetectionDataLoaders.from_path(path, size=64, bs=4, max_boxes=20)
+        >>> isinstance(dls.train, DetectionDL), tuple(dls.one_batch()[1].shape)
+        (True, (4, 20, 4))
     """
 
     # What a loader from an exported learner of format 1 lacks.
@@ -150,7 +178,10 @@ class DetectionDL(TfmdDL):
         return loader
 
     def without_augment(self) -> "DetectionDL":
-        """This loader with its transforms, and with no `Augment`."""
+        """This loader with its transforms, and with no `Augment`.
+
+        :meta private:
+        """
         loader = copy.copy(self)
         loader.augmenting = self.augmenting and self.augmenting.without_augment()
         return loader
@@ -168,7 +199,10 @@ class DetectionDL(TfmdDL):
         return self.with_seeds(super().sample(), self.num_workers, self.offs)
 
     def with_seeds(self, indices: Any, workers: int, worker: int) -> Any:
-        """The indices of one of several workers, each with the seed of its augmentation."""
+        """The indices of one of several workers, each with the seed of its augmentation.
+
+        :meta private:
+        """
         if (augmenting := self._augmenting()) is None or not self.indexed:
             return indices
         return augmenting.with_seeds(indices, self.bs or 1, workers, worker)
@@ -180,7 +214,10 @@ class DetectionDL(TfmdDL):
         return rng.permutation(draw_images(self.draws, rng))[: self.n].tolist()
 
     def create_item(self, s: int | None) -> Any:
-        """Apply the rules for a valid box while it is in its own pixels, and note its origin."""
+        """Apply the rules for a valid box while it is in its own pixels, and note its origin.
+
+        :meta private:
+        """
         with self._seeded(s):
             if item_sources.record_at(self.dataset, s) is not None:
                 sample, parts = self._prepare_record(s)
@@ -214,7 +251,10 @@ class DetectionDL(TfmdDL):
         return parts
 
     def create_batches(self, indices: Iterable[int]) -> Iterator[Any]:
-        """With nothing but a `SquareResize` to do, records go straight into the batch."""
+        """With nothing but a `SquareResize` to do, records go straight into the batch.
+
+        :meta private:
+        """
         record, resize = item_sources.record_at(self.dataset, 0), self._lone_resize()
         if record is None or resize is None:
             return super().create_batches(indices)
@@ -237,7 +277,10 @@ class DetectionDL(TfmdDL):
         return filter(None, prefetch_map(build, self.chunkify(indices), threads))
 
     def show_results(self, b: Any, out: Any, max_n: int = 9, **kwargs: Any) -> None:
-        """``out`` is one dict per image in the batch's pixels, or fastai's boxes and labels."""
+        """``out`` is one dict per image in the batch's pixels, or fastai's boxes and labels.
+
+        :meta private:
+        """
         show_results(self, b, out, max_n, **kwargs)
 
     def _is_training(self) -> bool:

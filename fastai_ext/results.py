@@ -39,7 +39,10 @@ class MeanAP(Metric):
         name: that of its column.
 
     Example:
-        >>> metrics = [MeanAP(), MeanAP("coco", name="coco_mAP")]
+        >>> from fastai_ext import MeanAP
+        >>> metrics = [MeanAP(), MeanAP("coco", name="coco_mAP")]  # for detection_learner
+        >>> [metric.name for metric in metrics]
+        ['mAP', 'coco_mAP']
     """
 
     name = "mAP"

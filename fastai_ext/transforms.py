@@ -21,6 +21,13 @@ class SquareResize(Transform):
     Args:
         size: an int for a square, or ``(height, width)``.
         mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
+
+    Example:
+        >>> from fastai.vision.all import PILImage
+        >>> from PIL import Image
+        >>> from fastai_ext import SquareResize
+        >>> SquareResize(64)(PILImage.create(Image.new("RGB", (200, 100)))).size
+        (64, 64)
     """
 
     order = 2  # after fastai's crops, before ToTensor

@@ -22,9 +22,27 @@ from lit_collate.models.adapters.base import traits_of
 class BatchValidator(Callback):
     """Check the first batch of every loader before the model sees it, in any Learner.
 
-    The arguments, rules and messages are those of `lit_collate.BatchValidator`. It also names a
-    forgotten ``n_inp=1``, a padding label that is a real class, a ``Normalize`` ahead of a
-    model that normalises, and a transform that loses the boxes of fastai's own ``BBoxBlock``.
+    The rules and messages are those of `lit_collate.BatchValidator`. It also names a forgotten
+    ``n_inp=1``, a padding label that is a real class, a ``Normalize`` ahead of a model that
+    normalises, and a transform that loses the boxes of fastai's own ``BBoxBlock``.
+
+    Args:
+        num_classes: with the background. Read off a torchvision detector if None.
+        size: the size that images must have.
+        every_n_steps: check every n-th batch as well.
+        on_problem: ``"raise"`` a `lit_collate.BatchError` on errors, or only ``"warn"``.
+        first_label: the lowest label that is a class.
+        box_format: how the batch gives its boxes. None is the form's own convention, or ``xyxy``.
+        ignore: the codes of problems that are intended. ``"boxes-left-behind"`` also switches off
+            the loading of samples for it.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> from fastai_ext import BatchValidator, DetectionDataLoaders, detection_learner
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dls = DetectionDataLoaders.from_path(path, size=64, bs=4)
+        >>> model = lc.build_detector("fcos_tiny", len(dls.vocab), size=64)
+        >>> learn = detection_learner(dls, model, cbs=BatchValidator(every_n_steps=100))
     """
 
     order = -5  # ahead of callbacks that change the batch

@@ -22,6 +22,15 @@ class Report:
         splits: the number of images in each split.
         class_counts: the number of boxes of each class.
         problems: one per code, errors first.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> report = lc.audit([(torch.rand(3, 80, 80), [[50, 40, 20, 10]], [1])])
+        >>> report.ok, [problem.code for problem in report.problems]
+        (False, ['box-inverted'])
+        >>> lc.Report.from_json(report.to_json()) == report
+        True
     """
 
     source: str
@@ -40,6 +49,10 @@ class Report:
         return all(found.severity != "error" for found in self.problems)
 
     def to_json(self) -> str:
+        """The attributes, with ``version`` and ``ok``.
+
+        Each problem has ``code``, ``severity``, ``message``, ``count`` and up to 100 ``examples``.
+        """
         problems = [
             {name: getattr(problem, name) for name in _STORED_FIELDS} for problem in self.problems
         ]
@@ -48,7 +61,11 @@ class Report:
 
     @classmethod
     def from_json(cls, text: str) -> "Report":
-        """Open a stored report."""
+        """Open a stored report.
+
+        Args:
+            text: what `to_json` or ``lit-collate check --json`` gave.
+        """
         data = json.loads(text)
         if (version := data.pop("version", None)) != FORMAT_VERSION:
             raise ValueError(f"The report has the format version {version}. Upgrade lit-collate.")

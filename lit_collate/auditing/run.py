@@ -39,7 +39,11 @@ def audit(
             take ``first_label``.
 
     Example:
-        >>> print(audit("VOCdevkit/VOC2007", size=320))  # doctest: +SKIP
+        >>> import lit_collate as lc
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> report = lc.audit(path, size=320)
+        >>> report.ok, report.images
+        (True, 16)
     """
     checks = CheckOptions.of(size=size, ignore=ignore)
     report = _audit(source, checks, options)

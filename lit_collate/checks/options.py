@@ -12,7 +12,8 @@ from lit_collate.core.types import BOX_FORMATS, BoxFormat
 
 _NEVER_INTENDED = ("image-not-finite", "box-not-finite", "loss-not-finite")
 _FORMAT_NOTE = (
-    "Pass it to the collate to convert them, or to the validator if your model takes them so."
+    "Give box_format to the collate to convert the boxes, or to the validator if your model wants "
+    "them so."
 )
 
 

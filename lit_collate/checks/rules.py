@@ -29,7 +29,8 @@ def check_batch(
     """Everything that is wrong with a batch, one `Problem` per fault. The batch is not changed.
 
     It takes the batches of this library, torchvision, fastai, Hugging Face and YOLO, and padded
-    ones. What it cannot read is a problem too, with the code ``not-checked``.
+    ones. What it cannot read is a problem too, with the code ``not-checked``; only a batch of
+    plain numbers or text has none.
 
     Args:
         batch: as a loader gives it.
@@ -40,10 +41,14 @@ def check_batch(
         ignore: the codes of problems that are intended.
 
     Example:
+        >>> import torch
+        >>> import lit_collate as lc
         >>> target = {"boxes": torch.tensor([[50.0, 40, 20, 10]]), "labels": torch.tensor([1])}
         >>> batch = [torch.rand(3, 80, 80)], [target]
-        >>> [found.code for found in check_batch(batch)], check_batch(batch, box_format="xywh")
-        (['box-inverted'], [])
+        >>> [problem.code for problem in lc.check_batch(batch)]
+        ['box-inverted']
+        >>> lc.check_batch(batch, box_format="xywh")
+        []
     """
     options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
     view, counts = inspect_batch(batch, box_format), BatchCounts()

@@ -73,7 +73,8 @@ class DetectionBatch:
 
     Attributes:
         images: ``(B, C, H, W)``, in the dtype given, except that float64 becomes float32.
-        boxes: ``(B, M, 4)`` float32 corners. Real rows come first; padding is zeros.
+        boxes: ``(B, M, 4)`` float32 corners, with ``M >= 1``. Real rows come first; padding is
+            zeros.
         labels: ``(B, M)`` int64; padding is -1.
         mask: ``(B, M)`` bool, True for real rows.
         extras: the other per-box fields by name, padded with zeros.
@@ -82,8 +83,22 @@ class DetectionBatch:
         original_sizes: ``(B, 2)`` heights and widths before the resize.
         labelled: ``(B,)`` bool; False for a bare image, True for one with no objects.
         changes: how many boxes were clipped or dropped on the way, by reason.
-        origins: each sample's record of where it came from, which `restore` reads.
+        origins: each sample's record, which `restore` reads. It has the sample's ``id``, its file
+            as ``path``, and its own ``changes``.
         normalisation: the ``mean`` and ``std``, or None. Images have it once they are floats.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> one_box = torch.zeros(3, 40, 80), [[0, 0, 40, 20]], [1]
+        >>> no_box = torch.zeros(3, 9, 9), [], []
+        >>> batch = lc.DetectionCollate(size=32)([one_box, no_box])
+        >>> images, boxes, labels, mask = batch
+        >>> labels.tolist(), mask.tolist()
+        ([[1], [-1]], [[True], [False]])
+        >>> images, targets = batch.to_torchvision()
+        >>> batch.restore(targets)[0]["boxes"]
+        tensor([[ 0.,  0., 40., 20.]])
     """
 
     normalisation: Normalisation | None = None
@@ -142,6 +157,12 @@ class DetectionBatch:
 
         A dtype touches the images only. Copies to a CUDA device are non-blocking unless told
         otherwise, since Lightning does not ask that of custom batches.
+
+        Args:
+            args: a device, a dtype or both, as for a tensor.
+            device: where every tensor goes.
+            dtype: a float dtype for the images.
+            non_blocking: whether the copy may run beside other work.
         """
         for value in args:
             if isinstance(value, torch.dtype):
@@ -248,9 +269,13 @@ class DetectionBatch:
     ) -> list[Prediction]:
         """Map one dict per image back to the original image's pixels, as corners clipped to it.
 
-        ``boxes``, ``masks`` and ``keypoints`` are moved; other keys are passed on. This undoes the
-        square resize, not random augmentation. For DETR's output pass ``box_format="cxcywhn"`` and
-        the ``relative_to`` that `to_detr` was given.
+        This undoes the square resize, not random augmentation.
+
+        Args:
+            predictions: in the batch's pixels. ``boxes``, ``masks`` and ``keypoints`` are moved;
+                other keys are passed on.
+            box_format: that of the predictions, such as ``"cxcywhn"`` for DETR's output.
+            relative_to: the frame of boxes in 0..1, as `to_detr` was given it.
         """
         check_choice("box_format", box_format, BOX_FORMATS)
         check_choice("relative_to", relative_to, get_args(Frame))
@@ -277,8 +302,11 @@ class DetectionBatch:
     ) -> Image.Image:
         """A grid of the images with their boxes.
 
-        ``predictions`` are in the batch's pixels, as the model gives them. They are drawn in
-        colour, over the true boxes in white.
+        Args:
+            predictions: in the batch's pixels, as the model gives them. They are drawn in colour,
+                over the true boxes in white.
+            classes: the name of each label, background first.
+            min_score: the lowest score to draw.
         """
         images, targets = self._images_in_unit_range(), self._unpadded(self.mask)
         return draw_grid(images, targets, predictions, classes, min_score)

@@ -52,11 +52,45 @@ class CodedError(ValueError):
 
 
 class BatchError(CodedError):
-    """A sample or a batch is not valid. The message says where, what was found and the fix."""
+    """A sample or a batch is not valid. The message says where, what was found and the fix.
+
+    It is a ``ValueError``, and keeps its fields when it comes from a worker or another rank.
+
+    Args:
+        args: the message.
+        code: the problem's code.
+        sample: the sample at fault.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> target = {"boxes": [[50, 40, 20, 10]], "labels": [1], "image_id": "a"}
+        >>> try:
+        ...     lc.detection_collate([(torch.zeros(3, 80, 80), target)])
+        ... except lc.BatchError as error:
+        ...     print(error.code, "in", error.sample)
+        box-inverted in sample 0 (id 'a')
+    """
 
 
 class DatasetError(CodedError):
-    """A dataset cannot be read. The message names the file, what was found and the fix."""
+    """A dataset cannot be read. The message names the file, what was found and the fix.
+
+    It is a ``ValueError``.
+
+    Args:
+        args: the message.
+        code: the problem's code, where it has one.
+        sample: the sample at fault, where there is one.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> try:
+        ...     lc.read_dataset("nowhere")
+        ... except lc.DatasetError as error:
+        ...     print("does not exist" in str(error))
+        True
+    """
 
     def __init__(
         self, *args: object, code: str | None = None, sample: SampleRef | None = None
@@ -68,7 +102,19 @@ class DatasetError(CodedError):
 
 
 class DataWarning(UserWarning):
-    """Data was changed or left out, or looks wrong, and the run goes on."""
+    """Data was changed or left out, or looks wrong, and the run goes on.
+
+    Python's warning filters silence it, or with ``"error"`` make it stop the run.
+
+    Example:
+        >>> import torch
+        >>> from warnings import catch_warnings
+        >>> import lit_collate as lc
+        >>> pokes_out = torch.zeros(3, 80, 80), [[10, 10, 90, 40]], [1]
+        >>> with catch_warnings(action="ignore", category=lc.DataWarning):
+        ...     lc.DetectionCollate()([pokes_out]).changes
+        {'clipped': 1}
+    """
 
 
 class _WorkerErrorType(type):

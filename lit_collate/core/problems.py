@@ -20,6 +20,14 @@ class Problem:
         examples: in an audit, a few of those by name.
         sample: the ``position`` and ``id`` of the first sample that has it, or None.
         cause: which of the code's likely causes the message names.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> target = {"boxes": torch.tensor([[8.0, 8, 40, 30]]), "labels": torch.tensor([7])}
+        >>> (problem,) = lc.check_batch(([torch.rand(3, 80, 80)], [target]), num_classes=3)
+        >>> problem.code, problem.severity, problem.sample.position
+        ('label-range', 'error', 0)
     """
 
     code: str

@@ -17,7 +17,26 @@ BOX_FORMATS: tuple[BoxFormat, ...] = get_args(BoxFormat)
 
 
 class Target(TypedDict):
-    """One image's annotations, with one row per box. Keys of your own may stand beside these."""
+    """One image's annotations, with one row per box. Keys of your own may stand beside these.
+
+    Attributes:
+        boxes: ``(N, 4)`` corners in pixels: ``x1, y1, x2, y2``.
+        labels: ``(N,)`` int64, from 1.
+        image_id: optional, like those below. It names the image in messages and results.
+        area: ``(N,)``, which decides a box's size range in COCO's mAP.
+        iscrowd: ``(N,)``. A crowd region is left out of training, and ignored by mAP.
+        difficult: ``(N,)``. Such a box is trained on, and ignored by VOC's mAP.
+        truncated: ``(N,)``, VOC's flag for an object that is partly out of view.
+        masks: ``(N, H, W)``, at the size of the image.
+        keypoints: ``(N, K, 3)`` or ``(N, K, 2)``, in pixels.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> target = lc.Target(boxes=torch.tensor([[8.0, 8, 40, 30]]), labels=torch.tensor([1]))
+        >>> lc.detection_collate([(torch.zeros(3, 60, 80), target)]).labels
+        tensor([[1]])
+    """
 
     boxes: Tensor
     labels: Tensor
@@ -31,7 +50,24 @@ class Target(TypedDict):
 
 
 class Prediction(TypedDict):
-    """One image's detections, with one row per box."""
+    """One image's detections, with one row per box.
+
+    Attributes:
+        boxes: ``(N, 4)`` corners in pixels: ``x1, y1, x2, y2``.
+        labels: ``(N,)`` int64, from 1.
+        scores: ``(N,)``, in 0..1.
+        image_id: optional, like those below. It pairs the prediction with its target.
+        masks: one per box, from a model that gives them.
+        keypoints: one set per box, from a model that gives them.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> boxes, labels = torch.tensor([[8.0, 8, 40, 30]]), torch.tensor([1])
+        >>> found = lc.Prediction(boxes=boxes, labels=labels, scores=torch.tensor([0.9]))
+        >>> lc.evaluate([found], [lc.Target(boxes=boxes, labels=labels)], ["apple"]).map
+        1.0
+    """
 
     boxes: Tensor
     labels: Tensor

@@ -82,6 +82,14 @@ class DetectionDataset(Dataset[Any]):
         classes: the name of each label, from ``"__background__"`` on. The same for every split.
         category_ids: the id that this split's files give each label.
         skipped: the message of each file that ``on_bad_file="skip"`` left out.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dataset = lc.read_dataset(path, "val")
+        >>> image, target = dataset[0]
+        >>> len(image), target["image_id"]
+        (3, 'val_0000')
     """
 
     def __init__(self, index: Index, rows: np.ndarray, skipped: list[str]) -> None:
@@ -116,11 +124,19 @@ class DetectionDataset(Dataset[Any]):
         return image, target
 
     def path(self, i: int) -> str:
-        """The file of image ``i``."""
+        """An image's file.
+
+        Args:
+            i: the image's position in this split.
+        """
         return self._images.path(i)
 
     def target(self, i: int) -> Target:
-        """``boxes``, ``labels``, ``image_id`` and the format's flags. Nothing is decoded."""
+        """``boxes``, ``labels``, ``image_id`` and the format's flags. Nothing is decoded.
+
+        Args:
+            i: the image's position in this split.
+        """
         return self._images.target(i)
 
 

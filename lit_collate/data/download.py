@@ -58,6 +58,11 @@ def download_voc(
         years: ``"2007"``, ``"2012"`` or both.
         mirror: used instead of the official host, which is often down: a URL or a local folder
             that holds the archives under their official names, or one such archive.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> root = lc.download_voc("data", years=2007)
+        >>> dataset = lc.read_dataset(root, "trainval")
     """
     root = Path(root).expanduser()
     for year in as_years(years):

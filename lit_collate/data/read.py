@@ -74,8 +74,11 @@ def read_dataset(
         val_share: the share of the training images that such a validation split takes.
 
     Example:
-        >>> dataset = read_dataset("VOCdevkit/VOC2007", "trainval")  # doctest: +SKIP
-        >>> image, target = dataset[0]  # doctest: +SKIP
+        >>> import lit_collate as lc
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dataset = lc.read_dataset(path, "trainval")
+        >>> len(dataset), dataset.classes
+        (12, ['__background__', 'ellipse', 'rectangle', 'triangle'])
     """
     options = ReadOptions(
         format=format,

@@ -50,16 +50,21 @@ class DetectionCollate(PipelineOptions):
         exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images. ``"auto"`` goes by the
             size that the sample declares, and otherwise warns and leaves the image as it is.
         skip_none: leave out, and count, samples that are None.
-        mean: subtracted from each channel, after the images are made floats in 0..1.
+        mean: subtracted from each channel, after the images are made floats in 0..1. Not for
+            torchvision's detectors, which normalise their input themselves.
         std: what they are then divided by.
         augment: an `Augment`, or a v2 or albumentations transform, for a training loader. It draws
             from the global generators.
 
     Example:
-        >>> samples = [(torch.zeros(3, 40, 80), [[0, 0, 40, 20]], [1]), torch.zeros(3, 9, 9)]
-        >>> DetectionCollate(size=32)(samples).boxes[:, 0]
-        tensor([[ 0.,  0., 16.,  8.],
-                [ 0.,  0.,  0.,  0.]])
+        >>> import torch
+        >>> from torch.utils.data import DataLoader
+        >>> import lit_collate as lc
+        >>> dataset = [(torch.zeros(3, 40, 80), [[20, 0, 40, 20]], ["dog"])]
+        >>> collate = lc.DetectionCollate(size=32, box_format="xywh", classes=["cat", "dog"])
+        >>> batch = next(iter(DataLoader(dataset, collate_fn=collate)))
+        >>> batch.boxes, batch.labels
+        (tensor([[[ 8.,  0., 24.,  8.]]]), tensor([[2]]))
     """
 
     _transforms: Augmentation | None = None
@@ -116,11 +121,17 @@ class DetectionCollate(PipelineOptions):
         return _ConvertsOnArrival(batch)  # type: ignore[return-value]
 
     def parse(self, raw: object, position: int | None = None) -> Sample | NoSample:
-        """Read one sample and apply the rules for a valid box."""
+        """Read one sample and apply the rules for a valid box.
+
+        :meta private:
+        """
         return SamplePipeline(self, augmentation=self._transforms).prepare(raw, position)
 
     def pad(self, samples: Sequence[Sample | NoSample]) -> DetectionBatch:
-        """Resize parsed samples into one batch. The samples are used up."""
+        """Resize parsed samples into one batch. The samples are used up.
+
+        :meta private:
+        """
         return SamplePipeline(self, warning_scope=self._warning_scope).collate(samples)
 
 
@@ -130,10 +141,15 @@ _DEFAULT = SamplePipeline(PipelineOptions())  # every loader shares it, so it ha
 def detection_collate(samples: Sequence[object]) -> DetectionBatch:
     """A drop-in ``collate_fn``: it pads images to the largest, and boxes to the most.
 
+    Args:
+        samples: in any form that `DetectionCollate` takes.
+
     Example:
-        >>> samples = [(torch.zeros(3, 20, 25), {"boxes": [[1, 2, 9, 9]], "labels": [1]}),
-        ...            (torch.zeros(3, 23, 27), {"boxes": [], "labels": []})]
-        >>> detection_collate(samples)
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> one_box = torch.zeros(3, 20, 25), {"boxes": [[1, 2, 9, 9]], "labels": [1]}
+        >>> no_box = torch.zeros(3, 23, 27), {"boxes": [], "labels": []}
+        >>> lc.detection_collate([one_box, no_box])
         DetectionBatch(images=(2, 3, 23, 27) torch.float32, 1 box, extras=[])
     """
     return _DEFAULT(samples)

@@ -55,9 +55,12 @@ class DetectionMetric(Metric):
             self.add_state(name, default=[])
 
     def update(self, preds: Sequence[BoxDict], targets: Sequence[BoxDict]) -> None:
-        """Add one dict per image: ``boxes``, ``scores`` and ``labels``; ``boxes`` and ``labels``.
+        """Add some images.
 
-        A target may also hold ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
+        Args:
+            preds: one dict of ``boxes``, ``scores`` and ``labels`` per image.
+            targets: one dict of ``boxes`` and ``labels`` per image, in the same pixels. It may also
+                hold ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
         """
         if len(preds) != len(targets):
             raise BatchError(f"{len(preds)} predictions for {len(targets)} targets: give one each.")

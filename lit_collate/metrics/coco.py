@@ -38,7 +38,8 @@ class COCOMeanAP(DetectionMetric):
         per_class: also give ``map_per_class``, by label, with NaN for classes that have no box.
 
     Example:
-        >>> metric = COCOMeanAP(num_classes=2)
+        >>> import lit_collate as lc
+        >>> metric = lc.COCOMeanAP(num_classes=2)
         >>> truth = {"boxes": [[0, 0, 10, 10]], "labels": [1]}
         >>> metric.update([{**truth, "scores": [0.9]}], [truth])
         >>> float(metric.compute()["map"])

@@ -42,6 +42,14 @@ def write_coco_results(
             of ``image_id``, ``boxes`` in original pixels, ``labels`` and ``scores``.
         path: the file to write.
         category_ids: the original id of each label, such as ``dataset.category_ids``.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import lit_collate as lc
+        >>> found = {"image_id": 139, "boxes": [[8, 8, 40, 30]], "labels": [1], "scores": [0.5]}
+        >>> lc.write_coco_results([found], "results.json", category_ids=[None, 18])
+        >>> Path("results.json").read_text()
+        '[{"image_id": 139, "category_id": 18, "bbox": [8.0, 8.0, 32.0, 22.0], "score": 0.5}]'
     """
     by_image: ByImage = {}
     left_out: Counter[str] = Counter()

@@ -26,7 +26,8 @@ class VOCMeanAP(DetectionMetric):
         sync: gather from every rank in `compute`, which all ranks must then call.
 
     Example:
-        >>> metric = VOCMeanAP(num_classes=2)
+        >>> import lit_collate as lc
+        >>> metric = lc.VOCMeanAP(num_classes=2)
         >>> truth = {"boxes": [[0, 0, 10, 10]], "labels": [1]}
         >>> metric.update([{**truth, "scores": [0.9]}], [truth])
         >>> float(metric.compute()["map"])

@@ -61,7 +61,11 @@ def build_detector(
             classes start afresh. ``fcos_resnet18`` gets an ImageNet backbone.
 
     Example:
-        >>> model = build_detector("fcos_tiny", num_classes=4, size=128)
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> model = lc.build_detector("fcos_tiny", num_classes=4, size=128)
+        >>> sorted(model.eval()([torch.rand(3, 128, 128)])[0])
+        ['boxes', 'labels', 'scores']
     """
     return assemble_detector(name, num_classes, size, pretrained, download=True)
 

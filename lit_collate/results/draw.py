@@ -18,6 +18,9 @@ def draw(
 ) -> Image.Image:
     """A copy of the photograph, upright and at its own size, with boxes, names and scores on it.
 
+    An installed font is found for each name. With none, the label's number is drawn, and a warning
+    gives the legend. More than 30 boxes are drawn without captions.
+
     Args:
         image: a path, bytes, a PIL image, an array or a tensor.
         detections: one image's ``boxes`` in its own pixels, with any of ``labels``, ``names`` and
@@ -25,8 +28,10 @@ def draw(
         classes: the class names, in the order of the labels from 1. None takes the ``names``.
 
     Example:
+        >>> from PIL import Image
+        >>> import lit_collate as lc
         >>> found = {"boxes": [[8, 20, 40, 50]], "labels": [1], "scores": [0.9]}
-        >>> draw(Image.new("RGB", (80, 60)), found, ["apple"]).size
+        >>> lc.draw(Image.new("RGB", (80, 60)), found, ["apple"]).size
         (80, 60)
     """
     if not hasattr(detections, "keys"):

@@ -52,9 +52,10 @@ def evaluate(
         images: the targets' images, for `Evaluation.plot_worst`, if nothing names their files.
 
     Example:
+        >>> import lit_collate as lc
         >>> truth = {"boxes": [[0, 0, 10, 10], [20, 0, 30, 10]], "labels": [1, 2]}
         >>> found = {"boxes": [[0, 0, 10, 10]], "labels": [1], "scores": [0.9]}
-        >>> evaluate([found], [truth], ["cat", "dog"]).per_class
+        >>> lc.evaluate([found], [truth], ["cat", "dog"]).per_class
         {'cat': 1.0, 'dog': 0.0}
     """
     if images is not None and len(images) != len(targets):

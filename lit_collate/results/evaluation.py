@@ -69,10 +69,10 @@ class Evaluation:
         classes: the names, from the background on.
 
     Example:
-        >>> from lit_collate import evaluate
+        >>> import lit_collate as lc
         >>> truth = {"boxes": [[0, 0, 10, 10], [20, 0, 30, 10]], "labels": [1, 2]}
         >>> found = {"boxes": truth["boxes"], "labels": [1, 1], "scores": [0.9, 0.9]}
-        >>> evaluate([found], [truth], ["cat", "dog"]).confusion.tolist()
+        >>> lc.evaluate([found], [truth], ["cat", "dog"]).confusion.tolist()
         [[0, 0, 0], [0, 1, 0], [0, 1, 0]]
     """
 
@@ -105,13 +105,23 @@ class Evaluation:
             self._errors.append(ImageErrors(position, image_id, paths[position], missed, false))
 
     def worst(self, n: int = 9) -> list[ImageErrors]:
-        """The images with the most errors, each with its ``position``, ``image_id`` and ``path``,
-        and its counts of ``missed`` objects and ``false`` detections."""
+        """The images with the most errors at the best threshold.
+
+        Each has its ``position``, ``image_id`` and ``path``, and its counts of ``missed`` objects
+        and ``false`` detections.
+
+        Args:
+            n: how many images.
+        """
         check_count("n", n, least=0)
         return sorted(self._errors, key=lambda image: -(image.missed + image.false))[:n]
 
     def plot_worst(self, n: int = 9) -> Image.Image:
-        """Those images, with their detections in colour over the true boxes in white."""
+        """The `worst` images, with their detections in colour over the true boxes in white.
+
+        Args:
+            n: how many images.
+        """
         check_count("n", n)
 
         def comparison(image: ImageErrors) -> tuple[Any, ...]:

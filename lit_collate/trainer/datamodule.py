@@ -93,7 +93,8 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         min_box_size: drop boxes with a side under this many pixels after the resize.
         output: ``"torchvision"`` hands the model ``(images, targets)``, after the transfer.
         cache: keep resized images on disk. For datasets from `read_dataset`.
-        drop_last: drop a short last training batch. None does so when ``max_boxes`` is set.
+        drop_last: drop a short last training batch. None does so when ``max_boxes`` is set. A
+            last batch of one image is always left out, for BatchNorm.
         seed: of the order and the augmentation. None takes torch's, which ``seed_everything`` sets.
         pin_memory: None pins when the Trainer runs on CUDA.
         persistent_workers: keep workers alive between epochs.
@@ -107,19 +108,21 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images. ``"auto"`` goes by the
             size that the sample declares, and otherwise warns and leaves the image as it is.
         skip_none: leave out, and count, samples that are None.
-        mean: subtracted from each channel, after the images are made floats in 0..1.
+        mean: subtracted from each channel, after the images are made floats in 0..1. Not for
+            torchvision's detectors, which normalise their input themselves.
         std: what they are then divided by.
         balance: show images with rare classes more than once in each epoch.
         augment: an `Augment`, or a v2 or albumentations transform. It replaces the default flip,
             and runs after any `train_transforms` of your own.
 
     Example:
-        >>> class Fruit(DetectionDataModule):
-        ...     classes = ["__background__", "apple"]
-        ...
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> class Fruit(lc.DetectionDataModule):
         ...     def build_dataset(self, split):
-        ...         return [(torch.zeros(3, 60, 80), [[8, 8, 40, 30]], [1])] * 4
-        >>> next(iter(Fruit(size=32, batch_size=2, num_workers=0).train_dataloader()))
+        ...         return [(torch.zeros(3, 60, 80), [[8, 8, 40, 30]], ["apple"])] * 4
+        >>> data = Fruit(size=32, batch_size=2, num_workers=0, classes=["apple"])
+        >>> next(iter(data.train_dataloader()))
         DetectionBatch(images=(2, 3, 32, 32) torch.float32, 2 boxes, extras=[])
     """
 
@@ -196,7 +199,10 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
 
     @property
     def trainer(self) -> Trainer | None:
-        """The Trainer that drives it, which gets the callbacks that keep restarts exact."""
+        """The Trainer that drives it, which gets the callbacks that keep restarts exact.
+
+        :meta private:
+        """
         return vars(self).get("trainer")
 
     @trainer.setter
@@ -207,9 +213,12 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             add_callback_once(trainer, ExactRuns)
 
     def build_dataset(self, split: str) -> AnyDataset | None:
-        """The dataset of ``"train"``, ``"val"``, ``"test"`` or ``"predict"``; None if absent.
+        """The dataset of a split, or None if there is none. It is called once for each.
 
         It may be map-style or iterable, and give samples in any form that the collate takes.
+
+        Args:
+            split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
         """
         raise NotImplementedError(f"{type(self).__name__} must define build_dataset(self, split).")
 
@@ -228,11 +237,19 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         return None
 
     def sample_weights(self, dataset: Any) -> Sequence[float] | None:
-        """How likely each image of the training ``dataset`` is to be drawn; None for all alike."""
+        """One relative weight per training image, for how often it is drawn; None for all alike.
+
+        Args:
+            dataset: what `build_dataset` gave for training.
+        """
         return None
 
     def get_dataset(self, split: str) -> Any:
-        """What `build_dataset` gives for a split; it is built once."""
+        """What `build_dataset` gives for a split; it is built once.
+
+        Args:
+            split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
+        """
         if split not in self._datasets:
             self._datasets[split] = self.build_dataset(split)
         return self._datasets[split]
@@ -265,7 +282,11 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         self._num_classes = count
 
     def show_batch(self, split: str = "train") -> Image.Image:
-        """A picture of one batch as the model gets it."""
+        """A picture of one batch as the model gets it.
+
+        Args:
+            split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
+        """
         self.prepare_data()
         return next(iter(self._loader(split, preview=True))).show(classes=self.classes)
 
@@ -297,7 +318,10 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         self._rank_monitor.on_exception(exception)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Make the images float, in the Trainer's precision; then call the model's own hook."""
+        """Make the images float, in the Trainer's precision; then call the model's own hook.
+
+        :meta private:
+        """
         self._rank_monitor.check()
         trainer = self.trainer
         if isinstance(batch, DetectionBatch):
@@ -312,7 +336,10 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
 
     def save_hyperparameters(self, *args: Any, **kwargs: Any) -> None:
         """As Lightning's, with two changes: nothing is logged, since ``size`` would clash with a
-        model's, and paths become strings, since a ``weights_only`` load refuses a Path."""
+        model's, and paths become strings, since a ``weights_only`` load refuses a Path.
+
+        :meta private:
+        """
         super().save_hyperparameters(
             *args, **{"frame": sys._getframe(1), "logger": False, **kwargs}
         )

@@ -26,7 +26,7 @@ _FIXED_BY_PACKING = ("split_seed", "val_share", "origin", "box_format", "on_othe
 
 
 class FolderDataModule(DetectionDataModule):
-    """Whatever `read_dataset` reads.
+    """A data module for whatever `read_dataset` reads.
 
     Args:
         path: a dataset's folder or annotation file, or a list of them; a folder from
@@ -49,6 +49,13 @@ class FolderDataModule(DetectionDataModule):
         images: the folder of the images, if it is not found by looking.
         val_share: the share of the training images that such a validation split takes.
         kwargs: the other options of `DetectionDataModule`. ``box_format`` goes to the reader.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> data = lc.FolderDataModule(path, size=64, batch_size=4)
+        >>> data.num_classes, len(data.train_dataloader())
+        (4, 2)
     """
 
     def __init__(
@@ -104,7 +111,11 @@ class FolderDataModule(DetectionDataModule):
         }
 
     def get_dataset(self, split: str) -> Any:
-        """As in `DetectionDataModule`, but read again after a change of the paths or ``splits``."""
+        """The dataset of a split. It is read again after a change of the paths or ``splits``.
+
+        Args:
+            split: ``"train"``, ``"val"``, ``"test"`` or ``"predict"``.
+        """
         if (locations := self._locations()) != self._read_from:
             self._read_from = locations
             self._datasets.clear()
@@ -200,9 +211,9 @@ class VOCDataModule(FolderDataModule):
         kwargs: the other options of `FolderDataModule`.
 
     Example:
-        >>> data = VOCDataModule(
-        ...     "data", download=True, years=(2007, 2012), splits={"train": "trainval"}
-        ... )
+        >>> import lit_collate as lc
+        >>> splits = {"train": "trainval", "val": "test"}
+        >>> data = lc.VOCDataModule("data", download=True, years=(2007, 2012), splits=splits)
     """
 
     def __init__(

@@ -65,8 +65,10 @@ class DetectionModule(NeedsLightning, LightningModule):
         log_per_class: also log each class's AP, as ``val_ap_cat`` and ``test_ap_cat``.
 
     Example:
-        >>> from lit_collate import build_detector
-        >>> model = DetectionModule(build_detector("fcos_tiny", 2, size=64), classes=["apple"])
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> detector = lc.build_detector("fcos_tiny", num_classes=2, size=64)
+        >>> model = lc.DetectionModule(detector, classes=["apple"])
         >>> sorted(model.predict(torch.zeros(3, 60, 80)))
         ['boxes', 'labels', 'names', 'path', 'scores']
     """
@@ -143,7 +145,10 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     @property
     def trainer(self) -> Trainer:
-        """As Lightning's. Each Trainer gets the callback that notes what `predict` needs."""
+        """As Lightning's. Each Trainer gets the callback that notes what `predict` needs.
+
+        :meta private:
+        """
         return super().trainer
 
     @trainer.setter
@@ -165,7 +170,13 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     @_restricted_classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
-        """As Lightning's. Nothing is downloaded, since the checkpoint holds all the weights."""
+        """As Lightning's. Nothing is downloaded, since the checkpoint holds all the weights.
+
+        Args:
+            args: the checkpoint's path, and Lightning's other arguments.
+            kwargs: Lightning's, and arguments of this class that replace the saved ones, such as
+                ``model=``.
+        """
         token = _is_loading_checkpoint.set(True)
         try:
             module = super().load_from_checkpoint(*args, **kwargs)
@@ -180,7 +191,11 @@ class DetectionModule(NeedsLightning, LightningModule):
             _is_loading_checkpoint.reset(token)
 
     def forward(self, batch: AnyBatch) -> list[Prediction]:
-        """Detections in the batch's own pixels, as `DetectionBatch.show` takes them."""
+        """Detections in the batch's own pixels, as `DetectionBatch.show` takes them.
+
+        Args:
+            batch: a `DetectionBatch`, or torchvision's ``(images, targets)``.
+        """
         adapter = self.detector_adapter
         given = for_adapter(adapter, batch, self.dtype, self._training_record.before_transfer)
         count = len(batch) if isinstance(batch, DetectionBatch) else len(batch[0])
@@ -325,7 +340,10 @@ class DetectionModule(NeedsLightning, LightningModule):
     def predict_step(
         self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> list[Prediction]:
-        """One dict per image, with its ``image_id``, any ``names``, and original pixels."""
+        """One dict per image, with its ``image_id``, any ``names``, and original pixels.
+
+        :meta private:
+        """
         found, collated = self(batch), self._unpack(batch).collated
         if (classes := self._training_record.names) is not None:
             found = [with_names(one, classes) for one in found]

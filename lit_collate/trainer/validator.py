@@ -35,7 +35,9 @@ class BatchValidator(NeedsLightning, Callback):
             the loading of samples for it.
 
     Example:
-        >>> trainer = Trainer(callbacks=[BatchValidator()])  # doctest: +SKIP
+        >>> import lightning as L
+        >>> import lit_collate as lc
+        >>> trainer = L.Trainer(callbacks=[lc.BatchValidator(every_n_steps=100)])
     """
 
     def __init__(

@@ -36,8 +36,9 @@ class Augment:
         plain_epochs: how many last epochs run without mosaic and mixup.
 
     Example:
-        >>> from lit_collate import DetectionCollate
-        >>> collate = DetectionCollate(size=32, augment=Augment(flip=1))
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> collate = lc.DetectionCollate(size=32, augment=lc.Augment(flip=1))
         >>> collate([(torch.zeros(3, 32, 32), [[0, 0, 8, 8]], [1])]).boxes
         tensor([[[24.,  0., 32.,  8.]]])
     """
@@ -78,10 +79,17 @@ class Augment:
 
     @classmethod
     def strong(cls, **changes: Any) -> "Augment":
-        """Mosaic, zoom, shift and colour, as YOLO's recipes have them, with any ``changes``.
+        """Mosaic, zoom, shift and colour, as YOLO's recipes have them.
+
+        That is ``mosaic=1``, ``scale=(0.5, 1.5)``, ``translate=0.1``, ``hue=0.015``,
+        ``saturation=0.7`` and ``brightness=0.4``, with the default flip.
+
+        Args:
+            changes: any arguments of `Augment`, which replace those.
 
         Example:
-            >>> Augment.strong(plain_epochs=10).mosaic
+            >>> import lit_collate as lc
+            >>> lc.Augment.strong(plain_epochs=10).mosaic
             1.0
         """
         geometry = {"mosaic": 1, "scale": (0.5, 1.5), "translate": 0.1}

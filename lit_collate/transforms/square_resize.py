@@ -40,9 +40,10 @@ class SquareResize(nn.Module):
         exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images, as in the collate.
 
     Example:
-        >>> image, target = SquareResize(100)(
-        ...     torch.zeros(3, 100, 200), {"boxes": [[20, 20, 60, 80]], "labels": [1]}
-        ... )
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> target = {"boxes": [[20, 20, 60, 80]], "labels": [1]}
+        >>> image, target = lc.SquareResize(100)(torch.zeros(3, 100, 200), target)
         >>> target["boxes"]
         tensor([[10., 10., 30., 40.]])
     """

@@ -33,9 +33,10 @@ def adapt(
         max_detections: how many detections to keep per image. None leaves that to the model.
 
     Example:
-        >>> from lit_collate import build_detector, detection_collate
-        >>> detector = adapt(build_detector("fcos_tiny", num_classes=2, size=64))
-        >>> batch = detection_collate([(torch.rand(3, 64, 64), [[8, 8, 40, 30]], [1])])
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> detector = lc.adapt(lc.build_detector("fcos_tiny", num_classes=2, size=64))
+        >>> batch = lc.detection_collate([(torch.rand(3, 64, 64), [[8, 8, 40, 30]], [1])])
         >>> sorted(detector.losses(batch))
         ['bbox_ctrness', 'bbox_regression', 'classification']
     """

@@ -20,7 +20,9 @@ class DetectorAdapter(Protocol):
     corners in those images' pixels, and labels start at 1.
 
     Example:
-        >>> class Nothing(nn.Linear):
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> class Nothing(torch.nn.Linear):
         ...     num_classes = 2
         ...
         ...     def losses(self, batch):
@@ -32,7 +34,7 @@ class DetectorAdapter(Protocol):
         ...
         ...     def parameter_groups(self):
         ...         return [list(self.parameters())]
-        >>> isinstance(Nothing(1, 1), DetectorAdapter)
+        >>> isinstance(Nothing(1, 1), lc.DetectorAdapter)
         True
     """
 
@@ -41,10 +43,18 @@ class DetectorAdapter(Protocol):
         """With the background; None if the model does not show it."""
 
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
-        """The losses by name, whose sum is trained. fastai also asks in evaluation mode."""
+        """The losses by name, whose sum is trained. fastai also asks in evaluation mode.
+
+        Args:
+            batch: on the model's device. Only the rows of ``batch.mask`` are real boxes.
+        """
 
     def detect(self, batch: DetectionBatch) -> list[Prediction]:
-        """One dict of ``boxes``, ``labels`` and ``scores`` per image."""
+        """One dict of ``boxes``, ``labels`` and ``scores`` per image.
+
+        Args:
+            batch: on the model's device. Give the boxes in its pixels.
+        """
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         """From the earliest layers on. The last group is all that is not the backbone."""
