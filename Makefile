@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs codes notebooks bench
 
 demo: .venv/.core
 	$(BIN)/python examples/train_voc_lightning.py
@@ -14,6 +14,17 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+docs: .venv/.docs
+	rm -rf site docs/reference/api
+	$(BIN)/sphinx-build --fail-on-warning --quiet docs site
+	@echo "Open site/index.html"
+
+codes: .venv/.docs
+	$(BIN)/python docs/tools/write_codes.py
+
+notebooks: .venv/.docs
+	$(BIN)/python docs/tools/run_notebooks.py
+
 bench: .venv/.peers
 	$(BIN)/python -m benchmarks $(ARGS)
 
@@ -24,9 +35,13 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e '.[timm]'
 	touch $@
 
+.venv/.docs: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[docs]'
+	touch $@
+
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
-	touch $@ .venv/.core
+	touch $@ .venv/.core .venv/.docs
 
 # Ultralytics asks for an OpenCV wheel that clashes with the one albumentations asks for.
 .venv/.peers: .venv/.dev benchmarks/requirements.txt

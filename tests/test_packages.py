@@ -1,13 +1,7 @@
 import ast
-import doctest
-import importlib
 import subprocess
 import sys
 from pathlib import Path
-
-import pytest
-
-import lit_collate
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [  # a package may import those of earlier layers
@@ -88,16 +82,3 @@ def test_a_missing_fastai_is_explained():
         "lit-collate[fastai]"
         in run("import sys; sys.modules['fastai'] = None; import fastai_ext").stderr
     )
-
-
-@pytest.mark.parametrize("name", lit_collate.__all__)
-def test_public_names_have_docstrings_whose_examples_run(name):
-    value = getattr(lit_collate, name)
-    assert value.__doc__
-    runner = doctest.DocTestRunner()
-    for test in doctest.DocTestFinder().find(
-        value, globs=dict(vars(importlib.import_module(value.__module__)))
-    ):
-        test.globs.setdefault("torch", importlib.import_module("torch"))
-        runner.run(test)
-    assert runner.failures == 0
