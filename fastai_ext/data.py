@@ -149,12 +149,13 @@ class DetectionDataLoaders(DataLoaders):
             valid_pct: validate on this random share of the images.
             splitter: or split them with this, which gets their paths.
             seed: of ``valid_pct``. With none, every run has the same split.
-            kwargs: the options of `lit_collate.read_dataset` and of `DetectionDL`.
+            kwargs: the options of `DetectionDL`, and those of `lit_collate.read_dataset` but
+                ``format`` and ``encoding``.
         """
         named = {"image": fn_col, "labels": label_col, "valid": valid_col}
         columns = {**(keys or {}), **{part: name for part, name in named.items() if name}}
         options = _pop_read_options(kwargs, vocab)
-        root = os.path.abspath(os.path.expanduser(path))
+        root = os.path.abspath(os.path.expanduser(options.images or path))
         on_bad_box = kwargs.get("on_bad_box", "raise")
         index = read_frame(df, root, columns, options, box_format, on_bad_box)
         datasets = _select(index, options, {}, valid_pct, splitter, seed)

@@ -18,6 +18,7 @@ from lit_collate.core.types import BoxFormat, OnBadBox
 from lit_collate.data.build_index import build_index
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.formats.csv_columns import BOX_STYLES, column_roles
+from lit_collate.data.formats.open_boxes import ORIGIN_OF_NORMALISED
 from lit_collate.data.images import read_size
 from lit_collate.data.index import Index
 from lit_collate.data.index_builder import ImageRecord, IndexBuilder
@@ -61,6 +62,8 @@ class _FrameReader:
         self.builder.trust_sizes = True  # they are read from the images here
         self.columns, named_format = _find_columns(list(frame.columns), columns)
         self.box_format = box_format or named_format
+        if options.origin and self.box_format.endswith("n"):
+            raise DatasetError(ORIGIN_OF_NORMALISED)
         self.images: dict[str, int] = {}
 
     @cached_property
@@ -133,6 +136,11 @@ class _FrameReader:
         size = self.builder.records[image].declared
         assert size is not None
         corners = to_xyxy(boxes.reshape(-1, 4), self.box_format, size)
+        if self.builder.options.origin:  # as in a CSV file: a minimum of 0 stays at the border
+            shift = corners[:, :2].clip(0, 1)
+            corners[:, :2] -= shift
+            if self.box_format != "xyxy":
+                corners[:, 2:] -= shift
         self._check_boxes(corners, size)
         flags = [np.resize(self._per_box(row, name), len(names)) for name in _FLAGS]
         for name, box, *box_flags in zip(names, corners.tolist(), *flags):

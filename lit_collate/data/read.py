@@ -60,7 +60,8 @@ def read_dataset(
         format: ``"voc"``, ``"coco"``, ``"yolo"``, ``"csv"``, ``"labelme"``, ``"cvat"``,
             ``"createml"`` or ``"jsonl"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
-        origin: the number of the first pixel. The default is 1 for VOC and 0 for the others.
+        origin: the number of the first pixel in VOC, COCO, CSV or JSONL files. The default is 1 for
+            VOC and 0 for the others.
         encoding: the encoding of text files that are not in Unicode.
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation; ``"auto"`` applies it unless the declared
             size shows that the labelling tool did not.
@@ -149,6 +150,9 @@ def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
     file_index, own_format = builder.file_index, file_format.box_format
     if own_format is not None and builder.options.box_format not in (None, own_format):
         builder.note_unused_box_format(f"{file_format.name.upper()} has {own_format}")
+    if builder.options.origin and not file_format.heeds_origin:
+        unused = f"origin=1 has no effect, since {file_format.name.upper()} counts from 0"
+        builder.findings.add("two-readings", unused)
     check_named_folders(builder)
     add_linked_splits(builder)
     for message in builder.split_faults.values():

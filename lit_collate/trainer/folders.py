@@ -40,7 +40,8 @@ class FolderDataModule(DetectionDataModule):
             ``predict`` runs on the test split, or failing that on the validation split.
         format: the name of a format, such as ``"coco"``; found by looking if None.
         classes: the class names, in the order of the labels from 1.
-        origin: the number of the first pixel. The default is 1 for VOC and 0 for the others.
+        origin: the number of the first pixel in VOC, COCO, CSV or JSONL files. The default is 1 for
+            VOC and 0 for the others.
         encoding: the encoding of text files that are not in Unicode.
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation; ``"auto"`` goes by the declared size.
         on_bad_file: ``"raise"``, or ``"skip"`` to leave out and count whatever is damaged.

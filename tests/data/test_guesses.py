@@ -1,11 +1,12 @@
 """Know, ask or say: no number and no column is given a meaning in silence."""
 
 import json
+import warnings
 
 import pytest
 
 from lit_collate import DatasetError, DataWarning, FolderDataModule, read_dataset
-from tests.support.files import contents, put, put_image, voc_xml
+from tests.support.files import WRITERS, contents, put, put_image, random_set, voc_xml
 
 BOX = [50, 25, 150, 75]
 pytestmark = pytest.mark.filterwarnings("error::lit_collate.DataWarning")
@@ -208,3 +209,19 @@ def test_messages_stay_short_and_printable(tmp_path):
     with pytest.raises(DatasetError, match=r"a\\x1b\[2J\\n\.xml.*'class 777'") as caught:
         read_dataset(tmp_path, classes=[f"class {i}" for i in range(20_000)])
     assert str(caught.value).isprintable() and len(str(caught.value)) < 500
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_an_origin_moves_the_boxes_by_a_pixel_or_says_why_not(tmp_path, name):
+    WRITERS[name](tmp_path, random_set(0))
+    plain = read_dataset(tmp_path, origin=0)
+    if name == "csv-open-images":
+        with pytest.raises(DatasetError, match="origin=1 is for boxes in pixels"):
+            read_dataset(tmp_path, origin=1)
+    elif name in ("labelme", "cvat", "createml", "yolo", "darknet"):
+        with pytest.warns(DataWarning, match="origin=1 has no effect"):
+            assert contents(read_dataset(tmp_path, origin=1)) == contents(plain)
+    else:
+        with warnings.catch_warnings(action="ignore"):  # COCO's minima of 0 are now clipped
+            moved = read_dataset(tmp_path, origin=1).target(0)["boxes"]
+        assert moved[:, :2].equal((plain.target(0)["boxes"][:, :2] - 1).clamp(min=0))

@@ -13,7 +13,7 @@ from torch.utils.data import ConcatDataset
 
 from fastai_ext import DetectionDataLoaders, SafeBBoxBlock, SquareResize, detection_learner
 from fastai_ext.convert import size_of, to_targets
-from lit_collate import BatchError, DataWarning, build_detector
+from lit_collate import BatchError, DatasetError, DataWarning, build_detector, read_dataset
 from tests.core.test_sample_forms import turned_jpeg
 from tests.support import datasets as made
 from tests.support.datasets import BOXES, NAMES, folder_of, xywh
@@ -135,6 +135,18 @@ def test_from_df_with_one_row_per_box(frame, tmp_path):
         dls = DetectionDataLoaders.from_df(rows, tmp_path, 40, **QUIET)
         assert named_boxes(dls.valid) == (BOXES, NAMES)
     assert ids(dls.valid) == ["1/0", "1/1", "1/2"]
+
+
+@pytest.mark.parametrize("sides", ["xmin,ymin,xmax,ymax", "x,y,w,h"])
+def test_from_df_takes_an_origin_and_images_as_a_csv_file_does(tmp_path, sides):
+    put_image(tmp_path / "a.jpg")
+    (tmp_path / "b.csv").write_text(f"file,label,{sides}\na.jpg,cat,5,0,20,20\n")
+    frame, options = pd.read_csv(tmp_path / "b.csv"), {"origin": 1, "images": tmp_path}
+    dls = DetectionDataLoaders.from_df(frame, size=40, valid_pct=0, **options, **QUIET)
+    expected = read_dataset(tmp_path, **options).target(0)["boxes"].tolist()
+    assert named_boxes(dls.train)[0] == [expected] and expected[0][:2] == [4, 0]
+    with pytest.raises(DatasetError, match="origin=1 is for boxes in pixels"):
+        DetectionDataLoaders.from_df(frame, box_format="xyxyn", **options)
 
 
 def test_from_df_takes_its_cells_and_keys_at_their_word(frame, tmp_path):

@@ -28,3 +28,5 @@ class FileFormat:
     """Whether an image's id is its stem, and so needs a folder if stems repeat."""
     box_format: str | None = "xyxy"
     """How the format gives its boxes. None if ``read`` heeds the option of that name."""
+    heeds_origin: bool = False
+    """Whether ``read`` heeds the option ``origin``. Other formats always count from 0."""

@@ -345,4 +345,5 @@ FORMAT = FileFormat(
     images_optional=True,
     is_own_file=_has_own_keys,
     box_format="xywh",
+    heeds_origin=True,
 )

@@ -229,4 +229,6 @@ class _Table:
             )
 
 
-FORMAT = FileFormat("csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None)
+FORMAT = FileFormat(
+    "csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None, heeds_origin=True
+)

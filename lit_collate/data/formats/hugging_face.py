@@ -101,4 +101,6 @@ def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
     return next((record[key] for key in keys if key in record), None)
 
 
-FORMAT = FileFormat("jsonl", ("jsonl",), find, read, has_stem_ids=True, box_format=None)
+FORMAT = FileFormat(
+    "jsonl", ("jsonl",), find, read, has_stem_ids=True, box_format=None, heeds_origin=True
+)

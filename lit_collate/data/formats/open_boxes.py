@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Sequence
 
+from lit_collate.core.errors import DatasetError
 from lit_collate.core.wording import printable
 from lit_collate.data.formats.shapes import around
 from lit_collate.data.index_builder import IndexBuilder
 
 log = logging.getLogger("lit_collate")
 
+ORIGIN_OF_NORMALISED = "origin=1 is for boxes in pixels, and these are in 0..1. Leave it out."
 _MEANINGS = {
     "xyxy": "corners",
     "xywh": "a top-left corner and a size",
@@ -69,6 +71,8 @@ class OpenBoxes:
 
     def finish(self) -> None:
         is_normalised = self.is_normalised or 0 < self._largest <= self.largest_normalised
+        if is_normalised and self.builder.options.origin:
+            raise DatasetError(ORIGIN_OF_NORMALISED)
         for image in self._images:
             self.builder.records[image].normalised = is_normalised
         for other in self.others if self._positions else ():

@@ -147,5 +147,12 @@ def _declared_classes(builder: IndexBuilder) -> Iterator[str]:
 
 
 FORMAT = FileFormat(
-    "voc", ("xml",), find, read, has_file_per_image=True, is_own_file=_is_voc, has_stem_ids=True
+    "voc",
+    ("xml",),
+    find,
+    read,
+    has_file_per_image=True,
+    is_own_file=_is_voc,
+    has_stem_ids=True,
+    heeds_origin=True,
 )
