@@ -35,8 +35,8 @@ def audit(
         size: count the boxes that fall under 2 px when letterboxed to this size.
         ignore: the codes to leave out of the report.
         options: for a path, those of `read_dataset`. For a Dataset, ``box_format``, ``keys``,
-            ``classes`` and ``exif``, as in the collate. For a DataLoader, ``box_format``. Both also
-            take ``first_label``.
+            ``classes``, ``exif``, ``per_box`` and ``skip_none``, as in the collate. For a
+            DataLoader, ``box_format``. Both also take ``first_label``.
 
     Example:
         >>> import lit_collate as lc
@@ -66,12 +66,13 @@ def _audit(source: Any, checks: CheckOptions, options: dict[str, Any]) -> Report
     if isinstance(source, DataLoader) or hasattr(source, "one_batch"):
         _refuse(options, source)
         return audit_loader(source, checks)
-    _refuse(options.keys() - {"keys", "classes", "exif"}, source)
+    _refuse(options.keys() - {"keys", "classes", "exif", "per_box", "skip_none"}, source)
     return audit_dataset(source, checks, options)
 
 
 def _refuse(options: Collection[str], source: object) -> None:
     if options:
         raise TypeError(
-            f"The options {sorted(options)} apply to a path, not to a {type(source).__name__}."
+            f"The audit of a {type(source).__name__} does not take {sorted(options)}. "
+            "Leave them out, or audit a DataLoader whose collate has them."
         )

@@ -119,6 +119,8 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
     for position, raw in enumerate(
         tqdm(raws, "Checking samples", total=_length(dataset), leave=False)
     ):
+        if raw is None and options.skip_none:
+            continue
         if isinstance(raw, Exception):
             collector.note(
                 make_problem("unreadable-sample", "raises", SampleRef(position), error=raw)

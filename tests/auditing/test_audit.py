@@ -117,3 +117,13 @@ def test_loaders(workers):
     assert counts(
         audit(DataLoader(samples, 4, num_workers=workers, collate_fn=detection_collate))
     ) == {"box-not-finite": 1}
+
+
+def test_a_dataset_takes_the_options_that_describe_its_samples():
+    target = {"boxes": [[2, 2, 20, 20]], "labels": [1]}
+    samples = [None, *((torch.rand(3, 40, 40), {**target, "depth": d}) for d in ([1], [1, 2]))]
+    assert counts(audit(samples)) == {"unreadable-sample": 1}
+    report = audit(samples, per_box=["depth"], skip_none=True)
+    assert counts(report) == {"count-mismatch": 1}
+    with pytest.raises(TypeError, match=r"audit of a list does not take \['origin'\]"):
+        audit(samples, origin=1)
