@@ -16,10 +16,13 @@ from lit_collate.core.sample import Sample
 
 
 def is_albumentations(transform: object) -> bool:
-    """The library is not imported for this: it is optional."""
+    """The library is not imported for this: it is optional.
+
+    Any object may come here, and the ``__module__`` of some of Cython's types is not text.
+    """
     bases = ("BaseCompose", "BasicTransform")
     return any(
-        kind.__module__.startswith("albumentations.") and kind.__name__ in bases
+        kind.__name__ in bases and str(kind.__module__).startswith("albumentations.")
         for kind in type(transform).__mro__
     )
 

@@ -135,3 +135,15 @@ def test_the_validator_passes_deliberate_crops_and_finds_a_transform_ahead_of_th
         flip = v2.RandomHorizontalFlip()
         data = Given(lambda image, target: (flip(image), target), train=samples, augment=augment)
         trainer(callbacks=BatchValidator()).fit(Recorder(), data)
+
+
+def test_the_search_for_albumentations_passes_over_any_object():
+    import albumentations  # noqa: F401  (the search runs once it is imported)
+
+    class Holder(list):
+        """Some of Cython's types have such a ``__module__``."""
+
+        odd = type("Odd", (), {"__module__": None})()
+
+    (batch, _) = Given(train=Holder(WHOLE), size=32).train_dataloader()
+    assert batch.boxes[:, 0].tolist() == [[0, 0, 32, 32]] * 4
