@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs codes notebooks bench
+.PHONY: demo test lint docs reference notebooks bench
 
 demo: .venv/.core
 	$(BIN)/python examples/train_voc_lightning.py
@@ -19,8 +19,9 @@ docs: .venv/.docs
 	$(BIN)/sphinx-build --fail-on-warning --quiet docs site
 	@echo "Open site/index.html"
 
-codes: .venv/.docs
+reference: .venv/.docs
 	$(BIN)/python docs/tools/write_codes.py
+	$(BIN)/python docs/tools/write_command.py
 
 notebooks: .venv/.docs
 	$(BIN)/python docs/tools/run_notebooks.py

@@ -83,7 +83,7 @@ class DetectionDL(TfmdDL):
         std: what they are then divided by.
         balance: show images with rare classes more than once in each epoch.
         sample_weights: one relative weight per training image, for how often it is drawn.
-        augment: an `Augment`, or a v2 or albumentations transform, for training only.
+        augment: a `lit_collate.Augment`, or a v2 or albumentations transform, for training only.
         kwargs: those of ``TfmdDL``. A keyword that it does not know raises.
 
     Example:

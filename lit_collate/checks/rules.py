@@ -29,8 +29,8 @@ def check_batch(
     """Everything that is wrong with a batch, one `Problem` per fault. The batch is not changed.
 
     It takes the batches of this library, torchvision, fastai, Hugging Face and YOLO, and padded
-    ones. What it cannot read is a problem too, with the code ``not-checked``; only a batch of
-    plain numbers or text has none.
+    ones. What it cannot read is a problem too, with the code ``not-checked``. A batch of
+    plain numbers or text is not checked, and gives no problem.
 
     Args:
         batch: as a loader gives it.

@@ -26,19 +26,32 @@ def add_command(commands: Any, name: str, summary: str, usage: str) -> argparse.
 
 def add_dataset(command: argparse.ArgumentParser) -> None:
     command.add_argument("path", type=existing, help="a dataset's folder or annotation file")
-    command.add_argument("--format", type=_format, help="such as coco (default: found by looking)")
-    command.add_argument("--images", type=existing, help="their folder, if it is not found")
-    command.add_argument("--box-format", choices=_BOX_FORMATS, help="where a file leaves it open")
     command.add_argument(
-        "--val-share", type=_under_one, default=0.2, help="if there is no val split (default: 0.2)"
+        "--format",
+        type=_format,
+        help="the annotations' format, such as coco (default: found by looking)",
+    )
+    command.add_argument("--images", type=existing, help="the images' folder, if it is not found")
+    command.add_argument(
+        "--box-format",
+        choices=_BOX_FORMATS,
+        help="what a box's numbers mean, if the file does not say",
+    )
+    command.add_argument(
+        "--val-share",
+        type=_under_one,
+        default=0.2,
+        help="the share of images to validate on, if there is no val split (default: 0.2)",
     )
     command.add_argument("--origin", type=int, choices=(0, 1), help="the number of the first pixel")
-    command.add_argument("--encoding", type=_encoding, help="of text files that are not in Unicode")
+    command.add_argument(
+        "--encoding", type=_encoding, help="the encoding of text files that are not in Unicode"
+    )
     command.add_argument(
         "--exif",
         choices=("auto", "apply", "ignore"),
         default="auto",
-        help="a photograph's rotation tag (default: auto, which goes by the declared size)",
+        help="whether to apply rotation tags (default: auto, which goes by the declared size)",
     )
 
 
@@ -47,15 +60,27 @@ def reading_options(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def add_training_size(command: argparse.ArgumentParser) -> None:
-    command.add_argument("--size", type=positive, default=320, help="for training (default: 320)")
+    command.add_argument(
+        "--size", type=positive, default=320, help="the image size of training (default: 320)"
+    )
 
 
 def add_model(command: argparse.ArgumentParser) -> None:
-    command.add_argument("checkpoint", type=existing, help="of a DetectionModule")
-    command.add_argument("--size", type=positive, help="default: that of training")
-    command.add_argument("--batch-size", type=positive, default=8, help="default: 8")
-    command.add_argument("--max-detections", type=positive, help="per image, for dense images")
-    command.add_argument("--device", default="cpu", help="such as cuda (default: cpu)")
+    command.add_argument("checkpoint", type=existing, help="a DetectionModule's checkpoint")
+    command.add_argument(
+        "--size",
+        type=positive,
+        help="the size at which the model looks (default: that of training)",
+    )
+    command.add_argument(
+        "--batch-size", type=positive, default=8, help="images per batch (default: 8)"
+    )
+    command.add_argument(
+        "--max-detections", type=positive, help="how many to keep per image, for dense images"
+    )
+    command.add_argument(
+        "--device", default="cpu", help="where the model runs, such as cuda (default: cpu)"
+    )
 
 
 def existing(text: str) -> Path:

@@ -19,8 +19,15 @@ def add_to(commands: Any) -> None:
     command = arguments.add_command(commands, "evaluate", summary, example)
     arguments.add_model(command)
     arguments.add_dataset(command)
-    command.add_argument("--split", help="default: test, or else val, or else all images")
-    command.add_argument("--metric", choices=("voc07", "area", "coco"), default="voc07")
+    command.add_argument(
+        "--split", help="the split to score (default: test, or else val, or else all images)"
+    )
+    command.add_argument(
+        "--metric",
+        choices=("voc07", "area", "coco"),
+        default="voc07",
+        help="the kind of mAP (default: voc07)",
+    )
     command.add_argument("--json", action="store_true", help="print the evaluation as JSON")
     command.add_argument(
         "--pictures", type=arguments.new_folder, help="draw the charts into this new folder"

@@ -13,7 +13,7 @@ def add_to(commands: Any) -> None:
     command = arguments.add_command(commands, "pack", summary, "my_dataset packed")
     arguments.add_dataset(command)
     command.add_argument("out", type=arguments.new_folder, help="a new folder")
-    command.add_argument("--skip-bad-files", action="store_true", help="leave damaged ones out")
+    command.add_argument("--skip-bad-files", action="store_true", help="leave damaged files out")
     command.set_defaults(run=run)
 
 

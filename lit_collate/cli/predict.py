@@ -19,10 +19,15 @@ def add_to(commands: Any) -> None:
     command = arguments.add_command(commands, "predict", summary, example)
     arguments.add_model(command)
     command.add_argument("path", type=arguments.existing, help="an image, or a folder of them")
-    command.add_argument("--min-score", type=arguments.share, default=0.5, help="default: 0.5")
+    command.add_argument(
+        "--min-score",
+        type=arguments.share,
+        default=0.5,
+        help="the lowest score to keep (default: 0.5)",
+    )
     command.add_argument("--json", action="store_true", help="print the detections as JSON")
     command.add_argument(
-        "--pictures", type=arguments.new_folder, help="draw them into this new folder"
+        "--pictures", type=arguments.new_folder, help="draw the detections into this new folder"
     )
     command.set_defaults(run=run)
 

@@ -15,16 +15,25 @@ def add_to(commands: Any) -> None:
     command = arguments.add_command(commands, "show", summary, "my_dataset --split val -o val.png")
     arguments.add_dataset(command)
     arguments.add_training_size(command)
-    command.add_argument("--split", help="default: all images")
+    command.add_argument("--split", help="the split to show (default: all images)")
     command.add_argument(
         "--mode",
         choices=("letterbox", "stretch", "crop"),
         default="letterbox",
-        help="of the square resize (default: letterbox)",
+        help="how images are fitted to the square (default: letterbox)",
     )
-    command.add_argument("--batch-size", type=arguments.positive, default=16, help="default: 16")
     command.add_argument(
-        "-o", "--out", type=_picture, default="batch.png", help="default: batch.png"
+        "--batch-size",
+        type=arguments.positive,
+        default=16,
+        help="how many images to show (default: 16)",
+    )
+    command.add_argument(
+        "-o",
+        "--out",
+        type=_picture,
+        default="batch.png",
+        help="the file to write (default: batch.png)",
     )
     command.set_defaults(run=run)
 

@@ -24,7 +24,8 @@ class Target(TypedDict):
         labels: ``(N,)`` int64, from 1.
         image_id: optional, like those below. It names the image in messages and results.
         area: ``(N,)``, which decides a box's size range in COCO's mAP.
-        iscrowd: ``(N,)``. A crowd region is left out of training, and ignored by mAP.
+        iscrowd: ``(N,)``. mAP ignores a crowd region. The training loaders of the data modules and
+            of fastai leave it out; a collate keeps it.
         difficult: ``(N,)``. Such a box is trained on, and ignored by VOC's mAP.
         truncated: ``(N,)``, VOC's flag for an object that is partly out of view.
         masks: ``(N, H, W)``, at the size of the image.

@@ -240,7 +240,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         """One relative weight per training image, for how often it is drawn; None for all alike.
 
         Args:
-            dataset: what `build_dataset` gave for training.
+            dataset: what ``build_dataset`` gave for training.
         """
         return None
 

@@ -7,6 +7,7 @@ import re
 
 import pytest
 
+from docs.conf import NOT_BUILT_BY_USERS
 from tests.support.pages import ROOT
 
 PUBLIC = {
@@ -15,7 +16,6 @@ PUBLIC = {
     for name in importlib.import_module(package).__all__
     if (package, name) != ("fastai_ext", "Augment")  # it is lit_collate's
 }
-NOT_BUILT_BY_USERS = {"DetectionBatch", "DetectionDataset", "Evaluation"}
 each_name = pytest.mark.parametrize("name", PUBLIC)
 
 
@@ -29,7 +29,7 @@ def documented(value):
     if not inspect.isclass(value):
         yield value, value.__doc__
         return
-    if is_ours(vars(value).get("__init__")) and value.__name__ not in NOT_BUILT_BY_USERS:
+    if is_ours(value.__init__) and value.__name__ not in NOT_BUILT_BY_USERS:
         yield value.__init__, value.__doc__
     for name, method in inspect.getmembers(value, inspect.isroutine):
         is_shown = is_ours(method) and method.__doc__ and ":meta private:" not in method.__doc__

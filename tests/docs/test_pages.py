@@ -6,15 +6,16 @@ from functools import partial
 import pytest
 
 import lit_collate
-from docs.tools import write_codes
+from docs.tools import write_codes, write_command
 from tests.support.detr import tiny_detr
-from tests.support.pages import ROOT, run_page
+from tests.support.pages import BLOCK, ROOT, run_page
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
 
 @each_page
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning", "ignore:Boxes that a crop")
 def test_the_code_runs(page, monkeypatch):
     small = partial(lit_collate.generate_shapes, train=16, val=4, test=4)
     monkeypatch.setattr(lit_collate, "generate_shapes", small)
@@ -30,6 +31,8 @@ def test_the_code_runs(page, monkeypatch):
         "```python\nprint(1)\n```\n```text\n2\n```",
         "```python\npass\n```\n```text\nValueError: no\n```",
         "```py\npass\n```",
+        "- A list\n  ```python\n  pass\n  ```",
+        "```python\n# train.py\npass\n```",
         "```sh\nlit-collate check nowhere\n```",
         "```sh\npip install '.[nothing]'\n```",
     ],
@@ -40,7 +43,7 @@ def test_a_wrong_page_fails(text):
 
 
 def headings(page):
-    titles = re.findall(r"^#+ (.*)", page.read_text("utf-8"), re.MULTILINE)
+    titles = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text("utf-8")), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
@@ -52,5 +55,6 @@ def test_the_links_resolve(page):
         assert not anchor or anchor in headings(target), f"{path}#{anchor}"
 
 
-def test_the_page_of_codes_is_current():
-    assert write_codes.PAGE.read_text("utf-8") == write_codes.page(), "Run `make codes`."
+@pytest.mark.parametrize("tool", [write_codes, write_command])
+def test_generated_pages_are_current(tool):
+    assert tool.PAGE.read_text("utf-8") == tool.page(), "Run `make reference`."

@@ -5,7 +5,7 @@ import pytest
 
 from docs.tools.run_notebooks import TUTORIALS, run
 
-each_tutorial = pytest.mark.parametrize("path", TUTORIALS, ids=lambda path: path.stem)
+each_tutorial = pytest.mark.parametrize("path", TUTORIALS, ids=["fastai", "lightning"])
 
 
 def outputs_of(notebook):
@@ -15,7 +15,7 @@ def outputs_of(notebook):
 def assert_shows_every_step(outputs):
     text = "".join(output.get("text", "") for output in outputs)
     assert "0 errors, 0 warnings" in text
-    assert "BatchValidator: no problems" in text
+    assert "BatchValidator: no problems" in text and "DataWarning" not in text
     assert "triangle" in text.partition("precision")[2]
     kinds = [set(output.get("data", ())) for output in outputs]
     assert sum(bool(kind & {"image/png", "image/jpeg"}) for kind in kinds) == 3

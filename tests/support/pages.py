@@ -22,8 +22,11 @@ def run_page(text):
     Python that starts with a file's name as a comment is saved as that file.
     """
     blocks, variables = BLOCK.findall(text), {"__name__": "snippet"}
+    assert text.count("```") == 2 * len(blocks), "a block would not be run"
     for (language, code), (next_language, output) in zip(blocks, [*blocks[1:], ("", "")]):
+        assert next_language != "text" or language == "python", "an output would not be compared"
         if language == "python" and (script := SCRIPT.match(code)):
+            assert f"\npython {script[1]}\n" in text, "a script would not be run"
             Path(script[1]).write_text(code, "utf-8")
         elif language == "python":
             run_python(code, variables, output if next_language == "text" else None)
@@ -33,7 +36,7 @@ def run_page(text):
             for line in code.splitlines():
                 run_command(*shlex.split(line, comments=True))
         else:
-            assert language == "text" or language.startswith("{"), f"{language!r} would not be run"
+            assert language in ("text", "{toctree}", "{eval-rst}"), f"{language!r} would not be run"
 
 
 def run_python(code, variables, expected):
@@ -59,7 +62,7 @@ def run_command(program, *arguments):
         subprocess.run([sys.executable, *arguments], check=True, timeout=300)
     elif program == "make":
         subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
-    elif program == "pip":
+    elif (program, *arguments[:1]) == ("pip", "install"):
         project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
         extras = re.findall(r"\w+", arguments[-1].partition("[")[2])
         assert set(extras) <= set(project["optional-dependencies"])
