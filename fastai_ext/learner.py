@@ -21,6 +21,7 @@ from lit_collate.core.problems import error_for, list_problems
 from lit_collate.core.types import MetricName
 from lit_collate.models.adapters import Detector, adapter_for_host, as_module
 from lit_collate.models.adapters.base import AdapterOptions, traits_of
+from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.class_names import check_same_meaning, warn_of_retraining, write_class_names
 from lit_collate.models.predictions import checked_detections, warn_of_dense_images
 
@@ -79,7 +80,9 @@ def total_loss(parts: dict[str, Tensor], *targets: Tensor) -> Tensor:
 
 
 def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
-    return adapter_for_host(model, AdapterOptions()).parameter_groups()
+    adapter = adapter_for_host(model, AdapterOptions())
+    warn_of_ungrouped(model, adapter.parameter_groups())
+    return adapter.parameter_groups()
 
 
 class DetectionLearner(Learner):
@@ -115,7 +118,7 @@ class DetectionLearner(Learner):
         if self.training:
             self.pred = detector.losses(batch)
         else:
-            self.pred = checked_detections(detector.detect(batch), len(batch))
+            self.pred = checked_detections(detector, batch)
             warn_of_dense_images(detector, batch.boxes.shape[1])
         self("after_pred")
         if self.yb:

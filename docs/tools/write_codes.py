@@ -47,7 +47,7 @@ MEANINGS = {
     "image-range": "Pixels are not in the range that the model takes",
     "image-rotated": "A photograph's EXIF rotation is not applied",
     "image-size": "An image is not of the size given, or its masks are of another",
-    "label-background": "A real box has a label below the first class",
+    "label-background": "A box has a label below the first class, or that of the background",
     "label-dtype": "Labels are not int64",
     "label-range": "A label is negative, or at or above the class count",
     "left-out": "Files or folders below the path were not read",

@@ -22,6 +22,7 @@ from lit_collate.checks.probe import probe
 from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.rules import find_problems, has_error
 from lit_collate.checks.user_state import keeping_state
+from lit_collate.core.boxes import from_xyxy
 from lit_collate.core.errors import BatchError, SampleRef
 from lit_collate.core.parse import parse_sample
 from lit_collate.core.problems import Problem, make_problem
@@ -125,10 +126,12 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
             collector.note(
                 make_problem("unreadable-sample", "raises", SampleRef(position), error=raw)
             )
+            collector.counts.images += 1
             continue
         try:
             collector.add(_view(raw, options, position))
         except BatchError as error:
+            collector.counts.images += 1
             code = error.code or "unreadable-sample"
             message = str(error).removeprefix(f"[{code}] ")
             collector.note(Problem(code, "error", message, sample=error.sample))
@@ -154,7 +157,10 @@ def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
         return view
     one = SampleView(sample.ref(position), sample.image)
     if sample.origin.labelled:
-        one.boxes, one.labels = torch.tensor(sample.boxes), torch.tensor(sample.labels)
+        # As they were given, so that a message can say which other format fits them.
+        numbers = from_xyxy(sample.boxes.astype(np.float64), sample.box_format, sample.size)
+        one.boxes, one.labels = torch.tensor(numbers), torch.tensor(sample.labels)
+        one.box_format = sample.box_format
     return BatchView([one], list(sample.origin.warnings), sample.origin.changes)
 
 

@@ -7,11 +7,17 @@ from typing import Any
 import torch
 
 from lit_collate.checks.reloading import Reloader
-from lit_collate.core.classes import Classes, first_difference, is_background, normalise_name
+from lit_collate.core.classes import (
+    UNUSED,
+    Classes,
+    first_difference,
+    is_background,
+    normalise_name,
+)
 from lit_collate.core.problems import Problem, make_problem
 from lit_collate.data.dataset import index_subset
 from lit_collate.loading.collate_fn import DetectionCollate
-from lit_collate.loading.dataset_info import UNUSED, describe_dataset
+from lit_collate.loading.dataset_info import describe_dataset
 from lit_collate.loading.label_index import one_image_per_label
 from lit_collate.loading.map_style import MappedDataset
 from lit_collate.loading.parts import parts_of

@@ -91,5 +91,8 @@ def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> I
         yield make_problem(
             "label-range", "too high", ref, label=high, classes=classes, needed=high + 1
         )
-    if 0 <= low < expected.first_label:
+    inputs = expected.inputs if expected.goes_straight_in else None
+    if low == 0 and inputs is not None and inputs.has_background:
+        yield make_problem("label-background", "model's", ref)
+    elif 0 <= low < expected.first_label:
         yield make_problem("label-background", "any", ref, label=low)

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from lit_collate.core.arguments import check_choice
 from lit_collate.core.changes import warn_once
+from lit_collate.core.classes import is_background
 from lit_collate.core.drawing import MIN_SCORE, draw_grid
 from lit_collate.core.errors import BatchError, SampleRef
 from lit_collate.core.geometry import Geometry, Size
 from lit_collate.core.normalisation import Normalisation
 from lit_collate.core.origin import GroundTruth, Origin, Origins
 from lit_collate.core.pixels import as_float
-from lit_collate.core.problems import batch_error
+from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.core.transport import dumps_by_value
 from lit_collate.core.types import BOX_FORMATS, BoxDict, BoxFormat, Frame, Prediction, Target
 from lit_collate.core.wording import plural
@@ -86,6 +87,7 @@ class DetectionBatch:
         origins: each sample's record, which `restore` reads. It has the sample's ``id``, its file
             as ``path``, and its own ``changes``.
         normalisation: the ``mean`` and ``std``, or None. Images have it once they are floats.
+        classes: the name of each label, background first, if the collate was told them.
 
     Example:
         >>> import torch
@@ -102,6 +104,7 @@ class DetectionBatch:
     """
 
     normalisation: Normalisation | None = None
+    classes: Sequence[str] | None = None
 
     def __init__(
         self,
@@ -305,11 +308,19 @@ class DetectionBatch:
         Args:
             predictions: in the batch's pixels, as the model gives them. They are drawn in colour,
                 over the true boxes in white.
-            classes: the name of each label, background first.
+            classes: the name of each label, background first. None takes the batch's own.
             min_score: the lowest score to draw.
         """
         images, targets = self._images_in_unit_range(), self._unpadded(self.mask)
-        return draw_grid(images, targets, predictions, classes, min_score)
+        return draw_grid(images, targets, predictions, self._names_to_show(classes), min_score)
+
+    def _names_to_show(self, given: Sequence[str] | None) -> Sequence[str] | None:
+        """The collate takes its names without the background, so the same list serves here."""
+        if given is None or (self.classes and list(given) == list(self.classes[1:])):
+            return self.classes
+        if len(given) and not is_background(str(given[0])) and not (self.labels == 0).any():
+            warn_of(make_problem("classes-differ", "shown", name=given[0]))
+        return given
 
     def _float_images(self, dtype: torch.dtype | None = None) -> Tensor:
         if self.images.is_floating_point():

@@ -11,6 +11,8 @@ from lit_collate.core.errors import SampleRef
 from lit_collate.core.problems import batch_error
 
 BACKGROUND = "__background__"
+UNUSED = "unused id "
+"""How the name of a label starts that lies in a gap between COCO's category ids."""
 Classes = tuple[str, ...]
 """The name of each label, with the background at 0."""
 

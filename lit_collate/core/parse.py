@@ -8,7 +8,14 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.core.classes import BACKGROUND, Classes, is_background, labels_of_names, relabel
+from lit_collate.core.classes import (
+    BACKGROUND,
+    UNUSED,
+    Classes,
+    is_background,
+    labels_of_names,
+    relabel,
+)
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.exif import apply_exif_rule, open_file
 from lit_collate.core.fields import BOX_FIELDS
@@ -106,6 +113,9 @@ def _check_labels_have_names(sample: Sample, options: ParseOptions, position: in
                 raise batch_error("classes-differ", "outside classes=", ref, **facts)
             sample.origin.warn(make_problem("classes-differ", "outside the names", ref, **facts))
             return
+        if options.classes_are_strict and options.classes[label].startswith(UNUSED):
+            ref, name = sample.ref(position), options.classes[label]
+            raise batch_error("classes-differ", "unused", ref, label=label, name=name)
 
 
 def _match_classes(sample: Sample, own: Classes, classes: Classes, position: int | None) -> None:

@@ -60,6 +60,10 @@ _NOT_THE_MODELS = _error(
     "{sample} has boxes as {format}, and the model reads all boxes as corners in pixels.",
     "Convert them in the dataset, or with the box_format of a DetectionCollate.",
 )
+_NAME_THE_LABELS = (
+    "A Dataset of your own must then give its labels as names, or list their names in its "
+    "attribute classes, background first."
+)
 _FLOAT_RANGE = "{sample} has float pixels from {low:.3g} to {high:.3g}: "
 
 PROBLEMS: dict[str, dict[str, Row]] = {
@@ -298,6 +302,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "Number them in that order, or give them as names. In fastai 0 is padding, and "
             "elsewhere the background.",
         ),
+        "unused": _error(
+            "{sample} has the label {label}, which classes= names {name!r}: no class has it.",
+            "classes= seems to be a model's, and not the data's own. " + _NAME_THE_LABELS,
+        ),
         "outside the names": _warning(
             "{sample} has the label {label}, and the classes in use name the labels from 1 to "
             "{top}.",
@@ -320,7 +328,8 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
         "model's meaning": _error(
             "The class {name!r} is the label {label} in the data and {other} in the model.",
-            "Give the data classes=model.classes, or use predict and evaluate, which go by name.",
+            "Use predict and evaluate, which go by name, or give the data classes=model.classes. "
+            + _NAME_THE_LABELS,
         ),
         "model's names": _warning(
             "The label {label} is {one!r} in the data and {other!r} in the model.",
@@ -333,12 +342,16 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "retrained": _warning(
             "The class {name!r} is the label {label} in the data and {other} in the model, which "
             "now learns the data's numbers.",
-            "To keep what it knows, give the data classes=model.classes.",
+            "To keep what it knows, give the data classes=model.classes. " + _NAME_THE_LABELS,
         ),
         "by name": _warning(
             "The predictions number their classes otherwise, so they are matched by their names. "
             "Left out, as no class has their name: {names}.",
             'Rename them in "names" if they are among the classes.',
+        ),
+        "shown": _warning(
+            "classes starts with {name!r}, which is drawn for the label 0.",
+            'If the labels start at 1, put "__background__" first.',
         ),
         "counts": _warning(
             "the dataset's class names ask for num_classes={needed}, and the model has {classes}.",
@@ -654,6 +667,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "files": _in_files("error", "Boxes dropped as not finite", "Redraw or remove them."),
     },
     "box-inverted": {
+        "detections": _warning(
+            "The model's detect gives boxes with x2 < x1 or y2 < y1, which can match no object.",
+            "Give x1, y1, x2, y2. If it does, an untrained model may still give such boxes.",
+        ),
         "not the model's": _NOT_THE_MODELS,
         "other format": _error(_INVERTED, _OTHER_FORMAT),
         "some unit format": _error(_INVERTED, _SOME_UNIT_FORMAT),
@@ -711,6 +728,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
     },
     "box-normalised": {
+        "detections": _warning(
+            "The model's detect gives boxes that look normalised to 0..1.",
+            "Give them in the pixels of batch.images.",
+        ),
         "not the model's": _NOT_THE_MODELS,
         "other format": _error(_NORMALISED, _OTHER_FORMAT),
         "some unit format": _error(_NORMALISED, _SOME_UNIT_FORMAT),
@@ -760,7 +781,20 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "any": _warning(
             "{sample} has a real box with the label {label}, which torchvision's detectors treat "
             "as background.",
-            "Add 1 to the labels, or pass first_label=0 if yours start there.",
+            "Add 1 to the labels. If your model has no background class, pass first_label=0.",
+        ),
+        "model's": _warning(
+            "{sample} has a real box with the label 0, which this model learns as background.",
+            "Add 1 to the labels, and count the background in num_classes.",
+        ),
+        "first_label": _warning(
+            "first_label is 0, and this model learns the label 0 as background, so it never finds "
+            "that class.",
+            "Add 1 to the labels, and leave first_label out.",
+        ),
+        "detections": _warning(
+            "The model's detect gives labels below {first}, and those detections are left out.",
+            "If its classes count from 0, add 1. If they are background, leave them out in detect.",
         ),
     },
     # Files.

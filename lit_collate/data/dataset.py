@@ -1,5 +1,6 @@
 """A split of an index as a torch dataset."""
 
+import copy
 import warnings
 from dataclasses import dataclass
 from typing import Any, cast
@@ -7,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, Subset
 
 from lit_collate.core.errors import DatasetError, DataWarning
 from lit_collate.core.geometry import Mode, Size
@@ -149,3 +150,15 @@ def index_subset(dataset: object) -> IndexSubset | None:
         if getattr(type(dataset), method) is not getattr(DetectionDataset, method):
             return None
     return dataset._images  # noqa: SLF001  (the class is this module's)
+
+
+def without_subset(dataset: Any) -> Any:
+    """A ``Subset`` of a dataset from `read_dataset` as such a dataset. Any other stays as it is."""
+    if type(dataset) is not Subset:
+        return dataset
+    whole = without_subset(dataset.dataset)
+    if (images := index_subset(whole)) is None:
+        return dataset
+    part, positions = copy.copy(whole), [int(i) for i in dataset.indices]
+    part._images = IndexSubset(images.index, images.rows[positions])  # noqa: SLF001
+    return part

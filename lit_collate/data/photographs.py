@@ -7,12 +7,13 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.exif import orientation_of
 from lit_collate.core.geometry import Mode, Size
 from lit_collate.core.pixels import as_chw, is_channels_last
-from lit_collate.data.dataset import DetectionDataset
+from lit_collate.data.dataset import DetectionDataset, without_subset
 from lit_collate.data.file_index import FileIndex
 from lit_collate.data.images import decode, decode_bytes
 from lit_collate.data.paths import IMAGE_SUFFIXES
@@ -70,8 +71,13 @@ class _DatasetImages:
 
 def several_images(images: object) -> Iterable[ImageLike | Photograph] | None:
     """The images of a folder, a dataset, a list or a stack. None for a single image."""
-    if isinstance(images, DetectionDataset):
-        return _DatasetImages(images)
+    if isinstance(dataset := without_subset(images), DetectionDataset):
+        return _DatasetImages(dataset)
+    if isinstance(images, Dataset) and not isinstance(images, Iterable):
+        raise TypeError(
+            f"predict takes no {type(images).__name__}, only datasets from read_dataset. Pass a "
+            "list of its images or their files, or give its loader to Trainer.predict."
+        )
     if isinstance(images, str | os.PathLike):
         folder = os.path.expanduser(images)
         return images_in(folder) if os.path.isdir(folder) else None

@@ -4,10 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
-from lit_collate.core.classes import Classes, first_difference, is_background, union_of_classes
+from lit_collate.core.classes import (
+    UNUSED,
+    Classes,
+    first_difference,
+    is_background,
+    union_of_classes,
+)
 from lit_collate.core.errors import DatasetError
 from lit_collate.core.problems import make_problem, warn_of
-from lit_collate.loading.dataset_info import UNUSED, Keys, coco_classes, describe_dataset
+from lit_collate.loading.dataset_info import Keys, coco_classes, describe_dataset
 from lit_collate.loading.parts import parts_of
 
 

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from lit_collate.core.classes import BACKGROUND, Classes, normalise_name
+from lit_collate.core.classes import BACKGROUND, UNUSED, Classes, normalise_name
 from lit_collate.core.geometry import Size
 from lit_collate.core.parse import DatasetSample
 from lit_collate.core.sample_forms import hugging_face
@@ -14,8 +14,6 @@ from lit_collate.core.seeding import seeded
 from lit_collate.core.voc import VOC_NAMES
 from lit_collate.data.packed import read_manifest
 
-UNUSED = "unused id "
-"""How the name of a label starts that lies in a gap between COCO's category ids."""
 _MAX_CATEGORY_ID = 100_000
 
 Keys = Mapping[str, str] | None

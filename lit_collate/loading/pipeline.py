@@ -79,6 +79,7 @@ class SamplePipeline:
             self.warning_scope,
             skipped=sum(sample is NoSample.SKIPPED for sample in prepared),
         )
+        batch.classes = options.classes
         if (normalisation := options.normalisation) is not None:
             normalisation.check(batch.images)
             batch.normalisation = normalisation

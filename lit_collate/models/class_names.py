@@ -5,9 +5,8 @@ from typing import Any
 
 from torch import nn
 
-from lit_collate.core.classes import is_background, normalise_name
+from lit_collate.core.classes import UNUSED, is_background, normalise_name
 from lit_collate.core.problems import batch_error, make_problem, warn_of
-from lit_collate.loading.dataset_info import UNUSED
 from lit_collate.models.adapters.hugging_face import is_detector
 from lit_collate.models.wrappers import unwrap
 

@@ -2,21 +2,31 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import cast
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 
+from lit_collate.core.batch import DetectionBatch
 from lit_collate.core.errors import BatchError, DataWarning
 from lit_collate.core.problems import make_problem, warn_of
 from lit_collate.core.types import BoxDict, Prediction
 from lit_collate.models.adapters.base import DetectorAdapter, traits_of
+from lit_collate.models.adapters.hugging_face import HuggingFaceAdapter
+from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.models.precision import is_half
 
 _FIELDS = ("boxes", "labels", "scores")
+_MOST_NORMALISED = 2.0
+"""Unclipped boxes in 0..1 reach past 1, and no batch's boxes all lie in its first two pixels."""
 
 
-def checked_detections(found: object, images: int, first_label: int = 1) -> list[Prediction]:
-    """What ``detect`` gave, without the background, which RetinaNet and FCOS score like a class."""
+def checked_detections(
+    adapter: DetectorAdapter, batch: Any, first_label: int = 1
+) -> list[Prediction]:
+    """What ``detect`` gives, less the background, which RetinaNet and FCOS score like a class."""
+    images = len(batch) if isinstance(batch, DetectionBatch) else len(batch[0])
+    found: object = adapter.detect(batch) if images else []
     if (
         not isinstance(found, Sequence)
         or len(found) != images
@@ -33,7 +43,20 @@ def checked_detections(found: object, images: int, first_label: int = 1) -> list
             DataWarning,
             stacklevel=1,
         )
+    if found and not isinstance(adapter, TorchvisionAdapter | HuggingFaceAdapter):
+        _warn_of_other_conventions(found, first_label)
     return [select_rows(one, one["labels"] >= first_label) for one in found]
+
+
+def _warn_of_other_conventions(found: Sequence[BoxDict], first_label: int) -> None:
+    """A user's own ``detect`` with the wrong kind of boxes or labels would only score low."""
+    boxes = torch.cat([one["boxes"].reshape(-1, 4) for one in found])
+    if len(boxes) and 0 < boxes.abs().max() <= _MOST_NORMALISED:
+        warn_of(make_problem("box-normalised", "detections"))
+    elif (boxes[:, 2:] < boxes[:, :2]).any():
+        warn_of(make_problem("box-inverted", "detections"))
+    if any((one["labels"] < first_label).any() for one in found):
+        warn_of(make_problem("label-background", "detections", first=first_label))
 
 
 def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:

@@ -6,12 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from torch.utils.data import Subset
 
 from lit_collate.core.classes import names_by_label
 from lit_collate.core.errors import BatchError, SampleRef
 from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.core.types import BoxDict, MetricName
-from lit_collate.data.dataset import DetectionDataset
+from lit_collate.data.dataset import DetectionDataset, without_subset
 from lit_collate.data.photographs import ImageLike
 from lit_collate.metrics.base import ScoredImage
 from lit_collate.metrics.by_name import make_metric
@@ -24,7 +25,7 @@ _USUAL_CAPS = (100, 300)
 
 def evaluate(
     predictions: NestedPredictions,
-    targets: Sequence[BoxDict] | DetectionDataset,
+    targets: Sequence[BoxDict] | DetectionDataset | Subset[Any],
     classes: Sequence[str],
     metric: MetricName = "voc07",
     *,
@@ -43,7 +44,7 @@ def evaluate(
         predictions: one dict per image, in original pixels: what ``predict`` or ``get_preds``
             gives. mAP needs the weak detections too, so predict with ``min_score=0``.
         targets: one dict of ``boxes`` and ``labels`` per image, with any flags; or a dataset from
-            `read_dataset`.
+            `read_dataset`, or a Subset of one.
         classes: the class names in the order of the labels, with or without the background.
         metric: ``"voc07"``, ``"area"`` or ``"coco"``.
         iou_threshold: the overlap from which a detection matches. COCO's AP has its own.
@@ -62,6 +63,7 @@ def evaluate(
         raise ValueError(f"{len(images)} images for {len(targets)} targets: give one each.")
     load_image: Callable[[int], Any] | None = None if images is None else images.__getitem__
     names, dataset = names_by_label(classes, first_label), None
+    targets = without_subset(targets)
     if isinstance(targets, DetectionDataset):
         dataset = targets
         load_image = load_image or partial(_image_of, dataset)

@@ -23,8 +23,9 @@ from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.core.types import MetricName, Prediction, SampleTransform
 from lit_collate.data.photographs import ImageLike, several_images
 from lit_collate.metrics.by_name import make_metric
-from lit_collate.models.adapters import adapter_for_host, as_module
+from lit_collate.models.adapters import adapter_for_host, as_module, find_inputs
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
+from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.adapters.torchvision import AnyBatch
 from lit_collate.models.modes import evaluating
 from lit_collate.models.predictions import checked_detections, warn_of_dense_images, with_names
@@ -35,7 +36,7 @@ from lit_collate.trainer.mixed_imports import NeedsLightning
 from lit_collate.trainer.optimizer import build_adamw, warm_up_and_decay
 from lit_collate.trainer.own_callbacks import add_callback_once
 from lit_collate.trainer.picture_logging import log_picture
-from lit_collate.trainer.record_keeper import RecordKeeper
+from lit_collate.trainer.record_keeper import RecordKeeper, add_record
 from lit_collate.trainer.step_inputs import StepInputs, collated_of, for_adapter, unpack_batch
 from lit_collate.trainer.training_record import TrainingRecord
 
@@ -101,6 +102,8 @@ class DetectionModule(NeedsLightning, LightningModule):
             raise ValueError(
                 f"The classes of a {type(model).__name__} are unknown. Pass num_classes."
             )
+        if first_label == 0 and (inputs := find_inputs(self.model)) and inputs.has_background:
+            warn_of(make_problem("label-background", "first_label"))
         self.lr = traits_of(adapter).lr if lr is None else lr
         self.backbone_lr_scale, self.weight_decay = backbone_lr_scale, weight_decay
         self._log_per_class = log_per_class
@@ -198,8 +201,7 @@ class DetectionModule(NeedsLightning, LightningModule):
         """
         adapter = self.detector_adapter
         given = for_adapter(adapter, batch, self.dtype, self._training_record.before_transfer)
-        count = len(batch) if isinstance(batch, DetectionBatch) else len(batch[0])
-        return checked_detections(adapter.detect(given) if count else [], count, self.first_label)
+        return checked_detections(adapter, given, self.first_label)
 
     def predict(
         self,
@@ -217,7 +219,7 @@ class DetectionModule(NeedsLightning, LightningModule):
 
         Args:
             images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; a
-                folder, with its subfolders; or a dataset from `read_dataset`.
+                folder, with its subfolders; or a dataset from `read_dataset`, or a Subset of one.
             min_score: the lowest score to keep.
             size: the size at which the model looks. None is that of training.
             batch_size: how many images are held at a time.
@@ -300,6 +302,10 @@ class DetectionModule(NeedsLightning, LightningModule):
     def on_fit_start(self) -> None:
         self._box_search = BoxSearch()
 
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        # Lightning calls no callback when it saves weights only.
+        add_record(self, checkpoint)
+
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         self._training_record.load(checkpoint)
         if not any(_COMPILED in key for key in self.state_dict()):
@@ -363,6 +369,7 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
         adapter = self.detector_adapter
+        warn_of_ungrouped(self.model, adapter.parameter_groups())
         optimizer = build_adamw(adapter, self.lr, self.backbone_lr_scale, self.weight_decay)
         scheduler = warm_up_and_decay(optimizer, self.trainer.estimated_stepping_batches)
         return {

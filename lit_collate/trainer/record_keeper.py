@@ -53,13 +53,18 @@ class RecordKeeper(Callback):
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
     ) -> None:
-        if (record := _record_of(pl_module)) is None:
-            return
-        record.save(checkpoint)
-        saved = checkpoint.setdefault(pl_module.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        is_users_own = not isinstance(saved.get("model", {}), Mapping)
-        if not is_users_own and (description := describe_model(pl_module.model)):
-            saved["model"] = description
+        add_record(pl_module, checkpoint)
+
+
+def add_record(module: Any, checkpoint: dict[str, Any]) -> None:
+    """What `predict` needs, and how to build the model again."""
+    if (record := _record_of(module)) is None:
+        return
+    record.save(checkpoint)
+    saved = checkpoint.setdefault(module.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    is_users_own = not isinstance(saved.get("model", {}), Mapping)
+    if not is_users_own and (description := describe_model(module.model)):
+        saved["model"] = description
 
 
 def _record_of(module: object) -> TrainingRecord | None:

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lit_collate.core.classes import BACKGROUND, Classes, is_background
+from lit_collate.core.classes import BACKGROUND, UNUSED, Classes, is_background
 from lit_collate.core.problems import make_problem, warn_of
 from lit_collate.loading.class_matching import (
     check_against,
@@ -13,7 +13,7 @@ from lit_collate.loading.class_matching import (
     merge_classes,
     wrapped_classes,
 )
-from lit_collate.loading.dataset_info import UNUSED, Keys
+from lit_collate.loading.dataset_info import Keys
 
 
 @dataclass

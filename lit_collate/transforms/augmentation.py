@@ -28,7 +28,8 @@ def checked_augment(value: Any) -> Augment | SampleTransform | None:
         return value
     raise TypeError(
         f"augment={value!r} is no augmentation. Pass Augment(...), Augment.strong(), or a "
-        "transform of torchvision's v2 or of albumentations. For none at all, pass Augment(flip=0)."
+        "transform of torchvision's v2 or of albumentations, with several steps in their Compose. "
+        "For none at all, pass Augment(flip=0)."
     )
 
 

@@ -127,3 +127,16 @@ def test_a_dataset_takes_the_options_that_describe_its_samples():
     assert counts(report) == {"count-mismatch": 1}
     with pytest.raises(TypeError, match=r"audit of a list does not take \['origin'\]"):
         audit(samples, origin=1)
+
+
+def test_centres_that_are_read_as_corners_get_their_format():
+    samples = [(torch.rand(3, 60, 80), [[0.8, 0.5, 0.4, 0.4]], [1])]
+    (problem,) = audit(samples, box_format="xywhn").problems
+    assert 'box_format="cxcywhn"' in problem.message
+    assert audit(samples, box_format="cxcywhn").problems == []
+
+
+def test_samples_that_cannot_be_read_are_counted():
+    samples = [(torch.rand(3, 60, 80), [[8, 8, 40, 40]], [label]) for label in (0, 1, 0)]
+    report = audit(samples, classes=["cat"])
+    assert (report.images, counts(report)) == (3, {"classes-differ": 2})

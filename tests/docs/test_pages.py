@@ -21,7 +21,7 @@ def test_the_code_runs(page, monkeypatch):
     monkeypatch.setattr(lit_collate, "generate_shapes", small)
     text = page.read_text("utf-8")
     if "from_pretrained" in text:  # transformers takes a folder of that name before the hub's
-        tiny_detr(["cat", "dog"]).save_pretrained("facebook/detr-resnet-50")
+        tiny_detr(["N/A", "kite", "frisbee", "book"]).save_pretrained("facebook/detr-resnet-50")
     run_page(text)
 
 

@@ -5,6 +5,7 @@ import torch
 from fastai.vision.all import load_learner
 from torch.utils.data import DataLoader
 from torchvision.models import WeightsEnum, get_model
+from torchvision.ops import box_convert
 
 import lit_collate as lc
 from fastai_ext import DetectionDataLoaders, detection_learner
@@ -124,3 +125,55 @@ def test_to_yolo():
     assert inputs["img"].shape == (2, 3, 200, 200) and inputs["img"].max() == 1
     assert (inputs["batch_idx"].tolist(), inputs["cls"].tolist()) == ([1], [[2]])
     assert inputs["bboxes"].tolist() == [pytest.approx([0.4, 0.2, 0.4, 0.2])]
+
+
+def run_in(host, model):
+    samples = painted_samples(4, least=24)
+    if host == "lightning":
+        trainer().fit(lc.DetectionModule(model), Given(train=samples, val=samples))
+    else:
+        dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=4, vocab=NAMES)
+        detection_learner(dls, model).fit(1)
+
+
+MISTAKES = {
+    "label-background": lambda found: {"labels": found["labels"] - 1},
+    "box-normalised": lambda found: {"boxes": found["boxes"] / 64},
+    "box-inverted": lambda found: {"boxes": box_convert(found["boxes"], "xyxy", "cxcywh")},
+}
+
+
+@pytest.mark.parametrize("host", ["lightning", "fastai"])
+@pytest.mark.parametrize("code", MISTAKES)
+def test_detections_in_another_convention_are_named(host, code):
+    class Mistaken(PaintFinder):
+        def detect(self, batch):
+            return [found | MISTAKES[code](found) for found in super().detect(batch)]
+
+    with pytest.warns(lc.DataWarning, match=rf"\[{code}\] The model's detect"):
+        run_in(host, Mistaken())
+
+
+@pytest.mark.parametrize("host", ["lightning", "fastai"])
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+def test_parameters_in_no_group_are_named_unless_frozen(host):
+    model = PaintFinder()
+    model.head = torch.nn.Linear(1, 1)
+    with pytest.warns(lc.DataWarning, match="leaves out 2 parameters, e.g. head.weight"):
+        run_in(host, model)
+    model.head.requires_grad_(False)
+    run_in(host, model)
+
+
+def test_first_label_0_cannot_hide_that_a_model_has_a_background():
+    detector = lc.build_detector("ssdlite", 4, 64)
+    with pytest.warns(lc.DataWarning, match="learns the label 0 as background"):
+        module = lc.DetectionModule(detector, first_label=0)
+    samples = [(image, {**one, "labels": one["labels"] - 1}) for image, one in painted_samples(4)]
+    with pytest.warns(lc.DataWarning, match="label 0, which this model learns as background"):
+        trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lc.DataWarning)
+        module = lc.DetectionModule(lc.build_detector("fcos_tiny", 3, 64), first_label=0)
+        trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))

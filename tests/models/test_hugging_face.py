@@ -228,3 +228,19 @@ def test_the_validator_counts_the_classes_of_a_model_in_a_users_module():
     loader = torch.utils.data.DataLoader(mixed_samples(), 4, collate_fn=collate)
     with pytest.raises(lc.BatchError, match="label 2, and the model has 2 classes"):
         trainer(callbacks=[lc.BatchValidator()]).validate(Own(), loader)
+
+
+def test_a_checkpoint_of_weights_only_predicts_as_a_whole_one():
+    samples, module, run = mixed_samples(), lc.DetectionModule(tiny_detr(NAMES)), trainer()
+    run.fit(module, Given(train=samples, size=96, mode="stretch", mean=0.5, std=0.2))
+    run.save_checkpoint("weights.ckpt", weights_only=True)
+    loaded = lc.DetectionModule.load_from_checkpoint("weights.ckpt")
+    before, after = (one.predict(samples[0][0], 0) for one in (module, loaded))
+    assert torch.equal(before["boxes"], after["boxes"]) and before["names"] == after["names"]
+
+
+def test_the_models_classes_cannot_rename_plain_numbers_to_a_gap():
+    module = lc.DetectionModule(tiny_detr(["N/A", "blue", "green", "red"]))
+    data = Given(val=mixed_samples(), classes=module.classes)
+    with pytest.raises(lc.BatchError, match="'unused id 0'.*attribute classes"):
+        trainer().validate(module, data)

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from matplotlib import font_manager
 from PIL import Image
 
@@ -37,3 +38,13 @@ def test_a_name_with_no_font_is_a_number_with_a_legend(monkeypatch):
     with pytest.warns(lc.DataWarning, match="1 = 猫"):
         assert np.array_equal(caption("猫"), caption("1"))
     fonts._font_with.cache_clear()
+
+
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+def test_a_batch_is_shown_with_the_collates_names():
+    samples, names = [(torch.zeros(3, 64, 64), [[4, 20, 60, 60]], [1])], ["cat", "dog"]
+    unnamed, named = lc.detection_collate(samples), lc.DetectionCollate(classes=names)(samples)
+    expected = unnamed.show(classes=["__background__", *names])
+    assert named.show() == named.show(classes=names) == expected != unnamed.show()
+    with pytest.warns(lc.DataWarning, match="'cat', which is drawn for the label 0"):
+        unnamed.show(classes=names)

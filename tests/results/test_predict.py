@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset
 from torchvision.transforms import v2
 
 import lit_collate as lc
@@ -239,3 +239,29 @@ def test_boxes_for_the_stored_pixels_are_not_scored_against_upright_ones(tmp_pat
     assert lc.evaluate(module.predict(dataset), dataset, NAMES).map == 1
     with pytest.raises(lc.BatchError, match="Give predict the dataset"):
         lc.evaluate(module.predict(tmp_path), dataset, NAMES)
+
+
+def test_a_fold_is_predicted_and_scored_like_its_dataset(tmp_path):
+    whole = lc.read_dataset(painted_folder(tmp_path))
+    fold = Subset(Subset(whole, torch.arange(9, 1, -1)), [0, 4, 2])
+    found = lc.DetectionModule(PaintFinder(), classes=whole.classes).predict(fold, 0)
+    assert [one["path"] for one in found] == [whole.path(i) for i in (9, 5, 7)]
+    evaluation = lc.evaluate(found, fold, whole.classes)
+    assert evaluation.map == 1 and evaluation.plot_worst(3) and len(whole) == 10
+
+
+def test_a_dataset_of_ones_own_is_sent_to_the_trainer():
+    with pytest.raises(TypeError, match="takes no Subset.*Trainer.predict"):
+        finder().predict(Subset(painted_samples(2), [0]))
+
+
+@pytest.mark.filterwarnings("ignore:.classes-differ")
+def test_the_trainers_predictions_are_scored_by_name():
+    samples = [
+        (image, {**target, "labels": [NAMES[label - 1] for label in target["labels"]]})
+        for image, target in painted_samples(6, least=24)
+    ]
+    data = Given(val=samples, classes=sorted(NAMES))
+    found = trainer().predict(finder(), data.val_dataloader())
+    targets = [target for batch in data.val_dataloader() for target in batch.original_targets()]
+    assert lc.evaluate(found, targets, data.classes).map == 1

@@ -107,6 +107,8 @@ class ModelInputs(NamedTuple):
     resize: Callable[[Size], Size]
     """The size at which it works on an image of a given size."""
     built_for: Size | None = None
+    has_background: bool = False
+    """Whether it learns the label 0 as no object."""
 
 
 class ModelFamily(NamedTuple):

@@ -12,13 +12,12 @@ from torch.utils.hooks import RemovableHandle
 
 from lit_collate.core.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
 from lit_collate.core.boxes import to_xyxy
-from lit_collate.core.classes import BACKGROUND, is_background
+from lit_collate.core.classes import BACKGROUND, UNUSED, is_background
 from lit_collate.core.errors import SampleRef
 from lit_collate.core.geometry import Mode, as_size
 from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED
 from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.core.types import Frame, Prediction
-from lit_collate.loading.dataset_info import UNUSED
 from lit_collate.models.adapters.base import (
     AdapterOptions,
     ModelFamily,

@@ -1,12 +1,16 @@
 """Models that follow the protocol themselves."""
 
+import warnings
+from collections.abc import Iterable
 from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_collate.core.batch import DetectionBatch
+from lit_collate.core.errors import DataWarning
 from lit_collate.core.types import Prediction
+from lit_collate.core.wording import plural
 from lit_collate.models.adapters.base import (
     AdapterOptions,
     DetectorAdapter,
@@ -84,6 +88,22 @@ def refuse_incomplete(model: nn.Module) -> None:
         raise TypeError(
             f"{type(inner).__name__} has losses and detect, and lacks "
             f"{' and '.join(missing_members(inner))}. A DetectorAdapter needs all four."
+        )
+
+
+def warn_of_ungrouped(model: nn.Module, groups: Iterable[Iterable[nn.Parameter]]) -> None:
+    grouped = {id(parameter) for group in groups for parameter in group}
+    names = [
+        name
+        for name, parameter in model.named_parameters()
+        if parameter.requires_grad and id(parameter) not in grouped
+    ]
+    if names:
+        warnings.warn(
+            f"parameter_groups() leaves out {plural(len(names), 'parameter')}, e.g. {names[0]}, "
+            "so they are not trained. Add them, or freeze them with requires_grad_(False).",
+            DataWarning,
+            stacklevel=2,
         )
 
 

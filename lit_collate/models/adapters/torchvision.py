@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torchvision.models.detection.ssd import SSD
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from lit_collate.core.batch import DetectionBatch
@@ -159,6 +160,7 @@ def _inputs(model: nn.Module) -> ModelInputs | None:
         takes_unit_range=max(transform.image_mean) <= 1,
         resize=partial(_resized, transform),
         built_for=None if size is None else as_size(size),
+        has_background=heads is not None or isinstance(detector, SSD),
     )
 
 
