@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -22,6 +23,14 @@ def _seeded():
 
     with seeded(0):
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_workers_left():
+    """A loader that has raised keeps its workers, and waits 5 s for each when it is collected."""
+    yield
+    for worker in multiprocessing.active_children():
+        worker.terminate()
 
 
 @pytest.fixture(scope="session")
