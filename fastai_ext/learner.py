@@ -95,6 +95,10 @@ class DetectionLearner(Learner):
     def add_cb(self, cb: Any) -> Any:
         return super().add_cb(prepare_callback(cb() if isinstance(cb, type) else cb))
 
+    def _component_attr_filter(self, name: str) -> bool:
+        """A Learner shows its model's attributes, and the Recorder has ``losses`` of its own."""
+        return name != "losses" and super()._component_attr_filter(name)
+
     def _split(self, b: Any) -> None:
         super()._split(b)
         has_validator = any(isinstance(cb, BatchValidator) for cb in self.cbs)

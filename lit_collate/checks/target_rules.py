@@ -91,8 +91,8 @@ def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> I
         yield make_problem(
             "label-range", "too high", ref, label=high, classes=classes, needed=high + 1
         )
-    inputs = expected.inputs if expected.goes_straight_in else None
-    if low == 0 and inputs is not None and inputs.has_background:
-        yield make_problem("label-background", "model's", ref)
+    if low == 0 and expected.inputs is not None and expected.inputs.has_background:
+        cause = "model's" if expected.goes_straight_in else "before a step"
+        yield make_problem("label-background", cause, ref)
     elif 0 <= low < expected.first_label:
         yield make_problem("label-background", "any", ref, label=low)

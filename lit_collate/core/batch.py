@@ -87,7 +87,7 @@ class DetectionBatch:
         origins: each sample's record, which `restore` reads. It has the sample's ``id``, its file
             as ``path``, and its own ``changes``.
         normalisation: the ``mean`` and ``std``, or None. Images have it once they are floats.
-        classes: the name of each label, background first, if the collate was told them.
+        classes: the name of each label, background first, from the collate or `read_dataset`.
 
     Example:
         >>> import torch

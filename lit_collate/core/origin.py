@@ -110,6 +110,12 @@ class Origins(list[Origin]):
         return [cast(Geometry, origin.geometry) for origin in self]
 
     @property
+    def shared_classes(self) -> Classes | None:
+        """What the labels mean, if the dataset of every sample has said the same."""
+        first = self[0].classes if self else None
+        return first if all(origin.classes == first for origin in self) else None
+
+    @property
     def changes(self) -> dict[str, int]:
         totals = {"none": self.skipped} if self.skipped else {}
         for origin in self:

@@ -291,7 +291,8 @@ PROBLEMS: dict[str, dict[str, Row]] = {
     },
     "classes-differ": {
         "unknown": _error(
-            "{sample} has the class {name!r}, which is not among {known}.", "Add it to classes=."
+            "{sample} has the class {name!r}, which is not among {known}.",
+            "Add it to classes=. If those are a model's, rename the one that means the same.",
         ),
         "nameless": _error(
             "{sample} has the label {label}, and its dataset's classes end at label {top}.",
@@ -539,6 +540,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "the model sees images at {trained} in training and at {found} in {stage}.",
             "A detector finds objects of the sizes that it has learnt: use one size.",
         ),
+        "options": _warning(
+            "The model was trained with {trained}, and this data has {found}.",
+            "Unless that is on purpose, give the data the options of training.",
+        ),
     },
     "loss-not-finite": {
         "bad batch": _warning("the loss is {loss} in {where}. {batch}", ""),
@@ -763,6 +768,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "The prediction for {sample} has the label {label}, and the classes end at {top}.",
             "Pass the model's own classes, or map its labels to those of the targets.",
         ),
+        "detections": _warning(
+            "The model's detect gives labels of {classes} or more, and num_classes={classes}.",
+            "Number its detections as the batch's labels are. num_classes counts the background.",
+        ),
         "below first_label": _error(
             "{sample} has the label {label}, below first_label={first}.",
             "If your classes start at 0, pass first_label=0.",
@@ -786,6 +795,10 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         "model's": _warning(
             "{sample} has a real box with the label 0, which this model learns as background.",
             "Add 1 to the labels, and count the background in num_classes.",
+        ),
+        "before a step": _warning(
+            "{sample} has a real box with the label 0, which this model learns as background.",
+            'Add 1 to the labels. If your own step does, pass ignore=["label-background"].',
         ),
         "first_label": _warning(
             "first_label is 0, and this model learns the label 0 as background, so it never finds "

@@ -75,8 +75,8 @@ def several_images(images: object) -> Iterable[ImageLike | Photograph] | None:
         return _DatasetImages(dataset)
     if isinstance(images, Dataset) and not isinstance(images, Iterable):
         raise TypeError(
-            f"predict takes no {type(images).__name__}, only datasets from read_dataset. Pass a "
-            "list of its images or their files, or give its loader to Trainer.predict."
+            f"This {type(images).__name__} does not come from read_dataset, so predict cannot read "
+            "it. Pass a list of its images or their files, or give its loader to Trainer.predict."
         )
     if isinstance(images, str | os.PathLike):
         folder = os.path.expanduser(images)

@@ -79,7 +79,7 @@ class SamplePipeline:
             self.warning_scope,
             skipped=sum(sample is NoSample.SKIPPED for sample in prepared),
         )
-        batch.classes = options.classes
+        batch.classes = options.classes or batch.origins.shared_classes
         if (normalisation := options.normalisation) is not None:
             normalisation.check(batch.images)
             batch.normalisation = normalisation

@@ -44,11 +44,13 @@ def checked_detections(
             stacklevel=1,
         )
     if found and not isinstance(adapter, TorchvisionAdapter | HuggingFaceAdapter):
-        _warn_of_other_conventions(found, first_label)
+        _warn_of_other_conventions(found, first_label, adapter.num_classes)
     return [select_rows(one, one["labels"] >= first_label) for one in found]
 
 
-def _warn_of_other_conventions(found: Sequence[BoxDict], first_label: int) -> None:
+def _warn_of_other_conventions(
+    found: Sequence[BoxDict], first_label: int, num_classes: int | None
+) -> None:
     """A user's own ``detect`` with the wrong kind of boxes or labels would only score low."""
     boxes = torch.cat([one["boxes"].reshape(-1, 4) for one in found])
     if len(boxes) and 0 < boxes.abs().max() <= _MOST_NORMALISED:
@@ -57,6 +59,8 @@ def _warn_of_other_conventions(found: Sequence[BoxDict], first_label: int) -> No
         warn_of(make_problem("box-inverted", "detections"))
     if any((one["labels"] < first_label).any() for one in found):
         warn_of(make_problem("label-background", "detections", first=first_label))
+    if num_classes is not None and any((one["labels"] >= num_classes).any() for one in found):
+        warn_of(make_problem("label-range", "detections", classes=num_classes))
 
 
 def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:

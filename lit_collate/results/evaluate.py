@@ -68,9 +68,10 @@ def evaluate(
         dataset = targets
         load_image = load_image or partial(_image_of, dataset)
         targets, names = targets_of(dataset, names)
-    elif isinstance(targets, Mapping) or not all(isinstance(one, Mapping) for one in targets):
+    elif isinstance(targets, Mapping) or not all(map(_is_target, targets)):
         raise BatchError(
-            "The targets must be a list of dicts, one per image, or a dataset from read_dataset."
+            "The targets must be a list of dicts with boxes and labels, one per image, or a "
+            "dataset from read_dataset. For another Dataset, take each batch's original_targets()."
         )
     paired = pair_up(list(flatten_predictions(predictions)), targets)
     if dataset is not None:
@@ -86,6 +87,10 @@ def evaluate(
     )
     paths = [found.get("path") or truth.get("path") for found, truth in zip(paired, targets)]
     return Evaluation(scores, names, [path and os.fspath(path) for path in paths], load_image)
+
+
+def _is_target(value: object) -> bool:
+    return isinstance(value, Mapping) and value.keys() >= {"boxes", "labels"}
 
 
 def _image_of(dataset: DetectionDataset, position: int) -> Any:

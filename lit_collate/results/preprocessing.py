@@ -7,6 +7,7 @@ from typing import Any, Self
 from lit_collate.core.batch import Collated
 from lit_collate.core.geometry import MODES, Mode, Size, as_size, resize_geometry
 from lit_collate.core.normalisation import Normalisation
+from lit_collate.core.problems import Problem, make_problem
 from lit_collate.loading.options import PipelineOptions
 
 
@@ -23,9 +24,7 @@ class Preprocessing:
     @classmethod
     def of_loader(cls, loader: object) -> Self | None:
         """None for a loader that does not resize with our pipeline."""
-        pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
-        options = getattr(pipeline, "options", getattr(loader, "collate_fn", None))
-        if not isinstance(options, PipelineOptions) or options.canvas is None:
+        if (options := _options_of(loader)) is None or options.canvas is None:
             return None
         return cls(options.canvas, options.mode, options.normalisation)
 
@@ -53,6 +52,20 @@ class Preprocessing:
             saved.get("has_transform", False),
         )
 
+    def compare(self, loader: object) -> Problem | None:
+        """A warning for a loader whose options are not these. With no size, a `SquareResize` may
+        be at work, so only ``mean`` and ``std`` count."""
+        if (options := _options_of(loader)) is None:
+            return None
+        ours = self.to_dict()
+        theirs = Preprocessing(options.canvas, options.mode, options.normalisation).to_dict()
+        names = ("size", "mode", "mean", "std") if self.size and options.canvas else ("mean", "std")
+        if not (differing := [name for name in names if ours[name] != theirs[name]]):
+            return None
+        trained = ", ".join(f"{name}={ours[name]!r}" for name in differing)
+        found = ", ".join(f"{name}={theirs[name]!r}" for name in differing)
+        return make_problem("stage-mismatch", "options", trained=trained, found=found)
+
     def to_dict(self) -> dict[str, Any]:
         return {
             "size": self.size and list(self.size),
@@ -62,3 +75,9 @@ class Preprocessing:
             "channels": self.channels,
             "has_transform": self.has_transform,
         }
+
+
+def _options_of(loader: object) -> PipelineOptions | None:
+    pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
+    options = getattr(pipeline, "options", getattr(loader, "collate_fn", None))
+    return options if isinstance(options, PipelineOptions) else None

@@ -41,14 +41,17 @@ class RecordKeeper(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.state.fn != "fit" and (record := _record_of(pl_module)):
             record.check_classes(trainer, trainer.val_dataloaders)
+            record.warn_of_other_preprocessing(trainer.val_dataloaders)
 
     def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
         if record := _record_of(pl_module):
             record.check_classes(trainer, trainer.test_dataloaders)
+            record.warn_of_other_preprocessing(trainer.test_dataloaders)
 
     def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
         if record := _record_of(pl_module):
             record.warn_of_other_labels(trainer)
+            record.warn_of_other_preprocessing(trainer.predict_dataloaders)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]

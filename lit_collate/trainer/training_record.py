@@ -71,6 +71,11 @@ class TrainingRecord:
         if facts := renumbered_class(classes or (), self.classes or ()):
             warn_of(make_problem("classes-differ", "predicted", None, **facts))
 
+    def warn_of_other_preprocessing(self, loaders: Any) -> None:
+        for loader in tree_leaves(loaders):
+            if self.preprocessing and (problem := self.preprocessing.compare(loader)):
+                warn_of(problem)
+
     def learn_preprocessing(
         self, trainer: Trainer, collated: Collated | None, channels: int
     ) -> None:

@@ -1,5 +1,6 @@
 import warnings
 
+import lightning as L
 import pytest
 import torch
 from fastai.vision.all import load_learner
@@ -138,6 +139,7 @@ def run_in(host, model):
 
 MISTAKES = {
     "label-background": lambda found: {"labels": found["labels"] - 1},
+    "label-range": lambda found: {"labels": found["labels"] + 1},
     "box-normalised": lambda found: {"boxes": found["boxes"] / 64},
     "box-inverted": lambda found: {"boxes": box_convert(found["boxes"], "xyxy", "cxcywh")},
 }
@@ -177,3 +179,27 @@ def test_first_label_0_cannot_hide_that_a_model_has_a_background():
         warnings.simplefilter("error", lc.DataWarning)
         module = lc.DetectionModule(lc.build_detector("fcos_tiny", 3, 64), first_label=0)
         trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
+
+
+def test_nor_can_a_step_that_may_shift_the_labels():
+    class Own(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.detector = lc.build_detector("ssdlite", 4, 64)
+
+        def validation_step(self, batch):
+            self.detector([image.float() for image in batch[0]])
+
+    samples = [(image, {**one, "labels": one["labels"] - 1}) for image, one in painted_samples(4)]
+    loader = DataLoader(samples, 4, collate_fn=lc.DetectionCollate(size=64, output="torchvision"))
+    with pytest.warns(lc.DataWarning, match="as background.*If your own step does"):
+        trainer(callbacks=lc.BatchValidator(first_label=0)).validate(Own(), loader)
+
+
+@pytest.mark.filterwarnings("error:You are shadowing")
+def test_fastai_keeps_its_own_losses_beside_a_models():
+    samples = painted_samples(4, least=24)
+    dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=4, vocab=NAMES)
+    learn = detection_learner(dls, PaintFinder())
+    learn.fit(1)
+    assert len(learn.recorder.losses) == 1

@@ -6,6 +6,7 @@ from PIL import Image
 
 import lit_collate as lc
 from lit_collate.core import fonts
+from tests.support.files import painted_folder
 from tests.support.paint import extent
 
 FOUND = {"boxes": [[100, 200, 900, 700]], "labels": [1]}
@@ -48,3 +49,11 @@ def test_a_batch_is_shown_with_the_collates_names():
     assert named.show() == named.show(classes=names) == expected != unnamed.show()
     with pytest.warns(lc.DataWarning, match="'cat', which is drawn for the label 0"):
         unnamed.show(classes=names)
+
+
+def test_a_batch_is_shown_with_its_datasets_names(tmp_path):
+    dataset = lc.read_dataset(painted_folder(tmp_path))
+    batch = lc.detection_collate([dataset[0], dataset[1]])
+    assert batch.show() == batch.show(classes=dataset.classes) != batch.show(classes=[])
+    unnamed = torch.zeros(3, 64, 64, dtype=torch.uint8), [[4, 20, 60, 60]], [1]
+    assert lc.detection_collate([dataset[0], unnamed]).classes is None

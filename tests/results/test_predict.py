@@ -251,7 +251,7 @@ def test_a_fold_is_predicted_and_scored_like_its_dataset(tmp_path):
 
 
 def test_a_dataset_of_ones_own_is_sent_to_the_trainer():
-    with pytest.raises(TypeError, match="takes no Subset.*Trainer.predict"):
+    with pytest.raises(TypeError, match="Subset does not come from read_dataset.*Trainer.predict"):
         finder().predict(Subset(painted_samples(2), [0]))
 
 
@@ -265,3 +265,33 @@ def test_the_trainers_predictions_are_scored_by_name():
     found = trainer().predict(finder(), data.val_dataloader())
     targets = [target for batch in data.val_dataloader() for target in batch.original_targets()]
     assert lc.evaluate(found, targets, data.classes).map == 1
+
+
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_data_that_is_prepared_otherwise_than_in_training_is_named(stage):
+    samples, options = painted_samples(4, least=24), {"size": 64, "mean": 0.5, "std": 0.25}
+    run = trainer()
+    run.fit(finder(), Given(train=samples, **options))
+    run.save_checkpoint("last.ckpt")
+    module = lc.DetectionModule.load_from_checkpoint("last.ckpt", model=PaintFinder())
+
+    def run_with(**changed):
+        loader = Given(val=samples, **options | changed).val_dataloader()
+        getattr(trainer(), stage)(module, loader)
+
+    run_with()
+    for changed, message in [
+        ({"size": 96}, r"size=\[64, 64\], and this data has size=\[96, 96\]"),
+        ({"mode": "stretch"}, "mode='letterbox', and this data has mode='stretch'"),
+        ({"mean": None, "std": None}, r"std=\[0.25\], and this data has mean=None, std=None"),
+    ]:
+        with pytest.warns(lc.DataWarning, match=message):
+            run_with(**changed)
+
+
+def test_samples_are_not_taken_for_targets():
+    samples = [{"image": image, "boxes": one["boxes"]} for image, one in painted_samples(2)]
+    found = finder().predict([sample["image"] for sample in samples])
+    with pytest.raises(lc.BatchError, match="original_targets"):
+        lc.evaluate(found, Subset(samples, [0, 1]), NAMES)

@@ -26,7 +26,7 @@ def run_page(text):
     for (language, code), (next_language, output) in zip(blocks, [*blocks[1:], ("", "")]):
         assert next_language != "text" or language == "python", "an output would not be compared"
         if language == "python" and (script := SCRIPT.match(code)):
-            assert f"\npython {script[1]}\n" in text, "a script would not be run"
+            assert f" {script[1]}\n```" in text, "a script would not be run"
             Path(script[1]).write_text(code, "utf-8")
         elif language == "python":
             run_python(code, variables, output if next_language == "text" else None)
@@ -60,6 +60,8 @@ def run_command(program, *arguments):
         assert all(f'"{flag}"' in source for flag in arguments if flag.startswith("--"))
     elif program == "python":
         subprocess.run([sys.executable, *arguments], check=True, timeout=300)
+    elif program == "torchrun":
+        run_command("python", "-m", "torch.distributed.run", *arguments)
     elif program == "make":
         subprocess.run(["make", "--dry-run", *arguments], cwd=ROOT, check=True)
     elif (program, *arguments[:1]) == ("pip", "install"):
