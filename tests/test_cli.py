@@ -1,6 +1,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from importlib.metadata import version
@@ -10,7 +11,13 @@ import pytest
 import torch
 from PIL import Image
 
-from lit_collate import DetectionModule, FolderDataModule
+from lit_collate import (
+    DetectionModule,
+    FolderDataModule,
+    build_detector,
+    generate_shapes,
+    read_dataset,
+)
 from lit_collate.cli import build_parser, main
 from tests.release import stored
 from tests.support.files import put, put_image, voc_xml
@@ -115,6 +122,29 @@ def test_evaluate_equals_the_trainers_test(checkpoint, shapes, capsys):
     output = capsys.readouterr()
     assert json.loads(output.out)["map"] == pytest.approx(result["test_map"]) != 0
     assert "3 images: the split test" in output.err and len(os.listdir("out")) == 3
+
+
+def test_evaluate_makes_the_validation_split_of_training(tmp_path, capsys):
+    folder = generate_shapes(tmp_path / "data", train=30, val=5, test=5)
+    shutil.rmtree(folder / "ImageSets")
+
+    def notes_after_training(*flags, loaders=False, **options):
+        data, run = FolderDataModule(folder, 64, **options), trainer(max_steps=1)
+        module = DetectionModule(build_detector("fcos_tiny", data.num_classes, 64))
+        run.fit(module, data.train_dataloader() if loaders else data)
+        run.save_checkpoint("last.ckpt", weights_only=True)
+        capsys.readouterr()
+        assert main(["evaluate", "last.ckpt", str(folder), "--split", "val", "--json", *flags]) == 0
+        return capsys.readouterr().err
+
+    options = {"split_seed": 1, "val_share": 0.4}
+    choices = [{}, {"split_seed": 1}, {"val_share": 0.4}, options]
+    *others, count = (len(read_dataset(folder, "val", **choice)) for choice in choices)
+    notes = notes_after_training(**options)
+    assert count not in others and f"scoring {count} images" in notes and "too high" not in notes
+    assert "too high" in notes_after_training("--val-share", "0.6", **options)
+    assert "too high" in notes_after_training(loaders=True)
+    assert "trainval" in notes_after_training(splits={"train": "trainval"})
 
 
 class RunsCode:

@@ -24,7 +24,7 @@ def add_command(commands: Any, name: str, summary: str, usage: str) -> argparse.
     )
 
 
-def add_dataset(command: argparse.ArgumentParser) -> None:
+def add_dataset(command: argparse.ArgumentParser, val_share: float | None = 0.2) -> None:
     command.add_argument("path", type=existing, help="a dataset's folder or annotation file")
     command.add_argument(
         "--format",
@@ -40,8 +40,9 @@ def add_dataset(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--val-share",
         type=_under_one,
-        default=0.2,
-        help="the share of images to validate on, if there is no val split (default: 0.2)",
+        default=val_share,
+        help="the share of images to validate on, if there is no val split "
+        f"(default: {val_share or 'that of training'})",
     )
     command.add_argument("--origin", type=int, choices=(0, 1), help="the number of the first pixel")
     command.add_argument(

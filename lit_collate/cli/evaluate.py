@@ -2,10 +2,11 @@
 
 import argparse
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 from lit_collate.cli import arguments
-from lit_collate.cli.checkpoints import load_module
+from lit_collate.cli.checkpoints import load_module, read_checkpoint
 from lit_collate.cli.output import print_to_stderr, print_to_stdout
 from lit_collate.core.errors import DatasetError, DataWarning
 from lit_collate.core.wording import plural
@@ -18,7 +19,7 @@ def add_to(commands: Any) -> None:
     example = "last.ckpt my_dataset --split val --pictures report"
     command = arguments.add_command(commands, "evaluate", summary, example)
     arguments.add_model(command)
-    arguments.add_dataset(command)
+    arguments.add_dataset(command, val_share=None)
     command.add_argument(
         "--split", help="the split to score (default: test, or else val, or else all images)"
     )
@@ -38,7 +39,9 @@ def add_to(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from lit_collate import evaluate
 
-    dataset, module = _labelled_split(args), load_module(args)
+    checkpoint = read_checkpoint(args.checkpoint)
+    dataset = _labelled_split(args, checkpoint.get("datamodule_hyper_parameters", {}))
+    module = load_module(checkpoint, args)
     _compare_classes(dataset.classes, module.classes)
     found = module.predict(dataset, 0, args.size, batch_size=args.batch_size)
     if module.classes is not None:
@@ -57,13 +60,17 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _labelled_split(args: argparse.Namespace) -> Any:
+def _labelled_split(args: argparse.Namespace, of_training: Mapping[str, Any]) -> Any:
+    """``of_training`` holds the options of the checkpoint's data module."""
     from lit_collate.data.options import ReadOptions
     from lit_collate.data.read import read_index
     from lit_collate.data.select import select_split
-    from lit_collate.data.splits import canonical_split
+    from lit_collate.data.splits import VAL_SHARE, canonical_split
 
-    index = read_index(args.path, ReadOptions(**arguments.reading_options(args)))
+    held_share = of_training.get("val_share", VAL_SHARE)
+    share = held_share if args.val_share is None else args.val_share
+    made = {"val_share": share, "split_seed": of_training.get("split_seed", 0)}
+    index = read_index(args.path, ReadOptions(**arguments.reading_options(args) | made))
     held_out = [name for name in ("test", "val") if index.has_labelled_split(name)]
     if index.made_val and "val" in held_out:
         held_out.remove("val")
@@ -71,11 +78,23 @@ def _labelled_split(args: argparse.Namespace) -> Any:
     dataset = select_split(index, split)
     if not index.has_labelled_split(canonical_split(split or "train")):
         raise DatasetError("These images have no labels to score against. Pass another --split.")
-    which = (
-        f"the split {split}" if split else "all images; --split val leaves out those of training"
-    )
+    if canonical_split(split or "") == "val":
+        is_made_otherwise = "split_seed" not in of_training or share > held_share
+        _warn_of_training_images(of_training, index.made_val and is_made_otherwise)
+    which = f"the split {split}" if split else "all images, with any of training; see --split"
     print_to_stderr(f"note: scoring {plural(len(dataset), 'image')}: {which}.")
     return dataset
+
+
+def _warn_of_training_images(of_training: Mapping[str, Any], is_made_otherwise: bool) -> None:
+    if (of_training.get("splits") or {}).get("train") == "trainval":
+        cause = "The model was trained on a split trainval"
+    elif is_made_otherwise:
+        cause = "The dataset has no split val, and the one made here may not be that of training"
+    else:
+        return
+    message = f"{cause}. If it has seen these images, the score is too high."
+    warnings.warn(message, DataWarning, stacklevel=1)
 
 
 def _compare_classes(of_data: list[str], of_model: list[str] | None) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from lit_collate.cli import arguments
-from lit_collate.cli.checkpoints import load_module
+from lit_collate.cli.checkpoints import load_module, read_checkpoint
 from lit_collate.cli.output import print_to_stderr, print_to_stdout
 from lit_collate.core.wording import plural, printable
 
@@ -35,7 +35,7 @@ def add_to(commands: Any) -> None:
 def run(args: argparse.Namespace) -> int:
     from lit_collate import draw
 
-    module = load_module(args)
+    module = load_module(read_checkpoint(args.checkpoint), args)
     found = module.predict(args.path, args.min_score, args.size, batch_size=args.batch_size)
     images = found if args.path.is_dir() else [found]
     if args.json:

@@ -540,6 +540,11 @@ PROBLEMS: dict[str, dict[str, Row]] = {
             "the model sees images at {trained} in training and at {found} in {stage}.",
             "A detector finds objects of the sizes that it has learnt: use one size.",
         ),
+        "augmented": _warning(
+            "A loader that is scored or predicted on augments its images. Detections are not moved "
+            "back, so they do not fit the original images.",
+            "Leave out augment=, or give the data module this dataset as its validation split.",
+        ),
         "options": _warning(
             "The model was trained with {trained}, and this data has {found}.",
             "Unless that is on purpose, give the data the options of training.",
@@ -606,7 +611,7 @@ PROBLEMS: dict[str, dict[str, Row]] = {
         ),
         "mean and std": _warning(
             "The batch is normalised with mean= and std=, and the model normalises it again.",
-            "Leave them out; this model takes 0..1.",
+            "Train without them; this model takes 0..1.",
         ),
         "channels": _error(
             "mean= and std= have {values} values, and the images have {channels} channels.",

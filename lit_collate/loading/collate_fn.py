@@ -15,6 +15,7 @@ from lit_collate.core.sample import Sample
 from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox, Output, Target
 from lit_collate.loading.options import PipelineOptions
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
+from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augmentation import (
     Augmentation,
     AugmentLike,
@@ -153,6 +154,19 @@ def detection_collate(samples: Sequence[object]) -> DetectionBatch:
         DetectionBatch(images=(2, 3, 23, 27) torch.float32, 1 box, extras=[])
     """
     return _DEFAULT(samples)
+
+
+def augments(loader: object) -> bool:
+    """Whether it is a data module's training loader that augments, or has a collate that does."""
+    pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
+    collate = getattr(loader, "collate_fn", None)
+    if isinstance(pipeline, SamplePipeline) and pipeline.training:
+        on_samples, on_batch = pipeline.augmentation, pipeline.options.batch_augment
+    elif isinstance(collate, DetectionCollate):
+        on_samples, on_batch = collate._transforms, collate.batch_augment  # noqa: SLF001
+    else:
+        return False
+    return on_samples is not None or on_batch not in (None, Augment(flip=0))
 
 
 class _ConvertsOnArrival:

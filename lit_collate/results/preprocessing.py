@@ -24,7 +24,9 @@ class Preprocessing:
     @classmethod
     def of_loader(cls, loader: object) -> Self | None:
         """None for a loader that does not resize with our pipeline."""
-        if (options := _options_of(loader)) is None or options.canvas is None:
+        pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
+        options = getattr(pipeline, "options", getattr(loader, "collate_fn", None))
+        if not isinstance(options, PipelineOptions) or options.canvas is None:
             return None
         return cls(options.canvas, options.mode, options.normalisation)
 
@@ -52,14 +54,13 @@ class Preprocessing:
             saved.get("has_transform", False),
         )
 
-    def compare(self, loader: object) -> Problem | None:
-        """A warning for a loader whose options are not these. With no size, a `SquareResize` may
-        be at work, so only ``mean`` and ``std`` count."""
-        if (options := _options_of(loader)) is None:
-            return None
-        ours = self.to_dict()
-        theirs = Preprocessing(options.canvas, options.mode, options.normalisation).to_dict()
-        names = ("size", "mode", "mean", "std") if self.size and options.canvas else ("mean", "std")
+    def compare(self, loader: object, collated: Collated) -> Problem | None:
+        """A warning for data that is prepared otherwise. Where the loader has no size, its batch
+        shows the one at which the model looks."""
+        canvas = collated.origins.geometries[0].canvas
+        given = self.of_loader(loader) or Preprocessing(canvas, self.mode, collated.normalisation)
+        ours, theirs = self.to_dict(), given.to_dict()
+        names = ("size", "mode", "mean", "std") if self.size else ("mean", "std")
         if not (differing := [name for name in names if ours[name] != theirs[name]]):
             return None
         trained = ", ".join(f"{name}={ours[name]!r}" for name in differing)
@@ -75,9 +76,3 @@ class Preprocessing:
             "channels": self.channels,
             "has_transform": self.has_transform,
         }
-
-
-def _options_of(loader: object) -> PipelineOptions | None:
-    pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
-    options = getattr(pipeline, "options", getattr(loader, "collate_fn", None))
-    return options if isinstance(options, PipelineOptions) else None

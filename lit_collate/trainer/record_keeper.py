@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
+from torch.utils._pytree import tree_leaves
 
 from lit_collate.core.batch import DetectionBatch
 from lit_collate.models.class_names import write_class_names
@@ -41,17 +42,32 @@ class RecordKeeper(Callback):
     def on_validation_start(self, trainer: Trainer, pl_module: Any) -> None:
         if trainer.state.fn != "fit" and (record := _record_of(pl_module)):
             record.check_classes(trainer, trainer.val_dataloaders)
-            record.warn_of_other_preprocessing(trainer.val_dataloaders)
 
     def on_test_start(self, trainer: Trainer, pl_module: Any) -> None:
         if record := _record_of(pl_module):
             record.check_classes(trainer, trainer.test_dataloaders)
-            record.warn_of_other_preprocessing(trainer.test_dataloaders)
 
     def on_predict_start(self, trainer: Trainer, pl_module: Any) -> None:
         if record := _record_of(pl_module):
             record.warn_of_other_labels(trainer)
-            record.warn_of_other_preprocessing(trainer.predict_dataloaders)
+
+    def on_validation_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0 and trainer.state.fn != "fit":
+            _check_first_batch(pl_module, trainer.val_dataloaders, dataloader_idx, batch)
+
+    def on_test_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0:
+            _check_first_batch(pl_module, trainer.test_dataloaders, dataloader_idx, batch)
+
+    def on_predict_batch_start(
+        self, trainer: Trainer, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        if batch_idx == 0:
+            _check_first_batch(pl_module, trainer.predict_dataloaders, dataloader_idx, batch)
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: Any, checkpoint: dict[str, Any]
@@ -68,6 +84,12 @@ def add_record(module: Any, checkpoint: dict[str, Any]) -> None:
     is_users_own = not isinstance(saved.get("model", {}), Mapping)
     if not is_users_own and (description := describe_model(module.model)):
         saved["model"] = description
+
+
+def _check_first_batch(module: object, loaders: Any, number: int, batch: Any) -> None:
+    if record := _record_of(module):
+        loader = dict(enumerate(tree_leaves(loaders))).get(number)
+        record.check_preprocessing(loader, collated_of(batch) or record.before_transfer)
 
 
 def _record_of(module: object) -> TrainingRecord | None:

@@ -12,6 +12,7 @@ from lit_collate.core.batch import Collated
 from lit_collate.core.classes import first_difference, names_by_label
 from lit_collate.core.problems import make_problem, warn_of
 from lit_collate.core.types import SampleTransform
+from lit_collate.loading.collate_fn import augments
 from lit_collate.models.class_names import check_same_meaning, renumbered_class, warn_of_retraining
 from lit_collate.results.preprocessing import Preprocessing
 from lit_collate.trainer.datamodule import DetectionDataModule
@@ -71,10 +72,13 @@ class TrainingRecord:
         if facts := renumbered_class(classes or (), self.classes or ()):
             warn_of(make_problem("classes-differ", "predicted", None, **facts))
 
-    def warn_of_other_preprocessing(self, loaders: Any) -> None:
-        for loader in tree_leaves(loaders):
-            if self.preprocessing and (problem := self.preprocessing.compare(loader)):
-                warn_of(problem)
+    def check_preprocessing(self, loader: object, collated: Collated | None) -> None:
+        if augments(loader):
+            warn_of(make_problem("stage-mismatch", "augmented"))
+        if self.preprocessing is None or collated is None or not collated.origins:
+            return
+        if problem := self.preprocessing.compare(loader, collated):
+            warn_of(problem)
 
     def learn_preprocessing(
         self, trainer: Trainer, collated: Collated | None, channels: int

@@ -288,6 +288,22 @@ def test_data_that_is_prepared_otherwise_than_in_training_is_named(stage):
     ]:
         with pytest.warns(lc.DataWarning, match=message):
             run_with(**changed)
+    unsized = lc.DetectionCollate(mean=0.5, std=0.25)
+    with pytest.warns(lc.DataWarning, match=r"trained with size=\[64, 64\], and this data"):
+        getattr(trainer(), stage)(module, DataLoader(samples, 2, collate_fn=unsized))
+    resized = [lc.SquareResize(64)(*sample) for sample in samples]
+    getattr(trainer(), stage)(module, DataLoader(resized, 2, collate_fn=unsized))
+
+
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
+def test_a_loader_that_augments_is_named(stage):
+    samples, run = painted_samples(4, least=24), getattr(trainer(), stage)
+    collate = lc.DetectionCollate(64, augment=lc.Augment())
+    for loader in Given(train=samples).train_dataloader(), DataLoader(samples, collate_fn=collate):
+        with pytest.warns(lc.DataWarning, match="augments its images"):
+            run(finder(), loader)
+    run(finder(), Given(train=samples, augment=lc.Augment(flip=0)).train_dataloader())
 
 
 def test_samples_are_not_taken_for_targets():
