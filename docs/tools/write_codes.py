@@ -69,7 +69,9 @@ MEANINGS = {
     "shared-image": "Two splits have an image with the same pixels",
     "similar-classes": "Two class names may be spellings of one class",
     "small-box": "A box would be too small to find after the resize",
-    "stage-mismatch": "Training and another stage differ in pixel range, or 2 times in size",
+    "stage-mismatch": "Training and another stage differ in pixel range, or 2 times in size; or "
+    "the data's options are not those that a DetectionModule was trained with; or a scored loader "
+    "augments",
     "transform-undone": "A step of the augmentation does not do what it seems to",
     "two-readings": "A file can be read in two ways, and an option decides",
     "unread-shape": "A shape has no area, like a point or a line",
