@@ -181,7 +181,7 @@ def test_first_label_0_cannot_hide_that_a_model_has_a_background():
         trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
 
 
-def test_nor_can_a_step_that_may_shift_the_labels():
+def test_the_label_0_is_named_behind_a_step_that_may_shift_it():
     class Own(L.LightningModule):
         def __init__(self):
             super().__init__()

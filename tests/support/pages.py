@@ -26,7 +26,8 @@ def run_page(text):
     for (language, code), (next_language, output) in zip(blocks, [*blocks[1:], ("", "")]):
         assert next_language != "text" or language == "python", "an output would not be compared"
         if language == "python" and (script := SCRIPT.match(code)):
-            assert f" {script[1]}\n```" in text, "a script would not be run"
+            launch = rf"^(python|torchrun .*) {re.escape(script[1])}$"
+            assert re.search(launch, text, re.MULTILINE), "a script would not be run"
             Path(script[1]).write_text(code, "utf-8")
         elif language == "python":
             run_python(code, variables, output if next_language == "text" else None)
