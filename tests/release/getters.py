@@ -1,4 +1,4 @@
-"""A user's own getters. The stored DataBlock learner pickles them by name, so they may not move."""
+"""A user's own getters. The stored DataBlock learners pickle them by name, so they may not move."""
 
 
 def image_of(item):

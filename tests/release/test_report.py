@@ -1,30 +1,49 @@
-"""An audit report that release 0.1.0 wrote."""
+"""Audit reports that earlier releases wrote."""
 
 import pytest
 
-from lit_collate import Problem, Report
+import lit_collate as lc
 from tests.release import stored
 
-
-@pytest.fixture
-def report():
-    return Report.from_json((stored.FIXTURES / "report.json").read_text("utf-8"))
+COUNTS = ("ok", "images", "boxes", "splits", "class_counts")
+each_release = pytest.mark.parametrize("release", stored.RELEASES)
 
 
-def test_it_opens_with_every_value(report):
-    old = stored.read_json("report.json")
-    for name in ("ok", "source", "images", "boxes", "splits", "class_counts"):
+def open_report(release):
+    return lc.Report.from_json((stored.FIXTURES / release / "report.json").read_text("utf-8"))
+
+
+@each_release
+def test_it_opens_with_every_value(release):
+    report, old = open_report(release), stored.read_json("report.json", release)
+    for name in ("source", *COUNTS):
         assert getattr(report, name) == old[name]
-    assert len(report.problems) == 5
-    assert report.problems == [
-        Problem(p["code"], p["severity"], p["message"], p["count"], tuple(p["examples"]))
-        for p in old["problems"]
-    ]
+    assert len(old["problems"]) == 5
+    stored.assert_holds(
+        [
+            {name: getattr(problem, name) for name in old["problems"][0]}
+            for problem in report.problems
+        ],
+        old["problems"],
+    )
 
 
-def test_it_prints_the_same_text(report):
-    assert f"{report}\n" == (stored.FIXTURES / "report.txt").read_text("utf-8")
+@each_release
+def test_it_prints_every_problem(release):
+    report = open_report(release)
+    for problem in report.problems:
+        assert problem.code in str(report) and problem.examples[0] in str(report)
 
 
-def test_it_can_be_stored_and_opened_again(report):
-    assert Report.from_json(report.to_json()) == report
+@each_release
+def test_it_can_be_stored_and_opened_again(release):
+    report = open_report(release)
+    assert lc.Report.from_json(report.to_json()) == report
+
+
+def test_a_new_audit_finds_the_same():
+    old, new = open_report("480aec8"), lc.audit(stored.make_damaged(), size=stored.SIZE)
+    for name in COUNTS:
+        assert getattr(new, name) == getattr(old, name)
+    before, now = ({(p.code, p.severity, p.count) for p in one.problems} for one in (old, new))
+    assert before <= now

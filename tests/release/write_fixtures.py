@@ -1,9 +1,14 @@
-"""Write the fixtures that pin release 0.1.0.
+"""Write the fixtures of one release, with the code of that release.
 
-    python -m tests.release.write_fixtures
+From the root of a clone, for the commit 480aec8:
 
-Run it only with the code of that release (commit 668c82e). If a test here fails, mend the library:
-fixtures from newer code would prove nothing.
+    git worktree add ../released 480aec8
+    rm -r ../released/tests/release && cp -r tests/release ../released/tests
+    mkdir -p ../released/tests/support && cp -n tests/support/pages.py ../released/tests/support
+    (cd ../released && python -m tests.release.write_fixtures 480aec8)
+    cp -r ../released/tests/release/fixtures/480aec8 tests/release/fixtures
+
+If a test here fails, fix the library: fixtures from newer code would prove nothing.
 """
 
 import contextlib
@@ -21,22 +26,23 @@ import lightning as L
 import torch
 from fastai.vision.all import BBoxLblBlock, DataBlock, ImageBlock, IndexSplitter, aug_transforms
 from PIL import Image
+from torchvision.transforms import v2
 
 import fastai_ext
 import lit_collate as lc
-from tests.release import getters, interface, stored
-from tests.release.stored import FIXTURES, IMAGE
+from tests.release import examples, getters, own_model, stored
+from tests.release.stored import FIXTURES, IMAGE, SIZE
+from tests.support.pages import ROOT, run_command
 
-ROOT = Path(__file__).resolve().parents[2]
-SIZE = 96
 BATCH_SIZE = 8
 STEPS_AN_EPOCH = 4
-SAVED_AFTER = (stored.EPOCHS - 2) * STEPS_AN_EPOCH + 1
+OUT = Path("out")
+"""In the scratch folder. It becomes the release's folder once it is complete."""
 
 
 def write_text(name, text):
     assert_no_local_path(text.encode())
-    (FIXTURES / name).write_text(text, "utf-8")
+    (OUT / name).write_text(text, "utf-8")
 
 
 def write_json(name, data):
@@ -46,11 +52,11 @@ def write_json(name, data):
     write_text(name, text + "\n")
 
 
-def pack(name):
+def compress(name):
     data = Path(name).read_bytes()
     assert_no_local_path(data)  # torch does not compress, so the pickle's strings are in view
     assert b"_make_function" not in data, "A fixture holds bytecode."
-    (FIXTURES / f"{name}.xz").write_bytes(lzma.compress(data, preset=9))
+    (OUT / f"{name}.xz").write_bytes(lzma.compress(data, preset=9))
 
 
 def assert_no_local_path(data):
@@ -68,23 +74,32 @@ def coarsen(model):
 
 
 class SaveMidEpoch(L.Callback):
+    """Save after so many batches of the whole run."""
+
+    def __init__(self, name, batches):
+        self.name, self.batches_left = name, batches
+
     def on_train_batch_end(self, trainer, module, *_):
-        if trainer.global_step != SAVED_AFTER:
+        self.batches_left -= 1
+        if self.batches_left:
             return
         coarsen(module)
         for state in trainer.optimizers[0].state.values():  # the moments would triple the size
             state["exp_avg"].zero_()
             state["exp_avg_sq"].fill_(state["exp_avg_sq"].mean())
-        trainer.save_checkpoint("mid_epoch.ckpt")
+        trainer.save_checkpoint(self.name)
+        compress(self.name)
 
 
 def write_image():
-    """The training image with the most objects. Returns its annotations."""
+    """The training image with the most objects, and its annotations. All releases share them."""
     dataset = lc.read_dataset("shapes", "train")
     best = max(range(len(dataset)), key=lambda i: len(dataset.target(i)["labels"]))
     with Image.open(dataset.path(best)) as image:
         image.quantize(64).convert("RGB").save(IMAGE, optimize=True)
-    return as_item(dataset, best)
+    item = as_item(dataset, best)
+    write_json("image.json", {"boxes": item["boxes"], "names": item["names"]})
+    shutil.move(OUT / "image.json", FIXTURES / "image.json")
 
 
 def as_item(dataset, i):
@@ -93,21 +108,36 @@ def as_item(dataset, i):
     return {"image": dataset.path(i), "boxes": target["boxes"].tolist(), "names": names}
 
 
-def write_checkpoint():
-    data = lc.FolderDataModule("shapes", SIZE, BATCH_SIZE, num_workers=0, seed=7)
-    model = lc.build_detector("fcos_tiny", data.num_classes, SIZE)
-    steps = stored.Steps()
-    stored.trainer(lc.BatchValidator(), steps, SaveMidEpoch()).fit(
-        lc.DetectionModule(model, lr=3e-3, metric="area"), data
-    )
-    pack("mid_epoch.ckpt")
+def tiny_detector(weights=None):
+    model = lc.build_detector("fcos_tiny", len(stored.CLASSES) + 1, SIZE)
+    if weights is not None:
+        model.load_state_dict(weights)
+    return model
+
+
+def write_checkpoint(release, module, data, saved_after):
+    """Returns the weights that were saved."""
+    steps, save = stored.Steps(), SaveMidEpoch("mid_epoch.ckpt", saved_after)
+    stored.trainer(release, lc.BatchValidator(), steps, save).fit(module, data)
     saved = lc.DetectionModule.load_from_checkpoint("mid_epoch.ckpt")
-    found = stored.as_lists(stored.predict_with_lightning(saved, SIZE))
-    write_json("mid_epoch.json", {"detections": found, "remaining": steps.seen[SAVED_AFTER:]})
+    found = stored.as_lists(stored.predict_with_lightning(saved))
+    write_json("mid_epoch.json", {"detections": found, "remaining": steps.seen[saved_after:]})
     return saved.model.state_dict()
 
 
-def block_loaders():
+def write_own_checkpoint(release):
+    """Only its record says how to prepare images. It is saved between two optimizer steps."""
+    data = lc.FolderDataModule(
+        "shapes", (64, 80), BATCH_SIZE, num_workers=0, seed=7, **own_model.IMAGE_OPTIONS
+    )
+    module, save = lc.DetectionModule(own_model.BrightArea(), lr=0.05), SaveMidEpoch("own.ckpt", 3)
+    stored.trainer(release, save, accumulate_grad_batches=2).fit(module, data)
+    saved = lc.DetectionModule.load_from_checkpoint("own.ckpt", model=own_model.BrightArea())
+    found = stored.as_lists(saved.predict(IMAGE))
+    write_json("own.json", {"detections": found, "final_weights": own_model.weights_of(module)})
+
+
+def block_loaders(**options):
     dataset = lc.read_dataset("shapes", "train")
     block = DataBlock(
         blocks=(ImageBlock, fastai_ext.SafeBBoxBlock, BBoxLblBlock),
@@ -118,71 +148,127 @@ def block_loaders():
         batch_tfms=aug_transforms(pad_mode="zeros"),
     )
     items = [as_item(dataset, i) for i in range(len(dataset))]
-    return block.dataloaders(items, bs=BATCH_SIZE, num_workers=0, device="cpu")
+    return block.dataloaders(items, bs=BATCH_SIZE, num_workers=0, device="cpu", **options)
 
 
-def write_learner(name, dls, weights, **export_options):
-    """It starts from the checkpoint's weights, so a little training gives clear detections."""
-    model = lc.build_detector("fcos_tiny", len(dls.vocab), SIZE)
-    model.load_state_dict(weights)
-    learn = fastai_ext.detection_learner(dls, model, cbs=fastai_ext.BatchValidator())
+def write_learner(name, dls, model, **options):
+    """The model is trained already, so a little more training gives clear detections."""
+    learn = fastai_ext.detection_learner(dls, model, **options)
     learn.fit_one_cycle(2, 1e-4)
-    coarsen(model)
+    coarsen(learn.model)
     found = [stored.as_lists(learn.predict(path)) for path in (IMAGE, stored.narrow_image())]
-    learn.export(f"{name}.pkl", **export_options)
-    pack(f"{name}.pkl")
+    # fastai's default, cloudpickle, would store ImageBlock's function as bytecode, which holds a
+    # local path and runs on only one version of Python.
+    learn.export(f"{name}.pkl", **({"pickle_module": pickle} if name == "data_block" else {}))
+    compress(f"{name}.pkl")
     write_json(f"{name}.json", dict(zip(("image", "narrow"), found)))
 
 
+def write_learners_with_options(weights):
+    """Between them they have every option that changes what is exported."""
+
+    def options():
+        return {
+            "cbs": fastai_ext.BatchValidator(size=SIZE, every_n_steps=2, ignore=["image-flat"]),
+            "metrics": [fastai_ext.MeanAP(), fastai_ext.MeanAP("coco", name="coco_mAP")],
+            "max_detections": 50,
+        }
+
+    loaders = fastai_ext.DetectionDataLoaders
+    augment = lc.Augment(scale=(0.9, 1.1), mosaic=0.25, plain_epochs=1)
+    dls = loaders.from_path("shapes", SIZE, BATCH_SIZE, device="cpu", augment=augment, balance=True)
+    write_learner("from_path", dls, tiny_detector(weights), **options())
+
+    dls = block_loaders(augment=augment, sample_weights=[1, 2] * 14, max_boxes=30, min_box_size=1)
+    write_learner("data_block", dls, tiny_detector(weights), **options())
+
+    datasets = [lc.read_dataset("shapes", split) for split in ("train", "val")]
+    dls = loaders.from_dsets(
+        *datasets,
+        size=SIZE,
+        bs=BATCH_SIZE,
+        device="cpu",
+        num_workers=0,
+        augment=v2.RandomHorizontalFlip(),
+        **own_model.IMAGE_OPTIONS,
+    )
+    write_learner("own_model", dls, own_model.BrightArea(), **options())
+
+
 def write_report():
-    folder = lc.generate_shapes("damaged", train=12, val=3, test=0)
-    (folder / "JPEGImages/train_0000.jpg").unlink()
-    (folder / "JPEGImages/train_0001.jpg").write_bytes(b"no image")
-    (folder / "Annotations/train_0002.xml").write_text("<annotation>")
-    changes = [*((i, "xmax", 900) for i in range(4, 9)), (9, "xmax", 1), (10, "name", "carré")]
-    for number, tag, value in changes:
-        file = folder / f"Annotations/train_{number:04d}.xml"
-        text = re.sub(f"<{tag}>[^<]*", f"<{tag}>{value}", file.read_text("utf-8"), count=1)
-        file.write_text(text, "utf-8")
-    report = lc.audit(folder, size=SIZE)
-    for name, text in (("report.json", report.to_json()), ("report.txt", str(report))):
-        write_text(name, text.replace(f"{Path.cwd()}{os.sep}", "") + "\n")
+    report = lc.audit(stored.make_damaged(), size=SIZE)
+    write_text("report.json", report.to_json().replace(f"{Path.cwd()}{os.sep}", "") + "\n")
 
 
-def write_interface():
-    write_json("signatures.json", interface.describe_all())
-    commands = {name: interface.describe_command(name) for name in interface.commands()}
-    write_json("commands.json", commands)
+def write_pack():
+    lc.generate_shapes("few_shapes", train=4, val=2, test=0)
+    run_command("lit-collate", "pack", "few_shapes", str(OUT / "pack"))
+    for file in (OUT / "pack").rglob("*.*"):
+        assert_no_local_path(file.read_bytes())
+    write_json("pack.json", stored.describe_pack(shutil.copytree(OUT / "pack", "pack")))
 
 
-def write_snippets():
-    (FIXTURES / "snippets").mkdir()
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
-        if snippets := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-            write_text(f"snippets/{page.stem}.snippet", "\n".join(snippets))
+def write_evaluations():
+    """An evaluation can be saved but not loaded, so its predictions are stored with it."""
+    test = lc.read_dataset("shapes", "test")
+    module = lc.DetectionModule.load_from_checkpoint("mid_epoch.ckpt")
+    found = [stored.as_lists(one) for one in module.predict(test, min_score=0)]
+    document = {"predictions": found}
+    for metric in ("voc07", "coco"):
+        text = lc.evaluate(found, test, test.classes, metric).to_json()
+        document[metric] = json.loads(text.replace(f"{Path.cwd()}{os.sep}", ""))
+    write_json("evaluation.json", document)
 
 
-def main():
+def write_commands():
+    shutil.copy(IMAGE, "image.png")
+    predicted = stored.json_of_command("predict", "mid_epoch.ckpt", "image.png")
+    scored = stored.json_of_command("evaluate", "mid_epoch.ckpt", "shapes")
+    summary = {key: scored[key] for key in ("version", "metric", "images", "classes", "map")}
+    write_json("commands.json", {"predict": predicted, "evaluate": summary})
+
+
+def write_668c82e():
+    write_image()
+    data = lc.FolderDataModule("shapes", SIZE, BATCH_SIZE, num_workers=0, seed=7)
+    module = lc.DetectionModule(tiny_detector(), lr=3e-3, metric="area")
+    saved_after = (stored.EPOCHS["668c82e"] - 2) * STEPS_AN_EPOCH + 1
+    weights = write_checkpoint("668c82e", module, data, saved_after)
+    dls = fastai_ext.DetectionDataLoaders.from_path("shapes", SIZE, BATCH_SIZE, device="cpu")
+    write_learner("from_path", dls, tiny_detector(weights), cbs=fastai_ext.BatchValidator())
+    dls = block_loaders()
+    write_learner("data_block", dls, tiny_detector(weights), cbs=fastai_ext.BatchValidator())
+
+
+def write_480aec8():
+    """Its models start from the weights of the release before it."""
+    trained = lc.DetectionModule.load_from_checkpoint(stored.unpack("mid_epoch.ckpt", "668c82e"))
+    module = lc.DetectionModule(tiny_detector(trained.model.state_dict()), lr=1e-4, metric="area")
+    augment = lc.Augment(scale=(0.9, 1.1), translate=0.05)
+    data = lc.FolderDataModule("shapes", SIZE, BATCH_SIZE, num_workers=0, seed=7, augment=augment)
+    weights = write_checkpoint("480aec8", module, data, saved_after=2)
+    write_commands()
+    write_evaluations()
+    write_own_checkpoint("480aec8")
+    write_learners_with_options(weights)
+    write_pack()
+    write_text("examples.txt", examples.to_text(examples.of_this_checkout()))
+
+
+def main(release):
+    write = {"668c82e": write_668c82e, "480aec8": write_480aec8}[release]
     assert Path(lc.__file__).is_relative_to(ROOT), "Another copy of lit_collate was imported."
-    shutil.rmtree(FIXTURES, ignore_errors=True)
-    FIXTURES.mkdir()
     torch.set_num_threads(1)
     L.seed_everything(0)
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ["LIT_COLLATE_CACHE"] = "cache"
-        write_snippets()
-        write_interface()
+        OUT.mkdir()
         write_report()
         stored.make_shapes()
-        item = write_image()
-        write_json("image.json", {"boxes": item["boxes"], "names": item["names"]})
-        weights = write_checkpoint()
-        dls = fastai_ext.DetectionDataLoaders.from_path("shapes", SIZE, BATCH_SIZE, device="cpu")
-        write_learner("from_path", dls, weights)
-        # fastai's default, cloudpickle, would store ImageBlock's function as bytecode, which holds
-        # a local path and runs on only one version of Python.
-        write_learner("data_block", block_loaders(), weights, pickle_module=pickle)
+        write()
+        shutil.rmtree(FIXTURES / release, ignore_errors=True)
+        shutil.copytree(OUT, FIXTURES / release)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])
