@@ -14,9 +14,9 @@ from benchmarks import peers
 from benchmarks.timing import drain, median_seconds, seconds_by_round, table
 from fastai_ext import DetectionDataLoaders
 from lit_collate import Augment, DetectionBatch, DetectionDataset, FolderDataModule, read_dataset
-from lit_collate.core.cpu_count import usable_cores
-from lit_collate.core.pixels import as_float
-from lit_collate.loading.prefetch import prefetch_map
+from lit_collate.io.parallel import usable_cores
+from lit_collate.loading.workers import prefetch_map
+from lit_collate.structures.pixels import as_float
 from lit_collate.transforms import kernels
 
 _RATIOS = (

@@ -21,7 +21,7 @@ from lit_collate import (
 )
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
-from lit_collate.data.images import decode
+from lit_collate.io.images import decode
 
 
 def run(data: Path, scratch: Path, rounds: int) -> None:

@@ -8,22 +8,20 @@ from typing import Any
 
 from fastcore.basics import listify
 
-from lit_collate.core.problems import make_problem, warn_of
+from lit_collate.inputs.seeding import SampleSeeder, is_albumentations
 from lit_collate.loading.samplers import SeededIndex
-from lit_collate.loading.seeded_sample import SampleSeeder
-from lit_collate.transforms.albumentations import is_albumentations
 from lit_collate.transforms.augment import Augment
-from lit_collate.transforms.augmentation import checked_augment, split_augmentations
-from lit_collate.transforms.transform_warnings import normalising_problems
+from lit_collate.transforms.augmentation import checked_augment, split_transforms
+from lit_collate.transforms.transform_warnings import TRANSFORM_UNDONE, normalising_problems
 
 
 class Augmenting:
     """A training loader's transforms for each sample, its `Augment`, and their seeds."""
 
     def __init__(self, *given: Any) -> None:
-        self.transforms, self._augment = split_augmentations(*map(checked_augment, given))
+        self.transforms, self._augment = split_transforms(*map(checked_augment, given))
         for problem in normalising_problems(self.transforms):
-            warn_of(problem)
+            problem.warn()
         self.seeder = SampleSeeder(self.transforms)
         self.epochs_left: int | None = None
         """With the present one. A `detection_learner` sets it."""
@@ -46,7 +44,11 @@ class Augmenting:
 
     def end_epoch(self) -> None:
         if self._augment is not None and self._augment.plain_epochs and self.epochs_left is None:
-            warn_of(make_problem("transform-undone", "no last epoch"))
+            TRANSFORM_UNDONE.warn(
+                "plain_epochs has no effect, since the number of epochs is unknown. Give the "
+                "Trainer max_epochs, and the data module rather than its loader. In fastai, use "
+                "detection_learner."
+            )
 
     def with_seeds(
         self, indices: Iterable[int], batch_size: int, workers: int, worker: int

@@ -12,9 +12,9 @@ from fastai_ext.convert import size_of, to_pixels, to_unit
 from fastai_ext.items import ids_of_repeated_stems
 from fastai_ext.loader import DetectionDL
 from fastai_ext.weighted import extend_fastai
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.origin import plain_id
-from lit_collate.core.parse import parse_boxes
+from lit_collate.inputs.parse import parse_boxes
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.record import plain_id
 
 
 class CreateBoxes(Transform):

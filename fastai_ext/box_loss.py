@@ -16,10 +16,11 @@ from torch import Tensor
 
 from fastai_ext.convert import plain, size_of, to_unit
 from fastai_ext.loader import DetectionDL
+from lit_collate.checks.batch_counts import BOXES_LOST
 from lit_collate.checks.reloading import Reloader, with_reloader
-from lit_collate.core.box_causes import FORMAT_CAUSES
-from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.wording import plural
+from lit_collate.problems.codes import Problem
+from lit_collate.problems.messages import plural
+from lit_collate.structures.box_problems import FORMAT_CAUSES
 
 _MAX_ITEMS, _MAX_SECONDS = 48, 0.3
 _ENOUGH_TO_TELL = 3
@@ -75,8 +76,12 @@ def lost_box_problems(loader: Any) -> list[Problem]:
     for (name, way), count in lost.most_common():
         if way == "inverted" or count >= max(_ENOUGH_TO_TELL, _LEAST_SHARE * total):
             how, fix = _WAYS[way]
-            facts = {"name": name, "lost": count, "total": total, "images": plural(images, "image")}
-            return [make_problem("boxes-lost", "transform", None, how=how, fix=fix, **facts)]
+            return [
+                BOXES_LOST.warning(
+                    f"{name} loses {count} of {total} boxes in {plural(images, 'image')}: {how}, and "
+                    f"BBoxBlock then drops them in silence. {fix}"
+                )
+            ]
     return []
 
 

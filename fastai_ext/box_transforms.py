@@ -10,8 +10,8 @@ from fasttransform import ItemTransform
 from torch import Tensor
 
 from fastai_ext.convert import plain, size_of, to_pixels, to_unit
-from lit_collate.core.geometry import Size
-from lit_collate.core.polygon_clip import corners, visible_bounds
+from lit_collate.structures.geometry import Size
+from lit_collate.transforms.warp_annotations import corners, visible_bounds
 
 Moved = tuple[tuple[Any, ...], Tensor]
 

@@ -18,9 +18,9 @@ from torchvision.ops import box_iou
 
 from fastai_ext.box_transforms import apply_with_boxes
 from fastai_ext.convert import plain, size_of, to_pixels, to_unit
-from lit_collate.core.pixels import as_chw
-from lit_collate.core.problems import batch_error
-from lit_collate.core.seeding import seeded
+from lit_collate.inputs.seeding import seeded
+from lit_collate.structures.box_problems import BOX_OUTSIDE
+from lit_collate.structures.pixels import as_chw
 
 _RECTANGLE = (0.15, 0.3, 0.55, 0.85)
 """In 0..1. It is off both middles, so that any flip moves it."""
@@ -41,7 +41,11 @@ def check_box_units(tfm: Any, item: tuple[Any, ...], split_idx: int | None) -> N
         if _follows_paint(tfm, painted, split_idx, seed, in_pixels=False):
             continue
         if _follows_paint(tfm, painted, split_idx, seed, in_pixels=True):
-            raise batch_error("box-outside", "pixel transform", name=tfm.name)
+            raise BOX_OUTSIDE.exception(
+                f"The transform {tfm.name} is written for boxes in pixels, and SafeBBoxBlock "
+                "gives it -1..1, so the boxes would leave their objects. Set pixel_boxes = True "
+                "on the transform or in its class, and it gets pixels."
+            )
 
 
 def _painted_item(item: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -1,6 +1,6 @@
 """Between fastai's batches, with boxes in -1..1 and label 0 for padding, and the core's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,18 +9,12 @@ from fastai.torch_core import TensorImage, TensorMultiCategory
 from fastai.vision.core import TensorBBox
 from torch import Tensor
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.geometry import Size
-from lit_collate.core.normalisation import Normalisation
-from lit_collate.core.origin import Origins
-from lit_collate.core.rebatch import batch_of
-from lit_collate.core.types import Target
-
-
-def origins_of(parts: Iterable[Any]) -> Origins | None:
-    """The records of an item or a batch. Each of its tensors holds them as ``origins``, so they
-    outlive a step that replaces one."""
-    return next(filter(None, (getattr(part, "origins", None) for part in parts)), None)
+from lit_collate.inputs.rebatch import batch_of
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.carrier import attach_records, find_records
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.types import Target
 
 
 def own_loader(loader: Any) -> Any:
@@ -56,7 +50,7 @@ def to_pixels(boxes: Tensor, size: Size) -> Tensor:
 
 def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> tuple[Any, Any, Any]:
     images = image_type(batch.images)
-    images.origins = batch.origins
+    attach_records(batch.origins, images)
     size = size_of(batch.images)
     boxes = plain(to_unit(batch.boxes, size)).where(batch.mask[..., None], 0)
     return (
@@ -74,7 +68,7 @@ def from_fastai(xb: Sequence[Any], yb: Sequence[Any], loader: Any) -> DetectionB
     for tfm in getattr(getattr(own_loader(loader), "after_batch", None), "fs", ()):
         if isinstance(tfm, Normalize):
             normalisation = Normalisation.of(tfm.mean.tolist(), tfm.std.tolist())
-    return batch_of(images, targets, origins_of((*xb, *yb)), normalisation)
+    return batch_of(images, targets, find_records(*xb, *yb) or None, normalisation)
 
 
 def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[Target]:

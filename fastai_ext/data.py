@@ -20,19 +20,18 @@ from fastai_ext.records import Record, RecordSource, names_of, open_image, targe
 from fastai_ext.splitting import Splitter, split_dataset
 from fastai_ext.transforms import SquareResize
 from fastai_ext.vocab import Labelling, find_labelling, require_boxes
-from lit_collate.core.arguments import check_choice
-from lit_collate.core.errors import DataWarning
-from lit_collate.core.geometry import Mode, SizeLike
-from lit_collate.core.problems import warn_of
-from lit_collate.core.types import BoxFormat, MapDataset
-from lit_collate.data.frames import read_frame
-from lit_collate.data.index import Index
-from lit_collate.data.options import ReadOptions
-from lit_collate.data.read import PathLike, read_index
-from lit_collate.data.select import select_split
-from lit_collate.loading.options import PipelineOptions
-from lit_collate.loading.streams import is_stream
+from lit_collate.inputs.datasets import is_stream
+from lit_collate.io.data_frame import read_frame
+from lit_collate.io.index.index import Index
+from lit_collate.io.options import ReadOptions
+from lit_collate.io.read import PathLike, read_index
+from lit_collate.io.select import select_split
+from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
+from lit_collate.problems.arguments import check_choice
+from lit_collate.problems.errors import DataWarning
+from lit_collate.structures.geometry import Mode, SizeLike
+from lit_collate.structures.types import BoxFormat, MapDataset
 from lit_collate.transforms.transform_warnings import transform_problems
 
 _PARSE_OPTIONS = ("box_format", "keys", "per_box")
@@ -232,7 +231,7 @@ class DetectionDataLoaders(DataLoaders):
         item_tfms, resize = _with_resize(listify(item_tfms), SquareResize(size, mode))
         augmenting = Augmenting(*augmentations, kwargs.get("augment"))
         for problem in transform_problems(augmenting.transforms, cache):
-            warn_of(problem)
+            problem.warn()
         is_direct = item_tfms == [resize] and "before_batch" not in kwargs
         options = PipelineOptions(
             size=resize.size,
@@ -245,7 +244,7 @@ class DetectionDataLoaders(DataLoaders):
             },
         )
         vocab, shift = labelling.vocab, labelling.counts_from_zero
-        training = replace(options, batch_augment=augmenting.augment)
+        training = replace(options, augment=augmenting.augment)
         has_transforms = not is_direct or augmenting.transforms is not None
         sources = [RecordSource(datasets[0], training, vocab, shift, cache, has_transforms)]
         sources += [

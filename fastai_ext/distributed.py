@@ -5,11 +5,15 @@ from typing import Any
 
 from fastai.distributed import DistributedDL
 
-from fastai_ext.convert import origins_of
 from fastai_ext.loader import DetectionDL
 from fastai_ext.records import Record
-from lit_collate.core.ranks import current_shard, gather_from_ranks
-from lit_collate.loading.same_split import fingerprint, require_same_on_all_ranks
+from lit_collate.loading.ranks import (
+    current_shard,
+    fingerprint,
+    gather_from_ranks,
+    require_same_on_all_ranks,
+)
+from lit_collate.structures.carrier import attach_records, find_records
 
 
 class DistributedDetectionDL(DistributedDL):
@@ -53,8 +57,10 @@ class DistributedDetectionDL(DistributedDL):
         batch = self.dl.after_batch(b)
         self.batches_given += 1
         if self.pass_has_repeat and self.batches_given == len(self):
-            for origin in origins_of(batch) or ():
-                origin.is_repeat = True
+            records = find_records(*batch)
+            for record in records:
+                record.is_repeat = True
+            attach_records(records, *batch[:3])
         return batch
 
     def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:

@@ -7,12 +7,12 @@ import numpy as np
 from PIL import Image
 
 from fastai_ext.results import GatherDetections, MeanAP
-from lit_collate.core.errors import SOME_SAMPLE
-from lit_collate.core.exif import apply_exif_rule
-from lit_collate.core.pixels import rgb_array
-from lit_collate.core.types import MetricName
-from lit_collate.results.evaluate import score_predictions
-from lit_collate.results.evaluation import Evaluation
+from lit_collate.evaluation.evaluate import score_predictions
+from lit_collate.evaluation.evaluation import Evaluation
+from lit_collate.io.exif import apply_exif_rule
+from lit_collate.problems.messages import SOME_SAMPLE
+from lit_collate.structures.pixels import rgb_array
+from lit_collate.structures.types import MetricName
 
 
 class DetectionInterpretation(Evaluation):

@@ -9,11 +9,11 @@ from fastai.vision.core import TensorBBox
 from PIL import Image
 from torch import Tensor
 
-from fastai_ext.convert import origins_of, plain, size_of, to_pixels
-from lit_collate.core.geometry import resize_geometry
-from lit_collate.core.origin import ORIGIN_KEY
-from lit_collate.core.problems import batch_error
-from lit_collate.data.paths import distinct_ids, stem_of
+from fastai_ext.convert import plain, size_of, to_pixels
+from lit_collate.io.locate.paths import distinct_ids, stem_of
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE
+from lit_collate.structures.carrier import RECORD_KEY, find_records
+from lit_collate.structures.geometry import resize_geometry
 
 RawSample = tuple[Tensor, dict[str, object]]
 
@@ -24,7 +24,10 @@ def sample_before_transforms(parts: Sequence[Any], image_id: object) -> RawSampl
     boxes_follow = not annotations or isinstance(annotations[0], TensorBBox)
     if not isinstance(image, Image.Image | Tensor) or not boxes_follow:
         kinds = [type(part).__name__ for part in parts]
-        raise batch_error("unreadable-sample", "block order", kinds=kinds)
+        raise UNREADABLE_SAMPLE.exception(
+            f"An item is made of {kinds}. Order the blocks as (ImageBlock, SafeBBoxBlock, "
+            "BBoxLblBlock)."
+        )
     target = {"image_id": image_id}
     if annotations:
         boxes = annotations[0]
@@ -41,11 +44,11 @@ def sample_after_transforms(item: Sequence[Any]) -> RawSample:
     if annotations:
         target["boxes"] = to_pixels(annotations[0], size_of(image))
         target["labels"] = _labels(annotations)
-    if origins := origins_of(item):
-        origin, canvas = origins[0].copy(), origins.geometries[0].canvas
+    if records := find_records(*item):
+        record, canvas = records[0], records.geometries[0].canvas
         if size_of(image) != canvas:  # a user's before_batch has resized it
-            origin.add_geometry(resize_geometry(canvas, size_of(image), "stretch"))
-        target |= {"image_id": origin.id, ORIGIN_KEY: origin}
+            record.add_geometry(resize_geometry(canvas, size_of(image), "stretch"))
+        target |= {"image_id": record.id, RECORD_KEY: record}
     return image, target
 
 

@@ -16,14 +16,14 @@ from fastai_ext.results import GatherDetections, MeanAP
 from fastai_ext.show import show_results
 from fastai_ext.summary import model_table
 from fastai_ext.validator import BatchValidator, setup_problems
-from lit_collate.core.arguments import check_count
-from lit_collate.core.problems import error_for, list_problems
-from lit_collate.core.types import MetricName
-from lit_collate.models.adapters import Detector, adapter_for_host, as_module
+from lit_collate.models.adapters import Detector, adapter_for_training, as_module
 from lit_collate.models.adapters.base import AdapterOptions, traits_of
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.class_names import check_same_meaning, warn_of_retraining, write_class_names
 from lit_collate.models.predictions import checked_detections, warn_of_dense_images
+from lit_collate.problems.arguments import check_count
+from lit_collate.problems.codes import error_for, list_problems
+from lit_collate.structures.types import MetricName
 
 
 def detection_learner(
@@ -61,7 +61,7 @@ def detection_learner(
     check_count("max_detections", max_detections)
     module, adapter_options = as_module(model, AdapterOptions(max_detections=max_detections))
     max_detections = adapter_options.max_detections
-    adapter = adapter_for_host(module, adapter_options)
+    adapter = adapter_for_training(module, adapter_options)
     num_classes = max(adapter.num_classes or 0, len(getattr(dls, "vocab", ())))
     metrics = listify(kwargs.get("metrics"))
     if metric and not any(isinstance(one, MeanAP) for one in metrics):
@@ -80,7 +80,7 @@ def total_loss(parts: dict[str, Tensor], *targets: Tensor) -> Tensor:
 
 
 def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
-    adapter = adapter_for_host(model, AdapterOptions())
+    adapter = adapter_for_training(model, AdapterOptions())
     warn_of_ungrouped(model, adapter.parameter_groups())
     return adapter.parameter_groups()
 
@@ -115,7 +115,7 @@ class DetectionLearner(Learner):
                 augmenting.epochs_left = None
 
     def _do_one_batch(self) -> None:
-        detector = adapter_for_host(self.model, self.adapter_options)
+        detector = adapter_for_training(self.model, self.adapter_options)
         batch = from_fastai(self.xb, self.yb, self.dl or self.dls.valid)
         self._check_classes()
         self.pred: Any

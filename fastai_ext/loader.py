@@ -23,27 +23,27 @@ from fastai_ext import item_sources, items
 from fastai_ext.augmenting import Augmenting, take_augmentations
 from fastai_ext.convert import size_of, to_fastai
 from fastai_ext.loader_options import check_keywords, set_vocab, with_normalize
-from fastai_ext.pipeline import BoxPipeline, Item
+from fastai_ext.pipeline import BoxPipeline
 from fastai_ext.records import to_pil
 from fastai_ext.show import show_results
 from fastai_ext.transform_warnings import transform_warnings
 from fastai_ext.transforms import SquareResize
-from lit_collate.core.changes import new_warning_scope
-from lit_collate.core.errors import BatchError, DataWarning, SampleRef
-from lit_collate.core.exif import apply_exif_rule
-from lit_collate.core.geometry import resize_geometry
-from lit_collate.core.normalisation import Normalisation, PerChannel
-from lit_collate.core.origin import Origins, plain_id
-from lit_collate.core.pixels import CHANNEL_COUNTS, as_chw, as_float
-from lit_collate.core.problems import batch_error
-from lit_collate.core.sample import Sample
-from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox
-from lit_collate.loading.options import PipelineOptions
-from lit_collate.loading.pipeline import NoSample, SamplePipeline
-from lit_collate.loading.prefetch import prefetch_map
+from lit_collate.io.exif import apply_exif_rule
+from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.samplers import SeededIndex, draw_images, draw_index, epoch_length
 from lit_collate.loading.weights import expected_draws, repeat_factors
-from lit_collate.loading.workers import choose_parallelism, local_ranks
+from lit_collate.loading.workers import choose_parallelism, local_ranks, prefetch_map
+from lit_collate.problems.errors import BatchError, DataWarning
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE
+from lit_collate.structures.carrier import attach_records
+from lit_collate.structures.changes import new_warning_scope
+from lit_collate.structures.geometry import resize_geometry
+from lit_collate.structures.normalisation import Normalisation, PerChannel
+from lit_collate.structures.pixels import CHANNEL_COUNTS, as_chw, as_float
+from lit_collate.structures.record import BatchRecords, plain_id
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
 
@@ -150,7 +150,10 @@ class DetectionDL(TfmdDL):
             elif augmentations or augment is not None:
                 self.augmenting = Augmenting(*augmentations, augment)
             if self.augmenting and len(getattr(dataset, "tls", ())) > 3:
-                raise batch_error("unreadable-sample", "more blocks")
+                raise UNREADABLE_SAMPLE.exception(
+                    "The items have blocks after the labels, which augment= cannot move with the "
+                    "image. Use fastai's own transforms for this DataBlock."
+                )
             repeats = repeat_factors(item_sources.labels_per_item(dataset)) if balance else None
             self._set_draws(expected_draws(len(dataset), repeats, sample_weights))
             has_own_order = type(self).get_idxs is not DetectionDL.get_idxs
@@ -228,8 +231,8 @@ class DetectionDL(TfmdDL):
         boxes = TensorBBox(torch.tensor(sample.boxes))
         labels = TensorMultiCategory(torch.tensor(sample.labels))
         annotations = (boxes, labels)[: len(parts) - 1]  # an unlabelled item has neither
-        item = Item((parts[0], *annotations, *parts[3:]))
-        item.origins = Origins([sample.origin])
+        item = (parts[0], *annotations, *parts[3:])
+        attach_records(BatchRecords([sample.record]), *item[:3])
         return item
 
     def create_batch(self, b: Any) -> Any:
@@ -272,7 +275,7 @@ class DetectionDL(TfmdDL):
                 batch.images = as_float(batch.images) * 255
             return to_fastai(batch) if len(batch) else None
 
-        is_thread_safe = pipeline.augmentation is None and get_worker_info() is None
+        is_thread_safe = pipeline.transform is None and get_worker_info() is None
         threads = record.threads if is_thread_safe else 0
         return filter(None, prefetch_map(build, self.chunkify(indices), threads))
 
@@ -292,9 +295,7 @@ class DetectionDL(TfmdDL):
     def _options(self) -> PipelineOptions:
         augmenting = self._augmenting()
         inherited = {name: getattr(self, name) for name in _INHERITED}
-        return PipelineOptions(
-            **inherited, batch_augment=augmenting.augment if augmenting else None
-        )
+        return PipelineOptions(**inherited, augment=augmenting.augment if augmenting else None)
 
     def _pipeline(self) -> SamplePipeline:
         augmenting = self._augmenting()
@@ -339,7 +340,12 @@ class DetectionDL(TfmdDL):
             item_sources.record_at(self.dataset, 0) is None or self._lone_resize() is None
         ):
             found = f"{len(image)} channels from {low:.3g} to {high:.3g}"
-            raise batch_error("unreadable-sample", "item transforms", ref, found=found)
+            raise UNREADABLE_SAMPLE.exception(
+                f"{ref} has an image of {found}, and fastai's item transforms take only grey or "
+                "RGB pictures, as integers or in 0..1. Rescale it in the dataset, or use "
+                "batch_tfms in place of item_tfms.",
+                ref,
+            )
 
     def _prepare_item(self, s: int | None) -> tuple[Sample, Sequence[Any]]:
         frame: Any = getattr(self.dataset, "items", None)
@@ -366,14 +372,14 @@ class DetectionDL(TfmdDL):
         raw, pipeline = items.sample_before_transforms(parts, image_id), self._pipeline()
         if len(parts) == 1:  # there is no getter of boxes for keys to look into
             pipeline.options.keys = None
-        if pipeline.augmentation is not None:
+        if pipeline.transform is not None:
             raw = as_chw(parts[0]), raw[1]
         sample = pipeline.prepare(raw, position, getattr(s, "seed", None))
         assert not isinstance(sample, NoSample)
-        if pipeline.augmentation is not None:
+        if pipeline.transform is not None:
             parts = (self._as_item_image(sample, parts[0]), *parts[1:])
-        sample.origin.path = item_sources.path_at(self.dataset, s)
-        sample.origin.warn(warning)
+        sample.record.path = item_sources.path_at(self.dataset, s)
+        sample.record.warn(warning)
         return sample, parts
 
     def _as_item_image(self, sample: Sample, like: Any) -> Any:

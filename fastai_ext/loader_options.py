@@ -10,8 +10,8 @@ from fastai.data.load import DataLoader
 from fastai.data.transforms import CategoryMap, MultiCategorize, Normalize
 from fastcore.basics import listify
 
-from lit_collate.core.classes import with_background
-from lit_collate.core.normalisation import Normalisation
+from lit_collate.structures.classes import with_background
+from lit_collate.structures.normalisation import Normalisation
 
 _FASTAI_KEYWORDS = {
     *inspect.signature(DataLoader.__init__).parameters,

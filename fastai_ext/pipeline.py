@@ -17,22 +17,17 @@ from torch import Tensor
 
 from fastai_ext.box_transforms import Moved, apply_with_boxes
 from fastai_ext.box_units import check_box_units, gets_unit_boxes
-from fastai_ext.convert import origins_of, plain, size_of, to_pixels
+from fastai_ext.convert import plain, size_of, to_pixels
 from fastai_ext.transforms import SquareResize
-from lit_collate.core.changes import warn_once
-from lit_collate.core.geometry import Geometry, Size
-from lit_collate.core.origin import Origins
+from lit_collate.structures.carrier import attach_records, find_records
+from lit_collate.structures.changes import warn_once
+from lit_collate.structures.geometry import Geometry, Size
+from lit_collate.structures.record import BatchRecords
 
 _PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
 _MOVE_EACH_IMAGE = (AffineCoordTfm, RandomResizedCropGPU)
 _SLIVER = 0.5
 """An object of which an augmentation leaves less than this many pixels has left the image."""
-
-
-class Item(tuple[Any, ...]):
-    """An item on its way into the pipeline."""
-
-    origins: Origins
 
 
 class BoxPipeline(Pipeline):
@@ -46,9 +41,7 @@ class BoxPipeline(Pipeline):
     def __call__(self, item: Any) -> Any:
         if not isinstance(item, tuple | list):
             return super().__call__(item)
-        origins = origins_of((item, *item))
-        if origins:  # the caller may run the same item through again
-            origins = origins.copy()
+        records = find_records(*item)
         item = tuple(item)
         for tfm in self.fs:
             if isinstance(tfm, _PIXELS_ONLY):
@@ -57,34 +50,33 @@ class BoxPipeline(Pipeline):
             elif not getattr(tfm, "moves_boxes", True):
                 item = tfm(item, split_idx=self.split_idx)
             elif tfm.name != "noop":
-                item = self._move(tfm, item, origins)
-        if origins:
-            for part in item[:3]:
-                part.origins = origins
+                item = self._move(tfm, item, records)
+        if records:
+            attach_records(records, *item[:3])
             if self.warning_scope:
-                warn_once(origins, self.warning_scope)
+                warn_once(records, self.warning_scope)
         return item
 
-    def _move(self, tfm: Any, item: tuple[Any, ...], origins: Origins | None) -> tuple[Any, ...]:
-        """Run a transform that may move boxes, and note in ``origins`` what it did."""
+    def _move(self, tfm: Any, item: tuple[Any, ...], records: BatchRecords) -> tuple[Any, ...]:
+        """Run a transform that may move boxes, and note in ``records`` what it did."""
         before = size_of(item[0])
         was_real = _has_area(plain(item[1])) if len(item) > 1 else None
         item, frame = self._apply(tfm, item)
         step = _frame_geometry(frame, before, size_of(item[0]))
-        if origins and step:
+        if records and step:
             # A batch's images each move their own way, so the padding may now be anywhere.
             is_mixed_up = self.split_idx == 0 and isinstance(tfm, _MOVE_EACH_IMAGE)
-            for origin in origins:
-                origin.add_geometry(step)
-                if is_mixed_up and origin.geometry:
-                    origin.geometry = replace(origin.geometry, content=step.canvas)
+            for record in records:
+                record.add_geometry(step)
+                if is_mixed_up and record.geometry:
+                    record.geometry = replace(record.geometry, content=step.canvas)
         if was_real is None:
             return item
         item, real = _clip_boxes(item, was_real, 0 if isinstance(tfm, SquareResize) else _SLIVER)
-        if origins:
+        if records:
             removed = (was_real.sum(dim=-1) - real.sum(dim=-1)).clamp(min=0)
-            for origin, count in zip(origins, removed.reshape(-1).tolist()):
-                origin.count("cut", count)
+            for record, count in zip(records, removed.reshape(-1).tolist()):
+                record.count("cut", count)
         return item
 
     def _apply(self, tfm: Any, item: tuple[Any, ...]) -> Moved:

@@ -8,14 +8,14 @@ from fastai.vision.core import PILImage
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.core.parse import DatasetSample, parse_sample
-from lit_collate.core.pixels import as_float
-from lit_collate.core.problems import batch_error
-from lit_collate.core.sample import Sample
-from lit_collate.data.dataset import index_subset
-from lit_collate.data.photographs import ImageLike, open_photograph
-from lit_collate.loading.options import PipelineOptions
+from lit_collate.inputs.parse import DatasetSample, parse_sample
+from lit_collate.io.dataset import index_subset
+from lit_collate.io.image_inputs import ImageLike, open_image_input
+from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import index_sources, open_source
+from lit_collate.structures.classes import LABEL_BACKGROUND
+from lit_collate.structures.pixels import as_float
+from lit_collate.structures.sample import Sample
 
 
 class RecordSource:
@@ -58,7 +58,12 @@ class RecordSource:
         if not self.is_indexed:
             top = len(self.vocab) - 1
             for label in sample.labels[(sample.labels < 1) | (sample.labels > top)]:
-                raise batch_error("label-background", "fastai", sample.ref(i), label=label, top=top)
+                raise LABEL_BACKGROUND.exception(
+                    f"{sample.ref(i)} has a box with the label {label}. In fastai the labels run "
+                    f"from 1 to {top} here, and 0 is padding. Number the classes from 1, or give "
+                    "the labels as names.",
+                    sample.ref(i),
+                )
         return sample
 
 
@@ -87,7 +92,7 @@ def open_image(item: object) -> PILImage:
     """A record, a path or an image in any form, upright."""
     if isinstance(item, Record):
         return to_pil(item.source.original(item.index).image)
-    return to_pil(open_photograph(cast(ImageLike, item)).pixels)
+    return to_pil(open_image_input(cast(ImageLike, item)).pixels)
 
 
 # fastai casts a getter's result to its annotation, which must therefore be a plain class.
@@ -98,7 +103,7 @@ def target_of(record: Record) -> dict:
         return dict(images.target(record.index))
     sample = source.original(record.index)
     arrays = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
-    return {name: torch.tensor(v) for name, v in arrays.items()} | {"image_id": sample.origin.id}
+    return {name: torch.tensor(v) for name, v in arrays.items()} | {"image_id": sample.record.id}
 
 
 def names_of(record: Record) -> list:

@@ -7,21 +7,22 @@ from fastai.callback.core import Callback
 from fastai.learner import Metric
 from fastai.torch_core import to_cpu
 
-from fastai_ext.convert import is_distributed, origins_of, size_of, to_targets
-from lit_collate.core.ranks import gather_from_ranks
-from lit_collate.core.types import MetricName, Prediction, Target
-from lit_collate.metrics.base import DetectionMetric
-from lit_collate.metrics.by_name import make_metric
+from fastai_ext.convert import is_distributed, size_of, to_targets
+from lit_collate.evaluation.metrics import make_metric
+from lit_collate.evaluation.metrics.base import DetectionMetric
+from lit_collate.loading.ranks import gather_from_ranks
+from lit_collate.structures.carrier import find_records
+from lit_collate.structures.types import MetricName, Prediction, Target
 
 
 def original_results(learn: Any) -> tuple[list[Prediction], list[Target]]:
     """The current batch's detections and targets, one dict per image; no targets if unlabelled."""
     found = to_cpu(learn.pred)
-    origins = origins_of((*learn.xb, *learn.yb))
-    if origins is not None:
-        if origins[0].is_repeat:  # it only keeps this rank in step
+    records = find_records(*learn.xb, *learn.yb)
+    if records:
+        if records[0].is_repeat:  # it only keeps this rank in step
             return [], []
-        return origins.restore_with_ids(found), origins.original_targets() if learn.yb else []
+        return records.restore_with_ids(found), records.original_targets() if learn.yb else []
     if not learn.yb:  # from here on, the loader has no SafeBBoxBlock
         return found, []
     return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))
@@ -101,8 +102,8 @@ class GatherDetections(Callback):
         found, targets = original_results(self.learn)
         self.found += found
         self.targets += targets
-        origins = origins_of((*self.learn.xb, *self.learn.yb))
-        self.paths += [one.path for one in origins or ()][: len(found)] or [None] * len(found)
+        records = find_records(*self.learn.xb, *self.learn.yb)
+        self.paths += [one.path for one in records][: len(found)] or [None] * len(found)
         if self.with_input and found:
             self.images += list(to_cpu(self.learn.xb[0]))
             self.on_canvas += to_cpu(self.learn.pred)

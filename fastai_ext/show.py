@@ -7,9 +7,9 @@ import torch
 from matplotlib import pyplot
 
 from fastai_ext.convert import plain, size_of, to_targets
-from lit_collate.core.drawing import MIN_SCORE, draw_grid
-from lit_collate.core.errors import BatchError
-from lit_collate.core.types import BoxDict
+from lit_collate.problems.errors import BatchError
+from lit_collate.structures.types import BoxDict
+from lit_collate.viz.drawing import MIN_SCORE, draw_grid
 
 
 def show_results(

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch.utils.data import Subset
 
-from lit_collate.data.dataset import index_subset
+from lit_collate.io.dataset import index_subset
 
 Splitter = Callable[[Any], Sequence[Sequence[int]]]
 

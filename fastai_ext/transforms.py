@@ -10,9 +10,16 @@ from fasttransform import Transform, retain_type
 from PIL import Image
 
 from fastai_ext.convert import plain, size_of
-from lit_collate.core.arguments import check_choice
-from lit_collate.core.geometry import MODES, Geometry, Mode, SizeLike, as_size, resize_geometry
-from lit_collate.core.pixels import as_chw, resize_masks, resize_to_canvas
+from lit_collate.problems.arguments import check_choice
+from lit_collate.structures.geometry import (
+    MODES,
+    Geometry,
+    Mode,
+    SizeLike,
+    as_size,
+    resize_geometry,
+)
+from lit_collate.structures.pixels import as_chw, resize_masks, resize_to_canvas
 
 
 class SquareResize(Transform):

@@ -12,11 +12,14 @@ from fastai_ext.convert import own_loader
 from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
-from lit_collate.core.geometry import SizeLike
-from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.types import BoxFormat, OnProblem
+from lit_collate.inputs.annotations import COUNT_MISMATCH
+from lit_collate.inputs.batch_forms.base import PADDING
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.base import traits_of
+from lit_collate.problems.codes import Problem
+from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.normalisation import IMAGE_RANGE
+from lit_collate.structures.types import BoxFormat, OnProblem
 
 
 class BatchValidator(Callback):
@@ -158,7 +161,10 @@ def _new_run(
 def setup_problems(learn: Any) -> Iterator[Problem]:
     """What is wrong with the way a Learner was put together, given its current batch."""
     if any(isinstance(part, TensorBBox) for part in learn.xb[1:]):
-        yield make_problem("count-mismatch", "n_inp", inputs=len(learn.xb))
+        yield COUNT_MISMATCH.error(
+            f"the model would get {len(learn.xb)} inputs, and the boxes are one of them. Pass "
+            "n_inp=1 to the DataBlock."
+        )
     vocab = getattr(learn.dls, "vocab", None)
     has_boxes = any(isinstance(part, TensorBBox) for part in (*learn.xb, *learn.yb))
     if (
@@ -167,8 +173,14 @@ def setup_problems(learn: Any) -> Iterator[Problem]:
         and len(vocab)
         and vocab[0] not in ("#na#", "__background__", "background")
     ):
-        yield make_problem("padding", "real class", name=vocab[0])
+        yield PADDING.error(
+            f"padding has the label 0, which is the real class {vocab[0]!r}. Use "
+            "BBoxLblBlock(add_na=True), its default."
+        )
     steps = getattr(getattr(own_loader(learn.dl), "after_batch", None), "fs", ())
     normalises = traits_of(find_adapter(learn.model)).normalises
     if any(isinstance(tfm, Normalize) for tfm in steps) and normalises:
-        yield make_problem("image-range", "Normalize")
+        yield IMAGE_RANGE.error(
+            "the batch is normalised, and the model normalises it again. Remove Normalize from "
+            "batch_tfms; this model takes 0..1."
+        )

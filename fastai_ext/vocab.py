@@ -7,21 +7,22 @@ from typing import Any, NamedTuple
 from tqdm.auto import tqdm
 
 from lit_collate.checks.box_search import has_place_for_boxes, no_boxes_error, spread_positions
-from lit_collate.core.classes import (
+from lit_collate.inputs.annotations import parse_labels
+from lit_collate.inputs.class_matching import check_against, classes_of_model
+from lit_collate.inputs.datasets import Keys
+from lit_collate.inputs.parse import split_parts
+from lit_collate.inputs.seeding import seeded
+from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.arrays import as_names
+from lit_collate.structures.classes import (
     BACKGROUND,
+    CLASSES_DIFFER,
     Classes,
     is_background,
     normalise_name,
     with_background,
 )
-from lit_collate.core.errors import DatasetError, SampleRef
-from lit_collate.core.numbers import as_names
-from lit_collate.core.parse import split_parts
-from lit_collate.core.parse_values import parse_labels
-from lit_collate.core.problems import make_problem
-from lit_collate.core.seeding import seeded
-from lit_collate.loading.class_matching import check_against, classes_of_model
-from lit_collate.loading.dataset_info import Keys
 
 
 class Labelling(NamedTuple):
@@ -50,15 +51,15 @@ def find_labelling(splits: Mapping[str, Any], keys: Keys, given: Sequence[str] |
 
 def require_boxes(source: Any) -> None:
     """Raise unless some sample of a `RecordSource` has a place for boxes."""
-    origin = None
+    record = None
     with seeded(0):
         for position in spread_positions(len(source)):
             if (sample := source[position]) is not None:
-                origin = sample.origin
-                if has_place_for_boxes(origin):
+                record = sample.record
+                if has_place_for_boxes(record):
                     return
-    if origin is not None:
-        raise no_boxes_error(origin)
+    if record is not None:
+        raise no_boxes_error(record)
 
 
 def _from_samples(splits: Mapping[str, Any], keys: Keys, listed: Classes | None) -> Labelling:
@@ -84,5 +85,8 @@ def _from_samples(splits: Mapping[str, Any], keys: Keys, listed: Classes | None)
         return Labelling((BACKGROUND, *map(str, range(first, max(numbers) + 1))), first == 0)
     if 0 in numbers or max(numbers) == len(listed):
         return Labelling((BACKGROUND, *listed), counts_from_zero=0 in numbers)
-    problem = make_problem("classes-differ", "first label", classes=list(listed))
+    problem = CLASSES_DIFFER.error(
+        f"The dataset's classes are {list(listed)}, and its labels fit them when counted from 0 "
+        "and when counted from 1. Number the labels from 1, and pass the names as classes=."
+    )
     raise DatasetError(str(problem), code=problem.code)

@@ -8,69 +8,69 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lit_collate.auditing.report import Report
-    from lit_collate.auditing.run import audit
+    from lit_collate.checks.audit import audit
+    from lit_collate.checks.report import Report
     from lit_collate.checks.rules import check_batch
-    from lit_collate.core.batch import DetectionBatch
-    from lit_collate.core.errors import BatchError, DatasetError, DataWarning
-    from lit_collate.core.problems import Problem
-    from lit_collate.core.types import Prediction, Target
-    from lit_collate.data.dataset import DetectionDataset
-    from lit_collate.data.download import download_voc
-    from lit_collate.data.read import read_dataset
-    from lit_collate.data.synthetic import generate_shapes
-    from lit_collate.loading.collate_fn import DetectionCollate, detection_collate
-    from lit_collate.metrics.coco import COCOMeanAP
-    from lit_collate.metrics.coco_results import write_coco_results
-    from lit_collate.metrics.voc import VOCMeanAP
+    from lit_collate.evaluation.coco_results import write_coco_results
+    from lit_collate.evaluation.evaluate import evaluate
+    from lit_collate.evaluation.evaluation import Evaluation
+    from lit_collate.evaluation.metrics.coco import COCOMeanAP
+    from lit_collate.evaluation.metrics.voc import VOCMeanAP
+    from lit_collate.io.dataset import DetectionDataset
+    from lit_collate.io.download import download_voc
+    from lit_collate.io.read import read_dataset
+    from lit_collate.io.synthetic import generate_shapes
+    from lit_collate.lightning.datamodule import DetectionDataModule
+    from lit_collate.lightning.folders import FolderDataModule, VOCDataModule
+    from lit_collate.lightning.module import DetectionModule
+    from lit_collate.lightning.validator import BatchValidator
+    from lit_collate.loading.collate import DetectionCollate, detection_collate
     from lit_collate.models.adapters import adapt
     from lit_collate.models.adapters.base import DetectorAdapter
     from lit_collate.models.detectors import build_detector
-    from lit_collate.results.draw import draw
-    from lit_collate.results.evaluate import evaluate
-    from lit_collate.results.evaluation import Evaluation
-    from lit_collate.trainer.datamodule import DetectionDataModule
-    from lit_collate.trainer.folders import FolderDataModule, VOCDataModule
-    from lit_collate.trainer.module import DetectionModule
-    from lit_collate.trainer.validator import BatchValidator
+    from lit_collate.problems.codes import Problem
+    from lit_collate.problems.errors import BatchError, DatasetError, DataWarning
+    from lit_collate.structures.batch import DetectionBatch
+    from lit_collate.structures.types import Prediction, Target
     from lit_collate.transforms.augment import Augment
     from lit_collate.transforms.square_resize import SquareResize
+    from lit_collate.viz.drawing import draw
 
 __version__ = "0.1.0"
 
 _MODULES = {
     "Augment": "transforms.augment",
-    "BatchError": "core.errors",
-    "BatchValidator": "trainer.validator",
-    "COCOMeanAP": "metrics.coco",
-    "DataWarning": "core.errors",
-    "DatasetError": "core.errors",
-    "DetectionBatch": "core.batch",
-    "DetectionCollate": "loading.collate_fn",
-    "DetectionDataModule": "trainer.datamodule",
-    "DetectionDataset": "data.dataset",
-    "DetectionModule": "trainer.module",
+    "BatchError": "problems.errors",
+    "BatchValidator": "lightning.validator",
+    "COCOMeanAP": "evaluation.metrics.coco",
+    "DataWarning": "problems.errors",
+    "DatasetError": "problems.errors",
+    "DetectionBatch": "structures.batch",
+    "DetectionCollate": "loading.collate",
+    "DetectionDataModule": "lightning.datamodule",
+    "DetectionDataset": "io.dataset",
+    "DetectionModule": "lightning.module",
     "DetectorAdapter": "models.adapters.base",
-    "Evaluation": "results.evaluation",
-    "FolderDataModule": "trainer.folders",
-    "Prediction": "core.types",
-    "Problem": "core.problems",
-    "Report": "auditing.report",
+    "Evaluation": "evaluation.evaluation",
+    "FolderDataModule": "lightning.folders",
+    "Prediction": "structures.types",
+    "Problem": "problems.codes",
+    "Report": "checks.report",
     "SquareResize": "transforms.square_resize",
-    "Target": "core.types",
-    "VOCDataModule": "trainer.folders",
-    "VOCMeanAP": "metrics.voc",
+    "Target": "structures.types",
+    "VOCDataModule": "lightning.folders",
+    "VOCMeanAP": "evaluation.metrics.voc",
     "adapt": "models.adapters",
-    "audit": "auditing.run",
+    "audit": "checks.audit",
     "build_detector": "models.detectors",
     "check_batch": "checks.rules",
-    "detection_collate": "loading.collate_fn",
-    "download_voc": "data.download",
-    "draw": "results.draw",
-    "evaluate": "results.evaluate",
-    "generate_shapes": "data.synthetic",
-    "read_dataset": "data.read",
-    "write_coco_results": "metrics.coco_results",
+    "detection_collate": "loading.collate",
+    "download_voc": "io.download",
+    "draw": "viz.drawing",
+    "evaluate": "evaluation.evaluate",
+    "generate_shapes": "io.synthetic",
+    "read_dataset": "io.read",
+    "write_coco_results": "evaluation.coco_results",
 }
 
 __all__ = [

@@ -19,7 +19,7 @@ def _scratch(tmp_path_factory, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _seeded():
-    from lit_collate.core.seeding import seeded
+    from lit_collate.inputs.seeding import seeded
 
     with seeded(0):
         yield

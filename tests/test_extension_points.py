@@ -5,13 +5,12 @@ from collections import namedtuple
 import torch
 
 from lit_collate import DetectionModule, SquareResize, check_batch, detection_collate, read_dataset
-from lit_collate.checks import batch_forms
-from lit_collate.checks.batch_forms.base import BatchForm, view_images
-from lit_collate.core import sample_forms
-from lit_collate.core.sample_forms.base import SampleForm, SampleParts
-from lit_collate.data.formats import FORMATS
-from lit_collate.data.formats.base import FileFormat
-from lit_collate.data.index_builder import ImageRecord
+from lit_collate.inputs import batch_forms, sample_forms
+from lit_collate.inputs.batch_forms.base import BatchForm, view_images
+from lit_collate.inputs.sample_forms.base import SampleForm, SampleParts
+from lit_collate.io.formats import FORMATS
+from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.index.builder import ImageRecord
 from lit_collate.models import adapters
 from lit_collate.models.adapters.base import ModelFamily
 from tests.support.files import put, put_image

@@ -5,16 +5,18 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LAYERS = [  # a package may import those of earlier layers
-    {"core"},
-    {"transforms", "data"},
+    {"problems"},
+    {"structures"},
+    {"io"},
+    {"inputs", "viz"},
+    {"transforms"},
     {"loading"},
-    {"models", "metrics"},
-    {"checks"},
-    {"auditing", "results"},
-    {"trainer", "fastai_ext"},
+    {"models"},
+    {"evaluation", "checks"},
+    {"lightning", "fastai_ext"},
     {"cli"},
 ]
-HOSTS = {"lightning": "trainer", "fastai": "fastai_ext", "fastcore": "fastai_ext"}
+HOSTS = {"lightning": "lightning", "fastai": "fastai_ext", "fastcore": "fastai_ext"}
 
 
 def package_of(module):

@@ -2,11 +2,31 @@
 
 from dataclasses import dataclass
 
-from lit_collate.checks.batch_forms.base import BatchView, SampleView
-from lit_collate.core.pixel_range import channel_range, is_flat
-from lit_collate.core.pixels import is_channels_last
-from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.wording import plural
+from lit_collate.inputs.batch_forms.base import BatchView, SampleView
+from lit_collate.problems.codes import Code, Problem, make_problem
+from lit_collate.problems.messages import plural
+from lit_collate.structures.normalisation import channel_range, is_flat
+from lit_collate.structures.pixels import is_channels_last
+
+NO_BOXES = Code(
+    "no-boxes",
+    "error or warning",
+    meaning="Every checked batch was empty, or a training image is unlabelled.",
+    fix="TODO",
+)
+BOXES_LOST = Code(
+    "boxes-lost",
+    "warning",
+    meaning="Half of the boxes or more were dropped or clipped; or, with fastai's `BBoxBlock`, an "
+    "item transform flips them or loses a fifth.",
+    fix="TODO",
+)
+IMAGE_FLAT = Code(
+    "image-flat",
+    "warning",
+    meaning="Images have almost no contrast.",
+    fix="TODO",
+)
 
 _ENOUGH_TO_TELL = 3
 _NOT_LOST = ("clipped", "crowd", "none")
@@ -44,12 +64,27 @@ class BatchCounts:
     def problems(self) -> list[Problem]:
         total, images = self.boxes + self.lost, plural(self.images, "image")
         if self.lost >= max(_ENOUGH_TO_TELL, total / 2):
-            return [make_problem("boxes-lost", "removed", lost=self.lost, total=total)]
+            return [
+                BOXES_LOST.warning(
+                    f"{self.lost} of {total} boxes were removed on the way to the batch; "
+                    'batch.changes says why. Crop less, or use mode="letterbox".'
+                )
+            ]
         if self.clipped >= max(_ENOUGH_TO_TELL, total / 2):
-            return [make_problem("boxes-lost", "clipped", clipped=self.clipped, total=total)]
+            return [
+                BOXES_LOST.warning(
+                    f"{self.clipped} of {total} boxes poked out of their image and were clipped. Most "
+                    "likely the image was resized without its boxes: use SquareResize."
+                )
+            ]
         problems = []
         if self.labelled and not self.boxes:
-            problems.append(make_problem("no-boxes", images=plural(self.labelled, "image")))
+            problems.append(
+                NO_BOXES.warning(
+                    f"no box in any of the {plural(self.labelled, 'image')} checked. Unless they are "
+                    'all background, check that the annotations are found and returned under "boxes".'
+                )
+            )
         if self.images and not self.has_contrast and not self.has_one_blank_image:
             cause = "faint" if self.widest_range else "blank"
             problems.append(

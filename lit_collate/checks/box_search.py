@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from lit_collate.core.batch import DetectionBatch, TargetList
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.origin import Origin, Origins
-from lit_collate.core.problems import batch_error
-from lit_collate.core.seeding import seeded
-from lit_collate.loading.streams import is_stream
+from lit_collate.inputs.annotations import BOXES_NOT_READ
+from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.seeding import seeded
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.batch import records_of
+from lit_collate.structures.record import BatchRecords, SampleRecord
 
 MAX_SEARCHED = 1000
 
@@ -25,14 +25,14 @@ class BoxSearch:
     def end(self) -> None:
         self.has_ended = True
 
-    def check(self, origins: Origins, loader: Any, is_last_batch: bool) -> None:
-        if self.has_ended or not origins:
+    def check(self, records: BatchRecords, loader: Any, is_last_batch: bool) -> None:
+        if self.has_ended or not records:
             return
-        self.has_ended = any(map(has_place_for_boxes, origins))
-        suspects = [origin for origin in origins if origin.labelled or origin.keys_without_boxes]
+        self.has_ended = any(map(has_place_for_boxes, records))
+        suspects = [record for record in records if record.labelled or record.keys_without_boxes]
         if self.has_ended or not suspects:  # bare images make no claim to be labelled
             return
-        self._seen += len(origins)
+        self._seen += len(records)
         if hasattr(loader, "dataset") and not is_stream(loader.dataset):
             self.has_ended = _search_dataset(loader)
             if not self.has_ended:
@@ -41,33 +41,34 @@ class BoxSearch:
             raise no_boxes_error(suspects[0])
 
 
-def has_place_for_boxes(origin: Origin) -> bool:
-    return origin.labelled and origin.keys_without_boxes is None
+def has_place_for_boxes(record: SampleRecord) -> bool:
+    return record.labelled and record.keys_without_boxes is None
 
 
-def no_boxes_error(origin: Origin) -> Exception:
-    keys = origin.keys_without_boxes or []
-    return batch_error("boxes-not-read", "training", SampleRef(None, origin.id), keys=keys)
+def no_boxes_error(record: SampleRecord) -> Exception:
+    keys = record.keys_without_boxes or []
+    return BOXES_NOT_READ.exception(
+        "No boxes were found in the training samples, so the detector would learn nothing. "
+        f"{SampleRef(None, record.id)} has the keys {keys}. Say where the boxes and the labels "
+        'are with keys={"boxes": ..., "labels": ...}. Give an image with no objects "boxes": [].',
+        SampleRef(None, record.id),
+    )
 
 
 def spread_positions(length: int) -> list[int]:
     return np.linspace(0, length - 1, min(length, MAX_SEARCHED)).round().astype(int).tolist()
 
 
-def _has_box_like(origin: Origin) -> bool:
-    return any(problem.code == "boxes-not-read" for problem in origin.warnings)
+def _has_box_like(record: SampleRecord) -> bool:
+    return any(problem.code == "boxes-not-read" for problem in record.warnings)
 
 
 def _search_dataset(loader: Any) -> bool:
     with seeded(0):
         for position in spread_positions(len(loader.dataset)):
-            batch = loader.collate_fn([loader.dataset[position]])
-            if isinstance(batch, DetectionBatch):
-                origins = batch.origins
-            elif isinstance(batch[1], TargetList) and batch[1].collated:
-                origins = batch[1].collated.origins
-            else:
+            records = records_of(loader.collate_fn([loader.dataset[position]]))
+            if records is None:
                 return True  # another collate, whose samples cannot be judged
-            if any(map(has_place_for_boxes, origins)):
+            if any(map(has_place_for_boxes, records)):
                 return True
     return False

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
+from lit_collate.checks.label_index import one_image_per_label
 from lit_collate.checks.reloading import Reloader
-from lit_collate.core.classes import (
+from lit_collate.inputs.datasets import describe_dataset, parts_of
+from lit_collate.io.dataset import index_subset
+from lit_collate.loading.collate import DetectionCollate
+from lit_collate.loading.map_style import MappedDataset
+from lit_collate.loading.streams import MappedStream
+from lit_collate.problems.codes import Problem
+from lit_collate.structures.classes import (
+    CLASSES_DIFFER,
     UNUSED,
     Classes,
     first_difference,
     is_background,
     normalise_name,
 )
-from lit_collate.core.problems import Problem, make_problem
-from lit_collate.data.dataset import index_subset
-from lit_collate.loading.collate_fn import DetectionCollate
-from lit_collate.loading.dataset_info import describe_dataset
-from lit_collate.loading.label_index import one_image_per_label
-from lit_collate.loading.map_style import MappedDataset
-from lit_collate.loading.parts import parts_of
-from lit_collate.loading.streams import MappedStream
 
 _MAX_SEARCHED_ON_SUSPICION = 5000
 _MAX_SEARCHED = 32
@@ -59,14 +59,10 @@ def name_problems(declared: Mapping[str, Classes], first_label: int) -> Iterator
         in_use = [pair for pair in zip(one, other) if UNUSED not in "".join(pair)]
         if in_use and (row := first_difference(*zip(*in_use))) is not None:
             name, other_name = in_use[row]
-            yield make_problem(
-                "classes-differ",
-                "two meanings",
-                label=one.index(name) + first_label,
-                one=name,
-                other=other_name,
-                one_place=one_place,
-                other_place=other_place,
+            yield CLASSES_DIFFER.error(
+                f"the label {one.index(name) + first_label} is {name!r} in {one_place} and "
+                f"{other_name!r} in {other_place}. Number the classes from one list. A "
+                "DetectionDataModule matches them by name."
             )
             return
 
@@ -86,10 +82,12 @@ def lacking_label_problems(
             labels = sample.labels
             if torch.is_tensor(labels) and labels.numel() and labels.max() >= num_classes:
                 label = int(labels.max())
-                facts = {
-                    "label": label,
-                    "classes": num_classes,
-                    "needed": max(needed or 0, label + 1),
-                }
-                return [make_problem("classes-differ", "model lacks", sample.ref, **facts)]
+                return [
+                    CLASSES_DIFFER.error(
+                        f"{sample.ref} of the dataset has the label {label}, and the model has "
+                        f"{num_classes} classes, from 0. num_classes counts the background: use "
+                        f"{max(needed or 0, label + 1)}.",
+                        sample.ref,
+                    )
+                ]
     return []

@@ -9,8 +9,8 @@ from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.probe import ProbeResult, probe
 from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.user_state import keeping_state
-from lit_collate.core.classes import Classes
-from lit_collate.core.problems import Problem, make_problem
+from lit_collate.problems.codes import Problem
+from lit_collate.structures.classes import CLASSES_DIFFER, Classes
 
 _PROBE_SECONDS = 1.1
 _SEARCH_SECONDS = 0.3
@@ -55,7 +55,10 @@ class DatasetChecks:
         is_proven = any(problem.code == "classes-differ" for problem in found)
         if num_classes and needed not in (None, num_classes) and not is_proven:
             found.append(
-                make_problem("classes-differ", "counts", needed=needed, classes=num_classes)
+                CLASSES_DIFFER.warning(
+                    f"the dataset's class names ask for num_classes={needed}, and the model has "
+                    f"{num_classes}. Build the model with {needed}, which counts any background."
+                )
             )
         return problems + found
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import nn
 
 from lit_collate.checks.options import CheckOptions
-from lit_collate.core.geometry import Size
 from lit_collate.models.adapters import find_adapter, find_inputs
 from lit_collate.models.adapters.base import ModelInputs, traits_of
 from lit_collate.models.adapters.hugging_face import class_count_inside
+from lit_collate.structures.geometry import Size
 
 
 @dataclass(frozen=True)

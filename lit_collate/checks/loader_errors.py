@@ -10,9 +10,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.origin import plain_id
-from lit_collate.core.problems import Problem, make_problem
+from lit_collate.inputs.batch_forms.base import IMAGE_SIZE
+from lit_collate.problems.codes import Problem, make_problem
+from lit_collate.problems.messages import SampleRef, add_to_message
+from lit_collate.structures.record import plain_id
+from lit_collate.structures.sample import NOT_STACKABLE
 
 _MAX_SAMPLES = 64
 _MAX_SECONDS = 10.0
@@ -22,16 +24,6 @@ _STACKING = re.compile(
 )
 _UNSTACKABLE_TYPE = "default_collate: batch must contain"
 TORCH_FIX = "Pass collate_fn=lit_collate.detection_collate to the DataLoader"
-
-
-def add_to_message(error: BaseException, text: str) -> None:
-    """Extend an error's own message. A note would be missing from ``str(error)`` and from logs."""
-    if text in str(error):
-        return
-    if len(error.args) == 1 and isinstance(error.args[0], str):
-        error.args = (f"{error.args[0]}\n\n{text}",)
-    else:
-        error.add_note(text)
 
 
 def add_cause(error: BaseException, loaders: Iterable[Any], fix: str = TORCH_FIX) -> None:
@@ -55,7 +47,9 @@ def find_cause(
     ):
         return None  # the model stacks tensors too
     if _UNSTACKABLE_TYPE in str(error):
-        return make_problem("not-stackable", "objects", fix=fix)
+        return NOT_STACKABLE.error(
+            f"The default collate cannot stack PIL images or objects.\n{fix}."
+        )
     if is_stacking_error(error):
         # Without workers, the very batch that failed is still on the stack.
         failed = [
@@ -65,7 +59,9 @@ def find_cause(
         ]
         sources = itertools.chain(map(_samples, loaders), (enumerate(batch) for batch in failed))
         found = next(filter(None, (_mismatch(samples, fix) for samples in sources)), None)
-        return found or make_problem("not-stackable", "unknown", fix=fix)
+        return found or NOT_STACKABLE.error(
+            f"Some images differ in size, or in their number of boxes.\n{fix}."
+        )
     if isinstance(error, TypeError):
         return next(filter(None, map(_nested_size, loaders)), None)
     return None
@@ -150,6 +146,10 @@ def _nested_size(loader: Any) -> Problem | None:
                 listed = "size" in name.lower() and isinstance(value, tuple | list)
                 in_library = re.match(r"torch|PIL|numpy", frame.f_globals.get("__name__", ""))
                 if listed and (not in_library or any(isinstance(v, tuple | list) for v in value)):
-                    facts = {"function": frame.f_code.co_name, "name": name, "value": value}
-                    return make_problem("image-size", "pair for an int", None, **facts)
+                    return IMAGE_SIZE.error(
+                        f"The dataset fails in {frame.f_code.co_name}(), where {name} is "
+                        f"{value!r}: most likely a size was given as a pair where an int was "
+                        "expected.\n"
+                        "Pass an int there, or use SquareResize, which takes an int or a pair."
+                    )
     return None

@@ -6,11 +6,20 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from lit_collate.checks.batch_forms.base import BatchView, SampleView
 from lit_collate.checks.expectations import Expectations
-from lit_collate.core.geometry import Size
-from lit_collate.core.pixels import is_channels_last
-from lit_collate.core.problems import Problem, make_problem
+from lit_collate.evaluation.predict import IMAGE_DTYPE
+from lit_collate.inputs.batch_forms.base import BatchView, SampleView
+from lit_collate.models.adapters.hugging_face import IMAGE_CHANNELS, MODEL_SIZE
+from lit_collate.problems.codes import Code, Problem, make_problem
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.pixels import is_channels_last
+
+FIELD_MISSING = Code(
+    "field-missing",
+    "error",
+    meaning="The model needs labels, masks or keypoints that the targets lack.",
+    fix="TODO",
+)
 
 _MOST_ENLARGED = 3.0
 """torchvision's default of 800 px enlarges Pascal VOC's photographs up to 2.7 times."""
@@ -26,17 +35,37 @@ def input_problems(
     image, ref = sample.image, sample.ref
     is_double = image.dtype == torch.float64 and inputs.dtype != torch.float64
     if not issubclass(sample.image_type, Tensor):
-        yield make_problem("image-dtype", "no tensor", ref, kind=sample.image_type.__name__)
+        yield IMAGE_DTYPE.error(
+            f"{ref} has a {sample.image_type.__name__} as its image, and the model takes tensors. "
+            "Use v2.ToImage() and v2.ToDtype(torch.float32, scale=True).",
+            ref,
+        )
     elif not converts_images and not image.is_floating_point():
-        yield make_problem("image-dtype", "integers", ref, dtype=image.dtype)
+        yield IMAGE_DTYPE.error(
+            f"{ref} has an image of {image.dtype}, and the model takes floats in 0..1. Use "
+            "v2.ToDtype(torch.float32, scale=True).",
+            ref,
+        )
     elif is_double:
-        yield make_problem("image-dtype", "double", ref, expected=inputs.dtype)
+        yield IMAGE_DTYPE.error(
+            f"{ref} has an image of torch.float64, and the model's weights are {inputs.dtype}. "
+            "NumPy's pixels / 255 gives that: call .float() on the image.",
+            ref,
+        )
     elif expected.has_failed and image.is_floating_point() and image.dtype != inputs.dtype:
-        yield make_problem("image-dtype", "half", ref, dtype=image.dtype, expected=inputs.dtype)
+        yield IMAGE_DTYPE.error(
+            f"{ref} has an image of {image.dtype}, and the model's weights are {inputs.dtype}. "
+            "Without mixed precision they must be the same.",
+            ref,
+        )
     has_channels_first = image.ndim == 3 and not is_channels_last(tuple(image.shape))
     if has_channels_first and inputs.channels and len(image) not in inputs.channels:
-        facts = {"channels": len(image), "expected": max(inputs.channels)}
-        yield make_problem("image-channels", "any", ref, **facts)
+        yield IMAGE_CHANNELS.error(
+            f"{ref} has an image of {len(image)} channels, and the model takes "
+            f'{max(inputs.channels)}. Open images with .convert("RGB"), or build the model for '
+            "these channels.",
+            ref,
+        )
     if not expected.training or sample.target is None:
         return
     if sample.box_format != "xyxy":
@@ -44,7 +73,11 @@ def input_problems(
         yield make_problem(code, "not the model's", ref, format=sample.box_format)
     for name in inputs.fields:
         if (value := sample.target.get(name)) is None:
-            yield make_problem("field-missing", "any", ref, name=name, keys=list(sample.target))
+            yield FIELD_MISSING.error(
+                f'{ref} has no "{name}", which the model needs in training. It has '
+                f"{list(sample.target)}. Add that field, or use a model that does not need it.",
+                ref,
+            )
         elif not isinstance(value, Tensor):
             code = {"boxes": "box-dtype", "labels": "label-dtype"}.get(name, "field-missing")
             yield make_problem(code, "no tensor", ref, name=name, kind=type(value).__name__)
@@ -58,10 +91,16 @@ def size_problems(batch: BatchView, expected: Expectations) -> Iterator[Problem]
     size = max(sizes, key=mean_side)
     resized, built_for = inputs.resize(size), inputs.built_for
     if mean_side(resized) > _MOST_ENLARGED * mean_side(size):
-        facts = {"size": size, "resized": resized, "shorter": min(size), "longer": max(size)}
-        yield make_problem("model-size", "enlarges", None, **facts)
+        yield MODEL_SIZE.warning(
+            f"the model enlarges images of {size} to {resized}, which is slow and adds no detail. "
+            f"Build it with min_size={min(size)}, max_size={max(size)}, or load larger images."
+        )
     elif built_for is not None and size_ratio(size, built_for) > _MOST_OFF_BUILT_SIZE:
-        yield make_problem("model-size", "built for another", size=size, built_for=built_for)
+        yield MODEL_SIZE.warning(
+            f"the model was built for images of {built_for} and gets {size}, so objects are not "
+            "of the sizes that it learns or has learnt. Give the data and build_detector the same "
+            "size."
+        )
 
 
 def mean_side(size: Size) -> float:

@@ -3,12 +3,11 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from lit_collate.core.arguments import check_choice, check_count
-from lit_collate.core.box_causes import FORMAT_CAUSES
-from lit_collate.core.geometry import Size, SizeLike, as_size
-from lit_collate.core.problem_table import PROBLEMS
-from lit_collate.core.problems import Problem
-from lit_collate.core.types import BOX_FORMATS, BoxFormat
+from lit_collate.problems.arguments import check_choice, check_count
+from lit_collate.problems.codes import CODES, Problem, import_all_codes
+from lit_collate.structures.box_problems import FORMAT_CAUSES
+from lit_collate.structures.geometry import Size, SizeLike, as_size
+from lit_collate.structures.types import BOX_FORMATS, BoxFormat
 
 _NEVER_INTENDED = ("image-not-finite", "box-not-finite", "loss-not-finite")
 _FORMAT_NOTE = (
@@ -40,7 +39,8 @@ class CheckOptions:
         check_choice("box_format", box_format, (None, *BOX_FORMATS))
         codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
         for code in codes:
-            check_choice("ignore", code, sorted(PROBLEMS))
+            if code not in CODES:
+                check_choice("ignore", code, sorted(import_all_codes()))
         canvas = None if size is None else as_size(size)
         return cls(num_classes, canvas, first_label, box_format, codes)
 

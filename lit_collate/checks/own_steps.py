@@ -10,7 +10,7 @@ from types import FunctionType
 from torch import nn
 from torchmetrics import Metric, MetricCollection
 
-from lit_collate.core.user_code import is_users, mentioned, own_methods
+from lit_collate.inputs.user_code import is_users, mentioned, own_methods
 from lit_collate.models.adapters import find_adapter
 
 _CONVERSIONS = {

@@ -8,15 +8,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.checks.batch_forms.base import SampleView
 from lit_collate.checks.motion import Evidence, left_boxes_behind
 from lit_collate.checks.reloading import Reloader
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.pixels import is_channels_last
-from lit_collate.core.problems import Problem, make_problem
+from lit_collate.inputs.batch_forms.base import SampleView
+from lit_collate.problems.codes import Code, Problem
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.pixels import is_channels_last
 
 MAX_LOADS = 48
 _LOADS_PER_SAMPLE = 4
+
+BOXES_LEFT_BEHIND = Code(
+    "boxes-left-behind",
+    "warning",
+    meaning="A random transform moves the picture and not its boxes.",
+    fix="Pass the boxes through with it: image, target = transforms(image, target), with the "
+    "boxes as tv_tensors.BoundingBoxes.",
+)
 
 
 class ProbeResult(NamedTuple):
@@ -44,7 +52,19 @@ def probe(reloader: Reloader) -> ProbeResult:
             if twin is not None and not torch.equal(twin.image, load.image):
                 evidence += left_boxes_behind(twin.image, load.image, torch.from_numpy(load.boxes))
             if evidence >= Evidence.CLEAR:
-                return ProbeResult([make_problem("boxes-left-behind", "any", load.ref)], 0)
+                return ProbeResult(
+                    [
+                        BOXES_LEFT_BEHIND.warning(
+                            f"{load.ref} of the dataset was loaded more than once, and its picture moved "
+                            "while its boxes did not. A random flip, crop or rotation is applied to the "
+                            "image alone.\n"
+                            "Pass the boxes through with it: image, target = transforms(image, target), "
+                            "with the boxes as tv_tensors.BoundingBoxes.",
+                            load.ref,
+                        )
+                    ],
+                    0,
+                )
             earlier.append(load)
     return ProbeResult([], len(repeated))
 

@@ -16,14 +16,14 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, get_worker_info
 
-from lit_collate.checks.batch_forms import inspect_batch
-from lit_collate.checks.batch_forms.base import BatchView, SampleView
 from lit_collate.checks.user_state import keeping_state
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.seeding import seeded
+from lit_collate.inputs.batch_forms import inspect_batch
+from lit_collate.inputs.batch_forms.base import BatchView, SampleView
+from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.seeding import seeded
 from lit_collate.loading.map_style import MappedDataset
-from lit_collate.loading.options import PipelineOptions
-from lit_collate.loading.streams import is_stream
+from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.problems.messages import SampleRef
 
 Result = TypeVar("Result")
 _LONGEST_WAIT = 60
@@ -122,7 +122,7 @@ def _torch_batch(loader: Any, position: int) -> object:
 
 def _without_augment(options: Any) -> Any:
     options = copy.copy(options)
-    options.batch_augment, options.output = None, "padded"
+    options.augment, options.output = None, "padded"
     return options
 
 

@@ -4,17 +4,17 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from lit_collate.checks.batch_counts import BatchCounts
-from lit_collate.checks.batch_forms import inspect_batch
-from lit_collate.checks.batch_forms.base import BatchView
 from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.image_rules import image_problems
 from lit_collate.checks.model_rules import input_problems, size_problems
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.target_rules import fitting_formats, target_problems
-from lit_collate.core.box_causes import FORMAT_CAUSES
-from lit_collate.core.geometry import SizeLike
-from lit_collate.core.problems import Problem
-from lit_collate.core.types import BoxFormat
+from lit_collate.inputs.batch_forms import inspect_batch
+from lit_collate.inputs.batch_forms.base import BatchView
+from lit_collate.problems.codes import Problem
+from lit_collate.structures.box_problems import FORMAT_CAUSES
+from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.types import BoxFormat
 
 
 def check_batch(

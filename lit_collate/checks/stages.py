@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from lit_collate.checks.batch_forms.base import BatchView
 from lit_collate.checks.model_rules import size_ratio
-from lit_collate.core.geometry import Size
-from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED, is_flat, is_normalised
-from lit_collate.core.problems import Problem, make_problem
+from lit_collate.inputs.batch_forms.base import BatchView
 from lit_collate.models.adapters.base import ModelInputs
+from lit_collate.problems.codes import Problem
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, is_flat, is_normalised
+from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 
 _LEAST_SIZE_RATIO = 2.0
 """Training at several scales stays under this."""
@@ -36,14 +37,19 @@ class StageSummary(NamedTuple):
 
 def mismatches(training: StageSummary, other: StageSummary, stage: str) -> Iterator[Problem]:
     if training.pixels and other.pixels and training.pixels != other.pixels:
-        facts = {"trained": training.pixels, "found": other.pixels}
-        yield make_problem("stage-mismatch", "pixels", None, stage=stage, **facts)
+        yield STAGE_MISMATCH.warning(
+            f"pixels are {training.pixels} in training and {other.pixels} in {stage}. Scale and "
+            "normalise every split in the same way."
+        )
     # Classifiers and segmenters often train on crops of what they are tested on.
     if training.has_boxes and training.has_one_size and other.sizes:
         (trained,) = training.sizes
         found = min(other.sizes, key=lambda size: size_ratio(trained, size))
         if size_ratio(trained, found) >= _LEAST_SIZE_RATIO:
-            yield make_problem("stage-mismatch", "size", stage=stage, trained=trained, found=found)
+            yield STAGE_MISMATCH.warning(
+                f"the model sees images at {trained} in training and at {found} in {stage}. A "
+                "detector finds objects of the sizes that it has learnt: use one size."
+            )
 
 
 def _pixel_range(batch: BatchView) -> str | None:

@@ -6,14 +6,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.checks.batch_forms.base import SampleView
 from lit_collate.checks.expectations import Expectations
-from lit_collate.core.box_causes import box_problem, fits_image, normalised_problem
-from lit_collate.core.boxes import STATUS_CODES, BoxStatus, classify_boxes, look_normalised
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.types import BOX_FORMATS
-from lit_collate.core.wording import plural
+from lit_collate.inputs.annotations import BOX_SHAPE, COUNT_MISMATCH, LABEL_DTYPE
+from lit_collate.inputs.batch_forms.base import PADDING, SampleView
+from lit_collate.problems.codes import Code, Problem, make_problem
+from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.structures.box_problems import box_problem, fits_image, normalised_problem
+from lit_collate.structures.boxes import STATUS_CODES, BoxStatus, classify_boxes, look_normalised
+from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
+from lit_collate.structures.types import BOX_FORMATS
+
+BOX_DTYPE = Code(
+    "box-dtype",
+    "error",
+    meaning="Boxes have 8 or 16 bits, or are no tensor for a model that needs one.",
+    fix="TODO",
+)
 
 _SLACK = 1.0
 """Pixels by which a box may poke out: annotations that count from 1 do, and harm no model."""
@@ -39,24 +47,44 @@ def target_problems(
     numbers, boxes = sample.box_numbers(), sample.corners()
     if numbers is None or boxes is None:
         shape = tuple(getattr(given, "shape", ("N", "?")))
-        yield make_problem("box-shape", "any", ref, shape=shape)
+        yield BOX_SHAPE.error(
+            f"{ref} has boxes of shape {shape}. Give (N, 4), with one row per box, and (0, 4) for "
+            "none.",
+            ref,
+        )
         return
     if torch.is_tensor(labels) and labels.shape == (len(boxes),):
         labels = labels.cpu()
         points = (numbers[:, :2] == numbers[:, 2:]).all(axis=1)
         padding = points & ((numbers <= 0).all(axis=1) | (labels < 0).numpy())
         if padding.any():
-            yield make_problem("padding", "as real", ref, rows=plural(padding.sum(), "padding row"))
+            yield PADDING.error(
+                f"{ref} has {plural(padding.sum(), 'padding row')} among its boxes, which the "
+                "model would take for real. Remove them with the mask, or call "
+                "batch.to_torchvision(); no boxes is shape (0, 4).",
+                ref,
+            )
         boxes = boxes[~padding]
         yield from _label_problems(labels[torch.from_numpy(~padding)], expected, ref)
     elif torch.is_tensor(labels):
         count, shape = plural(len(boxes), "box"), tuple(labels.shape)
-        yield make_problem("count-mismatch", "label shape", ref, boxes=count, shape=shape)
+        yield COUNT_MISMATCH.error(
+            f"{ref} has {count} and labels of shape {shape}. Filter both with the same mask.", ref
+        )
     elif labels is not None:
-        yield make_problem("label-dtype", "dtype", ref, dtype=type(labels).__name__)
+        yield LABEL_DTYPE.error(
+            f"{ref} has labels of the type {type(labels).__name__}. Use torch.as_tensor(labels, "
+            "dtype=torch.int64): left to itself, an empty list becomes float32.",
+            ref,
+        )
     is_coarse = given.dtype.itemsize <= (2 if given.is_floating_point() else 1)
     if is_coarse and not sample.box_format.endswith("n"):
-        yield make_problem("box-dtype", "coarse", ref, dtype=given.dtype)
+        yield BOX_DTYPE.error(
+            f"{ref} has {given.dtype} boxes, too coarse for pixel coordinates. Half precision "
+            "casts every float in a tuple or dict: keep boxes in float32, with a DetectionBatch "
+            "or with mixed precision.",
+            ref,
+        )
         boxes = boxes[~np.isfinite(boxes).all(axis=1)]  # the rest would only show the rounding
     yield from _coordinate_problems(boxes, sample, formats)
 
@@ -64,14 +92,14 @@ def target_problems(
 def _coordinate_problems(
     boxes: np.ndarray, sample: SampleView, formats: Sequence[str]
 ) -> Iterator[Problem]:
-    given, size, origin = boxes, sample.size, sample.origin
-    if origin and origin.ground_truth and origin.geometry:  # a resize would hide boxes in 0..1
-        given, size, formats = origin.ground_truth["boxes"], origin.geometry.original, BOX_FORMATS
+    given, size, record = boxes, sample.size, sample.record
+    if record and record.ground_truth and record.geometry:  # a resize would hide boxes in 0..1
+        given, size, formats = record.ground_truth["boxes"], record.geometry.original, BOX_FORMATS
     if look_normalised(given, size):
         yield normalised_problem(given, size, sample.ref, formats)
         return
     statuses = classify_boxes(boxes, sample.size, _SLACK)
-    statuses[statuses == BoxStatus.POKES_OUT] = BoxStatus.OUTSIDE
+    statuses[statuses == BoxStatus.EXCEEDS_IMAGE] = BoxStatus.OUTSIDE
     for status in STATUS_CODES:
         if (at_fault := statuses == status).any():
             yield box_problem(
@@ -81,18 +109,33 @@ def _coordinate_problems(
 
 def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> Iterator[Problem]:
     if labels.dtype != torch.int64:
-        yield make_problem("label-dtype", "dtype", ref, dtype=labels.dtype)
+        yield LABEL_DTYPE.error(
+            f"{ref} has labels of the type {labels.dtype}. Use torch.as_tensor(labels, "
+            "dtype=torch.int64): left to itself, an empty list becomes float32.",
+            ref,
+        )
     if not len(labels):
         return
     low, high, classes = labels.min().item(), labels.max().item(), expected.num_classes
     if low < 0:
-        yield make_problem("label-range", "negative", ref, label=low, first=expected.first_label)
+        yield LABEL_RANGE.error(
+            f"{ref} has a real box with the label {low}. Labels start at {expected.first_label}.",
+            ref,
+        )
     elif classes is not None and high >= classes:
-        yield make_problem(
-            "label-range", "too high", ref, label=high, classes=classes, needed=high + 1
+        yield LABEL_RANGE.error(
+            f"{ref} has the label {high}, and the model has {classes} classes, from 0. "
+            f"num_classes counts the background: use at least {high + 1}, or renumber ids that "
+            "have gaps.",
+            ref,
         )
     if low == 0 and expected.inputs is not None and expected.inputs.has_background:
         cause = "model's" if expected.goes_straight_in else "before a step"
         yield make_problem("label-background", cause, ref)
     elif 0 <= low < expected.first_label:
-        yield make_problem("label-background", "any", ref, label=low)
+        yield LABEL_BACKGROUND.warning(
+            f"{ref} has a real box with the label {low}, which torchvision's detectors treat as "
+            "background. Add 1 to the labels. If your model has no background class, pass "
+            "first_label=0.",
+            ref,
+        )

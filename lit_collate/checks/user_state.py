@@ -17,9 +17,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.core.reachable import reachable
-from lit_collate.core.seeding import seeded
-from lit_collate.core.user_code import is_users
+from lit_collate.inputs.reachable import reachable
+from lit_collate.inputs.seeding import seeded
+from lit_collate.inputs.user_code import is_users
 
 _MAX_VALUES, _LARGEST_ARRAY = 20_000, 4096
 

@@ -12,20 +12,26 @@ from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from lit_collate.checks.batch_counts import BatchCounts
-from lit_collate.checks.batch_forms import inspect_batch
-from lit_collate.checks.batch_forms.base import BatchView
 from lit_collate.checks.dataset_checks import DatasetChecks
 from lit_collate.checks.expectations import Expectations
-from lit_collate.checks.loader_errors import add_to_message
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.own_steps import may_convert_batch
 from lit_collate.checks.rules import find_problems, has_error
 from lit_collate.checks.stages import StageSummary, mismatches
-from lit_collate.core.arguments import check_choice, check_count
-from lit_collate.core.errors import CodedError, DataWarning
-from lit_collate.core.problems import Problem, error_for, list_problems, make_problem
-from lit_collate.core.types import OnProblem
-from lit_collate.core.wording import plural
+from lit_collate.inputs.batch_forms import inspect_batch
+from lit_collate.inputs.batch_forms.base import NOT_CHECKED, BatchView
+from lit_collate.problems.arguments import check_choice, check_count
+from lit_collate.problems.codes import Code, Problem, error_for, list_problems, make_problem
+from lit_collate.problems.errors import CodedError, DataWarning
+from lit_collate.problems.messages import add_to_message, plural
+from lit_collate.structures.types import OnProblem
+
+LOSS_NOT_FINITE = Code(
+    "loss-not-finite",
+    "warning",
+    meaning="The loss is NaN or infinite.",
+    fix="TODO",
+)
 
 _MAX_EMPTY_BATCHES = 10
 """How many batches with no box are checked before that is called a problem."""
@@ -201,7 +207,13 @@ class ValidationRun:
             # A padded dict has no padding when its images have equally many boxes.
             problems = [problem for problem in problems if problem.cause != "stacked"]
         if expected.training and expected.inputs and view.samples and not view.has_boxes:
-            problems = problems or [make_problem("not-checked", "no boxes")]
+            problems = problems or [
+                NOT_CHECKED.warning(
+                    "the images were checked, and no boxes were found, although the model is a "
+                    'detector. Give batches as (images, targets), with one dict of "boxes" and '
+                    '"labels" per image, or pass that form to check_batch in your step.'
+                )
+            ]
         return self.options.select(problems)
 
     def _stage_problems(self, step: Step, view: BatchView) -> list[Problem]:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import lit_collate
 from lit_collate.cli import arguments, check, evaluate, pack, predict, show
 from lit_collate.cli.output import NoteHandler, print_to_stderr
-from lit_collate.core.errors import BatchError, DatasetError
+from lit_collate.problems.errors import BatchError, DatasetError
 
 _COMMANDS = (check, show, pack, predict, evaluate)
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from lit_collate.core.wording import printable
+from lit_collate.problems.messages import printable
 
 _BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn")
 _READING = ("format", "origin", "encoding", "exif", "images", "box_format", "val_share")
@@ -111,7 +111,7 @@ def share(text: str) -> float:
 
 
 def _format(name: str) -> str:
-    from lit_collate.data.formats import FORMATS
+    from lit_collate.io.formats import FORMATS
 
     if name not in FORMATS:
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(FORMATS)}")

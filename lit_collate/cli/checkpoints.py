@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from lit_collate.core.errors import DatasetError
+from lit_collate.problems.errors import DatasetError
 
 _SETTINGS = ("num_classes", "first_label", "max_detections")
 _IN_PYTHON = "If you trust it, use DetectionModule.load_from_checkpoint in Python"
@@ -34,8 +34,8 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 
 def load_module(checkpoint: dict[str, Any], args: argparse.Namespace) -> Any:
+    from lit_collate.lightning.module import DetectionModule
     from lit_collate.models.rebuild import build_model
-    from lit_collate.trainer.module import DetectionModule
 
     path, saved = args.checkpoint, checkpoint["hyper_parameters"]
     settings = {name: saved[name] for name in _SETTINGS if name in saved}

@@ -8,8 +8,8 @@ from typing import Any
 from lit_collate.cli import arguments
 from lit_collate.cli.checkpoints import load_module, read_checkpoint
 from lit_collate.cli.output import print_to_stderr, print_to_stdout
-from lit_collate.core.errors import DatasetError, DataWarning
-from lit_collate.core.wording import plural
+from lit_collate.problems.errors import DatasetError, DataWarning
+from lit_collate.problems.messages import plural
 
 _MAX_LISTED = 10
 
@@ -62,17 +62,17 @@ def run(args: argparse.Namespace) -> int:
 
 def _labelled_split(args: argparse.Namespace, of_training: Mapping[str, Any]) -> Any:
     """``of_training`` holds the options of the checkpoint's data module."""
-    from lit_collate.data.options import ReadOptions
-    from lit_collate.data.read import read_index
-    from lit_collate.data.select import select_split
-    from lit_collate.data.splits import VAL_SHARE, canonical_split
+    from lit_collate.io.options import ReadOptions
+    from lit_collate.io.read import read_index
+    from lit_collate.io.select import select_split
+    from lit_collate.io.splits import VAL_SHARE, canonical_split
 
     held_share = of_training.get("val_share", VAL_SHARE)
     share = held_share if args.val_share is None else args.val_share
     made = {"val_share": share, "split_seed": of_training.get("split_seed", 0)}
     index = read_index(args.path, ReadOptions(**arguments.reading_options(args) | made))
     held_out = [name for name in ("test", "val") if index.has_labelled_split(name)]
-    if index.made_val and "val" in held_out:
+    if index.has_automatic_val and "val" in held_out:
         held_out.remove("val")
     split = args.split or next(iter(held_out), None)
     dataset = select_split(index, split)
@@ -80,7 +80,7 @@ def _labelled_split(args: argparse.Namespace, of_training: Mapping[str, Any]) ->
         raise DatasetError("These images have no labels to score against. Pass another --split.")
     if canonical_split(split or "") == "val":
         is_made_otherwise = "split_seed" not in of_training or share > held_share
-        _warn_of_training_images(of_training, index.made_val and is_made_otherwise)
+        _warn_of_training_images(of_training, index.has_automatic_val and is_made_otherwise)
     which = f"the split {split}" if split else "all images, with any of training; see --split"
     print_to_stderr(f"note: scoring {plural(len(dataset), 'image')}: {which}.")
     return dataset

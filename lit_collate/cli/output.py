@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from lit_collate.core.wording import printable
+from lit_collate.problems.messages import printable
 
 
 def print_to_stdout(text: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 from lit_collate.cli import arguments
 from lit_collate.cli.output import print_to_stdout
-from lit_collate.core.wording import printable
+from lit_collate.problems.messages import printable
 
 
 def add_to(commands: Any) -> None:
@@ -18,9 +18,9 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lit_collate.data.options import ReadOptions
-    from lit_collate.data.pack import pack
-    from lit_collate.data.read import read_index
+    from lit_collate.io.options import ReadOptions
+    from lit_collate.io.pack import pack
+    from lit_collate.io.read import read_index
 
     on_bad_file: Any = "skip" if args.skip_bad_files else "raise"
     options = ReadOptions(**arguments.reading_options(args), on_bad_file=on_bad_file)

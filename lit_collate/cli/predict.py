@@ -8,7 +8,7 @@ from typing import Any
 from lit_collate.cli import arguments
 from lit_collate.cli.checkpoints import load_module, read_checkpoint
 from lit_collate.cli.output import print_to_stderr, print_to_stdout
-from lit_collate.core.wording import plural, printable
+from lit_collate.problems.messages import plural, printable
 
 _JSON_VERSION = 1
 

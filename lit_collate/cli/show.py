@@ -6,8 +6,8 @@ from typing import Any
 
 from lit_collate.cli import arguments
 from lit_collate.cli.output import print_to_stdout
-from lit_collate.core.errors import DatasetError
-from lit_collate.core.wording import printable
+from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import printable
 
 
 def add_to(commands: Any) -> None:
@@ -40,8 +40,7 @@ def add_to(commands: Any) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from lit_collate import read_dataset
-    from lit_collate.loading.options import PipelineOptions
-    from lit_collate.loading.pipeline import SamplePipeline
+    from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 
     dataset = read_dataset(args.path, args.split, **arguments.reading_options(args))
     paths = (Path(dataset.path(i)).resolve() for i in range(len(dataset)))

@@ -8,8 +8,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from lit_collate.core.ranks import Shard
-from lit_collate.core.types import AnyDataset, MapDataset
+from lit_collate.inputs.datasets import is_stream
 from lit_collate.loading.litdata import (
     LitDataSource,
     StreamEvalSampler,
@@ -19,10 +18,12 @@ from lit_collate.loading.litdata import (
 from lit_collate.loading.loaders import ResumingLoader, ThreadedLoader, TrainLoader
 from lit_collate.loading.map_style import MappedDataset
 from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.ranks import Shard
 from lit_collate.loading.samplers import EvalSampler, TrainSampler
 from lit_collate.loading.sources import index_sources
-from lit_collate.loading.streams import MappedStream, is_stream
+from lit_collate.loading.streams import MappedStream
 from lit_collate.loading.workers import Parallelism, choose_parallelism
+from lit_collate.structures.types import AnyDataset, MapDataset
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ def _for_dataset(
     if options.num_workers is None:
         parts = index_sources(source)
         cached = parts is not None and all(part.cache is not None for part in parts)
-        is_cheap = cached and pipeline.options.batch_augment is None
+        is_cheap = cached and pipeline.options.augment is None
         parallelism = choose_parallelism(
             dataset.thread_safe, is_cheap, options.ranks_per_node, options.multiprocessing_context
         )

@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from lit_collate.core.classes import labels_of_names
-from lit_collate.core.errors import DatasetError
-from lit_collate.core.geometry import Size
-from lit_collate.core.ranks import Shard
-from lit_collate.core.seeding import seeded
-from lit_collate.data.packed import is_packed_item, unpack_item
-from lit_collate.loading.dataset_info import DatasetInfo
-from lit_collate.loading.options import PipelineOptions
+from lit_collate.inputs.datasets import DatasetInfo
+from lit_collate.inputs.seeding import seeded
+from lit_collate.io.packed import is_packed_item, unpack_item
+from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.ranks import Shard
 from lit_collate.loading.samplers import EvalSampler, SeededIndex, TrainSampler
+from lit_collate.problems.errors import DatasetError
+from lit_collate.structures.classes import labels_of_names
+from lit_collate.structures.geometry import Size
 
 _random_access = threading.Lock()
 _NO_ITEM = object()

@@ -8,12 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.ranks import current_shard, gather_from_ranks
-from lit_collate.loading.prefetch import prefetch_map
-from lit_collate.loading.same_split import fingerprint, require_same_on_all_ranks
+from lit_collate.loading.ranks import (
+    current_shard,
+    fingerprint,
+    gather_from_ranks,
+    require_same_on_all_ranks,
+)
 from lit_collate.loading.samplers import TrainSampler
 from lit_collate.loading.streams import MappedStream
+from lit_collate.loading.workers import prefetch_map
+from lit_collate.structures.batch import DetectionBatch
 
 
 class EpochPosition(NamedTuple):

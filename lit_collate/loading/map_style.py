@@ -8,14 +8,14 @@ import numpy as np
 import torch
 from torch.utils.data import Dataset
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.sample import Sample
-from lit_collate.core.types import MapDataset
+from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.loading.litdata import LitDataSource, StreamedItem
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.samplers import NO_IMAGE, Repeat, SeededIndex, draw_index
-from lit_collate.loading.seeded_sample import SampleSeeder
 from lit_collate.loading.sources import index_sources
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import MapDataset
 
 
 class MappedDataset(Dataset[Sample | NoSample]):
@@ -26,7 +26,7 @@ class MappedDataset(Dataset[Sample | NoSample]):
         self, source: MapDataset, pipeline: SamplePipeline, draws: np.ndarray | None = None
     ) -> None:
         self.source, self.pipeline, self.draws = source, pipeline, draws
-        self._seeded = SampleSeeder(source, pipeline.augmentation)
+        self._seeded = SampleSeeder(source, pipeline.transform)
         is_stock_stream = isinstance(source, LitDataSource) and not source.runs_users_code
         is_ours = is_stock_stream or index_sources(source) is not None
         self.thread_safe = is_ours and not pipeline.uses_global_rng
@@ -42,7 +42,7 @@ class MappedDataset(Dataset[Sample | NoSample]):
         if not self.pipeline.training:
             sample = self.pipeline.prepare(self.source[key], position)
             if isinstance(index, Repeat) and isinstance(sample, Sample):
-                sample.origin.is_repeat = True
+                sample.record.is_repeat = True
             return sample
         if isinstance(index, SeededIndex):
             seed = index.seed

@@ -9,15 +9,47 @@ The collate, the data modules and fastai's loader all go through it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import get_args
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.collate import pad_samples, resize_samples
-from lit_collate.core.parse import parse_sample
-from lit_collate.core.pixels import as_float
-from lit_collate.core.sample import Sample
-from lit_collate.loading.options import PipelineOptions
-from lit_collate.transforms.augment_batch import DrawSample, augment_batch
-from lit_collate.transforms.augmentation import Augmentation
+from lit_collate.inputs.parse import ParseOptions, parse_sample
+from lit_collate.loading.padding import pad_samples
+from lit_collate.problems.arguments import check_choice, check_count
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size
+from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.pixels import as_float
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import OnBadBox
+from lit_collate.transforms.augment import Augment
+from lit_collate.transforms.augment_batch import DrawSample, apply_augment
+from lit_collate.transforms.augmentation import PipelineTransform
+from lit_collate.transforms.resize import resize_samples
+
+
+@dataclass(eq=False)
+class PipelineOptions(ParseOptions):
+    """`DetectionCollate` describes each of them."""
+
+    size: SizeLike | None = None
+    mode: Mode = "letterbox"
+    max_boxes: int | None = None
+    on_bad_box: OnBadBox = "raise"
+    min_box_size: float = 0.0
+    skip_none: bool = False
+    normalisation: Normalisation | None = None
+    augment: Augment | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_choice("mode", self.mode, MODES)
+        check_count("max_boxes", self.max_boxes)
+        check_choice("on_bad_box", self.on_bad_box, get_args(OnBadBox))
+        self.size = self.canvas
+
+    @property
+    def canvas(self) -> Size | None:
+        """``size`` as a height and a width."""
+        return None if self.size is None else as_size(self.size)
 
 
 class NoSample(Enum):
@@ -29,15 +61,15 @@ class NoSample(Enum):
 class SamplePipeline:
     options: PipelineOptions
     training: bool = False
-    augmentation: Augmentation | None = None
+    transform: PipelineTransform | None = None
     warning_scope: str | None = None
     """Pipelines with the same scope warn of each kind of change once between them."""
-    host_converts: bool = False
+    converts_on_device: bool = False
     """Whether the host makes floats of the images on the device, which also normalises them."""
 
     @property
     def uses_global_rng(self) -> bool:
-        return self.augmentation is not None and self.augmentation.uses_global_rng
+        return self.transform is not None and self.transform.uses_global_rng
 
     def __call__(self, raw_samples: Sequence[object]) -> DetectionBatch:
         return self.collate([self.prepare(raw, i) for i, raw in enumerate(raw_samples)])
@@ -53,12 +85,12 @@ class SamplePipeline:
         sample.apply_box_rules(options.on_bad_box, position)
         if self.training:
             sample.drop_crowds()
-        if self.augmentation is not None:
-            sample = self.augmentation.augment(sample, position, seed or 0)
-        if seed is not None and options.batch_augment is not None:
-            sample.origin.seed = seed
+        if self.transform is not None:
+            sample = self.transform.apply(sample, position, seed or 0, options.per_box)
+        if seed is not None and options.augment is not None:
+            sample.record.seed = seed
         if (normalisation := options.normalisation) is not None:
-            sample.origin.warn(normalisation.range_problem(sample.image, sample.ref(position)))
+            sample.record.warn(normalisation.range_problem(sample.image, sample.ref(position)))
         return sample
 
     def collate(
@@ -66,9 +98,9 @@ class SamplePipeline:
     ) -> DetectionBatch:
         options, canvas = self.options, self.options.canvas
         samples = [sample for sample in prepared if isinstance(sample, Sample)]
-        if options.batch_augment is not None and samples:
-            augment = options.batch_augment
-            images, samples = augment_batch(samples, augment, canvas, options.mode, draw_sample)
+        if options.augment is not None and samples:
+            augment = options.augment
+            images, samples = apply_augment(samples, augment, canvas, options.mode, draw_sample)
         else:
             images = resize_samples(samples, canvas, options.mode)
         batch = pad_samples(
@@ -83,6 +115,8 @@ class SamplePipeline:
         if (normalisation := options.normalisation) is not None:
             normalisation.check(batch.images)
             batch.normalisation = normalisation
-            if batch.images.is_floating_point() or not self.host_converts:
+            for record in batch.origins:
+                record.normalisation = normalisation
+            if batch.images.is_floating_point() or not self.converts_on_device:
                 batch.images = normalisation.apply(as_float(batch.images))
         return batch

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from torch.utils.data import DistributedSampler
 
-from lit_collate.core.errors import DatasetError
-from lit_collate.core.ranks import Shard, current_shard
+from lit_collate.loading.ranks import Shard, current_shard
+from lit_collate.problems.errors import DatasetError
 
 NO_IMAGE = -1
 """The index that stands in for an empty shard, and gives a batch of no images."""

@@ -6,17 +6,21 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from lit_collate.core.classes import Classes, first_difference, is_background
-from lit_collate.core.geometry import Mode, Size
-from lit_collate.core.parse import DatasetSample
-from lit_collate.core.types import AnyDataset, MapDataset
-from lit_collate.data.cache import ImageCache
-from lit_collate.data.dataset import IndexSubset, index_subset
-from lit_collate.loading.dataset_info import DatasetInfo, describe_dataset
+from lit_collate.inputs.datasets import (
+    DatasetInfo,
+    describe_dataset,
+    is_stream,
+    parts_of,
+    replace_parts,
+)
+from lit_collate.inputs.parse import DatasetSample
+from lit_collate.io.cache import ImageCache
+from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
-from lit_collate.loading.options import PipelineOptions
-from lit_collate.loading.parts import parts_of, replace_parts
-from lit_collate.loading.streams import is_stream
+from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.structures.classes import Classes, first_difference, is_background
+from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import largest_view
 
 
@@ -114,7 +118,7 @@ def _info(dataset: Any, options: PipelineOptions) -> DatasetInfo:
 
 def _target_size(options: PipelineOptions, full_size: bool) -> Size | None:
     """The canvas to decode for; None to decode in full."""
-    canvas, augment = options.canvas, options.batch_augment
+    canvas, augment = options.canvas, options.augment
     if full_size or canvas is None:
         return None
     return canvas if augment is None else largest_view(augment, canvas)

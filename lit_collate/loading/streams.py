@@ -7,15 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 from torch.utils.data import IterableDataset, get_worker_info
 
-from lit_collate.core.ranks import Shard
-from lit_collate.core.sample import Sample
-from lit_collate.core.seeding import seeded
+from lit_collate.inputs.seeding import SampleSeeder, seeded
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
-from lit_collate.loading.seeded_sample import SampleSeeder
-
-
-def is_stream(dataset: object) -> bool:
-    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")
+from lit_collate.loading.ranks import Shard
+from lit_collate.structures.sample import Sample
 
 
 @dataclass(eq=False, repr=False)
@@ -39,7 +34,7 @@ class MappedStream(IterableDataset[Sample | NoSample]):
         worker = getattr(get_worker_info(), "id", 0)
         training = self.pipeline.training
         rng = np.random.default_rng([self.seed, self.epoch, self.shard.rank, worker])
-        seeder = SampleSeeder(self.source, self.pipeline.augmentation) if training else seeded
+        seeder = SampleSeeder(self.source, self.pipeline.transform) if training else seeded
         share = self._own_share(worker)
         current, count = next(share, None), 0
         while current is not None:
@@ -55,7 +50,7 @@ class MappedStream(IterableDataset[Sample | NoSample]):
             if isinstance(sample, Sample):
                 sample.is_in_plain_epoch = self.is_in_plain_epoch
                 if is_repeat:
-                    sample.origin.is_repeat = True
+                    sample.record.is_repeat = True
             yield sample
             current = following
         if count == 0 and worker == 0 and self.shard.ranks > 1 and not training:

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from lit_collate.core.parse import DatasetSample
-from lit_collate.core.sample import Sample
-from lit_collate.core.seeding import seeded
-from lit_collate.core.types import MapDataset
-from lit_collate.loading.parts import replace_parts
+from lit_collate.inputs.datasets import replace_parts
+from lit_collate.inputs.parse import DatasetSample
+from lit_collate.inputs.seeding import seeded
 from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.sources import IndexSource
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import MapDataset
 
 
 def repeat_factors(labels_per_image: Sequence[Sequence[int]]) -> np.ndarray:

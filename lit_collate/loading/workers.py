@@ -1,13 +1,19 @@
-"""Choosing between worker processes and threads."""
+"""Choosing between worker processes and threads, and building batches on threads."""
 
 import multiprocessing
 import os
-from typing import NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
-from lit_collate.core.cpu_count import usable_cores
+from lit_collate.io.parallel import usable_cores
 
 _FEW_CORES = 4
 _MAX_WORKERS = 8
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class Parallelism(NamedTuple):
@@ -41,3 +47,23 @@ def choose_parallelism(
     if cores > _FEW_CORES:
         return Parallelism(workers=min(_MAX_WORKERS, cores - 1))
     return Parallelism(threads=cores) if thread_safe else Parallelism(workers=cores)
+
+
+def prefetch_map(
+    work: Callable[[Item], Result], items: Iterable[Item], threads: int
+) -> Iterator[Result]:
+    """``map`` on threads that keep a little ahead of the consumer."""
+    if not threads:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(threads, thread_name_prefix="lit-collate")
+    pending: deque[Future[Result]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > threads + 1:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch import nn
 
-from lit_collate.core.classes import UNUSED, is_background, normalise_name
-from lit_collate.core.problems import batch_error, make_problem, warn_of
 from lit_collate.models.adapters.hugging_face import is_detector
 from lit_collate.models.wrappers import unwrap
+from lit_collate.problems.codes import batch_error, make_problem, warn_of
+from lit_collate.structures.classes import CLASSES_DIFFER, UNUSED, is_background, normalise_name
 
 
 def check_same_meaning(of_data: Sequence[str], of_model: Sequence[str]) -> None:
@@ -17,8 +17,10 @@ def check_same_meaning(of_data: Sequence[str], of_model: Sequence[str]) -> None:
         raise batch_error("classes-differ", "model's meaning", None, **facts)
     for label, (one, other) in enumerate(zip(_plain(of_data), _plain(of_model))):
         if one != other and _is_class(one) and _is_class(other):
-            facts = {"label": label, "one": one, "other": other}
-            warn_of(make_problem("classes-differ", "model's names", None, **facts))
+            CLASSES_DIFFER.warn(
+                f"The label {label} is {one!r} in the data and {other!r} in the model. If they "
+                "are not the same class, the scores mean nothing."
+            )
             return
 
 

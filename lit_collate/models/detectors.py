@@ -11,10 +11,10 @@ from torchvision.models.detection.backbone_utils import mobilenet_backbone, resn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
-from lit_collate.core.arguments import check_choice, check_count
-from lit_collate.core.geometry import Size, SizeLike, as_size
 from lit_collate.models.adapters.torchvision import add_float32_hooks
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
+from lit_collate.problems.arguments import check_choice, check_count
+from lit_collate.structures.geometry import Size, SizeLike, as_size
 
 _OURS = {"fcos_tiny": fcos_tiny, "fcos_resnet18": fcos_resnet18}
 _CLASS_LAYERS = {  # torchvision's models, and the part of each that depends on the classes

@@ -7,14 +7,23 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.errors import BatchError, DataWarning
-from lit_collate.core.problems import make_problem, warn_of
-from lit_collate.core.types import BoxDict, Prediction
 from lit_collate.models.adapters.base import DetectorAdapter, traits_of
 from lit_collate.models.adapters.hugging_face import HuggingFaceAdapter
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.models.precision import is_half
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import BatchError, DataWarning
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.box_problems import BOX_INVERTED, BOX_NORMALISED
+from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
+from lit_collate.structures.types import BoxDict, Prediction
+
+DETECTIONS_CAPPED = Code(
+    "detections-capped",
+    "warning",
+    meaning="An image has more objects than the model gives, or COCO's mAP counts.",
+    fix="TODO",
+)
 
 _FIELDS = ("boxes", "labels", "scores")
 _MOST_NORMALISED = 2.0
@@ -54,13 +63,27 @@ def _warn_of_other_conventions(
     """A user's own ``detect`` with the wrong kind of boxes or labels would only score low."""
     boxes = torch.cat([one["boxes"].reshape(-1, 4) for one in found])
     if len(boxes) and 0 < boxes.abs().max() <= _MOST_NORMALISED:
-        warn_of(make_problem("box-normalised", "detections"))
+        BOX_NORMALISED.warn(
+            "The model's detect gives boxes that look normalised to 0..1. Give them in the pixels "
+            "of batch.images."
+        )
     elif (boxes[:, 2:] < boxes[:, :2]).any():
-        warn_of(make_problem("box-inverted", "detections"))
+        BOX_INVERTED.warn(
+            "The model's detect gives boxes with x2 < x1 or y2 < y1, which can match no object. "
+            "Give x1, y1, x2, y2. If it does, an untrained model may still give such boxes."
+        )
     if any((one["labels"] < first_label).any() for one in found):
-        warn_of(make_problem("label-background", "detections", first=first_label))
+        LABEL_BACKGROUND.warn(
+            f"The model's detect gives labels below {first_label}, and those detections are left "
+            "out. If its classes count from 0, add 1. If they are background, leave them out in "
+            "detect."
+        )
     if num_classes is not None and any((one["labels"] >= num_classes).any() for one in found):
-        warn_of(make_problem("label-range", "detections", classes=num_classes))
+        LABEL_RANGE.warn(
+            f"The model's detect gives labels of {num_classes} or more, and "
+            f"num_classes={num_classes}. Number its detections as the batch's labels are. "
+            "num_classes counts the background."
+        )
 
 
 def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:
@@ -83,4 +106,7 @@ def with_names(found: Prediction, classes: Sequence[str]) -> Prediction:
 def warn_of_dense_images(adapter: DetectorAdapter, most_boxes: int) -> None:
     cap = traits_of(adapter).max_detections
     if cap is not None and most_boxes > cap:
-        warn_of(make_problem("detections-capped", "model", boxes=most_boxes, cap=cap))
+        DETECTIONS_CAPPED.warn(
+            f"An image has {most_boxes} objects, and the model gives at most {cap} detections, "
+            "which lowers mAP. Pass a higher max_detections. A DETR needs as many queries, too."
+        )

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from lit_collate.core.arguments import check_choice, import_extra
 from lit_collate.models.adapters.hugging_face import CONVENTIONS, is_detector
 from lit_collate.models.detectors import assemble_detector
+from lit_collate.problems.arguments import check_choice, import_extra
 
 _CONFIG = "transformers_config"
 

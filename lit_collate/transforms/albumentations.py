@@ -1,39 +1,21 @@
 """Running an albumentations pipeline on a sample, seeded, with every per-box field in step."""
 
 import copy
-import random
 import warnings
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from lit_collate.core.boxes import ROUNDING
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.pixels import as_chw
-from lit_collate.core.problems import batch_error
-from lit_collate.core.sample import Sample
-
-
-def is_albumentations(transform: object) -> bool:
-    """The library is not imported for this: it is optional.
-
-    Any object may come here, and the ``__module__`` of some of Cython's types is not text.
-    """
-    bases = ("BaseCompose", "BasicTransform")
-    return any(
-        kind.__name__ in bases and str(kind.__module__).startswith("albumentations.")
-        for kind in type(transform).__mro__
-    )
-
-
-def reseed(transform: Any) -> None:
-    """From Python's generator. Its own would be the same in every worker and every epoch.
-
-    ``set_random_seed`` would give each step the same numbers, so that two flips always agree.
-    """
-    seed = random.getrandbits(63)
-    transform.set_random_state(np.random.default_rng(seed), random.Random(seed))
+from lit_collate.inputs.seeding import reseed
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE
+from lit_collate.structures.boxes import ROUNDING
+from lit_collate.structures.pixels import as_chw
+from lit_collate.structures.record import SampleRecord
+from lit_collate.structures.sample import Sample
 
 
 class AlbumentationsTransform:
@@ -43,14 +25,17 @@ class AlbumentationsTransform:
     label as a fifth number, where steps look for it, and its row as a sixth, for the other fields.
     """
 
+    tells_rows = True
+
     def __init__(self, given: Any) -> None:
         import albumentations
 
         given = copy.deepcopy(given)
         if not type(given).__call__.__module__.startswith("albumentations."):
-            raise TypeError(
+            raise INVALID_ARGUMENT.exception(
                 f"{type(given).__name__} has a __call__ of its own, which cannot be given boxes. "
-                "Pass a plain A.Compose."
+                "Pass a plain A.Compose.",
+                kind=TypeError,
             )
         if not isinstance(given, albumentations.Compose):
             given = albumentations.Compose([given])
@@ -66,7 +51,9 @@ class AlbumentationsTransform:
     def transforms(self) -> list[Any]:
         return list(self.given.transforms)
 
-    def apply(self, sample: Sample, position: int | None) -> tuple[Sample, np.ndarray]:
+    def apply(
+        self, sample: Sample, position: int | None, per_box: Collection[str]
+    ) -> tuple[Sample, np.ndarray]:
         """The transformed sample, not yet clipped, and the row that each of its boxes had."""
         masks = sample.fields.get("masks") if len(sample.boxes) else None
         points = sample.fields.get("keypoints")
@@ -93,13 +80,25 @@ class AlbumentationsTransform:
         labels = np.where(is_unchanged, sample.labels[rows], new_labels)
         fields = {name: values[rows] for name, values in sample.fields.items()}
         if (masks is not None or points is not None) and len(set(rows)) < len(rows):
-            raise batch_error("unreadable-sample", "repeats objects", sample.ref(position))
+            raise UNREADABLE_SAMPLE.exception(
+                f"The transform repeats or splits objects of {sample.ref(position)}, so their "
+                "masks or keypoints cannot be matched to their boxes. Pad with a constant in "
+                "place of a reflection, and leave out grid shuffles.",
+                sample.ref(position),
+            )
         if "masks" in fields:
             all_masks = np.zeros((0, *size)) if masks is None else np.asarray(result["masks"])
             fields["masks"] = all_masks.reshape(-1, *size)[rows].astype(fields["masks"].dtype)
         if points is not None:
             fields["keypoints"] = _place(points, result["keypoints"], sample.ref(position))[rows]
-        after = replace(sample, image=image, size=size, labels=labels, fields=fields)
+        after = replace(
+            sample,
+            image=image,
+            size=size,
+            labels=labels,
+            fields=fields,
+            record=SampleRecord(sample.record.id),
+        )
         after.boxes = sample.boxes[rows]
         after.set_boxes(moved[:, :4].copy())
         return after, rows
@@ -131,7 +130,12 @@ def _place(before: np.ndarray, moved: Any, sample: SampleRef) -> np.ndarray:
     moved = np.asarray(moved, np.float32).reshape(-1, 3)
     numbers = moved[:, 2].round().astype(np.int64)
     if len(set(numbers)) < len(numbers):
-        raise batch_error("unreadable-sample", "repeats objects", sample)
+        raise UNREADABLE_SAMPLE.exception(
+            f"The transform repeats or splits objects of {sample}, so their masks or keypoints "
+            "cannot be matched to their boxes. Pad with a constant in place of a reflection, and "
+            "leave out grid shuffles.",
+            sample,
+        )
     given = before.reshape(-1, before.shape[-1])
     points = np.zeros_like(given)
     points[numbers] = np.column_stack([moved[:, :2], given[numbers, 2:]])

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any, NoReturn
 
-from lit_collate.core.arguments import check_count
-from lit_collate.core.geometry import Size, SizeLike, as_size
+from lit_collate.problems.arguments import check_count
+from lit_collate.structures.geometry import Size, SizeLike, as_size
 
 _HIGHEST = {"rotate": 180.0, "hue": 0.5}
 _AMOUNTS = (

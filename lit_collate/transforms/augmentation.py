@@ -1,23 +1,27 @@
 """What the pipeline asks of a transform that runs on one sample, ahead of the resize."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Protocol
 
-from lit_collate.core.sample import Sample
-from lit_collate.core.types import SampleTransform
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.augment import Augment
 
 AugmentLike = Augment | Mapping[str, Any] | SampleTransform
 """What ``augment=`` takes: an `Augment`, its arguments, or a v2 or albumentations transform."""
 
 
-class Augmentation(Protocol):
+class PipelineTransform(Protocol):
     uses_global_rng: bool
     """Whether it draws from the global generators, which threads cannot share."""
     needs_full_size: bool
     """Whether it may enlarge a part of the image, which must then be decoded at its full size."""
 
-    def augment(self, sample: Sample, position: int | None, seed: int) -> Sample: ...
+    def apply(
+        self, sample: Sample, position: int | None, seed: int, per_box: Collection[str]
+    ) -> Sample:
+        """``per_box`` names the fields that the user's step needs."""
 
 
 def checked_augment(value: Any) -> Augment | SampleTransform | None:
@@ -26,25 +30,30 @@ def checked_augment(value: Any) -> Augment | SampleTransform | None:
     lacks_brackets = isinstance(value, type) or getattr(value, "__self__", None) is Augment
     if value is None or (callable(value) and not lacks_brackets):
         return value
-    raise TypeError(
+    raise INVALID_ARGUMENT.exception(
         f"augment={value!r} is no augmentation. Pass Augment(...), Augment.strong(), or a "
         "transform of torchvision's v2 or of albumentations, with several steps in their Compose. "
-        "For none at all, pass Augment(flip=0)."
+        "For none at all, pass Augment(flip=0).",
+        kind=TypeError,
     )
 
 
-def split_augmentations(*given: Any) -> tuple[Augmentation | None, Augment | None]:
+def split_transforms(*given: Any) -> tuple[PipelineTransform | None, Augment | None]:
     """What runs on each sample, in the order given, and what runs on the batch. The default flip
     gives way to any other augmentation."""
     steps = [step for step in given if step is not None]
     augments = [step for step in steps if isinstance(step, Augment)]
     if len(augments) > 1:
-        raise ValueError("There is an Augment in train_transforms and in augment=. Keep one.")
+        raise INVALID_ARGUMENT.exception(
+            "There is an Augment in train_transforms and in augment=. Keep one."
+        )
     augment = augments[0] if augments else None
     if len(steps) == len(augments):
         return None, augment
-    from lit_collate.transforms.flip import DefaultFlip  # torchvision is slow to import
-    from lit_collate.transforms.user_transforms import UserTransforms
+    from lit_collate.transforms.user_transforms import (
+        DefaultFlip,  # torchvision is slow to import
+        UserTransforms,
+    )
 
     if len(steps) == 1 and isinstance(steps[0], DefaultFlip):
         return steps[0], None

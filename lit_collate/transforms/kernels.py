@@ -14,16 +14,18 @@ from torch import Tensor
 from torch.nn import functional as F
 from torch.utils.data import get_worker_info
 
-from lit_collate.core.geometry import Size
-from lit_collate.core.pixels import GREY, fill_grey, resample
-from lit_collate.transforms.tile import Tile
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.pixels import GREY, fill_grey, resample
+from lit_collate.transforms.placement import Placement
 
 _LONGEST_FOR_OPENCV = 2**15 - 2
 _MOST_WITHOUT_ANTIALIASING = 2
 
 
 class Kernels(Protocol):
-    def draw(self, canvas: Tensor, tiles: Sequence[Tile], colour: np.ndarray | None) -> None:
+    def draw(
+        self, canvas: Tensor, placements: Sequence[Placement], colour: np.ndarray | None
+    ) -> None:
         """Fill a ``(C, H, W)`` canvas with tiles that are in view, and the rest with grey."""
 
 
@@ -59,17 +61,19 @@ class _OpenCVKernels:
         if get_worker_info() is not None and cv2.getNumThreads() > 1:
             cv2.setNumThreads(0)  # as torch does for itself there
 
-    def draw(self, canvas: Tensor, tiles: Sequence[Tile], colour: np.ndarray | None) -> None:
+    def draw(
+        self, canvas: Tensor, placements: Sequence[Placement], colour: np.ndarray | None
+    ) -> None:
         self.scratch.fill(GREY)
-        for tile in tiles:
-            image = tile.sample.image
+        for placement in placements:
+            image = placement.sample.image
             if id(image) not in self._interleaved:
                 self._interleaved[id(image)] = self._interleave(image)
-            target = self.scratch[tile.rows, tile.columns]
-            if tile.spans is None:
-                self._draw_turned(target, self._interleaved[id(image)], tile, colour)
+            target = self.scratch[placement.rows, placement.columns]
+            if placement.spans is None:
+                self._draw_rotated(target, self._interleaved[id(image)], placement, colour)
             else:
-                self._draw_upright(target, self._interleaved[id(image)], tile, colour)
+                self._draw_upright(target, self._interleaved[id(image)], placement, colour)
         self.cv2.split(self.scratch, list(canvas.numpy()))
 
     def _interleave(self, image: Tensor) -> np.ndarray:
@@ -78,10 +82,14 @@ class _OpenCVKernels:
         return planes.transpose(1, 2, 0) if planes.strides[0] == 1 else self.cv2.merge(list(planes))
 
     def _draw_upright(
-        self, target: np.ndarray, pixels: np.ndarray, tile: Tile, colour: np.ndarray | None
+        self,
+        target: np.ndarray,
+        pixels: np.ndarray,
+        placement: Placement,
+        colour: np.ndarray | None,
     ) -> None:
-        assert tile.spans is not None
-        cv2, (across, down), (height, width) = self.cv2, tile.spans, target.shape[:2]
+        assert placement.spans is not None
+        cv2, (across, down), (height, width) = self.cv2, placement.spans, target.shape[:2]
         window = self._halve(pixels[down.source, across.source], height, width)
         cv2.resize(window, (width, height), target)
         if across.is_flipped:
@@ -91,16 +99,20 @@ class _OpenCVKernels:
         if colour is not None:
             cv2.transform(target, colour, target)
 
-    def _draw_turned(
-        self, target: np.ndarray, pixels: np.ndarray, tile: Tile, colour: np.ndarray | None
+    def _draw_rotated(
+        self,
+        target: np.ndarray,
+        pixels: np.ndarray,
+        placement: Placement,
+        colour: np.ndarray | None,
     ) -> None:
-        cv2, (xs, ys, inside) = self.cv2, tile.source_points()
-        pixels, (height, width) = self._halve(pixels, *tile.scaled_size), tile.sample.size
+        cv2, (xs, ys, inside) = self.cv2, placement.source_points()
+        pixels, (height, width) = self._halve(pixels, *placement.scaled_size), placement.sample.size
         xs, ys = xs * (pixels.shape[1] / width) - 0.5, ys * (pixels.shape[0] / height) - 0.5
-        turned = cv2.remap(pixels, xs, ys, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
+        rotated = cv2.remap(pixels, xs, ys, cv2.INTER_LINEAR, borderMode=cv2.BORDER_REPLICATE)
         if colour is not None:
-            cv2.transform(turned, colour, turned)
-        cv2.copyTo(turned, inside.view(np.uint8), target)
+            cv2.transform(rotated, colour, rotated)
+        cv2.copyTo(rotated, inside.view(np.uint8), target)
 
     def _halve(self, pixels: np.ndarray, height: int, width: int) -> np.ndarray:
         """Until it is at most twice that size. Halving averages all pixels, so it antialiases."""
@@ -116,26 +128,31 @@ class _OpenCVKernels:
 
 
 class _TorchKernels:
-    def draw(self, canvas: Tensor, tiles: Sequence[Tile], colour: np.ndarray | None) -> None:
+    def draw(
+        self, canvas: Tensor, placements: Sequence[Placement], colour: np.ndarray | None
+    ) -> None:
         fill_grey(canvas)
-        for tile in tiles:
-            image, target = tile.sample.image.detach(), canvas[:, tile.rows, tile.columns]
-            if tile.spans is None:
-                turned, inside = _sample_turned(image, tile)
-                target.copy_(_recolour(turned, colour).where(inside, target))
+        for placement in placements:
+            image, target = (
+                placement.sample.image.detach(),
+                canvas[:, placement.rows, placement.columns],
+            )
+            if placement.spans is None:
+                rotated, inside = _sample_rotated(image, placement)
+                target.copy_(_recolour(rotated, colour).where(inside, target))
             else:
-                across, down = tile.spans
+                across, down = placement.spans
                 window = image[:, down.source, across.source]
                 resized = _recolour(resample(window, (target.shape[1], target.shape[2])), colour)
                 axes = [axis for axis, span in ((1, down), (2, across)) if span.is_flipped]
                 target.copy_(_flip(resized, axes) if axes else resized)
 
 
-def _sample_turned(image: Tensor, tile: Tile) -> tuple[Tensor, Tensor]:
-    (xs, ys, inside), (height, width) = tile.source_points(), tile.sample.size
-    sides = zip(image.shape[1:], tile.scaled_size)
+def _sample_rotated(image: Tensor, placement: Placement) -> tuple[Tensor, Tensor]:
+    (xs, ys, inside), (height, width) = placement.source_points(), placement.sample.size
+    sides = zip(image.shape[1:], placement.scaled_size)
     if any(side > _MOST_WITHOUT_ANTIALIASING * wanted for side, wanted in sides):
-        image = resample(image, tile.scaled_size)
+        image = resample(image, placement.scaled_size)
     grid = torch.from_numpy(np.stack([xs * (2 / width) - 1, ys * (2 / height) - 1], axis=-1))
     values = F.grid_sample(
         image[None].float(), grid[None], padding_mode="border", align_corners=False

@@ -9,19 +9,19 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-from lit_collate.core.arguments import check_choice
-from lit_collate.core.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
-from lit_collate.core.origin import ORIGIN_KEY, Origin
-from lit_collate.core.parse import mark_classes, parse_parts
-from lit_collate.core.parse_options import ParseOptions
-from lit_collate.core.pixels import resize_to_canvas
-from lit_collate.core.sample_forms import find_form, split_sample
-from lit_collate.core.types import BoxFormat, ExifRule, OnBadBox
+from lit_collate.inputs.parse import ParseOptions, parse_parts
+from lit_collate.inputs.sample_forms import find_form, split_sample
+from lit_collate.problems.arguments import check_choice
+from lit_collate.structures.carrier import RECORD_KEY
+from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
+from lit_collate.structures.pixels import resize_to_canvas
+from lit_collate.structures.record import SampleRecord
+from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox
 
 _ROWS = "rows given to SquareResize"
 
 # A target that has been through SquareResize may still go to torch's default collate.
-default_collate_fn_map[Origin] = lambda origins, **_: list(origins)
+default_collate_fn_map[SampleRecord] = lambda records, **_: list(records)
 
 
 class SquareResize(nn.Module):
@@ -76,29 +76,26 @@ class SquareResize(nn.Module):
         raw = inputs if len(inputs) > 1 else inputs[0]
         parts = split_sample(raw)
         sample = parse_parts(parts, self._options())
-        first_rows = _row_numbers(parts.target.get(ORIGIN_KEY), len(sample.boxes))
+        first_rows = _row_numbers(parts.target.get(RECORD_KEY), len(sample.boxes))
         sample.fields[_ROWS] = np.arange(len(sample.boxes))
         sample.apply_box_rules(self.on_bad_box)
         geometry = resize_geometry(sample.size, self.size, self.mode)
         image = resize_to_canvas(sample.image, geometry)
         sample.apply_geometry(geometry)
         kept = sample.fields.pop(_ROWS)
-        sample.origin.kept_rows = first_rows[kept]
+        sample.record.kept_rows = first_rows[kept]
 
-        target, labels = parts.target, parts.target.get("labels")
+        target = parts.target
         moved = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
         for name in moved.keys() & target.keys():
             target[name] = _field_like(target[name], torch.tensor(moved[name]), self.size)
-        is_plain = type(labels) is Tensor and labels.dtype == torch.int64 and labels.ndim == 1
-        if isinstance(labels, Tensor) and is_plain and not parts.counts_from_zero:
-            target["labels"] = labels[kept]  # a selection, which the row index can follow
-        if sample.origin.classes is not None:
-            mark_classes(target["labels"], sample.origin.classes)
-        target[ORIGIN_KEY] = sample.origin
+        if sample.record.classes is not None:
+            sample.record.handed_out = {"labels": torch.tensor(sample.labels)}
+        target[RECORD_KEY] = sample.record
         return find_form(raw).join(raw, _image_like(parts.image, image), target)
 
 
-def _row_numbers(earlier: Origin | None, count: int) -> np.ndarray:
+def _row_numbers(earlier: SampleRecord | None, count: int) -> np.ndarray:
     """Each box's row in the dataset's own target, also after an earlier resize dropped some."""
     if earlier is not None and earlier.kept_rows is not None and len(earlier.kept_rows) == count:
         return earlier.kept_rows

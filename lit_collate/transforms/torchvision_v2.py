@@ -1,116 +1,282 @@
-"""Running a transform in torchvision v2's style on a sample, with every per-box field in step."""
+"""Running a transform in torchvision v2's style, ``transform(image, target)``, on a sample.
+
+torchvision's own transforms never read a label's value. They get each box's row number as its
+label, which tells the rows that they kept, and every per-box field then follows.
+
+A user's function gets the real labels, and must keep the fields in line itself. What it returns
+is checked. Flags that training does not use are taken out afterwards, so it may ignore them.
+"""
 
 import re
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
-from lit_collate.core.boxes import box_areas
-from lit_collate.core.fields import box_field
-from lit_collate.core.parse import parse_parts
-from lit_collate.core.parse_options import ParseOptions
-from lit_collate.core.problems import batch_error
-from lit_collate.core.sample import Sample
-from lit_collate.core.sample_forms.base import SampleParts
-from lit_collate.core.types import SampleTransform
-from lit_collate.transforms.row_index import run_with_row_index
+from lit_collate.inputs.annotations import COUNT_MISMATCH
+from lit_collate.inputs.parse import ParseOptions, parse_parts
+from lit_collate.inputs.sample_forms.base import SampleParts
+from lit_collate.inputs.seeding import seeded
+from lit_collate.problems.codes import Code
+from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
+from lit_collate.structures.fields import box_field
+from lit_collate.structures.pixels import as_chw
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import SampleTransform
+from lit_collate.transforms.square_resize import SquareResize
 
+FIELDS_MISALIGNED = Code(
+    "fields-misaligned",
+    "error",
+    meaning="A transform reorders the boxes, and not their masks, keypoints or other fields.",
+    fix="Index every per-box field of the target as you index the boxes.",
+)
+
+_VISIBILITY = "keypoint_visibility"
+"""The third number of each keypoint, as a field of its own: v2 takes only x and y."""
+_READ_LABELS = (v2.Lambda, v2.MixUp, v2.CutMix)
 _NO_BOXES_SUPPORT = re.compile(r"Inputs of type \w+ are not supported by (\w+)")
 _CANVAS_ROUNDING = 2
 """A rotation that expands the image rounds the boxes' canvas otherwise than the image."""
 
 
-def apply_v2(
-    sample: Sample, transform: SampleTransform, position: int | None
-) -> tuple[Sample, np.ndarray | None]:
-    """The result of ``transform(image, target)``, not yet clipped, and the rows that it kept."""
+@dataclass
+class _State:
+    """A sample between two steps of a transform, in whatever types the last step gave."""
 
-    def run(target: dict[str, Any]) -> dict[str, Any]:
-        try:
-            result: Any = transform(tv_tensors.Image(sample.image.clone()), target)
-        except TypeError as error:
-            if refusal := _NO_BOXES_SUPPORT.match(str(error)):
-                raise batch_error("unreadable-sample", "policy", name=refusal[1]) from error
-            raise
-        if not isinstance(result, tuple | list) or len(result) != 2:
-            raise batch_error("unreadable-sample", "transform result", kind=type(result).__name__)
-        return {**result[1], "image": result[0]}
+    image: Any
+    target: dict[str, Any]
+    fields: list[str]
+    """The per-box fields of ``target``, beside the boxes and the labels."""
+    rows: np.ndarray | None
+    """The row that each box had at the start. None after a user's function."""
+    ref: SampleRef
 
-    target, rows = run_with_row_index(transform, run, _wrap_target(sample))
-    _centre_on_image(target)
-    _filter_fields(target, sample, rows, position)
-    parts = SampleParts(target.pop("image"), target)
-    after = parse_parts(parts, ParseOptions(per_box=tuple(sample.fields), exif="ignore"), position)
+
+class V2Transform:
+    """A transform of torchvision, a user's function, or a ``Compose`` of both kinds."""
+
+    def __init__(self, transform: SampleTransform) -> None:
+        self.transforms = list(_steps_of(transform))
+        self.tells_rows = all(map(_ignores_label_values, self.transforms))
+
+    def apply(
+        self, sample: Sample, position: int | None, per_box: Collection[str]
+    ) -> tuple[Sample, np.ndarray | None]:
+        """The transformed sample, not yet clipped, and the row that each of its boxes had."""
+        state = _start(sample, position)
+        for step in self.transforms:
+            if _ignores_label_values(step):
+                _run_torchvision_step(step, state)
+            else:
+                _run_function(step, state, per_box)
+        after = _finish(state, position)
+        if state.rows is not None and after.record.geometry is None:  # a SquareResize scales them
+            after.scale_areas(sample.boxes[state.rows], after.boxes)
+        return after, state.rows
+
+
+def _steps_of(transform: Any) -> Iterator[SampleTransform]:
+    if type(transform) is v2.Compose and not _ignores_label_values(transform):
+        for step in transform.transforms:
+            yield from _steps_of(step)
+    else:
+        yield transform
+
+
+def _ignores_label_values(transform: Any) -> bool:
+    if type(transform) is SquareResize:
+        return True
+    if not type(transform).__module__.startswith("torchvision.transforms.v2."):
+        return False
+    if isinstance(transform, v2.ToDtype):  # with a dtype for each type, it may cast the labels
+        return not isinstance(transform.dtype, dict)
+    if isinstance(transform, _READ_LABELS):
+        return False
+    return all(map(_ignores_label_values, getattr(transform, "transforms", ())))
+
+
+def _start(sample: Sample, position: int | None) -> _State:
+    """Copy the sample into the types that v2 moves. It leaves plain tensors behind."""
+    fields = {name: torch.tensor(values) for name, values in sample.fields.items()}
+    if "masks" in fields:
+        fields["masks"] = tv_tensors.Mask(fields["masks"])
+    if (points := fields.get("keypoints")) is not None:
+        xy = points[..., :2].contiguous()
+        fields["keypoints"] = tv_tensors.KeyPoints(xy, canvas_size=sample.size)
+        if points.shape[-1] == 3:
+            fields[_VISIBILITY] = points[..., 2]
+    boxes = tv_tensors.BoundingBoxes(
+        torch.tensor(sample.boxes), format="XYXY", canvas_size=sample.size
+    )
+    target = {**sample.meta, **fields, "boxes": boxes, "labels": torch.tensor(sample.labels)}
+    image, rows = tv_tensors.Image(sample.image.clone()), np.arange(len(boxes))
+    return _State(image, target, list(fields), rows, sample.ref(position))
+
+
+def _finish(state: _State, position: int | None) -> Sample:
+    target = state.target
+    _centre_on_image(target, state.image)
+    visibility = target.pop(_VISIBILITY, None)
+    if visibility is not None and as_array(target.get("keypoints")).shape[2:] == (2,):
+        target["keypoints"] = np.dstack([as_array(target["keypoints"]), as_array(visibility)])
+    options = ParseOptions(per_box=state.fields, exif="ignore")
+    after = parse_parts(SampleParts(state.image, target), options, position)
     if not np.isfinite(after.boxes).all() or (after.boxes[:, 2:] < after.boxes[:, :2]).any():
         after.apply_box_rules("raise", position)  # no crop does this: the transform is at fault
-    if rows is not None and after.origin.geometry is None:  # a SquareResize scales areas itself
-        after.scale_areas(sample.boxes[rows], after.boxes)
-    return after, rows
+    return after
 
 
-def _centre_on_image(target: dict[str, Any]) -> None:
-    boxes, image = target.get("boxes"), target["image"]
-    if not isinstance(boxes, tv_tensors.BoundingBoxes) or not isinstance(image, torch.Tensor):
+def _call(step: SampleTransform, image: Any, target: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    try:
+        result: Any = step(image, target)
+    except TypeError as error:
+        if refusal := _NO_BOXES_SUPPORT.match(str(error)):
+            raise UNREADABLE_SAMPLE.exception(
+                f"{refusal[1]} cannot move boxes. Use transforms that can, such as ColorJitter and "
+                "RandomAffine, or augment=Augment.strong()."
+            ) from error
+        raise
+    if not isinstance(result, tuple | list) or len(result) != 2 or "boxes" not in result[1]:
+        raise UNREADABLE_SAMPLE.exception(
+            f"The transform returned a {type(result).__name__}. It must return (image, target), "
+            'with "boxes" and "labels" in the target.'
+        )
+    return result[0], dict(result[1])
+
+
+def _run_torchvision_step(step: SampleTransform, state: _State) -> None:
+    labels = as_array(state.target["labels"])
+    numbered = {**state.target, "labels": torch.arange(len(labels))}
+    state.image, state.target = _call(step, state.image, numbered)
+    kept = state.target["labels"].numpy()
+    state.target["labels"] = torch.tensor(labels[kept])
+    for name in state.fields:
+        if len(state.target[name]) != len(kept):
+            state.target[name] = _select(state.target[name], kept)
+    state.rows = None if state.rows is None else state.rows[kept]
+
+
+def _run_function(step: SampleTransform, state: _State, per_box: Collection[str]) -> None:
+    flags = [name for name in state.fields if box_field(name).is_flag and name not in per_box]
+    needed = [name for name in state.fields if name not in flags]
+    given = state.target
+    if needed and len(given["boxes"]) > 1:
+        image, target = _call_and_check_order(step, state, needed)
+    else:
+        image, target = _call(step, state.image, dict(given))
+    for name in flags:
+        target.pop(name, None)
+    target = _with_fields_left_out(target, given, needed)
+    state.fields = [name for name in needed if name in target]
+    for name in state.fields:
+        if len(target[name]) != len(target["boxes"]):
+            raise COUNT_MISMATCH.exception(
+                f"After the transform {state.ref} has {plural(len(target['boxes']), 'box')} and "
+                f'{plural(len(target[name]), "row")} of "{name}". {_index_too(name)}',
+                state.ref,
+            )
+    state.image, state.target, state.rows = image, _wrap_like(target, given, image), None
+
+
+def _call_and_check_order(
+    step: SampleTransform, state: _State, needed: list[str]
+) -> tuple[Any, dict[str, Any]]:
+    """Call a function, and refuse it if it reorders the boxes and not the ``needed`` fields.
+
+    One result cannot show that. So where the function has touched both boxes and labels, it gets
+    the same objects in another order, with the same seed: each box must get the same values.
+    """
+    given, seed = state.target, int(torch.randint(2**62, ()))
+    copied = {name: _select(given[name], None) for name in ("boxes", "labels", *state.fields)}
+    with seeded(seed):
+        image, target = _call(step, _select(state.image, None), given | copied)
+    if target.get("labels") is copied["labels"] and _equal(copied["labels"], given["labels"]):
+        return image, target
+    if _equal(target["boxes"], given["boxes"]):
+        return image, target
+    order = np.roll(np.arange(len(given["boxes"])), 1)
+    reordered = given | {name: _select(given[name], order) for name in copied}
+    with seeded(seed):
+        other = _call(step, state.image, dict(reordered))[1]
+    results = [
+        _with_fields_left_out(result, source, needed)
+        for result, source in ((target, given), (other, reordered))
+    ]
+    for name in needed:
+        if all(name in result for result in results) and _pair_differently(results, name):
+            raise FIELDS_MISALIGNED.exception(
+                f'The transform reorders the boxes of {state.ref}, and not their "{name}". '
+                + _index_too(name),
+                state.ref,
+            )
+    return image, target
+
+
+def _pair_differently(results: list[dict[str, Any]], name: str) -> bool:
+    """Whether two targets hold the same boxes and the same values of a field, in other pairs."""
+    boxes, values = (
+        [[row.tobytes() for row in as_array(result[key])] for result in results]
+        for key in ("boxes", name)
+    )
+    if sorted(boxes[0]) != sorted(boxes[1]) or sorted(values[0]) != sorted(values[1]):
+        return False
+    return sorted(zip(boxes[0], values[0])) != sorted(zip(boxes[1], values[1]))
+
+
+def _index_too(name: str) -> str:
+    return (
+        f'Treat target["{name}"] as you treat target["labels"]: give it the same index, and a row '
+        "for each box that you add."
+    )
+
+
+def _with_fields_left_out(
+    target: dict[str, Any], given: dict[str, Any], needed: list[str]
+) -> dict[str, Any]:
+    """Put back what a function did not return. Masks and keypoints would be in the wrong place."""
+    unmoved = [name for name in needed if name not in ("masks", "keypoints")]
+    target = {name: given[name] for name in unmoved} | target
+    if "keypoints" not in target:
+        target.pop(_VISIBILITY, None)
+    return target
+
+
+def _wrap_like(target: dict[str, Any], given: dict[str, Any], image: Any) -> dict[str, Any]:
+    """Indexing makes a plain tensor of v2's types, which its next step would leave behind."""
+    for name in ("boxes", "masks", "keypoints"):
+        like, values = given.get(name), target.get(name)
+        if isinstance(like, tv_tensors.TVTensor) and type(values) is Tensor and values.ndim > 1:
+            canvas = {} if name == "masks" else {"canvas_size": tuple(as_chw(image).shape[1:])}
+            target[name] = tv_tensors.wrap(values, like=like, **canvas)
+    return target
+
+
+def _select(values: Any, rows: np.ndarray | None) -> Any:
+    """A copy of some rows, or of everything, that v2 treats as it does ``values``."""
+    if not isinstance(values, Tensor):
+        return values.copy() if rows is None else as_array(values)[rows]
+    chosen = values.clone() if rows is None else values[torch.from_numpy(rows)]
+    is_wrapped = isinstance(values, tv_tensors.TVTensor)
+    return tv_tensors.wrap(chosen, like=values) if is_wrapped else chosen
+
+
+def _equal(one: object, other: object) -> bool:
+    return np.array_equal(as_array(one), as_array(other))
+
+
+def _centre_on_image(target: dict[str, Any], image: object) -> None:
+    boxes = target["boxes"]
+    if not isinstance(boxes, tv_tensors.BoundingBoxes) or not isinstance(image, Tensor):
         return
     height, width = image.shape[-2:]
     down, across = height - boxes.canvas_size[0], width - boxes.canvas_size[1]
     if 0 < max(abs(down), abs(across)) <= _CANVAS_ROUNDING and boxes.format.value == "XYXY":
-        corners = boxes.as_subclass(torch.Tensor) + torch.tensor([across, down] * 2) / 2
+        corners = boxes.as_subclass(Tensor) + torch.tensor([across, down] * 2) / 2
         target["boxes"] = tv_tensors.wrap(corners, like=boxes, canvas_size=(height, width))
-
-
-def _wrap_target(sample: Sample) -> dict[str, Any]:
-    """The target in the types that v2 moves; it leaves plain tensors behind."""
-    target: dict[str, Any] = dict(sample.meta)
-    target.update({name: torch.tensor(values) for name, values in sample.fields.items()})
-    target["boxes"] = tv_tensors.BoundingBoxes(
-        torch.tensor(sample.boxes), format="XYXY", canvas_size=sample.size
-    )
-    target["labels"] = torch.tensor(sample.labels)
-    for name in sample.fields_that_move("as pixels"):
-        target[name] = tv_tensors.Mask(target[name])
-    for name in sample.fields_that_move("as points"):
-        points = target[name][..., :2].contiguous()
-        target[name] = tv_tensors.KeyPoints(points, canvas_size=sample.size)
-    return target
-
-
-def _filter_fields(
-    target: dict[str, Any], before: Sample, rows: np.ndarray | None, position: int | None
-) -> None:
-    """Cut the fields that the transform did not filter down to the rows that it kept."""
-    count = len(target["boxes"])
-    point_fields = before.fields_that_move("as points")
-    for name in before.fields.keys() & target.keys():
-        given = before.fields[name]
-        has_visibility = name in point_fields and given.shape[-1] == 3
-        if rows is None:
-            if (
-                len(target[name]) < count
-                and (full := _with_added_rows(target, before, name)) is not None
-            ):
-                target[name] = full
-            elif len(target[name]) != count or has_visibility:
-                raise batch_error("count-mismatch", "transform", before.ref(position), name=name)
-            continue
-        untouched = np.array_equal(target[name], given[..., :2] if has_visibility else given)
-        if len(target[name]) != count or untouched:
-            target[name] = target[name][torch.tensor(rows)]
-        if has_visibility:  # v2 moves only x and y
-            visibility = given[rows][..., 2:]
-            target[name] = np.concatenate([np.asarray(target[name]), visibility], axis=-1)
-
-
-def _with_added_rows(target: dict[str, Any], before: Sample, name: str) -> np.ndarray | None:
-    """A field that the transform left alone while it added boxes, where its new rows are clear."""
-    given, count, field = before.fields[name], len(target["boxes"]), box_field(name)
-    if len(target[name]) != len(given):
-        return None
-    if field.moves == "with box area":
-        return box_areas(np.asarray(target["boxes"], np.float32).reshape(-1, 4))
-    come_first = np.array_equal(np.asarray(target["labels"])[: len(given)], before.labels)
-    if field.default is None or not (come_first or (given == field.default).all()):
-        return None
-    return np.concatenate([given, np.full(count - len(given), field.default, given.dtype)])

@@ -2,9 +2,24 @@
 
 from collections.abc import Iterator
 
-from lit_collate.core.problems import Problem, make_problem
-from lit_collate.core.sample import Sample
+from lit_collate.problems.codes import Code, Problem
+from lit_collate.structures.sample import Sample
 from lit_collate.transforms.augment import Augment
+
+TRANSFORM_UNDONE = Code(
+    "transform-undone",
+    "warning",
+    meaning="A step of the augmentation does not do what it seems to.",
+    fix="TODO",
+)
+STAGE_MISMATCH = Code(
+    "stage-mismatch",
+    "warning",
+    meaning="Training and another stage differ in pixel range, or 2 times in size; or the data's "
+    "options are not those that a DetectionModule was trained with; or a scored loader "
+    "augments.",
+    fix="TODO",
+)
 
 # By name, which torchvision and albumentations mostly share.
 _RANDOM_SIZES = {"ScaleJitter", "RandomResize", "RandomShortestSize", "RandomScale"}
@@ -18,14 +33,27 @@ def transform_problems(transform: object, is_cached: bool) -> Iterator[Problem]:
     for position, name in enumerate(names):
         earlier, later = set(names[:position]), set(names[position + 1 :])
         if name in _RANDOM_SIZES and not later & _IN_PIXELS:
-            yield make_problem("transform-undone", "resize", name=name)
+            yield TRANSFORM_UNDONE.warning(
+                f"{name} changes the image's size, and the resize that follows changes it back. "
+                "Use augment=Augment(scale=(0.5, 1.5)), or crop to a fixed size after it.",
+                cause="resize",
+            )
         if is_cached and name in _IN_PIXELS and not earlier & _RESIZES:
-            yield make_problem("transform-undone", "cache", name=name)
+            yield TRANSFORM_UNDONE.warning(
+                f"{name} counts in pixels, and with cache=True it gets the resized image, so it "
+                "covers another share of the picture than without the cache. Use Augment(scale=, "
+                "translate=), resize first, or leave the cache off.",
+                cause="cache",
+            )
 
 
 def normalising_problems(training: object, evaluation: object = None) -> Iterator[Problem]:
     if "Normalize" in _step_names(training) and "Normalize" not in _step_names(evaluation):
-        yield make_problem("stage-mismatch", "Normalize")
+        yield STAGE_MISMATCH.warning(
+            "The augmentation has a Normalize, and it runs in training only. Take it out. If the "
+            "model needs it, pass mean= and std=, which serve every split.",
+            cause="Normalize",
+        )
 
 
 def unmoved_problem(sample: Sample) -> Problem | None:
@@ -35,13 +63,22 @@ def unmoved_problem(sample: Sample) -> Problem | None:
         is_size = "size" in str(name) or "shape" in str(name)
         has_rows = len(sample.boxes) > 1 and shape[:1] == (len(sample.boxes),) and not is_size
         if shape[-2:] == sample.size or has_rows:
-            return make_problem("transform-undone", "unmoved", name=name, shape=shape)
+            return TRANSFORM_UNDONE.warning(
+                f"{name!r}, of shape {shape}, stays in batch.meta as it is, and does not follow "
+                "the augmentation. Name a per-box field in per_box=, and give masks under "
+                '"masks", one per box.',
+                cause="unmoved",
+            )
     return None
 
 
 def unflipped_problem(sample: Sample, augment: Augment) -> Problem | None:
     if "keypoints" in sample.fields and (augment.flip or augment.vflip):
-        return make_problem("transform-undone", "keypoints")
+        return TRANSFORM_UNDONE.warning(
+            "Samples with keypoints are not flipped, since left and right would have to swap. "
+            "Pass flip=0, and flip them in a transform of your own.",
+            cause="keypoints",
+        )
     return None
 
 

@@ -1,44 +1,55 @@
 """Running a user's transforms, whichever library they are written for."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import numpy as np
+from torchvision.transforms import v2
 
-from lit_collate.core.geometry import resize_geometry
-from lit_collate.core.origin import Origin
-from lit_collate.core.sample import Sample
-from lit_collate.transforms.albumentations import AlbumentationsTransform, is_albumentations
-from lit_collate.transforms.torchvision_v2 import apply_v2
+from lit_collate.inputs.seeding import is_albumentations
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.structures.geometry import resize_geometry
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import SampleTransform
+from lit_collate.transforms.albumentations import AlbumentationsTransform
+from lit_collate.transforms.torchvision_v2 import V2Transform
 from lit_collate.transforms.transform_warnings import unmoved_problem
 
+Adapted = AlbumentationsTransform | V2Transform
 _ROWS = "rows after the transform"
 
 
 class UserTransforms:
+    """The transforms of training, one after the other."""
+
     uses_global_rng = True
     needs_full_size = True
 
-    def __init__(self, transforms: Sequence[Any]) -> None:
+    def __init__(self, transforms: Sequence[SampleTransform]) -> None:
         self.transforms = [adapt_transform(transform) for transform in transforms]
 
-    def augment(self, sample: Sample, position: int | None, seed: int) -> Sample:
+    def apply(
+        self, sample: Sample, position: int | None, seed: int, per_box: Collection[str]
+    ) -> Sample:
         for transform in self.transforms:
             if isinstance(transform, AlbumentationsTransform):
-                sample.origin.warn(unmoved_problem(sample))
+                sample.record.warn(unmoved_problem(sample))
             fit_frame_to_image(sample)
-            sample = apply_transform(sample, transform, position)[0]
+            if not transform.tells_rows and "iscrowd" not in per_box:
+                sample.drop_crowds()  # their flag is about to be lost
+            sample = apply_transform(sample, transform, position, per_box)[0]
         return sample
 
 
-def adapt_transform(transform: Any) -> Any:
-    """The form that `apply_transform` takes."""
+def adapt_transform(transform: SampleTransform) -> Adapted:
     if type(transform).__module__ == "torchvision.transforms.transforms":
-        raise TypeError(
+        raise INVALID_ARGUMENT.exception(
             f"{type(transform).__name__} is of torchvision's first transforms, which cannot move "
-            "boxes. Import it from torchvision.transforms.v2."
+            "boxes. Import it from torchvision.transforms.v2.",
+            kind=TypeError,
         )
-    return AlbumentationsTransform(transform) if is_albumentations(transform) else transform
+    if is_albumentations(transform):
+        return AlbumentationsTransform(transform)
+    return V2Transform(transform)
 
 
 def fit_frame_to_image(sample: Sample) -> None:
@@ -50,35 +61,48 @@ def fit_frame_to_image(sample: Sample) -> None:
 
 
 def apply_transform(
-    sample: Sample, transform: Any, position: int | None
+    sample: Sample, transform: Adapted, position: int | None, per_box: Collection[str]
 ) -> tuple[Sample, np.ndarray | None]:
     """What a transform leaves of a valid sample, and the rows that it kept, if those are known."""
-    rows: np.ndarray | None
-    if isinstance(transform, AlbumentationsTransform):
-        after, rows = transform.apply(sample, position)
-        after.origin = Origin(sample.origin.id)
-    else:
-        after, rows = apply_v2(sample, transform, position)
-    _carry_origin_over(sample, after)
+    after, rows = transform.apply(sample, position, per_box)
+    _carry_record_over(sample, after)
     after.fields[_ROWS] = np.arange(len(after.boxes))
     after.clip_to_image()
     in_view = after.fields.pop(_ROWS)
     return after, None if rows is None else rows[in_view]
 
 
-def _carry_origin_over(before: Sample, after: Sample) -> None:
+def _carry_record_over(before: Sample, after: Sample) -> None:
     """Give the new sample the old one's record, with what the transform did added to it."""
-    inside, origin = after.origin, before.origin  # a SquareResize in the transform makes a record
+    inside, record = after.record, before.record  # a SquareResize in the transform makes a record
     removed = len(before.boxes) - len(after.boxes)
     for reason, count in inside.changes.items():
-        origin.count(reason, count)
+        record.count(reason, count)
         if reason != "clipped":
             removed -= count
-    origin.count("cut", max(0, removed))
+    record.count("cut", max(0, removed))
     if inside.geometry is not None or after.size != before.size:
-        origin.geometry = inside.geometry
+        record.geometry = inside.geometry
     if inside.id is not None:
-        origin.id = inside.id
-    if len(after.boxes) and origin.keys_without_boxes is not None:  # the transform read them
-        origin.keys_without_boxes, origin.warnings = None, ()
-    after.origin = origin
+        record.id = inside.id
+    if len(after.boxes) and record.keys_without_boxes is not None:  # the transform read them
+        record.keys_without_boxes, record.warnings = None, ()
+    after.record = record
+
+
+class DefaultFlip(v2.RandomHorizontalFlip):
+    """A flip that costs nothing in the pipeline, because it is done during the resize.
+
+    It is also an ordinary v2 transform, for a subclass that composes it with others.
+    """
+
+    uses_global_rng = False
+    needs_full_size = False
+
+    def apply(
+        self, sample: Sample, position: int | None, seed: int, per_box: Collection[str]
+    ) -> Sample:
+        # A flip turns left elbows into right ones, and only the user knows which those are.
+        if seed % 2 and "keypoints" not in sample.fields:
+            sample.flip_horizontally()
+        return sample

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support.hosts import HOSTS, Ignoring, outcome_of
+from tests.support.frameworks import HOSTS, Ignoring, outcome_of
 
 
 @pytest.fixture(params=HOSTS)

@@ -16,7 +16,7 @@ from lit_collate import (
 )
 from tests.support.datasets import folder_of
 from tests.support.faults import sound
-from tests.support.hosts import Detecting, Ignoring, batches, unzip
+from tests.support.frameworks import Detecting, Ignoring, batches, unzip
 from tests.support.lightning import Given, painted_samples, trainer
 
 

@@ -11,7 +11,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lit_collate import BatchValidator, DataWarning, audit, read_dataset
-from tests.support.hosts import Ignoring, unzip
+from tests.support.frameworks import Ignoring, unzip
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 
 FLOAT = v2.ToDtype(torch.float32, scale=True)

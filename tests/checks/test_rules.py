@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_collate import DetectionCollate, check_batch, detection_collate
-from lit_collate.core.problem_table import PROBLEMS
+from lit_collate.problems.problem_table import PROBLEMS
 from tests.support.faults import BOXES, FAULTS, WARNINGS, planted, sound
 
 

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from lit_collate.data import download
+from lit_collate.io import download
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from fastai_ext.convert import size_of, to_targets
 from lit_collate import DataWarning, build_detector
 from tests.support.fastai import loaders, painted_items
 from tests.support.files import painted_folder
-from tests.support.hosts import outcome_of
+from tests.support.frameworks import outcome_of
 from tests.support.paint import assert_all_paint_is_boxed, random_augment
 
 CROP = A.Compose([A.HorizontalFlip(), A.RandomCrop(36, 36)], A.BboxParams("yolo", ["classes"]))

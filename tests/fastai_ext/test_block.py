@@ -8,7 +8,8 @@ from fastai.vision import all as fa
 from fastai_ext import DetectionDataLoaders, SquareResize
 from fastai_ext.convert import size_of, to_targets
 from lit_collate import BatchError, DataWarning, FolderDataModule, check_batch
-from lit_collate.core.polygon_clip import visible_bounds
+from lit_collate.structures.carrier import find_records
+from lit_collate.transforms.warp_annotations import visible_bounds
 from tests.support.fastai import loaders, painted_items
 from tests.support.paint import assert_on_paint
 
@@ -104,7 +105,7 @@ def test_a_users_own_before_batch():
         for f in (None, reverse)
     )
     assert plain[1].flip(0).tolist() == reversed_[1].tolist()
-    assert plain[0].origins.geometries[::-1] == reversed_[0].origins.geometries
+    assert find_records(plain[0]).geometries[::-1] == find_records(reversed_[0]).geometries
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,7 @@ def test_validation_batches_equal_lightnings(shapes, mode, options):
     ours = next(iter(FolderDataModule(shapes, 96, mode=mode).val_dataloader()))
     dls = DetectionDataLoaders.from_path(shapes, 96, mode=mode, device="cpu", **options)
     images, boxes, labels = next(iter(dls.valid))
-    assert images.origins.ids == ours.ids and list(dls.vocab) == [
+    assert find_records(images).ids == ours.ids and list(dls.vocab) == [
         "#na#",
         "ellipse",
         "rectangle",

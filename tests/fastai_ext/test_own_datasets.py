@@ -9,12 +9,13 @@ import pandas as pd
 import pytest
 import torch
 from fastai.vision import all as fa
+from tests.core.test_sample_forms import turned_jpeg
 from torch.utils.data import ConcatDataset
 
 from fastai_ext import DetectionDataLoaders, SafeBBoxBlock, SquareResize, detection_learner
 from fastai_ext.convert import size_of, to_targets
 from lit_collate import BatchError, DatasetError, DataWarning, build_detector, read_dataset
-from tests.core.test_sample_forms import turned_jpeg
+from lit_collate.structures.carrier import find_records
 from tests.support import datasets as made
 from tests.support.datasets import BOXES, NAMES, folder_of, xywh
 from tests.support.fastai import loaders, painted_items
@@ -27,14 +28,14 @@ def named_boxes(loader):
     targets = [
         target
         for images, boxes, labels in loader
-        for target in images.origins.restore(to_targets(boxes, labels, size_of(images)))
+        for target in find_records(images).restore(to_targets(boxes, labels, size_of(images)))
     ]
     boxes = [target["boxes"].double().round(decimals=2).tolist() for target in targets]
     return boxes, [[loader.vocab[label] for label in t["labels"].tolist()] for t in targets]
 
 
 def ids(loader):
-    return [key for batch in loader for key in batch[0].origins.ids]
+    return [key for batch in loader for key in find_records(batch[0]).ids]
 
 
 def own_samples(labels):
@@ -95,7 +96,7 @@ def test_from_dsets_with_keys_and_none():
             samples, samples, keys=keys, skip_none=True, item_tfms=item_tfms, **QUIET
         )
         assert named_boxes(dls.valid) == (BOXES, NAMES)
-        assert dls.valid.one_batch()[0].origins.changes == {"none": 1}
+        assert find_records(dls.valid.one_batch()[0]).changes == {"none": 1}
 
 
 @pytest.mark.parametrize(

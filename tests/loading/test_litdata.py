@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 
 import lit_collate as lc
 from lit_collate.cli import main
-from lit_collate.data import pack
+from lit_collate.io import pack
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
 from tests.support.paint import assert_on_paint
 

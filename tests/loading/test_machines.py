@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from lit_collate.core import cpu_count
+from lit_collate.io import parallel as cpu_count
 from lit_collate.models.small_fcos import memory_format_for
 from tests.support.files import put
 

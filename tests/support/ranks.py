@@ -20,7 +20,7 @@ from lit_collate import (
     build_detector,
     write_coco_results,
 )
-from lit_collate.trainer import datamodule
+from lit_collate.lightning import datamodule
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 from tests.support.models import PaintFinder
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from lit_collate.core.arguments import check_count
 from lit_collate.models.adapters import hugging_face, own, torchvision
 from lit_collate.models.adapters.base import (
     AdapterOptions,
@@ -12,6 +11,7 @@ from lit_collate.models.adapters.base import (
     ModelFamily,
     ModelInputs,
 )
+from lit_collate.problems.arguments import check_count
 
 MODEL_FAMILIES: list[ModelFamily] = [  # the first that matches is used
     own.FAMILY,
@@ -52,7 +52,7 @@ def adapt(
     return family.adapter(model, AdapterOptions(first_label, max_detections))
 
 
-def adapter_for_host(model: nn.Module, options: AdapterOptions) -> DetectorAdapter:
+def adapter_for_training(model: nn.Module, options: AdapterOptions) -> DetectorAdapter:
     """A model that is not recognised is called as torchvision's detectors are."""
     if (family := _find_family(model)) is None:
         hugging_face.refuse_unknown(model)

@@ -6,9 +6,9 @@ from typing import NamedTuple, Protocol, runtime_checkable
 import torch
 from torch import Tensor, nn
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.geometry import Mode, Size
-from lit_collate.core.types import Prediction
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.types import Prediction
 
 
 @runtime_checkable

@@ -10,14 +10,6 @@ import torch
 from torch import Tensor, distributed, nn
 from torch.utils.hooks import RemovableHandle
 
-from lit_collate.core.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
-from lit_collate.core.boxes import to_xyxy
-from lit_collate.core.classes import BACKGROUND, UNUSED, is_background
-from lit_collate.core.errors import SampleRef
-from lit_collate.core.geometry import Mode, as_size
-from lit_collate.core.pixel_range import BRIGHTEST_NORMALISED
-from lit_collate.core.problems import batch_error, make_problem, warn_of
-from lit_collate.core.types import Frame, Prediction
 from lit_collate.models.adapters.base import (
     AdapterOptions,
     ModelFamily,
@@ -33,6 +25,28 @@ from lit_collate.models.precision import (
     widen_output,
 )
 from lit_collate.models.wrappers import unwrap
+from lit_collate.problems.codes import Code
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
+from lit_collate.structures.boxes import to_xyxy
+from lit_collate.structures.classes import BACKGROUND, LABEL_RANGE, UNUSED, is_background
+from lit_collate.structures.geometry import Mode, as_size
+from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
+from lit_collate.structures.types import Frame, Prediction
+
+IMAGE_CHANNELS = Code(
+    "image-channels",
+    "error",
+    meaning="The model would raise on this number of channels.",
+    fix='Open images with .convert("RGB"), or build the model for these channels.',
+)
+MODEL_SIZE = Code(
+    "model-size",
+    "error or warning",
+    meaning="The model cannot take this size, enlarges it more than 3 times, or was built for a "
+    "size that differs by more than a factor of 2.",
+    fix="TODO",
+)
 
 
 class Conventions(NamedTuple):
@@ -191,36 +205,54 @@ class HuggingFaceAdapter:
         for position, label in enumerate(batch.labels.amax(dim=1).tolist()):
             if label >= self.num_classes:
                 ref = SampleRef(position, batch.ids[position])
-                facts = {"label": label, "classes": self._config.num_labels}
-                raise batch_error("label-range", "Hugging Face", ref, **facts)
+                raise LABEL_RANGE.exception(
+                    f"{ref} has the label {label}, and the model has "
+                    f"num_labels={self._config.num_labels}. Give the model one label for each "
+                    "class of the data, without the background.",
+                    ref,
+                )
 
     def _check_images(self, batch: DetectionBatch) -> None:
         images, model = batch.images, type(unwrap(self.model)).__name__
         size, multiple = tuple(images.shape[2:]), self._conventions.size_multiple
         if images.shape[1] not in (1, 3):
             ref = SampleRef(0, batch.ids[0])
-            raise batch_error("image-channels", "any", ref, channels=images.shape[1], expected=3)
+            raise IMAGE_CHANNELS.exception(
+                f"{ref} has an image of {images.shape[1]} channels, and the model takes {3}. Open "
+                'images with .convert("RGB"), or build the model for these channels.',
+                ref,
+            )
         if size[0] % multiple or size[1] % multiple:
-            raise batch_error("model-size", "no multiple", model=model, size=size, of=multiple)
+            raise MODEL_SIZE.exception(
+                f"{model} needs sides that are multiples of {multiple}, and the batch has {size}. "
+                "Pass such a size= to the data."
+            )
         fixed = getattr(self._config, "anchor_image_size", None)
         if fixed and not self.model.training and tuple(fixed) != size:
-            raise batch_error("model-size", "fixed", model=model, size=size, fixed=tuple(fixed))
+            raise MODEL_SIZE.exception(
+                f"{model} has its anchors fixed for images of {tuple(fixed)}, and the batch has "
+                f"{size}. Use that size, or load the model with anchor_image_size=None."
+            )
         if images.is_floating_point() and batch.normalisation is None:
             low, high = (float(value) for value in images.detach().aminmax())
             if low < -0.5 or high > BRIGHTEST_NORMALISED:
-                warn_of(make_problem("image-range", "adapter", model=model))
+                IMAGE_RANGE.warn(
+                    f"The batch has pixels outside 0..1, and they are prepared for {model} once "
+                    "more. Divide by 255, and remove Normalize from the dataset and its "
+                    "transforms."
+                )
 
 
 def _with_boxes_in_view(batch: DetectionBatch) -> DetectionBatch:
     """If a step after the collate has moved a picture onto its padding, none of it is masked."""
     batch = copy.copy(batch)
     batch.origins, size = batch.origins.copy(), as_size(tuple(batch.images.shape[2:]))
-    for origin, geometry, (right, bottom) in zip(
+    for record, geometry, (right, bottom) in zip(
         batch.origins, batch.origins.geometries, batch.boxes[..., 2:].amax(dim=1).tolist()
     ):
         height, width = geometry.content
         if geometry.canvas != size or right > width + 1 or bottom > height + 1:
-            origin.geometry = replace(geometry, canvas=size, content=size)
+            record.geometry = replace(geometry, canvas=size, content=size)
     return batch
 
 

@@ -7,10 +7,6 @@ from typing import Any, cast
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.errors import DataWarning
-from lit_collate.core.types import Prediction
-from lit_collate.core.wording import plural
 from lit_collate.models.adapters.base import (
     AdapterOptions,
     DetectorAdapter,
@@ -19,6 +15,10 @@ from lit_collate.models.adapters.base import (
     traits_of,
 )
 from lit_collate.models.wrappers import unwrap
+from lit_collate.problems.errors import DataWarning
+from lit_collate.problems.messages import plural
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.types import Prediction
 
 _MEMBERS = ("num_classes", "losses", "detect", "parameter_groups")
 

@@ -10,9 +10,6 @@ from torch.utils.hooks import RemovableHandle
 from torchvision.models.detection.ssd import SSD
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
-from lit_collate.core.batch import DetectionBatch
-from lit_collate.core.geometry import Size, as_size
-from lit_collate.core.types import BoxDict, Prediction, Target
 from lit_collate.models.adapters.base import (
     AdapterOptions,
     ModelFamily,
@@ -22,6 +19,9 @@ from lit_collate.models.adapters.base import (
 )
 from lit_collate.models.precision import float32_coordinates, widen_anchor_inputs, widen_output
 from lit_collate.models.wrappers import unwrap
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.geometry import Size, as_size
+from lit_collate.structures.types import BoxDict, Prediction, Target
 
 AnyBatch = DetectionBatch | tuple[Sequence[Tensor], Sequence[Target]]
 

@@ -1,0 +1,158 @@
+"""Auditing a dataset on disk."""
+
+import hashlib
+from collections import defaultdict
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from lit_collate.checks.report import Report
+from lit_collate.io.index.findings import Findings, wrong_size
+from lit_collate.io.index.index import Index
+from lit_collate.io.parallel import map_with_progress
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import DatasetError
+from lit_collate.structures.boxes import box_areas
+from lit_collate.structures.geometry import Size, resize_geometry
+
+WRONG_AREA = Code(
+    "wrong-area",
+    "warning",
+    meaning="A COCO `area` does not fit its box.",
+    fix="Correct them: COCO's size ranges go by them.",
+)
+SHARED_IMAGE = Code(
+    "shared-image",
+    "warning",
+    meaning="Two splits have an image with the same pixels.",
+    fix="Keep one of each.",
+)
+DUPLICATE_BOX = Code(
+    "duplicate-box",
+    "warning",
+    meaning="An image has the same box twice.",
+    fix="Remove the copies.",
+)
+SMALL_BOX = Code(
+    "small-box",
+    "warning",
+    meaning="A box would be too small to find after the resize.",
+    fix="Train at a larger size.",
+)
+
+_FEW_LEVELS = 16
+"""Twelve bits that are stored as sixteen leave this many of 256 levels."""
+
+_SMALL = 2.0
+
+
+def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
+    findings = index.findings.concerning(rows)
+
+    for row in rows[np.isin(rows, list(index.faults))].tolist():
+        code, message = index.faults[row]
+        findings.add("unreadable-annotation" if code == "other-class" else code, message)
+    readable = [row for row in rows.tolist() if row not in index.faults]
+    counts, by_content = np.zeros(len(index.classes), np.int64), defaultdict(list)
+    inspections = map_with_progress(partial(inspect_image, index), readable, "Checking images")
+    for content, row in zip(inspections, readable):
+        path, own = index.path(row), slice(index.offsets[row], index.offsets[row + 1])
+        if isinstance(content, DatasetError):
+            findings.add("unreadable-image", str(content))
+        else:
+            by_content[content.digest, content.size].append(row)
+            if content.size != index.size(row):
+                findings.add("wrong-size", wrong_size(path, index.size(row), content.size))
+            if content.flatness:
+                findings.add("image-flat", content.flatness)
+        if "area" in index.fields:
+            note_areas(findings, path, index.boxes[own], index.fields["area"][own])
+        np.add.at(counts, index.labels[own], 1)
+        note_boxes(findings, path, index.boxes[own], index.labels[own], index.size(row), canvas)
+    _note_shared_images(findings, index, [twins for twins in by_content.values() if len(twins) > 1])
+
+    splits = {name: int(np.isin(index.splits[name], rows).sum()) for name in index.split_names}
+    if index.has_automatic_val:
+        splits = {f"{name} (made)" if name == "val" else name: n for name, n in splits.items()}
+    return Report(
+        f"{index.root} ({index.format.upper()})",
+        len(rows),
+        int(counts.sum()),
+        {name: n for name, n in splits.items() if n and name != "trainval"},
+        dict(zip(index.classes[1:], counts[1:].tolist())),
+        findings.problems(),
+    )
+
+
+def _note_shared_images(findings: Findings, index: Index, groups: list[list[int]]) -> None:
+    members = {
+        name: set(index.splits[name].tolist())
+        for name in ("train", "val", "test")
+        if name in index.split_names
+    }
+    for twins in groups:
+        homes = {name: row for name in members for row in twins if row in members[name]}
+        if len(set(homes.values())) > 1:
+            findings.add(
+                "shared-image",
+                " = ".join(f"{index.path(row)} ({name})" for name, row in homes.items()),
+            )
+
+
+class Inspection(NamedTuple):
+    digest: bytes
+    size: Size
+    flatness: str | None
+    """Said of an image of over 8 bits of which next to nothing is left at 8."""
+
+
+def inspect_image(index: Index, row: int) -> Inspection | DatasetError:
+    try:
+        image, size = index.decode(row, strict=True)
+    except DatasetError as error:
+        return error
+    pixels = image.permute(1, 2, 0).numpy()
+    digest = hashlib.sha1(pixels.data, usedforsecurity=False).digest()
+    is_flat = int(pixels.max()) - int(pixels.min()) <= _FEW_LEVELS
+    return Inspection(digest, size, _lost_range(index.path(row)) if is_flat else None)
+
+
+def _lost_range(path: str) -> str | None:
+    with Image.open(path) as image:
+        if not image.mode.startswith(("I", "F")):
+            return None
+        values = np.nan_to_num(np.asarray(image))
+    return f"{path} spans {values.min():g} to {values.max():g}" if np.ptp(values) else None
+
+
+def note_boxes(
+    findings: Findings,
+    name: str,
+    boxes: np.ndarray,
+    labels: np.ndarray,
+    size: Size,
+    canvas: Size | None,
+) -> None:
+    """Note an image's repeated boxes, and those too small to learn once letterboxed."""
+    seen = set()
+    for row in np.column_stack([boxes.astype(float).round(2), labels]).tolist():
+        if tuple(row) in seen:
+            findings.add("duplicate-box", f"{name}: {row[:4]}")
+        seen.add(tuple(row))
+    if canvas is not None:
+        resized = resize_geometry(size, canvas, "letterbox").apply(boxes)
+        small = boxes[(resized[:, 2:] - resized[:, :2] < _SMALL).any(axis=1)]
+        examples = (
+            f"{name}: {box.astype(float).round(2).tolist()}, at size {canvas}" for box in small
+        )
+        findings.add_many("small-box", [-1] * len(small), examples)
+
+
+def note_areas(findings: Findings, name: str, boxes: np.ndarray, areas: np.ndarray) -> None:
+    """An object's area may be that of a thin outline, or of a box before it was clipped."""
+    own = box_areas(boxes)
+    is_absurd = (areas < own / 1000) | ((areas <= 1) & (own >= 32)) | (areas > 4 * own + 32)
+    for area, box_area in zip(areas[is_absurd].tolist(), own[is_absurd].tolist()):
+        findings.add("wrong-area", f"{name}: the area {area:g}, for a box of {box_area:.0f}")

@@ -1,0 +1,202 @@
+"""Auditing a user's own Dataset or DataLoader."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm.auto import tqdm
+
+from lit_collate.checks.audit_files import note_boxes
+from lit_collate.checks.batch_counts import BatchCounts
+from lit_collate.checks.class_rules import declared_classes, name_problems
+from lit_collate.checks.expectations import Expectations
+from lit_collate.checks.loader_errors import find_cause
+from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.probe import probe
+from lit_collate.checks.reloading import Reloader, with_reloader
+from lit_collate.checks.report import Report
+from lit_collate.checks.rules import find_problems, has_error
+from lit_collate.checks.user_state import keeping_state
+from lit_collate.inputs.batch_forms import inspect_batch
+from lit_collate.inputs.batch_forms.base import NOT_CHECKED, BatchView, SampleView
+from lit_collate.inputs.class_matching import merge_classes, wrapped_classes
+from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.parse import parse_sample
+from lit_collate.io.index.findings import Findings
+from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.sources import open_source
+from lit_collate.problems.codes import Problem
+from lit_collate.problems.errors import BatchError
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE
+from lit_collate.structures.boxes import from_xyxy
+
+_MAX_EXAMPLES = 10
+_PROBE_SECONDS = 10.0
+
+
+class _ProblemCollector:
+    """The batch rules over many batches, grouped by code."""
+
+    def __init__(self, options: CheckOptions) -> None:
+        self.options = options
+        self.problems: dict[str, Problem] = {}
+        self.findings, self.counts, self.labels = Findings(), BatchCounts(), Counter[int]()
+
+    def note(self, found: Problem, where: str = "") -> None:
+        example = where + found.message.partition("\n")[0]
+        first = self.problems.get(found.code) or replace(
+            found, message=where + found.message, count=0
+        )
+        examples = (*first.examples, example)[:_MAX_EXAMPLES]
+        self.problems[found.code] = replace(
+            first, count=first.count + found.count, examples=examples
+        )
+
+    def add(self, batch: BatchView, where: str = "") -> None:
+        self.counts.add(batch)
+        problems = find_problems(batch, Expectations(first_label=self.options.first_label))
+        for found in problems:
+            self.note(found, where)
+        if {"box-shape", "count-mismatch", "label-dtype"} & {found.code for found in problems}:
+            return
+        for sample in batch.samples:
+            if (boxes := sample.corners()) is None:
+                continue
+            if sample.labels is None:
+                labels = np.zeros(len(boxes), np.int64)
+            else:
+                labels = sample.labels.cpu().numpy()
+                self.labels.update(labels.tolist())
+            name, canvas = f"{where}{sample.ref}", self.options.size
+            note_boxes(self.findings, name, boxes, labels, sample.size, canvas)
+
+    def probe(self, reloader: Reloader) -> list[Problem]:
+        reloader.allow(0 if "boxes-left-behind" in self.options.ignore else _PROBE_SECONDS)
+        return probe(reloader).problems
+
+    def report(self, source: Any, classes: Any = None) -> Report:
+        names = dict(enumerate(classes or wrapped_classes(source) or ()))
+        counts = {str(names.get(label, label)): n for label, n in sorted(self.labels.items())}
+        problems = list(self.problems.values())
+        if not has_error(problems):
+            problems += self.counts.problems()
+        problems += self.findings.problems()
+        images, boxes = self.counts.images, self.counts.boxes
+        return Report(type(source).__name__, images, boxes, {}, counts, problems)
+
+
+def audit_loader(loader: Any, options: CheckOptions) -> Report:
+    collector = _ProblemCollector(options)
+    batches = iter(
+        tqdm(_until_error(loader), "Checking batches", total=_length(loader), leave=False)
+    )
+    for number, batch in enumerate(batches):
+        if isinstance(batch, Exception):
+            collector.note(_failure(batch, loader), f"batch {number}: ")
+        else:
+            collector.add(inspect_batch(batch, options.box_format), f"batch {number}, ")
+    problems = with_reloader(loader, options.box_format, collector.probe) or []
+    problems += name_problems(declared_classes(loader, "the dataset"), options.first_label)
+    if not collector.counts.images and not collector.problems:
+        problems.append(NOT_CHECKED.warning("the loader gives no batch, so nothing was checked."))
+    for problem in problems:
+        collector.note(problem)
+    return collector.report(loader)
+
+
+def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str, Any]) -> Report:
+    collector = _ProblemCollector(checks)
+    options = PipelineOptions(box_format=checks.box_format, **parse_options)
+    if options.classes is None:
+        options.classes = merge_classes({"the dataset": dataset}, options.keys)
+        options.classes_are_strict = False
+    source = open_source(dataset, options)
+    if is_stream(source):
+        raws = _until_error(source)
+    else:
+        raws = (_fetch(source, i) for i in range(len(source)))
+    for position, raw in enumerate(
+        tqdm(raws, "Checking samples", total=_length(dataset), leave=False)
+    ):
+        if raw is None and options.skip_none:
+            continue
+        if isinstance(raw, Exception):
+            collector.note(
+                UNREADABLE_SAMPLE.error(
+                    f"{SampleRef(position)} raises {raw!r}.", SampleRef(position)
+                )
+            )
+            collector.counts.images += 1
+            continue
+        try:
+            collector.add(_view(raw, options, position))
+        except BatchError as error:
+            collector.counts.images += 1
+            code = error.code or "unreadable-sample"
+            message = str(error).removeprefix(f"[{code}] ")
+            collector.note(Problem(code, "error", message, sample=error.sample))
+    if not is_stream(source):
+        with keeping_state(source):
+            problems = collector.probe(
+                Reloader(lambda i: _view(source[i], options, i), len(source))
+            )
+        for problem in problems:
+            collector.note(problem)
+    return collector.report(dataset, options.classes)
+
+
+def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
+    """By the forms of samples, or else as a batch of one, like a Hugging Face processor's."""
+    try:
+        sample = parse_sample(raw, options, position)
+    except BatchError as error:
+        view = inspect_batch([raw], options.box_format)
+        if error.code != "unreadable-sample" or view.first_label is None:
+            raise
+        view.samples[0].ref = SampleRef(position, view.samples[0].ref.id)
+        return view
+    one = SampleView(sample.ref(position), sample.image)
+    if sample.record.labelled:
+        # As they were given, so that a message can say which other format fits them.
+        numbers = from_xyxy(sample.boxes.astype(np.float64), sample.box_format, sample.size)
+        one.boxes, one.labels = torch.tensor(numbers), torch.tensor(sample.labels)
+        one.box_format = sample.box_format
+    return BatchView([one], list(sample.record.warnings), sample.record.changes)
+
+
+def _length(source: Any) -> int | None:
+    try:
+        return len(source)
+    except TypeError:
+        return None
+
+
+def _fetch(dataset: Any, i: int) -> Any:
+    try:
+        return dataset[i]
+    except Exception as error:
+        return error
+
+
+def _until_error(source: Any) -> Iterator[Any]:
+    """What a source yields; if it raises, the error comes last."""
+    try:
+        yield from source
+    except Exception as error:
+        yield error
+
+
+def _failure(error: Exception, loader: Any) -> Problem:
+    if cause := find_cause(error, [loader]):
+        return cause
+    # A worker's error has its traceback in front of its text.
+    kind = type(error).__name__
+    text = str(error).rpartition(f"{kind}: ")[2].strip()
+    problem = UNREADABLE_SAMPLE.error(f"{kind}: {text}")
+    if isinstance(error, BatchError) and error.code:
+        return replace(problem, code=error.code, sample=error.sample)
+    return problem

@@ -1,0 +1,100 @@
+"""The result of an audit, as text and as JSON."""
+
+import json
+from dataclasses import dataclass, field
+
+from lit_collate.problems.codes import Problem
+from lit_collate.problems.messages import plural, printable
+
+FORMAT_VERSION = 1
+_SHOWN_EXAMPLES = 3
+_STORED_FIELDS = ("code", "severity", "message", "count", "examples")
+
+
+@dataclass
+class Report:
+    """What an audit found. ``print`` it, or store `to_json`.
+
+    Attributes:
+        source: what was read.
+        images: the number of images.
+        boxes: the number of boxes.
+        splits: the number of images in each split.
+        class_counts: the number of boxes of each class.
+        problems: one per code, errors first.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> report = lc.audit([(torch.rand(3, 80, 80), [[50, 40, 20, 10]], [1])])
+        >>> report.ok, [problem.code for problem in report.problems]
+        (False, ['box-inverted'])
+        >>> lc.Report.from_json(report.to_json()) == report
+        True
+    """
+
+    source: str
+    images: int = 0
+    boxes: int = 0
+    splits: dict[str, int] = field(default_factory=dict)
+    class_counts: dict[str, int] = field(default_factory=dict)
+    problems: list[Problem] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.problems = sorted(self.problems, key=lambda found: found.severity != "error")
+
+    @property
+    def ok(self) -> bool:
+        """Whether there is no error; there may be warnings."""
+        return all(found.severity != "error" for found in self.problems)
+
+    def to_json(self) -> str:
+        """The attributes, with ``version`` and ``ok``.
+
+        Each problem has ``code``, ``severity``, ``message``, ``count`` and up to 100 ``examples``.
+        """
+        problems = [
+            {name: getattr(problem, name) for name in _STORED_FIELDS} for problem in self.problems
+        ]
+        stored = {"version": FORMAT_VERSION, "ok": self.ok, **vars(self), "problems": problems}
+        return json.dumps(stored, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str) -> "Report":
+        """Open a stored report.
+
+        Args:
+            text: what `to_json` or ``lit-collate check --json`` gave.
+        """
+        data = json.loads(text)
+        if (version := data.pop("version", None)) != FORMAT_VERSION:
+            raise ValueError(f"The report has the format version {version}. Upgrade lit-collate.")
+        del data["ok"]
+        problems = [
+            Problem(**{**p, "examples": tuple(p["examples"])}) for p in data.pop("problems")
+        ]
+        return cls(**data, problems=problems)
+
+    def __str__(self) -> str:
+        lines = [f"{self.source}: {plural(self.images, 'image')}, {plural(self.boxes, 'box')}"]
+        for title, counts in (("Splits", self.splits), ("Classes", self.class_counts)):
+            if counts:
+                lines.append(
+                    f"{title}: " + ", ".join(f"{name} {n:,}" for name, n in counts.items())
+                )
+        for found in self.problems:
+            first, *more = found.message.split("\n")
+            lines += [
+                "",
+                f"{found.severity} [{found.code}] {first}",
+                *(f"    {line}" for line in more),
+            ]
+            lines += [f"  - {example}" for example in found.examples[:_SHOWN_EXAMPLES]]
+            if found.examples and found.count > _SHOWN_EXAMPLES:
+                lines.append(f"  - and {found.count - _SHOWN_EXAMPLES:,} more")
+        errors = sum(found.severity == "error" for found in self.problems)
+        lines += [
+            "",
+            f"{plural(errors, 'error')}, {plural(len(self.problems) - errors, 'warning')}.",
+        ]
+        return "\n".join(map(printable, lines))

@@ -1,1 +1,0 @@
-"""Samples, batches, geometry and the rules for a valid box. It imports no other package."""

@@ -1,1 +1,0 @@
-"""From files to samples: readers, the annotation index, decoding, the cache and downloads."""

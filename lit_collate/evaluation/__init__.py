@@ -1,0 +1,1 @@
+"""Answers from a trained detector: predictions, mAP and evaluations."""

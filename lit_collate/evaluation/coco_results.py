@@ -1,0 +1,119 @@
+"""COCO's results file."""
+
+import json
+import os
+import re
+import warnings
+from collections import ChainMap, Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, as_arrays, finite_rows
+from lit_collate.loading.ranks import all_ranks_arrive, current_shard, gather_from_ranks
+from lit_collate.problems.errors import BatchError, DataWarning
+from lit_collate.problems.messages import plural
+from lit_collate.structures.record import plain_id
+from lit_collate.structures.types import BoxDict
+
+NestedPredictions = Iterable["BoxDict | NestedPredictions"]
+
+ByImage = dict[object, list[dict[str, object]]]
+
+_PATIENCE = 60
+"""Seconds to wait for the other ranks, which a program may keep from calling."""
+_OFFICIAL_NAME = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_)?(000\d{9})")
+"""COCO names each of its images after its id."""
+
+
+def write_coco_results(
+    predictions: NestedPredictions,
+    path: str | os.PathLike[str],
+    category_ids: Sequence[int | str | None],
+) -> None:
+    """Write predictions as COCO results JSON, with the original image and category ids.
+
+    Ids that are COCO's own file names, such as ``"000000000139"``, are written as its numbers.
+    On several ranks, call it on all of them: their predictions are joined, and written once.
+
+    Args:
+        predictions: what ``Trainer.predict`` returns, or the first result of ``get_preds``: dicts
+            of ``image_id``, ``boxes`` in original pixels, ``labels`` and ``scores``.
+        path: the file to write.
+        category_ids: the original id of each label, such as ``dataset.category_ids``.
+
+    Example:
+        >>> from pathlib import Path
+        >>> import lit_collate as lc
+        >>> found = {"image_id": 139, "boxes": [[8, 8, 40, 30]], "labels": [1], "scores": [0.5]}
+        >>> lc.write_coco_results([found], "results.json", category_ids=[None, 18])
+        >>> Path("results.json").read_text()
+        '[{"image_id": 139, "category_id": 18, "bbox": [8.0, 8.0, 32.0, 22.0], "score": 0.5}]'
+    """
+    by_image: ByImage = {}
+    left_out: Counter[str] = Counter()
+    for found in flatten_predictions(predictions):
+        image_id, arrays = _image_id(found), as_arrays(found, PREDICTION_COLUMNS)
+        results = by_image.setdefault(image_id, [])
+        columns = as_xywh(arrays["boxes"]), arrays["labels"].astype(int), arrays["scores"]
+        for is_finite, box, label, score in zip(
+            finite_rows(arrays), *(c.tolist() for c in columns)
+        ):
+            if not is_finite:
+                left_out["with a value that is not finite"] += 1
+            elif category_ids[label] is None:
+                left_out[f"with the label {label}, which has no category id"] += 1
+            else:
+                ids = {"image_id": image_id, "category_id": category_ids[label]}
+                results.append({**ids, "bbox": box, "score": score})
+    for reason, count in left_out.items():
+        message = f"Left out of the results: {plural(count, 'detection')} {reason}."
+        warnings.warn(message, DataWarning, stacklevel=2)
+    _write_once(by_image, os.fspath(path))
+
+
+def _write_once(own: ByImage, path: str) -> None:
+    """Ranks that name one path write one file. An image that several of them hold counts once."""
+    ranks, rank = current_shard()
+    are_together = ranks > 1 and all_ranks_arrive(_PATIENCE)
+    if ranks > 1 and not are_together:
+        message = f"Only rank {rank} called write_coco_results, so {path} has only its predictions."
+        warnings.warn(f"{message} Call it on every rank.", DataWarning, stacklevel=3)
+    shards = gather_from_ranks((rank, path, own)) if are_together else [(rank, path, own)]
+    shards = [shard for shard in shards if shard[1] == path]
+    if rank == shards[0][0]:
+        joined = ChainMap(*(by_image for *_, by_image in shards))
+        in_order = dict.fromkeys(key for *_, by_image in shards for key in by_image)
+        results = [row for key in in_order for row in joined[key]]
+        Path(path).write_text(json.dumps(results), encoding="utf-8")
+    if are_together:
+        gather_from_ranks(None)  # no rank goes on before the file is there
+
+
+def as_xywh(boxes: np.ndarray) -> np.ndarray:
+    """Rounding takes float32 corners back to a file's decimals, on which an IoU may sit exactly."""
+    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(3)
+
+
+def flatten_predictions(predictions: NestedPredictions) -> Iterator[BoxDict]:
+    for entry in predictions:
+        if isinstance(entry, Mapping):
+            yield entry
+        elif isinstance(entry, list | tuple):
+            yield from flatten_predictions(entry)
+        else:
+            raise BatchError(
+                f"Predictions must be a list of dicts, one per image, and hold a "
+                f"{type(entry).__name__}."
+            )
+
+
+def _image_id(found: BoxDict) -> object:
+    if (image_id := plain_id(found.get("image_id"))) is None:
+        raise BatchError(
+            'A prediction has no "image_id". Predict on a dataset, whose targets each have one.'
+        )
+    if isinstance(image_id, str) and (match := _OFFICIAL_NAME.fullmatch(image_id)):
+        return int(match[1])
+    return image_id

@@ -1,0 +1,245 @@
+"""What lies behind one mAP: classes, curves, confusions and images."""
+
+import html
+import json
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from lit_collate.evaluation.metrics.base import ScoredImage
+from lit_collate.evaluation.metrics.matching import Ranking, rank_detections
+from lit_collate.evaluation.mistakes import NOTHING, best_threshold, from_threshold, label_pairs
+from lit_collate.io.image_inputs import ImageLike, open_image_input
+from lit_collate.problems.arguments import check_count
+from lit_collate.problems.messages import plural
+from lit_collate.structures.classes import BACKGROUND
+from lit_collate.viz import plots
+from lit_collate.viz.drawing import draw_comparisons
+from lit_collate.viz.fonts import Caption, captions_for, default_font
+from lit_collate.viz.tables import html_image, html_table, text_table
+
+_JSON_VERSION = 1
+_RECALLS = np.linspace(0, 1, 101)
+_MAX_PLOTTED = 30
+
+
+class Curve(NamedTuple):
+    """One class's precision and recall when detections are kept from each of ``scores`` up."""
+
+    scores: np.ndarray
+    precision: np.ndarray
+    recall: np.ndarray
+
+
+class ImageErrors(NamedTuple):
+    """One image's errors at the best threshold. A detection of the wrong class is one of each."""
+
+    position: int
+    image_id: Any
+    path: str | None
+    missed: int
+    false: int
+
+
+class Scores(NamedTuple):
+    """What a metric has made of the predictions."""
+
+    metric: str
+    values: dict[str, float]
+    ap_by_label: Sequence[float]
+    images: Sequence[ScoredImage]
+    iou_threshold: float
+    first_label: int
+
+
+class Evaluation:
+    """What `evaluate` returns. It prints as a table by class, and shows itself in a notebook.
+
+    Attributes:
+        map: the mean of ``per_class``.
+        metrics: ``map``, and with ``"coco"`` also ``map_50``, ``map_75`` and the size ranges.
+        per_class: the AP of each class that has a box to find, by name.
+        curves: the ``scores``, ``precision`` and ``recall`` of each of those classes, by name.
+        best_threshold: the ``min_score`` that gives the best F1 over all classes.
+        confusion: counts at that threshold, as ``confusion[true, predicted]``, in the order of
+            ``classes``. Row 0 holds false detections, and column 0 missed objects.
+        classes: the names, from the background on.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> truth = {"boxes": [[0, 0, 10, 10], [20, 0, 30, 10]], "labels": [1, 2]}
+        >>> found = {"boxes": truth["boxes"], "labels": [1, 1], "scores": [0.9, 0.9]}
+        >>> lc.evaluate([found], [truth], ["cat", "dog"]).confusion.tolist()
+        [[0, 0, 0], [0, 1, 0], [0, 1, 0]]
+    """
+
+    def __init__(
+        self,
+        scores: Scores,
+        names: Sequence[str],
+        paths: Sequence[str | None],
+        load_image: Callable[[int], ImageLike] | None = None,
+    ) -> None:
+        self._scores, self._names = scores, names
+        self._paths, self._load_image = paths, load_image
+        labels = range(scores.first_label, len(names))
+        self.classes = [BACKGROUND, *names[scores.first_label :]]
+        self.metrics, self.map = scores.values, scores.values["map"]
+        self._rankings = rank_detections(scores.images, labels, scores.iou_threshold)
+        self._scored = [label for label in labels if not math.isnan(scores.ap_by_label[label])]
+        self.per_class = {names[label]: scores.ap_by_label[label] for label in self._scored}
+        self.curves = {names[label]: _curve(self._rankings[label]) for label in self._scored}
+        self.best_threshold = best_threshold(self._rankings.values())
+        self.confusion = np.zeros((len(self.classes),) * 2, np.int64)
+        self._errors = []
+        for position, (found, truth, image_id) in enumerate(scores.images):
+            kept = from_threshold(found, self.best_threshold)
+            pairs = label_pairs(kept, truth, scores.iou_threshold)
+            for true, predicted in pairs:
+                self.confusion[self._row(true), self._row(predicted)] += 1
+            missed = sum(true not in (predicted, NOTHING) for true, predicted in pairs)
+            false = sum(predicted not in (true, NOTHING) for true, predicted in pairs)
+            self._errors.append(ImageErrors(position, image_id, paths[position], missed, false))
+
+    def worst(self, n: int = 9) -> list[ImageErrors]:
+        """The images with the most errors at the best threshold.
+
+        Each has its ``position``, ``image_id`` and ``path``, and its counts of ``missed`` objects
+        and ``false`` detections.
+
+        Args:
+            n: how many images.
+        """
+        check_count("n", n, least=0)
+        return sorted(self._errors, key=lambda image: -(image.missed + image.false))[:n]
+
+    def plot_worst(self, n: int = 9) -> Image.Image:
+        """The `worst` images, with their detections in colour over the true boxes in white.
+
+        Args:
+            n: how many images.
+        """
+        check_count("n", n)
+
+        def comparison(image: ImageErrors) -> tuple[Any, ...]:
+            found, truth, _ = self._scores.images[image.position]
+            name = image.position if image.image_id is None else image.image_id
+            title = f"{name}: {image.missed} missed, {image.false} false"
+            pixels = open_image_input(self._image(image.position)).pixels
+            return pixels, truth, from_threshold(found, self.best_threshold), title
+
+        return draw_comparisons(map(comparison, self.worst(n)), self._names)
+
+    def plot_curves(self) -> Image.Image:
+        """Precision against recall, for up to 30 classes: those with the most boxes."""
+        labels = self._most_common()
+        captions = captions_for(labels, self._names)
+        aps, rankings = self._scores.ap_by_label, self._rankings
+        curves = [(captions[k], aps[k], _RECALLS, _best_precision(rankings[k])) for k in labels]
+        return plots.plot_curves(curves)
+
+    def plot_confusion(self) -> Image.Image:
+        """The confusion matrix, for up to 30 classes: those that it counts most often."""
+        counts = self.confusion.sum(axis=0) + self.confusion.sum(axis=1)
+        labels = [label for label in self._rankings if counts[self._row(label)]]
+        labels = sorted(labels, key=lambda label: -counts[self._row(label)])[:_MAX_PLOTTED]
+        captions = {self._row(k): text for k, text in captions_for(labels, self._names).items()}
+        nothing = Caption("(nothing)", default_font())
+        return plots.plot_confusion(self.confusion, {**captions, 0: nothing})
+
+    def to_json(self) -> str:
+        """All of it but the pictures. A curve is the best precision at each hundredth of recall."""
+        by_class = [
+            {
+                "name": self._names[label],
+                "label": label,
+                **self._summary(label),
+                "curve": _best_precision(ranking).round(6).tolist(),
+            }
+            for label, ranking in self._rankings.items()
+        ]
+        document = {
+            "version": _JSON_VERSION,
+            "metric": self._scores.metric,
+            "iou_threshold": self._scores.iou_threshold,
+            "images": len(self._errors),
+            **self.metrics,
+            "best_threshold": self.best_threshold,
+            "classes": self.classes,
+            "per_class": by_class,
+            "confusion": self.confusion.tolist(),
+            "worst": [image._asdict() for image in self.worst(20)],
+        }
+        return json.dumps(document, allow_nan=False)
+
+    def __str__(self) -> str:
+        return f"{text_table(self._table())}\n{self._footer()}"
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return (
+            f"{html_table(self._table())}<p>{html.escape(self._footer())}</p>"
+            f"{html_image(self.plot_curves(), 'Precision against recall')}"
+            f"{html_image(self.plot_confusion(), 'The confusion matrix')}"
+        )
+
+    def _row(self, label: int) -> int:
+        return 0 if label == NOTHING else label - self._scores.first_label + 1
+
+    def _most_common(self) -> list[int]:
+        by_count = sorted(self._scored, key=lambda label: -self._rankings[label].to_find)
+        return sorted(by_count[:_MAX_PLOTTED])
+
+    def _image(self, position: int) -> ImageLike:
+        if self._load_image is not None:
+            return self._load_image(position)
+        if (path := self._paths[position]) is None:
+            raise ValueError(
+                "Neither the predictions nor the targets name their files. Pass images= to "
+                "evaluate, or the dataset itself as its targets."
+            )
+        return path
+
+    def _summary(self, label: int | None) -> dict[str, Any]:
+        """Of one class, or with None of all. What has nothing to go by is None."""
+        labels = list(self._rankings) if label is None else [label]
+        rows = [self._row(one) for one in labels]
+        hits = int(self.confusion.diagonal()[rows].sum())
+        boxes, detections = int(self.confusion[rows].sum()), int(self.confusion[:, rows].sum())
+        ap = self.map if label is None else self._scores.ap_by_label[label]
+        return {
+            "boxes": boxes,
+            "ap": None if math.isnan(ap) else ap,
+            "precision": hits / detections if detections else None,
+            "recall": hits / boxes if boxes else None,
+        }
+
+    def _table(self) -> list[list[str]]:
+        rows = [["class", "boxes", "AP", "precision", "recall"]]
+        for label in (*self._rankings, None):
+            boxes, *shares = self._summary(label).values()
+            if boxes or any(share is not None for share in shares):
+                texts = ["-" if share is None else f"{share:.3f}" for share in shares]
+                rows.append(["all" if label is None else self._names[label], f"{boxes:,}", *texts])
+        return rows
+
+    def _footer(self) -> str:
+        others = "".join(f", {k} {v:.3f}" for k, v in self.metrics.items() if k != "map" and v >= 0)
+        return (
+            f"mAP {self.map:.3f} ({self._scores.metric}{others}) on "
+            f"{plural(len(self._errors), 'image')}. Precision and recall are at IoU "
+            f"{self._scores.iou_threshold} and the best threshold, {self.best_threshold:.3f}."
+        )
+
+
+def _curve(ranking: Ranking) -> Curve:
+    return Curve(ranking.scores, ranking.precision, ranking.recall)
+
+
+def _best_precision(ranking: Ranking) -> np.ndarray:
+    best_from_here = np.maximum.accumulate(ranking.precision[::-1])[::-1]
+    return np.append(best_from_here, 0)[np.searchsorted(ranking.recall, _RECALLS - 1e-9)]

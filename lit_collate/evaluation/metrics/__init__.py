@@ -1,0 +1,32 @@
+"""Mean average precision over a whole dataset and all ranks, and the ``metric=`` option."""
+
+from typing import get_args
+
+from lit_collate.evaluation.metrics.coco import COCO_MAX_DETECTIONS, COCOMeanAP
+from lit_collate.evaluation.metrics.voc import VOCMeanAP
+from lit_collate.problems.arguments import check_choice
+from lit_collate.structures.types import MetricName
+
+
+def make_metric(
+    name: MetricName,
+    num_classes: int,
+    first_label: int = 1,
+    *,
+    iou_threshold: float = 0.5,
+    max_detections: int | None = None,
+    per_class: bool = False,
+    sync: bool = True,
+) -> VOCMeanAP | COCOMeanAP:
+    check_choice("metric", name, get_args(MetricName))
+    if name == "coco":
+        return COCOMeanAP(
+            num_classes,
+            first_label=first_label,
+            sync=sync,
+            max_detections=max_detections or COCO_MAX_DETECTIONS,
+            per_class=per_class,
+        )
+    return VOCMeanAP(
+        num_classes, name, iou_threshold=iou_threshold, first_label=first_label, sync=sync
+    )

@@ -1,0 +1,1 @@
+"""Reading users' samples, batches and datasets, in the forms that other libraries give them."""

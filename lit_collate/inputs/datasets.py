@@ -1,0 +1,163 @@
+"""What a user's dataset is made of, and what it knows that its samples do not say."""
+
+import os
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Subset
+
+from lit_collate.inputs.parse import DatasetSample
+from lit_collate.inputs.sample_forms import hugging_face
+from lit_collate.inputs.sample_forms.base import declared_size
+from lit_collate.inputs.seeding import seeded
+from lit_collate.io.formats.voc import VOC_NAMES
+from lit_collate.io.packed import read_manifest
+from lit_collate.structures.classes import BACKGROUND, UNUSED, Classes, normalise_name
+from lit_collate.structures.geometry import Size
+
+_MAX_CATEGORY_ID = 100_000
+
+Keys = Mapping[str, str] | None
+
+
+class DatasetInfo(NamedTuple):
+    classes: Classes | None = None
+    """The name of each label, after any shift."""
+    counts_from_zero: bool = False
+    ids: Sequence[object] | None = None
+    sizes: Sequence[Size | None] | None = None
+    """As labelled, where the dataset's own transform may resize an image without its boxes."""
+
+    def describe(self, raw: object, image_id: object = None, size: Size | None = None) -> object:
+        """A sample, with what its dataset knows of it."""
+        if raw is None:
+            return None
+        return DatasetSample(raw, self.classes, self.counts_from_zero, image_id, size)
+
+
+def describe_dataset(dataset: Any, keys: Keys = None) -> DatasetInfo:
+    for describe in DATASET_KINDS:
+        if (info := describe(dataset, keys)) is not None:
+            return info
+    return DatasetInfo()
+
+
+def _own_classes(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    names = getattr(dataset, "classes", None)
+    names = names.tolist() if hasattr(names, "tolist") else names  # type: ignore[union-attr]
+    if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
+        return DatasetInfo(tuple(names))
+    return None
+
+
+def _packed(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    """A ``StreamingDataset`` on one split of a packed folder."""
+    folder = getattr(getattr(dataset, "__dict__", {}).get("input_dir"), "path", None)
+    manifest = read_manifest(os.path.dirname(folder)) if isinstance(folder, str) else None
+    return None if manifest is None else DatasetInfo(tuple(manifest.classes))
+
+
+def _is_stock(dataset: Any, name: str) -> bool:
+    """Whether it is torchvision's dataset of that name, or its v2 wrapper, with its own labels."""
+    kind = getattr(sys.modules.get("torchvision.datasets"), name, None)
+    if kind is None or not isinstance(dataset, kind):
+        return False
+    getter = type(dataset).__getitem__
+    return getter.__module__.startswith("torchvision.") and dataset.target_transform is None
+
+
+def _voc(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    return DatasetInfo((BACKGROUND, *VOC_NAMES)) if _is_stock(dataset, "VOCDetection") else None
+
+
+def _coco(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    """The labels are the category ids, plus 1 if boxes have the category 0."""
+    if not _is_stock(dataset, "CocoDetection") or not dataset.coco.cats:
+        return None
+    sizes = None
+    if dataset.transform is not None:
+        sizes = [declared_size(dataset.coco.imgs[image_id]) for image_id in dataset.ids]
+    classes, counts_from_zero = coco_classes(dataset.coco)
+    return DatasetInfo(classes, counts_from_zero, dataset.ids, sizes)
+
+
+def coco_classes(coco: Any) -> tuple[Classes | None, bool]:
+    """The names in a pycocotools index, and whether its ids count from 0."""
+    shift = 1 if coco.catToImgs.get(0) else 0
+    names = {key + shift: normalise_name(str(c["name"])) for key, c in coco.cats.items()}
+    if max(names) > _MAX_CATEGORY_ID:
+        return None, False
+    classes = (names.get(label, f"{UNUSED}{label - shift}") for label in range(1, max(names) + 1))
+    return (BACKGROUND, *classes), bool(shift)
+
+
+def _hugging_face(dataset: Any, keys: Keys) -> DatasetInfo | None:
+    if not type(dataset).__module__.startswith("datasets.") or not dataset.features:
+        return None
+    paths = [f"objects.{key}" for key in hugging_face.LABEL_KEYS]
+    if keys and "labels" in keys:
+        paths = [keys["labels"]]
+    elif _has_own_transform(dataset):
+        with seeded(0):
+            row = dataset[0]
+        if "boxes" in row or "objects" not in row:  # its labels are the transform's now
+            return None
+    for path in paths:
+        if names := _class_label_names(dataset.features, path):
+            return DatasetInfo((BACKGROUND, *map(normalise_name, names)), counts_from_zero=True)
+    return None
+
+
+def _has_own_transform(dataset: Any) -> bool:
+    return getattr(dataset, "format", {}).get("type") == "custom"
+
+
+def _class_label_names(feature: Any, path: str) -> list[str] | None:
+    """A list of values is a ``List``, a ``Sequence`` or a list of one, by the library's version."""
+    for step in (*path.split("."), None):
+        while isinstance(feature, list) or hasattr(feature, "feature"):
+            feature = feature[0] if isinstance(feature, list) else feature.feature
+        if step is not None:
+            feature = feature.get(step) if isinstance(feature, Mapping) else None
+    return getattr(feature, "names", None)
+
+
+DATASET_KINDS: list[Callable[[Any, Keys], DatasetInfo | None]] = [  # the first to answer is used
+    _own_classes,
+    _packed,
+    _voc,
+    _coco,
+    _hugging_face,
+]
+
+
+def _is(dataset: object, kind: type, method: str = "__getitem__") -> bool:
+    return isinstance(dataset, kind) and getattr(type(dataset), method) is getattr(kind, method)
+
+
+def parts_of(dataset: Any) -> Iterator[Any]:
+    """The datasets that hold the samples."""
+    if _is(dataset, Subset):
+        yield from parts_of(dataset.dataset)
+    elif _is(dataset, ConcatDataset) or _is(dataset, ChainDataset, "__iter__"):
+        for part in dataset.datasets:
+            yield from parts_of(part)
+    else:
+        yield dataset
+
+
+def replace_parts(dataset: Any, replace: Callable[[Any], Any]) -> Any:
+    """The same selection and order, from what ``replace`` gives for each part."""
+    if _is(dataset, Subset):
+        indices = [int(index) for index in dataset.indices]
+        return Subset(replace_parts(dataset.dataset, replace), indices)
+    if _is(dataset, ConcatDataset):
+        return ConcatDataset([replace_parts(part, replace) for part in dataset.datasets])
+    if _is(dataset, ChainDataset, "__iter__"):
+        return ChainDataset([replace_parts(part, replace) for part in dataset.datasets])
+    return replace(dataset)
+
+
+def is_stream(dataset: object) -> bool:
+    return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")

@@ -1,0 +1,115 @@
+"""The option ``keys=``: where a sample in no known form keeps its parts."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from lit_collate.inputs.sample_forms import split_sample
+from lit_collate.inputs.sample_forms.base import ImageFile, SampleParts, is_records, is_tuple
+from lit_collate.problems.codes import batch_error
+from lit_collate.problems.messages import SampleRef
+
+_INDEX = re.compile(r"-?\d+")
+_SLICE = re.compile(r"(-?\d+)?:(-?\d+)?")
+
+
+def split_by_keys(raw: Any, keys: Mapping[str, str], position: int | None) -> SampleParts:
+    """The parts that ``keys`` names; all others are where the sample's form has them."""
+    is_bare_image = hasattr(raw, "shape") and not hasattr(raw, "iloc")
+    if is_bare_image:
+        return split_sample(raw, position)
+    rest = _as_dict(raw)
+    if "image" not in keys and "image" not in rest:
+        return split_sample(raw, position)
+    found, unlabelled = {}, _has_no_annotations(rest, keys.get("image", "image"))
+    for name, path in keys.items():
+        try:
+            found[name] = _follow(raw, rest, path)
+        except (KeyError, IndexError, AttributeError, TypeError):
+            if name == "image" or not unlabelled:
+                facts = {"name": name, "path": path, "keys": describe_keys(rest)}
+                ref = SampleRef(position)
+                raise batch_error("unreadable-sample", "no such key", ref, **facts) from None
+    if isinstance(found.get("image"), str | os.PathLike | bytes):
+        found["image"] = ImageFile(found["image"])
+    parts = _own_parts(rest | {"image": found["image"]} if "image" in found else raw, found)
+    if parts is None:
+        parts = split_sample(rest | found, position)
+    for name in found:
+        parts.target.pop(keys[name], None)
+    parts.target |= {name: value for name, value in found.items() if name != "image"}
+    parts.labelled = "boxes" in parts.target
+    return parts
+
+
+def _own_parts(raw: Any, found: Mapping[str, Any]) -> SampleParts | None:
+    """The sample in its own form, if that has the boxes which were named, or none were. The form's
+    box format and first label then hold."""
+    try:
+        parts = split_sample(raw)
+        own = parts.target["boxes"]
+        named = found.get("boxes", own)
+        are_the_same = own is named or all(a is b for a, b in zip(own, named, strict=True))
+    except (ValueError, KeyError, TypeError):
+        return None
+    return parts if are_the_same else None
+
+
+def describe_keys(sample: Mapping[str, Any]) -> list[str]:
+    """A sample's keys as dotted paths, two levels deep."""
+    paths = []
+    for key, value in sample.items():
+        inner = value[0] if is_records(value) and len(value) else value
+        paths += [f"{key}.{name}" for name in inner] if isinstance(inner, Mapping) else [str(key)]
+    return paths
+
+
+def _as_dict(raw: Any) -> dict[str, Any]:
+    """A tuple's first part is its ``image``. Its second is its dict, or else its ``target``."""
+    if isinstance(raw, Mapping) or hasattr(raw, "iloc"):
+        return dict(raw)
+    if hasattr(raw, "_fields"):
+        return dict(zip(raw._fields, raw))
+    if not isinstance(raw, tuple | list):
+        return {"image": raw} if hasattr(raw, "getexif") else dict(getattr(raw, "__dict__", {}))
+    if is_tuple(raw, 2):
+        return {**(raw[1] if isinstance(raw[1], Mapping) else {"target": raw[1]}), "image": raw[0]}
+    return {"image": raw[0]} | {str(number): part for number, part in enumerate(raw) if number}
+
+
+def _has_no_annotations(sample: Mapping[str, Any], image_path: str) -> bool:
+    """Whether it holds only an image and single values, like a sample to predict on."""
+    others = [value for key, value in sample.items() if key != image_path.partition(".")[0]]
+    return all(value is None or isinstance(value, str | int | os.PathLike) for value in others)
+
+
+def _follow(raw: Any, as_dict: Mapping[str, Any], path: str) -> Any:
+    if path in as_dict:  # a key that has a dot in it
+        return as_dict[path]
+    first, *steps = path.split(".")
+    if first in as_dict:
+        value = as_dict[first]
+    else:
+        value = raw[int(first)] if _INDEX.fullmatch(first) else getattr(raw, first)
+    for step in steps:
+        value = _step(value, step)
+    return value
+
+
+def _step(value: Any, step: str) -> Any:
+    """In a table or a list, with one row per box, a step is taken in every row."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping) or hasattr(value, "iloc"):
+        return value[step]
+    columns: int | slice | None = None
+    if _INDEX.fullmatch(step):
+        columns = int(step)
+    elif bounds := _SLICE.fullmatch(step):
+        columns = slice(*(bound and int(bound) for bound in bounds.groups()))
+    if columns is not None:
+        return [row[columns] for row in value]
+    if type(value) in (list, tuple) or is_records(value):
+        return [_step(row, step) for row in value]
+    return getattr(value, step)

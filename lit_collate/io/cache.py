@@ -1,0 +1,175 @@
+"""Resized images in one memory-mapped file, shared by workers and ranks through the page cache.
+
+The file is the images, each ``(3, h, w)`` uint8 and padded to 8 bytes; then a table with one row
+per image; then the table's own hash. It is written under another name and renamed when whole.
+"""
+
+import hashlib
+import mmap
+import os
+import shutil
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import platformdirs
+import torch
+from filelock import FileLock
+from torch import Tensor
+
+from lit_collate.io.dataset import IndexSubset
+from lit_collate.io.parallel import map_with_progress
+from lit_collate.problems.errors import DatasetError, DataWarning
+from lit_collate.structures.geometry import Mode, Size, resize_geometry
+from lit_collate.structures.pixels import resample
+
+_LAYOUT_VERSION = 2
+_COLUMNS = 6  # offset, stored height and width, original height and width, checksum
+_HASH_BYTES = 32
+_SPARE_BYTES = 256 * 2**20
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("LIT_COLLATE_CACHE") or platformdirs.user_cache_dir("lit-collate"))
+
+
+class ImageCache:
+    """A dataset's images at the size at which a canvas shows them. It is only ever a short cut:
+    whatever is wrong with it, `get` returns None and the caller decodes the file."""
+
+    _pixels: Tensor | None
+
+    def __init__(self, images: IndexSubset, canvas: Size, mode: Mode) -> None:
+        self._count = len(images)
+        self.path = cache_folder() / f"{_key(images, canvas, mode)}.images"
+        try:
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(self.path.with_suffix(".lock")):
+                if self._damage_mark.exists() or not self._open():
+                    _build(self.path, images, canvas, mode)
+                    self._damage_mark.unlink(missing_ok=True)
+                    self._open()
+        except OSError as error:
+            self._pixels = None
+            warnings.warn(
+                f"Images are not cached: {error}. "
+                "Make room, or set LIT_COLLATE_CACHE to another folder.",
+                DataWarning,
+                stacklevel=2,
+            )
+
+    @property
+    def _damage_mark(self) -> Path:
+        """Windows cannot remove a file that is mapped, so a later run is told to."""
+        return self.path.with_suffix(".damaged")
+
+    def _open(self) -> bool:
+        self._pixels = None
+        try:
+            with self.path.open("rb") as file:
+                data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        except (OSError, ValueError):
+            return False
+        start = len(data) - _HASH_BYTES - self._count * _COLUMNS * 8
+        table = data[start:-_HASH_BYTES]
+        if start < 0 or _table_hash(table.tobytes(), start) != data[-_HASH_BYTES:].tobytes():
+            return False
+        self._table = table.view(np.int64).reshape(-1, _COLUMNS)
+        self._checked = np.zeros(self._count, bool)
+        with warnings.catch_warnings(action="ignore"):  # that it is read-only; nothing writes to it
+            self._pixels = torch.from_numpy(data[:start])
+        return True
+
+    def get(self, i: int) -> tuple[Tensor, Size] | None:
+        """Image ``i`` and its original size. Its checksum is tested when it is first asked for."""
+        if (pixels := self._pixels) is None:
+            return None
+        offset, height, width, original_height, original_width, checksum = self._table[i].tolist()
+        if not height:  # a corrupt file, which warns whenever it is decoded
+            return None
+        if not self._checked[i]:
+            if _checksum(pixels.numpy()[offset : offset + _padded(3 * height * width)]) != checksum:
+                self._pixels = None
+                with suppress(OSError):
+                    self._damage_mark.touch()
+                message = f"The cache {self.path} was damaged. The next run builds it again."
+                warnings.warn(message, DataWarning, stacklevel=1)
+                return None
+            self._checked[i] = True
+        image = pixels.as_strided((3, height, width), (height * width, width, 1), offset)
+        return image, (original_height, original_width)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path, "_count": self._count}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open()
+
+
+def _key(images: IndexSubset, canvas: Size, mode: Mode) -> str:
+    index = images.index
+    digest = hashlib.sha256(
+        repr((_LAYOUT_VERSION, torch.__version__, canvas, mode, index.exif)).encode()
+    )
+    digest.update(index.sizes[images.rows].tobytes())
+    for path in map(images.path, range(len(images))):
+        stat = os.stat(path) if os.path.exists(path) else None
+        facts = stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        digest.update(ascii((path, facts)).encode())
+    return digest.hexdigest()[:32]
+
+
+def _stored_size(original: Size, canvas: Size, mode: Mode) -> Size:
+    """The size after the resize; but what a crop would enlarge stays small until then."""
+    scaled = resize_geometry(original, canvas, mode).scaled
+    return original if mode == "crop" and scaled[0] > original[0] else scaled
+
+
+def _padded(length: int) -> int:
+    return -(-length // 8) * 8
+
+
+def _checksum(record: np.ndarray) -> int:
+    """A sum runs at the speed of memory, and accidents do not preserve it."""
+    return int(record.view(np.int64).sum())
+
+
+def _table_hash(table: bytes, pixel_bytes: int) -> bytes:
+    return hashlib.sha256(table + str(pixel_bytes).encode()).digest()
+
+
+def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
+    def resized(i: int) -> tuple[np.ndarray, Size]:
+        try:
+            image, original = images.decode(i, canvas, mode, strict=True)
+        except DatasetError:
+            return np.zeros((3, 0, 0), np.uint8), images.decode(i, canvas, mode)[1]
+        return resample(image, _stored_size(original, canvas, mode)).numpy(), original
+
+    partial = path.with_suffix(".partial")
+    for stale in (path, partial):
+        stale.unlink(missing_ok=True)
+    sizes = (_stored_size(images.index.size(row), canvas, mode) for row in images.rows)
+    needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
+    if needed > (free := shutil.disk_usage(path.parent).free):
+        raise OSError(
+            f"{path.parent} has {free / 1e9:.1f} GB of free space, and "
+            f"{needed / 1e9:.1f} are needed"
+        )
+    table = np.zeros((len(images), _COLUMNS), np.int64)
+    try:
+        with partial.open("wb") as file:
+            for i, (image, original) in enumerate(
+                map_with_progress(resized, range(len(images)), "Caching images")
+            ):
+                record = np.zeros(_padded(image.size), np.uint8)
+                record[: image.size].reshape(image.shape)[:] = image
+                table[i] = (file.tell(), *image.shape[1:], *original, _checksum(record))
+                file.write(record.data)
+            file.write(table.tobytes() + _table_hash(table.tobytes(), file.tell()))
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,221 @@
+"""Reading annotations from a pandas DataFrame, with one row per box or one row per image."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from lit_collate.io.formats.box_format import ORIGIN_OF_NORMALISED
+from lit_collate.io.formats.csv_columns import BOX_STYLES, column_roles
+from lit_collate.io.images import read_size
+from lit_collate.io.index.build import build_index
+from lit_collate.io.index.builder import ImageRecord, IndexBuilder
+from lit_collate.io.index.index import Index
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.paths import as_posix, distinct_ids
+from lit_collate.io.options import ReadOptions
+from lit_collate.io.splits import canonical_split
+from lit_collate.io.text import parse_flag
+from lit_collate.problems.arguments import check_choice
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import BatchError, DatasetError
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.arrays import as_array, as_names, as_numbers
+from lit_collate.structures.box_problems import box_error
+from lit_collate.structures.boxes import BoxStatus, classify_boxes, to_xyxy
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.types import BoxFormat, OnBadBox
+
+UNREADABLE_DATASET = Code(
+    "unreadable-dataset",
+    "error",
+    meaning="The path cannot be read as a dataset at all.",
+    fix="TODO",
+    raises=DatasetError,
+)
+UNREADABLE_ANNOTATION = Code(
+    "unreadable-annotation",
+    "error",
+    meaning="An annotation file is damaged.",
+    fix="Fix or remove them.",
+    raises=DatasetError,
+)
+MISSING_IMAGE = Code(
+    "missing-image",
+    "error",
+    meaning="An annotation's image is not there.",
+    fix="Restore or remove them.",
+    raises=DatasetError,
+)
+
+Columns = Mapping[str, str | Sequence[str]]
+"""The column of ``image``, ``labels`` and ``valid``, and the one or four columns of ``boxes``."""
+
+_FLAGS = ("difficult", "truncated", "iscrowd")
+_PARTS = {"image": "file", "labels": "name", "valid": "split", **{flag: flag for flag in _FLAGS}}
+_IS_VALID = {"true": "val", "1": "val", "yes": "val", "false": "train", "0": "train", "no": "train"}
+_BOX_COLUMNS = ("boxes", "bboxes", "bbox", "box")
+
+
+def read_frame(
+    frame: Any,
+    root: str,
+    columns: Columns,
+    options: ReadOptions,
+    box_format: BoxFormat | None,
+    on_bad_box: OnBadBox,
+) -> Index:
+    """``columns`` need only name those that cannot be found as they are in a CSV file."""
+    return _FrameReader(frame, root, columns, options, box_format, on_bad_box).read()
+
+
+class _FrameReader:
+    def __init__(
+        self,
+        frame: Any,
+        root: str,
+        columns: Columns,
+        options: ReadOptions,
+        box_format: BoxFormat | None,
+        on_bad_box: OnBadBox,
+    ) -> None:
+        self.frame, self.root, self.on_bad_box = frame, root, on_bad_box
+        self.builder = IndexBuilder(FileIndex(root, within=()), options)
+        self.builder.trust_sizes = True  # they are read from the images here
+        self.columns, named_format = _find_columns(list(frame.columns), columns)
+        self.box_format = box_format or named_format
+        if options.origin and self.box_format.endswith("n"):
+            raise DatasetError(ORIGIN_OF_NORMALISED)
+        self.images: dict[str, int] = {}
+
+    @cached_property
+    def _all_files(self) -> FileIndex:
+        return FileIndex(self.root)
+
+    def read(self) -> Index:
+        self.builder.fields |= self.columns.keys() & _FLAGS
+        for label, row in zip(self.frame.index, self.frame.to_dict("records")):
+            name = str(row[self.columns["image"]])
+            where = f"Row {label!r} of the DataFrame, for {name}"
+            try:
+                image = self._add_image(name, row, where)
+                if image not in self.builder.faults:
+                    self._add_boxes(image, row)
+            except BatchError as error:
+                sample = SampleRef(id=label)
+                raise BatchError(f"{where}: {error}", code=error.code, sample=sample) from None
+        ids = distinct_ids([record.path or str(record.id) for record in self.builder.records])
+        for record, image_id in zip(self.builder.records, ids):
+            record.id = image_id
+        return build_index(self.builder, "DataFrame")
+
+    def _add_image(self, name: str, row: Mapping[str, Any], where: str) -> int:
+        builder = self.builder
+        if name not in self.images:
+            path = as_posix(name)
+            record = ImageRecord(name, path, path)
+            image = self.images[name] = builder.add_image(record, self._split(row))
+            try:
+                if not os.path.isfile(os.path.join(self.root, path)):
+                    record.path = self._all_files.find_image(path, "")
+                if record.path is None:
+                    message = (
+                        f"the image is nowhere in {self.root}. Pass the images' folder as path."
+                    )
+                    raise DatasetError(message, code="missing-image")
+                full_path = builder.file_index.full_path(record.path)
+                record.declared = read_size(full_path, builder.options.exif)
+            except DatasetError as error:
+                record.path = None
+                builder.add_fault(image, f"{where}: {error}", error.code or "missing-image")
+        return self.images[name]
+
+    def _split(self, row: Mapping[str, Any]) -> str | None:
+        if "valid" not in self.columns:
+            return None
+        value = row[self.columns["valid"]]
+        text = str(value).strip().lower().removesuffix(".0")
+        if text in ("", "nan", "none", "<na>"):
+            raise BatchError(
+                f"its {self.columns['valid']!r} is blank. Give True, False or a split's name.",
+                code="unreadable-annotation",
+            )
+        return _IS_VALID.get(text) or canonical_split(text)
+
+    def _add_boxes(self, image: int, row: Mapping[str, Any]) -> None:
+        box_columns, ref = self.columns["boxes"], SampleRef()
+        cells = [row[name] for name in box_columns] if len(box_columns) > 1 else row[box_columns[0]]
+        boxes = as_numbers(cells, "boxes", ref).astype(np.float64)
+        if np.isnan(boxes).all():  # an image with no objects
+            return
+        names = self._per_box(row, "labels")
+        if boxes.shape[-1:] != (4,) or boxes.ndim > 2 or len(names) != boxes.size // 4:
+            raise BatchError(
+                f"it has boxes of shape {boxes.shape} and {len(names)} labels. "
+                "Give four numbers and one label per box.",
+                code="count-mismatch",
+            )
+        size = self.builder.records[image].declared
+        assert size is not None
+        corners = to_xyxy(boxes.reshape(-1, 4), self.box_format, size)
+        if self.builder.options.origin:  # as in a CSV file: a minimum of 0 stays at the border
+            shift = corners[:, :2].clip(0, 1)
+            corners[:, :2] -= shift
+            if self.box_format != "xyxy":
+                corners[:, 2:] -= shift
+        self._check_boxes(corners, size)
+        flags = [np.resize(self._per_box(row, name), len(names)) for name in _FLAGS]
+        for name, box, *box_flags in zip(names, corners.tolist(), *flags):
+            if name == "nan":
+                raise BatchError("a box has no class. Fill it in.", code="count-mismatch")
+            is_set = [flag != "nan" and parse_flag(flag) for flag in box_flags]
+            self.builder.add_box(image, name, box, flags=is_set)
+
+    def _per_box(self, row: Mapping[str, Any], part: str) -> list[str]:
+        """A cell's values as text. A column of whole numbers is float if it has a gap."""
+        if part not in self.columns:
+            return ["nan"]
+        cell = row[self.columns[part]]
+        values = as_names(cell) or as_array([cell]).reshape(-1).tolist()
+        return [str(v).removesuffix(".0") if isinstance(v, float) else str(v) for v in values]
+
+    def _check_boxes(self, corners: np.ndarray, size: Size) -> None:
+        statuses = classify_boxes(corners, size)
+        worst = BoxStatus(statuses.max())
+        if worst > BoxStatus.EMPTY and self.on_bad_box == "raise":
+            at_fault = statuses == worst
+            raise box_error(worst, corners, at_fault, size, SampleRef(), self.box_format)
+
+
+def _find_columns(header: list[Any], given: Columns) -> tuple[dict[str, Any], str]:
+    """The column of each part, and the box format that the columns' names state."""
+    for part in given:
+        check_choice("A key of keys", part, ("boxes", *_PARTS))
+    roles = {role: header[at] for role, at in column_roles([str(n) for n in header]).items()}
+    found = {part: roles[role] for part, role in _PARTS.items() if role in roles}
+    box_format = "xyxy"
+    for style, sides in BOX_STYLES.items():
+        if set(sides) <= roles.keys() and "boxes" not in found:
+            found["boxes"], box_format = [roles[side] for side in sides], style
+    for name in _BOX_COLUMNS:
+        if name in header:
+            found.setdefault("boxes", [name])
+    if "is_valid" in header:  # fastai's usual name
+        found["valid"] = "is_valid"
+    if "boxes" in given:
+        boxes = [given["boxes"]] if isinstance(given["boxes"], str) else list(given["boxes"])
+        box_format = box_format if boxes == found.get("boxes") else "xyxy"
+        given = {**given, "boxes": boxes}
+    found |= given
+    named = [*found.get("boxes", ()), *(found[part] for part in found.keys() - {"boxes"})]
+    missing = [part for part in ("image", "boxes", "labels") if part not in found]
+    if missing or not set(named) <= set(header):
+        lacking = missing or [name for name in named if name not in header]
+        raise DatasetError(
+            f"The DataFrame has the columns {header}, and none for {lacking}. Name them, as in "
+            'keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.',
+            code="unreadable-dataset",
+        )
+    return found, box_format

@@ -1,0 +1,157 @@
+"""Fetching the official Pascal VOC archives."""
+
+import hashlib
+import http.client
+import logging
+import os
+import shutil
+import tarfile
+import urllib.request
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath, PureWindowsPath
+
+from filelock import FileLock
+from tqdm.auto import tqdm
+
+from lit_collate.problems.arguments import check_choice
+from lit_collate.problems.errors import DatasetError
+
+HOST = "https://thor.robots.ox.ac.uk/pascal/VOC"
+ARCHIVES = {  # the MD5 of each
+    "2007": {
+        "VOCtrainval_06-Nov-2007.tar": "c52e279531787c972589f7e41ab4ae64",
+        "VOCtest_06-Nov-2007.tar": "b6e924de25625d8de591ea690078ad9f",
+    },
+    "2012": {"VOCtrainval_11-May-2012.tar": "6cd6e144f989b92b3379bac3b3de84fd"},
+}
+log = logging.getLogger("lit_collate")
+
+Years = str | int | Sequence[str | int]
+
+
+def as_years(years: Years) -> list[str]:
+    names = [str(years)] if isinstance(years, str | int) else [str(year) for year in years]
+    for name in names or [""]:
+        check_choice("years", name, ARCHIVES)
+    return names
+
+
+def find_year(root: Path, year: str) -> Path | None:
+    """A year's folder, if ``root`` is that folder, the devkit, or the folder around the devkit."""
+    name = f"VOC{year}"
+    places = [root / "VOCdevkit" / name, root / name, *([root] if root.name == name else [])]
+    return next((place for place in places if (place / "Annotations").is_dir()), None)
+
+
+def download_voc(
+    root: str | os.PathLike[str],
+    years: Years = "2007",
+    *,
+    mirror: str | os.PathLike[str] | None = None,
+) -> Path:
+    """Put Pascal VOC into ``root/VOCdevkit``, unless it is there already, and return ``root``.
+
+    A year's folder appears only once all its archives are checked and unpacked.
+
+    Args:
+        root: the folder to download into.
+        years: ``"2007"``, ``"2012"`` or both.
+        mirror: used instead of the official host, which is often down: a URL or a local folder
+            that holds the archives under their official names, or one such archive.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> root = lc.download_voc("data", years=2007)
+        >>> dataset = lc.read_dataset(root, "trainval")
+    """
+    root = Path(root).expanduser()
+    for year in as_years(years):
+        if find_year(root, year):
+            continue
+        staging = root / f".voc{year}-download"
+        staging.mkdir(parents=True, exist_ok=True)
+        with FileLock(root / f".voc{year}.lock"):
+            if not find_year(root, year):
+                source = os.fspath(mirror or HOST)
+                log.warning("VOC%s is not in %s yet. Downloading it from %s.", year, root, source)
+                _install(root, year, staging, source)
+            shutil.rmtree(staging, ignore_errors=True)
+    return root
+
+
+def _install(root: Path, year: str, staging: Path, source: str) -> None:
+    target, unpacked = root / "VOCdevkit" / f"VOC{year}", staging / "unpacked"
+    if target.exists() and any(target.iterdir()):
+        raise DatasetError(
+            f"{target} exists and has no Annotations. Move it away to download there."
+        )
+    shutil.rmtree(unpacked, ignore_errors=True)
+    for name, md5 in ARCHIVES[year].items():
+        _unpack(_obtain(name, md5, year, source, root, staging), unpacked)
+    target.parent.mkdir(exist_ok=True)
+    (unpacked / "VOCdevkit" / target.name).replace(target)
+
+
+def _obtain(name: str, md5: str, year: str, source: str, root: Path, staging: Path) -> Path:
+    """A checked archive: one that is on the disk already, or a new download."""
+    remote = "://" in source
+    folder = Path(source).parent if os.path.isfile(source) else Path(source)
+    places = [staging, root] if remote else [folder, folder / f"voc{year}", root]
+    if found := next((place / name for place in places if (place / name).is_file()), None):
+        _check(found, md5, str(found))
+        return found
+    if not remote:
+        raise DatasetError(f"{folder} does not hold {name}. Put it there, or name another mirror.")
+    partial, failures = staging / f"{name}.partial", []
+    for url in (f"{source.rstrip('/')}/voc{year}/{name}", f"{source.rstrip('/')}/{name}"):
+        try:
+            _fetch(url, partial)
+            _check(partial, md5, url)
+            return partial.replace(staging / name)
+        except (OSError, http.client.HTTPException) as error:
+            failures.append(f"{url} ({error})")
+            if getattr(error, "code", None) not in (403, 404):
+                break
+        finally:
+            partial.unlink(missing_ok=True)
+    raise DatasetError(
+        f"Could not download {' or '.join(failures)}. "
+        f"Try again, pass mirror= with another URL or a local folder, or put {name} into {root}."
+    )
+
+
+def _fetch(url: str, target: Path) -> None:
+    with urllib.request.urlopen(url, timeout=60) as response, target.open("wb") as file:
+        length = int(response.headers.get("Content-Length") or 0)
+        with tqdm.wrapattr(
+            file, "write", total=length or None, desc=url.rpartition("/")[2]
+        ) as counted:
+            shutil.copyfileobj(response, counted, 2**20)
+        if file.tell() < length:
+            raise OSError(f"the connection ended after {file.tell():,} of {length:,} bytes")
+
+
+def _check(archive: Path, md5: str, origin: str) -> None:
+    with archive.open("rb") as file:
+        found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if found != md5:
+        raise DatasetError(
+            f"{origin} has the checksum {found}, and the official archive has {md5}. "
+            "It is damaged or another file: fetch it again, or name another mirror."
+        )
+
+
+def _unpack(archive: Path, folder: Path) -> None:
+    """Write plain files inside ``folder``, and nothing else: no links, devices or permissions."""
+    with tarfile.open(archive) as tar:
+        for member in tqdm(tar, f"Unpacking {archive.name}", unit=" files", leave=False):
+            name = PureWindowsPath(member.name)  # which splits at both kinds of slash
+            if name.anchor or ".." in name.parts or not (member.isfile() or member.isdir()):
+                raise DatasetError(
+                    f"{archive} holds the unsafe entry {member.name!r}. Do not use it."
+                )
+            if content := tar.extractfile(member):
+                target = folder / PurePosixPath(*name.parts)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with target.open("wb") as file:
+                    shutil.copyfileobj(content, file)

@@ -1,0 +1,101 @@
+"""Infer the box format of a file that does not state it."""
+
+import logging
+from collections.abc import Sequence
+
+from lit_collate.io.formats.shapes import around
+from lit_collate.io.index.builder import IndexBuilder
+from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import printable
+
+log = logging.getLogger("lit_collate")
+
+ORIGIN_OF_NORMALISED = "origin=1 is for boxes in pixels, and these are in 0..1. Leave it out."
+_MEANINGS = {
+    "xyxy": "corners",
+    "xywh": "a top-left corner and a size",
+    "cxcywh": "a centre and a size",
+}
+_UNLIKELY_BY_CHANCE = {"xyxy": 5, "cxcywh": 20}
+"""From how many different boxes on it is a sign that all of them fit another reading."""
+
+
+class OpenBoxes:
+    """One file's boxes on their way into the builder."""
+
+    def __init__(
+        self,
+        builder: IndexBuilder,
+        path: str,
+        usual: str,
+        others: Sequence[str] = (),
+        is_stated: bool = False,
+    ) -> None:
+        """``others`` are further readings; one that ends in n counts only for boxes in 0..1. With
+        ``is_stated`` a header allows no others than these."""
+        self.builder, self.path, self.layout, self.others = builder, path, usual, others
+        self.is_normalised: bool | None = None
+        self.largest_normalised = 1.01
+        self._images: set[int] = set()
+        self._largest = 0.0
+        self._positions: set[tuple[float, float]] = set()
+        if (asked := builder.options.box_format) is None:
+            return
+        if is_stated and asked.removesuffix("n") not in (usual, *others):
+            builder.note_unused_box_format(f"the header of {path} says {_MEANINGS[usual]}")
+        else:
+            self.layout, self.others = asked.removesuffix("n"), ()
+            self.is_normalised = asked.endswith("n") or None
+
+    def add(
+        self,
+        image: int,
+        name: str,
+        values: Sequence[float],
+        line: int,
+        flags: Sequence[bool] = (False, False, False),
+    ) -> None:
+        a, b, c, d = values
+        self._images.add(image)
+        self._largest = max(self._largest, a, b, c, d)
+        if self.others:
+            self.others = [other for other in self.others if _is_possible(other, a, b, c, d)]
+            self._positions.add((a, b))
+        if self.layout == "cxcywh":
+            a, b = around(a, b, c, d)[:2]
+        if self.builder.options.origin:
+            a, b = max(a - 1, min(a, 0)), max(b - 1, min(b, 0))
+        if self.layout != "xyxy":
+            c, d = a + c, b + d
+        self.builder.add_box(image, name, (a, b, c, d), line, flags)
+
+    def finish(self) -> None:
+        is_normalised = self.is_normalised or 0 < self._largest <= self.largest_normalised
+        if is_normalised and self.builder.options.origin:
+            raise DatasetError(ORIGIN_OF_NORMALISED)
+        for image in self._images:
+            self.builder.records[image].normalised = is_normalised
+        for other in self.others if self._positions else ():
+            if is_normalised or not other.endswith("n"):
+                self._voice_doubt(other.removesuffix("n"), is_normalised)
+
+    def _voice_doubt(self, other: str, is_normalised: bool) -> None:
+        suffix = "n" if is_normalised else ""
+        doubt = (
+            f"{self.path} is read as {_MEANINGS[self.layout]}, and may hold "
+            f'{_MEANINGS[other]}. Pass box_format="{other}{suffix}" for that, or '
+            f'"{self.layout}{suffix}" to confirm'
+        )
+        is_like_yolo = is_normalised and other == "cxcywh"
+        if is_like_yolo or len(self._positions) >= _UNLIKELY_BY_CHANCE[other]:
+            self.builder.findings.add("two-readings", doubt)
+        else:
+            self.builder.doubts[doubt] = self._images
+            if other == "xyxy":
+                log.warning("%s.", printable(doubt))
+
+
+def _is_possible(layout: str | None, a: float, b: float, c: float, d: float) -> bool:
+    if layout == "xyxy":
+        return c > a and d > b
+    return a >= 0.49 * c and b >= 0.49 * d

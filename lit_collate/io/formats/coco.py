@@ -1,0 +1,357 @@
+"""COCO JSON: the official layout, and one file in each split's folder."""
+
+import logging
+import os
+import re
+from contextlib import suppress
+from itertools import repeat
+from operator import attrgetter
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from lit_collate.io import text
+from lit_collate.io.formats import labelme
+from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.json_files import as_number, parse_json
+from lit_collate.io.formats.shapes import turned_box
+from lit_collate.io.index.builder import ImageRecord, IndexBuilder
+from lit_collate.io.limits import MAX_CLASSES, MAX_PIXELS, MAX_TABLE_BYTES, too_many_classes
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.named_folders import own_folders
+from lit_collate.io.locate.paths import name_of, stem_of
+from lit_collate.io.splits import split_of_file
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import printable
+from lit_collate.structures.classes import normalise_name
+
+PARENT_CATEGORY = Code(
+    "parent-category",
+    "warning",
+    meaning="A COCO category is only the others' supercategory.",
+    fix="Name one in classes= to keep it.",
+)
+
+log = logging.getLogger("lit_collate")
+
+_OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff")
+_SIGNS = re.compile(
+    r'"images"\s*:\s*\[\s*\{|"annotations"\s*:\s*\[|"licenses"\s*:\s*\[', re.IGNORECASE
+)
+_LIKELY_NAME = re.compile(r"instances|coco|annotation|train|val|test", re.IGNORECASE)
+
+
+# Decoding into these skips the segmentations, which are most of a file, without building them.
+# gc=False spares the collector from walking a million records again and again as they are made.
+class _Image(msgspec.Struct, gc=False):
+    id: int | str
+    file_name: str = ""
+    coco_url: str | None = None
+    width: float | None = None
+    height: float | None = None
+
+
+class _Box(msgspec.Struct, gc=False, array_like=True, forbid_unknown_fields=True):
+    x: float
+    y: float
+    w: float
+    h: float
+
+
+class _Annotation(msgspec.Struct, gc=False):
+    image_id: int | str
+    category_id: int | str
+    bbox: _Box
+    area: float | None = None
+    iscrowd: int | bool | None = 0
+    attributes: Any = None
+
+
+class _Category(msgspec.Struct, gc=False):
+    id: int | str
+    name: str | int
+    supercategory: str | None = None
+
+
+class _File(msgspec.Struct):
+    images: list[_Image]
+    annotations: list[_Annotation]
+    categories: list[_Category]
+
+
+class _Listing(_File):
+    """Images with no annotations, as for a challenge's test split: unlabelled, not background."""
+
+
+class _WithoutBoxes(_File):
+    """Annotations for another task, such as the labels of whole images."""
+
+
+def find(file_index: FileIndex) -> list[str]:
+    files = [
+        file for file in file_index.with_suffix("json") if _is_coco(file_index.full_path(file))
+    ]
+
+    def named(*starts: str) -> list[str]:
+        return [file for file in files if name_of(file).lower().startswith(starts)]
+
+    others, listings = named(*_OTHER_TASKS), named("image_info")
+    boxes = sorted(set(files) - {*others, *listings})
+    return (boxes or named("person_key")) + listings
+
+
+def _is_coco(path: str) -> bool:
+    """By its first keys; or by its name, if it is too damaged or too long to tell."""
+    head = text.peek(path).strip()
+    if head.startswith("[") or labelme.SIGNS.search(head[:4096]):
+        return False
+    if _SIGNS.search(head):
+        return True
+    likely = '"categories"' in head or _LIKELY_NAME.search(os.path.basename(path)) is not None
+    return likely and not head.endswith("}")
+
+
+def _has_own_keys(path: str) -> bool:
+    head = text.peek(path)
+    return bool(_SIGNS.search(head) or re.search(r'"(categories|info)"', head))
+
+
+def read(builder: IndexBuilder, files: list[str]) -> None:
+    builder.fields |= {"iscrowd", "area"}
+    builder.ordered = builder.trust_sizes = builder.many_images_per_file = True
+    categories: list[_Category] = []
+    listings, without_boxes = {}, {}
+    for file in files:
+        with builder.reading_table(file):
+            path = builder.file_index.full_path(file)
+            content, faults = _load(path, builder.options.encoding)
+            if isinstance(content, _Listing):
+                listings[file] = content
+            elif isinstance(content, _WithoutBoxes) and len(files) > 1:
+                without_boxes[file] = content, faults
+            else:
+                _read_file(builder, file, content, faults)
+                categories += content.categories
+    for file, (content, faults) in without_boxes.items():
+        if builder.splits.get(split_of_file(file) or "") or (
+            builder.records and not builder.splits
+        ):
+            log.warning("%s has no boxes, and is left out.", printable(file))
+        else:
+            with builder.reading_table(file):
+                _read_file(builder, file, content, faults)
+    for file, listing in listings.items():
+        _read_listing(builder, file, listing, is_alone=len(listings) == len(files))
+        if len(listings) == len(files):
+            categories += listing.categories
+    # Roboflow declares the project itself as category 0, the others' supercategory.
+    parents = {c.supercategory for c in categories if c.supercategory != c.name}
+    dropped: set[str] = set()
+    for category in sorted(categories, key=lambda c: (_order(c.id), str(c.name))):
+        only_a_parent = category.name in parents and str(category.name) not in builder.names
+        if not only_a_parent:
+            builder.categories.setdefault(normalise_name(str(category.name)), category.id)
+        elif str(category.name) not in dropped:
+            dropped.add(str(category.name))
+            builder.findings.add("parent-category", f"{category.name!r}, with the id {category.id}")
+
+
+def _order(key: int | str) -> tuple[int, int | str]:
+    key = _same_id(key)
+    return (0, key) if isinstance(key, int) else (1, key)
+
+
+def _same_id(key: int | str) -> int | str:
+    """``7`` and ``"7"`` refer to the same thing."""
+    return int(key) if isinstance(key, str) and re.fullmatch(r"\s*-?\d{1,18}\s*", key) else key
+
+
+def _load(path: str, encoding: str | None) -> tuple[_File, list[tuple[Any, str]]]:
+    """The file, and the image id and message of each annotation that cannot be read."""
+    data = text.read_bytes(path, MAX_TABLE_BYTES)
+    try:
+        return msgspec.json.decode(data, type=_File, strict=False), []
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return _load_slowly(path, parse_json(text.decode(data, path, encoding), path))
+
+
+def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]]:
+    """For a file that is untidy or damaged: one record at a time, so each can be named."""
+    top = _tidy_record(document)
+    is_listing = "images" in top and not any(key.startswith("anno") for key in top)
+    if is_listing:
+        top = {"categories": [], **top, "annotations": []}
+    lists: dict[str, list[Any]] = {}
+    faults = []
+    for key, kind in (("images", _Image), ("annotations", _Annotation), ("categories", _Category)):
+        if not isinstance(top.get(key), list):
+            raise DatasetError(
+                f'{path} has no list of "{key}". A COCO file has images, annotations and '
+                "categories."
+            )
+        lists[key] = []
+        for position, record in enumerate(map(_tidy_record, top[key])):
+            try:
+                lists[key].append(msgspec.convert(record, kind, strict=False))
+            except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
+                message = f"{path}: {key}[{position}] cannot be read: {error}. Fix or remove it."
+                if kind is not _Annotation or not isinstance(record.get("image_id"), int | str):
+                    raise DatasetError(message) from None
+                faults.append((record["image_id"], message))
+    if is_listing:
+        return _Listing(**lists), faults
+    has_boxes = not faults or any("bbox" in _tidy_record(one) for one in top["annotations"])
+    return (_File if has_boxes else _WithoutBoxes)(**lists), faults
+
+
+def _tidy_record(record: Any) -> dict[str, Any]:
+    if not isinstance(record, dict):
+        return {}
+    record = {key.strip().lower(): value for key, value in record.items()}
+    for key, value in record.items():
+        if key.endswith("id") and isinstance(value, float) and value.is_integer():
+            record[key] = int(value)
+        elif key in ("width", "height", "area", "iscrowd") and isinstance(value, str):
+            record[key] = value.strip() or None
+        elif key == "bbox" and isinstance(value, list):
+            with suppress(ValueError):  # the record is then named as it is
+                record[key] = [as_number(v, key) if isinstance(v, str) else v for v in value]
+    return record
+
+
+def _read_listing(builder: IndexBuilder, file: str, listing: _File, is_alone: bool) -> None:
+    """Beside annotated files it counts only as a test split, and only if its images are there."""
+    name, split = name_of(file).lower(), split_of_file(file)
+    if not is_alone:
+        found = set(builder.file_index.images.exact(_files(listing), split)) - {None}
+        annotated = {record.path for record in builder.records if record.labelled}
+        is_for_testing = split == "test" or name.startswith("image_info")
+        if not is_for_testing or not found or found & annotated:
+            if not name.startswith("image_info"):
+                path = builder.file_index.full_path(file)
+                builder.findings.add("missing-annotation", f"those in {path}")
+            return
+    rows = _add_images(builder, file, listing, split, labelled=False)
+    has_labelled_test = any(builder.records[row].labelled for row in builder.splits["test"])
+    own_split = "test" if split == "test" and not has_labelled_test else "unlabelled"
+    builder.splits["test-dev" if "test-dev" in name and not is_alone else own_split] += rows
+
+
+def _files(content: _File) -> list[str]:
+    return [record.file_name or name_of(record.coco_url or "") for record in content.images]
+
+
+def _add_images(
+    builder: IndexBuilder, file: str, content: _File, split: str | None, labelled: bool = True
+) -> range:
+    categories = {normalise_name(str(c.name)): c.id for c in content.categories}
+    builder.categories_by_file[file] = categories
+    first, files = len(builder.records), _files(content)
+    if builder.file_index.has_image_folder(stem_of(file)) and own_folders(stem_of(file)):
+        files = [builder.in_folder(name, stem_of(file)) for name in files]
+    for record, name, found in zip(
+        content.images, files, builder.file_index.images.exact(files, split)
+    ):
+        height, width = record.height or 0, record.width or 0
+        known = height >= 1 and width >= 1 and height * width <= MAX_PIXELS
+        declared = (round(height), round(width)) if known else None
+        image = builder.add_image(ImageRecord(record.id, file, found, declared, labelled=labelled))
+        if found is None:
+            builder.locate(image, name, split)
+    return range(first, len(builder.records))
+
+
+def _read_file(
+    builder: IndexBuilder, file: str, content: _File, faults: list[tuple[Any, str]]
+) -> None:
+    path, split = builder.file_index.full_path(file), split_of_file(file)
+    if len(content.categories) > MAX_CLASSES:
+        raise DatasetError(too_many_classes(path))
+    names = _by_id(path, "categories", [(c.id, str(c.name)) for c in content.categories])
+    first = len(builder.records)
+    images = _by_id(path, "images", [(i.id, row) for row, i in enumerate(content.images, first)])
+    rows = _add_images(builder, file, content, split)
+    if split is not None:
+        builder.splits[split] += rows
+
+    annotations = content.annotations
+    owners = _look_up(images, [a.image_id for a in annotations])
+    category_ids = [a.category_id for a in annotations]
+    numbers = {
+        key: builder.name_number(names[key] if key in names else names[_same_id(key)])
+        for key in sorted(set(category_ids), key=_order)
+        if key in names or _same_id(key) in names
+    }
+    kinds = _look_up(numbers, category_ids)
+    for position in np.flatnonzero((owners < 0) | (kinds < 0)).tolist():
+        bad = annotations[position]
+        what = (
+            f"image_id {bad.image_id!r}"
+            if owners[position] < 0
+            else f"category_id {bad.category_id!r}"
+        )
+        message = f"{path}: an annotation has the {what}, which the file does not declare."
+        faults.append((bad.image_id, f"{message} Declare it, or remove the annotation."))
+    for image_id, message in faults:
+        if (image := int(_look_up(images, [image_id])[0])) >= 0:
+            builder.add_fault(image, message)
+        else:
+            builder.add_damaged_file(file, DatasetError(message), split)
+
+    boxes = [a.bbox for a in annotations]
+    x, y, w, h = (np.fromiter(map(attrgetter(side), boxes), float, len(boxes)) for side in "xywh")
+    x, y = x - (builder.options.origin or 0), y - (builder.options.origin or 0)
+    area = np.array([a.area for a in annotations], float)
+    columns = {
+        "image": owners,
+        "name": kinds,
+        "x1": x,
+        "y1": y,
+        "x2": x + w,
+        "y2": y + h,
+        "iscrowd": np.array([a.iscrowd for a in annotations], bool),
+        "area": np.where(np.isfinite(area), area, w * h),
+    }
+    _turn_boxes(annotations, columns)
+    builder.add_boxes(columns, (owners >= 0) & (kinds >= 0))
+
+
+def _turn_boxes(annotations: list[_Annotation], columns: dict[str, np.ndarray]) -> None:
+    """CVAT gives a turned box as it was drawn, with the angle among its attributes."""
+    corners = [columns[name] for name in ("x1", "y1", "x2", "y2")]
+    for row, annotation in enumerate(annotations):
+        if isinstance(annotation.attributes, dict) and annotation.attributes.get("rotation"):
+            with suppress(ValueError):  # a user's own attribute of that name
+                degrees = as_number(annotation.attributes["rotation"], "rotation")
+                for column, value in zip(corners, turned_box([c[row] for c in corners], degrees)):
+                    column[row] = value
+
+
+def _by_id(path: str, what: str, pairs: list[tuple[int | str, Any]]) -> dict[int | str, Any]:
+    table: dict[int | str, Any] = {}
+    for key, value in pairs:
+        if table.setdefault(key, value) != value:
+            raise DatasetError(f"{path}: two {what} have the id {key!r}. Give each its own.")
+    return {_same_id(key): value for key, value in table.items() if type(key) is str} | table
+
+
+def _look_up(table: dict[int | str, int], keys: list[int | str]) -> np.ndarray:
+    """The value of each key, or -1."""
+    found = np.fromiter(map(table.get, keys, repeat(-1)), np.int64, len(keys))
+    for position in np.flatnonzero(found < 0).tolist():
+        found[position] = table.get(_same_id(keys[position]), -1)
+    return found
+
+
+FORMAT = FileFormat(
+    "coco",
+    ("json",),
+    find,
+    read,
+    images_optional=True,
+    is_own_file=_has_own_keys,
+    box_format="xywh",
+    heeds_origin=True,
+)

@@ -1,0 +1,176 @@
+"""Finding a CSV file's separator and header, and what each column means."""
+
+import csv
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import takewhile
+
+from lit_collate.io.locate.paths import IMAGE_SUFFIXES
+from lit_collate.io.text import parse_number
+
+_ALIASES = {  # the first that a file has is taken
+    "file": "filename file imagepath imagefile imagefilename imagename filepath path imgpath "
+    "imgname image img fname frame imageid imgid",
+    "name": "class classname label labelname category categoryname classlabel name labels "
+    "classes celltype species type classid categoryid labelid",
+    "x1": "xmin x1 left bboxxmin bboxx1 bboxleft minx x bboxx",
+    "y1": "ymin y1 top bboxymin bboxy1 bboxtop miny y bboxy",
+    "x2": "xmax x2 right bboxxmax bboxx2 maxx",
+    "y2": "ymax y2 bottom bboxymax bboxy2 maxy",
+    "cx": "xcenter centerx xcentre centrex cx xc",
+    "cy": "ycenter centery ycentre centrey cy yc",
+    "w": "w bboxwidth bboxw boxwidth boxw bbwidth bbw objwidth objectwidth width",
+    "h": "h bboxheight bboxh boxheight boxh bbheight bbh objheight objectheight height",
+    "image_width": "imagewidth imgwidth width",
+    "image_height": "imageheight imgheight height",
+    "box": "bbox box boxes bboxes boundingbox boundingboxes xywh xyxy cxcywh rect annotations",
+    "folder": "video videoid videoname sequence folder",
+    "split": "split set subset",
+    "difficult": "difficult",
+    "truncated": "truncated istruncated",
+    "iscrowd": "iscrowd isgroupof",
+}
+BOX_STYLES = {
+    "xyxy": ("x1", "y1", "x2", "y2"),
+    "cxcywh": ("cx", "cy", "w", "h"),
+    "xywh": ("x1", "y1", "w", "h"),
+}
+_QUADS = [[f"{axis}{n}" for n in range(first, first + 4) for axis in "xy"] for first in (1, 0)]
+_NO_CLASS = re.compile(
+    r"score|conf|prob|area|source|occlu|track|date|time|angle|rotat|theta|index|unnamed|url|"
+    r"annotator|depth|channels|fold|^(id|idx|no|size|(box|bbox|ann|annotation|object|video)id)$"
+)
+_CLASS = re.compile(r"\w*(class|category|species|label|type)(es|s|name|id|index|idx|number)?")
+CLASS_SECOND = {"file": 0, "name": 1, "x1": 2, "y1": 3, "x2": 4, "y2": 5}
+_RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
+_IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
+_SEPARATORS = (",", ";", "\t", "|")
+
+
+@dataclass(frozen=True)
+class Layout:
+    separator: str
+    skip: int
+    """The number of lines before the first row of data."""
+    columns: dict[str, int]
+    box_format: str = "xyxy"
+    """Or ``"cell"``, for a box in one column."""
+    header: tuple[str, ...] = ()
+    class_is_guessed: bool = False
+    is_in_percent: bool = False
+
+    @property
+    def box_columns(self) -> list[int]:
+        if self.box_format == "cell":
+            return [self.columns["box"]]
+        for quad in _QUADS:
+            if set(quad) <= set(self.header):
+                return [self.header.index(word) for word in quad]
+        return [self.columns[role] for role in BOX_STYLES[self.box_format]]
+
+    @property
+    def spare_columns(self) -> list[int]:
+        """Those that have no role, and are not known to hold something other than a class."""
+        used = {*self.columns.values(), *self.box_columns}
+        words = enumerate(self.header)
+        spare = ((i, word) for i, word in words if word and i not in used)
+        return [i for i, word in spare if _CLASS.fullmatch(word) or not _NO_CLASS.search(word)]
+
+    @property
+    def is_open_images(self) -> bool:
+        return {"imageid", "labelname"} <= set(self.header)
+
+
+def header_words(cells: list[str]) -> tuple[str, ...]:
+    """``X-Min (px)`` and ``x_min`` are both ``xmin``."""
+    return tuple(map(_header_word, cells))
+
+
+def _header_word(cell: str) -> str:
+    """A remark in brackets is dropped, unless it says what the numbers mean."""
+    cell = cell[:80].lower()
+    word, whole = re.sub(r"\(.*\)|[^a-z0-9]", "", cell), re.sub(r"[^a-z0-9]", "", cell)
+    if re.fullmatch(r"b?box(es)?(xyxy|x1y1x2y2|xminyminxmaxymax)", whole):
+        return "xyxy"
+    return whole if re.fullmatch(r"[xy]cent(er|re)", whole) else word
+
+
+def find_layout(head: str) -> Layout | None:
+    """Look down the first lines, past any title, for a header or for RetinaNet's bare rows."""
+    lines = re.split(r"\r\n|\r|\n", head)[:100]
+    for number, line in enumerate(lines):
+        for separator in _SEPARATORS:
+            try:
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+            except csv.Error:
+                continue
+            if layout := _from_header(cells, separator, number + 1):
+                return layout
+            if columns := _columns_of_bare_row(cells):
+                # Earlier lines that name an image are damaged rows, not a title.
+                titles = takewhile(lambda line: not _IMAGE_NAME.search(line), lines)
+                return Layout(separator, len(list(titles)), columns)
+    return None
+
+
+def column_roles(header: list[str]) -> dict[str, int]:
+    """The position of each column whose name says what it holds."""
+    words, columns = header_words(header), {}
+    for role, aliases in _ALIASES.items():
+        if alias := next((alias for alias in aliases.split() if alias in words), None):
+            columns[role] = words.index(alias)
+    for sides in (("x0", "y0", "x1", "y1"), ("x", "y", "x1", "y1")):
+        if set(sides) <= set(words) and not {"x2", "y2"} <= columns.keys():
+            columns |= {role: words.index(word) for role, word in zip(BOX_STYLES["xyxy"], sides)}
+    if (start := columns.get("x1", columns.get("cx"))) is not None:
+        for role, word in (("w", "width"), ("h", "height")):  # of two, the box's follows its x
+            if words.count(word) > 1 and word in words[start:]:
+                columns[role] = words.index(word, start)
+    return columns
+
+
+def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
+    words, columns = header_words(cells), column_roles(cells)
+    style = next((name for name, roles in BOX_STYLES.items() if set(roles) <= set(columns)), None)
+    if style is None and "box" in columns:
+        style = "cell"
+        columns = {role: at for role, at in columns.items() if role not in ("w", "h")}
+    if "file" not in columns and "name" in words:
+        columns["file"] = words.index("name")
+    if style is None or "file" not in columns:
+        return None
+    layout = Layout(separator, skip, columns, style, words)
+    layout = replace(layout, is_in_percent=any("%" in cells[i] for i in layout.box_columns))
+    for role in ("image_width", "image_height", "name"):
+        if columns.get(role) in (*layout.box_columns, columns["file"]):
+            del columns[role]
+    return layout if "name" in columns else _with_class(layout)
+
+
+def with_file_in(layout: Layout, column: int) -> Layout:
+    """For a column ``name`` that turns out to hold the files."""
+    columns = {role: at for role, at in layout.columns.items() if role != "name"}
+    return _with_class(replace(layout, columns={**columns, "file": column}))
+
+
+def _with_class(layout: Layout) -> Layout:
+    spare = layout.spare_columns
+    named = [i for i in spare if _CLASS.fullmatch(layout.header[i])]
+    if len(choice := named or spare) != 1:
+        return layout
+    is_plain = bool(named) and not layout.header[choice[0]].endswith("type")
+    columns = {**layout.columns, "name": choice[0]}
+    return replace(layout, columns=columns, class_is_guessed=not is_plain)
+
+
+def _columns_of_bare_row(cells: list[str]) -> dict[str, int] | None:
+    """RetinaNet's ``path, x1, y1, x2, y2, class``, in which all but the path are blank for a
+    background image; or the same with the class second."""
+    if len(cells) < 6 or any(map(str.strip, cells[6:])) or not _IMAGE_NAME.search(cells[0]):
+        return None
+    for columns, box in ((_RETINANET, cells[1:5]), (CLASS_SECOND, cells[2:6])):
+        with suppress(ValueError):
+            if len([parse_number(cell) for cell in box if cell.strip()]) in (0, 4):
+                return columns
+    return None

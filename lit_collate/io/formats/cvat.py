@@ -1,0 +1,126 @@
+"""CVAT for images: one XML file, with the shapes of every image."""
+
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+from lit_collate.io import text
+from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.shapes import Corners, extent, turned_box, turned_ellipse
+from lit_collate.io.formats.xml_files import parse_xml, root_tag, tag_of
+from lit_collate.io.index.builder import IndexBuilder, declared_size
+from lit_collate.io.limits import MAX_BOXES, MAX_EMBEDDING_BYTES, too_many_boxes
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.splits import split_of_file, split_of_folder
+from lit_collate.io.text import parse_number
+from lit_collate.problems.errors import DatasetError
+
+_WITH_AREA = ("box", "polygon", "ellipse", "mask")
+_LABELS_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
+
+
+def find(file_index: FileIndex) -> list[str]:
+    files = file_index.with_suffix("xml")
+    return [
+        file
+        for file in files
+        if (len(files) < 100 or file not in file_index.images)  # so many are one per image
+        and root_tag(file_index.full_path(file)) == "annotations"
+    ]
+
+
+def read(builder: IndexBuilder, files: list[str]) -> None:
+    builder.many_images_per_file = True
+    for file in files:
+        with builder.reading_table(file):
+            path = builder.file_index.full_path(file)
+            content = text.read_text(path, builder.options.encoding, MAX_EMBEDDING_BYTES)
+            root = parse_xml(content, path)
+            if _all(root, "track"):
+                raise DatasetError(
+                    f"{path} is CVAT for video, whose tracks are not read. Export the task as "
+                    '"CVAT for images".'
+                )
+            builder.categories |= dict.fromkeys(_declared_classes(root))
+            _require_one_task_per_name(root, path)
+            for element in _all(root, "image"):
+                _read_image(builder, file, element)
+
+
+def _all(element: Element, tag: str) -> list[Element]:
+    return [child for child in element if tag_of(child) == tag]
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    return {name.lower(): value.strip() for name, value in element.attrib.items()}
+
+
+def _declared_classes(root: Element) -> Iterator[str]:
+    for meta in _all(root, "meta"):
+        for label in (element for element in meta.iter() if tag_of(element) == "label"):
+            parts = {tag_of(child): (child.text or "").strip() for child in label}
+            if parts.get("name") and parts.get("type") not in _LABELS_WITHOUT_AREA:
+                yield parts["name"]
+
+
+def _require_one_task_per_name(root: Element, path: str) -> None:
+    """Otherwise the boxes of two tasks' frames would land on one image."""
+    tasks: dict[tuple[str | None, str | None], str | None] = {}
+    for stated in map(_attributes, _all(root, "image")):
+        name, task = stated.get("name"), stated.get("task_id")
+        if (first := tasks.setdefault((stated.get("subset"), name), task)) != task:
+            raise DatasetError(
+                f"{path}: the tasks {first} and {task} both have an image {name!r}. Export each "
+                "task to a folder of its own, and pass the list of those."
+            )
+
+
+def _read_image(builder: IndexBuilder, file: str, element: Element) -> None:
+    stated = _attributes(element)
+    if not stated.get("name"):
+        raise DatasetError(f"{builder.file_index.full_path(file)}: an <image> has no name. Add it.")
+    subset = stated.get("subset", "")
+    split = split_of_folder(subset) or split_of_file(file)
+    name = stated["name"] if subset == "default" else builder.in_folder(stated["name"], subset)
+    image = builder.add_named_image(name, file, split)
+    builder.records[image].declared = declared_size(stated.get("height"), stated.get("width"))
+    with builder.reading(image):
+        if len(element) > MAX_BOXES:
+            raise DatasetError(too_many_boxes(builder.where(image)))
+        for number, shape in enumerate(element, 1):
+            kind, values = tag_of(shape), _attributes(shape)
+            if kind not in _WITH_AREA:
+                if kind != "tag":  # it labels the whole image
+                    builder.note_unread_shape(image, f"{kind} {values.get('label')!r}")
+                continue
+            try:
+                name, corners = values["label"], _corners(kind, values)
+                if not name:
+                    raise KeyError("label")
+            except (KeyError, ValueError) as error:
+                problem = (
+                    f"no {error}" if isinstance(error, KeyError) else "a value that is no number"
+                )
+                raise DatasetError(
+                    f"{builder.where(image)}: shape {number}, a <{kind}>, has {problem}. Fix it."
+                ) from None
+            builder.add_box(image, name, corners)
+
+
+def _corners(kind: str, values: dict[str, str]) -> Corners:
+    def numbers(*names: str) -> list[float]:
+        return [parse_number(values[name]) for name in names]
+
+    degrees = parse_number(values.get("rotation") or "0")
+    if kind == "box":
+        return turned_box(numbers("xtl", "ytl", "xbr", "ybr"), degrees)
+    if kind == "ellipse":
+        x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
+        return turned_ellipse(x, y, rx, ry, degrees)
+    if kind == "mask":
+        x, y, width, height = numbers("left", "top", "width", "height")
+        return x, y, x + width, y + height
+    points = (point.split(",") for point in values["points"].strip(";").split(";"))
+    return extent(*zip(*((parse_number(x), parse_number(y)) for x, y in points)))
+
+
+FORMAT = FileFormat("cvat", ("xml",), find, read, has_stem_ids=True)

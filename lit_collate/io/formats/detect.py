@@ -1,0 +1,103 @@
+"""Which format a folder or a file is in, and where its images are."""
+
+import logging
+import os
+from collections.abc import Sequence
+
+from lit_collate.io.formats import FORMATS, unread
+from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
+from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import plural, printable
+
+log = logging.getLogger("lit_collate")
+
+_STRAY_SHARE = 0.1
+"""Files of one image each are strays, beside another format, if so few of the images have one."""
+
+
+class NoAnnotationsError(DatasetError):
+    """A folder holds no annotations in any format; it may still hold images to predict on."""
+
+
+def index_files(folder: str, within: Sequence[str], images: str | None) -> FileIndex:
+    """The folder's files. If it is only the annotations' half of a dataset, the images' too."""
+    file_index = FileIndex(folder, within, images)
+    if images is not None or file_index.images.paths:
+        return file_index
+    if os.path.basename(folder).lower() in ANNOTATION_FOLDERS:
+        return FileIndex(os.path.dirname(folder))
+    for beside in image_folders_beside(folder):
+        file_index.include(beside)
+    return file_index
+
+
+def image_folders_beside(folder: str) -> list[str]:
+    parent = os.path.dirname(folder)
+    names = sorted(os.listdir(parent)) if os.access(parent, os.R_OK) else []
+    paths = (os.path.join(parent, name) for name in names if name.lower() in IMAGE_FOLDERS)
+    return [path for path in paths if path != folder and os.path.isdir(path)]
+
+
+def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> tuple[FileFormat, str]:
+    """By its suffix; and by its content where formats share that."""
+    file = as_posix(os.path.relpath(path, file_index.root))
+    if asked:
+        return FORMATS[asked.lower()], file
+    suffix = path.lower().rpartition(".")[2]
+    fitting = [one for one in FORMATS.values() if suffix in one.suffixes]
+    found = [one for one in fitting if len(fitting) > 1 and file in one.find(file_index)]
+    if not found and (name := unread.format_of_file(path)):
+        raise unread.refusal(name, path)
+    if not fitting:
+        kinds = ", ".join(dict.fromkeys(one.suffixes[0].upper() for one in FORMATS.values()))
+        raise DatasetError(
+            f"{path} is none of these kinds of file: {kinds}. Pass its folder instead."
+        )
+    return (found or fitting)[0], file
+
+
+def format_of_folder(
+    file_index: FileIndex, path: str, asked: str | None
+) -> tuple[FileFormat, list[str]]:
+    """The first format of the table that the folder holds, and its annotation files."""
+    names = [asked.lower()] if asked else list(FORMATS)
+    inside = "" if path == file_index.root else f"{os.path.basename(path)}/"
+    found = {}
+    for name in names:
+        files = FORMATS[name].find(file_index)
+        if not FORMATS[name].described_from_above:
+            files = [f for f in files if f.startswith(inside) and not f.startswith("../")]
+        if files:
+            found[name] = files
+    if not found:
+        raise _nothing_found(file_index, path, names)
+    for name, files in list(found.items())[:-1]:
+        if _are_strays(FORMATS[name], files, file_index):
+            file_index.left_out[files[0]] = (
+                f"one of only {plural(len(files), name.upper() + ' file')}"
+            )
+            del found[name]
+    chosen, *others = found
+    if others:
+        options = " or ".join(f'format="{name}"' for name in others)
+        message = "%s holds several formats: reading %s. Or pass %s."
+        log.warning(message, printable(path), chosen.upper(), options)
+    return FORMATS[chosen], found[chosen]
+
+
+def _are_strays(file_format: FileFormat, files: list[str], file_index: FileIndex) -> bool:
+    is_few = len(files) < _STRAY_SHARE * len(file_index.images.paths)
+    is_own = any(map(file_format.is_own_file, map(file_index.full_path, files)))
+    return not is_own or (is_few and file_format.has_file_per_image)
+
+
+def _nothing_found(file_index: FileIndex, path: str, names: list[str]) -> DatasetError:
+    if other := unread.find(file_index):
+        return NoAnnotationsError(str(unread.refusal(*other)))
+    return NoAnnotationsError(
+        f"{path} holds {plural(len(file_index.images.paths), 'image')} and no "
+        f"{' or '.join(map(str.upper, names))} annotations. Pass the folder "
+        "that holds both the images and their annotations, unpacked."
+    )

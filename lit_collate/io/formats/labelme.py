@@ -1,0 +1,91 @@
+"""LabelMe: one JSON file per image, with a list of shapes."""
+
+import math
+import re
+from typing import Any
+
+from lit_collate.io import text
+from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.json_files import as_list, as_name, as_number, as_record, parse_json
+from lit_collate.io.formats.shapes import Corners, around, extent
+from lit_collate.io.index.builder import ImageRecord, IndexBuilder, declared_size
+from lit_collate.io.limits import MAX_BOXES, MAX_EMBEDDING_BYTES, too_many_boxes
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.path_resolver import PathResolver
+from lit_collate.io.locate.paths import as_posix, name_of, stem_of
+from lit_collate.problems.errors import DatasetError
+
+SIGNS = re.compile(r'"(shapes|imagePath|imageData)\s*"\s*:', re.IGNORECASE)
+_WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
+
+
+def find(file_index: FileIndex) -> list[str]:
+    """Beside its files, any other JSON that is named after an image must be a damaged one."""
+    files = file_index.with_suffix("json")
+    known = {file for file in files if SIGNS.search(text.peek(file_index.full_path(file)))}
+    return [file for file in files if file in known or (known and file in file_index.images)]
+
+
+def read(builder: IndexBuilder, files: list[str]) -> None:
+    annotations = PathResolver(files)
+    for file in files:
+        image, name = builder.add_image(ImageRecord(stem_of(file), file)), name_of(file)
+        with builder.reading(image):
+            stated = _read_file(builder, image)
+            name = builder.image_name(file, stated, annotations)
+        builder.locate(image, name)
+    builder.split_by_folders()
+
+
+def _read_file(builder: IndexBuilder, image: int) -> str:
+    """Add one file's boxes, and return the image name that it states."""
+    path = builder.where(image)
+    content = text.read_text(path, builder.options.encoding, MAX_EMBEDDING_BYTES)
+    if content.count('"points"') > MAX_BOXES:
+        raise DatasetError(too_many_boxes(path))
+    parsed = parse_json(content, path)
+    try:
+        document = as_record(parsed, "its content")
+        objects = _objects(builder, image, as_list(document.get("shapes"), "shapes"))
+    except ValueError as error:
+        raise DatasetError(f"{path}: {error}. Save it again in LabelMe.") from None
+    for name, corners in objects:
+        builder.add_box(image, name, corners)
+    size = declared_size(document.get("imageheight"), document.get("imagewidth"))
+    builder.records[image].declared = size
+    return as_posix(str(document.get("imagepath") or ""))
+
+
+def _objects(builder: IndexBuilder, image: int, shapes: list[Any]) -> list[tuple[str, Corners]]:
+    """Polygons with one label and one ``group_id`` are the parts of one object."""
+    objects: dict[object, tuple[str, Corners]] = {}
+    for number, entry in enumerate(shapes, 1):
+        shape = as_record(entry, f"shape {number}")
+        name = as_name(shape.get("label"), f"the label of shape {number}")
+        kind = str(shape.get("shape_type") or "polygon").strip().lower()
+        if kind not in _WITH_AREA or name == "__ignore__":
+            builder.note_unread_shape(image, f"{kind} {name!r}")
+            continue
+        corners = _corners(kind, as_list(shape.get("points"), f"points of shape {number}"), number)
+        is_part = kind == "polygon" and shape.get("group_id") is not None
+        key = (name, str(shape["group_id"])) if is_part else number
+        if key in objects:
+            both = (*objects[key][1], *corners)
+            corners = extent(both[0::2], both[1::2])
+        objects[key] = name, corners
+    return list(objects.values())
+
+
+def _corners(kind: str, points: list[Any], number: int) -> Corners:
+    what = f"a point of shape {number}"
+    pairs = [[as_number(value, what) for value in as_list(point, what)] for point in points]
+    if len(pairs) < 2 or any(len(pair) != 2 for pair in pairs):
+        raise ValueError(f"shape {number} needs two or more points, each with an x and a y")
+    if kind == "circle":
+        diameter = 2 * math.dist(pairs[0], pairs[1])
+        return around(pairs[0][0], pairs[0][1], diameter, diameter)
+    x1, y1, x2, y2 = extent(*zip(*pairs))
+    return (x1, y1, x2 + 1, y2 + 1) if kind == "mask" else (x1, y1, x2, y2)  # its last pixel
+
+
+FORMAT = FileFormat("labelme", ("json",), find, read, has_file_per_image=True, has_stem_ids=True)

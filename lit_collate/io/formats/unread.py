@@ -1,0 +1,73 @@
+"""Formats that are known and not read, so that they are refused by name."""
+
+import re
+
+from lit_collate.io import text
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.problems.errors import DatasetError
+
+_NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
+_END = r"[ \t]*(?:[\r\n]|$)"
+_TEXT_SIGNS = {  # each is matched at the start of a file
+    "KITTI": rf"[A-Za-z_]\S*(?: +{_NUMBER}){{14,15}}{_END}",
+    "DOTA": rf"imagesource:|(?:{_NUMBER} +){{8}}[A-Za-z]\S*(?: +\d)?{_END}",
+    "VisDrone": rf"(?:-?\d+,){{4}}[01],\d{{1,2}},-?\d,-?\d,?{_END}",
+    "MOT": rf"\d+, ?-?\d+(?:, ?{_NUMBER}){{7,8}}(?<=[-\d]){_END}",
+    "ICDAR": r"(?:-?\d+,){8}[^\d\s]",
+    "Keras YOLO text": r"[^\r\n]{1,300}\.(?:jpe?g|png|bmp)(?: +(?:-?[\d.]+,){4}\d+)+",
+    "WIDER FACE": r"[^\r\n]{1,300}\.jpg\s+\d+\s+(?:\d+ ){9}\d",
+}
+_JSON_SIGNS = {  # all of them stand in the start of a file
+    "Label Studio": ('"from_name"', '"to_name"'),
+    "VGG Image Annotator": ('"shape_attributes"',),
+    "Supervisely": ('"classTitle"',),
+    "BDD100K": ('"box2d"',),
+    "Cityscapes": ('"imgHeight"', '"polygon"'),
+    "VoTT's own JSON": ('"asset"', '"regions"'),
+}
+_SUFFIXES = {
+    "tfrecord": "TFRecord",
+    "record": "TFRecord",
+    "parquet": "Parquet",
+    "odgt": "CrowdHuman",
+}
+_PATTERNS = {name: re.compile(sign, re.IGNORECASE) for name, sign in _TEXT_SIGNS.items()}
+_SAMPLED = 50
+_READ = (
+    "Pascal VOC, COCO, YOLO, CSV, LabelMe, CVAT for images, CreateML, or Hugging Face's "
+    "metadata.jsonl"
+)
+
+
+def refusal(name: str, path: str) -> DatasetError:
+    return DatasetError(
+        f"{path} is in the format {name}, which is not read. Convert it to {_READ}."
+    )
+
+
+def text_format(head: str) -> str | None:
+    head = head.lstrip()[:2000]
+    found = next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)
+    # YOLO's rows may have commas too. Theirs stay within 0..1.
+    is_in_pixels = re.search(r"[, ]\d{2,}", head.partition("\n")[0]) is not None
+    return found if is_in_pixels or found not in ("VisDrone", "MOT") else None
+
+
+def format_of_file(path: str) -> str | None:
+    suffix = path.lower().rpartition(".")[2]
+    if suffix == "txt":
+        return text_format(text.peek(path))
+    if suffix == "json":
+        head = text.peek(path)
+        return next((n for n, signs in _JSON_SIGNS.items() if all(s in head for s in signs)), None)
+    return _SUFFIXES.get(suffix)
+
+
+def find(file_index: FileIndex) -> tuple[str, str] | None:
+    """A format's name, and a file that is in it."""
+    for suffix in ("txt", "json", *_SUFFIXES):
+        files = file_index.with_suffix(suffix)
+        for file in files[:: max(1, len(files) // _SAMPLED)]:
+            if name := format_of_file(file_index.full_path(file)):
+                return name, file_index.full_path(file)
+    return None

@@ -1,0 +1,176 @@
+"""YOLO: one text file per image, with a class number and a box in 0..1 on each line."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from itertools import islice
+
+from lit_collate.io import text
+from lit_collate.io.formats import unread
+from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.yolo_config import Config, read_config, yaml_files
+from lit_collate.io.formats.yolo_labels import LabelFiles, looks_like_labels, pair_labels
+from lit_collate.io.formats.yolo_rows import RowReader, parse_row
+from lit_collate.io.index.builder import ImageRecord, IndexBuilder
+from lit_collate.io.limits import MAX_BOXES, too_many_boxes
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.named_folders import own_folders
+from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, stem_of
+from lit_collate.io.splits import split_of_folder
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import plural
+
+MISSING_LABEL_FILE = Code(
+    "missing-label-file",
+    "warning",
+    meaning="A YOLO image has no label file, so it is read as background.",
+    fix="Label them, or give each an empty file.",
+)
+
+
+def find(file_index: FileIndex) -> list[str]:
+    """The YAML that describes the set, or else one label file as evidence."""
+    paired = [file for file in file_index.with_suffix("txt") if file in file_index.images]
+    if not paired and file_index.with_suffix("csv"):
+        return []
+    if configs := yaml_files(file_index):
+        return configs
+    heads = ((file, text.peek(file_index.full_path(file))) for file in paired)
+    labels = (
+        file
+        for file, head in heads
+        if ("labels" in file.lower() or looks_like_labels(head)) and not unread.text_format(head)
+    )
+    return list(islice(labels, 1))
+
+
+def read(builder: IndexBuilder, files: list[str]) -> None:
+    config = read_config(builder, files)
+    labels = pair_labels(builder)
+    if not labels.of_image:
+        raise DatasetError(
+            f"{builder.file_index.root} has no YOLO label file that is named after an image. "
+            "Pass the folder that holds both the images and the labels, or pass images=."
+        )
+    if _overrides(builder, config, labels):
+        config.source, config.names = "classes=", dict(enumerate(builder.options.names or ()))
+
+    members, rows = _members(builder, config, labels), RowReader(builder, config.has_keypoints)
+    test_has_labels = any("test" in members.get(path, ()) for path in labels.of_image)
+    unlabelled, empty = [], 0
+    for path, splits in members.items():
+        record = ImageRecord(stem_of(path), labels.of_image.get(path, path), path, normalised=True)
+        image = builder.add_image(record)
+        for split in splits:
+            builder.splits[split].append(image)
+        if path in labels.faults:
+            builder.add_fault(image, labels.faults[path])
+        elif path in labels.of_image:
+            with builder.reading(image):
+                empty += not _read_labels(builder, image, config, rows)
+        elif splits == ["test"] and not test_has_labels:
+            record.labelled = False
+        else:
+            unlabelled.append(image)
+    rows.finish()
+    _forgive_stale_splits(builder, config)
+    for image in unlabelled:
+        beside = f", while {plural(empty, 'other')} have an empty one" if empty else ""
+        builder.findings.add("missing-label-file", builder.where(image) + beside, image)
+
+    highest = -1 if config.names else max(map(int, builder.names), default=-1)
+    names = config.names or {number: str(number) for number in range(highest + 1)}
+    builder.ordered = True
+    for number, name in names.items():
+        builder.categories.setdefault(name, number)
+
+
+def _forgive_stale_splits(builder: IndexBuilder, config: Config) -> None:
+    """A folder that is called as a split stands in for a place that is nowhere, with a warning."""
+    for split in list(builder.split_faults):
+        if builder.splits.get(split) and split not in config.splits:
+            fault = builder.split_faults.pop(split)
+            builder.findings.add("two-readings", f"{fault} The folder called {split} is read")
+
+
+def _overrides(builder: IndexBuilder, config: Config, labels: LabelFiles) -> bool:
+    """Whether ``classes=`` names the files' numbers. Otherwise it is matched to their names."""
+    given, own = builder.options.names, list(config.names.values())
+    if not given or len(given) < len(own):
+        return False
+    if given[: len(own)] == own or set(given).isdisjoint(own):
+        return True
+    if len(given) == len(own):
+        return False
+    used = _class_numbers(builder, labels.of_image.values())
+    return any(number not in config.names for number in used)  # so the list of names is stale
+
+
+def _class_numbers(builder: IndexBuilder, files: Iterable[str]) -> set[int]:
+    numbers: set[int] = set()
+    for file in files:
+        with suppress(DatasetError):  # it is reported when the file is read
+            content = text.read_text(builder.file_index.full_path(file), builder.options.encoding)
+            numbers.update(map(int, re.findall(r"(?m)^[ \t]*(\d{1,9})\b", content)))
+    return numbers
+
+
+def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[str, list[str]]:
+    """The set's images with their splits. One with no label file is background."""
+    members: dict[str, list[str]] = {}
+    for split, paths in config.splits.items():
+        for path in paths:
+            members.setdefault(path, []).append(split)
+    homes = set(map(folder_of, labels.of_image))
+    named_places = {own_folders(folder_of(path)) for path in members}
+    left_out: dict[str, None] = {}
+    for path in builder.file_index.images.paths:
+        if path in members:
+            continue
+        folder, label = folder_of(path), labels.of_image.get(path)
+        named = split_of_folder(folder) or split_of_folder(folder_of(label or ""))
+        own = [named] if named and named not in config.splits else []
+        among_labelled = folder in homes or (own and IMAGE_FOLDERS & set(folder.lower().split("/")))
+        if config.splits_are_stated and not (own and own_folders(folder) in named_places):
+            if label is not None:
+                left_out[folder] = None
+        elif label is not None or (among_labelled and (own or not config.splits)):
+            members[path] = own
+    for folder in left_out:
+        path = builder.file_index.full_path(folder)
+        builder.findings.add("left-out", f"labelled images in {path}, which the YAML does not name")
+    return {path: members[path] for path in sorted(members) if path not in labels.copies}
+
+
+def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowReader) -> int:
+    """Add one file's boxes, and return their number."""
+    content = text.read_text(builder.where(image), builder.options.encoding)
+    if text.has_more_lines(content, MAX_BOXES):
+        raise DatasetError(too_many_boxes(builder.where(image)))
+    lines = text.numbered_lines(content)
+    for line, row in lines:
+        try:
+            number, values = parse_row(row)
+            if config.names and number not in config.names:
+                raise ValueError(
+                    f"has the class {number}, and {config.source} names classes up to "
+                    f"{max(config.names)}. Add its name, pass classes=, or correct the row."
+                )
+            rows.add(image, config.names.get(number, str(number)), values, line)
+        except ValueError as error:
+            if other := unread.text_format(content):
+                raise unread.refusal(other, builder.where(image)) from None
+            raise DatasetError(f"{builder.where(image, line)}: {row[:80]!r} {error}") from None
+    return len(lines)
+
+
+FORMAT = FileFormat(
+    "yolo",
+    ("yaml", "yml"),
+    find,
+    read,
+    described_from_above=True,
+    has_stem_ids=True,
+    box_format=None,
+)

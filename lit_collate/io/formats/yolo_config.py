@@ -1,0 +1,180 @@
+"""What a YOLO dataset says of itself: class names, and which images are in which split."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
+
+import yaml
+
+from lit_collate.io import text
+from lit_collate.io.formats.yolo_places import images_at, listed_images
+from lit_collate.io.index.builder import IndexBuilder
+from lit_collate.io.limits import MAX_CLASSES, MAX_DEPTH, MAX_YAML_BYTES, too_many_classes
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.paths import name_of, stem_of
+from lit_collate.io.splits import canonical_split
+from lit_collate.problems.errors import DatasetError
+
+_SPLITS = ("train", "val", "trainval", "test")
+_NAME_LISTS = ("classes.txt", "_darknet.labels", "labels.txt", "names.txt")
+_LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
+_NAMES_KEY = re.compile(
+    r"""(^|[{,])\s{0,9}["']?(names|nc)["']?\s{0,9}:""", re.IGNORECASE | re.MULTILINE
+)
+
+
+@dataclass
+class Config:
+    source: str = ""
+    """The file that names the classes."""
+    names: dict[int, str] = field(default_factory=dict)
+    splits: dict[str, list[str]] = field(default_factory=dict)
+    class_count: int = 0
+    """A YAML's ``nc``, if it gives no names."""
+    splits_are_stated: bool = False
+    """Whether a YAML names them. Then nothing else belongs to the set."""
+    has_keypoints: bool = False
+
+
+def yaml_files(file_index: FileIndex) -> list[str]:
+    """The topmost YAML files that describe data, ``data.yaml`` before any other name."""
+    files = [
+        f for f in file_index.with_suffix("yaml", "yml") if _is_data_yaml(file_index.full_path(f))
+    ]
+    ranks = [(f.count("/"), not name_of(f).lower().startswith("data")) for f in files]
+    best = min(ranks, default=None)
+    return [file for file, rank in zip(files, ranks) if rank == best]
+
+
+def _is_data_yaml(path: str) -> bool:
+    if os.path.basename(path).lower() in ("data.yaml", "data.yml", "dataset.yaml"):
+        return True
+    head = text.peek(path)
+    return _NAMES_KEY.search(head) is not None and "backbone:" not in head
+
+
+def read_config(builder: IndexBuilder, files: list[str]) -> Config:
+    file_index = builder.file_index
+    configs = [_read_yaml(builder, file) for file in files if not file.lower().endswith(".txt")]
+    if any((c.names, c.splits) != (configs[0].names, configs[0].splits) for c in configs):
+        raise DatasetError(
+            f"{file_index.root} holds {configs[0].source} and {configs[-1].source}, which differ. "
+            "Pass the one to use as the path."
+        )
+    config = configs[0] if configs else Config()
+    if not config.names:
+        config.source, config.names = _read_name_lists(builder)
+    if len(config.names) < config.class_count:
+        numbered = {number: str(number) for number in range(config.class_count)}
+        config.source, config.names = config.source or files[0], numbered | config.names
+    if not config.splits:
+        for file in file_index.with_suffix("txt"):
+            if (
+                split := canonical_split(stem_of(file).removeprefix("autosplit_"))
+            ) in _SPLITS and file not in file_index.images:
+                config.splits.setdefault(split, []).extend(listed_images(builder, file))
+    return config
+
+
+def _load(path: str, encoding: str | None) -> dict[str, Any]:
+    """With BaseLoader every value stays text: a class called ``no`` or ``007`` keeps its name."""
+    content = text.read_text(path, encoding, MAX_YAML_BYTES)
+    try:
+        _check_limits(path, content)
+        document = yaml.load(content, _LOADER)
+    except DatasetError:
+        raise
+    except (yaml.YAMLError, ValueError, OverflowError) as error:
+        if "nesting depth" in str(error):  # libyaml looks ahead, and has a limit of its own
+            raise DatasetError(f"{path} is nested over the limit of {MAX_DEPTH} levels.") from None
+        raise DatasetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(document, dict):
+        raise DatasetError(f"{path} has no keys. It should give names, train and val.")
+    return {key.strip().lower(): value for key, value in document.items()}
+
+
+def _check_limits(path: str, content: str) -> None:
+    room = [1]  # how many more values each open list or mapping may hold
+    for event in yaml.parse(content, _LOADER):
+        if isinstance(event, yaml.NodeEvent) and len(room) > 1:
+            room[-1] -= 1
+        if room[-1] < 0:
+            raise DatasetError(too_many_classes(path))
+        if isinstance(event, yaml.CollectionStartEvent):
+            room.append(MAX_CLASSES * (2 if isinstance(event, yaml.MappingStartEvent) else 1))
+        elif isinstance(event, yaml.CollectionEndEvent):
+            room.pop()
+        if len(room) > MAX_DEPTH + 1:
+            raise DatasetError(f"{path} is nested over the limit of {MAX_DEPTH} levels.")
+        if tag := getattr(event, "tag", None):
+            raise DatasetError(f"{path} has the YAML tag {tag}, and tags are refused. Remove it.")
+
+
+def _read_yaml(builder: IndexBuilder, file: str) -> Config:
+    path = builder.file_index.full_path(file)
+    document = _load(path, builder.options.encoding)
+    names = document.get("names") or []
+    if isinstance(names, list):
+        names = {str(number): name for number, name in enumerate(names)}
+    if not isinstance(names, dict) or not all(
+        re.fullmatch(r"\d{1,9}", key.strip()) and isinstance(name, str)
+        for key, name in names.items()
+    ):
+        raise DatasetError(f"{path}: names must be a list of names, or map numbers to names.")
+    config = Config(file, dict(sorted((int(key), name) for key, name in names.items())))
+    config.has_keypoints = "kpt_shape" in document
+    if not config.names and isinstance(count := document.get("nc"), str) and count.isdecimal():
+        if len(count) > 9 or int(count) > MAX_CLASSES:
+            raise DatasetError(too_many_classes(path))
+        config.class_count = int(count)
+    base = document.get("path")
+    for key, value in document.items():
+        if (split := canonical_split(key)) in _SPLITS:
+            _read_split(builder, config, split, value, base if _is_set(base) else "", file)
+    config.splits_are_stated = bool(config.splits)
+    return config
+
+
+def _is_set(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and value.strip().lower() not in ("", "null", "none", "~")
+
+
+def _read_split(
+    builder: IndexBuilder, config: Config, split: str, value: object, base: str, file: str
+) -> None:
+    for place in filter(_is_set, value if isinstance(value, list) else [value]):
+        try:
+            if not (images := images_at(builder, place, base, file)):
+                raise DatasetError(
+                    f"{builder.file_index.full_path(file)} gives {place!r} for {split}, and no "
+                    "image is there. Correct that line or the YAML's path, or remove the line."
+                )
+            config.splits.setdefault(split, []).extend(images)
+        except DatasetError as error:
+            builder.split_faults[split] = str(error)
+
+
+def _read_name_lists(builder: IndexBuilder) -> tuple[str, dict[int, str]]:
+    """``classes.txt`` and files like it, in which the line's number is the class."""
+    file_index, found = builder.file_index, {}
+    files = [
+        f for f in file_index.with_suffix("txt", "labels") if name_of(f).lower() in _NAME_LISTS
+    ]
+    for file in (*files, *file_index.with_suffix("names")):
+        content = text.read_text(file_index.full_path(file), builder.options.encoding)
+        if text.has_more_lines(content, MAX_CLASSES):
+            raise DatasetError(too_many_classes(file_index.full_path(file)))
+        lines = text.numbered_lines(content)
+        found[file] = [name for _, name in lines]
+    source = max(found, key=lambda file: len(found[file]), default="")
+    for file, names in found.items():
+        if names != found[source][: len(names)] and builder.options.classes is None:
+            raise DatasetError(
+                f"{file_index.full_path(file)} and {file_index.full_path(source)} list different "
+                "classes. Make them agree, or pass classes= in the order of the label files' "
+                "numbers."
+            )
+        if names != found[source][: len(names)]:
+            return "", {}
+    return source, dict(enumerate(found.get(source, [])))

@@ -1,0 +1,238 @@
+"""Turning what a reader found into an index: sizes, classes, box rules and splits."""
+
+from array import array
+from collections.abc import Iterator
+
+import numpy as np
+
+from lit_collate.io.images import read_size
+from lit_collate.io.index.builder import COLUMNS, IndexBuilder, select_rows
+from lit_collate.io.index.classes import class_list, own_category_ids, similar_names
+from lit_collate.io.index.findings import wrong_size
+from lit_collate.io.index.identities import make_ids_distinct, note_overlaps
+from lit_collate.io.index.index import Index, PackedNames
+from lit_collate.io.limits import MAX_BOXES, too_many_boxes
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import DatasetError
+from lit_collate.structures.boxes import STATUS_CODES, BoxStatus, classify_boxes, clip_boxes
+from lit_collate.structures.classes import is_background, nearest_names, normalise_name
+
+BACKGROUND_CLASS = Code(
+    "background-class",
+    "warning",
+    meaning="A declared class is named like the background, and has no box.",
+    fix="Pass classes= without them.",
+)
+OTHER_CLASS = Code(
+    "other-class",
+    "warning",
+    meaning="Boxes were dropped because `classes=` lacks their class.",
+    fix="Add it to keep them.",
+)
+
+_IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
+_MANY_WRONG = 10
+
+
+def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) -> Index:
+    rows = _merge_repeats(builder, builder.box_rows())
+    _check_counts(builder, rows)
+    sizes = _image_sizes(builder, rows)
+    classes, category_ids = class_list(builder)
+    rows = select_rows(rows, ~np.isin(rows[:, _IMAGE], list(builder.faults)))
+    rows = _assign_labels(builder, rows, classes)
+    rows = _apply_box_rules(builder, rows, sizes)
+
+    records = builder.records
+    declared = {
+        name: np.array(list(dict.fromkeys(ids)), np.int64) for name, ids in builder.splits.items()
+    }
+    note_overlaps(builder, declared)
+    make_ids_distinct(builder, has_stem_ids)
+    _note_background_classes(builder, classes, rows)
+    for names in similar_names(builder.names.keys() | builder.categories.keys()):
+        builder.findings.add("similar-classes", names)
+    return Index(
+        root=builder.file_index.root,
+        format=format,
+        exif=builder.options.exif,
+        paths=PackedNames([record.path or "" for record in records]),
+        ids=PackedNames([record.id for record in records]),
+        sizes=sizes,
+        offsets=np.searchsorted(rows[:, _IMAGE], np.arange(len(records) + 1)),
+        boxes=rows[:, _CORNERS].astype(np.float32, order="C"),
+        labels=rows[:, _NAME].astype(np.int64),
+        fields={
+            name: rows[:, COLUMNS.index(name)].astype(np.float32 if name == "area" else bool)
+            for name in sorted(builder.fields)
+        },
+        classes=classes,
+        category_ids=category_ids,
+        declared_splits=declared,
+        split_seed=builder.options.split_seed,
+        is_only_called_test=builder.is_only_called_test,
+        val_share=builder.options.val_share,
+        faults=builder.faults,
+        split_faults=builder.split_faults,
+        findings=builder.findings,
+        labelled=np.array([record.labelled for record in records], bool),
+        own_category_ids=list(own_category_ids(builder, classes, category_ids)),
+    )
+
+
+def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
+    """Keep one record for an image that two files annotate alike, as a trainval file does."""
+    if len({record.path for record in builder.records}) == len(builder.records):
+        return rows
+    first: dict[str, int] = {}
+    twin = np.arange(len(builder.records))
+    for image, record in enumerate(builder.records):
+        if record.path is not None and image not in builder.faults:
+            twin[image] = first.setdefault(record.path, image)
+    kept = twin == np.arange(len(twin))
+    offsets = np.searchsorted(rows[:, _IMAGE], np.arange(len(twin) + 1))
+    for image in np.flatnonzero(~kept).tolist():
+        ours, theirs = (
+            sorted(rows[offsets[i] : offsets[i + 1], _NAME:_LINE].tolist())
+            for i in (image, twin[image])
+        )
+        if ours != theirs:
+            builder.add_fault(
+                int(twin[image]),
+                f"{builder.where(twin[image])} and {builder.where(image)} give different boxes for "
+                f"{builder.records[image].path}. "
+                "Pass the annotation file or folder to use as the path.",
+            )
+    number = (kept.cumsum() - 1)[twin].tolist()
+    builder.records = [record for record, keep in zip(builder.records, kept) if keep]
+    builder.faults = {number[image]: fault for image, fault in builder.faults.items()}
+    builder.splits = {name: [number[i] for i in images] for name, images in builder.splits.items()}
+    builder.doubts = {text: {number[i] for i in images} for text, images in builder.doubts.items()}
+    for group in builder.findings.values():
+        group.images = array("q", (image if image < 0 else number[image] for image in group.images))
+    rows = rows[kept[rows[:, _IMAGE].astype(np.intp)]]
+    rows[:, _IMAGE] = np.array(number)[rows[:, _IMAGE].astype(np.intp)]
+    return rows
+
+
+def _check_counts(builder: IndexBuilder, rows: np.ndarray) -> None:
+    counts = np.bincount(rows[:, _IMAGE].astype(np.intp))
+    for image in np.flatnonzero(counts > MAX_BOXES).tolist():
+        builder.add_fault(image, too_many_boxes(builder.where(image)))
+
+
+def _image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
+    """Each image's size. A trusted one is still looked up if a box does not fit it."""
+    sizes = [record.declared or (1, 1) for record in builder.records]
+    owners = rows[:, _IMAGE].astype(np.intp)
+    beyond = (rows[:, 4:6] > np.array(sizes).reshape(-1, 2)[owners, ::-1] + 1).any(axis=1)
+    doubtful = set(owners[beyond].tolist())
+    for image, record in enumerate(builder.records):
+        trusted = builder.trust_sizes and record.declared and image not in doubtful
+        if trusted or record.path is None:
+            continue
+        try:
+            size = read_size(
+                builder.file_index.full_path(record.path), builder.options.exif, record.declared
+            )
+        except DatasetError as error:
+            builder.add_fault(image, str(error), "unreadable-image")
+            continue
+        sizes[image] = size
+        if record.declared not in (None, size):
+            found = wrong_size(builder.where(image), record.declared, size)
+            builder.findings.add("wrong-size", found, image)
+    return np.array(sizes, np.int32).reshape(-1, 2)
+
+
+def _note_rows(builder: IndexBuilder, code: str, rows: np.ndarray) -> None:
+    def examples() -> Iterator[str]:
+        names = list(builder.names)
+        for row in rows:
+            what = (
+                names[int(row[_NAME])] if code == "other-class" else row[_CORNERS].round(2).tolist()
+            )
+            yield f"{builder.where(int(row[_IMAGE]), row[_LINE])}: {what!r}"
+
+    builder.findings.add_many(code, rows[:, _IMAGE].astype(np.int64).tolist(), examples())
+
+
+def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) -> np.ndarray:
+    """Replace each box's name by its label."""
+    label_of = {normalise_name(name): label for label, name in enumerate(classes) if label}
+    labels = np.array([label_of.get(normalise_name(name), 0) for name in builder.names], np.int64)
+    labels = labels[rows[:, _NAME].astype(np.intp)]
+    if not labels.all():
+        others = rows[labels == 0]
+        if builder.options.on_other_class == "raise":
+            _add_class_faults(builder, others, classes)
+        else:
+            _note_rows(builder, "other-class", others)
+        rows, labels = rows[labels != 0], labels[labels != 0]
+    rows[:, _NAME] = labels
+    return rows
+
+
+def _add_class_faults(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) -> None:
+    names = list(builder.names)
+    for count, row in enumerate(rows[np.unique(rows[:, _IMAGE], return_index=True)[1]]):
+        image, name = int(row[_IMAGE]), names[int(row[_NAME])]
+        is_worth_a_search = count < 3 or len(classes) < 100
+        known = nearest_names(name, classes[1:]) if is_worth_a_search else "the classes"
+        builder.add_fault(
+            image,
+            f"{builder.where(image, row[_LINE])}: the class {name[:200]!r} is not among {known}. "
+            'Add it to classes, or pass on_other_class="drop".',
+            "other-class",
+        )
+
+
+def _note_background_classes(builder: IndexBuilder, classes: list[str], rows: np.ndarray) -> None:
+    for label, name in enumerate(classes[1:], 1):
+        if "background" in name.lower() and is_background(name) and label not in rows[:, _NAME]:
+            builder.findings.add("background-class", f"{name!r} is the label {label}")
+
+
+def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Clip and drop as the collate would, and note each box."""
+    images, boxes = rows[:, _IMAGE].astype(np.intp), rows[:, _CORNERS]
+    frames = sizes.T.take(images, axis=1).T
+    normalised = np.array([record.normalised for record in builder.records], bool)[images]
+    boxes[normalised] *= np.tile(frames[normalised, ::-1], 2)
+    statuses = classify_boxes(boxes, frames)
+    clipped = clip_boxes(boxes, frames).astype(np.float32)
+    vanished = (classify_boxes(clipped, frames) != BoxStatus.VALID) & (
+        statuses <= BoxStatus.EXCEEDS_IMAGE
+    )
+    statuses[vanished] = BoxStatus.EMPTY
+
+    for doubt, concerned in builder.doubts.items():
+        if (statuses[np.isin(images, list(concerned))] != BoxStatus.VALID).any():
+            builder.findings.add("two-readings", doubt)
+    if builder.options.on_bad_file == "raise":
+        _refuse_other_meaning(builder, rows, statuses > BoxStatus.EMPTY)
+    for status, code in STATUS_CODES.items():
+        _note_rows(builder, code, rows[statuses == status])
+    rows[:, _CORNERS] = clipped
+    return select_rows(rows, statuses <= BoxStatus.EXCEEDS_IMAGE)
+
+
+def _refuse_other_meaning(builder: IndexBuilder, rows: np.ndarray, is_wrong: np.ndarray) -> None:
+    """Where most boxes of a split are impossible, its numbers mean something else."""
+    if is_wrong.sum() < _MANY_WRONG:
+        return
+    images = rows[:, _IMAGE].astype(np.intp)
+    groups = [np.isin(images, members) for members in builder.splits.values()]
+    for group in (*groups, ~np.any([*groups, np.zeros_like(is_wrong)], axis=0)):
+        wrong = is_wrong & group
+        if wrong.sum() >= _MANY_WRONG and wrong.sum() > group.sum() / 2:
+            first = rows[wrong.argmax()]
+            message = (
+                f"{builder.where(int(first[_IMAGE]), first[_LINE])}: "
+                f"{first[_CORNERS].round(2).tolist()} is one of {wrong.sum():,} boxes, out of "
+                f"{group.sum():,}, that are inverted or outside their image. Check the order and "
+                "the meaning of the coordinates, which box_format= sets for a table, and whether "
+                "the images were resized after they were labelled."
+            )
+            for image in np.unique(images[wrong]).tolist():
+                builder.add_fault(image, message)

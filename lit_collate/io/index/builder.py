@@ -1,0 +1,234 @@
+"""What a reader fills in: images and boxes just as the files give them."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from lit_collate.io.index.findings import Findings
+from lit_collate.io.limits import MAX_CLASSES, MAX_PIXELS
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.path_resolver import PathResolver
+from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
+from lit_collate.io.splits import split_of_file, split_of_folder
+from lit_collate.io.text import parse_number
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import DatasetError
+from lit_collate.structures.geometry import Size
+
+UNREAD_SHAPE = Code(
+    "unread-shape",
+    "warning",
+    meaning="A shape has no area, like a point or a line.",
+    fix="Draw them as boxes to keep them.",
+)
+
+if TYPE_CHECKING:
+    from lit_collate.io.options import ReadOptions
+
+_FIELDS = ("difficult", "truncated", "iscrowd", "area")
+COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
+
+
+def select_rows(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """``rows[wanted]``, with no copy of a large table when all are wanted."""
+    return rows if wanted.all() else rows[wanted]
+
+
+def declared_size(height: object, width: object) -> Size | None:
+    """None for what is no size at all."""
+    try:
+        size = round(parse_number(str(height))), round(parse_number(str(width)))
+    except ValueError:
+        return None
+    return size if max(map(abs, size)) <= MAX_PIXELS else None
+
+
+class TooManyClassesError(Exception):
+    """It is no single image's fault, so it passes the readers' handlers and ends the reading."""
+
+
+@dataclass(slots=True)
+class ImageRecord:
+    """An annotated image. ``path`` is None until it has been found."""
+
+    id: str | int
+    source: str
+    path: str | None = None
+    declared: Size | None = None
+    normalised: bool = False
+    """Whether its boxes are in 0..1."""
+    named_folder: str = ""
+    """The folder that its annotation gives with its name."""
+    labelled: bool = True
+    """False for an image that is only listed, as in a challenge's test split."""
+
+
+class IndexBuilder:
+    """Readers only parse. Sizes, classes, splits and the box rules are `build_index`'s, for all."""
+
+    def __init__(
+        self, file_index: FileIndex, options: "ReadOptions", one_file: bool = False
+    ) -> None:
+        self.file_index, self.options = file_index, options
+        self.one_file = one_file
+        """Whether the user named an annotation file, and not a folder."""
+        self.records: list[ImageRecord] = []
+        self.splits: dict[str, list[int]] = defaultdict(list)
+        self.faults: dict[int, tuple[str, str]] = {}
+        self.split_faults: dict[str, str] = {}
+        """Why a split that the files name is not there at all."""
+        self.findings = Findings()
+        self.doubts: dict[str, set[int]] = {}
+        """Other readings, to be told if boxes of these images turn out not to fit."""
+        self.names: dict[str, int] = {}
+        """The class names met, as spelled, with the number that stands for each in the boxes."""
+        self.categories: dict[str, int | str | None] = {}
+        """The classes that the files declare, with their original ids."""
+        self.categories_by_file: dict[str, dict[str, int | str]] = {}
+        """Each file's own ids, which may differ from another's."""
+        self.ordered = False
+        """Whether ``categories`` fixes the order of the classes; otherwise they are sorted."""
+        self.fields: set[str] = set()
+        self.trust_sizes = False
+        """Whether declared sizes are taken without opening the images."""
+        self.many_images_per_file = False
+        self.is_only_called_test = False
+        """A lone ``test.csv`` is often a whole dataset, as BCCD's is."""
+        self._boxes = array("d")
+        self._tables: list[np.ndarray] = []
+        """A reader adds either single boxes or whole tables."""
+
+    def add_image(self, record: ImageRecord, split: str | None = None) -> int:
+        self.records.append(record)
+        if split is not None:
+            self.splits[split].append(len(self.records) - 1)
+        return len(self.records) - 1
+
+    def add_named_image(self, name: str, source: str, split: str | None, line: int = 0) -> int:
+        """An image that a table names. With no ``split``, its folder may tell one."""
+        image = self.add_image(record := ImageRecord(stem_of(as_posix(name)), source))
+        self.locate(image, name, split, line)
+        if split := split or split_of_folder(folder_of(record.path or as_posix(name))):
+            self.splits[split].append(image)
+        return image
+
+    def in_folder(self, name: str, folder: str) -> str:
+        """A file's own name, a subset or a column may tell which video's frame a name means."""
+        is_told = "/" not in as_posix(name) and not split_of_folder(folder)
+        return f"{folder}/{name}" if is_told and self.file_index.has_image_folder(folder) else name
+
+    def image_name(self, file: str, stated: str, annotations: PathResolver) -> str:
+        """The image of a file that annotates one. They pair by stem, since a stated name goes
+        stale. That stands in only if no image has the stem, and no other file claims it."""
+        name = name_of(file)
+        is_orphan = name not in self.file_index.images and stated not in annotations
+        return stated if stated and (is_orphan or stem_of(stated) == stem_of(name)) else name
+
+    def split_by_folders(self) -> None:
+        for image, record in enumerate(self.records):
+            folders = (folder_of(record.source), folder_of(record.path or ""))
+            if named := split_of_folder(folders[0]) or split_of_folder(folders[1]):
+                self.splits[named].append(image)
+
+    def locate(self, image: int, name: str, split: str | None = None, line: int = 0) -> None:
+        """Find a record's image file, or note that it cannot be used."""
+        record = self.records[image]
+        record.named_folder = folder_of(self.file_index.through_links(as_posix(name)))
+        try:
+            record.path = self.file_index.find_image(name, record.source, split)
+        except DatasetError as error:
+            self.add_fault(image, str(error), "missing-image")
+        if record.path is None:
+            where = f"{self.where(image, line)}: the image {name!r}"
+            place = self.options.images or self.file_index.root
+            fix = "Restore it, or pass the images' folder as images=."
+            self.add_fault(image, f"{where} is nowhere in {place}. {fix}", "missing-image")
+
+    def add_fault(self, image: int, message: str, code: str = "unreadable-annotation") -> None:
+        """Mark an image as unusable. That raises only if its split is asked for."""
+        self.faults.setdefault(image, (code, message))
+
+    @contextmanager
+    def reading(self, image: int) -> Iterator[None]:
+        """Turn an error in one image's annotations into a fault of that image."""
+        try:
+            yield
+        except DatasetError as error:
+            self.add_fault(image, str(error))
+
+    @contextmanager
+    def reading_table(self, file: str) -> Iterator[None]:
+        """Turn an error in a file of many images into a fault of its split."""
+        try:
+            yield
+        except DatasetError as error:
+            self.add_damaged_file(file, error, split_of_file(file))
+
+    def add_damaged_file(self, source: str, error: DatasetError, split: str | None) -> None:
+        """Deal with damage that cannot be laid on one image, and may hide any class."""
+        if self.options.on_bad_file == "raise":
+            if split is None:
+                raise error from None
+            self.findings.add("left-out", f"{self.file_index.full_path(source)}, which is damaged")
+        self.add_fault(self.add_image(ImageRecord(source, source), split), str(error))
+
+    def note_unread_shape(self, image: int, shape: str) -> None:
+        self.findings.add("unread-shape", f"{self.where(image)}: {shape}", image)
+
+    def note_unused_box_format(self, reason: str) -> None:
+        unused = f"box_format={self.options.box_format!r} has no effect, since {reason}"
+        self.findings.add("two-readings", unused)
+
+    def name_number(self, name: str) -> int:
+        if len(self.names) > MAX_CLASSES:
+            raise TooManyClassesError
+        return self.names.setdefault(name, len(self.names))
+
+    def add_box(
+        self,
+        image: int,
+        name: str,
+        corners: Sequence[float],
+        line: int = 0,
+        flags: Sequence[bool] = (False, False, False),
+    ) -> int:
+        """``flags`` are difficult, truncated and crowd. Returns the box's row."""
+        self._boxes.extend((image, self.name_number(name), *corners, line, *flags, 0))
+        return len(self._boxes) // len(COLUMNS) - 1
+
+    def set_corners(self, row: int, corners: Sequence[float]) -> None:
+        start = row * len(COLUMNS) + COLUMNS.index("x1")
+        self._boxes[start : start + 4] = array("d", corners)
+
+    def add_boxes(self, columns: dict[str, np.ndarray], wanted: np.ndarray) -> None:
+        """The ``wanted`` ones of many boxes, by the names in `COLUMNS`."""
+        rows = np.zeros((len(wanted), len(COLUMNS)), order="F")
+        for name, values in columns.items():
+            rows[:, COLUMNS.index(name)] = values
+        self._tables.append(select_rows(rows, wanted))
+
+    def box_rows(self) -> np.ndarray:
+        """The boxes as a table of `COLUMNS`, by image and then in the files' order."""
+        tables = self._tables or [np.frombuffer(self._boxes).reshape(-1, len(COLUMNS))]
+        rows = tables[0] if len(tables) == 1 else np.concatenate(tables)
+        self._tables = []
+        if (np.diff(rows[:, 0]) < 0).any():
+            order = np.argsort(rows[:, 0], kind="stable")
+            for column in rows.T:
+                column[:] = column[order]
+        return rows
+
+    def where(self, image: int, line: float = 0) -> str:
+        """The file, and the line or the image within it, for a message."""
+        record = self.records[image]
+        source = self.file_index.full_path(record.source)
+        if line:
+            return f"{source}, line {line:.0f}"
+        if self.many_images_per_file:
+            return f"{source}, image {record.id!r}"
+        return source

@@ -1,0 +1,109 @@
+"""Which image each record means, and an id that tells it from every other."""
+
+import os
+from collections import Counter
+from itertools import combinations
+
+import numpy as np
+
+from lit_collate.io.index.builder import IndexBuilder
+from lit_collate.io.locate.named_folders import Pairing, find_misplaced, has_other_name
+from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_of
+from lit_collate.io.splits import split_of_folder
+from lit_collate.problems.codes import Code
+
+SHARED_ID = Code(
+    "shared-id",
+    "warning",
+    meaning="Two splits have an image with the same id.",
+    fix="Keep each in one split.",
+)
+
+
+def check_named_folders(builder: IndexBuilder) -> None:
+    """An image that was found in another folder than its annotation names is missing."""
+    pairings = {
+        image: Pairing(folder_of(record.source), record.named_folder, folder_of(record.path))
+        for image, record in enumerate(builder.records)
+        if record.path is not None
+    }
+    distinct = set(pairings.values())
+    misplaced = find_misplaced(pairings.values(), builder.file_index.images.paths)
+    misplaced = {one for one in misplaced if one.found != builder.file_index.image_folder}
+    renamed = {pairing for pairing in distinct - misplaced if has_other_name(pairing)}
+    for image, pairing in pairings.items() if misplaced or renamed else ():
+        record = builder.records[image]
+        if pairing in misplaced:
+            builder.add_fault(
+                image,
+                f"{builder.where(image)}: its image is not in {pairing.named or pairing.near}. "
+                f"{record.path} is another folder's, and is not taken for it. Restore the image, "
+                "or pass that folder as images= if it is the right one.",
+                "missing-image",
+            )
+            record.path = None
+        elif pairing in renamed:
+            renamed.remove(pairing)
+            builder.findings.add(
+                "two-readings",
+                f"{builder.where(image)} points to the folder {pairing.named or pairing.near}, but "
+                f"{record.path} is taken. If that is wrong, pass the right folder as images=",
+            )
+
+
+def add_linked_splits(builder: IndexBuilder) -> None:
+    """A folder is walked once, but a link to it that is called ``val`` still names a split."""
+    for link, target in builder.file_index.links.items():
+        if (split := split_of_folder(name_of(link))) and not builder.splits.get(split):
+            sources = (record.source for record in builder.records)
+            builder.splits[split] = [i for i, s in enumerate(sources) if s.startswith(f"{target}/")]
+
+
+def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
+    names = ["train", "val", "test"]
+    if "train" not in splits:
+        names.append("trainval")
+    ids = {
+        name: {builder.records[row].id: row for row in splits[name].tolist()}
+        for name in names
+        if name in splits
+    }
+    for one, other in combinations(ids, 2):
+        shared = [
+            (key, row)
+            for key, row in ids[other].items()
+            if key in ids[one] and _may_be_same(builder, row, ids[one][key])
+        ]
+        if {one, other} != {"val", "trainval"}:
+            examples = (f"{key!r} is in {one} and {other}" for key, _ in shared)
+            builder.findings.add_many("shared-id", [row for _, row in shared], examples)
+
+
+def _may_be_same(builder: IndexBuilder, *images: int) -> bool:
+    """Each split may number its images from 0. Copies have one name and one length."""
+    one, other = (builder.records[image].path or "" for image in images)
+    if stem_of(one) != stem_of(other):
+        return False
+    paths = (builder.file_index.full_path(path) for path in (one, other))
+    return len({os.path.getsize(path) if os.path.isfile(path) else None for path in paths}) == 1
+
+
+def make_ids_distinct(builder: IndexBuilder, has_stem_ids: bool) -> None:
+    """Ids that are stems get as much of their path as differs. A file's own ids stay, unless
+    they repeat within one split; those get their file in front."""
+    records = builder.records
+    if len({record.id for record in records}) == len(records):
+        return
+    if has_stem_ids:
+        counts = Counter(record.id for record in records if record.path)
+        repeated = [record for record in records if record.path and counts[record.id] > 1]
+        for record, image_id in zip(repeated, distinct_ids([one.path or "" for one in repeated])):
+            record.id = image_id
+        return
+    for images in [*builder.splits.values()] or [list(range(len(records)))]:
+        members = [records[image] for image in set(images)]
+        if len({record.id for record in members}) < len(members):
+            sources = sorted({record.source for record in members})
+            names = dict(zip(sources, distinct_ids(sources)))
+            for record in members if len(sources) > 1 else ():
+                record.id = f"{names[record.source]}/{record.id}"

@@ -1,0 +1,66 @@
+"""Work over many images on the cores that this process may use, with a progress bar."""
+
+import math
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from tqdm.auto import tqdm
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))  # v2, and v1
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+_MAX_THREADS = 8
+_CHUNK = 128
+"""How many results may wait in memory."""
+
+
+def usable_cores(ranks: int = 1) -> int:
+    """Of one of the ``ranks`` on this machine: by its affinity, SLURM and a container's quota."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    per_task = _from_environment("SLURM_CPUS_PER_TASK")
+    if per_task is not None:
+        cores = min(cores, per_task)
+    # srun starts each rank as a task with cores of its own. One task's ranks share its cores.
+    is_own_task = (
+        per_task is not None
+        and (_from_environment("SLURM_NTASKS") or ranks) >= ranks
+        and "LOCAL_WORLD_SIZE" not in os.environ  # as torchrun sets it
+    )
+    own = cores if is_own_task else cores // ranks
+    quota = _quota()
+    return max(1, own if quota is None else min(own, quota if is_own_task else quota // ranks))
+
+
+def _from_environment(name: str) -> int | None:
+    value = os.environ.get(name, "")
+    return int(value) if value.isdecimal() else None
+
+
+def _quota() -> int | None:
+    for names in _QUOTA_FILES:
+        try:
+            quota, period = map(
+                int, " ".join((_CGROUP / name).read_text() for name in names).split()
+            )
+        except (OSError, ValueError):  # no such cgroup, or its quota is "max"
+            continue
+        if quota > 0:
+            return math.ceil(quota / period)
+    return None
+
+
+def map_with_progress(
+    work: Callable[[Item], Result], items: Sequence[Item], title: str
+) -> Iterator[Result]:
+    pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS), thread_name_prefix="lit-collate")
+    with pool, tqdm(desc=title, total=len(items), leave=False, unit="image") as bar:
+        for start in range(0, len(items), _CHUNK):
+            for result in pool.map(work, items[start : start + _CHUNK]):
+                bar.update()
+                yield result

@@ -1,0 +1,107 @@
+"""Recognising the names of splits, and making a validation split where there is none."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_collate.io.locate.paths import folder_of, stem_of
+
+_WORD = r"(train[-_ ]?val(?:id(?:ation)?)?|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
+_ROLE = r"(?:obj|images?|imgs?|labels?|annotations?|anns?|data(?:set)?|set|coco|xmls?)"
+_IN_NAME = re.compile(rf"(?<![a-z]){_WORD}(?![a-z])")
+_FOLDER = re.compile(rf"(?:{_ROLE}[-_ ]?)?{_WORD}[-_ ]?\d*(?:[-_ ]?{_ROLE})?")
+VAL_SHARE = 0.2
+
+
+def _standard(word: str) -> str:
+    if word.startswith("train"):
+        return "trainval" if "val" in word else "train"
+    return "val" if word.startswith("val") else "test"
+
+
+def canonical_split(name: str) -> str:
+    """``valid``, ``Validation`` and ``val`` are one split. Other names are only lowercased."""
+    name = name.strip().lower()
+    return _standard(match[1]) if (match := _FOLDER.fullmatch(name)) else name
+
+
+@lru_cache(maxsize=2**16)
+def split_of_folder(folder: str) -> str | None:
+    """The split that the deepest folder such as ``valid`` or ``train2017`` stands for."""
+    matches = (_FOLDER.fullmatch(part.strip()) for part in reversed(folder.lower().split("/")))
+    return next((_standard(match[1]) for match in matches if match), None)
+
+
+def split_of_file(path: str) -> str | None:
+    """The split that a file of many images' annotations is named after, or lies in."""
+    folder, _, name = path.rpartition("/")
+    words = _IN_NAME.findall(name.lower())
+    return _standard(words[-1]) if words else split_of_folder(folder)
+
+
+class Splits(NamedTuple):
+    rows: dict[str, np.ndarray]
+    has_automatic_val: bool
+    """Whether ``val`` was taken out of the training images, because the files declare none."""
+    is_test_only: bool
+
+
+def complete_splits(
+    declared: dict[str, np.ndarray],
+    labelled: np.ndarray,
+    path_of: Callable[[int], str],
+    share: float,
+    seed: int,
+) -> Splits:
+    """Fill in ``train``, ``val`` and ``trainval`` from the rows that are ``labelled``."""
+    splits = {name: rows for name, rows in declared.items() if len(rows)}
+    none, is_test_only = np.zeros(0, np.int64), False
+    if "train" not in splits:
+        held_out = np.concatenate([splits.get("val", none), splits.get("test", none)])
+        pool = splits.get("trainval", labelled)
+        pool = pool[~np.isin(pool, held_out)]
+        if not len(pool) and "val" not in splits:
+            pool = splits.get("test", none)
+            pool = pool[np.isin(pool, labelled)]
+            is_test_only = len(pool) > 0
+        splits["train"] = pool
+    if "val" not in splits and "trainval" in splits:
+        rest = splits["trainval"][~np.isin(splits["trainval"], splits["train"])]
+        if len(rest):
+            splits["val"] = rest
+    has_automatic_val = "val" not in splits and len(splits["train"]) > 1 and share > 0
+    if has_automatic_val:
+        pool = splits["train"]
+        draws = np.array([_draw(name, seed) for name in _names(list(map(path_of, pool.tolist())))])
+        chosen = draws < share
+        if chosen.all() and share > 0.5:
+            chosen[draws.argmax()] = False
+        elif chosen.all() or not chosen.any():
+            chosen = np.arange(len(pool)) == draws.argmin()
+        splits["train"], splits["val"] = pool[~chosen], pool[chosen]
+    if "trainval" not in splits:
+        splits["trainval"] = np.union1d(splits["train"], splits.get("val", none))
+    return Splits(
+        {name: rows for name, rows in splits.items() if len(rows)}, has_automatic_val, is_test_only
+    )
+
+
+def _names(paths: list[str]) -> list[str]:
+    """Each stem; with its folder if that stem repeats."""
+    stems = list(map(stem_of, paths))
+    counts = Counter(stems)
+    return [s if counts[s] == 1 else f"{folder_of(path)}/{s}" for s, path in zip(stems, paths)]
+
+
+def _draw(name: str, seed: int) -> float:
+    """A number in 0..1 that depends on this name alone, so added files move no other.
+
+    Roboflow's augmented copies of a photograph share the part before ``.rf.``, and stay together.
+    """
+    key = f"{seed}:{name.partition('.rf.')[0]}".encode(errors="surrogatepass")
+    return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) / 2**64

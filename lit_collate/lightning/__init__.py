@@ -1,0 +1,1 @@
+"""The data modules, the module and the callbacks for Lightning."""

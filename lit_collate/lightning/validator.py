@@ -1,0 +1,200 @@
+"""The validator as a Lightning callback."""
+
+from collections import OrderedDict
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, distributed
+
+from lit_collate.checks.loader_errors import add_cause
+from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.validation_run import Step, ValidationRun
+from lit_collate.lightning.mixed_imports import NeedsLightning
+from lit_collate.lightning.rank_failures import RankFailureMonitor
+from lit_collate.problems.codes import Problem
+from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.types import BoxFormat, OnProblem
+
+
+class BatchValidator(NeedsLightning, Callback):
+    """Check the first batch of every loader, in every stage, before the model sees it.
+
+    It works with any loader and model, and says what it could not read. It loads a few training
+    samples again, to see that their boxes follow the picture. When a loader or the model raises at
+    any step, or the loss stops being finite, it adds the cause.
+
+    Args:
+        num_classes: with the background. Read off a torchvision detector if None.
+        size: the size that images must have.
+        every_n_steps: check every n-th batch as well.
+        on_problem: ``"raise"`` a `BatchError` on errors, or only ``"warn"``.
+        first_label: the lowest label that is a class.
+        box_format: how the batch gives its boxes. None is the form's own convention, or ``xyxy``.
+        ignore: the codes of problems that are intended. ``"boxes-left-behind"`` also switches off
+            the loading of samples for it.
+
+    Example:
+        >>> import lightning as L
+        >>> import lit_collate as lc
+        >>> trainer = L.Trainer(callbacks=[lc.BatchValidator(every_n_steps=100)])
+    """
+
+    def __init__(
+        self,
+        num_classes: int | None = None,
+        size: SizeLike | None = None,
+        every_n_steps: int | None = None,
+        on_problem: OnProblem = "raise",
+        *,
+        first_label: int = 1,
+        box_format: BoxFormat | None = None,
+        ignore: Collection[str] = (),
+    ) -> None:
+        options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
+        self._run = ValidationRun(options, every_n_steps, on_problem)
+        self._rank_monitor = RankFailureMonitor()
+        self._started = False
+        self._in_flight: list[Step] = []
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._started = False
+        if stage == "fit":
+            self._run.forget_training()
+        self._rank_monitor.start()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._rank_monitor.stop()
+        self._in_flight = []
+        if self._started:
+            self._run.finish()
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        steps, self._in_flight = self._in_flight, []
+        for step in steps:
+            self._run.explain_error(exception, step)
+        loaders = (loader for _, loader in _flatten(_active_loaders(trainer)))
+        add_cause(exception, (loader for loader in loaders if hasattr(loader, "dataset")))
+        self._rank_monitor.on_exception(exception)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+    ) -> None:
+        loaders, steps = list(_flatten(trainer.train_dataloader)), []
+        for path, loader in loaders:  # a combined batch holds one of each, until that one runs out
+            if (part := _follow(batch, path)) is not None:
+                steps.append(Step("training", batch_idx, part, loader, _key(path), len(loaders)))
+        self._check(trainer, steps)
+
+    def on_before_backward(
+        self, trainer: Trainer, pl_module: LightningModule, loss: Tensor
+    ) -> None:
+        if not pl_module.automatic_optimization:  # otherwise the step returns it, unscaled
+            self._run.check_loss(loss, self._in_flight)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        steps, self._in_flight = self._in_flight, []
+        self._run.check_loss(outputs.get("loss") if isinstance(outputs, Mapping) else None, steps)
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: Any,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        stages = {
+            "sanity check": trainer.sanity_checking,
+            "test": trainer.testing,
+            "prediction": trainer.predicting,
+        }
+        stage = next((name for name, active in stages.items() if active), "validation")
+        loaders = [loader for _, loader in _flatten(_active_loaders(trainer))]
+        loader = loaders[dataloader_idx] if dataloader_idx < len(loaders) else None
+        self._check(trainer, [Step(stage, batch_idx, batch, loader, dataloader_idx)])
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        self._in_flight = []
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def _check(self, trainer: Trainer, steps: list[Step]) -> None:
+        self._in_flight = []
+        self._rank_monitor.check()
+        if not self._started:  # only now is a model sure to be built, with configure_model
+            self._run.start(trainer.lightning_module, trainer.callbacks)  # type: ignore[attr-defined]
+            self._started = True
+        for step in steps:
+            self._check_step(trainer, step)
+        self._in_flight = steps
+
+    def _check_step(self, trainer: Trainer, step: Step) -> None:
+        # Ranks train in step, so on a scheduled batch they can tell each other what they found.
+        gathers = trainer.training and trainer.world_size > 1 and distributed.is_initialized()
+        gathers = gathers and self._run.is_scheduled(step)
+        problems = self._run.check(step, _validation_loaders(trainer))
+        if problems is None and not gathers:
+            return
+        by_rank = _gather(problems) if gathers else {trainer.global_rank: problems}
+        for rank, found in by_rank.items():
+            if found:
+                place = f"{step.where} on rank {rank}" if trainer.world_size > 1 else step.where
+                self._run.report(place, found)
+        if problems == [] and trainer.is_global_zero and not trainer.sanity_checking:
+            self._run.log_success(step)
+
+
+def _gather(problems: list[Problem] | None) -> dict[int, list[Problem] | None]:
+    gathered = [problems] * distributed.get_world_size()
+    distributed.all_gather_object(gathered, problems)
+    return dict(enumerate(gathered))
+
+
+def _active_loaders(trainer: Trainer) -> Any:
+    stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
+    evaluating = trainer.evaluating or trainer.sanity_checking or trainer.predicting
+    return getattr(trainer, f"{stage}_dataloaders" if evaluating else "train_dataloader")
+
+
+def _validation_loaders(trainer: Trainer) -> dict[str, Any]:
+    if not trainer.training:
+        return {}
+    loaders = (loader for _, loader in _flatten(trainer.val_dataloaders))
+    return {Step("validation", 0, None, key=i).place: loader for i, loader in enumerate(loaders)}
+
+
+def _flatten(loaders: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[Any, Any]]:
+    """Each loader with the keys that lead to it. As in Lightning, a subclass of list and a list of
+    plain values are loaders themselves."""
+    if type(loaders) in (dict, OrderedDict):
+        parts = list(loaders.items())
+    elif type(loaders) in (list, tuple) and not isinstance(
+        next(iter(loaders), 0), int | float | str
+    ):
+        parts = list(enumerate(loaders))
+    else:
+        yield path, loaders
+        return
+    for key, part in parts:
+        yield from _flatten(part, (*path, key))
+
+
+def _follow(batch: Any, path: tuple[Hashable, ...]) -> Any:
+    """The whole batch, if a hook has rearranged it."""
+    part = batch
+    try:
+        for key in path:
+            part = part[key]
+    except (KeyError, IndexError, TypeError):
+        return batch
+    return part
+
+
+def _key(path: tuple[Hashable, ...]) -> Hashable:
+    return path[0] if len(path) == 1 else path

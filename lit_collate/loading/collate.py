@@ -1,0 +1,184 @@
+"""The pipeline as a ``collate_fn``, for a plain DataLoader."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import get_args
+
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
+from lit_collate.problems.arguments import check_choice
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.changes import new_warning_scope
+from lit_collate.structures.geometry import Mode, SizeLike
+from lit_collate.structures.normalisation import Normalisation, PerChannel
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output, Target
+from lit_collate.transforms.augment import Augment
+from lit_collate.transforms.augmentation import (
+    AugmentLike,
+    PipelineTransform,
+    checked_augment,
+    split_transforms,
+)
+
+ImagesAndTargets = tuple[list[Tensor], list[Target]]
+
+
+class DetectionCollate(PipelineOptions):
+    """A configurable, picklable ``collate_fn`` for images with any number of boxes.
+
+    A sample is ``(image, target_dict)``, ``(image, boxes, labels)``, a dict with an ``image`` key,
+    ``(image, anything_else)``, a bare image, or in the form of torchvision's, Hugging Face's,
+    TorchGeo's, albumentations' or Detectron2's datasets.
+
+    Args:
+        size: resize every image to this; None pads them to the largest in the batch.
+        mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
+        max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
+        box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1. None is the
+            sample form's own convention, and otherwise ``xyxy``.
+        on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or wholly outside boxes.
+            Either way a box that pokes out is clipped, and one of zero area is dropped.
+        per_box: the names of your own per-box fields.
+        output: ``"padded"`` for a `DetectionBatch`, ``"torchvision"`` for ``(images, targets)``.
+        min_box_size: drop boxes with a side under this many pixels after the resize.
+        keys: where a sample in no known form keeps its parts, as dotted paths:
+            ``{"image": "px", "boxes": "gt.rects", "labels": "gt.kind"}``.
+        classes: the class names, in the order of the labels from 1. Labels that are names, and
+            those of datasets that name their classes, are matched to them.
+        exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images. ``"auto"`` goes by the
+            size that the sample declares, and otherwise warns and leaves the image as it is.
+        skip_none: leave out, and count, samples that are None.
+        mean: subtracted from each channel, after the images are made floats in 0..1. Not for
+            torchvision's detectors, which normalise their input themselves.
+        std: what they are then divided by.
+        augment: an `Augment`, or a v2 or albumentations transform, for a training loader. It draws
+            from the global generators.
+
+    Example:
+        >>> import torch
+        >>> from torch.utils.data import DataLoader
+        >>> import lit_collate as lc
+        >>> dataset = [(torch.zeros(3, 40, 80), [[20, 0, 40, 20]], ["dog"])]
+        >>> collate = lc.DetectionCollate(size=32, box_format="xywh", classes=["cat", "dog"])
+        >>> batch = next(iter(DataLoader(dataset, collate_fn=collate)))
+        >>> batch.boxes, batch.labels
+        (tensor([[[ 8.,  0., 24.,  8.]]]), tensor([[2]]))
+    """
+
+    _transforms: PipelineTransform | None = None
+
+    def __init__(
+        self,
+        size: SizeLike | None = None,
+        mode: Mode = "letterbox",
+        max_boxes: int | None = None,
+        box_format: BoxFormat | None = None,
+        on_bad_box: OnBadBox = "raise",
+        per_box: Sequence[str] = (),
+        output: Output = "padded",
+        *,
+        min_box_size: float = 0.0,
+        keys: Mapping[str, str] | None = None,
+        classes: Sequence[str] | None = None,
+        exif: ExifRule = "auto",
+        skip_none: bool = False,
+        mean: PerChannel | None = None,
+        std: PerChannel | None = None,
+        augment: AugmentLike | None = None,
+    ) -> None:
+        self._transforms, augment = split_transforms(checked_augment(augment))
+        if augment is not None and augment.plain_epochs:
+            raise ValueError(
+                "A collate does not know the epoch. For plain_epochs, use a data module."
+            )
+        super().__init__(
+            size=size,
+            mode=mode,
+            max_boxes=max_boxes,
+            box_format=box_format,
+            on_bad_box=on_bad_box,
+            per_box=per_box,
+            min_box_size=min_box_size,
+            keys=keys,
+            classes=classes,
+            exif=exif,
+            skip_none=skip_none,
+            normalisation=Normalisation.of(mean, std),
+            augment=augment,
+        )
+        check_choice("output", output, get_args(Output))
+        self.output = output
+        self._warning_scope = new_warning_scope()
+
+    def __call__(self, samples: Sequence[object]) -> DetectionBatch | ImagesAndTargets:
+        batch = self.pad([self.parse(raw, position) for position, raw in enumerate(samples)])
+        if self.output == "padded":
+            return batch
+        if get_worker_info() is None:
+            return batch.to_torchvision()
+        return _ConvertsOnArrival(batch)  # type: ignore[return-value]
+
+    def parse(self, raw: object, position: int | None = None) -> Sample | NoSample:
+        """Read one sample and apply the rules for a valid box.
+
+        :meta private:
+        """
+        return SamplePipeline(self, transform=self._transforms).prepare(raw, position)
+
+    def pad(self, samples: Sequence[Sample | NoSample]) -> DetectionBatch:
+        """Resize parsed samples into one batch. The samples are used up.
+
+        :meta private:
+        """
+        return SamplePipeline(self, warning_scope=self._warning_scope).collate(samples)
+
+
+_DEFAULT = SamplePipeline(PipelineOptions())  # every loader shares it, so it has no warning scope
+
+
+def detection_collate(samples: Sequence[object]) -> DetectionBatch:
+    """A drop-in ``collate_fn``: it pads images to the largest, and boxes to the most.
+
+    Args:
+        samples: in any form that `DetectionCollate` takes.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> one_box = torch.zeros(3, 20, 25), {"boxes": [[1, 2, 9, 9]], "labels": [1]}
+        >>> no_box = torch.zeros(3, 23, 27), {"boxes": [], "labels": []}
+        >>> lc.detection_collate([one_box, no_box])
+        DetectionBatch(images=(2, 3, 23, 27) torch.float32, 1 box, extras=[])
+    """
+    return _DEFAULT(samples)
+
+
+def augments(loader: object) -> bool:
+    """Whether it is a data module's training loader that augments, or has a collate that does."""
+    pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
+    collate = getattr(loader, "collate_fn", None)
+    if isinstance(pipeline, SamplePipeline) and pipeline.training:
+        on_samples, on_batch = pipeline.transform, pipeline.options.augment
+    elif isinstance(collate, DetectionCollate):
+        on_samples, on_batch = collate._transforms, collate.augment  # noqa: SLF001
+    else:
+        return False
+    return on_samples is not None or on_batch not in (None, Augment(flip=0))
+
+
+class _ConvertsOnArrival:
+    """``(images, targets)`` in a worker: it crosses to the main process as one uint8 batch."""
+
+    def __init__(self, batch: DetectionBatch) -> None:
+        self.batch = batch
+
+    def __reduce__(self) -> tuple[Callable[..., ImagesAndTargets], tuple[DetectionBatch]]:
+        return DetectionBatch.to_torchvision, (self.batch,)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self.batch.to_torchvision())
+
+    def __getitem__(self, index: int) -> object:
+        return self.batch.to_torchvision()[index]

@@ -1,1 +1,0 @@
-"""Mean average precision, over a whole dataset and across ranks."""

@@ -1,1 +1,0 @@
-"""Answers from a trained detector: predictions on photographs, pictures and evaluations."""

@@ -1,0 +1,1 @@
+"""The sample, the batch and their record; boxes, fields, classes and geometry."""

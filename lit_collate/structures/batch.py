@@ -1,0 +1,365 @@
+"""The padded batch, and its conversions for each family of models."""
+
+import copy
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NotRequired, Self, TypedDict, cast, get_args
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from lit_collate.problems.arguments import check_choice
+from lit_collate.problems.errors import BatchError
+from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.structures.carrier import attach_records, find_record
+from lit_collate.structures.changes import warn_once
+from lit_collate.structures.classes import CLASSES_DIFFER, LABEL_RANGE, is_background
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.pixels import as_float
+from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.transport import dumps_by_value
+from lit_collate.structures.types import (
+    BOX_FORMATS,
+    MIN_SCORE,
+    BoxDict,
+    BoxFormat,
+    Frame,
+    Prediction,
+    Target,
+)
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
+
+
+class DetrInputs(TypedDict):
+    pixel_values: Tensor
+    pixel_mask: Tensor
+    labels: NotRequired[list[dict[str, Tensor]]]
+
+
+class YoloInputs(TypedDict):
+    img: Tensor
+    batch_idx: Tensor
+    cls: Tensor
+    bboxes: Tensor
+
+
+class DetectionBatch:
+    """Images of one size with their boxes, padded to one length. Made by the collate.
+
+    It is a plain class on purpose. Under ``bf16-true`` Lightning casts every float inside a
+    dataclass, tuple or mapping before any hook runs, and ``301, 499, 302, 500.5`` would become a
+    box of zero height.
+
+    Attributes:
+        images: ``(B, C, H, W)``, in the dtype given, except that float64 becomes float32.
+        boxes: ``(B, M, 4)`` float32 corners, with ``M >= 1``. Real rows come first; padding is
+            zeros.
+        labels: ``(B, M)`` int64; padding is -1.
+        mask: ``(B, M)`` bool, True for real rows.
+        extras: the other per-box fields by name, padded with zeros.
+        meta: every other key of the targets, as a list with one value (or None) per image.
+        ids: each sample's ``image_id``, or None.
+        original_sizes: ``(B, 2)`` heights and widths before the resize.
+        labelled: ``(B,)`` bool; False for a bare image, True for one with no objects.
+        changes: how many boxes were clipped or dropped on the way, by reason.
+        origins: each sample's record, which `restore` reads. It has the sample's ``id``, its file
+            as ``path``, and its own ``changes``.
+        normalisation: the ``mean`` and ``std``, or None. Images have it once they are floats.
+        classes: the name of each label, background first, from the collate or `read_dataset`.
+
+    Example:
+        >>> import torch
+        >>> import lit_collate as lc
+        >>> one_box = torch.zeros(3, 40, 80), [[0, 0, 40, 20]], [1]
+        >>> no_box = torch.zeros(3, 9, 9), [], []
+        >>> batch = lc.DetectionCollate(size=32)([one_box, no_box])
+        >>> images, boxes, labels, mask = batch
+        >>> labels.tolist(), mask.tolist()
+        ([[1], [-1]], [[True], [False]])
+        >>> images, targets = batch.to_torchvision()
+        >>> batch.restore(targets)[0]["boxes"]
+        tensor([[ 0.,  0., 40., 20.]])
+    """
+
+    normalisation: Normalisation | None = None
+    classes: Sequence[str] | None = None
+
+    def __init__(
+        self,
+        images: Tensor,
+        boxes: Tensor,
+        labels: Tensor,
+        mask: Tensor,
+        *,
+        extras: dict[str, Tensor],
+        meta: dict[str, list[Any]],
+        ids: list[object],
+        original_sizes: Tensor,
+        labelled: Tensor,
+        changes: dict[str, int],
+        origins: BatchRecords,
+        warning_scope: str | None = None,
+    ) -> None:
+        self.images, self.boxes, self.labels, self.mask = images, boxes, labels, mask
+        self.extras, self.meta, self.ids = extras, meta, ids
+        self.original_sizes, self.labelled, self.changes = original_sizes, labelled, changes
+        self.origins, self._warning_scope = origins, warning_scope
+
+    def __len__(self) -> int:
+        return self.images.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.images, self.boxes, self.labels, self.mask))
+
+    def __repr__(self) -> str:
+        return (
+            f"DetectionBatch(images={tuple(self.images.shape)} {self.images.dtype}, "
+            f"{plural(int(self.mask.sum()), 'box')}, extras={list(self.extras)})"
+        )
+
+    def to(
+        self,
+        *args: torch.device | torch.dtype | str | int | None,
+        device: torch.device | str | int | None = None,
+        dtype: torch.dtype | None = None,
+        non_blocking: bool | None = None,
+    ) -> Self:
+        """A batch on another device, or with float images (integers are rescaled to 0..1).
+
+        A dtype touches the images only. Copies to a CUDA device are non-blocking unless told
+        otherwise, since Lightning does not ask that of custom batches.
+
+        Args:
+            args: a device, a dtype or both, as for a tensor.
+            device: where every tensor goes.
+            dtype: a float dtype for the images.
+            non_blocking: whether the copy may run beside other work.
+        """
+        for value in args:
+            if isinstance(value, torch.dtype):
+                dtype = value
+            elif isinstance(value, bool):
+                non_blocking = value
+            elif value is not None:
+                device = value
+        if non_blocking is None:
+            non_blocking = device is not None and torch.device(device).type == "cuda"
+        moved = self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+        if dtype is not None and dtype != moved.images.dtype:
+            if not dtype.is_floating_point:
+                raise ValueError(f"A batch's images can be cast to a float dtype, not to {dtype}.")
+            moved.images = moved._float_images(dtype)  # noqa: SLF001
+        return moved
+
+    def pin_memory(self) -> Self:
+        """The batch in page-locked memory; a DataLoader with ``pin_memory=True`` calls this."""
+        return self._map(Tensor.pin_memory)
+
+    def to_torchvision(self) -> tuple[list[Tensor], list[Target]]:
+        """``(images, targets)`` for ``model(*batch.to_torchvision())``, with no padding."""
+        targets: list[dict[str, Any]] = self._unpadded(self.mask)
+        for name, values in self.meta.items():
+            for target, value in zip(targets, values):
+                target[name] = value
+        for target, record in zip(targets, self.origins.copy()):
+            record.handed_out = {name: target[name].clone() for name in ("boxes", "labels")}
+            attach_records(BatchRecords([record]), target["labels"])
+        return list(self._float_images()), cast(list[Target], targets)
+
+    def to_detr(
+        self,
+        mean: Sequence[float] = IMAGENET_MEAN,
+        std: Sequence[float] = IMAGENET_STD,
+        relative_to: Frame = "content",
+        first_label: int = 1,
+    ) -> DetrInputs:
+        """The arguments of DETR: ``model(**batch.to_detr())``. `adapt` knows each family's own.
+
+        Args:
+            mean: subtracted from pixels in 0..1. Padding is zero afterwards, as in its processor.
+            std: what they are then divided by.
+            relative_to: the frame of the 0..1 boxes. ``"content"`` is the picture without its
+                padding, as in the original DETR; ``"canvas"`` suits models that take no mask.
+            first_label: the label that becomes class 0.
+        """
+        check_choice("relative_to", relative_to, get_args(Frame))
+        images = self._images_in_unit_range()
+        pixel_mask = torch.zeros_like(images[:, 0], dtype=torch.int64)
+        for content, geometry in zip(pixel_mask, self.origins.geometries):
+            content[: geometry.content[0], : geometry.content[1]] = 1
+        centred = images - images.new_tensor(mean)[:, None, None]
+        pixels = centred / images.new_tensor(std)[:, None, None] * pixel_mask[:, None]
+        inputs: DetrInputs = {"pixel_values": pixels, "pixel_mask": pixel_mask}
+        if self.labelled.any():
+            inputs["labels"] = self._detr_labels(relative_to, first_label)
+        return inputs
+
+    def to_yolo(self, first_label: int = 1) -> YoloInputs:
+        """The batch as Ultralytics' losses take it, with one row per box and no crowd regions.
+
+        ``img`` is in 0..1, ``batch_idx`` is ``(N,)``, ``cls`` is ``(N, 1)`` and counts from 0, and
+        ``bboxes`` are centres and sizes in 0..1 of the canvas. All are floats.
+
+        Args:
+            first_label: the label that becomes class 0.
+        """
+        real = self._trainable_rows(first_label)
+        height, width = self.images.shape[2:]
+        return {
+            "img": self._images_in_unit_range(),
+            "batch_idx": real.nonzero()[:, 0].float(),
+            "cls": (self.labels[real] - first_label).float()[:, None],
+            "bboxes": _as_unit_centres(self.boxes[real], (height, width)),
+        }
+
+    def _detr_labels(self, relative_to: Frame, first_label: int) -> list[dict[str, Tensor]]:
+        targets = self._unpadded(self._trainable_rows(first_label))
+        return [
+            {
+                "class_labels": target["labels"] - first_label,
+                "boxes": _as_unit_centres(target["boxes"], geometry.frame(relative_to)),
+            }
+            for target, geometry in zip(targets, self.origins.geometries)
+        ]
+
+    def _trainable_rows(self, first_label: int) -> Tensor:
+        real = self.mask
+        if "iscrowd" in self.extras:
+            real = real & (self.extras["iscrowd"] == 0)
+        for position, row in (real & (self.labels < first_label)).nonzero().tolist():
+            ref, label = SampleRef(position, self.ids[position]), int(self.labels[position, row])
+            raise LABEL_RANGE.exception(
+                f"{ref} has the label {label}, below first_label={first_label}. If your classes "
+                "start at 0, pass first_label=0.",
+                ref,
+            )
+        return real
+
+    def restore(
+        self,
+        predictions: Sequence[BoxDict],
+        box_format: BoxFormat = "xyxy",
+        relative_to: Frame = "content",
+    ) -> list[Prediction]:
+        """Map one dict per image back to the original image's pixels, as corners clipped to it.
+
+        This undoes the square resize, not random augmentation.
+
+        Args:
+            predictions: in the batch's pixels. ``boxes``, ``masks`` and ``keypoints`` are moved;
+                other keys are passed on.
+            box_format: that of the predictions, such as ``"cxcywhn"`` for DETR's output.
+            relative_to: the frame of boxes in 0..1, as `to_detr` was given it.
+        """
+        check_choice("box_format", box_format, BOX_FORMATS)
+        check_choice("relative_to", relative_to, get_args(Frame))
+        if len(predictions) != len(self) or isinstance(predictions, Mapping):
+            raise BatchError(
+                f"restore needs a list of {len(self)} dicts, one per image, and got a "
+                f"{type(predictions).__name__} of {len(predictions)}."
+            )
+        return self.origins.restore(predictions, box_format, relative_to)
+
+    def original_targets(self) -> list[Target]:
+        """The annotations in original pixels, before any crop: the targets for a metric."""
+        targets = self.origins.original_targets()
+        for target, image_id in zip(targets, self.ids):
+            target["image_id"] = image_id
+        return targets
+
+    def show(
+        self,
+        predictions: Sequence[BoxDict] | None = None,
+        classes: Sequence[str] | None = None,
+        *,
+        min_score: float = MIN_SCORE,
+    ) -> Image.Image:
+        """A grid of the images with their boxes.
+
+        Args:
+            predictions: in the batch's pixels, as the model gives them. They are drawn in colour,
+                over the true boxes in white.
+            classes: the name of each label, background first. None takes the batch's own.
+            min_score: the lowest score to draw.
+        """
+        from lit_collate.viz.drawing import draw_grid  # drawing builds on this package
+
+        images, targets = self._images_in_unit_range(), self._unpadded(self.mask)
+        return draw_grid(images, targets, predictions, self._names_to_show(classes), min_score)
+
+    def _names_to_show(self, given: Sequence[str] | None) -> Sequence[str] | None:
+        """The collate takes its names without the background, so the same list serves here."""
+        if given is None or (self.classes and list(given) == list(self.classes[1:])):
+            return self.classes
+        if len(given) and not is_background(str(given[0])) and not (self.labels == 0).any():
+            CLASSES_DIFFER.warn(
+                f"classes starts with {given[0]!r}, which is drawn for the label 0. If the labels "
+                'start at 1, put "__background__" first.'
+            )
+        return given
+
+    def _float_images(self, dtype: torch.dtype | None = None) -> Tensor:
+        if self.images.is_floating_point():
+            return self.images.to(dtype or self.images.dtype)
+        if self.normalisation is None:
+            return as_float(self.images, dtype or torch.float32)
+        return self.normalisation.apply(as_float(self.images)).to(dtype or torch.float32)
+
+    def _images_in_unit_range(self) -> Tensor:
+        if not self.images.is_floating_point():
+            return as_float(self.images)
+        return self.normalisation.undo(self.images) if self.normalisation else self.images
+
+    def _unpadded(self, real: Tensor) -> list[dict[str, Tensor]]:
+        counts = real.sum(dim=1).tolist()
+        padded = {"boxes": self.boxes, "labels": self.labels, **self.extras}
+        rows = {name: values[real].split(counts) for name, values in padded.items() if counts}
+        return [{name: rows[name][position] for name in rows} for position in range(len(counts))]
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        batch = copy.copy(self)
+        vars(batch).update({k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)})
+        batch.extras = {name: change(values) for name, values in self.extras.items()}
+        return batch
+
+    def __copy__(self) -> Self:
+        batch = object.__new__(type(self))
+        vars(batch).update(vars(self))
+        return batch
+
+    def __getstate__(self) -> tuple[Tensor, Tensor | None, bytes]:
+        extras = {name: values for name, values in self.extras.items() if name != "masks"}
+        small = {**vars(self), "images": None, "extras": extras}
+        return self.images, self.extras.get("masks"), dumps_by_value(small)
+
+    def __setstate__(self, state: tuple[Tensor, Tensor | None, bytes]) -> None:
+        images, masks, small = state
+        vars(self).update(pickle.loads(small), images=images)
+        if masks is not None:
+            self.extras["masks"] = masks
+        warn_once(self.origins, self._warning_scope)
+
+
+def records_of(batch: object) -> BatchRecords | None:
+    """The records of a `DetectionBatch`, or of the ``(images, targets)`` that one gave."""
+    if isinstance(batch, DetectionBatch):
+        return batch.origins
+    targets = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    if not isinstance(targets, tuple | list):
+        return None
+    records = BatchRecords()
+    for target in targets:
+        record = find_record(target.get("labels")) if isinstance(target, Mapping) else None
+        if record is None or record.geometry is None:  # it has not been through our collate
+            return None
+        records.append(record)
+    return records
+
+
+def _as_unit_centres(corners: Tensor, frame: Size) -> Tensor:
+    low, high = corners.split(2, dim=1)
+    return torch.cat([(low + high) / 2, high - low], dim=1) / corners.new_tensor(frame[::-1] * 2)

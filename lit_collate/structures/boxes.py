@@ -1,0 +1,101 @@
+"""Box formats, and the rules for a valid box."""
+
+from enum import IntEnum
+from typing import TypeVar
+
+import numpy as np
+from torch import Tensor
+
+from lit_collate.structures.geometry import Size
+
+ROUNDING = 0.01
+"""Pixels by which a box may pass the border and be trimmed without being counted."""
+
+Array = TypeVar("Array", np.ndarray, Tensor)
+
+
+class BoxStatus(IntEnum):
+    """What is wrong with a box, mildest first."""
+
+    VALID = 0
+    EXCEEDS_IMAGE = 1
+    EMPTY = 2
+    OUTSIDE = 3
+    INVERTED = 4
+    NOT_FINITE = 5
+
+
+STATUS_CODES = {
+    BoxStatus.NOT_FINITE: "box-not-finite",
+    BoxStatus.INVERTED: "box-inverted",
+    BoxStatus.OUTSIDE: "box-outside",
+    BoxStatus.EMPTY: "box-empty",
+    BoxStatus.EXCEEDS_IMAGE: "box-clipped",
+}
+
+
+def to_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
+    """Convert float ``(N, 4)`` boxes to corners in pixels. The input is left alone."""
+    if box_format == "xyxy":
+        return boxes
+    corners = boxes.copy() if isinstance(boxes, np.ndarray) else boxes.clone()
+    if box_format.startswith("cxcywh"):
+        corners[:, :2] -= boxes[:, 2:] / 2
+    if "wh" in box_format:
+        corners[:, 2:] += corners[:, :2]
+    if box_format.endswith("n"):
+        corners[:, 0::2] *= size[1]
+        corners[:, 1::2] *= size[0]
+    return corners
+
+
+def from_xyxy(corners: np.ndarray, box_format: str, size: Size) -> np.ndarray:
+    """The inverse of `to_xyxy`."""
+    boxes = corners.copy()
+    if box_format.endswith("n"):
+        boxes[:, 0::2] /= size[1]
+        boxes[:, 1::2] /= size[0]
+    if "wh" in box_format:
+        boxes[:, 2:] -= boxes[:, :2]
+    if box_format.startswith("cxcywh"):
+        boxes[:, :2] += boxes[:, 2:] / 2
+    return boxes
+
+
+def all_valid(boxes: np.ndarray, size: Size) -> bool:
+    """The quick test that nearly every sample passes; plain Python wins for a few boxes."""
+    height, width = size
+    for x1, y1, x2, y2 in boxes.tolist():
+        if not (0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height):
+            return False
+    return True
+
+
+def classify_boxes(
+    boxes: np.ndarray, size: Size | np.ndarray, slack: float = ROUNDING
+) -> np.ndarray:
+    """One `BoxStatus` per box. ``size`` is the image's, or ``(N, 2)`` with one row per box."""
+    height, width = np.asarray(size).T
+    x1, y1, x2, y2 = boxes.T
+    statuses = np.zeros(len(boxes), np.int8)
+    exceeds = (x1 < -slack) | (y1 < -slack) | (x2 > width + slack) | (y2 > height + slack)
+    statuses[exceeds] = BoxStatus.EXCEEDS_IMAGE
+    statuses[(x2 <= 0) | (y2 <= 0) | (x1 >= width) | (y1 >= height)] = BoxStatus.OUTSIDE
+    statuses[(x2 == x1) | (y2 == y1)] = BoxStatus.EMPTY
+    statuses[(x2 < x1) | (y2 < y1)] = BoxStatus.INVERTED
+    statuses[~np.isfinite(boxes).all(axis=1)] = BoxStatus.NOT_FINITE
+    return statuses
+
+
+def clip_boxes(boxes: np.ndarray, size: Size | np.ndarray) -> np.ndarray:
+    """Cut boxes back to the image."""
+    return np.clip(boxes, 0, np.tile(np.asarray(size, boxes.dtype)[..., ::-1], 2))
+
+
+def box_areas(boxes: np.ndarray) -> np.ndarray:
+    return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
+
+
+def look_normalised(boxes: np.ndarray, size: Size) -> bool:
+    """Whether all boxes lie within the first pixel of an image far larger than that."""
+    return len(boxes) > 0 and min(size) > 4 and bool(0 < np.abs(boxes).max() <= 1 + ROUNDING)

@@ -1,1 +1,0 @@
-"""The adapters for Lightning."""

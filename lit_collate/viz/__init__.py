@@ -1,0 +1,1 @@
+"""Drawing boxes, charts and tables."""

@@ -1,0 +1,177 @@
+"""Drawing boxes on images."""
+
+import colorsys
+import math
+from collections.abc import Iterable, Sequence
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+from torch import Tensor
+
+from lit_collate.io.image_inputs import ImageLike, open_image_input
+from lit_collate.problems.messages import printable
+from lit_collate.structures.classes import names_by_label
+from lit_collate.structures.pixels import as_float, resample
+from lit_collate.structures.types import MIN_SCORE, BoxDict
+from lit_collate.viz.fonts import captions_for, default_font
+
+_TILE, _GAP = 256, 4
+_COMPARISON_TILE, _TITLE_HEIGHT = 400, 18
+_MAX_CAPTIONS = 30
+
+_PIXELS_PER_POINT = 45
+
+
+def draw_grid(
+    images: Tensor,
+    targets: Sequence[BoxDict],
+    predictions: Sequence[BoxDict] | None = None,
+    classes: Sequence[str] | None = None,
+    min_score: float = MIN_SCORE,
+) -> Image.Image:
+    """Lay ``(B, C, H, W)`` images out in a grid; small ones are enlarged to keep text legible."""
+    zoom = max(1, math.ceil(_TILE / max(images.shape[2:])))
+    height, width = (side * zoom for side in images.shape[2:])
+    tiles = []
+    for position, image in enumerate(_displayable(images)):
+        tiles.append(tile := as_pil(resample(image, (height, width))))
+        if predictions is None:
+            draw_boxes(tile, targets[position], classes, zoom, min_score)
+        else:
+            _draw_true_boxes(tile, targets[position], zoom)
+            draw_boxes(tile, predictions[position], classes, zoom, min_score)
+    columns = len(tiles) if 0 < len(tiles) <= 4 else max(4, math.ceil(math.sqrt(len(tiles))))
+    return _lay_out(tiles, (width, height), columns)
+
+
+def draw_comparisons(
+    comparisons: Iterable[tuple[Tensor, BoxDict, BoxDict, str]], classes: Sequence[str]
+) -> Image.Image:
+    """A grid of whole photographs, each with its true boxes, its detections and a title."""
+    tiles, size = [], (_COMPARISON_TILE, _COMPARISON_TILE + _TITLE_HEIGHT)
+    for pixels, truth, found, title in comparisons:
+        zoom = _COMPARISON_TILE / max(pixels.shape[1:])
+        height, width = (max(1, round(side * zoom)) for side in pixels.shape[1:])
+        picture = as_pil(resample(pixels, (height, width)))
+        _draw_true_boxes(picture, truth, zoom)
+        draw_boxes(picture, found, classes, zoom)
+        tiles.append(tile := Image.new("RGB", size, "white"))
+        tile.paste(picture, (0, _TITLE_HEIGHT))
+        font = ImageFont.truetype(default_font(), 13)
+        ImageDraw.Draw(tile).text((0, 0), printable(title), fill="black", font=font)
+    return _lay_out(tiles, size, math.ceil(math.sqrt(len(tiles))))
+
+
+def as_pil(pixels: Tensor) -> Image.Image:
+    if pixels.dtype != torch.uint8 or len(pixels) != 3:
+        pixels = _displayable(pixels[None])[0]
+    return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
+
+
+def draw_boxes(
+    picture: Image.Image,
+    found: BoxDict,
+    classes: Sequence[str] | None,
+    zoom: float = 1,
+    min_score: float = -math.inf,
+    font_size: int = 11,
+) -> None:
+    """Each class in its own colour, with captions unless the picture is crowded."""
+    boxes = torch.as_tensor(found["boxes"]).reshape(-1, 4).tolist()
+    labels = torch.as_tensor(found.get("labels", [0] * len(boxes))).long().tolist()
+    scores = torch.as_tensor(found["scores"]).tolist() if "scores" in found else [None] * len(boxes)
+    shown = [
+        (box, label, score)
+        for box, label, score in zip(boxes, labels, scores)
+        if all(map(math.isfinite, box)) and (score is None or score >= min_score)
+    ]
+    has_captions = len(shown) <= _MAX_CAPTIONS
+    captions = captions_for((row[1] for row in shown), classes) if has_captions else {}
+    pen, text_height = ImageDraw.Draw(picture), round(font_size * 1.2)
+    for box, label, score in reversed(shown):  # the best score comes first, and ends on top
+        red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
+        colour = int(red), int(green), int(blue)
+        corners = _corners(box, zoom)
+        pen.rectangle(corners, outline=colour, width=max(2, font_size // 6))
+        if has_captions:
+            name, font = (
+                captions[label].text,
+                ImageFont.truetype(captions[label].font_path, font_size),
+            )
+            text = f" {name} " if score is None else f" {name} {score:.2f} "
+            length = pen.textlength(text, font)
+            x, y = max(0, min(corners[0], picture.width - length)), max(0, corners[1] - text_height)
+            pen.rectangle((x, y, x + length, y + text_height), fill=colour)
+            pen.text((x, y), text, fill="black", font=font)
+
+
+def _draw_true_boxes(picture: Image.Image, target: BoxDict, zoom: float) -> None:
+    pen = ImageDraw.Draw(picture)
+    for box in target["boxes"].tolist():
+        pen.rectangle(_corners(box, zoom), outline="white")
+
+
+def _lay_out(tiles: Sequence[Image.Image], size: tuple[int, int], columns: int) -> Image.Image:
+    width, height = (side + _GAP for side in size)
+    rows = max(1, math.ceil(len(tiles) / columns))
+    grid = Image.new("RGB", (columns * width - _GAP, rows * height - _GAP), "white")
+    for position, tile in enumerate(tiles):
+        grid.paste(tile, (position % columns * width, position // columns * height))
+    return grid
+
+
+def _displayable(images: Tensor) -> Tensor:
+    """uint8 RGB. Pixels outside 0..1, such as normalised ones, are stretched into that range."""
+    values = as_float(images.detach().cpu()).nan_to_num()
+    values = values[:, :3] if values.shape[1] >= 3 else values[:, :1].expand(-1, 3, -1, -1)
+    if values.numel() and (values.min() < 0 or values.max() > 1):
+        values = (values - values.min()) / (values.max() - values.min()).clamp(min=1e-6)
+    return (values * 255).round().to(torch.uint8)
+
+
+def _corners(box: list[float], zoom: float) -> tuple[float, float, float, float]:
+    x1, y1, x2, y2 = (value * zoom for value in box)
+    return x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)
+
+
+def draw(
+    image: ImageLike, detections: BoxDict, classes: Sequence[str] | None = None
+) -> Image.Image:
+    """A copy of the photograph, upright and at its own size, with boxes, names and scores on it.
+
+    An installed font is found for each name. With none, the label's number is drawn, and a warning
+    gives the legend. More than 30 boxes are drawn without captions.
+
+    Args:
+        image: a path, bytes, a PIL image, an array or a tensor.
+        detections: one image's ``boxes`` in its own pixels, with any of ``labels``, ``names`` and
+            ``scores``. A target serves too.
+        classes: the class names, in the order of the labels from 1. None takes the ``names``.
+
+    Example:
+        >>> from PIL import Image
+        >>> import lit_collate as lc
+        >>> found = {"boxes": [[8, 20, 40, 50]], "labels": [1], "scores": [0.9]}
+        >>> lc.draw(Image.new("RGB", (80, 60)), found, ["apple"]).size
+        (80, 60)
+    """
+    if not hasattr(detections, "keys"):
+        raise TypeError("draw takes the dict of one image's detections. Draw a list one by one.")
+    picture = as_pil(open_image_input(image).pixels)
+    names: Sequence[str] | None = None if classes is None else names_by_label(classes)
+    if names is None and "names" in detections:
+        detections, names = _with_own_names(detections)
+    font_size = max(11, round(max(picture.size) / _PIXELS_PER_POINT))
+    draw_boxes(picture, detections, names, font_size=font_size)
+    return picture
+
+
+def _with_own_names(detections: BoxDict) -> tuple[BoxDict, list[str]]:
+    """A class keeps its label, and so its colour, from one picture to the next."""
+    names = list(detections["names"])
+    labels = torch.as_tensor(detections.get("labels", ())).long().tolist()
+    if len(labels) != len(names) or len(set(zip(labels, names))) != len(set(labels)):
+        labels = [names.index(name) + 1 for name in names]
+    name_of = dict(zip(labels, names))
+    classes = [name_of.get(label, "") for label in range(max(labels, default=0) + 1)]
+    return {**detections, "labels": labels}, classes

@@ -1,0 +1,74 @@
+"""An evaluation's charts, as PIL images. They leave pyplot's state alone."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from lit_collate.viz.fonts import Caption
+
+_LINE_STYLES = ("-", "--", ":")
+_MAX_NAME = 30
+
+
+def plot_curves(curves: Sequence[tuple[Caption, float, np.ndarray, np.ndarray]]) -> Image.Image:
+    """Each class's caption, AP, recall and precision."""
+    axes = _new_axes(7.5, max(4.5, 0.21 * len(curves)))
+    lines = [
+        axes.plot(recall, precision, _LINE_STYLES[row // 10 % 3], drawstyle="steps-pre")[0]
+        for row, (*_, recall, precision) in enumerate(curves)
+    ]
+    axes.set(xlabel="recall", ylabel="precision", xlim=(0, 1.01), ylim=(0, 1.02))
+    legend = axes.figure.legend(lines, ["class"] * len(lines), loc="outside right upper")
+    for text, (caption, ap, *_) in zip(legend.get_texts(), curves):
+        _write(text, caption, f" {ap:.2f}")
+    return _as_image(axes.figure)
+
+
+def plot_confusion(counts: np.ndarray, captions: Mapping[int, Caption]) -> Image.Image:
+    """The rows and columns of ``captions``. A cell's shade is its share of its row."""
+    rows = list(captions)
+    counts = counts[np.ix_(rows, rows)]
+    shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
+    side = 3 + 0.3 * len(rows)
+    axes = _new_axes(side, side)
+    axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
+    for row, column in zip(*counts.nonzero()):
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        axes.text(column, row, counts[row, column], color=colour, size=7, ha="center", va="center")
+    for axis, title in ((axes.xaxis, "predicted"), (axes.yaxis, "true")):
+        axis.set_label_text(title)
+        shown = [_shortened(caption) for caption in captions.values()]
+        axis.set_ticks(range(len(rows)), shown, parse_math=False)
+        for text, caption in zip(axis.get_ticklabels(), captions.values()):
+            _write(text, caption)
+    axes.tick_params(axis="x", labelrotation=90)
+    return _as_image(axes.figure)
+
+
+def _new_axes(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure
+
+    return Figure((width, height), dpi=100, layout="constrained").add_subplot()
+
+
+def _shortened(caption: Caption) -> str:
+    text = caption.text
+    return text if len(text) <= _MAX_NAME else f"{text[: _MAX_NAME - 3]}..."
+
+
+def _write(text: Any, caption: Caption, suffix: str = "") -> None:
+    """A name is plain text, even with dollar signs in it."""
+    from matplotlib.font_manager import FontProperties
+
+    font = FontProperties(fname=caption.font_path, size=9)
+    text.set(text=_shortened(caption) + suffix, fontproperties=font, parse_math=False)
+
+
+def _as_image(figure: Any) -> Image.Image:
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

@@ -1,0 +1,95 @@
+import numpy as np
+import pytest
+import torch
+from PIL import Image, ImageOps
+
+from lit_collate import DatasetError, FolderDataModule, read_dataset
+from lit_collate.io.images import decode
+from tests.support.files import put, voc_xml
+from tests.support.paint import assert_on_paint, painted
+
+
+def to_pil(image):
+    return Image.fromarray(image.permute(1, 2, 0).numpy())
+
+
+@pytest.mark.parametrize(
+    ("mode", "options"),
+    [(mode, {"format": "PNG"}) for mode in ("L", "P", "RGBA", "LA")]
+    + [(mode, {"format": "JPEG"}) for mode in ("L", "CMYK")]
+    + [
+        ("RGB", {"format": "JPEG", "progressive": True}),
+        ("RGB", {"format": "WEBP"}),
+        ("RGB", {"format": "TIFF"}),
+    ],
+)
+def test_images_are_read_by_content(tmp_path, mode, options):
+    Image.new("RGB", (20, 10), (102, 102, 102)).convert(mode).save(tmp_path / "a.jpg", **options)
+    image, size = decode(str(tmp_path / "a.jpg"))
+    assert size == (10, 20) and image.shape == (3, 10, 20) and image.dtype == torch.uint8
+    assert (image.int() - 102).abs().max() <= 2
+
+
+def test_sixteen_bits_are_scaled(tmp_path):
+    Image.fromarray(np.array([[0, 257 * 100, 65535]], np.uint16)).save(tmp_path / "a.png")
+    assert decode(str(tmp_path / "a.png"))[0].tolist() == [[[0, 100, 255]]] * 3
+
+
+def save_turned(picture, path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    picture.save(path, exif=exif, quality=98, subsampling=0)
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("suffix", ["png", "jpg"])
+def test_every_orientation_agrees_with_pillow(tmp_path, orientation, suffix):
+    save_turned(
+        to_pil(painted(np.random.default_rng(0), count=3)[0]),
+        path := tmp_path / f"a.{suffix}",
+        orientation,
+    )
+    expected = np.asarray(ImageOps.exif_transpose(Image.open(path))).astype(int)
+    assert np.abs(decode(str(path))[0].permute(1, 2, 0).numpy() - expected).max() <= 3
+
+
+@pytest.mark.parametrize(
+    ("declared", "exif", "shape"),
+    [
+        ((60, 40), "auto", (40, 60)),
+        ((40, 60), "auto", (60, 40)),
+        (("", ""), "auto", (60, 40)),
+        (("", ""), "ignore", (40, 60)),
+        ((60, 40), "apply", (60, 40)),
+    ],
+)
+def test_the_declared_size_decides_on_rotation(tmp_path, declared, exif, shape):
+    save_turned(Image.new("RGB", (60, 40)), tmp_path / "a.jpg", 6)
+    put(tmp_path / "a.xml", voc_xml([], *declared))
+    assert read_dataset(tmp_path, exif=exif)[0][0].shape[1:] == shape
+
+
+@pytest.mark.parametrize(("content", "words"), [(b"", "is empty"), (b"<html>", "not an image")])
+def test_unreadable_files_are_named(tmp_path, content, words):
+    with pytest.raises(DatasetError, match=rf"a\.jpg.*{words}"):
+        decode(str(put(tmp_path / "a.jpg", content)))
+
+
+@pytest.mark.parametrize("mode", ["letterbox", "stretch", "crop"])
+def test_large_jpegs_are_decoded_small_and_boxes_stay_on_their_paint(tmp_path, mode):
+    for i, size in enumerate([(1203, 1601), (997, 643), (505, 419)]):
+        image, target = painted(np.random.default_rng(i), size, count=3, least=100)
+        to_pil(image).save(tmp_path / f"{i}.jpg", quality=95, subsampling=0)
+        objects = [
+            (str(k), (x1 + 1, y1 + 1, x2, y2))
+            for k, (x1, y1, x2, y2) in enumerate(target["boxes"].tolist())
+        ]
+        put(tmp_path / f"{i}.xml", voc_xml(objects, *size[::-1]))
+    assert decode(str(tmp_path / "0.jpg"), target_size=(96, 96), mode=mode)[0].shape == (
+        3,
+        150,
+        200,
+    )
+    data = FolderDataModule(tmp_path, 96, mode=mode, splits={"val": "trainval"})
+    for image, target in zip(*next(iter(data.val_dataloader())).to_torchvision()):
+        assert_on_paint(image, target["boxes"], target["labels"])
