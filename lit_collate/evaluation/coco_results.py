@@ -8,9 +8,7 @@ from collections import ChainMap, Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-import numpy as np
-
-from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, as_arrays, finite_rows
+from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, as_arrays, as_xywh, finite_rows
 from lit_collate.loading.ranks import all_ranks_arrive, current_shard, gather_from_ranks
 from lit_collate.problems.errors import BatchError, DataWarning
 from lit_collate.problems.messages import plural
@@ -89,11 +87,6 @@ def _write_once(own: ByImage, path: str) -> None:
         Path(path).write_text(json.dumps(results), encoding="utf-8")
     if are_together:
         gather_from_ranks(None)  # no rank goes on before the file is there
-
-
-def as_xywh(boxes: np.ndarray) -> np.ndarray:
-    """Rounding takes float32 corners back to a file's decimals, on which an IoU may sit exactly."""
-    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(3)
 
 
 def flatten_predictions(predictions: NestedPredictions) -> Iterator[BoxDict]:

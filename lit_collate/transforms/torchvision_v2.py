@@ -190,8 +190,9 @@ def _call_and_check_order(
 ) -> tuple[Any, dict[str, Any]]:
     """Call a function, and refuse it if it reorders the boxes and not the ``needed`` fields.
 
-    One result cannot show that. So where the function has touched both boxes and labels, it gets
-    the same objects in another order, with the same seed: each box must get the same values.
+    One result cannot show that. So where the function has touched both boxes and labels and kept
+    their number, it gets the same objects in another order, with the same seed. Each box must
+    then come out with the same values.
     """
     given, seed = state.target, int(torch.randint(2**62, ()))
     copied = {name: _select(given[name], None) for name in ("boxes", "labels", *state.fields)}
@@ -199,7 +200,7 @@ def _call_and_check_order(
         image, target = _call(step, _select(state.image, None), given | copied)
     if target.get("labels") is copied["labels"] and _equal(copied["labels"], given["labels"]):
         return image, target
-    if _equal(target["boxes"], given["boxes"]):
+    if len(target["boxes"]) != len(given["boxes"]) or _equal(target["boxes"], given["boxes"]):
         return image, target
     order = np.roll(np.arange(len(given["boxes"])), 1)
     reordered = given | {name: _select(given[name], order) for name in copied}

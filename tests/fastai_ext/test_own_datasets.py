@@ -9,13 +9,13 @@ import pandas as pd
 import pytest
 import torch
 from fastai.vision import all as fa
-from tests.core.test_sample_forms import turned_jpeg
 from torch.utils.data import ConcatDataset
 
 from fastai_ext import DetectionDataLoaders, SafeBBoxBlock, SquareResize, detection_learner
 from fastai_ext.convert import size_of, to_targets
 from lit_collate import BatchError, DatasetError, DataWarning, build_detector, read_dataset
 from lit_collate.structures.carrier import find_records
+from tests.inputs.test_sample_forms import turned_jpeg
 from tests.support import datasets as made
 from tests.support.datasets import BOXES, NAMES, folder_of, xywh
 from tests.support.fastai import loaders, painted_items

@@ -246,7 +246,7 @@ def test_overfit_batches_are_the_same_in_every_epoch():
 
 KILLED = """
 import os, signal, sys
-from tests.trainer.test_resume import *
+from tests.lightning.test_resume import *
 
 class Dies(L.Callback):
     def on_train_batch_start(self, run, model, *_):

@@ -159,3 +159,8 @@ def _as_rows(arrays: Arrays, columns: Sequence[str]) -> Tensor:
 def _as_columns(rows: Tensor, columns: Sequence[str]) -> Arrays:
     table = rows.numpy()
     return {"boxes": table[:, :4], **dict(zip(columns, table[:, 4:].T))}
+
+
+def as_xywh(boxes: np.ndarray) -> np.ndarray:
+    """Rounding takes float32 corners back to a file's decimals, on which an IoU may sit exactly."""
+    return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(3)

@@ -11,8 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.evaluation.coco_results import as_xywh
-from lit_collate.evaluation.metrics.base import DetectionMetric, ScoredImage
+from lit_collate.evaluation.metrics.base import DetectionMetric, ScoredImage, as_xywh
 from lit_collate.models.predictions import DETECTIONS_CAPPED
 from lit_collate.problems.arguments import check_count, import_extra
 
