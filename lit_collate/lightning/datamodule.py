@@ -13,7 +13,6 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelP
 from lightning.pytorch.utilities import rank_zero_info
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 from PIL import Image
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from lit_collate.checks.box_search import BoxSearch
@@ -46,6 +45,7 @@ from lit_collate.structures.changes import new_warning_scope, warn_in_scope
 from lit_collate.structures.classes import BACKGROUND, Classes, with_background
 from lit_collate.structures.geometry import Mode, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation, PerChannel
+from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import (
     AnyDataset,
     BoxFormat,

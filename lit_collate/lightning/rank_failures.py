@@ -17,6 +17,7 @@ from torch import distributed
 from lit_collate.checks.loader_errors import is_stacking_error
 from lit_collate.problems.errors import BatchError, CodedError
 from lit_collate.problems.messages import SampleRef, add_to_message
+from lit_collate.structures.torch_private import default_store
 
 _POLL_SECONDS = 0.25
 _DELIVERY_SECONDS = 3.0
@@ -39,7 +40,7 @@ class RankFailureMonitor:
         self._failure = None
         if distributed.is_available() and distributed.is_initialized():
             self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
-            store = distributed.distributed_c10d._get_default_store()
+            store = default_store()
             self._store = distributed.PrefixStore(f"lit-collate-{next(_runs)}", store)
             self._stopping = threading.Event()
             self._thread = threading.Thread(

@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Trainer
-from torch.utils._pytree import tree_leaves
 
 from lit_collate.checks.class_rules import declared_classes
 from lit_collate.evaluation.preprocessing import Preprocessing
@@ -16,6 +15,7 @@ from lit_collate.models.class_names import check_same_meaning, renumbered_class,
 from lit_collate.problems.codes import make_problem, warn_of
 from lit_collate.structures.classes import first_difference, names_by_label
 from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 

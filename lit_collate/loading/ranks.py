@@ -14,6 +14,7 @@ from lit_collate.inputs.datasets import is_stream
 from lit_collate.io.dataset import index_subset
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.record import plain_id
+from lit_collate.structures.torch_private import default_store
 
 Value = TypeVar("Value")
 _meetings = itertools.count()
@@ -41,7 +42,7 @@ def gather_from_ranks(value: Value) -> list[Value]:
 def all_ranks_arrive(seconds: float) -> bool:
     """Whether the other ranks call this too. Unlike a barrier, it does no harm if they do not."""
     (ranks, rank), meeting = current_shard(), next(_meetings)
-    store = distributed.distributed_c10d._get_default_store()
+    store = default_store()
     keys = [f"lit-collate/meeting/{meeting}/{one}" for one in range(ranks)]
     store.set(keys[rank], "here")
     try:

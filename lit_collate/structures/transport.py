@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from lit_collate.structures.torch_private import new_shared_storage
+
 _LEAST_FOR_HUGE_PAGES = 2**22
 
 
@@ -21,7 +23,7 @@ def new_images(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """Room for a batch; in a worker it is shared from the start, which saves a copy."""
     if get_worker_info() is None or not math.prod(shape):
         return empty_on_huge_pages(shape, dtype)
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
+    storage = new_shared_storage(math.prod(shape) * dtype.itemsize)
     return torch.empty(0, dtype=dtype).set_(storage).view(shape)
 
 

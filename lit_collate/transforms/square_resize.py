@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor, nn
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from lit_collate.inputs.parse import ParseOptions, parse_parts
 from lit_collate.inputs.sample_forms import find_form, split_sample
@@ -16,12 +15,13 @@ from lit_collate.structures.carrier import RECORD_KEY
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
 from lit_collate.structures.pixels import resize_to_canvas
 from lit_collate.structures.record import SampleRecord
+from lit_collate.structures.torch_private import register_collate
 from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox
 
 _ROWS = "rows given to SquareResize"
 
 # A target that has been through SquareResize may still go to torch's default collate.
-default_collate_fn_map[SampleRecord] = lambda records, **_: list(records)
+register_collate(SampleRecord, lambda records, **_: list(records))
 
 
 class SquareResize(nn.Module):

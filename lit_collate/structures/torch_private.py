@@ -1,0 +1,25 @@
+"""The names of torch that we use and that it does not promise to keep. A test checks each."""
+
+from collections.abc import Callable
+
+import torch
+from torch import distributed
+from torch.utils._pytree import tree_leaves
+from torch.utils.data._utils.collate import default_collate_fn_map
+
+__all__ = ["default_store", "new_shared_storage", "register_collate", "tree_leaves"]
+
+
+def new_shared_storage(size: int) -> torch.UntypedStorage:
+    """Bytes in shared memory, as torch's own collate makes them in a worker."""
+    return torch.UntypedStorage._new_shared(size)
+
+
+def register_collate(kind: type, collate: Callable[..., object]) -> None:
+    """Let torch's default collate put values of this type into a batch."""
+    default_collate_fn_map[kind] = collate
+
+
+def default_store() -> distributed.Store:
+    """The key-value store of the default process group."""
+    return distributed.distributed_c10d._get_default_store()
