@@ -22,7 +22,6 @@ from lit_collate.lightning.batch_size import ListBatchSize
 from lit_collate.lightning.exact_monitors import ExactMonitors
 from lit_collate.lightning.exact_runs import SPLITS_OF_STAGE, ExactRuns
 from lit_collate.lightning.mixed_imports import NeedsLightning
-from lit_collate.lightning.optional_methods import call_optional, is_left_to_us
 from lit_collate.lightning.own_callbacks import add_callback_once
 from lit_collate.lightning.rank_failures import RankFailureMonitor
 from lit_collate.lightning.resume import ResumeState, planned_epochs
@@ -387,15 +386,11 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
             self._box_search.check(batch.origins, trainer.train_dataloader, trainer.is_last_batch)
 
     def _augment(self) -> Any:
-        augment = getattr(self, "augment", None)
-        if isinstance(augment, Augment) or self._has_given_augment:
-            return checked_augment(augment)
-        may_be_one = callable(augment) or isinstance(augment, Mapping)
-        return checked_augment(augment) if may_be_one and is_left_to_us(self, "augment") else None
+        return checked_augment(getattr(self, "augment", None))
 
     def _augmentations(self, training: bool) -> tuple[PipelineTransform | None, Augment | None]:
         """What runs on each sample, and what runs on the batch."""
-        evaluation = call_optional(self, "val_transforms")
+        evaluation = self.val_transforms()
         if training:
             transforms, augment = split_transforms(self.train_transforms(), self._augment())
             problems = [
@@ -548,7 +543,7 @@ class DetectionDataModule(NeedsLightning, LightningDataModule):
         return loader
 
     def _draws(self, dataset: Any, source: Any, pipeline: SamplePipeline) -> np.ndarray | None:
-        weights = call_optional(self, "sample_weights", dataset)
+        weights = self.sample_weights(dataset)
         if weights is None and not self.balance:
             return None
         if is_stream(source) or isinstance(source, LitDataSource):

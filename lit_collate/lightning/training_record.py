@@ -9,7 +9,6 @@ from lightning.pytorch import Trainer
 from lit_collate.checks.class_rules import declared_classes
 from lit_collate.evaluation.preprocessing import Preprocessing
 from lit_collate.lightning.datamodule import DetectionDataModule
-from lit_collate.lightning.optional_methods import call_optional
 from lit_collate.loading.collate import augments
 from lit_collate.models.class_names import check_same_meaning, renumbered_class, warn_of_retraining
 from lit_collate.problems.codes import make_problem, warn_of
@@ -92,8 +91,7 @@ class TrainingRecord:
         loaders = tree_leaves([trainer.val_dataloaders, trainer.train_dataloader])
         found = next(filter(None, map(Preprocessing.of_loader, loaders)), None)
         data = getattr(trainer, "datamodule", None)
-        is_ours = isinstance(data, DetectionDataModule)
-        self.transform = call_optional(data, "val_transforms") if is_ours else None
+        self.transform = data.val_transforms() if isinstance(data, DetectionDataModule) else None
         if found is None:
             found = Preprocessing() if records is None else Preprocessing.of_batch(records)
         self.preprocessing = replace(
