@@ -11,7 +11,7 @@ from lit_collate import DataWarning, generate_shapes
 
 PARTS = (
     "stages",
-    "photographs",
+    "large_images",
     "readers",
     "scaling",
     "probe",

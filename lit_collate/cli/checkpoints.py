@@ -35,7 +35,7 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
 
 def load_module(checkpoint: dict[str, Any], args: argparse.Namespace) -> Any:
     from lit_collate.lightning.module import DetectionModule
-    from lit_collate.models.rebuild import build_model
+    from lit_collate.models.detectors import build_model
 
     path, saved = args.checkpoint, checkpoint["hyper_parameters"]
     settings = {name: saved[name] for name in _SETTINGS if name in saved}

@@ -14,9 +14,8 @@ from lit_collate.evaluation.preprocessing import Preprocessing
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
-from lit_collate.models.adapters.hugging_face import IMAGE_CHANNELS
+from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
-from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
@@ -25,13 +24,6 @@ from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import Detections, Prediction, SampleTransform
 from lit_collate.transforms.val_transforms import ValTransform
-
-IMAGE_DTYPE = Code(
-    "image-dtype",
-    "error",
-    meaning="The model would raise on this type of pixels.",
-    fix="TODO",
-)
 
 
 @dataclass

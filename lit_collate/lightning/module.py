@@ -30,9 +30,13 @@ from lit_collate.models.adapters import adapter_for_training, as_module, find_in
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.adapters.torchvision import AnyBatch
-from lit_collate.models.modes import evaluating
-from lit_collate.models.predictions import checked_detections, warn_of_dense_images, with_names
-from lit_collate.models.rebuild import build_model
+from lit_collate.models.detectors import build_model
+from lit_collate.models.predictions import (
+    checked_detections,
+    evaluating,
+    warn_of_dense_images,
+    with_names,
+)
 from lit_collate.problems.arguments import check_count
 from lit_collate.problems.errors import DataWarning
 from lit_collate.problems.messages import SampleRef

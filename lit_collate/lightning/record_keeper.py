@@ -8,8 +8,8 @@ from lightning.pytorch import Callback, Trainer
 
 from lit_collate.lightning.training_record import TrainingRecord
 from lit_collate.models.class_names import write_class_names
-from lit_collate.models.modes import leave_evaluation_mode
-from lit_collate.models.rebuild import describe_model
+from lit_collate.models.detectors import describe_model
+from lit_collate.models.predictions import leave_evaluation_mode
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.torch_private import tree_leaves
 

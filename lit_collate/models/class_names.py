@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import nn
 
+from lit_collate.models.adapters.base import unwrap
 from lit_collate.models.adapters.hugging_face import is_detector
-from lit_collate.models.wrappers import unwrap
 from lit_collate.problems.codes import batch_error, make_problem, warn_of
 from lit_collate.structures.classes import CLASSES_DIFFER, UNUSED, is_background, normalise_name
 

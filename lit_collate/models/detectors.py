@@ -3,6 +3,8 @@
 Exported learners pickle `NormaliseOnly` by this module's path.
 """
 
+import json
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,9 +13,10 @@ from torchvision.models.detection.backbone_utils import mobilenet_backbone, resn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
+from lit_collate.models.adapters.hugging_face import CONVENTIONS, is_detector
 from lit_collate.models.adapters.torchvision import add_float32_hooks
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
-from lit_collate.problems.arguments import check_choice, check_count
+from lit_collate.problems.arguments import check_choice, check_count, import_extra
 from lit_collate.structures.geometry import Size, SizeLike, as_size
 
 _OURS = {"fcos_tiny": fcos_tiny, "fcos_resnet18": fcos_resnet18}
@@ -31,6 +34,8 @@ _SHORT_NAMES = {
     "fcos": "fcos_resnet50_fpn",
     "ssdlite": "ssdlite320_mobilenet_v3_large",
 }
+
+_CONFIG = "transformers_config"
 
 
 class NormaliseOnly(GeneralizedRCNNTransform):
@@ -124,3 +129,28 @@ def _with_published_layout(model: Any, name: str) -> Any:
             if isinstance(layer, FrozenBatchNorm2d):
                 layer.eps = 0.0
     return model
+
+
+def describe_model(model: nn.Module) -> dict[str, Any] | None:
+    """None for a model that only its user can build."""
+    model = getattr(model, "_orig_mod", model)  # of torch.compile
+    if arguments := getattr(model, "build_arguments", None):
+        return dict(arguments)
+    if is_detector(model) and type(model).__module__.startswith("transformers."):
+        config: Any = model.config
+        return {_CONFIG: config.to_json_string(use_diff=False), "name": config.name_or_path}
+    return None
+
+
+def build_model(description: Mapping[str, Any], download: bool) -> nn.Module:
+    """Without ``download`` a pretrained model has its layout, and is left for weights to fill."""
+    if _CONFIG not in description:
+        return assemble_detector(**description, download=download)
+    transformers = import_extra("transformers", "transformers")
+    settings = json.loads(description[_CONFIG])
+    check_choice("model_type", settings["model_type"], CONVENTIONS)
+    if "use_pretrained_backbone" in settings:
+        settings["use_pretrained_backbone"] = False
+    config = transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(settings)
+    config.name_or_path = description["name"]
+    return transformers.AutoModelForObjectDetection.from_config(config).float()

@@ -1,14 +1,15 @@
 """What both hosts do to a detector's output."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from lit_collate.models.adapters.base import DetectorAdapter, traits_of
-from lit_collate.models.adapters.hugging_face import HuggingFaceAdapter
+from lit_collate.models.adapters.hugging_face import HuggingFaceAdapter, is_detector
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.models.precision import is_half
 from lit_collate.problems.codes import Code
@@ -110,3 +111,23 @@ def warn_of_dense_images(adapter: DetectorAdapter, most_boxes: int) -> None:
             f"An image has {most_boxes} objects, and the model gives at most {cap} detections, "
             "which lowers mAP. Pass a higher max_detections. A DETR needs as many queries, too."
         )
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Afterwards each layer has its own mode back, so a frozen BatchNorm stays frozen."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+def leave_evaluation_mode(model: nn.Module) -> None:
+    """``from_pretrained`` gives a model in evaluation mode, and Lightning would leave it so."""
+    for module in model.modules():
+        if not module.training and (module is model or is_detector(module)):
+            module.train()

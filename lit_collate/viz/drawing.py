@@ -2,18 +2,22 @@
 
 import colorsys
 import math
+import unicodedata
+import warnings
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, features
 from torch import Tensor
 
 from lit_collate.io.image_inputs import ImageLike, open_image_input
+from lit_collate.problems.errors import DataWarning
 from lit_collate.problems.messages import printable
 from lit_collate.structures.classes import names_by_label
 from lit_collate.structures.pixels import as_float, resample
 from lit_collate.structures.types import MIN_SCORE, BoxDict
-from lit_collate.viz.fonts import captions_for, default_font
 
 _TILE, _GAP = 256, 4
 _COMPARISON_TILE, _TITLE_HEIGHT = 400, 18
@@ -175,3 +179,58 @@ def _with_own_names(detections: BoxDict) -> tuple[BoxDict, list[str]]:
     name_of = dict(zip(labels, names))
     classes = [name_of.get(label, "") for label in range(max(labels, default=0) + 1)]
     return {**detections, "labels": labels}, classes
+
+
+class Caption(NamedTuple):
+    text: str
+    font_path: str
+
+
+def captions_for(labels: Iterable[int], classes: Sequence[str] | None) -> dict[int, Caption]:
+    """Each label's name. One that no font can draw is its number, and a warning is the legend."""
+    captions, legend = {}, []
+    for label in sorted(set(labels)):
+        is_named = classes is not None and 0 <= label < len(classes)
+        name = printable(str(classes[label])) if classes and is_named else str(label)
+        if (path := _font_with(name)) is None:
+            legend.append(f"{label} = {name}")
+            captions[label] = Caption(str(label), default_font())
+        else:
+            captions[label] = Caption(name, path)
+    if legend:
+        warnings.warn(
+            f"No installed font can draw these classes, so pictures show numbers: "
+            f"{', '.join(legend)}. A font such as Noto Sans CJK may help.",
+            DataWarning,
+            stacklevel=1,
+        )
+    return captions
+
+
+@lru_cache(maxsize=1)
+def default_font() -> str:
+    from matplotlib import font_manager
+
+    return str(font_manager.findfont("DejaVu Sans"))
+
+
+@lru_cache(maxsize=4096)
+def _font_with(text: str) -> str | None:
+    from matplotlib import font_manager
+
+    runs_right_to_left = any(unicodedata.bidirectional(c) in ("R", "AL") for c in text)
+    if runs_right_to_left and not features.check("raqm"):  # Pillow would draw it backwards
+        return None
+    installed = sorted(
+        (font.style != "normal", font.weight != 400, font.fname)
+        for font in font_manager.fontManager.ttflist
+        if not font.name.startswith("Last Resort")  # it has a placeholder for every character
+    )
+    for path in (default_font(), *(path for *_, path in installed)):
+        try:
+            font = font_manager.get_font(path)
+        except (OSError, RuntimeError):  # removed since matplotlib listed it
+            continue
+        if all(font.get_char_index(ord(character)) for character in f"{text} 0."):
+            return path
+    return None

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from lit_collate.viz.fonts import Caption
+from lit_collate.viz.drawing import Caption
 
 _LINE_STYLES = ("-", "--", ":")
 _MAX_NAME = 30

@@ -5,7 +5,7 @@ from matplotlib import font_manager
 from PIL import Image
 
 import lit_collate as lc
-from lit_collate.viz import fonts
+from lit_collate.viz import drawing as fonts
 from tests.support.files import painted_folder
 from tests.support.paint import extent
 

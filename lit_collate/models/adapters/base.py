@@ -5,10 +5,33 @@ from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from lit_collate.problems.codes import Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.types import Prediction
+
+IMAGE_CHANNELS = Code(
+    "image-channels",
+    "error",
+    meaning="The model would raise on this number of channels.",
+    fix='Open images with .convert("RGB"), or build the model for these channels.',
+)
+MODEL_SIZE = Code(
+    "model-size",
+    "error or warning",
+    meaning="The model cannot take this size, enlarges it more than 3 times, or was built for a "
+    "size that differs by more than a factor of 2.",
+    fix="TODO",
+)
+
+IMAGE_DTYPE = Code(
+    "image-dtype",
+    "error",
+    meaning="The model would raise on this type of pixels.",
+    fix="TODO",
+)
 
 
 @runtime_checkable
@@ -115,3 +138,14 @@ class ModelFamily(NamedTuple):
     matches: Callable[[nn.Module], bool]
     adapter: Callable[[nn.Module, AdapterOptions], DetectorAdapter]
     inputs: Callable[[nn.Module], ModelInputs | None] = lambda model: None
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside ``torch.compile``, DDP or a PEFT model."""
+    if isinstance(model, DistributedDataParallel):
+        return unwrap(model.module)
+    if isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
+        return unwrap(compiled)
+    if callable(base_model := getattr(type(model), "get_base_model", None)):
+        return base_model(model)
+    return model

@@ -11,10 +11,13 @@ from torch import Tensor, distributed, nn
 from torch.utils.hooks import RemovableHandle
 
 from lit_collate.models.adapters.base import (
+    IMAGE_CHANNELS,
+    MODEL_SIZE,
     AdapterOptions,
     ModelFamily,
     ModelTraits,
     backbone_first,
+    unwrap,
 )
 from lit_collate.models.precision import (
     float32_coordinates,
@@ -24,8 +27,6 @@ from lit_collate.models.precision import (
     widen,
     widen_output,
 )
-from lit_collate.models.wrappers import unwrap
-from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
 from lit_collate.structures.boxes import to_xyxy
@@ -33,20 +34,6 @@ from lit_collate.structures.classes import BACKGROUND, LABEL_RANGE, UNUSED, is_b
 from lit_collate.structures.geometry import Mode, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.types import Frame, Prediction
-
-IMAGE_CHANNELS = Code(
-    "image-channels",
-    "error",
-    meaning="The model would raise on this number of channels.",
-    fix='Open images with .convert("RGB"), or build the model for these channels.',
-)
-MODEL_SIZE = Code(
-    "model-size",
-    "error or warning",
-    meaning="The model cannot take this size, enlarges it more than 3 times, or was built for a "
-    "size that differs by more than a factor of 2.",
-    fix="TODO",
-)
 
 
 class Conventions(NamedTuple):

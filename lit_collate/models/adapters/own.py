@@ -13,8 +13,8 @@ from lit_collate.models.adapters.base import (
     ModelFamily,
     ModelTraits,
     traits_of,
+    unwrap,
 )
-from lit_collate.models.wrappers import unwrap
 from lit_collate.problems.errors import DataWarning
 from lit_collate.problems.messages import plural
 from lit_collate.structures.batch import DetectionBatch

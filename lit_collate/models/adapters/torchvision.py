@@ -16,9 +16,9 @@ from lit_collate.models.adapters.base import (
     ModelInputs,
     ModelTraits,
     backbone_first,
+    unwrap,
 )
 from lit_collate.models.precision import float32_coordinates, widen_anchor_inputs, widen_output
-from lit_collate.models.wrappers import unwrap
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Size, as_size
 from lit_collate.structures.types import BoxDict, Prediction, Target
