@@ -49,7 +49,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
 def _stages(raws: list[Any]) -> dict[str, Callable[[], object]]:
     augment, rng = Augment.strong(), random.Random(0)
     collate = DetectionCollate(_CANVAS, augment=augment)
-    samples: Any = [collate.parse(raw) for raw in raws]
+    samples: Any = [collate.pipeline.prepare(raw) for raw in raws]
     canvas, colour = torch.empty((3, *_CANVAS), dtype=torch.uint8), draw_colour(augment, 3, rng)
     batch = canvas.repeat(16, 1, 1, 1)
 

@@ -11,7 +11,7 @@ from typing import Any
 from fastai_ext.items import ids_of_repeated_stems, is_path
 from fastai_ext.records import Record, target_of
 from lit_collate.loading.pipeline import SamplePipeline
-from lit_collate.loading.weights import read_labels
+from lit_collate.loading.sources import read_labels
 
 
 def record_at(dataset: Any, position: int | None) -> Record | None:

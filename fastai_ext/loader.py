@@ -30,8 +30,14 @@ from fastai_ext.transform_warnings import transform_warnings
 from fastai_ext.transforms import SquareResize
 from lit_collate.io.exif import apply_exif_rule
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
-from lit_collate.loading.samplers import SeededIndex, draw_images, draw_index, epoch_length
-from lit_collate.loading.weights import expected_draws, repeat_factors
+from lit_collate.loading.samplers import (
+    SeededIndex,
+    draw_images,
+    draw_index,
+    epoch_length,
+    expected_draws,
+    repeat_factors,
+)
 from lit_collate.loading.workers import choose_parallelism, local_ranks, prefetch_map
 from lit_collate.problems.errors import BatchError, DataWarning
 from lit_collate.problems.messages import SampleRef

@@ -13,7 +13,7 @@ from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.inputs.annotations import COUNT_MISMATCH
-from lit_collate.inputs.batch_forms.base import PADDING
+from lit_collate.inputs.batch_view import PADDING
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.base import traits_of
 from lit_collate.problems.codes import Problem

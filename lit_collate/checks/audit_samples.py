@@ -21,7 +21,7 @@ from lit_collate.checks.report import Report
 from lit_collate.checks.rules import find_problems, has_error
 from lit_collate.checks.user_state import keeping_state
 from lit_collate.inputs.batch_forms import inspect_batch
-from lit_collate.inputs.batch_forms.base import NOT_CHECKED, BatchView, SampleView
+from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView
 from lit_collate.inputs.class_matching import merge_classes, wrapped_classes
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.parse import parse_sample

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from lit_collate.inputs.batch_forms.base import BatchView, SampleView
+from lit_collate.inputs.batch_view import BatchView, SampleView
 from lit_collate.problems.codes import Code, Problem, make_problem
 from lit_collate.problems.messages import plural
 from lit_collate.structures.normalisation import channel_range, is_flat

@@ -11,8 +11,7 @@ from lit_collate.checks.reloading import Reloader
 from lit_collate.inputs.datasets import describe_dataset, parts_of
 from lit_collate.io.dataset import index_subset
 from lit_collate.loading.collate import DetectionCollate
-from lit_collate.loading.map_style import MappedDataset
-from lit_collate.loading.streams import MappedStream
+from lit_collate.loading.mapped import MappedDataset, MappedStream
 from lit_collate.problems.codes import Problem
 from lit_collate.structures.classes import (
     CLASSES_DIFFER,
@@ -48,7 +47,7 @@ def declared_classes(loader: Any, split: str) -> dict[str, Classes]:
 
 def _classes_of_part(part: Any, collate: object) -> Sequence[str] | None:
     own = describe_dataset(part).classes
-    given = collate.classes if isinstance(collate, DetectionCollate) else None
+    given = collate.pipeline.options.classes if isinstance(collate, DetectionCollate) else None
     is_matched_by_collate = own is None or index_subset(part) is not None
     return given if given and is_matched_by_collate else own
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from lit_collate.checks.expectations import Expectations
-from lit_collate.inputs.batch_forms.base import IMAGE_SIZE, SampleView
+from lit_collate.inputs.batch_view import IMAGE_SIZE, SampleView
 from lit_collate.problems.codes import Code, Problem
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
 from lit_collate.structures.pixels import IMAGE_LAYOUT, is_channels_last

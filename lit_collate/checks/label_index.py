@@ -6,7 +6,7 @@ import numpy as np
 from torch.utils.data import ConcatDataset, Subset
 
 from lit_collate.io.dataset import index_subset
-from lit_collate.loading.map_style import MappedDataset
+from lit_collate.loading.mapped import MappedDataset
 from lit_collate.loading.sources import DescribedSource, IndexSource
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from lit_collate.inputs.batch_forms.base import IMAGE_SIZE
+from lit_collate.inputs.batch_view import IMAGE_SIZE
 from lit_collate.problems.codes import Problem, make_problem
 from lit_collate.problems.messages import SampleRef, add_to_message
 from lit_collate.structures.record import plain_id

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.checks.expectations import Expectations
-from lit_collate.inputs.batch_forms.base import BatchView, SampleView
+from lit_collate.inputs.batch_view import BatchView, SampleView
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE, MODEL_SIZE
 from lit_collate.problems.codes import Code, Problem, make_problem
 from lit_collate.structures.geometry import Size

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lit_collate.checks.motion import Evidence, left_boxes_behind
 from lit_collate.checks.reloading import Reloader
-from lit_collate.inputs.batch_forms.base import SampleView
+from lit_collate.inputs.batch_view import SampleView
 from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.pixels import is_channels_last

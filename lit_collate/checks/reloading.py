@@ -18,11 +18,11 @@ from torch.utils.data import DataLoader, get_worker_info
 
 from lit_collate.checks.user_state import keeping_state
 from lit_collate.inputs.batch_forms import inspect_batch
-from lit_collate.inputs.batch_forms.base import BatchView, SampleView
+from lit_collate.inputs.batch_view import BatchView, SampleView
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.seeding import seeded
-from lit_collate.loading.map_style import MappedDataset
-from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.collate import DetectionCollate
+from lit_collate.loading.mapped import MappedDataset
 from lit_collate.problems.messages import SampleRef
 
 Result = TypeVar("Result")
@@ -115,8 +115,11 @@ def _torch_batch(loader: Any, position: int) -> object:
     if isinstance(loader.dataset, MappedDataset):
         pipeline = loader.dataset.pipeline
         collate = replace(pipeline, options=_without_augment(pipeline.options)).collate
-    elif isinstance(collate, PipelineOptions):
-        collate = _without_augment(collate)
+    elif isinstance(collate, DetectionCollate):
+        collate = copy.copy(collate)
+        collate.output = "padded"
+        if collate.pipeline.options.augment is not None:
+            collate.augment = None
     return collate(sample if loader.batch_sampler is None else [sample])
 
 

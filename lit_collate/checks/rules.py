@@ -10,7 +10,7 @@ from lit_collate.checks.model_rules import input_problems, size_problems
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.target_rules import fitting_formats, target_problems
 from lit_collate.inputs.batch_forms import inspect_batch
-from lit_collate.inputs.batch_forms.base import BatchView
+from lit_collate.inputs.batch_view import BatchView
 from lit_collate.problems.codes import Problem
 from lit_collate.structures.box_problems import FORMAT_CAUSES
 from lit_collate.structures.geometry import SizeLike

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from lit_collate.checks.model_rules import size_ratio
-from lit_collate.inputs.batch_forms.base import BatchView
+from lit_collate.inputs.batch_view import BatchView
 from lit_collate.models.adapters.base import ModelInputs
 from lit_collate.problems.codes import Problem
 from lit_collate.structures.geometry import Size

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from lit_collate.checks.expectations import Expectations
 from lit_collate.inputs.annotations import BOX_SHAPE, COUNT_MISMATCH, LABEL_DTYPE
-from lit_collate.inputs.batch_forms.base import PADDING, SampleView
+from lit_collate.inputs.batch_view import PADDING, SampleView
 from lit_collate.problems.codes import Code, Problem, make_problem
 from lit_collate.problems.messages import SampleRef, plural
 from lit_collate.structures.box_problems import box_problem, fits_image, normalised_problem

@@ -19,7 +19,7 @@ from lit_collate.checks.own_steps import may_convert_batch
 from lit_collate.checks.rules import find_problems, has_error
 from lit_collate.checks.stages import StageSummary, mismatches
 from lit_collate.inputs.batch_forms import inspect_batch
-from lit_collate.inputs.batch_forms.base import NOT_CHECKED, BatchView
+from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView
 from lit_collate.problems.arguments import check_choice, check_count
 from lit_collate.problems.codes import Code, Problem, error_for, list_problems, make_problem
 from lit_collate.problems.errors import CodedError, DataWarning

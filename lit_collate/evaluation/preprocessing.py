@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
-from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.loaders import pipeline_of
 from lit_collate.problems.codes import Problem
 from lit_collate.structures.geometry import MODES, Mode, Size, as_size, resize_geometry
 from lit_collate.structures.normalisation import Normalisation
@@ -25,9 +25,8 @@ class Preprocessing:
     @classmethod
     def of_loader(cls, loader: object) -> Self | None:
         """None for a loader that does not resize with our pipeline."""
-        pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
-        options = getattr(pipeline, "options", getattr(loader, "collate_fn", None))
-        if not isinstance(options, PipelineOptions) or options.canvas is None:
+        pipeline = pipeline_of(loader)
+        if pipeline is None or (options := pipeline.options).canvas is None:
             return None
         return cls(options.canvas, options.mode, options.normalisation)
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.inputs.batch_forms.base import NOT_CHECKED, BatchView, as_mapping, as_plain_tensor
+from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, as_mapping, as_plain_tensor
 from lit_collate.problems.codes import Problem, make_problem
 from lit_collate.structures.geometry import Size
 

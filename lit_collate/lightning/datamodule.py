@@ -25,15 +25,19 @@ from lit_collate.lightning.mixed_imports import NeedsLightning
 from lit_collate.lightning.own_callbacks import add_callback_once
 from lit_collate.lightning.rank_failures import RankFailureMonitor
 from lit_collate.lightning.resume import ResumeState, planned_epochs
-from lit_collate.loading.build import LoaderOptions, build_loader
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
-from lit_collate.loading.loaders import EpochPosition, ThreadedLoader, TrainLoader
-from lit_collate.loading.map_style import MappedDataset
+from lit_collate.loading.loaders import (
+    EpochPosition,
+    LoaderOptions,
+    ThreadedLoader,
+    TrainLoader,
+    build_loader,
+)
+from lit_collate.loading.mapped import MappedDataset
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.ranks import Shard
-from lit_collate.loading.samplers import TrainSampler
-from lit_collate.loading.sources import open_source
-from lit_collate.loading.weights import expected_draws, read_labels, repeat_factors
+from lit_collate.loading.samplers import TrainSampler, expected_draws, repeat_factors
+from lit_collate.loading.sources import open_source, read_labels
 from lit_collate.loading.workers import local_ranks
 from lit_collate.models.adapters import find_adapter
 from lit_collate.problems.arguments import check_choice, check_count

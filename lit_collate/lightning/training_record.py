@@ -9,7 +9,7 @@ from lightning.pytorch import Trainer
 from lit_collate.checks.class_rules import declared_classes
 from lit_collate.evaluation.preprocessing import Preprocessing
 from lit_collate.lightning.datamodule import DetectionDataModule
-from lit_collate.loading.collate import augments
+from lit_collate.loading.loaders import augments
 from lit_collate.models.class_names import check_same_meaning, renumbered_class, warn_of_retraining
 from lit_collate.problems.codes import make_problem, warn_of
 from lit_collate.structures.classes import first_difference, names_by_label

@@ -1,23 +1,21 @@
 """The pipeline as a ``collate_fn``, for a plain DataLoader."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
 from typing import get_args
 
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
-from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
-from lit_collate.problems.arguments import check_choice
+from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.normalisation import Normalisation, PerChannel
-from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output, Target
-from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augmentation import (
     AugmentLike,
-    PipelineTransform,
     checked_augment,
     split_transforms,
 )
@@ -25,12 +23,16 @@ from lit_collate.transforms.augmentation import (
 ImagesAndTargets = tuple[list[Tensor], list[Target]]
 
 
-class DetectionCollate(PipelineOptions):
+@dataclass(eq=False)
+class DetectionCollate:
     """A configurable, picklable ``collate_fn`` for images with any number of boxes.
 
     A sample is ``(image, target_dict)``, ``(image, boxes, labels)``, a dict with an ``image`` key,
     ``(image, anything_else)``, a bare image, or in the form of torchvision's, Hugging Face's,
     TorchGeo's, albumentations' or Detectron2's datasets.
+
+    Each argument is also an attribute. A value that you assign holds from the next batch on.
+    Workers that are already running keep their own copy of the collate.
 
     Args:
         size: resize every image to this; None pads them to the largest in the batch.
@@ -39,7 +41,7 @@ class DetectionCollate(PipelineOptions):
         box_format: ``xyxy``, ``xywh`` or ``cxcywh``, with a trailing ``n`` for 0..1. None is the
             sample form's own convention, and otherwise ``xyxy``.
         on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or wholly outside boxes.
-            Either way a box that pokes out is clipped, and one of zero area is dropped.
+            Either way a box that exceeds the image is clipped, and one of zero area is dropped.
         per_box: the names of your own per-box fields.
         output: ``"padded"`` for a `DetectionBatch`, ``"torchvision"`` for ``(images, targets)``.
         min_box_size: drop boxes with a side under this many pixels after the resize.
@@ -67,74 +69,83 @@ class DetectionCollate(PipelineOptions):
         (tensor([[[ 8.,  0., 24.,  8.]]]), tensor([[2]]))
     """
 
-    _transforms: PipelineTransform | None = None
+    size: SizeLike | None = None
+    mode: Mode = "letterbox"
+    max_boxes: int | None = None
+    box_format: BoxFormat | None = None
+    on_bad_box: OnBadBox = "raise"
+    per_box: Sequence[str] = ()
+    output: Output = "padded"
+    _: KW_ONLY
+    min_box_size: float = 0.0
+    keys: Mapping[str, str] | None = None
+    classes: Sequence[str] | None = None
+    exif: ExifRule = "auto"
+    skip_none: bool = False
+    mean: PerChannel | None = None
+    std: PerChannel | None = None
+    augment: AugmentLike | None = None
 
-    def __init__(
-        self,
-        size: SizeLike | None = None,
-        mode: Mode = "letterbox",
-        max_boxes: int | None = None,
-        box_format: BoxFormat | None = None,
-        on_bad_box: OnBadBox = "raise",
-        per_box: Sequence[str] = (),
-        output: Output = "padded",
-        *,
-        min_box_size: float = 0.0,
-        keys: Mapping[str, str] | None = None,
-        classes: Sequence[str] | None = None,
-        exif: ExifRule = "auto",
-        skip_none: bool = False,
-        mean: PerChannel | None = None,
-        std: PerChannel | None = None,
-        augment: AugmentLike | None = None,
-    ) -> None:
-        self._transforms, augment = split_transforms(checked_augment(augment))
-        if augment is not None and augment.plain_epochs:
-            raise ValueError(
-                "A collate does not know the epoch. For plain_epochs, use a data module."
-            )
-        super().__init__(
-            size=size,
-            mode=mode,
-            max_boxes=max_boxes,
-            box_format=box_format,
-            on_bad_box=on_bad_box,
-            per_box=per_box,
-            min_box_size=min_box_size,
-            keys=keys,
-            classes=classes,
-            exif=exif,
-            skip_none=skip_none,
-            normalisation=Normalisation.of(mean, std),
-            augment=augment,
-        )
-        check_choice("output", output, get_args(Output))
-        self.output = output
+    def __post_init__(self) -> None:
         self._warning_scope = new_warning_scope()
+        self._pipeline: SamplePipeline | None = self._build_pipeline()
+
+    def __setattr__(self, name: str, value: object) -> None:
+        super().__setattr__(name, value)
+        if name in _SETTINGS:  # checked when next used: mean and std are assigned one by one
+            self._pipeline = None
 
     def __call__(self, samples: Sequence[object]) -> DetectionBatch | ImagesAndTargets:
-        batch = self.pad([self.parse(raw, position) for position, raw in enumerate(samples)])
+        batch = self.pipeline(samples)
         if self.output == "padded":
             return batch
         if get_worker_info() is None:
             return batch.to_torchvision()
         return _ConvertsOnArrival(batch)  # type: ignore[return-value]
 
-    def parse(self, raw: object, position: int | None = None) -> Sample | NoSample:
-        """Read one sample and apply the rules for a valid box.
+    @property
+    def pipeline(self) -> SamplePipeline:
+        """The pipeline for the current settings.
 
         :meta private:
         """
-        return SamplePipeline(self, transform=self._transforms).prepare(raw, position)
+        if self._pipeline is None:
+            self._pipeline = self._build_pipeline()
+        return self._pipeline
 
-    def pad(self, samples: Sequence[Sample | NoSample]) -> DetectionBatch:
-        """Resize parsed samples into one batch. The samples are used up.
+    def _build_pipeline(self) -> SamplePipeline:
+        check_choice("output", self.output, get_args(Output))
+        self.augment = checked_augment(self.augment)
+        transform, augment = split_transforms(self.augment)
+        if augment is not None and augment.plain_epochs:
+            raise INVALID_ARGUMENT.exception(
+                "A collate does not know the epoch. For plain_epochs, use a data module."
+            )
+        options = PipelineOptions(
+            size=self.size,
+            mode=self.mode,
+            max_boxes=self.max_boxes,
+            box_format=self.box_format,
+            on_bad_box=self.on_bad_box,
+            per_box=self.per_box,
+            min_box_size=self.min_box_size,
+            keys=self.keys,
+            classes=self.classes,
+            exif=self.exif,
+            skip_none=self.skip_none,
+            normalisation=Normalisation.of(self.mean, self.std),
+            augment=augment,
+        )
+        # Keep the very tuples and dict that the pipeline reads. An edit in place, such as
+        # classes.append(name), then raises or takes effect.
+        self.size, self.per_box = options.size, options.per_box
+        self.keys, self.classes = options.keys, options.classes
+        if options.normalisation is not None:
+            self.mean, self.std = options.normalisation.mean, options.normalisation.std
+        return SamplePipeline(options, transform=transform, warning_scope=self._warning_scope)
 
-        :meta private:
-        """
-        return SamplePipeline(self, warning_scope=self._warning_scope).collate(samples)
 
-
+_SETTINGS = frozenset(field.name for field in fields(DetectionCollate))
 _DEFAULT = SamplePipeline(PipelineOptions())  # every loader shares it, so it has no warning scope
 
 
@@ -153,19 +164,6 @@ def detection_collate(samples: Sequence[object]) -> DetectionBatch:
         DetectionBatch(images=(2, 3, 23, 27) torch.float32, 1 box, extras=[])
     """
     return _DEFAULT(samples)
-
-
-def augments(loader: object) -> bool:
-    """Whether it is a data module's training loader that augments, or has a collate that does."""
-    pipeline = getattr(getattr(loader, "dataset", None), "pipeline", None)
-    collate = getattr(loader, "collate_fn", None)
-    if isinstance(pipeline, SamplePipeline) and pipeline.training:
-        on_samples, on_batch = pipeline.transform, pipeline.options.augment
-    elif isinstance(collate, DetectionCollate):
-        on_samples, on_batch = collate._transforms, collate.augment  # noqa: SLF001
-    else:
-        return False
-    return on_samples is not None or on_batch not in (None, Augment(flip=0))
 
 
 class _ConvertsOnArrival:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -152,3 +152,36 @@ class EvalSampler(ShardSampler):
     def _range(self, shard: Shard) -> range:
         start, stop = (math.ceil(self.count * (shard.rank + k) / shard.ranks) for k in (0, 1))
         return range(start, stop)
+
+
+def repeat_factors(labels_per_image: Sequence[Sequence[int]]) -> np.ndarray:
+    """How often an epoch shows each image: the square root of how rare its rarest class is.
+
+    This is the repeat-factor sampling of LVIS (Gupta et al., 2019). Its fixed threshold, a class
+    in 1 of 1,000 images, does nothing on a small dataset. Here it is the average class's frequency.
+    """
+    present = [set(labels) for labels in labels_per_image]
+    classes, counts = np.unique(
+        [label for labels in present for label in labels], return_counts=True
+    )
+    if not len(classes):
+        return np.ones(len(present))
+    factor = dict(zip(classes.tolist(), np.sqrt(counts.mean() / counts).tolist()))
+    return np.array([max([1.0, *(factor[label] for label in labels)]) for labels in present])
+
+
+def expected_draws(count: int, repeats: np.ndarray | None, weights: Any) -> np.ndarray | None:
+    """Both kinds of weight in one. ``weights`` are relative, and leave an epoch's length alone."""
+    if weights is None:
+        return repeats
+    weights = np.asarray(weights, np.float64)
+    if weights.shape != (count,) or not (np.isfinite(weights) & (weights >= 0)).all():
+        raise ValueError(
+            f"sample_weights has the shape {weights.shape}, for {count} images. "
+            "Give one finite weight of 0 or more per training image."
+        )
+    if not weights.any():
+        raise ValueError("Every one of sample_weights is 0. Give some images a weight.")
+    repeats = np.ones(count) if repeats is None else repeats
+    draws = repeats * weights
+    return draws * repeats.sum() / draws.sum()

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
+from tqdm.auto import tqdm
 
 from lit_collate.inputs.datasets import (
     DatasetInfo,
@@ -14,12 +16,14 @@ from lit_collate.inputs.datasets import (
     replace_parts,
 )
 from lit_collate.inputs.parse import DatasetSample
+from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
-from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.structures.classes import Classes, first_difference, is_background
 from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import largest_view
 
@@ -134,3 +138,32 @@ def index_sources(source: object) -> list[IndexSource] | None:
     """A source's parts, if all of them are on the fast path."""
     parts = list(parts_of(source))
     return parts if all(isinstance(part, IndexSource) for part in parts) else None
+
+
+def read_labels(source: MapDataset, pipeline: SamplePipeline) -> list[list[int]]:
+    """The labels that each image is trained on. Only a user's own dataset has to load images."""
+    annotations = replace_parts(source, _without_pixels)
+    reader = SamplePipeline(pipeline.options, pipeline.training)
+    labels = []
+    with seeded(0):
+        for i in tqdm(range(len(source)), "Reading labels", leave=False, unit="image", delay=1):
+            sample = reader.prepare(annotations[i], i)
+            labels.append(sample.labels.tolist() if isinstance(sample, Sample) else [])
+    return labels
+
+
+def _without_pixels(part: object) -> object:
+    return _Annotations(part) if isinstance(part, IndexSource) else part
+
+
+class _Annotations:
+    def __init__(self, source: IndexSource) -> None:
+        self.source = source
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, i: int) -> DatasetSample:
+        images = self.source.images
+        sample = images.sample(i, torch.empty(0), images.index.size(images.rows[i]))
+        return DatasetSample(sample, self.source.own_classes)

@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.inputs.parse import ParseOptions, parse_parts
-from lit_collate.inputs.sample_forms.base import SampleParts
+from lit_collate.inputs.sample_forms import SampleParts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import SampleRef, plural

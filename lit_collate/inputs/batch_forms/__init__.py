@@ -12,7 +12,7 @@ from lit_collate.inputs.batch_forms import (
     ultralytics,
     yolo_rows,
 )
-from lit_collate.inputs.batch_forms.base import NOT_CHECKED, BatchForm, BatchView
+from lit_collate.inputs.batch_view import NOT_CHECKED, BatchForm, BatchView
 from lit_collate.inputs.unread import no_images_problem
 
 

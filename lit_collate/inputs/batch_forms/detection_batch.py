@@ -1,7 +1,7 @@
 """Our own `DetectionBatch`."""
 
-from lit_collate.inputs.batch_forms.base import PADDING, BatchForm, BatchView, SampleView
 from lit_collate.inputs.batch_forms.padded import add_padded_targets
+from lit_collate.inputs.batch_view import PADDING, BatchForm, BatchView, SampleView
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.batch import DetectionBatch
 

@@ -1,6 +1,6 @@
 """A batch in which no form found boxes. Only the rules for images apply to it."""
 
-from lit_collate.inputs.batch_forms import base
+from lit_collate.inputs import batch_view as base
 from lit_collate.inputs.unread import unread_problems
 
 

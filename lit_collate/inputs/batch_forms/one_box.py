@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from lit_collate.inputs.batch_forms import base
+from lit_collate.inputs import batch_view as base
 from lit_collate.inputs.unread import are_class_scores
 
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lit_collate.inputs.batch_forms.base import (
+from lit_collate.inputs.batch_view import (
     PADDING,
     BatchForm,
     BatchView,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from lit_collate.inputs.batch_forms import base
+from lit_collate.inputs import batch_view as base
 from lit_collate.inputs.unread import unread_problems
 
 

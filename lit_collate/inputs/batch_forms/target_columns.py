@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from lit_collate.inputs.batch_forms import base
-from lit_collate.inputs.batch_forms.base import NOT_CHECKED
+from lit_collate.inputs import batch_view as base
 from lit_collate.inputs.batch_forms.one_box import add_one_box_each
 from lit_collate.inputs.batch_forms.padded import add_padded_targets
 from lit_collate.inputs.batch_forms.target_list import field_problems
+from lit_collate.inputs.batch_view import NOT_CHECKED
 from lit_collate.structures.sample import NOT_STACKABLE
 
 _MASK_KEYS = ("mask", "valid", "box_mask")

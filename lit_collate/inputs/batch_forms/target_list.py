@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from lit_collate.inputs import batch_view as base
 from lit_collate.inputs.annotations import COUNT_MISMATCH
-from lit_collate.inputs.batch_forms import base
-from lit_collate.inputs.batch_forms.base import IMAGE_SIZE, NOT_CHECKED
+from lit_collate.inputs.batch_view import IMAGE_SIZE, NOT_CHECKED
 from lit_collate.problems.codes import Problem
 from lit_collate.problems.messages import plural
 from lit_collate.structures.batch import records_of

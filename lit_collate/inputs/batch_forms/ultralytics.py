@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lit_collate.inputs import batch_view as base
 from lit_collate.inputs.annotations import COUNT_MISMATCH
-from lit_collate.inputs.batch_forms import base
 from lit_collate.inputs.batch_forms.yolo_rows import add_rows
 from lit_collate.problems.codes import make_problem
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from lit_collate.inputs import batch_view as base
 from lit_collate.inputs.annotations import COUNT_MISMATCH, LABEL_DTYPE
-from lit_collate.inputs.batch_forms import base
 
 
 def _matches(batch: object) -> bool:
