@@ -16,8 +16,8 @@ from torch import Tensor
 
 from fastai_ext.convert import plain, size_of, to_unit
 from fastai_ext.loader import DetectionDL
-from lit_collate.checks.batch_counts import BOXES_LOST
 from lit_collate.checks.reloading import Reloader, with_reloader
+from lit_collate.checks.rules import BOXES_LOST
 from lit_collate.problems.codes import Problem
 from lit_collate.problems.messages import plural
 from lit_collate.structures.box_problems import FORMAT_CAUSES

@@ -10,15 +10,13 @@ import torch
 from tqdm.auto import tqdm
 
 from lit_collate.checks.audit_files import note_boxes
-from lit_collate.checks.batch_counts import BatchCounts
-from lit_collate.checks.class_rules import declared_classes, name_problems
-from lit_collate.checks.expectations import Expectations
+from lit_collate.checks.dataset_checks import declared_classes, name_problems
 from lit_collate.checks.loader_errors import find_cause
-from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.probe import probe
 from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.report import Report
-from lit_collate.checks.rules import find_problems, has_error
+from lit_collate.checks.rules import BatchCounts, find_problems, has_error
 from lit_collate.checks.user_state import keeping_state
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView

@@ -1,19 +1,37 @@
 """What is checked once for each loader, in its dataset."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
-from lit_collate.checks.class_rules import declared_classes, lacking_label_problems, name_problems
-from lit_collate.checks.expectations import Expectations
-from lit_collate.checks.options import CheckOptions
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset
+
+from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.probe import ProbeResult, probe
 from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.user_state import keeping_state
+from lit_collate.inputs.datasets import describe_dataset, parts_of
+from lit_collate.io.dataset import index_subset
+from lit_collate.loading.collate import DetectionCollate
+from lit_collate.loading.mapped import MappedDataset, MappedStream
+from lit_collate.loading.sources import DescribedSource, IndexSource
 from lit_collate.problems.codes import Problem
-from lit_collate.structures.classes import CLASSES_DIFFER, Classes
+from lit_collate.structures.classes import (
+    CLASSES_DIFFER,
+    UNUSED,
+    Classes,
+    first_difference,
+    is_background,
+    normalise_name,
+)
 
 _PROBE_SECONDS = 1.1
 _SEARCH_SECONDS = 0.3
+
+_MAX_SEARCHED_ON_SUSPICION = 5000
+_MAX_SEARCHED = 32
 
 
 class DatasetChecks:
@@ -73,3 +91,117 @@ class DatasetChecks:
 
 def _runs_only_our_code(loader: Any) -> bool:
     return getattr(getattr(loader, "dataset", None), "thread_safe", False) is True
+
+
+def declared_classes(loader: Any, split: str) -> dict[str, Classes]:
+    """The names that each part of a loader's data gives its labels, without the background."""
+    dataset = getattr(loader, "dataset", None)
+    if isinstance(dataset, MappedDataset | MappedStream):
+        found = [dataset.pipeline.options.classes]
+    elif (vocab := getattr(loader, "vocab", None)) is not None:
+        found = [list(vocab)]
+    else:
+        collate = getattr(loader, "collate_fn", None)
+        found = [_classes_of_part(part, collate) for part in parts_of(dataset)]
+    declared = {}
+    for number, names in enumerate(found):
+        if names and all(isinstance(name, str) for name in names):
+            first = 1 if is_background(names[0]) else 0
+            place = split if len(found) == 1 else f"part {number} of {split}"
+            declared[place] = tuple(map(normalise_name, names[first:]))
+    return {place: names for place, names in declared.items() if names}
+
+
+def _classes_of_part(part: Any, collate: object) -> Sequence[str] | None:
+    own = describe_dataset(part).classes
+    given = collate.pipeline.options.classes if isinstance(collate, DetectionCollate) else None
+    is_matched_by_collate = own is None or index_subset(part) is not None
+    return given if given and is_matched_by_collate else own
+
+
+def name_problems(declared: Mapping[str, Classes], first_label: int) -> Iterator[Problem]:
+    """The first label that means two things."""
+    for (one_place, one), (other_place, other) in combinations(declared.items(), 2):
+        in_use = [pair for pair in zip(one, other) if UNUSED not in "".join(pair)]
+        if in_use and (row := first_difference(*zip(*in_use))) is not None:
+            name, other_name = in_use[row]
+            yield CLASSES_DIFFER.error(
+                f"the label {one.index(name) + first_label} is {name!r} in {one_place} and "
+                f"{other_name!r} in {other_place}. Number the classes from one list. A "
+                "DetectionDataModule matches them by name."
+            )
+            return
+
+
+def lacking_label_problems(
+    reloader: Reloader, dataset: Any, needed: int | None, num_classes: int
+) -> list[Problem]:
+    """``needed`` is the count that the declared classes ask of a model. It proves nothing, since a
+    class may be unused: only a label in a loaded sample is an error."""
+    is_worth_more = needed is not None or type(dataset) in (list, tuple)  # suspect, or in memory
+    count = _MAX_SEARCHED_ON_SUSPICION if is_worth_more else _MAX_SEARCHED
+    positions = one_image_per_label(dataset) or reloader.spread(count)
+    for position in positions:
+        if not reloader.has_time:
+            break
+        for sample in reloader.load(position):
+            labels = sample.labels
+            if torch.is_tensor(labels) and labels.numel() and labels.max() >= num_classes:
+                label = int(labels.max())
+                return [
+                    CLASSES_DIFFER.error(
+                        f"{sample.ref} of the dataset has the label {label}, and the model has "
+                        f"{num_classes} classes, from 0. num_classes counts the background: use "
+                        f"{max(needed or 0, label + 1)}.",
+                        sample.ref,
+                    )
+                ]
+    return []
+
+
+def one_image_per_label(dataset: Any) -> list[int]:
+    """The position of an image for each label of each part, with the highest labels first. It is
+    empty unless every part has its annotations at hand."""
+    if (rows := _annotations(dataset)) is None:
+        return []
+    _, first = np.unique(rows[:, 1:], axis=0, return_index=True)
+    return list(dict.fromkeys(rows[first[::-1], 0].tolist()))
+
+
+def _annotations(dataset: Any, part: int = 0) -> np.ndarray | None:
+    """One row per box: its image's position, its label in its own part, and that part."""
+    if isinstance(dataset, MappedDataset):
+        return _annotations(dataset.source)
+    if isinstance(dataset, DescribedSource):
+        return _annotations(dataset.dataset, part)
+    if isinstance(dataset, Subset):
+        rows = _annotations(dataset.dataset, part)
+        return None if rows is None else _select(rows, dataset.indices, len(dataset.dataset))  # type: ignore[arg-type]
+    if isinstance(dataset, ConcatDataset):
+        parts = [_annotations(one, part + i) for i, one in enumerate(dataset.datasets)]
+        starts = [0, *dataset.cumulative_sizes]
+        moved = [
+            rows + np.array([start, 0, 0]) for rows, start in zip(parts, starts) if rows is not None
+        ]
+        return np.concatenate(moved) if len(moved) == len(parts) else None
+    images = dataset.images if isinstance(dataset, IndexSource) else index_subset(dataset)
+    if images is not None:
+        index = images.index
+        image_of_box = np.repeat(np.arange(len(index)), np.diff(index.offsets))
+        rows = np.stack([image_of_box, index.labels, np.full(len(image_of_box), part)], axis=1)
+        return _select(rows, images.rows, len(index))
+    if hasattr(getattr(dataset, "coco", None), "catToImgs") and hasattr(dataset, "ids"):
+        position_of = {image_id: i for i, image_id in enumerate(dataset.ids)}
+        pairs = ((label, image) for label, ids in dataset.coco.catToImgs.items() for image in ids)
+        listed = [
+            (position_of[image], label, part) for label, image in pairs if image in position_of
+        ]
+        return np.array(listed, np.int64).reshape(-1, 3)
+    return None
+
+
+def _select(rows: np.ndarray, chosen: Any, length: int) -> np.ndarray:
+    new_position = np.full(length, -1)
+    new_position[np.asarray(chosen, np.int64)] = np.arange(len(chosen))
+    rows = np.column_stack([new_position[rows[:, 0]], rows[:, 1:]])
+    return rows[rows[:, 0] >= 0]

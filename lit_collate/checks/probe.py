@@ -1,14 +1,17 @@
 """``boxes-left-behind``: loading samples more than once, to see that boxes follow the picture."""
 
 import itertools
+import math
 from collections.abc import Iterator
+from enum import IntEnum
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample, interpolate, pad
 
-from lit_collate.checks.motion import Evidence, left_boxes_behind
 from lit_collate.checks.reloading import Reloader
 from lit_collate.inputs.batch_view import SampleView
 from lit_collate.problems.codes import Code, Problem
@@ -25,6 +28,18 @@ BOXES_LEFT_BEHIND = Code(
     fix="Pass the boxes through with it: image, target = transforms(image, target), with the "
     "boxes as tv_tensors.BoundingBoxes.",
 )
+
+_FINE_SIDE = 128
+_SIDE, _MARGIN = 48, 8
+"""The search runs on thumbnails of this side, with a margin to turn and shift them in."""
+_CANVAS = _SIDE + 2 * _MARGIN
+_PEAK_IN_PLACE = 0.1
+"""Fine detail that lines up this much better in place than nearby has stayed, even if most of the
+picture is covered."""
+_LEAST_FIT, _LEAST_GAIN = 0.3, 0.15
+_LEAST_BOX_SHIFT = 2.0
+"""In a thumbnail's pixels. A motion blur shifts a picture a little."""
+_CLEAR_GAIN, _CLEAR_BOX_SHIFT = 0.45, 4.0
 
 
 class ProbeResult(NamedTuple):
@@ -89,3 +104,101 @@ def _as_load(sample: SampleView) -> _Load | None:
 
 def _have_same_boxes(one: _Load, other: _Load) -> bool:
     return one.boxes.shape == other.boxes.shape and np.allclose(one.boxes, other.boxes, atol=1e-3)
+
+
+class Evidence(IntEnum):
+    """It adds up: three weak signs are as good as a clear one."""
+
+    NONE = 0
+    WEAK = 1
+    CLEAR = 3
+
+
+@torch.no_grad()
+def left_boxes_behind(first: Tensor, second: Tensor, boxes: Tensor) -> Evidence:
+    """The images are ``(C, H, W)``, and both came with these corners in pixels."""
+    longest = max(*first.shape[1:], *second.shape[1:])
+    if _has_detail_in_place(first, second, longest):
+        return Evidence.NONE
+    scale = _SIDE / longest
+    target = _edge_directions(_thumbnail(first, scale, _SIDE))
+    candidates = _edge_directions(_moved_every_way(_thumbnail(second, scale, _SIDE)))
+    fits = _fit_by_shift(target, candidates)
+    gain = fits.max() - _around_no_shift(fits[0], 1).max()
+    if not (fits.max() > _LEAST_FIT and gain > _LEAST_GAIN):
+        return Evidence.NONE
+    movement, down, right = torch.unravel_index(fits.argmax(), fits.shape)
+    shift = (torch.stack([right, down]) + _CANVAS // 2) % _CANVAS - _CANVAS // 2
+    size = torch.tensor([first.shape[2], first.shape[1]]) * scale
+    box_shift = _box_shift(boxes.float().cpu() * scale, size, _movements()[movement], shift)
+    if gain > _CLEAR_GAIN and box_shift > _CLEAR_BOX_SHIFT:
+        return Evidence.CLEAR
+    return Evidence.WEAK if box_shift > _LEAST_BOX_SHIFT else Evidence.NONE
+
+
+def _has_detail_in_place(first: Tensor, second: Tensor, longest: int) -> bool:
+    side = min(_FINE_SIDE, longest)
+    one, other = (_edge_directions(_thumbnail(x, side / longest, side)) for x in (first, second))
+    fits = _around_no_shift(_fit_by_shift(one, other), 3)
+    in_place, ring = fits[3, 3], torch.cat([fits[0], fits[-1], fits[:, 0], fits[:, -1]])
+    return bool(in_place - ring.max() > _PEAK_IN_PLACE)
+
+
+def _thumbnail(image: Tensor, scale: float, side: int) -> Tensor:
+    """Grey, in a square with a margin. What is not picture is NaN, and so has no edges."""
+    grey = image.cpu().float().mean(dim=0)
+    height, width = (max(1, round(length * scale)) for length in grey.shape)
+    small = interpolate(grey[None, None], (height, width), mode="bilinear", antialias=True)[0, 0]
+    small = (small - small.mean()) / (small.std() + 1e-6)
+    borders = (_MARGIN, _MARGIN + side - width, _MARGIN, _MARGIN + side - height)
+    return pad(small, borders, value=math.nan)
+
+
+def _edge_directions(pictures: Tensor) -> Tensor:
+    """A complex number per pixel. Squaring makes dark-to-light the same as light-to-dark."""
+    across = (pictures.roll(-1, -1) - pictures.roll(1, -1)).nan_to_num()
+    down = (pictures.roll(-1, -2) - pictures.roll(1, -2)).nan_to_num()
+    strength = across.square() + down.square() + 1e-3
+    real, imaginary = (across.square() - down.square()) / strength, 2 * across * down / strength
+    norm = (real.square() + imaginary.square()).sum(dim=(-2, -1), keepdim=True).sqrt() + 1e-6
+    return torch.complex(real / norm, imaginary / norm)
+
+
+def _fit_by_shift(target: Tensor, candidates: Tensor) -> Tensor:
+    """The correlation, at most 1, for every shift of each candidate. Shifts wrap around."""
+    return torch.fft.ifft2(torch.fft.fft2(target) * torch.fft.fft2(candidates).conj()).real
+
+
+def _around_no_shift(fits: Tensor, reach: int) -> Tensor:
+    return fits.roll((reach, reach), (0, 1))[: 2 * reach + 1, : 2 * reach + 1]
+
+
+@cache
+def _movements() -> Tensor:
+    """2 x 2 matrices about the centre: no movement first, then flips, turns and zooms."""
+    matrices: list[list[list[float]]] = [[[1, 0], [0, 1]]]
+    matrices += [[[-1, 0], [0, 1]], [[1, 0], [0, -1]], [[0, 1], [1, 0]], [[0, -1], [-1, 0]]]
+    for degrees in range(6, 360, 6):
+        cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
+        matrices.append([[cos, -sin], [sin, cos]])
+    for across, down in itertools.product(range(-4, 5), repeat=2):
+        if abs(across - down) <= 2:
+            matrices.append([[1.13**across, 0], [0, 1.13**down]])
+    return torch.tensor(matrices, dtype=torch.float32)
+
+
+def _moved_every_way(picture: Tensor) -> Tensor:
+    count = len(_movements())
+    grid = affine_grid(pad(_movements(), (0, 1)), [count, 1, _CANVAS, _CANVAS], align_corners=False)
+    pictures = picture.expand(count, 1, -1, -1)
+    return grid_sample(pictures, grid, padding_mode="border", align_corners=False)[:, 0]
+
+
+def _box_shift(boxes: Tensor, size: Tensor, matrix: Tensor, shift: Tensor) -> float:
+    """How far the movement takes any side of a box. A flip leaves a centred box where it is, and
+    a side on the image's border may have been clipped there, so that one does not count."""
+    corners = boxes[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2) - _SIDE / 2
+    moved = corners @ matrix.inverse().T + shift + _SIDE / 2
+    sides = torch.cat([moved.amin(dim=1), moved.amax(dim=1)], dim=1)
+    is_inside = (boxes > 1) & (boxes < size.repeat(2) - 1)
+    return float(((sides - boxes).abs() * is_inside).max())

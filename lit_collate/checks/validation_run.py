@@ -11,13 +11,11 @@ from typing import Any, NamedTuple, get_args
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
-from lit_collate.checks.batch_counts import BatchCounts
 from lit_collate.checks.dataset_checks import DatasetChecks
-from lit_collate.checks.expectations import Expectations
-from lit_collate.checks.options import CheckOptions
+from lit_collate.checks.model_rules import StageSummary, mismatches
+from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.own_steps import may_convert_batch
-from lit_collate.checks.rules import find_problems, has_error
-from lit_collate.checks.stages import StageSummary, mismatches
+from lit_collate.checks.rules import BatchCounts, find_problems, has_error
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView
 from lit_collate.problems.arguments import check_choice, check_count

@@ -12,8 +12,8 @@ from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
 
-from lit_collate.checks.batch_counts import NO_BOXES
 from lit_collate.checks.box_search import BoxSearch
+from lit_collate.checks.rules import NO_BOXES
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.predict import Predictor
 from lit_collate.evaluation.preprocessing import Preprocessing

@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch import Trainer
 
-from lit_collate.checks.class_rules import declared_classes
+from lit_collate.checks.dataset_checks import declared_classes
 from lit_collate.evaluation.preprocessing import Preprocessing
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.loading.loaders import augments

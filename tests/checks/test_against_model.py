@@ -146,7 +146,7 @@ def test_declared_counts_that_differ_only_warn(fit):
 
 
 def test_a_rare_label_is_found_from_the_annotations(tmp_path, monkeypatch, fit):
-    monkeypatch.setattr("lit_collate.checks.class_rules._MAX_SEARCHED_ON_SUSPICION", 0)
+    monkeypatch.setattr("lit_collate.checks.dataset_checks._MAX_SEARCHED_ON_SUSPICION", 0)
     dataset = folder_of(tmp_path, *["cat"] * 8, "dog", "owl", count=10)
     collate = DetectionCollate(64, output="torchvision")
     joined = ConcatDataset([Subset(dataset, [0, 1, 2]), Subset(dataset, [3, 9, 4])])
