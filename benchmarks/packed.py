@@ -5,9 +5,8 @@ from pathlib import Path
 
 from benchmarks.timing import drain, median_seconds, table
 from lit_collate import FolderDataModule
-from lit_collate.io.options import ReadOptions
 from lit_collate.io.pack import pack
-from lit_collate.io.read import read_index
+from lit_collate.io.read import ReadOptions, read_index
 
 
 def run(data: Path, scratch: Path, rounds: int) -> None:

@@ -22,10 +22,9 @@ from fastai_ext.transforms import SquareResize
 from fastai_ext.vocab import Labelling, find_labelling, require_boxes
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.io.data_frame import read_frame
+from lit_collate.io.dataset import select_split
 from lit_collate.io.index.index import Index
-from lit_collate.io.options import ReadOptions
-from lit_collate.io.read import PathLike, read_index
-from lit_collate.io.select import select_split
+from lit_collate.io.read import PathLike, ReadOptions, read_index
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.problems.arguments import check_choice

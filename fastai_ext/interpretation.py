@@ -9,7 +9,7 @@ from PIL import Image
 from fastai_ext.results import GatherDetections, MeanAP
 from lit_collate.evaluation.evaluate import score_predictions
 from lit_collate.evaluation.evaluation import Evaluation
-from lit_collate.io.exif import apply_exif_rule
+from lit_collate.io.images import apply_exif_rule
 from lit_collate.problems.messages import SOME_SAMPLE
 from lit_collate.structures.pixels import rgb_array
 from lit_collate.structures.types import MetricName

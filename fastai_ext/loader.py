@@ -28,7 +28,7 @@ from fastai_ext.records import to_pil
 from fastai_ext.show import show_results
 from fastai_ext.transform_warnings import transform_warnings
 from fastai_ext.transforms import SquareResize
-from lit_collate.io.exif import apply_exif_rule
+from lit_collate.io.images import apply_exif_rule
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.samplers import (
     SeededIndex,

@@ -8,8 +8,8 @@ from lit_collate import DetectionModule, SquareResize, check_batch, detection_co
 from lit_collate.inputs import batch_forms, sample_forms
 from lit_collate.inputs.batch_view import BatchForm, view_images
 from lit_collate.inputs.sample_forms import SampleForm, SampleParts
-from lit_collate.io.formats import FORMATS
 from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.detect import FORMATS
 from lit_collate.io.index.builder import ImageRecord
 from lit_collate.models import adapters
 from lit_collate.models.adapters.base import ModelFamily

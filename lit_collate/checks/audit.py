@@ -13,9 +13,8 @@ from lit_collate.checks.audit_samples import audit_dataset, audit_loader
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.report import Report
 from lit_collate.io.dataset import index_subset
-from lit_collate.io.options import ReadOptions
-from lit_collate.io.read import read_index
-from lit_collate.problems.codes import make_problem
+from lit_collate.io.locate.file_index import UNREADABLE_DATASET
+from lit_collate.io.read import ReadOptions, read_index
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset
@@ -55,7 +54,7 @@ def _audit(source: Any, checks: CheckOptions, options: dict[str, Any]) -> Report
         try:
             index = read_index(source, ReadOptions(**{**options, "on_bad_file": "skip"}))
         except DatasetError as error:
-            problem = make_problem("unreadable-dataset", "files", error=error)
+            problem = UNREADABLE_DATASET.error(error.reason)
             return Report(os.fspath(source), problems=[problem])
         return audit_index(index, np.arange(len(index)), checks.size)
     if (images := index_subset(source)) is not None:

@@ -8,8 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
+from lit_collate.checks.batch_counts import IMAGE_FLAT
 from lit_collate.checks.report import Report
-from lit_collate.io.index.findings import Findings, wrong_size
+from lit_collate.io.index.build import OTHER_CLASSES
+from lit_collate.io.index.builder import DAMAGED_ANNOTATIONS, DAMAGED_IMAGES
+from lit_collate.io.index.findings import WRONG_SIZES, Finding, Findings, wrong_size
 from lit_collate.io.index.index import Index
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.problems.codes import Code
@@ -23,24 +26,33 @@ WRONG_AREA = Code(
     meaning="A COCO `area` does not fit its box.",
     fix="Correct them: COCO's size ranges go by them.",
 )
+WRONG_AREAS = Finding(WRONG_AREA, "Areas that do not fit their box")
 SHARED_IMAGE = Code(
     "shared-image",
     "warning",
     meaning="Two splits have an image with the same pixels.",
     fix="Keep one of each.",
 )
+SHARED_IMAGES = Finding(SHARED_IMAGE, "Identical images shared between splits")
 DUPLICATE_BOX = Code(
     "duplicate-box",
     "warning",
     meaning="An image has the same box twice.",
     fix="Remove the copies.",
 )
+DUPLICATE_BOXES = Finding(DUPLICATE_BOX, "Duplicate boxes")
 SMALL_BOX = Code(
     "small-box",
     "warning",
     meaning="A box would be too small to find after the resize.",
     fix="Train at a larger size.",
 )
+FLAT_IMAGES = Finding(
+    IMAGE_FLAT,
+    "Images of over 8 bits that are almost one colour at 8",
+    "Stretch them to their whole range, all alike.",
+)
+SMALL_BOXES = Finding(SMALL_BOX, "Boxes under 2 px after the resize")
 
 _FEW_LEVELS = 16
 """Twelve bits that are stored as sixteen leave this many of 256 levels."""
@@ -52,21 +64,21 @@ def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
     findings = index.findings.concerning(rows)
 
     for row in rows[np.isin(rows, list(index.faults))].tolist():
-        code, message = index.faults[row]
-        findings.add("unreadable-annotation" if code == "other-class" else code, message)
+        finding, message = index.faults[row]
+        findings.add(DAMAGED_ANNOTATIONS if finding == OTHER_CLASSES else finding, message)
     readable = [row for row in rows.tolist() if row not in index.faults]
     counts, by_content = np.zeros(len(index.classes), np.int64), defaultdict(list)
     inspections = map_with_progress(partial(inspect_image, index), readable, "Checking images")
     for content, row in zip(inspections, readable):
         path, own = index.path(row), slice(index.offsets[row], index.offsets[row + 1])
         if isinstance(content, DatasetError):
-            findings.add("unreadable-image", str(content))
+            findings.add(DAMAGED_IMAGES, content.reason)
         else:
             by_content[content.digest, content.size].append(row)
             if content.size != index.size(row):
-                findings.add("wrong-size", wrong_size(path, index.size(row), content.size))
+                findings.add(WRONG_SIZES, wrong_size(path, index.size(row), content.size))
             if content.flatness:
-                findings.add("image-flat", content.flatness)
+                findings.add(FLAT_IMAGES, content.flatness)
         if "area" in index.fields:
             note_areas(findings, path, index.boxes[own], index.fields["area"][own])
         np.add.at(counts, index.labels[own], 1)
@@ -96,7 +108,7 @@ def _note_shared_images(findings: Findings, index: Index, groups: list[list[int]
         homes = {name: row for name in members for row in twins if row in members[name]}
         if len(set(homes.values())) > 1:
             findings.add(
-                "shared-image",
+                SHARED_IMAGES,
                 " = ".join(f"{index.path(row)} ({name})" for name, row in homes.items()),
             )
 
@@ -139,7 +151,7 @@ def note_boxes(
     seen = set()
     for row in np.column_stack([boxes.astype(float).round(2), labels]).tolist():
         if tuple(row) in seen:
-            findings.add("duplicate-box", f"{name}: {row[:4]}")
+            findings.add(DUPLICATE_BOXES, f"{name}: {row[:4]}")
         seen.add(tuple(row))
     if canvas is not None:
         resized = resize_geometry(size, canvas, "letterbox").apply(boxes)
@@ -147,7 +159,7 @@ def note_boxes(
         examples = (
             f"{name}: {box.astype(float).round(2).tolist()}, at size {canvas}" for box in small
         )
-        findings.add_many("small-box", [-1] * len(small), examples)
+        findings.add_many(SMALL_BOXES, [-1] * len(small), examples)
 
 
 def note_areas(findings: Findings, name: str, boxes: np.ndarray, areas: np.ndarray) -> None:
@@ -155,4 +167,4 @@ def note_areas(findings: Findings, name: str, boxes: np.ndarray, areas: np.ndarr
     own = box_areas(boxes)
     is_absurd = (areas < own / 1000) | ((areas <= 1) & (own >= 32)) | (areas > 4 * own + 32)
     for area, box_area in zip(areas[is_absurd].tolist(), own[is_absurd].tolist()):
-        findings.add("wrong-area", f"{name}: the area {area:g}, for a box of {box_area:.0f}")
+        findings.add(WRONG_AREAS, f"{name}: the area {area:g}, for a box of {box_area:.0f}")

@@ -111,7 +111,7 @@ def share(text: str) -> float:
 
 
 def _format(name: str) -> str:
-    from lit_collate.io.formats import FORMATS
+    from lit_collate.io.formats.detect import FORMATS
 
     if name not in FORMATS:
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(FORMATS)}")

@@ -62,9 +62,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _labelled_split(args: argparse.Namespace, of_training: Mapping[str, Any]) -> Any:
     """``of_training`` holds the options of the checkpoint's data module."""
-    from lit_collate.io.options import ReadOptions
-    from lit_collate.io.read import read_index
-    from lit_collate.io.select import select_split
+    from lit_collate.io.dataset import select_split
+    from lit_collate.io.read import ReadOptions, read_index
     from lit_collate.io.splits import VAL_SHARE, canonical_split
 
     held_share = of_training.get("val_share", VAL_SHARE)

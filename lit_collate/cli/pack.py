@@ -18,9 +18,8 @@ def add_to(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from lit_collate.io.options import ReadOptions
     from lit_collate.io.pack import pack
-    from lit_collate.io.read import read_index
+    from lit_collate.io.read import ReadOptions, read_index
 
     on_bad_file: Any = "skip" if args.skip_bad_files else "raise"
     options = ReadOptions(**arguments.reading_options(args), on_bad_file=on_bad_file)

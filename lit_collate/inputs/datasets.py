@@ -12,7 +12,7 @@ from lit_collate.inputs.sample_forms import hugging_face
 from lit_collate.inputs.sample_forms.base import declared_size
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.formats.voc import VOC_NAMES
-from lit_collate.io.packed import read_manifest
+from lit_collate.io.pack import read_manifest
 from lit_collate.structures.classes import BACKGROUND, UNUSED, Classes, normalise_name
 from lit_collate.structures.geometry import Size
 

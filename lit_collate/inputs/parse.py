@@ -18,7 +18,7 @@ from lit_collate.inputs.annotations import (
 from lit_collate.inputs.sample_forms import split_sample
 from lit_collate.inputs.sample_forms.base import ImageFile, SampleParts
 from lit_collate.inputs.sample_forms.keys import describe_keys, split_by_keys
-from lit_collate.io.exif import apply_exif_rule, open_file
+from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
 from lit_collate.problems.arguments import check_choice
 from lit_collate.problems.codes import Problem, batch_error, make_problem

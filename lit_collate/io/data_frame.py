@@ -7,19 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from lit_collate.io.formats.box_format import ORIGIN_OF_NORMALISED
+from lit_collate.io.formats.boxes import ORIGIN_OF_NORMALISED
 from lit_collate.io.formats.csv_columns import BOX_STYLES, column_roles
 from lit_collate.io.images import read_size
 from lit_collate.io.index.build import build_index
-from lit_collate.io.index.builder import ImageRecord, IndexBuilder
+from lit_collate.io.index.builder import (
+    DAMAGED_IMAGES,
+    MISSING_IMAGES,
+    ImageRecord,
+    IndexBuilder,
+    IndexOptions,
+)
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import as_posix, distinct_ids
-from lit_collate.io.options import ReadOptions
 from lit_collate.io.splits import canonical_split
 from lit_collate.io.text import parse_flag
 from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import BatchError, DatasetError
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.arrays import as_array, as_names, as_numbers
@@ -27,28 +31,6 @@ from lit_collate.structures.box_problems import box_error
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, to_xyxy
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.types import BoxFormat, OnBadBox
-
-UNREADABLE_DATASET = Code(
-    "unreadable-dataset",
-    "error",
-    meaning="The path cannot be read as a dataset at all.",
-    fix="TODO",
-    raises=DatasetError,
-)
-UNREADABLE_ANNOTATION = Code(
-    "unreadable-annotation",
-    "error",
-    meaning="An annotation file is damaged.",
-    fix="Fix or remove them.",
-    raises=DatasetError,
-)
-MISSING_IMAGE = Code(
-    "missing-image",
-    "error",
-    meaning="An annotation's image is not there.",
-    fix="Restore or remove them.",
-    raises=DatasetError,
-)
 
 Columns = Mapping[str, str | Sequence[str]]
 """The column of ``image``, ``labels`` and ``valid``, and the one or four columns of ``boxes``."""
@@ -63,7 +45,7 @@ def read_frame(
     frame: Any,
     root: str,
     columns: Columns,
-    options: ReadOptions,
+    options: IndexOptions,
     box_format: BoxFormat | None,
     on_bad_box: OnBadBox,
 ) -> Index:
@@ -77,7 +59,7 @@ class _FrameReader:
         frame: Any,
         root: str,
         columns: Columns,
-        options: ReadOptions,
+        options: IndexOptions,
         box_format: BoxFormat | None,
         on_bad_box: OnBadBox,
     ) -> None:
@@ -129,7 +111,8 @@ class _FrameReader:
                 record.declared = read_size(full_path, builder.options.exif)
             except DatasetError as error:
                 record.path = None
-                builder.add_fault(image, f"{where}: {error}", error.code or "missing-image")
+                finding = DAMAGED_IMAGES if error.code == "unreadable-image" else MISSING_IMAGES
+                builder.add_fault(image, f"{where}: {error.reason}", finding)
         return self.images[name]
 
     def _split(self, row: Mapping[str, Any]) -> str | None:

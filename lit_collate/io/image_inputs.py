@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lit_collate.io.dataset import DetectionDataset, without_subset
-from lit_collate.io.exif import orientation_of
-from lit_collate.io.images import decode, decode_bytes
+from lit_collate.io.images import decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES
 from lit_collate.problems.errors import DatasetError

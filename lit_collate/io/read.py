@@ -1,52 +1,63 @@
-"""Opening a dataset's files as an index."""
+"""Read a dataset's files into an index."""
 
 import logging
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from lit_collate.io.dataset import DetectionDataset
+from lit_collate.io.dataset import MISSING_SPLITS, DetectionDataset, log_made_val, select_split
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.detect import (
+    FORMATS,
     format_of_file,
     format_of_folder,
     image_folders_beside,
     index_files,
 )
 from lit_collate.io.index.build import build_index
-from lit_collate.io.index.builder import ImageRecord, IndexBuilder, TooManyClassesError
-from lit_collate.io.index.identities import add_linked_splits, check_named_folders
-from lit_collate.io.index.index import Index
-from lit_collate.io.index.merge import merge_indexes
-from lit_collate.io.limits import too_many_classes
+from lit_collate.io.index.builder import (
+    AMBIGUITIES,
+    FILES_LEFT_OUT,
+    MISSING_IMAGES,
+    ImageRecord,
+    IndexBuilder,
+    IndexOptions,
+    OnBadFile,
+    OnOtherClass,
+    TooManyClassesError,
+    too_many_classes,
+)
+from lit_collate.io.index.identities import (
+    UNANNOTATED_IMAGES,
+    add_linked_splits,
+    check_named_folders,
+)
+from lit_collate.io.index.index import Index, merge_indexes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, folder_of, stem_of
-from lit_collate.io.options import OnBadFile, OnOtherClass, ReadOptions
-from lit_collate.io.packed import read_manifest
-from lit_collate.io.select import log_made_val, select_split
+from lit_collate.io.pack import read_manifest
 from lit_collate.io.splits import VAL_SHARE
-from lit_collate.problems.codes import Code
+from lit_collate.problems.arguments import check_choice
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import printable
 from lit_collate.structures.types import BoxFormat, ExifRule
 
-MISSING_ANNOTATION = Code(
-    "missing-annotation",
-    "warning",
-    meaning="An image has no annotation, so it is left out.",
-    fix="Label them.",
-)
-LEFT_OUT = Code(
-    "left-out",
-    "warning",
-    meaning="Files or folders below the path were not read.",
-    fix="Move them away, or pass one as the path.",
-)
-
 PathLike = str | os.PathLike[str]
 
 log = logging.getLogger("lit_collate")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(IndexOptions):
+    """The options of `read_dataset`. They are checked before any file is read."""
+
+    format: str | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("format", self.format and self.format.lower(), (None, *FORMATS))
+        super().__post_init__()
 
 
 def read_dataset(
@@ -166,15 +177,15 @@ def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
         builder.note_unused_box_format(f"{file_format.name.upper()} has {own_format}")
     if builder.options.origin and not file_format.heeds_origin:
         unused = f"origin=1 has no effect, since {file_format.name.upper()} counts from 0"
-        builder.findings.add("two-readings", unused)
+        builder.findings.add(AMBIGUITIES, unused)
     check_named_folders(builder)
     add_linked_splits(builder)
     for message in builder.split_faults.values():
-        builder.findings.add("missing-split", message)
+        builder.findings.add(MISSING_SPLITS, message)
     if not builder.one_file:
         _note_unannotated(builder)
         for path, reason in file_index.left_out.items():
-            builder.findings.add("left-out", f"{file_index.full_path(path)}, {reason}")
+            builder.findings.add(FILES_LEFT_OUT, f"{file_index.full_path(path)}, {reason}")
     elif file_format.images_optional:
         _allow_no_images(builder)
     return build_index(builder, file_format.name, file_format.has_stem_ids)
@@ -218,7 +229,7 @@ def _note_unannotated(builder: IndexBuilder) -> None:
         if path in copies:
             log.warning("%s is a copy of its namesake, and is left out.", printable(path))
         elif folder_of(path) in homes:
-            builder.findings.add("missing-annotation", builder.file_index.full_path(path))
+            builder.findings.add(UNANNOTATED_IMAGES, builder.file_index.full_path(path))
 
 
 def _allow_no_images(builder: IndexBuilder) -> None:
@@ -226,7 +237,7 @@ def _allow_no_images(builder: IndexBuilder) -> None:
     if builder.records and all(
         record.path is None and record.declared for record in builder.records
     ):
-        for row, (code, message) in list(builder.faults.items()):
-            if code == "missing-image":
-                builder.findings.add(code, message)
+        for row, (finding, message) in list(builder.faults.items()):
+            if finding is MISSING_IMAGES:
+                builder.findings.add(finding, message)
                 del builder.faults[row]

@@ -7,13 +7,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from lit_collate.io.dataset import select_split
 from lit_collate.io.download import as_years, download_voc, find_year
 from lit_collate.io.formats.detect import NoAnnotationsError
+from lit_collate.io.index.builder import OnBadFile, OnOtherClass
 from lit_collate.io.index.index import Index
-from lit_collate.io.options import OnBadFile, OnOtherClass, ReadOptions
-from lit_collate.io.packed import Manifest, open_split, read_manifest
-from lit_collate.io.read import read_images, read_index
-from lit_collate.io.select import select_split
+from lit_collate.io.pack import Manifest, open_split, read_manifest
+from lit_collate.io.read import ReadOptions, read_images, read_index
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.problems.arguments import check_choice

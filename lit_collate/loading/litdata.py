@@ -15,7 +15,7 @@ import numpy as np
 
 from lit_collate.inputs.datasets import DatasetInfo
 from lit_collate.inputs.seeding import seeded
-from lit_collate.io.packed import is_packed_item, unpack_item
+from lit_collate.io.pack import is_packed_item, unpack_item
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.ranks import Shard
 from lit_collate.loading.samplers import EvalSampler, SeededIndex, TrainSampler

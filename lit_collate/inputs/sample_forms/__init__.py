@@ -14,7 +14,7 @@ from lit_collate.inputs.sample_forms import (
     voc,
 )
 from lit_collate.inputs.sample_forms.base import SampleForm, SampleParts, target_dict
-from lit_collate.io.packed import PACKED_KEY
+from lit_collate.io.pack import PACKED_KEY
 from lit_collate.problems.errors import BatchError
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE

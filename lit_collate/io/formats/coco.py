@@ -14,14 +14,16 @@ import numpy as np
 from lit_collate.io import text
 from lit_collate.io.formats import labelme
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.json_files import as_number, parse_json
-from lit_collate.io.formats.shapes import turned_box
-from lit_collate.io.index.builder import ImageRecord, IndexBuilder
-from lit_collate.io.limits import MAX_CLASSES, MAX_PIXELS, MAX_TABLE_BYTES, too_many_classes
+from lit_collate.io.formats.boxes import turned_box
+from lit_collate.io.images import MAX_PIXELS
+from lit_collate.io.index.builder import MAX_CLASSES, ImageRecord, IndexBuilder, too_many_classes
+from lit_collate.io.index.findings import Finding
+from lit_collate.io.index.identities import UNANNOTATED_IMAGES
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.named_folders import own_folders
+from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
 from lit_collate.io.splits import split_of_file
+from lit_collate.io.text import MAX_TABLE_BYTES, as_number, parse_json
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import printable
@@ -32,6 +34,9 @@ PARENT_CATEGORY = Code(
     "warning",
     meaning="A COCO category is only the others' supercategory.",
     fix="Name one in classes= to keep it.",
+)
+PARENT_CATEGORIES = Finding(
+    PARENT_CATEGORY, "Categories left out because they only group others", shown=0
 )
 
 log = logging.getLogger("lit_collate")
@@ -155,7 +160,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             builder.categories.setdefault(normalise_name(str(category.name)), category.id)
         elif str(category.name) not in dropped:
             dropped.add(str(category.name))
-            builder.findings.add("parent-category", f"{category.name!r}, with the id {category.id}")
+            builder.findings.add(PARENT_CATEGORIES, f"{category.name!r}, with the id {category.id}")
 
 
 def _order(key: int | str) -> tuple[int, int | str]:
@@ -231,7 +236,7 @@ def _read_listing(builder: IndexBuilder, file: str, listing: _File, is_alone: bo
         if not is_for_testing or not found or found & annotated:
             if not name.startswith("image_info"):
                 path = builder.file_index.full_path(file)
-                builder.findings.add("missing-annotation", f"those in {path}")
+                builder.findings.add(UNANNOTATED_IMAGES, f"those in {path}")
             return
     rows = _add_images(builder, file, listing, split, labelled=False)
     has_labelled_test = any(builder.records[row].labelled for row in builder.splits["test"])

@@ -5,13 +5,12 @@ from typing import Any
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.json_files import as_list, as_name, as_number, as_record, parse_json
-from lit_collate.io.formats.shapes import around
-from lit_collate.io.index.builder import IndexBuilder
-from lit_collate.io.limits import MAX_BOXES, MAX_TABLE_BYTES, too_many_boxes
+from lit_collate.io.formats.boxes import around
+from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import folder_of
 from lit_collate.io.splits import split_of_file, split_of_folder
+from lit_collate.io.text import MAX_TABLE_BYTES, as_list, as_name, as_number, as_record, parse_json
 from lit_collate.problems.errors import DatasetError
 
 _SIGNS = re.compile(

@@ -9,29 +9,38 @@ from contextlib import suppress
 from itertools import islice
 
 from lit_collate.io import text
-from lit_collate.io.formats import csv_cells
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.csv_columns import Layout, find_layout, header_words
-from lit_collate.io.formats.csv_doubts import open_boxes, settle_layout
-from lit_collate.io.formats.shapes import extent
-from lit_collate.io.index.builder import IndexBuilder
-from lit_collate.io.limits import (
+from lit_collate.io.formats.boxes import OpenBoxes, extent
+from lit_collate.io.formats.csv_columns import (
+    BOX_STYLES,
+    Layout,
+    Rows,
+    column_roles,
+    find_layout,
+    header_words,
+    settle_layout,
+)
+from lit_collate.io.images import MAX_PIXELS
+from lit_collate.io.index.builder import (
     MAX_BOXES,
     MAX_CLASSES,
-    MAX_PIXELS,
-    MAX_TABLE_BYTES,
+    IndexBuilder,
     too_many_boxes,
     too_many_classes,
 )
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import canonical_split, split_of_file
-from lit_collate.io.text import may_be_thousands, parse_flag, parse_number
+from lit_collate.io.text import MAX_TABLE_BYTES, may_be_thousands, parse_flag, parse_number
 from lit_collate.problems.errors import DatasetError
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
 _BLANK = ("", "nan", "na", "n/a", "null", "none")
 _HEAD, _SAMPLED_ROWS = 2**16, 200
+
+_INNERMOST = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
+_NAMED_VALUE = re.compile(r"""["']?(\w+)["']?\s*[:=]\s*["']?([^,"'\s]+)""")
+_CLASS_VALUE = re.compile(r"""["'](?:label|class|category)["']\s*:\s*["']?([^,"'}]+)""")
 
 
 def find(file_index: FileIndex) -> list[str]:
@@ -187,7 +196,7 @@ class _Table:
         if all(cell.lower() in _BLANK for cell in box):
             return
         try:
-            boxes = csv_cells.boxes_in(box[0]) if len(box) == 1 else [self._numbers(box, line)]
+            boxes = boxes_in(box[0]) if len(box) == 1 else [self._numbers(box, line)]
             flags = [role in columns and parse_flag(cells[columns[role]]) for role in _FLAGS]
         except ValueError:
             raise ValueError(
@@ -197,10 +206,8 @@ class _Table:
         name = cells[columns["name"]] if "name" in columns else "object"
         if boxes and not name:
             raise ValueError("the box has no class. Fill it in.")
-        names = csv_cells.names_in(name, len(boxes)) if len(box) == 1 else [name]
-        if "name" not in columns and len(inner := csv_cells.names_beside_boxes(box[0])) == len(
-            boxes
-        ):
+        names = names_in(name, len(boxes)) if len(box) == 1 else [name]
+        if "name" not in columns and len(inner := names_beside_boxes(box[0])) == len(boxes):
             names = inner
         for name, values in zip(names, boxes):
             self.boxes.add(image, self.names.get(name, name), values, line, flags)
@@ -232,3 +239,70 @@ class _Table:
 FORMAT = FileFormat(
     "csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None, heeds_origin=True
 )
+
+
+def open_boxes(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> OpenBoxes:
+    if not layout.header:
+        return OpenBoxes(builder, path, "xyxy")
+    word = layout.header[layout.box_columns[0]]
+    if layout.box_format == "cell":
+        cells = (row[layout.box_columns[0]] for row in rows if len(row) > layout.box_columns[0])
+        named = word if word in ("xyxy", "xywh", "cxcywh") else None
+        stated = named or next(filter(None, map(layout_of, cells)), None)
+        if stated is None:
+            return OpenBoxes(builder, path, "xywh", ("xyxy", "cxcywhn"))
+        return OpenBoxes(builder, path, stated, ("cxcywh",) if stated == "xywh" else (), True)
+    may_be_centre = layout.box_format == "xywh" and word in ("x", "bboxx")
+    boxes = OpenBoxes(builder, path, layout.box_format, ("cxcywh",) if may_be_centre else (), True)
+    if layout.is_open_images:
+        boxes.largest_normalised = 2
+    return boxes
+
+
+def boxes_in(cell: str) -> list[list[float]]:
+    """``[1, 2, 3, 4]``, ``1 2 3 4``, ``{"x": 1, ...}``, or a list of those. Raises ValueError."""
+    groups = _INNERMOST.findall(cell) or [cell]
+    if _INNERMOST.search(cell) and re.search(r"\d", _INNERMOST.sub("", cell)):
+        raise ValueError(cell)
+    boxes = [_numbers_in(group) for group in groups if group.strip()]
+    if all(len(box) == 2 for box in boxes) and len(boxes) == 2:  # two corners
+        boxes = [[*boxes[0], *boxes[1]]]
+    if any(len(box) != 4 for box in boxes):
+        raise ValueError(cell)
+    return boxes
+
+
+def layout_of(cell: str) -> str | None:
+    """What the keys of a box say of its meaning, if it has keys."""
+    if (
+        len(groups := _INNERMOST.findall(cell)) == 2
+        and len(re.split(r"[,\s]+", groups[0].strip())) == 2
+    ):
+        return "xyxy"  # two corners
+    roles = column_roles([key for key, _ in _NAMED_VALUE.findall(cell)])
+    return next((name for name, sides in BOX_STYLES.items() if set(sides) <= set(roles)), None)
+
+
+def names_beside_boxes(cell: str) -> list[str]:
+    """The classes that stand among the keys of the boxes themselves."""
+    return _CLASS_VALUE.findall(cell)
+
+
+def names_in(cell: str, count: int) -> list[str]:
+    """One class for all of a row's boxes, or a list with one for each."""
+    if not (cell.startswith("[") and cell.endswith("]")):
+        return [cell] * count
+    names = [name.strip(" '\"") for name in cell[1:-1].split(",") if name.strip()]
+    if len(names) != count:
+        raise ValueError(f"the row has {count} boxes and {len(names)} classes. Give one each.")
+    return names
+
+
+def _numbers_in(group: str) -> list[float]:
+    if (layout := layout_of(group)) is not None:
+        keys, values = zip(*_NAMED_VALUE.findall(group))
+        roles = column_roles(list(keys))
+        return [parse_number(values[roles[side]]) for side in BOX_STYLES[layout]]
+    cells = group.replace(";", " ").split()
+    cells = [cell.rstrip(",") for cell in cells] if len(cells) == 4 else group.split(",")
+    return [parse_number(cell) for cell in cells]

@@ -5,13 +5,11 @@ from xml.etree.ElementTree import Element
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.shapes import Corners, extent, turned_box, turned_ellipse
-from lit_collate.io.formats.xml_files import parse_xml, root_tag, tag_of
-from lit_collate.io.index.builder import IndexBuilder, declared_size
-from lit_collate.io.limits import MAX_BOXES, MAX_EMBEDDING_BYTES, too_many_boxes
+from lit_collate.io.formats.boxes import Corners, extent, turned_box, turned_ellipse
+from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import parse_number
+from lit_collate.io.text import MAX_EMBEDDING_BYTES, parse_number, parse_xml, root_tag, tag_of
 from lit_collate.problems.errors import DatasetError
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")

@@ -4,7 +4,17 @@ import logging
 import os
 from collections.abc import Sequence
 
-from lit_collate.io.formats import FORMATS, unread
+from lit_collate.io.formats import (
+    coco,
+    createml,
+    csv,
+    cvat,
+    hugging_face,
+    labelme,
+    unsupported,
+    voc,
+    yolo,
+)
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
@@ -12,6 +22,11 @@ from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import plural, printable
 
 log = logging.getLogger("lit_collate")
+
+FORMATS: dict[str, FileFormat] = {  # of several in one folder, the first is read
+    module.FORMAT.name: module.FORMAT
+    for module in (voc, coco, yolo, csv, labelme, cvat, createml, hugging_face)
+}
 
 _STRAY_SHARE = 0.1
 """Files of one image each are strays, beside another format, if so few of the images have one."""
@@ -48,8 +63,8 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> tuple
     suffix = path.lower().rpartition(".")[2]
     fitting = [one for one in FORMATS.values() if suffix in one.suffixes]
     found = [one for one in fitting if len(fitting) > 1 and file in one.find(file_index)]
-    if not found and (name := unread.format_of_file(path)):
-        raise unread.refusal(name, path)
+    if not found and (name := unsupported.format_of_file(path)):
+        raise unsupported.refusal(name, path)
     if not fitting:
         kinds = ", ".join(dict.fromkeys(one.suffixes[0].upper() for one in FORMATS.values()))
         raise DatasetError(
@@ -94,8 +109,8 @@ def _are_strays(file_format: FileFormat, files: list[str], file_index: FileIndex
 
 
 def _nothing_found(file_index: FileIndex, path: str, names: list[str]) -> DatasetError:
-    if other := unread.find(file_index):
-        return NoAnnotationsError(str(unread.refusal(*other)))
+    if other := unsupported.find(file_index):
+        return NoAnnotationsError(str(unsupported.refusal(*other)))
     return NoAnnotationsError(
         f"{path} holds {plural(len(file_index.images.paths), 'image')} and no "
         f"{' or '.join(map(str.upper, names))} annotations. Pass the folder "

@@ -5,15 +5,20 @@ from typing import Any
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.box_format import OpenBoxes
-from lit_collate.io.formats.json_files import as_list, as_name, as_number, as_record, parse_json
-from lit_collate.io.index.builder import IndexBuilder
-from lit_collate.io.index.classes import declare_numbered_classes
-from lit_collate.io.limits import MAX_BOXES, MAX_TABLE_BYTES
+from lit_collate.io.formats.boxes import OpenBoxes
+from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import parse_flag
+from lit_collate.io.text import (
+    MAX_TABLE_BYTES,
+    as_list,
+    as_name,
+    as_number,
+    as_record,
+    parse_flag,
+    parse_json,
+)
 from lit_collate.problems.errors import DatasetError
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
@@ -104,3 +109,17 @@ def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
 FORMAT = FileFormat(
     "jsonl", ("jsonl",), find, read, has_stem_ids=True, box_format=None, heeds_origin=True
 )
+
+
+def declare_numbered_classes(builder: IndexBuilder) -> None:
+    """Classes that are numbers from 0 keep their gaps, and ``classes=`` gives them names."""
+    if not builder.names or not all(
+        re.fullmatch(r"0|[1-9]\d{0,4}", name) for name in builder.names
+    ):
+        return
+    names = [str(number) for number in range(max(map(int, builder.names)) + 1)]
+    given = builder.options.names
+    if given and set(given).isdisjoint(names):
+        names[: len(given)] = given
+        builder.names = {names[int(number)]: row for number, row in builder.names.items()}
+    builder.categories, builder.ordered = {name: number for number, name in enumerate(names)}, True

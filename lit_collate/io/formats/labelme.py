@@ -6,13 +6,25 @@ from typing import Any
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.json_files import as_list, as_name, as_number, as_record, parse_json
-from lit_collate.io.formats.shapes import Corners, around, extent
-from lit_collate.io.index.builder import ImageRecord, IndexBuilder, declared_size
-from lit_collate.io.limits import MAX_BOXES, MAX_EMBEDDING_BYTES, too_many_boxes
+from lit_collate.io.formats.boxes import Corners, around, extent
+from lit_collate.io.index.builder import (
+    MAX_BOXES,
+    ImageRecord,
+    IndexBuilder,
+    declared_size,
+    too_many_boxes,
+)
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import PathResolver
 from lit_collate.io.locate.paths import as_posix, name_of, stem_of
+from lit_collate.io.text import (
+    MAX_EMBEDDING_BYTES,
+    as_list,
+    as_name,
+    as_number,
+    as_record,
+    parse_json,
+)
 from lit_collate.problems.errors import DatasetError
 
 SIGNS = re.compile(r'"(shapes|imagePath|imageData)\s*"\s*:', re.IGNORECASE)

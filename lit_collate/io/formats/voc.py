@@ -7,15 +7,26 @@ from xml.etree.ElementTree import Element
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.shapes import turned_box
-from lit_collate.io.formats.voc_splits import read_splits
-from lit_collate.io.formats.xml_files import parse_xml, root_tag, tag_of
-from lit_collate.io.index.builder import ImageRecord, IndexBuilder, declared_size
-from lit_collate.io.limits import MAX_BOXES, too_many_boxes
+from lit_collate.io.formats.boxes import turned_box
+from lit_collate.io.index.builder import (
+    FILES_LEFT_OUT,
+    MAX_BOXES,
+    ImageRecord,
+    IndexBuilder,
+    declared_size,
+    too_many_boxes,
+)
+from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.path_resolver import PathResolver
+from lit_collate.io.locate.path_resolver import (
+    AmbiguousNameError,
+    Pairing,
+    PathResolver,
+    find_misplaced,
+)
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.text import parse_flag, parse_number
+from lit_collate.io.splits import canonical_split, split_of_file
+from lit_collate.io.text import parse_flag, parse_number, parse_xml, root_tag, tag_of
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 
@@ -25,6 +36,7 @@ VOC_ORIGIN = Code(
     meaning="VOC files seem to count pixels from 0.",
     fix="If your tool counts from 0, pass origin=0.",
 )
+ZERO_MINIMA = Finding(VOC_ORIGIN, "VOC boxes with a minimum of 0, where VOC counts from 1", shown=0)
 
 VOC_NAMES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -34,6 +46,9 @@ VOC_NAMES = (
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
 _OBJECT_TAG = re.compile(r"<object\b", re.IGNORECASE)
+
+_STANDARD_SPLITS = ("train", "val", "trainval", "test")
+_MEMBERSHIP = re.compile(r"\s{1,9}(-1|0|1)$")
 
 
 def from_voc_pixels(corners: Sequence[float], origin: int = 1) -> list[float]:
@@ -68,7 +83,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             if len(files) == 1:
                 raise DatasetError(f"{error}. Export Pascal VOC.") from None
             builder.records.pop()
-            builder.findings.add("left-out", str(error))
+            builder.findings.add(FILES_LEFT_OUT, str(error))
             continue
         images[file] = image
         builder.locate(image, name)
@@ -121,7 +136,7 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
                 "needs a name, and a bndbox with a number in each of xmin, ymin, xmax and ymax."
             ) from None
         if builder.options.origin is None and 0 in values[:2]:
-            builder.findings.add("voc-origin", f"{path}: {values}", image)
+            builder.findings.add(ZERO_MINIMA, f"{path}: {values}", image)
         corners = turned_box(from_voc_pixels(values, origin), _rotation(parts))
         builder.add_box(image, name, corners, flags=(*flags, False))
     stated = as_posix(_text(top, "filename"))
@@ -175,3 +190,70 @@ FORMAT = FileFormat(
     has_stem_ids=True,
     heeds_origin=True,
 )
+
+
+def read_splits(builder: IndexBuilder, images: dict[str, int]) -> None:
+    """``images`` has the image of each XML file. With no list, the folders tell the splits."""
+    annotations = PathResolver(images)
+    for file, split in _list_files(builder.file_index):
+        with builder.reading_table(file):
+            _read_list(builder, file, split, annotations, images)
+    if not builder.splits:
+        builder.split_by_folders()
+
+
+def _read_list(
+    builder: IndexBuilder, file: str, split: str, annotations: PathResolver, images: dict[str, int]
+) -> None:
+    near = re.sub(r"(?i)imagesets/(main/)?", "", file)
+    entries = []
+    for line, name in text.read_lines(builder.file_index.full_path(file), builder.options.encoding):
+        name = as_posix(name)
+        name = name if name in annotations else _MEMBERSHIP.sub("", name)
+        try:
+            found = annotations.find(name, near, split) or annotations.find(name, "")
+        except AmbiguousNameError as error:
+            builder.add_damaged_file(file, error, split)
+            continue
+        entries.append((line, name, found, Pairing("", folder_of(name), folder_of(found or ""))))
+    misplaced = find_misplaced((one for *_, found, one in entries if found), is_list=True)
+    is_unlabelled = split.startswith("test") and not any(found for *_, found, _ in entries)
+    for line, name, found, pairing in entries:
+        if found is None or pairing in misplaced:
+            found = f"{split}:{name}"
+            if found not in images:
+                images[found] = _add_without_xml(builder, name, file, line, is_unlabelled)
+        builder.splits[split].append(images[found])
+
+
+def _add_without_xml(
+    builder: IndexBuilder, name: str, file: str, line: int, is_unlabelled: bool
+) -> int:
+    image = builder.add_image(ImageRecord(stem_of(name), file, labelled=not is_unlabelled))
+    if is_unlabelled:
+        builder.locate(image, name, line=line)
+    else:
+        builder.add_fault(
+            image, f"{builder.where(image, line)}: there is no XML file for {name!r}."
+        )
+    return image
+
+
+def _list_files(file_index: FileIndex) -> list[tuple[str, str]]:
+    """The split lists: ``train.txt``, or failing those ``cat_train.txt``, for each dataset."""
+    texts = [file for file in file_index.with_suffix("txt") if file not in file_index.images]
+    for folder in ("imagesets/main", "imagesets", ""):
+        lists = [file for file in texts if folder_of(file).lower().endswith(folder)]
+        named = {file: canonical_split(stem_of(file)) for file in lists}
+        # "train_val.txt" is the validation list of the class "train" if it has "train_train.txt".
+        if any(stem_of(file).lower() == "train_train" for file in lists):
+            named = {file: name for file, name in named.items() if "_" not in stem_of(file)}
+        if any(name in _STANDARD_SPLITS for name in named.values()):
+            own = {name for name in named.values() if folder and "_" not in name}
+            return [(f, name) for f, name in named.items() if name in {*_STANDARD_SPLITS, *own}]
+        suffixes = {
+            file: split_of_file(name_of(file).rpartition("_")[2]) for file in lists if folder
+        }
+        if per_class := [(file, split) for file, split in suffixes.items() if split]:
+            return per_class
+    return []

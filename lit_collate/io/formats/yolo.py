@@ -3,23 +3,38 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 
 from lit_collate.io import text
-from lit_collate.io.formats import unread
+from lit_collate.io.formats import unsupported
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.yolo_config import Config, read_config, yaml_files
-from lit_collate.io.formats.yolo_labels import LabelFiles, looks_like_labels, pair_labels
 from lit_collate.io.formats.yolo_rows import RowReader, parse_row
-from lit_collate.io.index.builder import ImageRecord, IndexBuilder
-from lit_collate.io.limits import MAX_BOXES, too_many_boxes
+from lit_collate.io.index.builder import (
+    AMBIGUITIES,
+    FILES_LEFT_OUT,
+    MAX_BOXES,
+    MISSING_IMAGES,
+    ImageRecord,
+    IndexBuilder,
+    too_many_boxes,
+)
+from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.named_folders import own_folders
-from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, stem_of
+from lit_collate.io.locate.path_resolver import (
+    AmbiguousNameError,
+    Pairing,
+    find_misplaced,
+    own_folders,
+)
+from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import plural
+
+_ROW = re.compile(r"\s*\d+(\.0*)?[\s,;]+[-+.\d]")
 
 MISSING_LABEL_FILE = Code(
     "missing-label-file",
@@ -27,6 +42,88 @@ MISSING_LABEL_FILE = Code(
     meaning="A YOLO image has no label file, so it is read as background.",
     fix="Label them, or give each an empty file.",
 )
+MISSING_LABEL_FILES = Finding(
+    MISSING_LABEL_FILE, "Images with no label file, read as having no objects", shown=0
+)
+
+
+@dataclass
+class LabelFiles:
+    of_image: dict[str, str] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+    """By image."""
+    copies: set[str] = field(default_factory=set)
+    """Images that are there a second time, under another suffix."""
+
+
+def looks_like_labels(head: str) -> bool:
+    return _ROW.match(head) is not None
+
+
+def pair_labels(builder: IndexBuilder) -> LabelFiles:
+    file_index, labels = builder.file_index, LabelFiles()
+    found: dict[str, str | None] = {}
+    for file in file_index.with_suffix("txt"):
+        try:
+            found[file] = file_index.find_image(name_of(file), file)
+        except AmbiguousNameError as error:
+            found[file] = None
+            if folder_of(error.paths[0]) == folder_of(error.paths[1]):
+                labels.faults |= dict.fromkeys(error.paths, str(error))
+                labels.of_image |= dict.fromkeys(error.paths, file)
+                del found[file]
+    labels.copies = set(file_index.copies)
+    pairings = {f: Pairing(folder_of(f), "", folder_of(path)) for f, path in found.items() if path}
+    elsewhere = _folders_of_other_labels(set(pairings.values()))
+    others = {pairings[file].near: file for file in pairings if pairings[file] in elsewhere}
+    for folder, file in others.items():
+        if unsupported.text_format(_head(builder, file)):
+            continue  # the annotations from which the set was converted
+        path = file_index.full_path(folder)
+        builder.findings.add(
+            FILES_LEFT_OUT, f"{path}, whose images have their own folder of labels"
+        )
+    kept = [pairing for pairing in pairings.values() if pairing not in elsewhere]
+    misplaced = find_misplaced(kept, file_index.images.paths)
+    for file, image in found.items():
+        if pairings.get(file) in elsewhere:
+            continue
+        if image is not None and pairings[file] not in misplaced:
+            _claim(builder, labels, image, file)
+        elif name_of(file).lower() != "classes.txt" and looks_like_labels(_head(builder, file)):
+            builder.findings.add(MISSING_IMAGES, file_index.full_path(file))
+    return labels
+
+
+def _folders_of_other_labels(pairings: set[Pairing]) -> set[Pairing]:
+    """Where ``labels`` mirrors ``images``, files in any other folder are backups or predictions."""
+
+    def is_mirror(pairing: Pairing) -> bool:
+        before, separator, after = f"/{pairing.found}/".rpartition("/images/")
+        return bool(separator) and f"/{pairing.near}/" == f"{before}/labels/{after}"
+
+    mirrors = set(filter(is_mirror, pairings))
+    served, own = {one.found for one in mirrors}, {one.near for one in mirrors}
+    elsewhere = (one for one in pairings if one.near != one.found and one.near not in own)
+    return {one for one in elsewhere if one.found in served}
+
+
+def _claim(builder: IndexBuilder, labels: LabelFiles, image: str, file: str) -> None:
+    """A dataset that was converted may still hold its first annotations."""
+    if (other := labels.of_image.setdefault(image, file)) == file:
+        return
+    ours, theirs = _head(builder, file), _head(builder, other)
+    if ours.split() == theirs.split() or unsupported.text_format(ours):
+        return
+    if unsupported.text_format(theirs):
+        labels.of_image[image] = file
+    else:
+        path = builder.file_index.full_path(other)
+        labels.faults[image] = f"{path} and {file} both label {image}. Remove one."
+
+
+def _head(builder: IndexBuilder, file: str) -> str:
+    return text.peek(builder.file_index.full_path(file))
 
 
 def find(file_index: FileIndex) -> list[str]:
@@ -40,7 +137,8 @@ def find(file_index: FileIndex) -> list[str]:
     labels = (
         file
         for file, head in heads
-        if ("labels" in file.lower() or looks_like_labels(head)) and not unread.text_format(head)
+        if ("labels" in file.lower() or looks_like_labels(head))
+        and not unsupported.text_format(head)
     )
     return list(islice(labels, 1))
 
@@ -77,7 +175,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     _forgive_stale_splits(builder, config)
     for image in unlabelled:
         beside = f", while {plural(empty, 'other')} have an empty one" if empty else ""
-        builder.findings.add("missing-label-file", builder.where(image) + beside, image)
+        builder.findings.add(MISSING_LABEL_FILES, builder.where(image) + beside, image)
 
     highest = -1 if config.names else max(map(int, builder.names), default=-1)
     names = config.names or {number: str(number) for number in range(highest + 1)}
@@ -91,7 +189,7 @@ def _forgive_stale_splits(builder: IndexBuilder, config: Config) -> None:
     for split in list(builder.split_faults):
         if builder.splits.get(split) and split not in config.splits:
             fault = builder.split_faults.pop(split)
-            builder.findings.add("two-readings", f"{fault} The folder called {split} is read")
+            builder.findings.add(AMBIGUITIES, f"{fault} The folder called {split} is read")
 
 
 def _overrides(builder: IndexBuilder, config: Config, labels: LabelFiles) -> bool:
@@ -139,7 +237,9 @@ def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[
             members[path] = own
     for folder in left_out:
         path = builder.file_index.full_path(folder)
-        builder.findings.add("left-out", f"labelled images in {path}, which the YAML does not name")
+        builder.findings.add(
+            FILES_LEFT_OUT, f"labelled images in {path}, which the YAML does not name"
+        )
     return {path: members[path] for path in sorted(members) if path not in labels.copies}
 
 
@@ -159,8 +259,8 @@ def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowRea
                 )
             rows.add(image, config.names.get(number, str(number)), values, line)
         except ValueError as error:
-            if other := unread.text_format(content):
-                raise unread.refusal(other, builder.where(image)) from None
+            if other := unsupported.text_format(content):
+                raise unsupported.refusal(other, builder.where(image)) from None
             raise DatasetError(f"{builder.where(image, line)}: {row[:80]!r} {error}") from None
     return len(lines)
 

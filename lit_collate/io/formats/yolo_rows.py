@@ -4,9 +4,8 @@ from array import array
 from collections import Counter
 from collections.abc import Sequence
 
-from lit_collate.io.formats.shapes import Corners, around, extent
-from lit_collate.io.index.builder import IndexBuilder
-from lit_collate.io.limits import MAX_CLASSES
+from lit_collate.io.formats.boxes import UNUSED_VALUES, Corners, around, extent
+from lit_collate.io.index.builder import AMBIGUITIES, MAX_CLASSES, IndexBuilder
 from lit_collate.io.text import parse_number
 
 _FAR_OUTSIDE = 2.0
@@ -87,14 +86,14 @@ class RowReader:
                 row, *corners = self._as_boxes[start : start + 5]
                 self.builder.set_corners(int(row), corners)
         doubt = f"{self._example} is read as {readings[0]}, and may be {readings[1]}"
-        self.builder.findings.add("two-readings", doubt)
+        self.builder.findings.add(AMBIGUITIES, doubt)
 
     def _tell_of_more(self, image: int, line: int, count: int) -> None:
         if not self._has_told_of_more:
             self._has_told_of_more = True
             what = "a number, such as a score, a track or an angle" if count == 1 else "keypoints"
             self.builder.findings.add(
-                "unread-values",
+                UNUSED_VALUES,
                 f"{self.builder.where(image, line)} has {what} after its box. "
                 'box_format="cxcywhn" confirms that only the box counts',
             )

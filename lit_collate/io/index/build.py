@@ -1,21 +1,37 @@
 """Turning what a reader found into an index: sizes, classes, box rules and splits."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 
 from lit_collate.io.images import read_size
-from lit_collate.io.index.builder import COLUMNS, IndexBuilder, select_rows
-from lit_collate.io.index.classes import class_list, own_category_ids, similar_names
-from lit_collate.io.index.findings import wrong_size
+from lit_collate.io.index.builder import (
+    AMBIGUITIES,
+    COLUMNS,
+    DAMAGED_IMAGES,
+    MAX_BOXES,
+    MAX_CLASSES,
+    IndexBuilder,
+    TooManyClassesError,
+    select_rows,
+    too_many_boxes,
+)
+from lit_collate.io.index.findings import WRONG_SIZES, Finding, wrong_size
 from lit_collate.io.index.identities import make_ids_distinct, note_overlaps
-from lit_collate.io.index.index import Index, PackedNames
-from lit_collate.io.limits import MAX_BOXES, too_many_boxes
+from lit_collate.io.index.index import SIMILAR_NAMES, Index, PackedNames, similar_names
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
-from lit_collate.structures.boxes import STATUS_CODES, BoxStatus, classify_boxes, clip_boxes
-from lit_collate.structures.classes import is_background, nearest_names, normalise_name
+from lit_collate.structures.box_problems import (
+    BOX_CLIPPED,
+    BOX_EMPTY,
+    BOX_INVERTED,
+    BOX_NOT_FINITE,
+    BOX_OUTSIDE,
+)
+from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
+from lit_collate.structures.classes import BACKGROUND, is_background, nearest_names, normalise_name
 
 BACKGROUND_CLASS = Code(
     "background-class",
@@ -23,12 +39,32 @@ BACKGROUND_CLASS = Code(
     meaning="A declared class is named like the background, and has no box.",
     fix="Pass classes= without them.",
 )
+BACKGROUND_CLASSES = Finding(
+    BACKGROUND_CLASS, "Classes that are named like the background and have no box"
+)
 OTHER_CLASS = Code(
     "other-class",
-    "warning",
-    meaning="Boxes were dropped because `classes=` lacks their class.",
-    fix="Add it to keep them.",
+    "error or warning",
+    meaning="A box has a class that is not in `classes=`.",
+    fix='Add the class to `classes=` to keep its boxes. `on_other_class="drop"` drops them.',
+    raises=DatasetError,
 )
+OTHER_CLASSES = Finding(OTHER_CLASS, "Boxes dropped because their class is not in classes=")
+
+_REDRAW = "Redraw or remove them."
+_BAD_BOXES = {
+    BoxStatus.NOT_FINITE: Finding(BOX_NOT_FINITE, "Boxes dropped as not finite", _REDRAW, "error"),
+    BoxStatus.INVERTED: Finding(
+        BOX_INVERTED, "Boxes dropped for x2 < x1 or y2 < y1", "Swap their corners.", "error"
+    ),
+    BoxStatus.OUTSIDE: Finding(
+        BOX_OUTSIDE, "Boxes dropped as outside their image", _REDRAW, "error"
+    ),
+    BoxStatus.EMPTY: Finding(BOX_EMPTY, "Boxes dropped for zero width or height", _REDRAW),
+    BoxStatus.EXCEEDS_IMAGE: Finding(
+        BOX_CLIPPED, "Boxes clipped to their image", "Check them if there are many."
+    ),
+}
 
 _IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
 _MANY_WRONG = 10
@@ -51,7 +87,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     make_ids_distinct(builder, has_stem_ids)
     _note_background_classes(builder, classes, rows)
     for names in similar_names(builder.names.keys() | builder.categories.keys()):
-        builder.findings.add("similar-classes", names)
+        builder.findings.add(SIMILAR_NAMES, names)
     return Index(
         root=builder.file_index.root,
         format=format,
@@ -136,25 +172,27 @@ def _image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
                 builder.file_index.full_path(record.path), builder.options.exif, record.declared
             )
         except DatasetError as error:
-            builder.add_fault(image, str(error), "unreadable-image")
+            builder.add_fault(image, str(error), DAMAGED_IMAGES)
             continue
         sizes[image] = size
         if record.declared not in (None, size):
             found = wrong_size(builder.where(image), record.declared, size)
-            builder.findings.add("wrong-size", found, image)
+            builder.findings.add(WRONG_SIZES, found, image)
     return np.array(sizes, np.int32).reshape(-1, 2)
 
 
-def _note_rows(builder: IndexBuilder, code: str, rows: np.ndarray) -> None:
+def _note_rows(builder: IndexBuilder, finding: Finding, rows: np.ndarray) -> None:
     def examples() -> Iterator[str]:
         names = list(builder.names)
         for row in rows:
             what = (
-                names[int(row[_NAME])] if code == "other-class" else row[_CORNERS].round(2).tolist()
+                names[int(row[_NAME])]
+                if finding is OTHER_CLASSES
+                else row[_CORNERS].round(2).tolist()
             )
             yield f"{builder.where(int(row[_IMAGE]), row[_LINE])}: {what!r}"
 
-    builder.findings.add_many(code, rows[:, _IMAGE].astype(np.int64).tolist(), examples())
+    builder.findings.add_many(finding, rows[:, _IMAGE].astype(np.int64).tolist(), examples())
 
 
 def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) -> np.ndarray:
@@ -167,7 +205,7 @@ def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) 
         if builder.options.on_other_class == "raise":
             _add_class_faults(builder, others, classes)
         else:
-            _note_rows(builder, "other-class", others)
+            _note_rows(builder, OTHER_CLASSES, others)
         rows, labels = rows[labels != 0], labels[labels != 0]
     rows[:, _NAME] = labels
     return rows
@@ -183,14 +221,14 @@ def _add_class_faults(builder: IndexBuilder, rows: np.ndarray, classes: list[str
             image,
             f"{builder.where(image, row[_LINE])}: the class {name[:200]!r} is not among {known}. "
             'Add it to classes, or pass on_other_class="drop".',
-            "other-class",
+            OTHER_CLASSES,
         )
 
 
 def _note_background_classes(builder: IndexBuilder, classes: list[str], rows: np.ndarray) -> None:
     for label, name in enumerate(classes[1:], 1):
         if "background" in name.lower() and is_background(name) and label not in rows[:, _NAME]:
-            builder.findings.add("background-class", f"{name!r} is the label {label}")
+            builder.findings.add(BACKGROUND_CLASSES, f"{name!r} is the label {label}")
 
 
 def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
@@ -208,11 +246,11 @@ def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray)
 
     for doubt, concerned in builder.doubts.items():
         if (statuses[np.isin(images, list(concerned))] != BoxStatus.VALID).any():
-            builder.findings.add("two-readings", doubt)
+            builder.findings.add(AMBIGUITIES, doubt)
     if builder.options.on_bad_file == "raise":
         _refuse_other_meaning(builder, rows, statuses > BoxStatus.EMPTY)
-    for status, code in STATUS_CODES.items():
-        _note_rows(builder, code, rows[statuses == status])
+    for status, finding in _BAD_BOXES.items():
+        _note_rows(builder, finding, rows[statuses == status])
     rows[:, _CORNERS] = clipped
     return select_rows(rows, statuses <= BoxStatus.EXCEEDS_IMAGE)
 
@@ -236,3 +274,44 @@ def _refuse_other_meaning(builder: IndexBuilder, rows: np.ndarray, is_wrong: np.
             )
             for image in np.unique(images[wrong]).tolist():
                 builder.add_fault(image, message)
+
+
+def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]]:
+    """The classes from the background on, and the original id of each."""
+    if max(len(builder.names), len(builder.categories)) > MAX_CLASSES:
+        raise TooManyClassesError
+    declared = {normalise_name(name): original for name, original in builder.categories.items()}
+    names = builder.options.names
+    if names is None:
+        met = set(map(normalise_name, builder.names))
+        if builder.ordered:
+            names = [*declared, *sorted(met - declared.keys())]
+        else:
+            names = sorted(met | declared.keys())
+            if all(name.isdecimal() and len(name) < 19 for name in names):
+                names.sort(key=int)
+    originals = [declared.get(normalise_name(name)) for name in names]
+    numbered = [
+        label if original is None else original for label, original in enumerate(originals, 1)
+    ]
+    return [BACKGROUND, *names], [None, *numbered]
+
+
+def own_category_ids(
+    builder: IndexBuilder, classes: list[str], usual: list[int | str | None]
+) -> Iterator[tuple[np.ndarray, list[int | str | None]]]:
+    """The rows and the ids of each file whose ids are not the ``usual`` ones.
+
+    A class that the file lacks has no id there, if its usual one means another class.
+    """
+    rows_of = defaultdict(list)
+    for row, record in enumerate(builder.records if len(builder.categories_by_file) > 1 else ()):
+        rows_of[record.source].append(row)
+    for file, declared in builder.categories_by_file.items():
+        taken = set(declared.values())
+        ids = [
+            declared.get(normalise_name(name), None if original in taken else original)
+            for name, original in zip(classes, usual)
+        ]
+        if ids != usual and file in rows_of:
+            yield np.array(rows_of[file]), ids

@@ -1,24 +1,35 @@
-"""What a reader fills in: images and boxes just as the files give them."""
+"""Collect the images and boxes that a format's reader finds, just as the files give them."""
 
+import codecs
+import os
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Literal, get_args
 
 import numpy as np
 
-from lit_collate.io.index.findings import Findings
-from lit_collate.io.limits import MAX_CLASSES, MAX_PIXELS
+from lit_collate.io.images import MAX_PIXELS, UNREADABLE_IMAGE
+from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.path_resolver import PathResolver
+from lit_collate.io.locate.path_resolver import MISSING_IMAGE, PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import parse_number
+from lit_collate.io.splits import VAL_SHARE, split_of_file, split_of_folder
+from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
+from lit_collate.problems.arguments import check_choice
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.geometry import Size
+from lit_collate.structures.types import BOX_FORMATS, BoxFormat, ExifRule
+
+MAX_BOXES = 100_000
+"""Boxes in one image."""
+MAX_CLASSES = 100_000
+
+OnBadFile = Literal["raise", "skip"]
+OnOtherClass = Literal["raise", "drop"]
 
 UNREAD_SHAPE = Code(
     "unread-shape",
@@ -26,12 +37,83 @@ UNREAD_SHAPE = Code(
     meaning="A shape has no area, like a point or a line.",
     fix="Draw them as boxes to keep them.",
 )
-
-if TYPE_CHECKING:
-    from lit_collate.io.options import ReadOptions
+SKIPPED_SHAPES = Finding(UNREAD_SHAPE, "Skipped shapes that have no area, such as points and lines")
+DAMAGED_IMAGES = Finding(
+    UNREADABLE_IMAGE, "Images that cannot be read", "Replace or remove them.", "error"
+)
+MISSING_IMAGES = Finding(
+    MISSING_IMAGE, "Annotations whose image is missing", "Restore or remove them.", "error"
+)
+DAMAGED_ANNOTATIONS = Finding(
+    UNREADABLE_ANNOTATION, "Annotations that cannot be read", "Fix or remove them.", "error"
+)
 
 _FIELDS = ("difficult", "truncated", "iscrowd", "area")
 COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
+LEFT_OUT = Code(
+    "left-out",
+    "warning",
+    meaning="Files or folders below the path were not read.",
+    fix="Move them away, or pass one as the path.",
+)
+FILES_LEFT_OUT = Finding(LEFT_OUT, "Files and folders left out")
+
+TWO_READINGS = Code(
+    "two-readings",
+    "warning",
+    meaning="A file can be read in two ways, and an option decides.",
+    fix="Each example says what decides.",
+)
+AMBIGUITIES = Finding(TWO_READINGS, "Places that can be read in two ways", shown=4)
+
+
+def too_many_boxes(where: str) -> str:
+    return f"{where}: over the limit of {MAX_BOXES:,} boxes in one image. Cut it into tiles."
+
+
+def too_many_classes(where: str) -> str:
+    return f"{where} is over the limit of {MAX_CLASSES:,} classes. Check what names them."
+
+
+@dataclass(frozen=True, kw_only=True)
+class IndexOptions:
+    """The options of `read_dataset` that apply once the format is known."""
+
+    classes: Sequence[str] | None = None
+    origin: int | None = None
+    encoding: str | None = None
+    exif: ExifRule = "auto"
+    on_bad_file: OnBadFile = "raise"
+    on_other_class: OnOtherClass = "raise"
+    split_seed: int = 0
+    images: str | os.PathLike[str] | None = None
+    box_format: BoxFormat | None = None
+    val_share: float = VAL_SHARE
+
+    def __post_init__(self) -> None:
+        check_choice("origin", self.origin, (None, 0, 1))
+        check_choice("exif", self.exif, get_args(ExifRule))
+        check_choice("on_bad_file", self.on_bad_file, get_args(OnBadFile))
+        check_choice("on_other_class", self.on_other_class, get_args(OnOtherClass))
+        check_choice("box_format", self.box_format, (None, *BOX_FORMATS))
+        if not isinstance(self.val_share, int | float) or not 0 <= self.val_share < 1:
+            raise ValueError(f"val_share={self.val_share!r} must be from 0 to under 1.")
+        if self.classes is not None:
+            names = list(self.classes)
+            if isinstance(self.classes, str) or not names or len(set(names)) != len(names):
+                raise ValueError(f"classes={self.classes!r} must be a list of different names.")
+        try:
+            codecs.lookup(self.encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"encoding={self.encoding!r} is not known to Python.") from None
+
+    @property
+    def names(self) -> list[str] | None:
+        """The classes asked for, without a leading background in either host's spelling."""
+        if self.classes is None:
+            return None
+        names = [str(name).strip() for name in self.classes]
+        return names[1:] if names[0] in ("__background__", "#na#") else names
 
 
 def select_rows(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -72,14 +154,14 @@ class IndexBuilder:
     """Readers only parse. Sizes, classes, splits and the box rules are `build_index`'s, for all."""
 
     def __init__(
-        self, file_index: FileIndex, options: "ReadOptions", one_file: bool = False
+        self, file_index: FileIndex, options: IndexOptions, one_file: bool = False
     ) -> None:
         self.file_index, self.options = file_index, options
         self.one_file = one_file
         """Whether the user named an annotation file, and not a folder."""
         self.records: list[ImageRecord] = []
         self.splits: dict[str, list[int]] = defaultdict(list)
-        self.faults: dict[int, tuple[str, str]] = {}
+        self.faults: dict[int, Fault] = {}
         self.split_faults: dict[str, str] = {}
         """Why a split that the files name is not there at all."""
         self.findings = Findings()
@@ -142,16 +224,16 @@ class IndexBuilder:
         try:
             record.path = self.file_index.find_image(name, record.source, split)
         except DatasetError as error:
-            self.add_fault(image, str(error), "missing-image")
+            self.add_fault(image, str(error), MISSING_IMAGES)
         if record.path is None:
             where = f"{self.where(image, line)}: the image {name!r}"
             place = self.options.images or self.file_index.root
             fix = "Restore it, or pass the images' folder as images=."
-            self.add_fault(image, f"{where} is nowhere in {place}. {fix}", "missing-image")
+            self.add_fault(image, f"{where} is nowhere in {place}. {fix}", MISSING_IMAGES)
 
-    def add_fault(self, image: int, message: str, code: str = "unreadable-annotation") -> None:
+    def add_fault(self, image: int, message: str, finding: Finding = DAMAGED_ANNOTATIONS) -> None:
         """Mark an image as unusable. That raises only if its split is asked for."""
-        self.faults.setdefault(image, (code, message))
+        self.faults.setdefault(image, Fault(finding, message))
 
     @contextmanager
     def reading(self, image: int) -> Iterator[None]:
@@ -174,15 +256,17 @@ class IndexBuilder:
         if self.options.on_bad_file == "raise":
             if split is None:
                 raise error from None
-            self.findings.add("left-out", f"{self.file_index.full_path(source)}, which is damaged")
+            self.findings.add(
+                FILES_LEFT_OUT, f"{self.file_index.full_path(source)}, which is damaged"
+            )
         self.add_fault(self.add_image(ImageRecord(source, source), split), str(error))
 
     def note_unread_shape(self, image: int, shape: str) -> None:
-        self.findings.add("unread-shape", f"{self.where(image)}: {shape}", image)
+        self.findings.add(SKIPPED_SHAPES, f"{self.where(image)}: {shape}", image)
 
     def note_unused_box_format(self, reason: str) -> None:
         unused = f"box_format={self.options.box_format!r} has no effect, since {reason}"
-        self.findings.add("two-readings", unused)
+        self.findings.add(AMBIGUITIES, unused)
 
     def name_number(self, name: str) -> int:
         if len(self.names) > MAX_CLASSES:

@@ -1,81 +1,111 @@
-"""What was found wrong with a dataset, grouped by kind."""
+"""Count what is wrong with a dataset, by kind of problem."""
 
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
-from lit_collate.problems.codes import Code, Problem, make_problem
+from lit_collate.problems.codes import Code, Problem, Severity
 from lit_collate.problems.messages import printable
-from lit_collate.problems.problem_table import PROBLEMS
+from lit_collate.structures.geometry import Size
 
-WRONG_SIZE = Code(
-    "wrong-size",
-    "warning",
-    meaning="An image is not of the size that its annotation declares.",
-    fix="TODO",
-)
+_MAX_EXAMPLES = 100
 
-_MAX_EXAMPLES, _MAX_DOUBTS = 100, 4
-_FOR_THE_AUDIT = ("missing-label-file", "parent-category", "voc-origin")
-"""What is usual in sound datasets too, and so is not worth a warning on every read."""
+
+@dataclass(frozen=True)
+class Finding:
+    """A kind of problem that is counted over a whole dataset, and reported once.
+
+    Attributes:
+        summary: what is counted. The count follows it, as in "Duplicate boxes: 3".
+        fix: what to do, if the code's own fix does not say it.
+        severity: how the audit rates it.
+        shown: how many examples the warning of `read_dataset` shows. With 0 it is left to the
+            audit, because valid datasets have it too.
+    """
+
+    code: Code
+    summary: str
+    fix: str = ""
+    severity: Severity = "warning"
+    shown: int = 1
+
+
+class Fault(NamedTuple):
+    """Why an image cannot be used. It is raised only if that image's split is asked for."""
+
+    finding: Finding
+    message: str
 
 
 @dataclass
 class Occurrences:
     images: "array[int]" = field(default_factory=lambda: array("q"))
-    """For each occurrence, the row of its image; -1 if it concerns the whole set."""
+    """For each occurrence, the row of its image; -1 if it concerns the whole dataset."""
     examples: list[str] = field(default_factory=list)
     """The first occurrences, in words."""
 
 
-class Findings(dict[str, Occurrences]):
-    """By code. Each code has a row for ``"files"`` in the table of problems."""
+class Findings(dict[Finding, Occurrences]):
+    """The occurrences of each finding, in the order in which the findings first came up."""
 
-    def add(self, code: str, example: str, image: int = -1) -> None:
-        self.add_many(code, [image], [example])
+    def add(self, finding: Finding, example: str, image: int = -1) -> None:
+        self.add_many(finding, [image], [example])
 
-    def add_many(self, code: str, images: Iterable[int], examples: Iterable[str]) -> None:
-        """``examples`` may be lazy: only the first few are put into words."""
+    def add_many(self, finding: Finding, images: Iterable[int], examples: Iterable[str]) -> None:
+        """Add several occurrences. ``examples`` may be lazy: only the first few are kept."""
         if rows := array("q", images):
-            group = self.setdefault(code, Occurrences())
+            group = self.setdefault(finding, Occurrences())
             group.images += rows
-            room = range(_MAX_EXAMPLES - len(group.examples))
-            group.examples += [example for _, example in zip(room, examples)]
+            group.examples += islice(examples, _MAX_EXAMPLES - len(group.examples))
 
     def concerning(self, rows: np.ndarray) -> "Findings":
-        """Those that concern these images, or the whole set."""
+        """Select the occurrences that concern these images, or the whole dataset."""
         chosen = Findings()
-        for code, group in self.items():
+        for finding, group in self.items():
             images = np.asarray(group.images)
             concerned = np.isin(images, rows) | (images < 0)
             examples = (text for text, hit in zip(group.examples, concerned) if hit)
-            chosen.add_many(code, images[concerned].tolist(), examples)
+            chosen.add_many(finding, images[concerned].tolist(), examples)
         return chosen
 
-    def summary(self) -> list[str]:
-        """A line for each code, with its count and one example."""
+    def summary(self) -> list[Problem]:
+        """One short line for each finding that is worth a warning, with its first examples."""
         lines = []
-        for code, group in self.items():
-            if code in _FOR_THE_AUDIT:
-                continue
-            line = PROBLEMS[code]["files"].message.format(count=len(group.images)).removesuffix(".")
-            if code == "two-readings":  # each has a remedy of its own
-                lines += group.examples[:_MAX_DOUBTS]
-            else:
-                lines.append(f"{line}, e.g. {group.examples[0]}" if group.examples else line)
+        for finding, group in self.items():
+            if finding.shown:
+                line = f"{finding.summary}: {len(group.images):,}"
+                examples = "; ".join(group.examples[: finding.shown])
+                lines.append(finding.code.warning(f"{line}, e.g. {examples}" if examples else line))
         return lines
 
     def problems(self) -> list[Problem]:
-        problems = []
-        for code, group in self.items():
-            count = len(group.images)
-            problem = make_problem(code, "files", count=count)
-            problems.append(replace(problem, count=count, examples=tuple(group.examples)))
-        return problems
+        """One problem for each finding, with its count, its fix and its examples."""
+        return [
+            Problem(
+                finding.code.name,
+                finding.severity,
+                f"{finding.summary}: {len(group.images):,}. {finding.fix or finding.code.fix}",
+                len(group.images),
+                tuple(group.examples),
+            )
+            for finding, group in self.items()
+        ]
 
 
-def wrong_size(where: str, declared: tuple[int, int], real: tuple[int, int]) -> str:
+WRONG_SIZE = Code(
+    "wrong-size",
+    "warning",
+    meaning="An image is not of the size that its annotation declares.",
+    fix="Check that the image was not resized or rotated after it was labelled.",
+)
+WRONG_SIZES = Finding(WRONG_SIZE, "Images whose declared size is wrong", "Their own size is used.")
+
+
+def wrong_size(where: str, declared: Size, real: Size) -> str:
+    """Say that the image at ``where`` is not of its declared size."""
     where = printable(where)
     return f"{where}: declared {declared[1]}x{declared[0]}, and the image is {real[1]}x{real[0]}"

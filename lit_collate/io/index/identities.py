@@ -6,8 +6,13 @@ from itertools import combinations
 
 import numpy as np
 
-from lit_collate.io.index.builder import IndexBuilder
-from lit_collate.io.locate.named_folders import Pairing, find_misplaced, has_other_name
+from lit_collate.io.index.builder import (
+    AMBIGUITIES,
+    MISSING_IMAGES,
+    IndexBuilder,
+)
+from lit_collate.io.index.findings import Finding
+from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, has_other_name
 from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
 from lit_collate.problems.codes import Code
@@ -18,6 +23,15 @@ SHARED_ID = Code(
     meaning="Two splits have an image with the same id.",
     fix="Keep each in one split.",
 )
+SHARED_IDS = Finding(SHARED_ID, "Ids shared between splits")
+
+MISSING_ANNOTATION = Code(
+    "missing-annotation",
+    "warning",
+    meaning="An image has no annotation, so it is left out.",
+    fix="Label them.",
+)
+UNANNOTATED_IMAGES = Finding(MISSING_ANNOTATION, "Images left out for having no annotation")
 
 
 def check_named_folders(builder: IndexBuilder) -> None:
@@ -39,13 +53,13 @@ def check_named_folders(builder: IndexBuilder) -> None:
                 f"{builder.where(image)}: its image is not in {pairing.named or pairing.near}. "
                 f"{record.path} is another folder's, and is not taken for it. Restore the image, "
                 "or pass that folder as images= if it is the right one.",
-                "missing-image",
+                MISSING_IMAGES,
             )
             record.path = None
         elif pairing in renamed:
             renamed.remove(pairing)
             builder.findings.add(
-                "two-readings",
+                AMBIGUITIES,
                 f"{builder.where(image)} points to the folder {pairing.named or pairing.near}, but "
                 f"{record.path} is taken. If that is wrong, pass the right folder as images=",
             )
@@ -76,7 +90,7 @@ def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
         ]
         if {one, other} != {"val", "trainval"}:
             examples = (f"{key!r} is in {one} and {other}" for key, _ in shared)
-            builder.findings.add_many("shared-id", [row for _, row in shared], examples)
+            builder.findings.add_many(SHARED_IDS, [row for _, row in shared], examples)
 
 
 def _may_be_same(builder: IndexBuilder, *images: int) -> bool:

@@ -11,6 +11,7 @@ from lit_collate.io.images import are_same_picture
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
 from lit_collate.io.splits import split_of_folder
+from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 
 _SYSTEM_FOLDERS = frozenset(
@@ -20,6 +21,14 @@ _NOT_PHOTOGRAPHS = frozenset(("segmentationclass", "segmentationobject"))
 _MODEL_OUTPUT = re.compile(
     r"(.*/)?(runs/(detect|segment|pose|obb|classify|(train|val)/exp\d*)|predict\d*/labels)",
     re.IGNORECASE,
+)
+
+UNREADABLE_DATASET = Code(
+    "unreadable-dataset",
+    "error",
+    meaning="The path cannot be read as a dataset at all.",
+    fix="TODO",
+    raises=DatasetError,
 )
 
 

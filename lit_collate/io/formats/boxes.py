@@ -1,12 +1,16 @@
-"""Infer the box format of a file that does not state it."""
+"""Turn the numbers of a file into upright boxes, and infer a box format that it does not state."""
 
 import logging
+import math
 from collections.abc import Sequence
 
-from lit_collate.io.formats.shapes import around
-from lit_collate.io.index.builder import IndexBuilder
+from lit_collate.io.index.builder import AMBIGUITIES, IndexBuilder
+from lit_collate.io.index.findings import Finding
+from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import printable
+
+Corners = tuple[float, float, float, float]
 
 log = logging.getLogger("lit_collate")
 
@@ -18,6 +22,43 @@ _MEANINGS = {
 }
 _UNLIKELY_BY_CHANCE = {"xyxy": 5, "cxcywh": 20}
 """From how many different boxes on it is a sign that all of them fit another reading."""
+UNREAD_VALUES = Code(
+    "unread-values",
+    "warning",
+    meaning="A file holds values that the reader does not use.",
+    fix="Check that no box depends on them.",
+)
+UNUSED_VALUES = Finding(UNREAD_VALUES, "Values that are not read")
+
+
+def extent(xs: Sequence[float], ys: Sequence[float]) -> Corners:
+    return min(xs), min(ys), max(xs), max(ys)
+
+
+def around(x: float, y: float, width: float, height: float) -> Corners:
+    return x - width / 2, y - height / 2, x + width / 2, y + height / 2
+
+
+def turned_box(corners: Sequence[float], degrees: float) -> Corners:
+    """A box that is turned about its centre. An inverted one stays so, to be reported."""
+    x1, y1, x2, y2 = corners
+    if not degrees or x2 < x1 or y2 < y1:
+        return x1, y1, x2, y2
+    cos, sin = _cos_and_sin(degrees)
+    width, height = x2 - x1, y2 - y1
+    sides = width * cos + height * sin, width * sin + height * cos
+    return around((x1 + x2) / 2, (y1 + y2) / 2, *sides)
+
+
+def turned_ellipse(x: float, y: float, rx: float, ry: float, degrees: float) -> Corners:
+    cos, sin = _cos_and_sin(degrees)
+    return around(x, y, 2 * math.hypot(rx * cos, ry * sin), 2 * math.hypot(rx * sin, ry * cos))
+
+
+def _cos_and_sin(degrees: float) -> tuple[float, float]:
+    """Rounded, so that a quarter turn is exact."""
+    angle = math.radians(degrees)
+    return round(abs(math.cos(angle)), 12), round(abs(math.sin(angle)), 12)
 
 
 class OpenBoxes:
@@ -88,7 +129,7 @@ class OpenBoxes:
         )
         is_like_yolo = is_normalised and other == "cxcywh"
         if is_like_yolo or len(self._positions) >= _UNLIKELY_BY_CHANCE[other]:
-            self.builder.findings.add("two-readings", doubt)
+            self.builder.findings.add(AMBIGUITIES, doubt)
         else:
             self.builder.doubts[doubt] = self._images
             if other == "xyxy":
