@@ -12,8 +12,13 @@ from lit_collate.inputs.annotations import BOX_SHAPE, COUNT_MISMATCH, LABEL_DTYP
 from lit_collate.inputs.batch_view import IMAGE_SIZE, PADDING, SampleView
 from lit_collate.problems.codes import Code, Problem, make_problem
 from lit_collate.problems.messages import SampleRef, plural
-from lit_collate.structures.box_problems import box_problem, fits_image, normalised_problem
-from lit_collate.structures.boxes import STATUS_CODES, BoxStatus, classify_boxes, look_normalised
+from lit_collate.structures.box_problems import (
+    STATUS_CODES,
+    box_problem,
+    fits_image,
+    normalised_problem,
+)
+from lit_collate.structures.boxes import BoxStatus, classify_boxes, look_normalised
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
 from lit_collate.structures.pixels import IMAGE_LAYOUT, is_channels_last

@@ -11,7 +11,8 @@ class CodedError(ValueError):
     """An error that holds its problem code and its sample as fields.
 
     A DataLoader's worker sends only an error's class and its traceback as text, and torch raises
-    ``error_class(text)``. So an error that is given no code reads both fields from that text.
+    ``error_class(text)``. So an error that is given no code reads both fields from the last line
+    of that traceback.
     """
 
     def __init__(

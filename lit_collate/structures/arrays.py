@@ -12,7 +12,7 @@ UNREADABLE_SAMPLE = Code(
     "unreadable-sample",
     "error",
     meaning="A sample raises or is in no known form, or a transform cannot handle it.",
-    fix="TODO",
+    fix="Return `(image, target)` with `boxes` and `labels`, or say where they are with `keys=`.",
 )
 
 

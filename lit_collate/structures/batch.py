@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.problems.arguments import check_choice
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
 from lit_collate.problems.errors import BatchError
 from lit_collate.problems.messages import SampleRef, plural
 from lit_collate.structures.carrier import attach_records, find_record
@@ -151,7 +151,9 @@ class DetectionBatch:
         moved = self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
         if dtype is not None and dtype != moved.images.dtype:
             if not dtype.is_floating_point:
-                raise ValueError(f"A batch's images can be cast to a float dtype, not to {dtype}.")
+                raise INVALID_ARGUMENT.exception(
+                    f"A batch's images can be cast to a float dtype, not to {dtype}."
+                )
             moved.images = moved._float_images(dtype)  # noqa: SLF001
         return moved
 
@@ -182,7 +184,7 @@ class DetectionBatch:
         Args:
             mean: subtracted from pixels in 0..1. Padding is zero afterwards, as in its processor.
             std: what they are then divided by.
-            relative_to: the frame of the 0..1 boxes. ``"content"`` is the picture without its
+            relative_to: the frame of the 0..1 boxes. ``"content"`` is the image without its
                 padding, as in the original DETR; ``"canvas"`` suits models that take no mask.
             first_label: the label that becomes class 0.
         """
@@ -258,9 +260,10 @@ class DetectionBatch:
         check_choice("box_format", box_format, BOX_FORMATS)
         check_choice("relative_to", relative_to, get_args(Frame))
         if len(predictions) != len(self) or isinstance(predictions, Mapping):
-            raise BatchError(
+            raise INVALID_ARGUMENT.exception(
                 f"restore needs a list of {len(self)} dicts, one per image, and got a "
-                f"{type(predictions).__name__} of {len(predictions)}."
+                f"{type(predictions).__name__} of {len(predictions)}.",
+                kind=BatchError,
             )
         return self.origins.restore(predictions, box_format, relative_to)
 

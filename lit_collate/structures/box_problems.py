@@ -1,14 +1,13 @@
-"""The likely cause when boxes break the rules: try the usual misreadings, and see which fit."""
+"""Naming the likely cause of an invalid box, by trying the usual ways to misread one."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 import numpy as np
 
-from lit_collate.problems.codes import Code, Problem, make_problem
-from lit_collate.problems.errors import BatchError
+from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.boxes import (
-    STATUS_CODES,
     BoxStatus,
     classify_boxes,
     clip_boxes,
@@ -23,41 +22,54 @@ BOX_NOT_FINITE = Code(
     "box-not-finite",
     "error",
     meaning="A coordinate is NaN or infinite.",
-    fix="TODO",
+    fix="Look for a blank cell in the annotations, or a division by zero in a transform.",
 )
 BOX_INVERTED = Code(
     "box-inverted",
     "error or warning",
     meaning="A box has `x2 < x1` or `y2 < y1`.",
-    fix="TODO",
+    fix="Pass the `box_format` that the message names, or give the smaller corner first.",
 )
 BOX_OUTSIDE = Code(
     "box-outside",
     "error",
     meaning="A box is outside its image: wholly for the collate and the readers, which clip the "
     "others, and by more than one pixel for the validators.",
-    fix="TODO",
+    fix="Check the `box_format`, and that every transform moves the boxes with the image.",
 )
 BOX_EMPTY = Code(
     "box-empty",
     "error or warning",
     meaning="A box has zero width or height.",
-    fix="TODO",
+    fix="Redraw or remove it. Our collate and readers drop such boxes, and count them.",
 )
 BOX_CLIPPED = Code(
     "box-clipped",
     "warning",
-    meaning="A box pokes out of its image.",
-    fix="TODO",
+    meaning="A box exceeds its image, and is clipped to it.",
+    fix="Nothing, for a few pixels. For more, check the `box_format` and the transforms.",
 )
 BOX_NORMALISED = Code(
     "box-normalised",
     "error or warning",
     meaning="All of an image's boxes lie within its first pixel.",
-    fix="TODO",
+    fix="Pass a `box_format` that ends in `n`, or give boxes in pixels.",
 )
 
+STATUS_CODES = {
+    BoxStatus.NOT_FINITE: BOX_NOT_FINITE,
+    BoxStatus.INVERTED: BOX_INVERTED,
+    BoxStatus.OUTSIDE: BOX_OUTSIDE,
+    BoxStatus.EMPTY: BOX_EMPTY,
+    BoxStatus.EXCEEDS_IMAGE: BOX_CLIPPED,
+}
 FORMAT_CAUSES = ("other format", "some unit format")
+"""The causes that a ``box_format`` would fix."""
+
+_RESIZED_ALONE = (
+    "the image was resized or cropped without its boxes: use SquareResize, or wrap them as "
+    "tv_tensors.BoundingBoxes so that v2 transforms move them."
+)
 _FAR = 0.5
 """The share of the image's side by which a box must pass the border to be far outside."""
 _READINGS = {
@@ -76,25 +88,28 @@ def box_problem(
     read_as: str = "xyxy",
     formats: Collection[str] = BOX_FORMATS,
 ) -> Problem:
-    """The problem of a sample in which the boxes marked ``at_fault`` have ``status``. Its message
-    suggests no other ``formats`` than these."""
-    row = int(at_fault.argmax())
-    cause, facts = _likely_cause(status, boxes, size, formats)
+    """Describe the boxes marked ``at_fault``, which have ``status``.
+
+    Where one of ``formats`` would make them valid, the message suggests it.
+    """
+    cause, fix = _likely_cause(status, boxes, size, formats)
     was_converted = status == BoxStatus.OUTSIDE and read_as != "xyxy"
-    if was_converted and (other := _other_formats(boxes, size, read_as, formats)):
-        cause, facts = "other format", other
-    return make_problem(
-        STATUS_CODES[status],
-        cause,
+    if was_converted and (advice := _advise_on_converted(boxes, size, read_as, formats)):
+        cause, fix = "other format", advice
+    if status == BoxStatus.NOT_FINITE:
+        fault = "with NaN or infinite coordinates"
+    elif status == BoxStatus.EMPTY:
+        fault = "of zero width or height"
+    elif status == BoxStatus.INVERTED:
+        fault = "with x2 < x1" if (boxes[:, 2] < boxes[:, 0]).any() else "with y2 < y1"
+    else:
+        fault = f"outside its image ({size[1]} wide, {size[0]} high)"
+    row = int(at_fault.argmax())
+    return STATUS_CODES[status].error(
+        f"{sample} has {at_fault.sum()} of {len(boxes)} boxes {fault}, e.g. box {row}: "
+        f"{_rounded(boxes[row])}.\n{fix}",
         sample,
-        count=at_fault.sum(),
-        total=len(boxes),
-        row=row,
-        box=_rounded(boxes[row]),
-        inequality="x2 < x1" if (boxes[:, 2] < boxes[:, 0]).any() else "y2 < y1",
-        height=size[0],
-        width=size[1],
-        **facts,
+        cause,
     )
 
 
@@ -105,11 +120,11 @@ def box_error(
     size: Size,
     sample: SampleRef,
     read_as: str,
-) -> BatchError:
+) -> Exception:
     """`box_problem` as the error of a loader, which can also drop such boxes."""
     problem = box_problem(status, boxes, at_fault, size, sample, read_as)
     option = 'If only a few annotations are at fault, on_bad_box="drop" leaves them out.'
-    return BatchError(f"{problem}\n{option}", code=problem.code, sample=sample)
+    return replace(problem, message=f"{problem.message}\n{option}").exception()
 
 
 def overshoot_problem(
@@ -121,64 +136,87 @@ def overshoot_problem(
     is_far = exceeds_image & (overshoot > _FAR).any(axis=1)
     if not is_far.any():
         return None
-    facts = _other_formats(boxes, size, read_as, BOX_FORMATS)
-    cause = "far, other format" if facts else "far"
-    box = _rounded(boxes[is_far][0])
-    return make_problem(
-        "box-clipped", cause, sample, box=box, height=height, width=width, read_as=read_as, **facts
+    if advice := _advise_on_converted(boxes, size, read_as, BOX_FORMATS):
+        fix = f"Most likely the format is wrong. {advice}"
+    else:
+        fix = "Most likely the box_format is wrong, or the image was resized without its boxes."
+    return BOX_CLIPPED.warning(
+        f"{sample} has a box that reaches far outside its image ({width} wide, {height} high) when "
+        f"read as {read_as}: its corners are {_rounded(boxes[is_far][0])}. It is clipped. {fix}",
+        sample,
+        cause="far, other format" if advice else "far",
     )
 
 
 def normalised_problem(
     boxes: np.ndarray, size: Size, sample: SampleRef, formats: Collection[str]
 ) -> Problem:
-    """The problem of a sample whose boxes `look_normalised`."""
-    cause, facts = _likely_cause(BoxStatus.OUTSIDE, boxes, size, formats)
-    box = _rounded(boxes[0])
-    return make_problem(
-        "box-normalised", cause, sample, box=box, height=size[0], width=size[1], **facts
+    """Describe a sample whose boxes `look_normalised`."""
+    cause, fix = _likely_cause(BoxStatus.OUTSIDE, boxes, size, formats)
+    return BOX_NORMALISED.error(
+        f"{sample} has boxes that look normalised, e.g. {_rounded(boxes[0])} in an image "
+        f"{size[1]} wide and {size[0]} high.\n{fix}",
+        sample,
+        cause,
     )
 
 
 def _likely_cause(
     status: BoxStatus, boxes: np.ndarray, size: Size, formats: Collection[str]
-) -> tuple[str, dict[str, str]]:
-    """A cause in the table of problems, and the facts that its fix needs."""
-    if status in (BoxStatus.NOT_FINITE, BoxStatus.EMPTY):
-        return "any", {}
+) -> tuple[str | None, str]:
+    """A name for the cause, and the fix in words."""
+    if status == BoxStatus.NOT_FINITE:
+        return None, BOX_NOT_FINITE.fix
+    if status == BoxStatus.EMPTY:
+        return (
+            None,
+            "A stray click or a crop leaves such boxes. Remove them; detection_collate does.",
+        )
     boxes = boxes[np.isfinite(boxes).all(axis=1)].astype(np.float64)
     normalised = look_normalised(boxes, size)
     if status == BoxStatus.OUTSIDE and not normalised:
-        swapped = boxes[:, [1, 0, 3, 2]]
-        return ("axes swapped" if fits_image(swapped, "xyxy", size) else "resized alone"), {}
-
-    if facts := _fitting_formats(boxes, size, formats):
-        return "other format", facts
+        if not fits_image(boxes[:, [1, 0, 3, 2]], "xyxy", size):
+            return "resized alone", f"Most likely {_RESIZED_ALONE}"
+        return "axes swapped", (
+            "They fit with the axes swapped (y1, x1, y2, x2): reorder them with "
+            f"boxes[:, [1, 0, 3, 2]], or check the EXIF rotation. Otherwise {_RESIZED_ALONE}"
+        )
+    if advice := _advise_on_format(boxes, size, formats):
+        return "other format", advice
     if normalised:
-        return "some unit format", {}
-    reordered = boxes[:, [0, 2, 1, 3]]
-    return ("column order" if fits_image(reordered, "xyxy", size) else "corner order"), {}
+        return "some unit format", (
+            'They look normalised to 0..1. Pass box_format="xyxyn", "xywhn" or "cxcywhn".'
+        )
+    if fits_image(boxes[:, [0, 2, 1, 3]], "xyxy", size):
+        return "column order", (
+            "They fit when read as x1, x2, y1, y2. Reorder them: boxes[:, [0, 2, 1, 3]]."
+        )
+    return "corner order", (
+        "The corners are in the wrong order, as after a flip that only mirrored the numbers. "
+        "Give x1, y1, x2, y2 with the smaller values first."
+    )
 
 
-def _other_formats(
+def _advise_on_converted(
     corners: np.ndarray, size: Size, read_as: str, among: Collection[str]
-) -> dict[str, str]:
-    """The formats in which the numbers fit, as they were before they were read as ``read_as``."""
+) -> str | None:
+    """`_advise_on_format` for the numbers as they were before they were read as ``read_as``."""
     finite = corners[np.isfinite(corners).all(axis=1)].astype(np.float64)
-    return _fitting_formats(from_xyxy(finite, read_as, size), size, among)
+    return _advise_on_format(from_xyxy(finite, read_as, size), size, among)
 
 
-def _fitting_formats(numbers: np.ndarray, size: Size, among: Collection[str]) -> dict[str, str]:
+def _advise_on_format(numbers: np.ndarray, size: Size, among: Collection[str]) -> str | None:
+    """Name the formats in which the numbers are valid boxes. None if there is none."""
     suffix = "n" if look_normalised(numbers, size) else ""
     formats = [name for name in _READINGS if fits_image(numbers, name + suffix, size)]
     formats = [name for name in formats if name + suffix in among] or formats
     if not formats:
-        return {}
+        return None
     readings = " or as ".join(_READINGS[name] for name in formats)
     if suffix:
         readings += ", normalised to 0..1"
     options = " or ".join(f'box_format="{name}{suffix}"' for name in formats)
-    return {"readings": readings, "options": options}
+    return f"They fit the image when read as {readings}. Pass {options}."
 
 
 def fits_image(boxes: np.ndarray, box_format: str, size: Size) -> bool:

@@ -25,15 +25,6 @@ class BoxStatus(IntEnum):
     NOT_FINITE = 5
 
 
-STATUS_CODES = {
-    BoxStatus.NOT_FINITE: "box-not-finite",
-    BoxStatus.INVERTED: "box-inverted",
-    BoxStatus.OUTSIDE: "box-outside",
-    BoxStatus.EMPTY: "box-empty",
-    BoxStatus.EXCEEDS_IMAGE: "box-clipped",
-}
-
-
 def to_xyxy(boxes: Array, box_format: str, size: Size) -> Array:
     """Convert float ``(N, 4)`` boxes to corners in pixels. The input is left alone."""
     if box_format == "xyxy":

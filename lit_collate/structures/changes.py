@@ -1,27 +1,32 @@
 """Warning once of what was clipped or left out, and of what looked wrong."""
 
 import uuid
-import warnings
+from dataclasses import replace
 
 from torch.utils.data import get_worker_info
 
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.errors import DataWarning
+from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import SOME_SAMPLE
+from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
 from lit_collate.structures.classes import CLASSES_DIFFER, Classes, first_difference
 from lit_collate.structures.record import BatchRecords
 
-CHANGES = {
-    "clipped": "Boxes that poke out of their image are clipped to it",
-    "empty": "Boxes of zero width or height are dropped",
-    "invalid": 'Non-finite, inverted or outside boxes are dropped (on_bad_box="drop")',
-    "cut": "Boxes that a crop or an augmentation moves out of the image are dropped",
-    "small": "Boxes under min_box_size are dropped",
-    "crowd": "Crowd regions are left out of training",
-    "none": "Samples that are None are left out (skip_none=True)",
+BOXES_DROPPED = Code(
+    "boxes-dropped",
+    "warning",
+    meaning="The loader drops some boxes, or samples that are None, for the reason that it gives.",
+    fix="Nothing, if that is what you want. `batch.changes` has the counts.",
+)
+_CHANGES = {
+    "clipped": (BOX_CLIPPED, "Boxes that exceed their image are clipped to it"),
+    "empty": (BOX_EMPTY, "Boxes of zero width or height are dropped"),
+    "invalid": (BOXES_DROPPED, 'Invalid boxes are dropped (on_bad_box="drop")'),
+    "cut": (BOXES_DROPPED, "Boxes that a crop or a transform moves out of the image are dropped"),
+    "small": (BOXES_DROPPED, "Boxes under min_box_size are dropped"),
+    "crowd": (BOXES_DROPPED, "Crowd regions are left out of training"),
+    "none": (BOXES_DROPPED, "Samples that are None are left out (skip_none=True)"),
 }
-
-_warned: set[tuple[str, str]] = set()
+_warned: set[tuple[str, str, str | None]] = set()
 _first_classes: dict[str, Classes] = {}
 
 
@@ -40,18 +45,25 @@ def warn_once(records: BatchRecords, scope: str | None) -> None:
     if get_worker_info() is not None:
         return
     for reason in records.unintended_changes:
-        _warn(f"{CHANGES[reason]}. Each batch counts them in changes[{reason!r}].", reason, scope)
+        code, change = _CHANGES[reason]
+        message = f"{change}. Each batch counts them in changes[{reason!r}]."
+        warn_in_scope(code.warning(message, cause=reason), scope)
     for record in records:
         for problem in record.warnings:
-            text = str(problem)
             if scope is None and problem.sample is not None:
-                text = text.replace(str(problem.sample), str(SOME_SAMPLE), 1)
-            _warn(text, f"{problem.code} {problem.cause}", scope)
+                message = problem.message.replace(str(problem.sample), str(SOME_SAMPLE), 1)
+                problem = replace(problem, message=message)
+            warn_in_scope(problem, scope)
     _compare_classes(records, scope)
 
 
 def warn_in_scope(problem: Problem, scope: str | None) -> None:
-    _warn(str(problem), f"{problem.code} {problem.cause}", scope)
+    """Warn, unless this scope has had a warning with the same code and cause."""
+    if scope is not None:
+        if (scope, problem.code, problem.cause) in _warned:
+            return
+        _warned.add((scope, problem.code, problem.cause))
+    problem.warn()
 
 
 def _compare_classes(records: BatchRecords, scope: str | None) -> None:
@@ -69,12 +81,4 @@ def _compare_classes(records: BatchRecords, scope: str | None) -> None:
                 "that they are matched by name.",
                 cause="in a batch",
             )
-            _warn(str(problem), problem.code, scope)
-
-
-def _warn(message: str, kind: str, scope: str | None) -> None:
-    if scope is not None:
-        if (scope, kind) in _warned:
-            return
-        _warned.add((scope, kind))
-    warnings.warn(message, DataWarning, stacklevel=1)
+            warn_in_scope(problem, scope)

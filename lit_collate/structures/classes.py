@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import SampleRef
 
@@ -14,19 +15,19 @@ CLASSES_DIFFER = Code(
     "classes-differ",
     "error or warning",
     meaning="A label has two meanings or no name, or the model lacks it.",
-    fix="TODO",
+    fix="Pass the same `classes=` wherever the data is read and the model is built.",
 )
 LABEL_RANGE = Code(
     "label-range",
     "error or warning",
     meaning="A label is negative, or at or above the class count.",
-    fix="TODO",
+    fix="Build the model with `num_classes` one above the highest label.",
 )
 LABEL_BACKGROUND = Code(
     "label-background",
     "error or warning",
     meaning="A box has a label below the first class, or that of the background.",
-    fix="TODO",
+    fix="Count your classes from 1. Label 0 is the background.",
 )
 
 BACKGROUND = "__background__"
@@ -53,7 +54,7 @@ def with_background(classes: Iterable[object]) -> Classes:
     """A ``classes=`` argument, whether or not it starts with the background."""
     names = [normalise_name(str(name)) for name in classes]
     if isinstance(classes, str) or not names or len(set(names)) != len(names):
-        raise ValueError(f"classes={classes!r} must be a list of different names.")
+        raise INVALID_ARGUMENT.exception(f"classes={classes!r} must be a list of different names.")
     return (BACKGROUND, *names[1:]) if is_background(names[0]) else (BACKGROUND, *names)
 
 
@@ -61,7 +62,7 @@ def names_by_label(classes: Iterable[object], first_label: int = 1) -> list[str]
     """One name for each label from 0, whether or not ``classes`` starts with the background."""
     names = [str(name) for name in classes]
     if isinstance(classes, str) or not names:
-        raise ValueError(f"classes={classes!r} must be a list of names.")
+        raise INVALID_ARGUMENT.exception(f"classes={classes!r} must be a list of names.")
     if first_label and is_background(names[0]):
         names = names[1:]
     return [BACKGROUND] * first_label + names

@@ -8,6 +8,8 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+
 Size = tuple[int, int]
 """Height and width."""
 SizeLike = int | Sequence[int]
@@ -24,7 +26,7 @@ def as_size(size: SizeLike) -> Size:
     except TypeError:
         whole = []
     if len(whole) != len(sides) or len(whole) not in (1, 2) or min(whole) < 1:
-        raise ValueError(
+        raise INVALID_ARGUMENT.exception(
             f"size={size!r} is not a size. Pass a positive int for a square, or (height, width)."
         )
     return whole[0], whole[-1]
@@ -37,18 +39,18 @@ class Geometry:
     original: Size
     canvas: Size
     content: Size
-    """The part of the canvas, from its top-left corner, that holds the picture."""
+    """The part of the canvas, from its top-left corner, that holds the image."""
     scale: tuple[float, float] = (1.0, 1.0)
     shift: tuple[float, float] = (0.0, 0.0)
 
     @cached_property
     def scaled(self) -> Size:
-        """The size of the whole picture after scaling, before any crop."""
+        """The size of the whole image after scaling, before any crop."""
         return round(self.original[0] * self.scale[1]), round(self.original[1] * self.scale[0])
 
     @cached_property
     def keeps_pixels(self) -> bool:
-        """Whether the picture is neither scaled nor cropped, but at most padded."""
+        """Whether the image is neither scaled nor cropped, but at most padded."""
         return self.original == self.scaled == self.content
 
     @cached_property
@@ -91,7 +93,7 @@ def padding_geometry(original: Size, canvas: Size) -> Geometry:
 def resize_geometry(original: Size, canvas: Size, mode: Mode) -> Geometry:
     """The square resize. Boxes use the scales that result after rounding to whole pixels.
 
-    A letterbox sits top-left, not centred: models of the DETR family measure the picture along the
+    A letterbox sits top-left, not centred: models of the DETR family measure the image along the
     first row and column of the pixel mask, and a centred one gives Deformable DETR NaN boxes.
     """
     height, width = canvas

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.pixels import as_float
@@ -15,7 +16,7 @@ IMAGE_RANGE = Code(
     "image-range",
     "error or warning",
     meaning="Pixels are not in the range that the model takes.",
-    fix="TODO",
+    fix="Give uint8 pixels or floats in 0..1, and normalise them in one place only.",
 )
 
 BRIGHTEST_NORMALISED = 20.0
@@ -62,10 +63,10 @@ class Normalisation:
         if mean is None and std is None:
             return None
         if mean is None or std is None:
-            raise ValueError("Pass both mean= and std=, or neither.")
+            raise INVALID_ARGUMENT.exception("Pass both mean= and std=, or neither.")
         means, stds = (np.asarray(values, float).reshape(-1) for values in (mean, std))
         if len(means) != len(stds) or not np.isfinite([means, stds]).all() or (stds <= 0).any():
-            raise ValueError(
+            raise INVALID_ARGUMENT.exception(
                 f"mean={mean!r} and std={std!r} must each have one number per channel, with every "
                 "std above 0."
             )
@@ -82,7 +83,7 @@ class Normalisation:
             self.check_scale()
 
     def range_problem(self, image: Tensor, sample: SampleRef) -> Problem | None:
-        """A warning for a photograph's mean and std on pixels in 0..255, or normalised already."""
+        """Warn if a mean and std for 0..1 meet pixels that are in 0..255 or are normalised."""
         suits_unit_range = all(0.2 < mean < 0.8 for mean in self.mean) and max(self.std) < 1
         if image.dtype == torch.uint8 or not image.numel() or not suits_unit_range:
             return None
@@ -99,7 +100,7 @@ class Normalisation:
 
     def check_scale(self) -> None:
         if max(self.mean) > 1:
-            raise ValueError(
+            raise INVALID_ARGUMENT.exception(
                 f"mean={list(self.mean)} is for pixels in 0..255, and they are rescaled to 0..1 "
                 "first. Divide mean and std by 255."
             )

@@ -19,7 +19,7 @@ IMAGE_LAYOUT = Code(
     "image-layout",
     "error",
     meaning="An image is not `(C, H, W)`.",
-    fix="TODO",
+    fix="Give tensors as `(C, H, W)`, and arrays as `(H, W, C)`.",
 )
 
 GREY = 114
@@ -125,18 +125,18 @@ def resize_into(canvas: Tensor, image: Tensor, geometry: Geometry, flip: bool = 
     """Resample ``image`` once, straight into ``canvas``, and fill the rest with grey."""
     (height, width), (left, top) = geometry.content, (-int(shift) for shift in geometry.shift)
     if (top or left) and _scales_far_past_both(geometry, image):
-        picture = _enlarge_window(image.flip(-1) if flip else image, geometry)
+        scaled = _enlarge_window(image.flip(-1) if flip else image, geometry)
         top, left, flip = 0, 0, False
     else:
-        picture = resample(image, geometry.scaled)
+        scaled = resample(image, geometry.scaled)
     # NumPy copies on the calling thread, where torch would wake a pool for each small copy.
     # It has no bfloat16, so those images are copied by torch.
     target: Any
     source: Any
     if canvas.dtype == torch.bfloat16:
-        target, source = canvas, (picture.flip(-1) if flip else picture).detach()
+        target, source = canvas, (scaled.flip(-1) if flip else scaled).detach()
     else:
-        target, source = canvas.numpy(), picture.numpy(force=True)
+        target, source = canvas.numpy(), scaled.numpy(force=True)
         if flip:
             source = source[:, :, ::-1]
     target[:, :height, :width] = source[:, top : top + height, left : left + width]
@@ -166,7 +166,7 @@ def resize_to_canvas(image: Tensor, geometry: Geometry) -> Tensor:
 
 
 def _scales_far_past_both(geometry: Geometry, image: Tensor) -> bool:
-    """Whether the whole picture, scaled, is far larger than both the image and the canvas."""
+    """Whether the whole image, scaled, is far larger than both the image and the canvas."""
     return math.prod(geometry.scaled) > 16 * max(image[0].numel(), math.prod(geometry.canvas))
 
 

@@ -81,7 +81,7 @@ class Prediction(TypedDict):
 
 
 class Detections(Prediction):
-    """What ``predict`` finds in one photograph, best first, in its own pixels."""
+    """What ``predict`` finds in one image, best first, in its own pixels."""
 
     names: list[str]
     path: str | None

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any, NoReturn
 
-from lit_collate.problems.arguments import check_count
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
 from lit_collate.structures.geometry import Size, SizeLike, as_size
 
 _HIGHEST = {"rotate": 180.0, "hue": 0.5}
@@ -25,7 +25,7 @@ class Augment:
         vflip: the chance of a vertical flip.
         scale: the least and the most zoom, on top of the resize.
         translate: the largest shift, as a share of the canvas.
-        rotate: the largest turn either way, in degrees.
+        rotate: the largest rotation either way, in degrees.
         hue: the largest change of hue either way, as a share of the colour circle.
         saturation: its largest change either way; 0.7 gives 0.3 to 1.7 times as much.
         brightness: its largest change either way, likewise.
@@ -61,20 +61,25 @@ class Augment:
         for name in _AMOUNTS:
             value, highest = getattr(self, name), _HIGHEST.get(name, 1.0)
             if not isinstance(value, Real) or not 0 <= float(value) <= highest:
-                raise ValueError(f"{name}={value!r} must be one number from 0 to {highest:g}.")
+                raise INVALID_ARGUMENT.exception(
+                    f"{name}={value!r} must be one number from 0 to {highest:g}."
+                )
             object.__setattr__(self, name, float(value))
         check_count("plain_epochs", self.plain_epochs, least=0)
         object.__setattr__(self, "plain_epochs", int(self.plain_epochs))
         object.__setattr__(self, "scale", _checked_scale(self.scale))
         if self.sizes is not None:
             if not hasattr(self.sizes, "__len__") or not len(self.sizes):
-                raise ValueError(f"sizes={self.sizes!r} must be a list, such as [256, 288, 320].")
+                raise INVALID_ARGUMENT.exception(
+                    f"sizes={self.sizes!r} must be a list, such as [256, 288, 320]."
+                )
             object.__setattr__(self, "sizes", tuple(map(as_size, self.sizes)))
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
-        raise TypeError(
+        raise INVALID_ARGUMENT.exception(
             "An Augment works on a whole training batch during its resize, so it cannot stand "
-            "among other transforms. Pass it as augment=."
+            "among other transforms. Pass it as augment=.",
+            kind=TypeError,
         )
 
     @classmethod
@@ -110,8 +115,10 @@ def largest_view(augment: Augment, canvas: Size) -> Size:
     return math.ceil(max(heights) * zoom), math.ceil(max(widths) * zoom)
 
 
-def _checked_scale(scale: Any) -> tuple[float, float]:
+def _checked_scale(scale: Sequence[float]) -> tuple[float, float]:
     is_pair = hasattr(scale, "__len__") and len(scale) == 2
     if not is_pair or not 0 < scale[0] <= scale[1] < math.inf:
-        raise ValueError(f"scale={scale!r} must be the least and the most zoom, as in (0.5, 1.5).")
+        raise INVALID_ARGUMENT.exception(
+            f"scale={scale!r} must be the least and the most zoom, as in (0.5, 1.5)."
+        )
     return float(scale[0]), float(scale[1])

@@ -1,6 +1,6 @@
 """`Augment` on a batch of parsed samples.
 
-A mosaic's other tiles come from the same batch. So each image is decoded once, no more than one
+A mosaic's other images come from the same batch. So each image is decoded once, no more than one
 batch of them is held, and a batch depends on its own samples and their seeds alone: it is the same
 on any worker and after a resume.
 """
@@ -33,7 +33,7 @@ _MIXUP_BETA = 32
 
 _LUMA = np.array([[0.299, 0.587, 0.114]] * 3)
 _GREY_AXIS = np.full((3, 3), 1 / 3)
-_QUARTER_TURN = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
+_RIGHT_ANGLE = np.array([[0, -1, 1], [1, 0, -1], [-1, 1, 0]]) / math.sqrt(3)
 
 
 def apply_augment(
@@ -72,7 +72,7 @@ def apply_augment(
 
 
 def _record_after(placements: list[Placement], boxes_kept: int, mode: Mode | None) -> SampleRecord:
-    """The first tile's, whose id and ground truth the canvas keeps."""
+    """The first placement's, whose id and ground truth the canvas keeps."""
     sample, canvas = placements[0].sample, placements[0].canvas
     sample.snapshot_ground_truth()
     record = sample.record.copy()
@@ -105,7 +105,7 @@ class _Painter:
     rng: random.Random
 
     def augment_into(self, image: Tensor, sample: Sample) -> list[Placement]:
-        """The tiles that it drew, with the sample's own first."""
+        """The placements that it drew, with the sample's own first."""
         placements = self._paint(image, sample)
         if self.rng.random() < self.augment.mixup and sample.record.labelled:
             other = torch.empty_like(image)
@@ -140,8 +140,8 @@ def draw_colour(augment: Augment, channels: int, rng: random.Random) -> np.ndarr
     matrix = np.eye(channels)
     if channels == 3:
         angle = 2 * math.pi * hue
-        turn = (
-            _GREY_AXIS + math.cos(angle) * (matrix - _GREY_AXIS) + math.sin(angle) * _QUARTER_TURN
+        rotation = (
+            _GREY_AXIS + math.cos(angle) * (matrix - _GREY_AXIS) + math.sin(angle) * _RIGHT_ANGLE
         )
-        matrix = (_LUMA + (1 + saturation) * (matrix - _LUMA)) @ turn
+        matrix = (_LUMA + (1 + saturation) * (matrix - _LUMA)) @ rotation
     return ((1 + brightness) * matrix).astype(np.float32)

@@ -1,7 +1,7 @@
 """What the pipeline asks of a transform that runs on one sample, ahead of the resize."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.structures.sample import Sample
@@ -24,12 +24,12 @@ class PipelineTransform(Protocol):
         """``per_box`` names the fields that the user's step needs."""
 
 
-def checked_augment(value: Any) -> Augment | SampleTransform | None:
+def checked_augment(value: object) -> Augment | SampleTransform | None:
     if isinstance(value, Mapping):
         return Augment(**value)
     lacks_brackets = isinstance(value, type) or getattr(value, "__self__", None) is Augment
     if value is None or (callable(value) and not lacks_brackets):
-        return value
+        return cast(Augment | SampleTransform | None, value)
     raise INVALID_ARGUMENT.exception(
         f"augment={value!r} is no augmentation. Pass Augment(...), Augment.strong(), or a "
         "transform of torchvision's v2 or of albumentations, with several steps in their Compose. "
@@ -38,7 +38,9 @@ def checked_augment(value: Any) -> Augment | SampleTransform | None:
     )
 
 
-def split_transforms(*given: Any) -> tuple[PipelineTransform | None, Augment | None]:
+def split_transforms(
+    *given: Augment | SampleTransform | None,
+) -> tuple[PipelineTransform | None, Augment | None]:
     """What runs on each sample, in the order given, and what runs on the batch. The default flip
     gives way to any other augmentation."""
     steps = [step for step in given if step is not None]

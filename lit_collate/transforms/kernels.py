@@ -1,7 +1,7 @@
-"""Resampling tiles and changing their colour: with OpenCV where it is installed, or else torch.
+"""Resampling images onto a canvas and changing their colour: with OpenCV where it is installed, or else torch.
 
 OpenCV is no dependency, since its several wheels overwrite one another. It serves uint8 RGB. It
-does not antialias a tile that shrinks by less than half.
+does not antialias an image that shrinks by less than half.
 """
 
 from collections.abc import Sequence
@@ -26,7 +26,7 @@ class Kernels(Protocol):
     def draw(
         self, canvas: Tensor, placements: Sequence[Placement], colour: np.ndarray | None
     ) -> None:
-        """Fill a ``(C, H, W)`` canvas with tiles that are in view, and the rest with grey."""
+        """Fill a ``(C, H, W)`` canvas with placements that are in view, and the rest with grey."""
 
 
 def choose_kernels(images: Sequence[Tensor], canvas: Size) -> Kernels:
@@ -53,7 +53,7 @@ def blend(target: Tensor, other: Tensor, share: float) -> None:
 
 
 class _OpenCVKernels:
-    """OpenCV needs ``(H, W, C)``, so tiles go into one such canvas, which is split at the end."""
+    """OpenCV needs ``(H, W, C)``, so placements go into one such canvas, which is split at the end."""
 
     def __init__(self, cv2: Any, canvas: Size) -> None:
         self.cv2, self.scratch = cv2, np.empty((*canvas, 3), np.uint8)

@@ -17,9 +17,9 @@ Matrix = tuple[Row, Row]
 
 IMAGES_IN_A_MOSAIC = 4
 _MEETING_POINT = (0.2, 0.8)
-"""Where a mosaic's tiles meet, as a share of the canvas."""
+"""Where a mosaic's images meet, as a share of the canvas."""
 _QUADRANTS = ((-1, -1), (0, -1), (-1, 0), (0, 0))
-"""Where each tile starts, in tile sizes from that point."""
+"""Where each image starts, in its own sizes from that point."""
 
 
 class Span(NamedTuple):
@@ -42,7 +42,7 @@ def content_size(sample: Sample) -> Size:
 class Placement:
     """``matrix`` takes the sample's boxes to the canvas, where it fills ``rows`` and ``columns``.
 
-    Unless the tile is turned, the part in view is a window of whole pixels on both sides, its
+    Unless the image is rotated, the part in view is a window of whole pixels on both sides, its
     ``spans``, so that a plain resize draws it. The matrix is corrected to match that exactly.
     """
 
@@ -63,13 +63,13 @@ class Placement:
 
     @property
     def scaled_size(self) -> Size:
-        """That of the whole image at the tile's scale, before it is turned."""
+        """That of the whole image at the placement's scale, before it is rotated."""
         ((xx, xy, _), (yx, yy, _)), (height, width) = self.matrix, self.sample.size
         return math.ceil(height * math.hypot(xy, yy)), math.ceil(width * math.hypot(xx, yx))
 
     def source_points(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Where the centre of each of the tile's pixels lies in the sample's frame, and whether
-        that is inside the picture."""
+        """Where the centre of each of the placement's pixels lies in the sample's frame, and whether
+        that is inside the image."""
         matrix = np.array(self.matrix)
         inverse = np.linalg.inv(matrix[:, :2]).astype(np.float32)
         x, y = (
@@ -149,7 +149,7 @@ def _either_way(most: float, rng: random.Random) -> float:
 def _about(
     pivot: tuple[float, float], zoom: float, angle: float, shift: tuple[float, float]
 ) -> Matrix:
-    """Zoom and turn about a point, and then shift."""
+    """Zoom and rotate about a point, and then shift."""
     cos, sin, (x, y) = zoom * math.cos(angle), zoom * math.sin(angle), pivot
     return (
         (cos, -sin, x - cos * x + sin * y + shift[0]),
@@ -160,7 +160,7 @@ def _about(
 def _after_placing(
     movement: Matrix, content: Size, fitted: Size, start: tuple[float, float], flips: Sequence[bool]
 ) -> Matrix:
-    """Resize the picture to ``fitted``, flip it, put it at ``start``, and then move it."""
+    """Resize the image to ``fitted``, flip it, put it at ``start``, and then move it."""
     across, down, (left, top) = fitted[1] / content[1], fitted[0] / content[0], start
     if flips[0]:
         across, left = -across, left + fitted[1]

@@ -32,7 +32,7 @@ class SquareResize(nn.Module):
 
     Args:
         size: an int for a square, or ``(height, width)``.
-        mode: ``"letterbox"`` keeps the whole picture and its proportions, ``"stretch"`` fills the
+        mode: ``"letterbox"`` keeps the whole image and its proportions, ``"stretch"`` fills the
             square, and ``"crop"`` keeps the proportions and the centre.
         box_format: how plain boxes are given; ``BoundingBoxes`` know their own format.
         on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or outside boxes.

@@ -8,7 +8,7 @@ is checked. Flags that training does not use are taken out afterwards, so it may
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.inputs.parse import ParseOptions, parse_parts
-from lit_collate.inputs.sample_forms import SampleParts
+from lit_collate.inputs.sample_forms import SampleParts, is_tuple
 from lit_collate.inputs.seeding import seeded
 from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import SampleRef, plural
@@ -139,11 +139,12 @@ def _call(step: SampleTransform, image: Any, target: dict[str, Any]) -> tuple[An
     except TypeError as error:
         if refusal := _NO_BOXES_SUPPORT.match(str(error)):
             raise UNREADABLE_SAMPLE.exception(
-                f"{refusal[1]} cannot move boxes. Use transforms that can, such as ColorJitter and "
-                "RandomAffine, or augment=Augment.strong()."
+                f"{refusal[1]} picks its steps at random, among them shears and rotations, and "
+                "torchvision applies those to images alone. The boxes would be left behind. Use "
+                "augment=Augment.strong(), or v2.RandomPhotometricDistort with v2.RandomAffine."
             ) from error
         raise
-    if not isinstance(result, tuple | list) or len(result) != 2 or "boxes" not in result[1]:
+    if not is_tuple(result, 2) or not isinstance(result[1], Mapping) or "boxes" not in result[1]:
         raise UNREADABLE_SAMPLE.exception(
             f"The transform returned a {type(result).__name__}. It must return (image, target), "
             'with "boxes" and "labels" in the target.'

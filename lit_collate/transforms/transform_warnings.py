@@ -10,7 +10,7 @@ TRANSFORM_UNDONE = Code(
     "transform-undone",
     "warning",
     meaning="A step of the augmentation does not do what it seems to.",
-    fix="TODO",
+    fix="Use the option or the step that the message names.",
 )
 STAGE_MISMATCH = Code(
     "stage-mismatch",
@@ -18,7 +18,7 @@ STAGE_MISMATCH = Code(
     meaning="Training and another stage differ in pixel range, or 2 times in size; or the data's "
     "options are not those that a DetectionModule was trained with; or a scored loader "
     "augments.",
-    fix="TODO",
+    fix="Prepare the images in the same way in every stage.",
 )
 
 # By name, which torchvision and albumentations mostly share.
@@ -41,7 +41,7 @@ def transform_problems(transform: object, is_cached: bool) -> Iterator[Problem]:
         if is_cached and name in _IN_PIXELS and not earlier & _RESIZES:
             yield TRANSFORM_UNDONE.warning(
                 f"{name} counts in pixels, and with cache=True it gets the resized image, so it "
-                "covers another share of the picture than without the cache. Use Augment(scale=, "
+                "covers another share of the image than without the cache. Use Augment(scale=, "
                 "translate=), resize first, or leave the cache off.",
                 cause="cache",
             )

@@ -80,9 +80,8 @@ class ValTransform:
 def _not_reversible(sample: Sample, position: int | None) -> Exception:
     ref = sample.ref(position)
     return UNREADABLE_SAMPLE.exception(
-        f"val_transforms moves the boxes of {ref} in a way that cannot be undone for its "
-        "detections. It may resize, crop and pad, and filter or rename boxes. Flips and rotations "
-        "belong in train_transforms.",
+        f"val_transforms flips, rotates or warps {ref}, so detections could not be mapped back to "
+        "the original image. Only resize, crop and pad there, and move the boxes with the image.",
         ref,
     )
 

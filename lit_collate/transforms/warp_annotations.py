@@ -1,4 +1,4 @@
-"""Carrying the annotations of a whole batch's tiles onto their canvases, in one pass."""
+"""Carrying the annotations of a whole batch's placements onto their canvases, in one pass."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,7 +22,7 @@ _SLIVER = 1.0
 def annotate(
     canvases: Sequence[Sequence[Placement]], size: Size, min_visibility: float
 ) -> list[Sample]:
-    """For each canvas, its first tile's sample with the rows of all its tiles, without those that
+    """For each canvas, its first placement's sample with the rows of all its placements, without those that
     are mostly out of view."""
     placements = [placement for canvas in canvases for placement in canvas]
     samples = [placement.sample for placement in placements]
@@ -97,7 +97,7 @@ def _move_masks(
     placements: Sequence[Placement],
     kept_by_placement: Sequence[np.ndarray],
 ) -> np.ndarray:
-    """Each pixel takes the one under its centre. ``rows`` lacks the tiles with no boxes."""
+    """Each pixel takes the one under its centre. ``rows`` lacks the placements with no boxes."""
     placed = np.zeros((sum(map(np.sum, kept_by_placement)), *placements[0].canvas), rows[0].dtype)
     with_boxes = [
         (placement, kept) for placement, kept in zip(placements, kept_by_placement) if len(kept)
@@ -126,8 +126,9 @@ def corners(boxes: Tensor) -> Tensor:
 def visible_bounds(quads: Tensor) -> Tensor:
     """The bounds of each convex quadrilateral's part within -1..1; zeros if there is none.
 
-    That part's corners are among the quadrilateral's own, the points where its edges cross the
-    border, and the image's corners.
+    Clipping the box around all four corners would not do: it can reach into the image when the
+    quadrilateral itself lies outside. The visible part's corners are among its own, the points
+    where its edges cross the border, and the image's corners.
     """
     edges = quads.roll(-1, dims=-2) - quads
     candidates = [quads]

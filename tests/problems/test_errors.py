@@ -18,7 +18,7 @@ from tests.support.files import put, put_image, voc_xml
 from tests.support.lightning import Recorder, trainer
 
 IMAGE = torch.zeros(3, 40, 60)
-SOUND = (IMAGE, {"boxes": [[1, 1, 9, 9]], "labels": [1]})
+VALID = (IMAGE, {"boxes": [[1, 1, 9, 9]], "labels": [1]})
 INVERTED = (IMAGE, {"boxes": [[30, 20, 10, 10]], "labels": [1], "image_id": "[box-empty]"})
 
 
@@ -31,7 +31,7 @@ def error_of(dataset, kind=BatchError, **options):
 @pytest.mark.parametrize("context", [None, "fork", "spawn"])
 def test_code_and_sample_are_fields_also_from_a_worker(context):
     options = {"num_workers": 1, "multiprocessing_context": context} if context else {}
-    error = error_of([SOUND, INVERTED], **options)
+    error = error_of([VALID, INVERTED], **options)
     for same in (error, pickle.loads(pickle.dumps(error))):
         assert type(same) is BatchError
         assert (same.code, same.sample.position) == ("box-inverted", 1)
@@ -48,7 +48,7 @@ def test_an_error_from_inside_a_dataset_keeps_its_fields():
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_code_is_never_read_from_text(workers):
+def test_a_code_is_never_read_from_users_text(workers):
     sample = (IMAGE, {"boxes": [[1, 1, 9, 9]], "labels": ["see [my-set]"]})
     error = error_of([sample], num_workers=workers)
     assert "see [my-set]" in str(error) and error.code == "unreadable-sample"

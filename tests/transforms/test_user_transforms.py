@@ -42,13 +42,17 @@ def test_albumentations_own_box_filter_holds():
 FLIPS = A.Compose([A.HorizontalFlip(), A.VerticalFlip()], A.BboxParams("pascal_voc", ["labels"]))
 
 
-def by_hand(image, target):
-    pixels = image.permute(1, 2, 0).numpy()
-    result = FLIPS(image=pixels, bboxes=target["boxes"].numpy(), labels=target["labels"].numpy())
-    return result["image"].copy(), {"boxes": result["bboxes"], "labels": result["labels"]}
+class ByHand:
+    def __init__(self):
+        self.flips = FLIPS
+
+    def __call__(self, image, target):
+        boxes, labels = target["boxes"].numpy(), target["labels"].numpy()
+        result = self.flips(image=image.permute(1, 2, 0).numpy(), bboxes=boxes, labels=labels)
+        return result["image"].copy(), {"boxes": result["bboxes"], "labels": result["labels"]}
 
 
-@pytest.mark.parametrize("transform", [FLIPS, by_hand])
+@pytest.mark.parametrize("transform", [FLIPS, ByHand()])
 def test_albumentations_is_seeded_per_sample(transform):
     def corners(workers):
         samples = [(torch.zeros(3, 64, 64).byte(), [[0, 0, 8, 8]], [1])] * 24
@@ -90,8 +94,7 @@ def test_a_transform_that_adds_a_box():
 
     target = {"boxes": [[0, 0, 5, 5]], "labels": [1], "truncated": [True], "area": [25]}
     batch = DetectionCollate(augment=paste)([(torch.zeros(3, 9, 9), target)])
-    assert batch.extras["truncated"].tolist() == [[True, False]]
-    assert batch.extras["area"].tolist() == [[25, 9]]
+    assert batch.boxes.tolist() == [[[0, 0, 5, 5], [1, 1, 4, 4]]] and not batch.extras
 
 
 @pytest.mark.parametrize(
