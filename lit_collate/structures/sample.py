@@ -68,7 +68,7 @@ class Sample:
             self.drop_boxes(self.fields["iscrowd"] != 0, "crowd")
 
     def apply_box_rules(self, on_bad_box: OnBadBox = "raise", position: int | None = None) -> None:
-        """Clip the boxes that exceed the image, drop empty ones, and raise for or drop invalid ones."""
+        """Clip boxes to the image, drop empty ones, and raise for or drop invalid ones."""
         if all_valid(self.boxes, self.size):
             return
         statuses = classify_boxes(self.boxes, self.size)
@@ -122,7 +122,7 @@ class Sample:
             self.record.ground_truth = truth
 
     def begin_augmentation(self) -> None:
-        """After an augmentation, the content of an earlier letterbox may be anywhere on its canvas."""
+        """Keep the ground truth, and note that a letterbox's content may now be anywhere."""
         self.snapshot_ground_truth()
         if (geometry := self.record.geometry) is not None:
             self.record.geometry = replace(geometry, content=geometry.canvas)

@@ -1,4 +1,4 @@
-"""Resampling images onto a canvas and changing their colour: with OpenCV where it is installed, or else torch.
+"""Drawing images onto a canvas and changing their colour, with OpenCV or else with torch.
 
 OpenCV is no dependency, since its several wheels overwrite one another. It serves uint8 RGB. It
 does not antialias an image that shrinks by less than half.
@@ -53,7 +53,7 @@ def blend(target: Tensor, other: Tensor, share: float) -> None:
 
 
 class _OpenCVKernels:
-    """OpenCV needs ``(H, W, C)``, so placements go into one such canvas, which is split at the end."""
+    """OpenCV needs ``(H, W, C)``, so it draws on one such canvas, which is split at the end."""
 
     def __init__(self, cv2: Any, canvas: Size) -> None:
         self.cv2, self.scratch = cv2, np.empty((*canvas, 3), np.uint8)

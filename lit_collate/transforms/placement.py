@@ -68,7 +68,7 @@ class Placement:
         return math.ceil(height * math.hypot(xy, yy)), math.ceil(width * math.hypot(xx, yx))
 
     def source_points(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Where the centre of each of the placement's pixels lies in the sample's frame, and whether
+        """Where the centre of each pixel that it fills lies in the sample's frame, and whether
         that is inside the image."""
         matrix = np.array(self.matrix)
         inverse = np.linalg.inv(matrix[:, :2]).astype(np.float32)

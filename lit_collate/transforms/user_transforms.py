@@ -26,6 +26,8 @@ class UserTransforms:
 
     def __init__(self, transforms: Sequence[SampleTransform]) -> None:
         self.transforms = [adapt_transform(transform) for transform in transforms]
+        self.own_code = [transform for transform in transforms if not is_albumentations(transform)]
+        """Where a `SampleSeeder` finds the albumentations pipelines that they hold."""
 
     def apply(
         self, sample: Sample, position: int | None, seed: int, per_box: Collection[str]

@@ -22,8 +22,10 @@ _SLIVER = 1.0
 def annotate(
     canvases: Sequence[Sequence[Placement]], size: Size, min_visibility: float
 ) -> list[Sample]:
-    """For each canvas, its first placement's sample with the rows of all its placements, without those that
-    are mostly out of view."""
+    """One sample for each canvas: that of its first image, with the objects of all its images.
+
+    Objects that are mostly out of view are dropped.
+    """
     placements = [placement for canvas in canvases for placement in canvas]
     samples = [placement.sample for placement in placements]
     counts = [len(sample.boxes) for sample in samples]
