@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs reference notebooks bench
+.PHONY: demo test test-lowest lint docs reference notebooks bench
 
 demo: .venv/.core
 	$(BIN)/python examples/train_voc_lightning.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-lowest: .venv-lowest/.dev
+	.venv-lowest/bin/python -m pytest -n 2 --dist worksteal
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -43,6 +46,12 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[dev]'
 	touch $@ .venv/.core .venv/.docs
+
+.venv-lowest/.dev: pyproject.toml
+	$(PYTHON) -m venv .venv-lowest
+	$(PYTHON) .ci/lowest_versions.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/python -m pip install -c .venv-lowest/constraints.txt -e '.[dev]'
+	touch $@
 
 # Ultralytics asks for an OpenCV wheel that clashes with the one albumentations asks for.
 .venv/.peers: .venv/.dev benchmarks/requirements.txt

@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from lit_collate.transforms.square_resize import SquareResize
     from lit_collate.viz.drawing import draw
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 _MODULES = {
     "Augment": "transforms.augment",

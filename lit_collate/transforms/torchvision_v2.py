@@ -20,7 +20,7 @@ from torchvision.transforms import v2
 
 from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.inputs.parse import ParseOptions, parse_parts
-from lit_collate.inputs.sample_forms import SampleParts, is_tuple
+from lit_collate.inputs.sample_forms import SampleParts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import SampleRef, plural
@@ -144,7 +144,8 @@ def _call(step: SampleTransform, image: Any, target: dict[str, Any]) -> tuple[An
                 "augment=Augment.strong(), or v2.RandomPhotometricDistort with v2.RandomAffine."
             ) from error
         raise
-    if not is_tuple(result, 2) or not isinstance(result[1], Mapping) or "boxes" not in result[1]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if not is_pair or not isinstance(result[1], Mapping) or "boxes" not in result[1]:
         raise UNREADABLE_SAMPLE.exception(
             f"The transform returned a {type(result).__name__}. It must return (image, target), "
             'with "boxes" and "labels" in the target.'
