@@ -10,12 +10,13 @@ from fastai.vision.core import TensorBBox
 from fastai_ext.box_loss import has_stock_block, lost_box_problems, with_stock_cause
 from fastai_ext.convert import own_loader
 from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
+from lit_collate.checks.model_rules import is_library_code
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.inputs.batch_view import PADDING
 from lit_collate.models.adapters import find_adapter
-from lit_collate.models.adapters.base import traits_of
+from lit_collate.models.adapters.base import traits_of, unwrap
 from lit_collate.problems.codes import Problem
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.normalisation import IMAGE_RANGE
@@ -85,7 +86,12 @@ class BatchValidator(Callback):
             self._has_logged = self.__dict__.pop("_has_spoken")
 
     def before_fit(self) -> None:
-        self._run.start(self.learn.model, self.learn.cbs)
+        learn = self.learn
+        hooks = [
+            callback.before_batch for callback in learn.cbs if hasattr(callback, "before_batch")
+        ]
+        goes_straight_in = is_library_code(type(learn), *hooks, unwrap(learn.model).forward)
+        self._run.start(learn.model, goes_straight_in)
 
     def before_train(self) -> None:
         add_error_hooks(self.learn, self._explain)

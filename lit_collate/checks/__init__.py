@@ -1,1 +1,1 @@
-"""Checking a finished batch from any loader, and explaining a loader that fails."""
+"""The rules for batches, the validator's shared logic, the probe and the audit."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,10 @@ from lit_collate.checks.audit_files import note_boxes
 from lit_collate.checks.dataset_checks import declared_classes, name_problems
 from lit_collate.checks.loader_errors import find_cause
 from lit_collate.checks.options import CheckOptions, Expectations
-from lit_collate.checks.probe import probe
-from lit_collate.checks.reloading import Reloader, with_reloader
+from lit_collate.checks.probe import BOXES_LEFT_BEHIND, probe
+from lit_collate.checks.reloading import Reloader, make_reloader, run_forked_if_possible
 from lit_collate.checks.report import Report
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
-from lit_collate.checks.user_state import keeping_state
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView
 from lit_collate.inputs.class_matching import merge_classes, wrapped_classes
@@ -72,9 +72,13 @@ class _ProblemCollector:
             name, canvas = f"{where}{sample.ref}", self.options.size
             note_boxes(self.findings, name, boxes, labels, sample.size, canvas)
 
-    def probe(self, reloader: Reloader) -> list[Problem]:
-        reloader.allow(0 if "boxes-left-behind" in self.options.ignore else _PROBE_SECONDS)
-        return probe(reloader).problems
+    def probe(self, reloader: Reloader | None, loader: object = None) -> None:
+        if reloader is None or BOXES_LEFT_BEHIND.name in self.options.ignore:
+            return
+        reloader.allow(_PROBE_SECONDS)
+        result = run_forked_if_possible(partial(probe, reloader), loader)
+        for problem in result.problems if result else ():
+            self.note(problem)
 
     def report(self, source: Any, classes: Any = None) -> Report:
         names = dict(enumerate(classes or wrapped_classes(source) or ()))
@@ -97,8 +101,8 @@ def audit_loader(loader: Any, options: CheckOptions) -> Report:
             collector.note(_failure(batch, loader), f"batch {number}: ")
         else:
             collector.add(inspect_batch(batch, options.box_format), f"batch {number}, ")
-    problems = with_reloader(loader, options.box_format, collector.probe) or []
-    problems += name_problems(declared_classes(loader, "the dataset"), options.first_label)
+    collector.probe(make_reloader(loader, options.box_format), loader)
+    problems = name_problems(declared_classes(loader, "the dataset"), options.first_label)
     if not collector.counts.images and not collector.problems:
         problems.append(NOT_CHECKED.warning("the loader gives no batch, so nothing was checked."))
     for problem in problems:
@@ -138,12 +142,7 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
             message = str(error).removeprefix(f"[{code}] ")
             collector.note(Problem(code, "error", message, sample=error.sample))
     if not is_stream(source):
-        with keeping_state(source):
-            problems = collector.probe(
-                Reloader(lambda i: _view(source[i], options, i), len(source))
-            )
-        for problem in problems:
-            collector.note(problem)
+        collector.probe(Reloader(lambda i: _view(source[i], options, i), len(source)))
     return collector.report(dataset, options.classes)
 
 

@@ -15,8 +15,11 @@ MAX_SEARCHED = 1000
 
 
 class BoxSearch:
-    """A batch of background images may have no key for boxes, so one batch proves nothing. Until
-    a sample with such a key is seen, the search goes on in the dataset or along the stream."""
+    """Searches the training data for one sample that has a key for boxes, and raises if none has.
+
+    A batch of background images may have no such key, so one batch proves nothing. The search goes
+    on in the dataset, or along the stream.
+    """
 
     def __init__(self) -> None:
         self.has_ended = False
@@ -25,12 +28,12 @@ class BoxSearch:
     def end(self) -> None:
         self.has_ended = True
 
-    def check(self, records: BatchRecords, loader: Any, is_last_batch: bool) -> None:
+    def check(self, records: BatchRecords, loader: object, is_last_batch: bool) -> None:
         if self.has_ended or not records:
             return
         self.has_ended = any(map(has_place_for_boxes, records))
         suspects = [record for record in records if record.labelled or record.keys_without_boxes]
-        if self.has_ended or not suspects:  # bare images make no claim to be labelled
+        if self.has_ended or not suspects:  # bare images are not meant to have boxes
             return
         self._seen += len(records)
         if hasattr(loader, "dataset") and not is_stream(loader.dataset):
@@ -60,7 +63,7 @@ def spread_positions(length: int) -> list[int]:
 
 
 def _has_box_like(record: SampleRecord) -> bool:
-    return any(problem.code == "boxes-not-read" for problem in record.warnings)
+    return any(problem.code == BOXES_NOT_READ.name for problem in record.warnings)
 
 
 def _search_dataset(loader: Any) -> bool:

@@ -1,6 +1,7 @@
-"""What is checked once for each loader, in its dataset."""
+"""The checks that look at a loader's whole dataset: its classes, its labels and the probe."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import combinations
 from typing import Any
 
@@ -9,10 +10,15 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from lit_collate.checks.options import CheckOptions, Expectations
-from lit_collate.checks.probe import ProbeResult, probe
-from lit_collate.checks.reloading import Reloader, with_reloader
-from lit_collate.checks.user_state import keeping_state
-from lit_collate.inputs.datasets import describe_dataset, parts_of
+from lit_collate.checks.probe import BOXES_LEFT_BEHIND, ProbeResult, probe
+from lit_collate.checks.reloading import (
+    Reloader,
+    dataset_of,
+    run_forked,
+    runs_only_our_code,
+    with_reloader,
+)
+from lit_collate.inputs.datasets import describe_dataset, has_own_transform, parts_of
 from lit_collate.io.dataset import index_subset
 from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.mapped import MappedDataset, MappedStream
@@ -35,67 +41,72 @@ _MAX_SEARCHED = 32
 
 
 class DatasetChecks:
-    """It remembers each loader's classes, to compare them with the next one's."""
+    """Checks each loader's dataset once, and compares the class names of all loaders."""
 
     def __init__(self, options: CheckOptions) -> None:
         self.options = options
         self.probed_images: int | None = None
-        """None if there was nothing to probe for."""
-        self._declared: dict[str, Classes] = {}
+        """None if no loader needed the probe."""
+        self._classes: dict[str, dict[str, Classes]] = {}
+        """What `declared_classes` gave for each loader."""
 
     def check(
-        self, loaders: Mapping[str, Any], place: str, expected: Expectations, share: float = 1.0
+        self, loaders: Mapping[str, object], place: str, expected: Expectations, share: float = 1.0
     ) -> list[Problem]:
-        """Check ``loaders[place]``, in a ``share`` of the time that the first step may take. The
-        other loaders only give their class names, so that a clash is found before an epoch."""
-        ignore, loader = self.options.ignore, loaders[place]
-        own = {} if "classes-differ" in ignore else self._note_classes(loaders)[place]
-        problems = list(name_problems(self._declared, expected.first_label))
-        num_classes = None if problems or "classes-differ" in ignore else expected.num_classes
-        needed = max(map(len, own.values())) + expected.first_label if own else None
-        may_load = expected.training and "boxes-left-behind" not in ignore
-        searches = num_classes is not None and (needed > num_classes if needed else may_load)
-        probes = may_load and not _runs_only_our_code(loader)
+        """Check ``loaders[place]``, in a ``share`` of the time that the first step may take.
 
-        def job(reloader: Reloader) -> ProbeResult:
-            found: list[Problem] = []
+        The other loaders only give their class names, so that a clash is found before an epoch.
+        """
+        loader, ignore = loaders[place], self.options.ignore
+        problems: list[Problem] = []
+        num_classes = needed = None
+        if CLASSES_DIFFER.name not in ignore:
+            problems += self._compare_classes(loaders, expected.first_label)
+            num_classes = None if problems else expected.num_classes
+            if declared := self._classes[place]:
+                needed = max(map(len, declared.values())) + expected.first_label
+        may_load = expected.training and BOXES_LEFT_BEHIND.name not in ignore
+        searches = num_classes is not None and (needed > num_classes if needed else may_load)
+        probes = may_load and not runs_only_our_code(loader)
+
+        def load_samples(reloader: Reloader) -> tuple[Problem | None, ProbeResult]:
+            too_high = None
             if searches and num_classes is not None:
                 reloader.allow(_SEARCH_SECONDS * share)
-                found += lacking_label_problems(reloader, loader.dataset, needed, num_classes)
+                too_high = _find_high_label(reloader, dataset_of(loader), needed, num_classes)
             reloader.allow(_PROBE_SECONDS * share if probes else 0)
-            probed = probe(reloader)
-            return ProbeResult(found + probed.problems, probed.images)
+            return too_high, probe(reloader)
 
-        result = with_reloader(loader, self.options.box_format, job) if searches or probes else None
-        found, images = result or ([], 0)
+        too_high, probed = None, ProbeResult([], 0)
+        if (searches or probes) and (
+            result := with_reloader(loader, self.options.box_format, load_samples)
+        ):
+            too_high, probed = result
         if probes:
-            self.probed_images = (self.probed_images or 0) + images
-        is_proven = any(problem.code == "classes-differ" for problem in found)
-        if num_classes and needed not in (None, num_classes) and not is_proven:
-            found.append(
-                CLASSES_DIFFER.warning(
-                    f"the dataset's class names ask for num_classes={needed}, and the model has "
-                    f"{num_classes}. Build the model with {needed}, which counts any background."
-                )
+            self.probed_images = (self.probed_images or 0) + probed.images
+        if too_high is not None:
+            problems.append(too_high)
+        elif num_classes and needed not in (None, num_classes):
+            message = (
+                f"the dataset's class names ask for num_classes={needed}, and the model has "
+                f"{num_classes}. Build the model with {needed}, which counts any background."
             )
-        return problems + found
+            problems.append(CLASSES_DIFFER.warning(message))
+        return problems + probed.problems
 
-    def _note_classes(self, loaders: Mapping[str, Any]) -> dict[str, dict[str, Classes]]:
-        by_loader = {}
+    def _compare_classes(self, loaders: Mapping[str, object], first_label: int) -> list[Problem]:
         for place, loader in loaders.items():
-            with keeping_state(getattr(loader, "dataset", None)):  # this may load a sample
-                by_loader[place] = declared_classes(loader, place)
-            self._declared |= by_loader[place]
-        return by_loader
+            read = partial(declared_classes, loader, place)
+            # A Hugging Face dataset with a transform is described by loading a sample.
+            loads = any(map(has_own_transform, parts_of(dataset_of(loader))))
+            self._classes[place] = (run_forked(read, loader) or {}) if loads else read()
+        parts = {part: names for found in self._classes.values() for part, names in found.items()}
+        return name_problems(parts, first_label)
 
 
-def _runs_only_our_code(loader: Any) -> bool:
-    return getattr(getattr(loader, "dataset", None), "thread_safe", False) is True
-
-
-def declared_classes(loader: Any, split: str) -> dict[str, Classes]:
+def declared_classes(loader: object, split: str) -> dict[str, Classes]:
     """The names that each part of a loader's data gives its labels, without the background."""
-    dataset = getattr(loader, "dataset", None)
+    dataset = dataset_of(loader)
     if isinstance(dataset, MappedDataset | MappedStream):
         found = [dataset.pipeline.options.classes]
     elif (vocab := getattr(loader, "vocab", None)) is not None:
@@ -112,56 +123,59 @@ def declared_classes(loader: Any, split: str) -> dict[str, Classes]:
     return {place: names for place, names in declared.items() if names}
 
 
-def _classes_of_part(part: Any, collate: object) -> Sequence[str] | None:
+def _classes_of_part(part: object, collate: object) -> Sequence[str] | None:
     own = describe_dataset(part).classes
     given = collate.pipeline.options.classes if isinstance(collate, DetectionCollate) else None
     is_matched_by_collate = own is None or index_subset(part) is not None
     return given if given and is_matched_by_collate else own
 
 
-def name_problems(declared: Mapping[str, Classes], first_label: int) -> Iterator[Problem]:
-    """The first label that means two things."""
+def name_problems(declared: Mapping[str, Classes], first_label: int) -> list[Problem]:
+    """Report the first label that has two different names."""
     for (one_place, one), (other_place, other) in combinations(declared.items(), 2):
         in_use = [pair for pair in zip(one, other) if UNUSED not in "".join(pair)]
         if in_use and (row := first_difference(*zip(*in_use))) is not None:
             name, other_name = in_use[row]
-            yield CLASSES_DIFFER.error(
+            message = (
                 f"the label {one.index(name) + first_label} is {name!r} in {one_place} and "
                 f"{other_name!r} in {other_place}. Number the classes from one list. A "
                 "DetectionDataModule matches them by name."
             )
-            return
+            return [CLASSES_DIFFER.error(message)]
+    return []
 
 
-def lacking_label_problems(
-    reloader: Reloader, dataset: Any, needed: int | None, num_classes: int
-) -> list[Problem]:
-    """``needed`` is the count that the declared classes ask of a model. It proves nothing, since a
-    class may be unused: only a label in a loaded sample is an error."""
-    is_worth_more = needed is not None or type(dataset) in (list, tuple)  # suspect, or in memory
-    count = _MAX_SEARCHED_ON_SUSPICION if is_worth_more else _MAX_SEARCHED
-    positions = one_image_per_label(dataset) or reloader.spread(count)
-    for position in positions:
+def _find_high_label(
+    reloader: Reloader, dataset: object, needed: int | None, num_classes: int
+) -> Problem | None:
+    """Search for a sample with a label that the model lacks.
+
+    ``needed`` is the count that the declared classes ask for. It alone is no proof of an error,
+    since a class may be unused.
+    """
+    is_in_memory = type(dataset) in (list, tuple)
+    count = _MAX_SEARCHED_ON_SUSPICION if needed or is_in_memory else _MAX_SEARCHED
+    for position in _one_image_per_label(dataset) or reloader.spread(count):
         if not reloader.has_time:
             break
         for sample in reloader.load(position):
             labels = sample.labels
             if torch.is_tensor(labels) and labels.numel() and labels.max() >= num_classes:
                 label = int(labels.max())
-                return [
-                    CLASSES_DIFFER.error(
-                        f"{sample.ref} of the dataset has the label {label}, and the model has "
-                        f"{num_classes} classes, from 0. num_classes counts the background: use "
-                        f"{max(needed or 0, label + 1)}.",
-                        sample.ref,
-                    )
-                ]
-    return []
+                return CLASSES_DIFFER.error(
+                    f"{sample.ref} of the dataset has the label {label}, and the model has "
+                    f"{num_classes} classes, from 0. num_classes counts the background: use "
+                    f"{max(needed or 0, label + 1)}.",
+                    sample.ref,
+                )
+    return None
 
 
-def one_image_per_label(dataset: Any) -> list[int]:
-    """The position of an image for each label of each part, with the highest labels first. It is
-    empty unless every part has its annotations at hand."""
+def _one_image_per_label(dataset: object) -> list[int]:
+    """The position of one image for each label, highest label first, with no image loaded.
+
+    It is empty unless the annotations of every part of the dataset are in memory.
+    """
     if (rows := _annotations(dataset)) is None:
         return []
     _, first = np.unique(rows[:, 1:], axis=0, return_index=True)
@@ -200,7 +214,7 @@ def _annotations(dataset: Any, part: int = 0) -> np.ndarray | None:
     return None
 
 
-def _select(rows: np.ndarray, chosen: Any, length: int) -> np.ndarray:
+def _select(rows: np.ndarray, chosen: Sequence[int] | np.ndarray, length: int) -> np.ndarray:
     new_position = np.full(length, -1)
     new_position[np.asarray(chosen, np.int64)] = np.arange(len(chosen))
     rows = np.column_stack([new_position[rows[:, 0]], rows[:, 1:]])

@@ -1,87 +1,127 @@
-"""Explaining an error that a loader raised before any callback saw a batch."""
+"""Explaining an error that a loader raised before any callback saw a batch.
+
+The error's text says what to look for. Samples are then loaded and collated again to confirm it.
+"""
 
 import contextlib
 import itertools
 import re
 import time
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
-from torch.utils.data import IterableDataset
-
+from lit_collate.checks.reloading import run_forked_if_possible
 from lit_collate.inputs.batch_view import IMAGE_SIZE
-from lit_collate.problems.codes import Problem, make_problem
+from lit_collate.inputs.datasets import is_stream
+from lit_collate.problems.codes import Problem
 from lit_collate.problems.messages import SampleRef, add_to_message
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.sample import NOT_STACKABLE
 
-_MAX_SAMPLES = 64
-_MAX_SECONDS = 10.0
-_STACKING = re.compile(
+_FIRST_SAMPLES = 32
+_MAX_SECONDS = 5.0
+_UNEQUAL_SHAPES = re.compile(
     "stack expects each tensor to be equal size|Trying to resize storage that is not resizable"
     "|each element in list of batch should be of equal size|collate the data into batches"
 )
 _UNSTACKABLE_TYPE = "default_collate: batch must contain"
+_PAIR_FOR_INT = re.compile(
+    r"'(tuple|list)' object cannot be interpreted as an integer"
+    r"|\bint\b.*\btuple\b|\btuple\b.*\bint\b|integer.*got tuple"
+)
+_IN_A_WORKER = "in DataLoader worker process"
 TORCH_FIX = "Pass collate_fn=lit_collate.detection_collate to the DataLoader"
 
+Shape = tuple[int, ...]
 
-def add_cause(error: BaseException, loaders: Iterable[Any], fix: str = TORCH_FIX) -> None:
+
+def add_cause(
+    error: BaseException, loaders: Iterable[object], fix: str = TORCH_FIX, is_certain: bool = True
+) -> None:
     """Add the cause to ``error``, if one can be found. Nothing here may hide the error itself."""
     with contextlib.suppress(Exception):
-        if cause := find_cause(error, loaders, fix):
+        if cause := find_cause(error, loaders, fix, is_certain):
             add_to_message(error, f"BatchValidator: {cause}")
 
 
 def is_stacking_error(error: BaseException) -> bool:
-    return _STACKING.search(str(error)) is not None or _UNSTACKABLE_TYPE in str(error)
+    return _UNEQUAL_SHAPES.search(str(error)) is not None or _UNSTACKABLE_TYPE in str(error)
 
 
 def find_cause(
-    error: BaseException, loaders: Iterable[Any], fix: str = TORCH_FIX
+    error: BaseException, loaders: Iterable[object], fix: str = TORCH_FIX, is_certain: bool = True
 ) -> Problem | None:
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    if not any(
-        re.match(r"torch\.utils\.data|fastai\.data", f.f_globals.get("__name__", ""))
-        for f in frames
-    ):
-        return None  # the model stacks tensors too
+    """Find why one of the loaders raised an error.
+
+    Args:
+        error: raised while no step was running.
+        loaders: those that were being read.
+        fix: how to give them a collate that takes boxes.
+        is_certain: False if a hook may have raised it instead.
+    """
     if _UNSTACKABLE_TYPE in str(error):
-        return NOT_STACKABLE.error(
-            f"The default collate cannot stack PIL images or objects.\n{fix}."
-        )
+        message = f"The default collate cannot stack PIL images or objects.\n{fix}."
+        return NOT_STACKABLE.error(message)
     if is_stacking_error(error):
-        # Without workers, the very batch that failed is still on the stack.
-        failed = [
-            f.f_locals["data"]
-            for f in frames
-            if f.f_code.co_name == "fetch" and "data" in f.f_locals
-        ]
-        sources = itertools.chain(map(_samples, loaders), (enumerate(batch) for batch in failed))
-        found = next(filter(None, (_mismatch(samples, fix) for samples in sources)), None)
-        return found or NOT_STACKABLE.error(
-            f"Some images differ in size, or in their number of boxes.\n{fix}."
-        )
-    if isinstance(error, TypeError):
-        return next(filter(None, map(_nested_size, loaders)), None)
+        found = _search(partial(_find_unequal_samples, fix=fix), loaders)
+        if found is None and (is_certain or _IN_A_WORKER in str(error)):
+            message = f"Some images differ in size, or in their number of boxes.\n{fix}."
+            return NOT_STACKABLE.error(message)
+        return found
+    if isinstance(error, TypeError) and _PAIR_FOR_INT.search(str(error)):
+        return _search(_find_pair_for_int, loaders)
     return None
 
 
-def _samples(loader: Any) -> Iterator[tuple[int, Any]]:
-    """A bounded number of samples: the first few, then some spread over the dataset."""
+def _search(find: Callable[[object], Problem | None], loaders: Iterable[object]) -> Problem | None:
+    results = (run_forked_if_possible(partial(find, loader), loader) for loader in loaders)
+    return next(filter(None, results), None)
+
+
+def _samples(loader: Any) -> Iterator[tuple[int, object]]:
+    """Load samples for a limited time: the first few, some from all over, and then the rest."""
     dataset, deadline = loader.dataset, time.monotonic() + _MAX_SECONDS
-    samples: Iterator[tuple[int, Any]]
-    if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-        samples = enumerate(itertools.islice(dataset, _MAX_SAMPLES))
+    samples: Iterator[tuple[int, object]]
+    if is_stream(dataset) or not hasattr(dataset, "__len__"):
+        samples = enumerate(dataset)
     else:
-        half, count = _MAX_SAMPLES // 2, len(dataset)
-        spread = ((count - 1) * step // half for step in range(1, half + 1))
-        fetch: Callable[[int], Any] = getattr(loader, "do_item", dataset.__getitem__)
-        samples = ((i, fetch(i)) for i in dict.fromkeys([*range(min(half, count)), *spread]))
+        positions, load = range(len(dataset)), getattr(loader, "do_item", dataset.__getitem__)
+        spread = positions[:: -max(1, len(positions) // _FIRST_SAMPLES)]
+        order = itertools.chain(positions[:_FIRST_SAMPLES], spread, positions[_FIRST_SAMPLES:])
+        samples = ((position, load(position)) for position in order)
     return itertools.takewhile(lambda _: time.monotonic() < deadline, samples)
 
 
-def _shapes(value: Any, name: str = "") -> Iterator[tuple[str, tuple[int, ...]]]:
+def _find_unequal_samples(loader: Any, fix: str) -> Problem | None:
+    """Find a sample that the loader cannot collate with its first one, and say how they differ."""
+    if getattr(loader, "batch_size", None) == 1:
+        return None
+    with contextlib.suppress(Exception):  # a sample that cannot be loaded ends this search only
+        collate = loader.do_batch if hasattr(loader, "do_batch") else loader.collate_fn
+        samples = _samples(loader)
+        first_position, first = next(samples)
+        first_shapes = dict(_shapes(first, "sample"))
+        for position, sample in samples:
+            unequal = {
+                field: (first_shapes[field], shape)
+                for field, shape in _shapes(sample, "sample")
+                if first_shapes.get(field, shape) != shape
+            }
+            if unequal and _fails_to_stack(collate, [first, sample]):
+                return _describe(unequal, _ref(first_position, first), _ref(position, sample), fix)
+    return None
+
+
+def _fails_to_stack(collate: Callable[[list[object]], object], samples: list[object]) -> bool:
+    try:
+        collate(samples)
+    except Exception as error:
+        return is_stacking_error(error)
+    return False
+
+
+def _shapes(value: object, name: str) -> Iterator[tuple[str, Shape]]:
     """The shape of each field that the default collate would stack."""
     if hasattr(value, "shape"):
         yield name, tuple(value.shape)
@@ -100,56 +140,45 @@ def _ref(position: int, sample: object) -> SampleRef:
     return SampleRef(position, plain_id(next(ids, None)))
 
 
-def _mismatch(samples: Iterable[tuple[int, object]], fix: str) -> Problem | None:
-    """The first sample that has a field of another shape than an earlier one."""
-    first: dict[str, tuple[SampleRef, tuple[int, ...]]] = {}
-    with contextlib.suppress(Exception):  # a sample that cannot be loaded ends this search only
-        for position, sample in samples:
-            ref, lines, causes = _ref(position, sample), [], []
-            for field, shape in _shapes(sample, "sample"):
-                other, expected = first.setdefault(field, (ref, shape))
-                if shape != expected:
-                    lines.append(
-                        f"{field} has the shape {expected} in {other} and {shape} in {ref}."
-                    )
-                    causes.append(_cause(field, expected, shape))
-            if lines:
-                cause = next(filter(None, causes), "shapes")
-                shapes = "\n".join(lines[:3])
-                return make_problem("not-stackable", cause, ref, shapes=shapes, fix=fix)
-    return None
+def _describe(
+    unequal: Mapping[str, tuple[Shape, Shape]], first: SampleRef, second: SampleRef, fix: str
+) -> Problem:
+    lines = [
+        f"{field} has the shape {one} in {first} and {other} in {second}."
+        for field, (one, other) in unequal.items()
+    ]
+    causes = (_likely_cause(field, *shapes) for field, shapes in unequal.items())
+    cause = next(filter(None, causes), "The default collate needs equal shapes.")
+    return NOT_STACKABLE.error("\n".join([*lines[:3], cause, f"{fix}."]), second)
 
 
-def _cause(field: str, one: tuple[int, ...], other: tuple[int, ...]) -> str | None:
-    """A cause of ``not-stackable`` in the table of problems."""
+def _likely_cause(field: str, one: Shape, other: Shape) -> str | None:
     is_image = len(one) == len(other) == 3 and "mask" not in field and "keypoints" not in field
+    if is_image and one[1:] == other[1:]:
+        return "The images differ in their channels: some are grey or RGBA. Convert them to RGB."
+    if is_image and min(one[1:]) == min(other[1:]):
+        return (
+            "The images differ in size. Resize(n) scales only the shorter side; SquareResize(n) "
+            "gives one size."
+        )
     if is_image:
-        if one[1:] == other[1:]:
-            return "channels"
-        return "shorter side" if min(one[1:]) == min(other[1:]) else "sizes"
+        return "The images differ in size."
     if 0 in one or 0 in other:
-        return "no boxes"
+        return "One sample has no boxes: it is a background image, or a crop removed its last box."
     if one[1:] == other[1:] and (one[1:] == (4,) or re.search("box|label", field)):
-        return "box counts"
+        return "The images have different numbers of boxes."
     return None
 
 
-def _nested_size(loader: Any) -> Problem | None:
-    """Load a sample in this process, and look for a pair where a transform expected an int."""
+def _find_pair_for_int(loader: object) -> Problem | None:
+    """Confirm that it is the dataset that mistakes a pair for an int, by loading one sample."""
     try:
         next(_samples(loader), None)
     except TypeError as error:
-        for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
-            owner = frame.f_locals.get("self")
-            values = {**getattr(owner, "__dict__", {}), **frame.f_locals}
-            for name, value in values.items():
-                listed = "size" in name.lower() and isinstance(value, tuple | list)
-                in_library = re.match(r"torch|PIL|numpy", frame.f_globals.get("__name__", ""))
-                if listed and (not in_library or any(isinstance(v, tuple | list) for v in value)):
-                    return IMAGE_SIZE.error(
-                        f"The dataset fails in {frame.f_code.co_name}(), where {name} is "
-                        f"{value!r}: most likely a size was given as a pair where an int was "
-                        "expected.\n"
-                        "Pass an int there, or use SquareResize, which takes an int or a pair."
-                    )
+        if _PAIR_FOR_INT.search(str(error)):
+            return IMAGE_SIZE.error(
+                "The dataset fails to load its first sample. Most likely a size was given as a "
+                "pair where an int was expected.\n"
+                "Pass an int there, or use SquareResize, which takes an int or a pair."
+            )
     return None

@@ -1,4 +1,4 @@
-"""What the user tells a validator or `check_batch`."""
+"""What a batch is checked against: the user's options, and the model if it is recognised."""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
@@ -23,7 +23,7 @@ _FORMAT_NOTE = (
 
 @dataclass(frozen=True)
 class CheckOptions:
-    """`BatchValidator` describes them."""
+    """The options of a validator, of `check_batch` or of an audit. See `BatchValidator`."""
 
     num_classes: int | None = None
     size: Size | None = None
@@ -50,11 +50,13 @@ class CheckOptions:
         return cls(num_classes, canvas, first_label, box_format, codes)
 
     def select(self, problems: Iterable[Problem]) -> list[Problem]:
-        """Those that are not ignored, each naming the option that lets a sound batch pass."""
-        return [_with_option(problem) for problem in problems if problem.code not in self.ignore]
+        """Leave out the ignored problems, and add to each of the others how to allow it."""
+        return [
+            _with_way_to_allow(problem) for problem in problems if problem.code not in self.ignore
+        ]
 
 
-def _with_option(problem: Problem) -> Problem:
+def _with_way_to_allow(problem: Problem) -> Problem:
     if problem.code in _NEVER_INTENDED:
         return problem
     if problem.cause in FORMAT_CAUSES:
@@ -66,25 +68,28 @@ def _with_option(problem: Problem) -> Problem:
 
 @dataclass(frozen=True)
 class Expectations:
+    """What the rules compare a batch with."""
+
     num_classes: int | None = None
     size: Size | None = None
     first_label: int = 1
     normalises: bool = False
+    """Whether the model subtracts a mean from its images."""
     inputs: ModelInputs | None = None
     classes_from_zero: int | None = None
-    """For a batch that is in a Hugging Face model's own form already."""
-    goes_straight_in: bool = True
-    """False if the user's code may convert the batch before the model gets it."""
+    """The class count for a batch that is in a Hugging Face model's own form."""
+    goes_straight_in: bool = False
+    """Whether none of the user's code, which may convert the batch, runs before the detector."""
     training: bool = False
     """Whether the model gets the targets too."""
     has_failed: bool = False
-    """Whether the step has raised, so that what only may be at fault is worth naming."""
+    """Whether the step has raised, so that every possible cause is worth naming."""
 
     @classmethod
-    def of(cls, options: CheckOptions, model: object = None) -> "Expectations":
-        """What was not given is read off the model."""
+    def of(cls, options: CheckOptions, model: nn.Module | None = None) -> "Expectations":
+        """Take the user's options, and read from the model what they leave open."""
         adapter = find_adapter(model)
-        counted = class_count_inside(model) if isinstance(model, nn.Module) else None
+        counted = None if model is None else class_count_inside(model)
         return cls(
             options.num_classes or (adapter.num_classes if adapter else None),
             options.size,

@@ -1,4 +1,9 @@
-"""``boxes-left-behind``: loading samples more than once, to see that boxes follow the picture."""
+"""The probe: loading samples more than once, to see that their boxes move with the image.
+
+Two loads with the same boxes are compared by the direction of their edges, which colour changes,
+blur and noise leave in place. Being different is not enough: some flip, rotation, zoom or shift has
+to fit clearly better than no movement. ``benchmarks/probe.py`` measures how well that works.
+"""
 
 import itertools
 import math
@@ -18,27 +23,27 @@ from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.pixels import is_channels_last
 
-MAX_LOADS = 48
+_MAX_LOADS = 48
 _LOADS_PER_SAMPLE = 4
 
 BOXES_LEFT_BEHIND = Code(
     "boxes-left-behind",
     "warning",
-    meaning="A random transform moves the picture and not its boxes.",
-    fix="Pass the boxes through with it: image, target = transforms(image, target), with the "
-    "boxes as tv_tensors.BoundingBoxes.",
+    meaning="A random transform moves the image and not its boxes.",
+    fix="Transform both together: `image, target = transforms(image, target)`, with the boxes as "
+    "`tv_tensors.BoundingBoxes`.",
 )
 
 _FINE_SIDE = 128
 _SIDE, _MARGIN = 48, 8
-"""The search runs on thumbnails of this side, with a margin to turn and shift them in."""
+"""The search runs on thumbnails of this side, with a margin to rotate and shift them in."""
 _CANVAS = _SIDE + 2 * _MARGIN
 _PEAK_IN_PLACE = 0.1
 """Fine detail that lines up this much better in place than nearby has stayed, even if most of the
-picture is covered."""
+image is covered."""
 _LEAST_FIT, _LEAST_GAIN = 0.3, 0.15
 _LEAST_BOX_SHIFT = 2.0
-"""In a thumbnail's pixels. A motion blur shifts a picture a little."""
+"""In a thumbnail's pixels. A motion blur shifts a image a little."""
 _CLEAR_GAIN, _CLEAR_BOX_SHIFT = 0.45, 4.0
 
 
@@ -55,37 +60,36 @@ class _Load(NamedTuple):
 
 
 def probe(reloader: Reloader) -> ProbeResult:
+    """Load samples repeatedly, until there is clear evidence or the time or the loads run out."""
     evidence = 0
     repeated: set[int] = set()
-    seeds = iter(range(MAX_LOADS))
-    for position in itertools.islice(itertools.cycle(reloader.spread(MAX_LOADS)), MAX_LOADS):
+    seeds = iter(range(_MAX_LOADS))
+    for position in itertools.islice(itertools.cycle(reloader.spread(_MAX_LOADS)), _MAX_LOADS):
         earlier: list[_Load] = []
         for load in _loads(reloader, position, seeds):
             if earlier:
                 repeated.add(position)
             twin = next((one for one in reversed(earlier) if _have_same_boxes(one, load)), None)
             if twin is not None and not torch.equal(twin.image, load.image):
-                evidence += left_boxes_behind(twin.image, load.image, torch.from_numpy(load.boxes))
+                evidence += _compare(twin.image, load.image, torch.from_numpy(load.boxes))
             if evidence >= Evidence.CLEAR:
-                return ProbeResult(
-                    [
-                        BOXES_LEFT_BEHIND.warning(
-                            f"{load.ref} of the dataset was loaded more than once, and its picture moved "
-                            "while its boxes did not. A random flip, crop or rotation is applied to the "
-                            "image alone.\n"
-                            "Pass the boxes through with it: image, target = transforms(image, target), "
-                            "with the boxes as tv_tensors.BoundingBoxes.",
-                            load.ref,
-                        )
-                    ],
-                    0,
-                )
+                return ProbeResult([_warning(load.ref)], len(repeated))
             earlier.append(load)
     return ProbeResult([], len(repeated))
 
 
+def _warning(ref: SampleRef) -> Problem:
+    return BOXES_LEFT_BEHIND.warning(
+        f"{ref} of the dataset was loaded more than once, and its image moved while its boxes did "
+        "not. A random flip, crop or rotation is applied to the image alone.\n"
+        "Pass the boxes through with it: image, target = transforms(image, target), with the boxes "
+        "as tv_tensors.BoundingBoxes.",
+        ref,
+    )
+
+
 def _loads(reloader: Reloader, position: int, seeds: Iterator[int]) -> Iterator[_Load]:
-    """A sample with no boxes is left after one load."""
+    """Load one sample with several seeds. One with no boxes is loaded only once."""
     for seed in itertools.islice(seeds, _LOADS_PER_SAMPLE):
         samples = reloader.load(position, seed) if reloader.has_time else []
         if not samples or (load := _as_load(samples[0])) is None:
@@ -107,7 +111,7 @@ def _have_same_boxes(one: _Load, other: _Load) -> bool:
 
 
 class Evidence(IntEnum):
-    """It adds up: three weak signs are as good as a clear one."""
+    """How sure it is that boxes were left behind. Three weak signs add up to a clear one."""
 
     NONE = 0
     WEAK = 1
@@ -115,8 +119,8 @@ class Evidence(IntEnum):
 
 
 @torch.no_grad()
-def left_boxes_behind(first: Tensor, second: Tensor, boxes: Tensor) -> Evidence:
-    """The images are ``(C, H, W)``, and both came with these corners in pixels."""
+def _compare(first: Tensor, second: Tensor, boxes: Tensor) -> Evidence:
+    """Judge whether two ``(C, H, W)`` images differ by a movement that should move ``boxes``."""
     longest = max(*first.shape[1:], *second.shape[1:])
     if _has_detail_in_place(first, second, longest):
         return Evidence.NONE
@@ -145,7 +149,7 @@ def _has_detail_in_place(first: Tensor, second: Tensor, longest: int) -> bool:
 
 
 def _thumbnail(image: Tensor, scale: float, side: int) -> Tensor:
-    """Grey, in a square with a margin. What is not picture is NaN, and so has no edges."""
+    """A small grey copy in a square with a margin. The padding is NaN, and so has no edges."""
     grey = image.cpu().float().mean(dim=0)
     height, width = (max(1, round(length * scale)) for length in grey.shape)
     small = interpolate(grey[None, None], (height, width), mode="bilinear", antialias=True)[0, 0]
@@ -154,10 +158,10 @@ def _thumbnail(image: Tensor, scale: float, side: int) -> Tensor:
     return pad(small, borders, value=math.nan)
 
 
-def _edge_directions(pictures: Tensor) -> Tensor:
+def _edge_directions(images: Tensor) -> Tensor:
     """A complex number per pixel. Squaring makes dark-to-light the same as light-to-dark."""
-    across = (pictures.roll(-1, -1) - pictures.roll(1, -1)).nan_to_num()
-    down = (pictures.roll(-1, -2) - pictures.roll(1, -2)).nan_to_num()
+    across = (images.roll(-1, -1) - images.roll(1, -1)).nan_to_num()
+    down = (images.roll(-1, -2) - images.roll(1, -2)).nan_to_num()
     strength = across.square() + down.square() + 1e-3
     real, imaginary = (across.square() - down.square()) / strength, 2 * across * down / strength
     norm = (real.square() + imaginary.square()).sum(dim=(-2, -1), keepdim=True).sqrt() + 1e-6
@@ -175,7 +179,7 @@ def _around_no_shift(fits: Tensor, reach: int) -> Tensor:
 
 @cache
 def _movements() -> Tensor:
-    """2 x 2 matrices about the centre: no movement first, then flips, turns and zooms."""
+    """2 x 2 matrices about the centre: no movement first, then flips, rotations and zooms."""
     matrices: list[list[list[float]]] = [[[1, 0], [0, 1]]]
     matrices += [[[-1, 0], [0, 1]], [[1, 0], [0, -1]], [[0, 1], [1, 0]], [[0, -1], [-1, 0]]]
     for degrees in range(6, 360, 6):
@@ -187,16 +191,18 @@ def _movements() -> Tensor:
     return torch.tensor(matrices, dtype=torch.float32)
 
 
-def _moved_every_way(picture: Tensor) -> Tensor:
+def _moved_every_way(image: Tensor) -> Tensor:
     count = len(_movements())
     grid = affine_grid(pad(_movements(), (0, 1)), [count, 1, _CANVAS, _CANVAS], align_corners=False)
-    pictures = picture.expand(count, 1, -1, -1)
-    return grid_sample(pictures, grid, padding_mode="border", align_corners=False)[:, 0]
+    images = image.expand(count, 1, -1, -1)
+    return grid_sample(images, grid, padding_mode="border", align_corners=False)[:, 0]
 
 
 def _box_shift(boxes: Tensor, size: Tensor, matrix: Tensor, shift: Tensor) -> float:
-    """How far the movement takes any side of a box. A flip leaves a centred box where it is, and
-    a side on the image's border may have been clipped there, so that one does not count."""
+    """The furthest that the movement takes a side of a box.
+
+    A side on the image's border does not count, since it may have been clipped there.
+    """
     corners = boxes[:, [0, 1, 2, 1, 0, 3, 2, 3]].reshape(-1, 4, 2) - _SIDE / 2
     moved = corners @ matrix.inverse().T + shift + _SIDE / 2
     sides = torch.cat([moved.amin(dim=1), moved.amax(dim=1)], dim=1)

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
+from lit_collate.problems.arguments import NEWER_FORMAT
 from lit_collate.problems.codes import Problem
 from lit_collate.problems.messages import plural, printable
 
@@ -49,7 +50,7 @@ class Report:
         return all(found.severity != "error" for found in self.problems)
 
     def to_json(self) -> str:
-        """The attributes, with ``version`` and ``ok``.
+        """The report as JSON: its attributes, with ``version`` and ``ok``.
 
         Each problem has ``code``, ``severity``, ``message``, ``count`` and up to 100 ``examples``.
         """
@@ -68,7 +69,9 @@ class Report:
         """
         data = json.loads(text)
         if (version := data.pop("version", None)) != FORMAT_VERSION:
-            raise ValueError(f"The report has the format version {version}. Upgrade lit-collate.")
+            raise NEWER_FORMAT.exception(
+                f"The report has the format version {version}. Upgrade lit-collate."
+            )
         del data["ok"]
         problems = [
             Problem(**{**p, "examples": tuple(p["examples"])}) for p in data.pop("problems")
@@ -78,23 +81,16 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{self.source}: {plural(self.images, 'image')}, {plural(self.boxes, 'box')}"]
         for title, counts in (("Splits", self.splits), ("Classes", self.class_counts)):
-            if counts:
-                lines.append(
-                    f"{title}: " + ", ".join(f"{name} {n:,}" for name, n in counts.items())
-                )
+            if listed := ", ".join(f"{name} {count:,}" for name, count in counts.items()):
+                lines.append(f"{title}: {listed}")
         for found in self.problems:
             first, *more = found.message.split("\n")
-            lines += [
-                "",
-                f"{found.severity} [{found.code}] {first}",
-                *(f"    {line}" for line in more),
-            ]
+            lines += ["", f"{found.severity} [{found.code}] {first}"]
+            lines += [f"    {line}" for line in more]
             lines += [f"  - {example}" for example in found.examples[:_SHOWN_EXAMPLES]]
             if found.examples and found.count > _SHOWN_EXAMPLES:
                 lines.append(f"  - and {found.count - _SHOWN_EXAMPLES:,} more")
         errors = sum(found.severity == "error" for found in self.problems)
-        lines += [
-            "",
-            f"{plural(errors, 'error')}, {plural(len(self.problems) - errors, 'warning')}.",
-        ]
+        warnings = len(self.problems) - errors
+        lines += ["", f"{plural(errors, 'error')}, {plural(warnings, 'warning')}."]
         return "\n".join(map(printable, lines))

@@ -1,4 +1,4 @@
-"""Running the rules on a batch."""
+"""Running the rules on a batch, and the rules that need counts over many samples."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.sample_rules import fitting_formats, image_problems, target_problems
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import BatchView, SampleView
-from lit_collate.problems.codes import Code, Problem, make_problem
+from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import plural
 from lit_collate.structures.box_problems import FORMAT_CAUSES
 from lit_collate.structures.geometry import SizeLike
@@ -19,21 +19,22 @@ from lit_collate.structures.types import BoxFormat
 NO_BOXES = Code(
     "no-boxes",
     "error or warning",
-    meaning="Every checked batch was empty, or a training image is unlabelled.",
-    fix="TODO",
+    meaning="No checked batch had a box, or a training image is unlabelled.",
+    fix='Return the annotations under `"boxes"`. Give an image with no objects an empty list.',
 )
 BOXES_LOST = Code(
     "boxes-lost",
     "warning",
-    meaning="Half of the boxes or more were dropped or clipped; or, with fastai's `BBoxBlock`, an "
-    "item transform flips them or loses a fifth.",
-    fix="TODO",
+    meaning="At least half of the boxes were dropped or clipped. With fastai's `BBoxBlock`, an "
+    "item transform inverts boxes or loses a fifth of them.",
+    fix="Crop less, and resize the boxes with their image. In fastai, use `SafeBBoxBlock`.",
 )
 IMAGE_FLAT = Code(
     "image-flat",
     "warning",
     meaning="Images have almost no contrast.",
-    fix="TODO",
+    fix="Look for a failed read, or for pixels that were divided by 255 twice. Stretch 16-bit "
+    "images to their whole range.",
 )
 
 _ENOUGH_TO_TELL = 3
@@ -49,7 +50,7 @@ def check_batch(
     box_format: BoxFormat | None = None,
     ignore: Collection[str] = (),
 ) -> list[Problem]:
-    """Everything that is wrong with a batch, one `Problem` per fault. The batch is not changed.
+    """Find what is wrong with a batch, as one `Problem` per fault. The batch is not changed.
 
     It takes the batches of this library, torchvision, fastai, Hugging Face and YOLO, and padded
     ones. What it cannot read is a problem too, with the code ``not-checked``. A batch of
@@ -116,7 +117,7 @@ def _merge(problems: list[Problem], batch_size: int) -> Problem:
 
 @dataclass
 class BatchCounts:
-    """What was checked, over one batch or several."""
+    """Counts of what was checked, over one batch or several."""
 
     images: int = 0
     labelled: int = 0
@@ -140,39 +141,46 @@ class BatchCounts:
 
     @property
     def has_one_blank_image(self) -> bool:
-        """That happens in sound data, so it proves nothing."""
+        """Whether all that was seen is one blank image, which valid data may have too."""
         return self.images == 1 and not self.has_contrast and not self.widest_range
 
     def problems(self) -> list[Problem]:
-        total, images = self.boxes + self.lost, plural(self.images, "image")
-        if self.lost >= max(_ENOUGH_TO_TELL, total / 2):
-            return [
-                BOXES_LOST.warning(
-                    f"{self.lost} of {total} boxes were removed on the way to the batch; "
-                    'batch.changes says why. Crop less, or use mode="letterbox".'
-                )
-            ]
-        if self.clipped >= max(_ENOUGH_TO_TELL, total / 2):
-            return [
-                BOXES_LOST.warning(
-                    f"{self.clipped} of {total} boxes poked out of their image and were clipped. Most "
-                    "likely the image was resized without its boxes: use SquareResize."
-                )
-            ]
+        total = self.boxes + self.lost
+        too_many = max(_ENOUGH_TO_TELL, total / 2)
+        if self.lost >= too_many:
+            message = (
+                f"{self.lost} of {total} boxes were removed on the way to the batch; "
+                'batch.changes says why. Crop less, or use mode="letterbox".'
+            )
+            return [BOXES_LOST.warning(message)]
+        if self.clipped >= too_many:
+            message = (
+                f"{self.clipped} of {total} boxes exceeded their image and were clipped. Most "
+                "likely the image was resized without its boxes: use SquareResize."
+            )
+            return [BOXES_LOST.warning(message)]
         problems = []
         if self.labelled and not self.boxes:
-            problems.append(
-                NO_BOXES.warning(
-                    f"no box in any of the {plural(self.labelled, 'image')} checked. Unless they are "
-                    'all background, check that the annotations are found and returned under "boxes".'
-                )
+            message = (
+                f"no box in any of the {plural(self.labelled, 'image')} checked. Unless they are "
+                'all background, check that the annotations are found and returned under "boxes".'
             )
+            problems.append(NO_BOXES.warning(message))
         if self.images and not self.has_contrast and not self.has_one_blank_image:
-            cause = "faint" if self.widest_range else "blank"
-            problems.append(
-                make_problem("image-flat", cause, images=images, span=self.widest_range)
-            )
+            problems.append(self._flat_images())
         return problems
+
+    def _flat_images(self) -> Problem:
+        images = plural(self.images, "image")
+        if self.widest_range:
+            return IMAGE_FLAT.warning(
+                f"pixels differ by at most {self.widest_range:.2g} in the {images} checked. Most "
+                "likely they were divided by 255 twice: ToTensor and ToDtype(scale=True) do it."
+            )
+        return IMAGE_FLAT.warning(
+            f"each of the {images} checked is of one colour. Look for a failed read, or floats in "
+            "0..1 that were cast to integers."
+        )
 
     def _add_pixels(self, sample: SampleView) -> None:
         image = sample.image

@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_collate.checks.options import Expectations
 from lit_collate.inputs.annotations import BOX_SHAPE, COUNT_MISMATCH, LABEL_DTYPE
 from lit_collate.inputs.batch_view import IMAGE_SIZE, PADDING, SampleView
-from lit_collate.problems.codes import Code, Problem, make_problem
+from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import SampleRef, plural
 from lit_collate.structures.box_problems import (
     STATUS_CODES,
@@ -34,12 +34,12 @@ IMAGE_NOT_FINITE = Code(
 BOX_DTYPE = Code(
     "box-dtype",
     "error",
-    meaning="Boxes have 8 or 16 bits, or are no tensor for a model that needs one.",
-    fix="TODO",
+    meaning="Boxes have only 8 or 16 bits, or are not a tensor where the model needs one.",
+    fix="Give boxes as float32 tensors. Use mixed precision rather than true half precision.",
 )
 
 _SLACK = 1.0
-"""Pixels by which a box may poke out: annotations that count from 1 do, and harm no model."""
+"""Pixels by which a box may exceed its image, as annotations that count from 1 do."""
 
 
 def image_problems(sample: SampleView, expected: Expectations) -> Iterator[Problem]:
@@ -51,8 +51,8 @@ def image_problems(sample: SampleView, expected: Expectations) -> Iterator[Probl
         return
     if is_channels_last(shape):
         yield IMAGE_LAYOUT.error(
-            f"{ref} has an image of shape {shape}, with its channels last. Use image.permute(2, "
-            "0, 1), or v2.ToImage().",
+            f"{ref} has an image of shape {shape}, with its channels last. Use "
+            "image.permute(2, 0, 1), or v2.ToImage().",
             ref,
         )
     if expected.size not in (None, sample.size):
@@ -64,8 +64,8 @@ def image_problems(sample: SampleView, expected: Expectations) -> Iterator[Probl
     if not image.is_floating_point():
         return
     low, high = (float(value) for value in image.aminmax())
-    # Without boxes or a detector this may be no photograph, so the range must fit 0..255.
-    photograph = expected.normalises or sample.boxes is not None or (low >= 0 and high <= 256)
+    # Without boxes or a detector this may be other data, such as depths, unless it fits 0..255.
+    is_image = expected.normalises or sample.boxes is not None or (low >= 0 and high <= 256)
     if not (math.isfinite(low) and math.isfinite(high)):
         yield IMAGE_NOT_FINITE.error(
             f"{ref} has NaN or infinite pixels. Look for a division by zero, such as a std of 0.",
@@ -73,7 +73,7 @@ def image_problems(sample: SampleView, expected: Expectations) -> Iterator[Probl
         )
     elif expected.inputs is not None and not expected.inputs.takes_unit_range:
         return
-    elif photograph and high > BRIGHTEST_NORMALISED:
+    elif is_image and high > BRIGHTEST_NORMALISED:
         yield IMAGE_RANGE.error(
             f"{ref} has float pixels from {low:.3g} to {high:.3g}: they look like 0..255. Divide "
             "by 255, or use v2.ToDtype(torch.float32, scale=True).",
@@ -121,7 +121,7 @@ def target_problems(
             yield PADDING.error(
                 f"{ref} has {plural(padding.sum(), 'padding row')} among its boxes, which the "
                 "model would take for real. Remove them with the mask, or call "
-                "batch.to_torchvision(); no boxes is shape (0, 4).",
+                "batch.to_torchvision(). An image with no objects has boxes of shape (0, 4).",
                 ref,
             )
         boxes = boxes[~padding]
@@ -132,11 +132,7 @@ def target_problems(
             f"{ref} has {count} and labels of shape {shape}. Filter both with the same mask.", ref
         )
     elif labels is not None:
-        yield LABEL_DTYPE.error(
-            f"{ref} has labels of the type {type(labels).__name__}. Use torch.as_tensor(labels, "
-            "dtype=torch.int64): left to itself, an empty list becomes float32.",
-            ref,
-        )
+        yield _label_type_problem(type(labels).__name__, ref)
     is_coarse = given.dtype.itemsize <= (2 if given.is_floating_point() else 1)
     if is_coarse and not sample.box_format.endswith("n"):
         yield BOX_DTYPE.error(
@@ -145,7 +141,7 @@ def target_problems(
             "or with mixed precision.",
             ref,
         )
-        boxes = boxes[~np.isfinite(boxes).all(axis=1)]  # the rest would only show the rounding
+        boxes = boxes[~np.isfinite(boxes).all(axis=1)]  # other faults may be due to rounding
     yield from _coordinate_problems(boxes, sample, formats)
 
 
@@ -169,11 +165,7 @@ def _coordinate_problems(
 
 def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> Iterator[Problem]:
     if labels.dtype != torch.int64:
-        yield LABEL_DTYPE.error(
-            f"{ref} has labels of the type {labels.dtype}. Use torch.as_tensor(labels, "
-            "dtype=torch.int64): left to itself, an empty list becomes float32.",
-            ref,
-        )
+        yield _label_type_problem(str(labels.dtype), ref)
     if not len(labels):
         return
     low, high, classes = labels.min().item(), labels.max().item(), expected.num_classes
@@ -190,8 +182,12 @@ def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> I
             ref,
         )
     if low == 0 and expected.inputs is not None and expected.inputs.has_background:
-        cause = "model's" if expected.goes_straight_in else "before a step"
-        yield make_problem("label-background", cause, ref)
+        unless = "" if expected.goes_straight_in else ", unless your own step does"
+        yield LABEL_BACKGROUND.warning(
+            f"{ref} has a real box with the label 0, which this model learns as background. Add 1 "
+            f"to the labels{unless}, and count the background in num_classes.",
+            ref,
+        )
     elif 0 <= low < expected.first_label:
         yield LABEL_BACKGROUND.warning(
             f"{ref} has a real box with the label {low}, which torchvision's detectors treat as "
@@ -199,3 +195,11 @@ def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> I
             "first_label=0.",
             ref,
         )
+
+
+def _label_type_problem(kind: str, ref: SampleRef) -> Problem:
+    return LABEL_DTYPE.error(
+        f"{ref} has labels of the type {kind}. Use torch.as_tensor(labels, dtype=torch.int64): "
+        "without the dtype, an empty list becomes float32.",
+        ref,
+    )

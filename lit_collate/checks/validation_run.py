@@ -1,4 +1,4 @@
-"""When to check and what to say: the part of the validator that both hosts share."""
+"""When a validator checks and what it reports: the part that Lightning and fastai share."""
 
 import contextlib
 import math
@@ -6,20 +6,19 @@ import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from lit_collate.checks.dataset_checks import DatasetChecks
-from lit_collate.checks.model_rules import StageSummary, mismatches
+from lit_collate.checks.model_rules import StageSummary, stage_mismatches
 from lit_collate.checks.options import CheckOptions, Expectations
-from lit_collate.checks.own_steps import may_convert_batch
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView
 from lit_collate.problems.arguments import check_choice, check_count
-from lit_collate.problems.codes import Code, Problem, error_for, list_problems, make_problem
+from lit_collate.problems.codes import Code, Problem, error_for, list_problems
 from lit_collate.problems.errors import CodedError, DataWarning
 from lit_collate.problems.messages import add_to_message, plural
 from lit_collate.structures.types import OnProblem
@@ -28,7 +27,8 @@ LOSS_NOT_FINITE = Code(
     "loss-not-finite",
     "warning",
     meaning="The loss is NaN or infinite.",
-    fix="TODO",
+    fix="Fix any problem that the message lists for the batch. If there is none, lower the "
+    "learning rate, warm it up, or clip the gradients.",
 )
 
 _MAX_EMPTY_BATCHES = 10
@@ -42,17 +42,24 @@ class Step(NamedTuple):
     stage: str
     number: int
     batch: object
-    loader: Any = None
+    loader: object = None
     key: Hashable = 0
     """Which of the stage's loaders it is."""
     loader_count: int = 1
 
     @property
     def place(self) -> str:
+        """The loader's name in messages."""
         return f"{self.stage} loader {self.key!r}" if self.key else self.stage
 
     @property
+    def split(self) -> str:
+        """`place`, with the sanity check counted as validation, whose loader it uses."""
+        return self.place.replace("sanity check", "validation")
+
+    @property
     def where(self) -> str:
+        """The batch's name in messages."""
         where = f"{self.stage} batch {self.number}"
         return f"{where} of loader {self.key!r}" if self.key else where
 
@@ -65,7 +72,7 @@ class _LoaderState:
 
     @property
     def is_undecided(self) -> bool:
-        """An empty batch leaves the box rules untried, so the next batch is checked too."""
+        """Whether the next batch is checked too, since those so far had no boxes or no contrast."""
         only_empty = self.counts.labelled > 0 and not self.counts.boxes
         return (only_empty or self.counts.has_one_blank_image) and self.steps <= _MAX_EMPTY_BATCHES
 
@@ -83,11 +90,15 @@ class ValidationRun:
         self._training: StageSummary | None = None
         self.start(None)
 
-    def start(self, model: nn.Module | None, callbacks: Iterable[object] = ()) -> None:
-        """Begin a run. A test is still compared with the training of the same model."""
-        self.expected = Expectations.of(self.options, model)
-        if model is not None and self.expected.inputs and may_convert_batch(model, callbacks):
-            self.expected = replace(self.expected, goes_straight_in=False)
+    def start(self, model: nn.Module | None, goes_straight_in: bool = False) -> None:
+        """Begin a run. A test is still compared with the training of the same model.
+
+        Args:
+            model: the framework's model, with any detector somewhere inside it.
+            goes_straight_in: whether the detector is known to get each batch unconverted.
+        """
+        expected = Expectations.of(self.options, model)
+        self.expected = replace(expected, goes_straight_in=goes_straight_in)
         if id(model) != self._model_id:
             self._model_id, self._training = id(model), None
         self._evaluation: dict[str, StageSummary] = {}
@@ -107,7 +118,7 @@ class ValidationRun:
         steps = self._loaders[step.place].steps
         return steps == 0 or (self.every_n_steps is not None and steps % self.every_n_steps == 0)
 
-    def check(self, step: Step, other_loaders: Mapping[str, Any]) -> list[Problem] | None:
+    def check(self, step: Step, other_loaders: Mapping[str, object]) -> list[Problem] | None:
         """Count a batch, and check it if its turn has come; None if it was not checked."""
         state = self._loaders[step.place]
         is_due = self.is_scheduled(step) or state.is_undecided
@@ -127,9 +138,8 @@ class ValidationRun:
             counted = [problem for problem in counted if problem.code != "no-boxes"]
         if view.has_boxes and not state.dataset_is_checked:
             state.dataset_is_checked = True
-            place = step.place.replace("sanity check", "validation")
-            loaders = {**other_loaders, place: step.loader}
-            counted += self._datasets.check(loaders, place, expected, 1 / step.loader_count)
+            loaders = {**other_loaders, step.split: step.loader}
+            counted += self._datasets.check(loaders, step.split, expected, 1 / step.loader_count)
         return problems + self.options.select(counted)
 
     def finish(self) -> None:
@@ -139,17 +149,18 @@ class ValidationRun:
             self.report("the batches", self.options.select(counts[0].problems()))
 
     def report(self, where: str, problems: list[Problem]) -> None:
-        """Raise or warn, with all of a batch's problems in one message. A code warns only once."""
+        """Raise or warn, with all of a batch's problems in one message. Each code warns once."""
         count = plural(len(problems), "problem")
         message = f"BatchValidator found {count} in {where}:\n{list_problems(problems)}"
         if self.on_problem == "raise" and has_error(problems):
             raise error_for(problems, message)
         if new_codes := {problem.code for problem in problems} - self._warned:
             self._warned |= new_codes
-            warnings.warn(message, DataWarning, stacklevel=2)
+            code = next(problem.code for problem in problems if problem.code in new_codes)
+            warnings.warn(DataWarning(message, code=code), stacklevel=2)
 
     def log_success(self, step: Step) -> None:
-        """Print the run's one line, if all has been well."""
+        """Print one line for the run, if no problem has been found."""
         state = self._loaders[step.place]
         counts = state.counts
         if self._logged_success or self._warned or not counts.images:
@@ -162,7 +173,7 @@ class ValidationRun:
         if probed := self._datasets.probed_images:
             line += f" Probed for boxes left behind: {plural(probed, 'image')}."
         elif probed == 0:
-            line += " It could not be probed for boxes left behind."
+            line += " The dataset could not be probed for boxes left behind."
         if self.options.ignore:
             line += f" Ignored: {', '.join(sorted(self.options.ignore))}."
         print(line)
@@ -172,24 +183,24 @@ class ValidationRun:
         if not isinstance(error, Exception) or isinstance(error, CodedError):
             return
         with contextlib.suppress(Exception):
-            text, problems = self._describe_batch(step)
-            if problems or self._loaders[step.place].steps > 1:  # the first is known to be sound
+            text, problems = self._describe_batch(step, has_failed=True)
+            # An error on a valid first batch has nothing to do with the data.
+            if problems or self._loaders[step.place].steps > 1:
                 add_to_message(error, f"BatchValidator: this happened in {step.where}. {text}")
 
     def check_loss(self, loss: object, steps: Iterable[Step]) -> None:
         """Warn of the first loss that is not finite."""
-        if "loss-not-finite" in self._warned or "loss-not-finite" in self.options.ignore:
+        code = LOSS_NOT_FINITE.name
+        if code in self._warned or code in self.options.ignore:
             return
         if not isinstance(loss, Tensor) or math.isfinite(value := loss.detach().sum().item()):
             return
-        self._warned.add("loss-not-finite")
+        self._warned.add(code)
         for step in steps:
-            text, problems = self._describe_batch(step)
-            cause = "bad batch" if problems else "sound batch"
-            problem = make_problem(
-                "loss-not-finite", cause, loss=value, where=step.where, batch=text
-            )
-            warnings.warn(f"BatchValidator: {problem}", DataWarning, stacklevel=2)
+            text, problems = self._describe_batch(step, has_failed=False)
+            fix = "" if problems else " Lower the learning rate, warm it up, or clip the gradients."
+            problem = LOSS_NOT_FINITE.warning(f"the loss is {value} in {step.where}. {text}{fix}")
+            warnings.warn(DataWarning(f"BatchValidator: {problem}", code=code), stacklevel=2)
 
     def _expected_of(self, step: Step, view: BatchView) -> Expectations:
         expected = replace(self.expected, training=step.stage == "training")
@@ -217,7 +228,7 @@ class ValidationRun:
     def _stage_problems(self, step: Step, view: BatchView) -> list[Problem]:
         summary = StageSummary.of(view, self.expected.inputs)
         if step.stage != "training":
-            others = {step.place.replace("sanity check", "validation"): summary}
+            others = {step.split: summary}
             self._evaluation |= others
         elif step.loader_count == 1:  # several may differ on purpose
             self._training, others = summary, self._evaluation
@@ -225,12 +236,13 @@ class ValidationRun:
             return []
         if self._training is None:
             return []
-        found = (mismatches(self._training, other, place) for place, other in others.items())
+        found = (stage_mismatches(self._training, other, place) for place, other in others.items())
         return [problem for problems in found for problem in problems]
 
-    def _describe_batch(self, step: Step) -> tuple[str, list[Problem]]:
+    def _describe_batch(self, step: Step, has_failed: bool) -> tuple[str, list[Problem]]:
+        """A batch's ids and problems in words, and those problems."""
         view = inspect_batch(step.batch, self.options.box_format)
-        expected = replace(self._expected_of(step, view), goes_straight_in=True, has_failed=True)
+        expected = replace(self._expected_of(step, view), has_failed=has_failed)
         found = find_problems(view, expected)
         problems = [p for p in found if p.code not in self.options.ignore and p.cause != "stacked"]
         ids = [sample.ref.id for sample in view.samples]
@@ -240,7 +252,5 @@ class ValidationRun:
             text = 'Its samples have no "image_id".'
         if not problems:
             return f"{text} No problem was found in it.", []
-        return (
-            f"{text} It has {plural(len(problems), 'problem')}:\n{list_problems(problems)}",
-            problems,
-        )
+        count = plural(len(problems), "problem")
+        return f"{text} It has {count}:\n{list_problems(problems)}", problems

@@ -98,7 +98,7 @@ def _hugging_face(dataset: Any, keys: Keys) -> DatasetInfo | None:
     paths = [f"objects.{key}" for key in hugging_face.LABEL_KEYS]
     if keys and "labels" in keys:
         paths = [keys["labels"]]
-    elif _has_own_transform(dataset):
+    elif has_own_transform(dataset):
         with seeded(0):
             row = dataset[0]
         if "boxes" in row or "objects" not in row:  # its labels are the transform's now
@@ -109,8 +109,10 @@ def _hugging_face(dataset: Any, keys: Keys) -> DatasetInfo | None:
     return None
 
 
-def _has_own_transform(dataset: Any) -> bool:
-    return getattr(dataset, "format", {}).get("type") == "custom"
+def has_own_transform(dataset: object) -> bool:
+    """Whether it is a Hugging Face dataset with a transform, which takes a sample to describe."""
+    form = getattr(dataset, "format", None)
+    return isinstance(form, Mapping) and form.get("type") == "custom"
 
 
 def _class_label_names(feature: Any, path: str) -> list[str] | None:

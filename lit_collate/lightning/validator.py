@@ -8,10 +8,13 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, distributed
 
 from lit_collate.checks.loader_errors import add_cause
+from lit_collate.checks.model_rules import is_library_code
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.lightning.mixed_imports import NeedsLightning
+from lit_collate.lightning.module import DetectionModule
 from lit_collate.lightning.rank_failures import RankFailureMonitor
+from lit_collate.models.adapters.base import unwrap
 from lit_collate.problems.codes import Problem
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import BoxFormat, OnProblem
@@ -75,8 +78,9 @@ class BatchValidator(NeedsLightning, Callback):
         steps, self._in_flight = self._in_flight, []
         for step in steps:
             self._run.explain_error(exception, step)
-        loaders = (loader for _, loader in _flatten(_active_loaders(trainer)))
-        add_cause(exception, (loader for loader in loaders if hasattr(loader, "dataset")))
+        if not steps:  # a loader has raised, or a hook between two steps
+            loaders = (loader for _, loader in _flatten(_active_loaders(trainer)))
+            add_cause(exception, loaders, is_certain=False)
         self._rank_monitor.on_exception(exception)
 
     def on_train_batch_start(
@@ -128,7 +132,7 @@ class BatchValidator(NeedsLightning, Callback):
         self._in_flight = []
         self._rank_monitor.check()
         if not self._started:  # only now is a model sure to be built, with configure_model
-            self._run.start(trainer.lightning_module, trainer.callbacks)  # type: ignore[attr-defined]
+            self._run.start(trainer.lightning_module, _goes_straight_in(trainer))
             self._started = True
         for step in steps:
             self._check_step(trainer, step)
@@ -154,6 +158,20 @@ def _gather(problems: list[Problem] | None) -> dict[int, list[Problem] | None]:
     gathered = [problems] * distributed.get_world_size()
     distributed.all_gather_object(gathered, problems)
     return dict(enumerate(gathered))
+
+
+def _goes_straight_in(trainer: Trainer) -> bool:
+    """Whether none of the user's code runs between this callback and the detector."""
+    module = trainer.lightning_module
+    if not isinstance(module, DetectionModule):
+        return False
+    steps = (module.training_step, module.validation_step, module.test_step, module.predict_step)
+    hooks = (
+        getattr(owner, f"on_{stage}_batch_start")
+        for owner in (module, *trainer.callbacks)  # type: ignore[attr-defined]
+        for stage in ("train", "validation", "test", "predict")
+    )
+    return is_library_code(*hooks, *steps, module.forward, unwrap(module.model).forward)
 
 
 def _active_loaders(trainer: Trainer) -> Any:
