@@ -1,4 +1,4 @@
-"""The audit's entry point."""
+"""Auditing a dataset: choosing between the audit of files, of a Dataset and of a loader."""
 
 import os
 from collections.abc import Collection
@@ -15,6 +15,7 @@ from lit_collate.checks.report import Report
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.read import ReadOptions, read_index
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset
@@ -49,7 +50,7 @@ def audit(
     return replace(report, problems=[p for p in report.problems if p.code not in checks.ignore])
 
 
-def _audit(source: Any, checks: CheckOptions, options: dict[str, Any]) -> Report:
+def _audit(source: object, checks: CheckOptions, options: dict[str, Any]) -> Report:
     if isinstance(source, str | os.PathLike):
         try:
             index = read_index(source, ReadOptions(**{**options, "on_bad_file": "skip"}))
@@ -71,7 +72,8 @@ def _audit(source: Any, checks: CheckOptions, options: dict[str, Any]) -> Report
 
 def _refuse(options: Collection[str], source: object) -> None:
     if options:
-        raise TypeError(
+        raise INVALID_ARGUMENT.exception(
             f"The audit of a {type(source).__name__} does not take {sorted(options)}. "
-            "Leave them out, or audit a DataLoader whose collate has them."
+            "Leave them out, or audit a DataLoader whose collate has them.",
+            kind=TypeError,
         )

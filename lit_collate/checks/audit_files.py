@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from lit_collate.checks.batch_counts import IMAGE_FLAT
 from lit_collate.checks.report import Report
+from lit_collate.checks.rules import IMAGE_FLAT
 from lit_collate.io.index.build import OTHER_CLASSES
 from lit_collate.io.index.builder import DAMAGED_ANNOTATIONS, DAMAGED_IMAGES
 from lit_collate.io.index.findings import WRONG_SIZES, Finding, Findings, wrong_size
@@ -24,51 +24,51 @@ WRONG_AREA = Code(
     "wrong-area",
     "warning",
     meaning="A COCO `area` does not fit its box.",
-    fix="Correct them: COCO's size ranges go by them.",
+    fix="Correct the areas, which decide the size ranges of COCO's metric.",
 )
-WRONG_AREAS = Finding(WRONG_AREA, "Areas that do not fit their box")
 SHARED_IMAGE = Code(
     "shared-image",
     "warning",
     meaning="Two splits have an image with the same pixels.",
-    fix="Keep one of each.",
+    fix="Keep each image in one split only.",
 )
-SHARED_IMAGES = Finding(SHARED_IMAGE, "Identical images shared between splits")
 DUPLICATE_BOX = Code(
     "duplicate-box",
     "warning",
     meaning="An image has the same box twice.",
     fix="Remove the copies.",
 )
-DUPLICATE_BOXES = Finding(DUPLICATE_BOX, "Duplicate boxes")
 SMALL_BOX = Code(
     "small-box",
     "warning",
     meaning="A box would be too small to find after the resize.",
     fix="Train at a larger size.",
 )
+
+WRONG_AREAS = Finding(WRONG_AREA, "Areas that do not fit their box")
+SHARED_IMAGES = Finding(SHARED_IMAGE, "Identical images shared between splits")
+DUPLICATE_BOXES = Finding(DUPLICATE_BOX, "Duplicate boxes")
+SMALL_BOXES = Finding(SMALL_BOX, "Boxes under 2 px after the resize")
 FLAT_IMAGES = Finding(
     IMAGE_FLAT,
-    "Images of over 8 bits that are almost one colour at 8",
-    "Stretch them to their whole range, all alike.",
+    "Images of over 8 bits that become almost one colour at 8 bits",
+    "Stretch them to their whole range, all in the same way.",
 )
-SMALL_BOXES = Finding(SMALL_BOX, "Boxes under 2 px after the resize")
 
 _FEW_LEVELS = 16
-"""Twelve bits that are stored as sixteen leave this many of 256 levels."""
-
+"""A 12-bit image that is stored as 16 bits keeps only this many of 256 levels."""
 _SMALL = 2.0
 
 
 def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
+    """Audit some rows of an index. ``canvas`` is the size that images will be letterboxed to."""
     findings = index.findings.concerning(rows)
-
     for row in rows[np.isin(rows, list(index.faults))].tolist():
         finding, message = index.faults[row]
         findings.add(DAMAGED_ANNOTATIONS if finding == OTHER_CLASSES else finding, message)
     readable = [row for row in rows.tolist() if row not in index.faults]
     counts, by_content = np.zeros(len(index.classes), np.int64), defaultdict(list)
-    inspections = map_with_progress(partial(inspect_image, index), readable, "Checking images")
+    inspections = map_with_progress(partial(_inspect_image, index), readable, "Checking images")
     for content, row in zip(inspections, readable):
         path, own = index.path(row), slice(index.offsets[row], index.offsets[row + 1])
         if isinstance(content, DatasetError):
@@ -80,14 +80,14 @@ def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
             if content.flatness:
                 findings.add(FLAT_IMAGES, content.flatness)
         if "area" in index.fields:
-            note_areas(findings, path, index.boxes[own], index.fields["area"][own])
+            _note_areas(findings, path, index.boxes[own], index.fields["area"][own])
         np.add.at(counts, index.labels[own], 1)
         note_boxes(findings, path, index.boxes[own], index.labels[own], index.size(row), canvas)
     _note_shared_images(findings, index, [twins for twins in by_content.values() if len(twins) > 1])
 
     splits = {name: int(np.isin(index.splits[name], rows).sum()) for name in index.split_names}
     if index.has_automatic_val:
-        splits = {f"{name} (made)" if name == "val" else name: n for name, n in splits.items()}
+        splits = {"val (automatic)" if name == "val" else name: n for name, n in splits.items()}
     return Report(
         f"{index.root} ({index.format.upper()})",
         len(rows),
@@ -113,14 +113,14 @@ def _note_shared_images(findings: Findings, index: Index, groups: list[list[int]
             )
 
 
-class Inspection(NamedTuple):
+class _Inspection(NamedTuple):
     digest: bytes
     size: Size
     flatness: str | None
-    """Said of an image of over 8 bits of which next to nothing is left at 8."""
+    """The range of an image of over 8 bits, in words, if almost no contrast is left at 8 bits."""
 
 
-def inspect_image(index: Index, row: int) -> Inspection | DatasetError:
+def _inspect_image(index: Index, row: int) -> _Inspection | DatasetError:
     try:
         image, size = index.decode(row, strict=True)
     except DatasetError as error:
@@ -128,7 +128,7 @@ def inspect_image(index: Index, row: int) -> Inspection | DatasetError:
     pixels = image.permute(1, 2, 0).numpy()
     digest = hashlib.sha1(pixels.data, usedforsecurity=False).digest()
     is_flat = int(pixels.max()) - int(pixels.min()) <= _FEW_LEVELS
-    return Inspection(digest, size, _lost_range(index.path(row)) if is_flat else None)
+    return _Inspection(digest, size, _lost_range(index.path(row)) if is_flat else None)
 
 
 def _lost_range(path: str) -> str | None:
@@ -162,8 +162,8 @@ def note_boxes(
         findings.add_many(SMALL_BOXES, [-1] * len(small), examples)
 
 
-def note_areas(findings: Findings, name: str, boxes: np.ndarray, areas: np.ndarray) -> None:
-    """An object's area may be that of a thin outline, or of a box before it was clipped."""
+def _note_areas(findings: Findings, name: str, boxes: np.ndarray, areas: np.ndarray) -> None:
+    """Note absurd areas. A valid one may be a thin outline's, or a box's before it was clipped."""
     own = box_areas(boxes)
     is_absurd = (areas < own / 1000) | ((areas <= 1) & (own >= 32)) | (areas > 4 * own + 32)
     for area, box_area in zip(areas[is_absurd].tolist(), own[is_absurd].tolist()):

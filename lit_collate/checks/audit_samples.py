@@ -1,7 +1,7 @@
 """Auditing a user's own Dataset or DataLoader."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -37,7 +37,7 @@ _PROBE_SECONDS = 10.0
 
 
 class _ProblemCollector:
-    """The batch rules over many batches, grouped by code."""
+    """Runs the rules over many batches, and groups what they find by code."""
 
     def __init__(self, options: CheckOptions) -> None:
         self.options = options
@@ -45,14 +45,16 @@ class _ProblemCollector:
         self.findings, self.counts, self.labels = Findings(), BatchCounts(), Counter[int]()
 
     def note(self, found: Problem, where: str = "") -> None:
-        example = where + found.message.partition("\n")[0]
-        first = self.problems.get(found.code) or replace(
-            found, message=where + found.message, count=0
-        )
-        examples = (*first.examples, example)[:_MAX_EXAMPLES]
-        self.problems[found.code] = replace(
-            first, count=first.count + found.count, examples=examples
-        )
+        """Count a problem. The first of each code gives the message."""
+        first = self.problems.get(found.code)
+        first = first or replace(found, message=where + found.message, count=0)
+        examples = (*first.examples, where + found.message.partition("\n")[0])[:_MAX_EXAMPLES]
+        count = first.count + found.count
+        self.problems[found.code] = replace(first, count=count, examples=examples)
+
+    def note_unreadable(self, problem: Problem) -> None:
+        self.counts.images += 1
+        self.note(problem)
 
     def add(self, batch: BatchView, where: str = "") -> None:
         self.counts.add(batch)
@@ -80,7 +82,7 @@ class _ProblemCollector:
         for problem in result.problems if result else ():
             self.note(problem)
 
-    def report(self, source: Any, classes: Any = None) -> Report:
+    def report(self, source: object, classes: Sequence[str] | None = None) -> Report:
         names = dict(enumerate(classes or wrapped_classes(source) or ()))
         counts = {str(names.get(label, label)): n for label, n in sorted(self.labels.items())}
         problems = list(self.problems.values())
@@ -93,12 +95,10 @@ class _ProblemCollector:
 
 def audit_loader(loader: Any, options: CheckOptions) -> Report:
     collector = _ProblemCollector(options)
-    batches = iter(
-        tqdm(_until_error(loader), "Checking batches", total=_length(loader), leave=False)
-    )
+    batches = tqdm(_until_error(loader), "Checking batches", total=_length(loader), leave=False)
     for number, batch in enumerate(batches):
         if isinstance(batch, Exception):
-            collector.note(_failure(batch, loader), f"batch {number}: ")
+            collector.note(find_cause(batch, [loader]) or _as_problem(batch), f"batch {number}: ")
         else:
             collector.add(inspect_batch(batch, options.box_format), f"batch {number}, ")
     collector.probe(make_reloader(loader, options.box_format), loader)
@@ -121,38 +121,29 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
         raws = _until_error(source)
     else:
         raws = (_fetch(source, i) for i in range(len(source)))
-    for position, raw in enumerate(
-        tqdm(raws, "Checking samples", total=_length(dataset), leave=False)
-    ):
-        if raw is None and options.skip_none:
-            continue
+    progress = tqdm(raws, "Checking samples", total=_length(dataset), leave=False)
+    for position, raw in enumerate(progress):
         if isinstance(raw, Exception):
-            collector.note(
-                UNREADABLE_SAMPLE.error(
-                    f"{SampleRef(position)} raises {raw!r}.", SampleRef(position)
-                )
-            )
-            collector.counts.images += 1
-            continue
-        try:
-            collector.add(_view(raw, options, position))
-        except BatchError as error:
-            collector.counts.images += 1
-            code = error.code or "unreadable-sample"
-            message = str(error).removeprefix(f"[{code}] ")
-            collector.note(Problem(code, "error", message, sample=error.sample))
+            ref = SampleRef(position)
+            collector.note_unreadable(UNREADABLE_SAMPLE.error(f"{ref} raises {raw!r}.", ref))
+        elif raw is not None or not options.skip_none:
+            try:
+                collector.add(_view(raw, options, position))
+            except BatchError as error:
+                code = error.code or UNREADABLE_SAMPLE.name
+                collector.note_unreadable(Problem(code, "error", error.reason, sample=error.sample))
     if not is_stream(source):
         collector.probe(Reloader(lambda i: _view(source[i], options, i), len(source)))
     return collector.report(dataset, options.classes)
 
 
 def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
-    """By the forms of samples, or else as a batch of one, like a Hugging Face processor's."""
+    """Read a sample as a batch of one. A Hugging Face processor's sample is in a batch's form."""
     try:
         sample = parse_sample(raw, options, position)
     except BatchError as error:
         view = inspect_batch([raw], options.box_format)
-        if error.code != "unreadable-sample" or view.first_label is None:
+        if error.code != UNREADABLE_SAMPLE.name or view.first_label is None:
             raise
         view.samples[0].ref = SampleRef(position, view.samples[0].ref.id)
         return view
@@ -172,14 +163,14 @@ def _length(source: Any) -> int | None:
         return None
 
 
-def _fetch(dataset: Any, i: int) -> Any:
+def _fetch(dataset: Any, i: int) -> object:
     try:
         return dataset[i]
     except Exception as error:
         return error
 
 
-def _until_error(source: Any) -> Iterator[Any]:
+def _until_error(source: Iterable[object]) -> Iterator[object]:
     """What a source yields; if it raises, the error comes last."""
     try:
         yield from source
@@ -187,9 +178,7 @@ def _until_error(source: Any) -> Iterator[Any]:
         yield error
 
 
-def _failure(error: Exception, loader: Any) -> Problem:
-    if cause := find_cause(error, [loader]):
-        return cause
+def _as_problem(error: Exception) -> Problem:
     # A worker's error has its traceback in front of its text.
     kind = type(error).__name__
     text = str(error).rpartition(f"{kind}: ")[2].strip()

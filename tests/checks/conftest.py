@@ -10,7 +10,7 @@ def host(request):
 
 @pytest.fixture
 def fit(host, capsys):
-    """Train for an epoch with a validator, in each host."""
+    """Train for an epoch with a validator, in each framework."""
 
     def fit(train, valid=None, model=None, **options):
         return outcome_of(lambda: host(model or Ignoring(), train, valid, options), capsys)

@@ -1,11 +1,15 @@
 """Batches against the model, the dataset and the other stages, and failures at later steps."""
 
+import lightning as L
 import pytest
 import torch
+from fastai.vision import all as fa
 from torch.utils.data import ConcatDataset, DataLoader, Subset
 from torchvision.models.detection import FasterRCNN, MaskRCNN
 from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.ops import box_convert
 
+import fastai_ext
 from lit_collate import (
     BatchError,
     BatchValidator,
@@ -15,17 +19,18 @@ from lit_collate import (
     build_detector,
 )
 from tests.support.datasets import folder_of
+from tests.support.fastai import loaders, painted_items
 from tests.support.faults import sound
-from tests.support.frameworks import Detecting, Ignoring, batches, unzip
+from tests.support.frameworks import Detecting, Ignoring, batches, outcome_of, unzip
 from tests.support.lightning import Given, painted_samples, trainer
 
 
-def rcnn(kind=FasterRCNN, **options):
+def rcnn(kind=FasterRCNN, num_classes=3, **options):
     backbone = torch.nn.Conv2d(3, 4, 8, 8)
     backbone.out_channels = 4
     anchors = AnchorGenerator(((16,),), ((1.0,),))
     few = {"rpn_post_nms_top_n_train": 4, "rpn_post_nms_top_n_test": 4, "min_size": 64}
-    return Detecting(kind(backbone, 3, rpn_anchor_generator=anchors, **few | options))
+    return Detecting(kind(backbone, num_classes, rpn_anchor_generator=anchors, **few | options))
 
 
 def changed(image=lambda x: x, **fields):
@@ -44,41 +49,127 @@ def changed(image=lambda x: x, **fields):
         (changed(boxes=torch.Tensor.numpy), FasterRCNN, "box-dtype"),
         (changed(labels=lambda _: None), FasterRCNN, "field-missing"),
         (changed(), MaskRCNN, "field-missing"),
+        (changed(torch.Tensor.half), FasterRCNN, "image-dtype"),
     ],
 )
-def test_what_the_model_would_raise_on_is_named_before_the_step(batch, kind, code, fit):
-    with pytest.raises((TypeError, RuntimeError, AssertionError, ValueError, AttributeError)):
-        rcnn(kind)(batch)
-    with pytest.raises(BatchError, match="1 problem") as caught:
+def test_what_the_model_raises_on_is_added_to_its_error(batch, kind, code, fit):
+    with pytest.raises(Exception, match=rf"(?s)BatchValidator: .*1 problem:\n\[{code}\]") as caught:
         fit(batches(batch), model=rcnn(kind))
+    assert not isinstance(caught.value, BatchError)
+
+
+UINT8 = changed(lambda x: (x * 255).byte())
+
+
+class OwnOptimizer(DetectionModule):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "options", "code"),
+    [
+        (UINT8, {}, "image-dtype"),
+        (changed(labels=lambda _: None), {}, "field-missing"),
+        (changed(boxes=lambda boxes: boxes / 128), {"box_format": "xyxyn"}, "box-normalised"),
+    ],
+)
+def test_a_batch_that_goes_straight_in_is_stopped_before_the_step(batch, options, code):
+    with pytest.raises(BatchError, match="1 problem") as caught:
+        run = trainer(callbacks=BatchValidator(**options))
+        run.fit(OwnOptimizer(rcnn().detector), batches(batch))
     assert caught.value.code == code
-    assert fit(batches(batch)).passed
+
+
+def test_a_detection_learner_is_stopped_before_the_step_unless_a_callback_may_convert():
+    def fit(*callbacks):
+        dls = loaders(painted_items(4), fastai_ext.SquareResize(32))
+        model = rcnn(num_classes=4, min_size=32, image_mean=[0, 0], image_std=[1, 1]).detector
+        cbs = [fastai_ext.BatchValidator(), *callbacks]
+        fastai_ext.detection_learner(dls, model, cbs=cbs).fit(1)
+
+    with pytest.raises(BatchError, match="image-channels"):
+        fit()
+    with pytest.raises(RuntimeError, match=r"(?s)BatchValidator: .*image-channels"):
+        fit(fa.Callback(before_batch=lambda: None))
+
+
+class ConvertingStep(DetectionModule):
+    def training_step(self, batch, batch_idx):
+        return super().training_step((to_unit_range(batch[0]), batch[1]), batch_idx)
+
+
+class ConvertingCallback(L.Callback):
+    def on_train_batch_start(self, trainer, module, batch, batch_idx):
+        batch[0][:] = to_unit_range(batch[0])
+
+
+class ConvertingWrapper(Detecting):
+    def forward(self, images, targets):
+        return self.detector(to_unit_range(images), targets)
+
+
+@pytest.mark.parametrize(
+    ("build", "callbacks"),
+    [
+        (ConvertingStep, []),
+        (DetectionModule, [ConvertingCallback()]),
+        (lambda detector: DetectionModule(ConvertingWrapper(detector)), []),
+    ],
+    ids=["step", "callback", "wrapper"],
+)
+def test_a_detection_module_may_be_given_a_conversion(build, callbacks, capsys):
+    run, model = trainer(callbacks=[BatchValidator(), *callbacks]), build(rcnn().detector)
+    batch = list(UINT8[0]), UINT8[1]
+    assert outcome_of(lambda: run.fit(model, batches(batch)), capsys).passed
+
+
+class RoundsTo2(Detecting):
+    def forward(self, batch):
+        self.shown = round((loss := super().forward(batch)).item(), 2)
+        return loss
+
+
+class RoundsTo3(Detecting):
+    def forward(self, batch):
+        self.shown = round((loss := super().forward(batch)).item(), 3)
+        return loss
+
+
+def test_how_a_step_is_spelled_changes_nothing(fit):
+    errors = []
+    for kind in (RoundsTo2, RoundsTo3):
+        with pytest.raises(TypeError, match=r"\[image-dtype\]") as caught:
+            fit(batches(UINT8), model=kind(rcnn().detector))
+        errors.append(str(caught.value))
+    assert errors[0] == errors[1]
 
 
 def test_what_the_model_takes_passes(fit):
     assert fit(batches(changed(lambda x: x[:1])), model=rcnn()).passed
+    assert fit(batches(UINT8)).passed  # by a model that is not a detector
     in_255 = rcnn(image_mean=[124, 116, 104], image_std=[58, 57, 57])
     assert fit(batches(changed(lambda x: x * 255)), model=in_255).passed
 
 
-def test_a_format_that_the_model_would_misread_is_not_let_pass(fit):
-    with pytest.raises(BatchError, match="as xyxyn, and the model reads all boxes as corners"):
-        fit(batches(changed(boxes=lambda boxes: boxes / 128)), model=rcnn(), box_format="xyxyn")
+def test_what_the_model_would_misread_in_silence_is_warned_of(fit):
+    normalised = changed(boxes=lambda boxes: boxes / 128)
+    assert "[box-normalised]" in fit(batches(normalised), model=rcnn(), box_format="xyxyn").warnings
+    from_zero = changed(labels=lambda labels: labels - 1)
+    assert "[label-background]" in fit(batches(from_zero), model=rcnn(), first_label=0).warnings
 
 
-def test_half_precision_is_named_when_the_model_raises_on_it(fit):
-    with pytest.raises(RuntimeError, match=r"\[image-dtype\].*float16"):
-        fit(batches(changed(torch.Tensor.half)), model=rcnn())
-
-
-class DropsAlpha(Detecting):
+class ConvertsBoxes(Detecting):
     def forward(self, batch):
-        return super().forward(([image[:3] for image in batch[0]], batch[1]))
+        targets = [{**t, "boxes": box_convert(t["boxes"], "xywh", "xyxy")} for t in batch[1]]
+        return super().forward((batch[0], targets))
 
 
-def test_a_step_that_drops_a_channel_is_not_stopped(fit):
-    rgba = changed(lambda x: torch.cat([x, x[:1]]))
-    assert fit(batches(rgba), model=DropsAlpha(rcnn().detector)).passed
+def test_a_format_that_the_model_raises_on_is_named_only_then(fit):
+    xywh = batches(changed(boxes=lambda boxes: box_convert(boxes, "xyxy", "xywh")))
+    assert fit(xywh, model=ConvertsBoxes(rcnn().detector), box_format="xywh").passed
+    with pytest.raises(AssertionError, match=r"\[box-inverted\].*xywh"):
+        fit(xywh, model=rcnn(), box_format="xywh")
 
 
 def to_unit_range(images):
@@ -92,7 +183,7 @@ class Converting(Detecting):
 
 def test_a_step_that_converts_the_batch_is_not_stopped(fit):
     model = Converting(rcnn().detector)
-    assert fit(batches(changed(lambda x: (x * 255).byte())), model=model).passed
+    assert fit(batches(UINT8), model=model).passed
     with pytest.raises(RuntimeError, match=r"(?s)BatchValidator: .*\[image-channels\]"):
         fit(batches(changed(lambda x: torch.cat([x, x[:1]]))), model=model)
 
@@ -120,14 +211,14 @@ def test_training_and_validation_that_differ(fit):
 
 class Labelled(torch.utils.data.Dataset):
     def __init__(self, labels, classes=None):
-        self.labels, self.classes = labels, classes
+        self.labels, self.classes, self.image = labels, classes, torch.rand(3, 64, 64)
 
     def __len__(self):
         return len(self.labels)
 
     def __getitem__(self, i):
         boxes, labels = torch.tensor([[4.0, 4, 30, 20]]), torch.tensor([self.labels[i]])
-        return torch.rand(3, 64, 64), {"boxes": boxes, "labels": labels, "image_id": f"n{i}"}
+        return self.image, {"boxes": boxes, "labels": labels, "image_id": f"n{i}"}
 
 
 def loader(dataset):

@@ -14,7 +14,7 @@ def counts(report):
     return {found.code: found.count for found in report.problems}
 
 
-def test_a_sound_set(shapes):
+def test_a_valid_dataset(shapes):
     report = audit(shapes, size=128)
     assert (
         report.ok and report.problems == [] and report.splits == {"train": 14, "val": 5, "test": 3}
@@ -73,25 +73,10 @@ def test_every_kind_of_fault_in_files(tmp_path):
     assert "cut.jpg" in str(report) and Report.from_json(report.to_json()) == report
 
 
-def test_a_stored_version_1_report_opens():
-    problem = {
-        "code": "small-box",
-        "severity": "warning",
-        "message": "m",
-        "count": 2,
-        "examples": ["a"],
-    }
-    stored = {
-        "version": 1,
-        "ok": True,
-        "source": "s",
-        "images": 3,
-        "boxes": 2,
-        "splits": {"val": 3},
-        "class_counts": {"cat": 2},
-        "problems": [problem],
-    }
-    assert json.loads(Report.from_json(json.dumps(stored)).to_json()) == stored
+def test_a_report_of_a_later_format_is_refused():
+    stored = json.loads(Report("shapes").to_json())
+    with pytest.raises(ValueError, match="newer-format"):
+        Report.from_json(json.dumps({**stored, "version": 2}))
 
 
 def test_a_dataset_of_ones_own():

@@ -1,6 +1,8 @@
-"""``boxes-left-behind``, on real photographs."""
+"""The probe for boxes left behind, and that it has no effect on training."""
 
+import multiprocessing
 import random
+import socket
 
 import albumentations as A
 import numpy as np
@@ -11,7 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from lit_collate import BatchValidator, DataWarning, audit, read_dataset
-from tests.support.frameworks import Ignoring, unzip
+from tests.support.frameworks import Ignoring, fit_lightning, outcome_of, unzip
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 
 FLOAT = v2.ToDtype(torch.float32, scale=True)
@@ -23,7 +25,7 @@ MOVES = {
 COLOURS = v2.Compose(
     [v2.ColorJitter(0.4, 0.4, 0.4, 0.1), v2.GaussianBlur(5), v2.GaussianNoise(), v2.RandomErasing()]
 )
-READS = []
+READS = multiprocessing.Value("i", 0)  # shared with the probe's process
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -34,7 +36,7 @@ class Augmented(torch.utils.data.Dataset):
         return len(self.samples)
 
     def __getitem__(self, i):
-        READS.append(i)
+        READS.value += 1
         image, target = self.samples[i]
         image = FLOAT(image)
         if not self.is_joint:
@@ -46,8 +48,8 @@ class Augmented(torch.utils.data.Dataset):
         return v2.SanitizeBoundingBoxes()(image, target)
 
 
-@pytest.fixture
-def photographs(real):
+@pytest.fixture(scope="module")
+def voc_samples(real):
     dataset, samples = read_dataset(real / "voc2007", "trainval"), []
     for image, target in (dataset[i] for i in range(8)):
         scale = 128 / torch.tensor([image.shape[2], image.shape[1]] * 2)
@@ -55,25 +57,35 @@ def photographs(real):
     return samples
 
 
+@pytest.fixture
+def fit(capsys):
+    """The probe is the same in both frameworks, so most tests here run in one."""
+
+    def fit(train, **options):
+        return outcome_of(lambda: fit_lightning(Ignoring(), train, None, options), capsys)
+
+    return fit
+
+
 def loader(dataset, **options):
     return DataLoader(dataset, 4, collate_fn=unzip, **options)
 
 
 @pytest.mark.parametrize("name", MOVES)
-def test_a_move_of_the_image_alone_is_found_and_a_joint_one_passes(name, photographs, fit):
-    assert "[boxes-left-behind]" in fit(loader(Augmented(photographs, MOVES[name]))).warnings
-    outcome = fit(loader(Augmented(photographs, MOVES[name], is_joint=True)))
+def test_a_move_of_the_image_alone_is_found_and_a_joint_one_passes(name, voc_samples, fit):
+    assert "[boxes-left-behind]" in fit(loader(Augmented(voc_samples, MOVES[name]))).warnings
+    outcome = fit(loader(Augmented(voc_samples, MOVES[name], is_joint=True)))
     assert outcome.passed and "Probed for boxes left behind: 8 images" in outcome.printed
 
 
-def test_colour_blur_noise_and_erasing_pass(photographs, fit):
-    assert fit(loader(Augmented(photographs, COLOURS))).passed
+def test_colour_blur_noise_and_erasing_pass(voc_samples, fit):
+    assert fit(loader(Augmented(voc_samples, COLOURS))).passed
 
 
-def test_a_joint_flip_of_a_centred_or_a_whole_image_box_passes(photographs, fit):
+def test_a_joint_flip_of_a_centred_or_a_whole_image_box_passes(voc_samples, fit):
     for box, move in (([30.0, 20, 98, 70], "flip"), ([0.0, 0, 128, 128], "crop")):
         target = {"boxes": torch.tensor([box]), "labels": torch.tensor([1])}
-        samples = [(image, target) for image, _ in photographs]
+        samples = [(image, target) for image, _ in voc_samples]
         assert fit(loader(Augmented(samples, MOVES[move], is_joint=True))).passed
 
 
@@ -97,10 +109,10 @@ class SizedStream(Stream):
 
 def test_it_is_bounded_can_be_switched_off_and_leaves_streams_alone(fit, monkeypatch):
     def extra_reads(wrap=lambda dataset: dataset, **options):
-        READS.clear()
+        READS.value = 0
         dataset = Augmented(painted_samples(4, count=2) * 20, FLOAT)
         assert fit(DataLoader(wrap(dataset), 40, collate_fn=unzip), **options).passed
-        return len(READS) - len(dataset)
+        return READS.value - len(dataset)
 
     assert extra_reads() == 48
     assert extra_reads(ignore=["boxes-left-behind"]) == 0
@@ -173,6 +185,80 @@ def test_a_dataset_that_changes_itself_trains_the_same(workers, host):
     assert weight(None) == weight({"num_classes": 4})
 
 
+PAST = []
+
+
+class Seeing(Ignoring):
+    def forward(self, batch):
+        self.seen = [*getattr(self, "seen", []), *batch[0]]
+        return super().forward(batch)
+
+
+def test_a_transform_that_keeps_past_images_gives_the_same_batches(host):
+    def images(options):
+        PAST.clear(), torch.manual_seed(0)
+        own, rng = [], random.Random(0)
+
+        def mix(image):
+            own.append(image), PAST.append(image)
+            return (rng.choice(own).mean() + rng.choice(PAST).mean() + image) / 3
+
+        dataset = Augmented(painted_samples(12, count=2), mix)
+        host(model := Seeing(), loader(dataset), None, options)
+        return torch.cat([image.flatten() for image in model.seen])
+
+    assert images(None).equal(images({"num_classes": 4}))
+
+
+def test_open_files_are_not_disturbed(tmp_path, fit):
+    (tmp_path / "numbers").write_bytes(bytes(range(200)))
+    with open(tmp_path / "numbers", "rb", 0) as numbers, open(tmp_path / "log", "wb", 0) as log:
+
+        def copy_a_number(image):
+            log.write(numbers.read(1))
+            return image
+
+        outcome = fit(loader(Augmented(painted_samples(8, count=2), copy_a_number)))
+    assert "left behind: 8 images" in outcome.printed
+    assert (tmp_path / "log").read_bytes() == bytes(range(8))
+
+
+def test_an_open_connection_is_not_used(fit):
+    server, client = socket.socketpair()
+    with server, client:
+        server.sendall(bytes(range(200)))
+        received = []
+
+        def receive(image):
+            received.extend(client.recv(1))
+            return image
+
+        outcome = fit(loader(Augmented(painted_samples(8, count=2), receive)))
+    assert "could not be probed" in outcome.printed and received == list(range(8))
+
+
+def test_where_nothing_can_be_forked_only_the_audit_probes(fit, monkeypatch):
+    monkeypatch.setattr("lit_collate.checks.reloading.can_fork", lambda loader: False)
+    flipped, READS.value = Augmented(painted_samples(8, count=2), MOVES["flip"]), 0
+    assert "could not be probed" in fit(loader(flipped)).printed and READS.value == 8
+    assert [problem.code for problem in audit(flipped).problems] == ["boxes-left-behind"]
+
+
+def test_describing_a_hugging_face_dataset_does_not_run_its_transform_here(fit):
+    datasets, calls = pytest.importorskip("datasets"), []
+
+    def transform(rows):
+        calls.extend(rows["n"])
+        images, targets = zip(*painted_samples(len(rows["n"]), count=2))
+        return {"image": [FLOAT(image) for image in images], "target": list(targets)}
+
+    def collate(rows):
+        return [row["image"] for row in rows], [row["target"] for row in rows]
+
+    dataset = datasets.Dataset.from_dict({"n": range(4)}).with_transform(transform)
+    assert fit(DataLoader(dataset, 2, collate_fn=collate)).passed and calls == [0, 1, 2, 3]
+
+
 def test_with_workers_it_runs_in_one(fit):
     flipped = Augmented(painted_samples(8, count=2), MOVES["flip"])
     assert "[boxes-left-behind]" in fit(loader(flipped, num_workers=1)).warnings
@@ -189,8 +275,8 @@ def test_the_audit_reads_a_processors_samples_and_says_when_it_has_none():
     assert [problem.code for problem in audit(DataLoader([])).problems] == ["not-checked"]
 
 
-def test_the_audit_has_the_same_probe_and_forms(photographs):
-    flipped = Augmented(photographs, MOVES["flip"])
+def test_the_audit_has_the_same_probe_and_forms(voc_samples):
+    flipped = Augmented(voc_samples, MOVES["flip"])
     for source in (flipped, loader(flipped)):
         assert [problem.code for problem in audit(source).problems] == ["boxes-left-behind"]
         assert not audit(source, ignore=["boxes-left-behind"]).problems

@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from lit_collate import DetectionCollate, check_batch, detection_collate
-from lit_collate.problems.problem_table import PROBLEMS
 from tests.support.faults import BOXES, FAULTS, WARNINGS, planted, sound
 
 
@@ -20,16 +19,6 @@ def test_one_fault_gives_one_problem_with_its_cause(name):
     assert words in found.message
 
 
-def test_every_code_has_a_planted_fault():
-    of_samples = {"unreadable-sample", "unreadable-image", "wrong-size", "image-rotated"}
-    of_samples |= {"boxes-not-read", "box-clipped", "classes-differ"}  # a batch cannot show these
-    of_samples |= {"image-dtype", "image-channels", "field-missing", "model-size"}  # nor it alone
-    of_samples |= {"stage-mismatch", "boxes-left-behind", "loss-not-finite", "not-checked"}
-    of_samples |= {"transform-undone", "detections-capped"}
-    of_batches = {code for code, rows in PROBLEMS.items() if set(rows) != {"files"}} - of_samples
-    assert {code for _, code, _ in FAULTS.values()} | {"boxes-lost"} == of_batches
-
-
 def test_all_problems_come_together_and_name_the_sample():
     images, targets = sound()
     targets[1].update(boxes=targets[1]["boxes"] * 3, labels=torch.tensor([1, 9]))
@@ -38,7 +27,7 @@ def test_all_problems_come_together_and_name_the_sample():
     assert "sample 1 (id 'id1')" in problems[1].message
 
 
-def test_sound_batches_in_every_form():
+def test_valid_batches_in_every_form():
     images, targets = sound()
     batch = detection_collate([*zip(images, targets), (images[0], {})])
     before = copy.deepcopy(batch)

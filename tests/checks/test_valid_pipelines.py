@@ -14,7 +14,7 @@ from transformers import DetrImageProcessor, YolosImageProcessor
 
 from fastai_ext import BatchValidator, SafeBBoxBlock, SquareResize
 from lit_collate import build_detector, read_dataset
-from tests.support.frameworks import Detecting, outcome_of, unzip
+from tests.support.frameworks import Detecting, Ignoring, fit_lightning, outcome_of, unzip
 
 FLOAT = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True)]
 NORMALISE = v2.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
@@ -22,7 +22,7 @@ UNTRAINED = {"weights": None, "weights_backbone": None, "num_classes": 21}
 
 
 @pytest.fixture(scope="module")
-def photographs(real):
+def voc_samples(real):
     dataset, samples = read_dataset(real / "voc2007", "trainval"), []
     for image, target in (dataset[i] for i in range(4)):
         boxes = tv_tensors.BoundingBoxes(
@@ -30,6 +30,16 @@ def photographs(real):
         )
         samples.append(v2.Resize(96)(image, {"boxes": boxes, "labels": target["labels"]}))
     return samples
+
+
+@pytest.fixture
+def fit(capsys):
+    """The rules are the same in both frameworks, so torch's loaders are tried in one."""
+
+    def fit(train, valid=None, model=None, **options):
+        return outcome_of(lambda: fit_lightning(model or Ignoring(), train, valid, options), capsys)
+
+    return fit
 
 
 class Mapped(torch.utils.data.Dataset):
@@ -89,6 +99,13 @@ def classification(*steps):
     return lambda image, target: (v2.Compose([*steps, *FLOAT, NORMALISE])(image), 1)
 
 
+def small_backbone():
+    backbone = torch.nn.Conv2d(3, 8, 8, 8)
+    backbone.out_channels = 8
+    return backbone
+
+
+ANCHORS = detection.anchor_utils.AnchorGenerator(((32,),), ((1.0,),))
 SSD = [v2.RandomPhotometricDistort(), v2.RandomZoomOut(side_range=(1, 2)), v2.RandomIoUCrop()]
 DETECTORS = {  # name: the model, and the training transform
     "Faster R-CNN, flip": (
@@ -100,7 +117,7 @@ DETECTORS = {  # name: the model, and the training transform
         with_v2(*SSD, v2.Resize((160, 160))),
     ),
     "RetinaNet, scale jitter": (
-        lambda: detection.retinanet_resnet50_fpn(**UNTRAINED, min_size=64),
+        lambda: detection.RetinaNet(small_backbone(), 21, min_size=64, anchor_generator=ANCHORS),
         with_v2(v2.ScaleJitter((96, 96), (0.7, 1.5))),
     ),
     "FCOS, affine and erasing": (
@@ -108,8 +125,13 @@ DETECTORS = {  # name: the model, and the training transform
         v2.Compose([with_v2(v2.RandomAffine(9, (0.1, 0.1))), v2.RandomErasing(1, value="random")]),
     ),
     "Mask R-CNN, flip": (
-        lambda: detection.maskrcnn_resnet50_fpn(
-            **UNTRAINED, min_size=64, rpn_post_nms_top_n_train=2, rpn_post_nms_top_n_test=1
+        lambda: detection.MaskRCNN(
+            small_backbone(),
+            21,
+            min_size=64,
+            rpn_anchor_generator=ANCHORS,
+            rpn_post_nms_top_n_train=2,
+            rpn_post_nms_top_n_test=1,
         ),
         with_masks,
     ),
@@ -121,10 +143,10 @@ DETECTORS = {  # name: the model, and the training transform
 
 
 @pytest.mark.parametrize("name", DETECTORS)
-def test_torchvisions_detectors(name, photographs, fit):
+def test_torchvisions_detectors(name, voc_samples, fit):
     torch.manual_seed(0)
     build, change = DETECTORS[name]
-    loader = DataLoader(Mapped(photographs[:2], change), 2, collate_fn=unzip)
+    loader = DataLoader(Mapped(voc_samples[:2], change), 2, collate_fn=unzip)
     assert fit(loader, loader, Detecting(build())).passed
 
 
@@ -150,9 +172,9 @@ OTHERS = {  # name: the change to each sample, and the collate
 
 
 @pytest.mark.parametrize("name", OTHERS)
-def test_other_pipelines(name, photographs, fit):
+def test_other_pipelines(name, voc_samples, fit):
     change, collate = OTHERS[name]
-    loader = DataLoader(Mapped(photographs, change), 2, collate_fn=collate())
+    loader = DataLoader(Mapped(voc_samples, change), 2, collate_fn=collate())
     assert fit(loader, loader).passed
 
 
@@ -203,14 +225,14 @@ BLOCKS = {  # name: the target's blocks and getters, and the item and batch tran
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_fastais_blocks(name, photographs, capsys):
+def test_fastais_blocks(name, voc_samples, capsys):
     fa.set_seed(0)
     getters, item_tfms, batch_tfms = BLOCKS[name]
     block = fa.DataBlock(
         (fa.ImageBlock, *getters),
         n_inp=1,
-        get_x=lambda i: photographs[i][0].permute(1, 2, 0).numpy(),
-        get_y=[lambda i, get=get: get(photographs[i]) for get in getters.values()],
+        get_x=lambda i: voc_samples[i][0].permute(1, 2, 0).numpy(),
+        get_y=[lambda i, get=get: get(voc_samples[i]) for get in getters.values()],
         splitter=lambda items: [items, items],
         item_tfms=item_tfms,
         batch_tfms=batch_tfms,

@@ -161,7 +161,7 @@ def test_a_stock_loaders_error_gains_its_cause(name, workers):
     assert caught.match(f"(?s)BatchValidator: .*{words}") and dataset.reads < 100
 
 
-def test_a_rare_odd_sample_is_found_in_the_failing_batch():
+def test_a_rare_odd_sample_is_found():
     dataset = Lazy(lambda i: (torch.zeros(3, 8, 8 + (i == 101)), {"image_id": f"n{i}"}))
     with pytest.raises(RuntimeError, match="id 'n101'"):
         trainer(callbacks=BatchValidator()).fit(Recorder(), DataLoader(dataset, 50))
