@@ -11,7 +11,6 @@ import shutil
 import warnings
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import platformdirs
@@ -21,9 +20,17 @@ from torch import Tensor
 
 from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.problems.errors import DatasetError, DataWarning
+from lit_collate.problems.codes import Code
+from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.pixels import resample
+
+CACHE_NOT_USED = Code(
+    "cache-not-used",
+    "warning",
+    meaning="The image cache cannot be written or was damaged, so images are decoded each time.",
+    fix="Make room, or set `LIT_COLLATE_CACHE` to another folder. A damaged cache is rebuilt.",
+)
 
 _LAYOUT_VERSION = 2
 _COLUMNS = 6  # offset, stored height and width, original height and width, checksum
@@ -36,8 +43,10 @@ def cache_folder() -> Path:
 
 
 class ImageCache:
-    """A dataset's images at the size at which a canvas shows them. It is only ever a short cut:
-    whatever is wrong with it, `get` returns None and the caller decodes the file."""
+    """A dataset's images, resized for a canvas.
+
+    If anything is wrong with the cache, `get` returns None and the caller decodes the file.
+    """
 
     _pixels: Tensor | None
 
@@ -53,16 +62,11 @@ class ImageCache:
                     self._open()
         except OSError as error:
             self._pixels = None
-            warnings.warn(
-                f"Images are not cached: {error}. "
-                "Make room, or set LIT_COLLATE_CACHE to another folder.",
-                DataWarning,
-                stacklevel=2,
-            )
+            _warn_not_cached(str(error))
 
     @property
     def _damage_mark(self) -> Path:
-        """Windows cannot remove a file that is mapped, so a later run is told to."""
+        """A file that tells the next run to rebuild, since Windows cannot remove a mapped file."""
         return self.path.with_suffix(".damaged")
 
     def _open(self) -> bool:
@@ -83,7 +87,7 @@ class ImageCache:
         return True
 
     def get(self, i: int) -> tuple[Tensor, Size] | None:
-        """Image ``i`` and its original size. Its checksum is tested when it is first asked for."""
+        """Give image ``i`` and its original size. Its checksum is verified on first use."""
         if (pixels := self._pixels) is None:
             return None
         offset, height, width, original_height, original_width, checksum = self._table[i].tolist()
@@ -94,19 +98,24 @@ class ImageCache:
                 self._pixels = None
                 with suppress(OSError):
                     self._damage_mark.touch()
-                message = f"The cache {self.path} was damaged. The next run builds it again."
-                warnings.warn(message, DataWarning, stacklevel=1)
+                CACHE_NOT_USED.warn(f"The cache {self.path} was damaged. The next run rebuilds it.")
                 return None
             self._checked[i] = True
         image = pixels.as_strided((3, height, width), (height * width, width, 1), offset)
         return image, (original_height, original_width)
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {"path": self.path, "_count": self._count}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
         self._open()
+
+
+def _warn_not_cached(reason: str) -> None:
+    CACHE_NOT_USED.warn(
+        f"Images are not cached: {reason}. Make room, or set LIT_COLLATE_CACHE to another folder."
+    )
 
 
 def _key(images: IndexSubset, canvas: Size, mode: Mode) -> str:
@@ -123,7 +132,7 @@ def _key(images: IndexSubset, canvas: Size, mode: Mode) -> str:
 
 
 def _stored_size(original: Size, canvas: Size, mode: Mode) -> Size:
-    """The size after the resize; but what a crop would enlarge stays small until then."""
+    """Give the size after the resize. An image that a crop would enlarge is stored as it is."""
     scaled = resize_geometry(original, canvas, mode).scaled
     return original if mode == "crop" and scaled[0] > original[0] else scaled
 
@@ -133,7 +142,7 @@ def _padded(length: int) -> int:
 
 
 def _checksum(record: np.ndarray) -> int:
-    """A sum runs at the speed of memory, and accidents do not preserve it."""
+    """Sum a record's words. That runs at the speed of memory, and detects accidental damage."""
     return int(record.view(np.int64).sum())
 
 
@@ -155,10 +164,10 @@ def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
     sizes = (_stored_size(images.index.size(row), canvas, mode) for row in images.rows)
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
-        raise OSError(
-            f"{path.parent} has {free / 1e9:.1f} GB of free space, and "
-            f"{needed / 1e9:.1f} are needed"
+        _warn_not_cached(
+            f"{path.parent} has {free / 1e9:.1f} GB of free space, and needs {needed / 1e9:.1f}"
         )
+        return
     table = np.zeros((len(images), _COLUMNS), np.int64)
     try:
         with partial.open("wb") as file:

@@ -1,15 +1,15 @@
-"""Reading annotations from a pandas DataFrame, with one row per box or one row per image."""
+"""Read annotations from a pandas DataFrame, with one row per box or one row per image."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
-from lit_collate.io.formats.boxes import ORIGIN_OF_NORMALISED
+from lit_collate.io.formats.boxes import origin_of_normalised_boxes
 from lit_collate.io.formats.csv_columns import BOX_STYLES, column_roles
-from lit_collate.io.images import read_size
+from lit_collate.io.images import UNREADABLE_IMAGE, read_size
 from lit_collate.io.index.build import build_index
 from lit_collate.io.index.builder import (
     DAMAGED_IMAGES,
@@ -19,10 +19,11 @@ from lit_collate.io.index.builder import (
     IndexOptions,
 )
 from lit_collate.io.index.index import Index
-from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
+from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.locate.paths import as_posix, distinct_ids
 from lit_collate.io.splits import canonical_split
-from lit_collate.io.text import parse_flag
+from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag
 from lit_collate.problems.arguments import check_choice
 from lit_collate.problems.errors import BatchError, DatasetError
 from lit_collate.problems.messages import SampleRef
@@ -35,28 +36,39 @@ from lit_collate.structures.types import BoxFormat, OnBadBox
 Columns = Mapping[str, str | Sequence[str]]
 """The column of ``image``, ``labels`` and ``valid``, and the one or four columns of ``boxes``."""
 
+Row = Mapping[str, object]
+
 _FLAGS = ("difficult", "truncated", "iscrowd")
 _PARTS = {"image": "file", "labels": "name", "valid": "split", **{flag: flag for flag in _FLAGS}}
 _IS_VALID = {"true": "val", "1": "val", "yes": "val", "false": "train", "0": "train", "no": "train"}
 _BOX_COLUMNS = ("boxes", "bboxes", "bbox", "box")
 
 
+class Frame(Protocol):
+    """What is used of a pandas DataFrame. pandas itself is not a dependency."""
+
+    columns: Iterable[str]
+    index: Iterable[object]
+
+    def to_dict(self, orient: str) -> list[Row]: ...
+
+
 def read_frame(
-    frame: Any,
+    frame: Frame,
     root: str,
     columns: Columns,
     options: IndexOptions,
     box_format: BoxFormat | None,
     on_bad_box: OnBadBox,
 ) -> Index:
-    """``columns`` need only name those that cannot be found as they are in a CSV file."""
+    """Index a DataFrame. Columns that ``columns`` does not name are found as in a CSV file."""
     return _FrameReader(frame, root, columns, options, box_format, on_bad_box).read()
 
 
 class _FrameReader:
     def __init__(
         self,
-        frame: Any,
+        frame: Frame,
         root: str,
         columns: Columns,
         options: IndexOptions,
@@ -69,7 +81,7 @@ class _FrameReader:
         self.columns, named_format = _find_columns(list(frame.columns), columns)
         self.box_format = box_format or named_format
         if options.origin and self.box_format.endswith("n"):
-            raise DatasetError(ORIGIN_OF_NORMALISED)
+            raise origin_of_normalised_boxes()
         self.images: dict[str, int] = {}
 
     @cached_property
@@ -87,13 +99,14 @@ class _FrameReader:
                     self._add_boxes(image, row)
             except BatchError as error:
                 sample = SampleRef(id=label)
-                raise BatchError(f"{where}: {error}", code=error.code, sample=sample) from None
+                message = f"[{error.code}] {where}: {error.reason}"
+                raise BatchError(message, code=error.code, sample=sample) from None
         ids = distinct_ids([record.path or str(record.id) for record in self.builder.records])
         for record, image_id in zip(self.builder.records, ids):
             record.id = image_id
         return build_index(self.builder, "DataFrame")
 
-    def _add_image(self, name: str, row: Mapping[str, Any], where: str) -> int:
+    def _add_image(self, name: str, row: Row, where: str) -> int:
         builder = self.builder
         if name not in self.images:
             path = as_posix(name)
@@ -103,31 +116,30 @@ class _FrameReader:
                 if not os.path.isfile(os.path.join(self.root, path)):
                     record.path = self._all_files.find_image(path, "")
                 if record.path is None:
-                    message = (
+                    raise MISSING_IMAGE.exception(
                         f"the image is nowhere in {self.root}. Pass the images' folder as path."
                     )
-                    raise DatasetError(message, code="missing-image")
-                full_path = builder.file_index.full_path(record.path)
+                full_path = builder.full_path(record.path)
                 record.declared = read_size(full_path, builder.options.exif)
             except DatasetError as error:
                 record.path = None
-                finding = DAMAGED_IMAGES if error.code == "unreadable-image" else MISSING_IMAGES
+                finding = DAMAGED_IMAGES if error.code == UNREADABLE_IMAGE.name else MISSING_IMAGES
                 builder.add_fault(image, f"{where}: {error.reason}", finding)
         return self.images[name]
 
-    def _split(self, row: Mapping[str, Any]) -> str | None:
+    def _split(self, row: Row) -> str | None:
         if "valid" not in self.columns:
             return None
         value = row[self.columns["valid"]]
         text = str(value).strip().lower().removesuffix(".0")
         if text in ("", "nan", "none", "<na>"):
-            raise BatchError(
+            raise UNREADABLE_ANNOTATION.exception(
                 f"its {self.columns['valid']!r} is blank. Give True, False or a split's name.",
-                code="unreadable-annotation",
+                kind=BatchError,
             )
         return _IS_VALID.get(text) or canonical_split(text)
 
-    def _add_boxes(self, image: int, row: Mapping[str, Any]) -> None:
+    def _add_boxes(self, image: int, row: Row) -> None:
         box_columns, ref = self.columns["boxes"], SampleRef()
         cells = [row[name] for name in box_columns] if len(box_columns) > 1 else row[box_columns[0]]
         boxes = as_numbers(cells, "boxes", ref).astype(np.float64)
@@ -156,8 +168,8 @@ class _FrameReader:
             is_set = [flag != "nan" and parse_flag(flag) for flag in box_flags]
             self.builder.add_box(image, name, box, flags=is_set)
 
-    def _per_box(self, row: Mapping[str, Any], part: str) -> list[str]:
-        """A cell's values as text. A column of whole numbers is float if it has a gap."""
+    def _per_box(self, row: Row, part: str) -> list[str]:
+        """Give a cell's values as text. pandas turns integers into floats if a column has a gap."""
         if part not in self.columns:
             return ["nan"]
         cell = row[self.columns[part]]
@@ -172,12 +184,12 @@ class _FrameReader:
             raise box_error(worst, corners, at_fault, size, SampleRef(), self.box_format)
 
 
-def _find_columns(header: list[Any], given: Columns) -> tuple[dict[str, Any], str]:
-    """The column of each part, and the box format that the columns' names state."""
+def _find_columns(header: list[str], given: Columns) -> tuple[dict[str, Any], str]:
+    """Find the column of each part, and the box format that the columns' names state."""
     for part in given:
         check_choice("A key of keys", part, ("boxes", *_PARTS))
     roles = {role: header[at] for role, at in column_roles([str(n) for n in header]).items()}
-    found = {part: roles[role] for part, role in _PARTS.items() if role in roles}
+    found: dict[str, Any] = {part: roles[role] for part, role in _PARTS.items() if role in roles}
     box_format = "xyxy"
     for style, sides in BOX_STYLES.items():
         if set(sides) <= roles.keys() and "boxes" not in found:
@@ -196,9 +208,8 @@ def _find_columns(header: list[Any], given: Columns) -> tuple[dict[str, Any], st
     missing = [part for part in ("image", "boxes", "labels") if part not in found]
     if missing or not set(named) <= set(header):
         lacking = missing or [name for name in named if name not in header]
-        raise DatasetError(
+        raise UNREADABLE_DATASET.exception(
             f"The DataFrame has the columns {header}, and none for {lacking}. Name them, as in "
-            'keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.',
-            code="unreadable-dataset",
+            'keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.'
         )
     return found, box_format

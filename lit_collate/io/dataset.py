@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from lit_collate.io.index.build import OTHER_CLASSES
+from lit_collate.io.index.build import OTHER_CLASS, OTHER_CLASSES
 from lit_collate.io.index.builder import DAMAGED_IMAGES, OnBadFile
-from lit_collate.io.index.findings import Fault, Finding, wrong_size
+from lit_collate.io.index.findings import WRONG_SIZE, Fault, Finding, wrong_size
 from lit_collate.io.index.index import Index
+from lit_collate.io.locate.file_index import UNREADABLE_DATASET
+from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.splits import canonical_split
 from lit_collate.problems.codes import Code
@@ -29,12 +31,19 @@ from lit_collate.structures.types import Target
 MISSING_SPLIT = Code(
     "missing-split",
     "error",
-    meaning="A split is named, and its files are not there.",
-    fix="Correct their paths.",
+    meaning="A split that is asked for, or that the files name, does not exist.",
+    fix="Ask for a split that the message lists, or correct the split's path in the YAML.",
     raises=DatasetError,
 )
 MISSING_SPLITS = Finding(
     MISSING_SPLIT, "Splits that are named but do not exist", "Correct their paths.", "error"
+)
+
+TRAINING_ON_TEST = Code(
+    "training-on-test",
+    "warning",
+    meaning="A dataset has only a test split, so the training images are taken from it.",
+    fix="Test the model on other images, or add a training split.",
 )
 
 log = logging.getLogger("lit_collate")
@@ -42,7 +51,7 @@ log = logging.getLogger("lit_collate")
 
 @dataclass(frozen=True, eq=False)
 class IndexSubset:
-    """Some rows of an index, numbered from 0: what the fast path, the cache and the audit read."""
+    """Some rows of an index, numbered from 0. Loaders, the cache and the audit read these."""
 
     index: Index
     rows: np.ndarray
@@ -60,13 +69,12 @@ class IndexSubset:
         mode: Mode = "letterbox",
         strict: bool = False,
     ) -> tuple[Tensor, Size]:
-        """As `Index.decode`, with a warning if the image is not of the size that was declared."""
+        """Decode image ``i``, and warn if it is not of its declared size."""
         index, row = self.index, self.rows[i]
         if not index.paths.text(row):
-            raise DatasetError(
+            raise MISSING_IMAGE.exception(
                 f"The image with the id {index.ids[row]!r} is not in {index.root}. "
-                "Put the images beside their annotations.",
-                code="missing-image",
+                "Put the images beside their annotations."
             )
         image, size = index.decode(row, target_size, mode, strict)
         self.check_size(i, size)
@@ -75,7 +83,7 @@ class IndexSubset:
     def check_size(self, i: int, size: Size) -> None:
         if size != (declared := self.index.size(self.rows.item(i))):
             message = f"{wrong_size(self.path(i), declared, size)}. Its boxes may be misplaced."
-            warnings.warn(message, DataWarning, stacklevel=1)
+            WRONG_SIZE.warn(message)
 
     def target(self, i: int) -> Target:
         index, row = self.index, self.rows[i]
@@ -85,7 +93,7 @@ class IndexSubset:
         return cast(Target, {**tensors, "image_id": index.ids[row]})
 
     def sample(self, i: int, image: Tensor, size: Size) -> Sample:
-        """The annotations of image ``i`` around given pixels, with no detour through tensors."""
+        """Build the sample of image ``i`` from its decoded pixels and the index's arrays."""
         index, row = self.index, self.rows.item(i)
         own = slice(index.offsets.item(row), index.offsets.item(row + 1))
         fields = {name: values[own] for name, values in index.fields.items()}
@@ -141,14 +149,14 @@ class DetectionDataset(Dataset[Any]):
             return image
         target = self.target(i)
         if type(self).target is DetectionDataset.target:
-            # A collate never sees the dataset, so the labels themselves say what they mean.
+            # A collate never sees the dataset, so the class names travel with the labels.
             record, labels = SampleRecord(), target["labels"]
             record.classes, record.handed_out = tuple(self.classes), {"labels": labels.clone()}
             attach_records(BatchRecords([record]), labels)
         return image, target
 
     def path(self, i: int) -> str:
-        """An image's file.
+        """Give the path of an image's file.
 
         Args:
             i: the image's position in this split.
@@ -156,7 +164,7 @@ class DetectionDataset(Dataset[Any]):
         return self._images.path(i)
 
     def target(self, i: int) -> Target:
-        """``boxes``, ``labels``, ``image_id`` and the format's flags. Nothing is decoded.
+        """Give an image's ``boxes``, ``labels``, ``image_id`` and flags, without decoding it.
 
         Args:
             i: the image's position in this split.
@@ -165,8 +173,10 @@ class DetectionDataset(Dataset[Any]):
 
 
 def index_subset(dataset: object) -> IndexSubset | None:
-    """The rows behind a dataset from `read_dataset`. None for any other dataset, and for a
-    subclass that gives other samples than those rows hold."""
+    """Give the rows behind a dataset from `read_dataset`.
+
+    It is None for any other dataset, and for a subclass that overrides how samples are made.
+    """
     if not isinstance(dataset, DetectionDataset):
         return None
     for method in ("__getitem__", "__len__", "target"):
@@ -176,7 +186,7 @@ def index_subset(dataset: object) -> IndexSubset | None:
 
 
 def without_subset(dataset: Any) -> Any:
-    """A ``Subset`` of a dataset from `read_dataset` as such a dataset. Any other stays as it is."""
+    """Turn a ``Subset`` of a `DetectionDataset` into a `DetectionDataset`. Others pass through."""
     if type(dataset) is not Subset:
         return dataset
     whole = without_subset(dataset.dataset)
@@ -190,37 +200,39 @@ def without_subset(dataset: Any) -> Any:
 def select_split(
     index: Index, split: str | None, on_bad_file: OnBadFile = "raise"
 ) -> DetectionDataset:
-    """One split as a dataset. Its faults raise or are skipped, and its findings warn, once."""
+    """Make a dataset of one split. Its faulty files are raised or skipped."""
     rows = _rows_of(index, split, on_bad_file)
     faults = {row: index.faults[row] for row in rows[np.isin(rows, list(index.faults))].tolist()}
-    for finding, message in faults.values():
-        if finding == OTHER_CLASSES:  # that has an option of its own
-            raise finding.code.exception(message)
+    for fault in faults.values():
+        if fault.finding == OTHER_CLASSES:  # on_other_class= decides these, not on_bad_file=
+            raise OTHER_CLASS.exception(fault.message)
     if on_bad_file == "skip":
         faults |= _decoding_faults(index, [row for row in rows.tolist() if row not in faults])
-    skipped = [message for _, message in faults.values()]
-    if skipped and (on_bad_file == "raise" or len(skipped) == len(rows)):
-        finding, message = next(iter(faults.values()))
+    skipped, rows = list(faults.values()), rows[~np.isin(rows, list(faults))]
+    if skipped and (on_bad_file == "raise" or not len(rows)):
+        finding, message = skipped[0]
         if len(skipped) > 1:
             message += f" It is one of {len(skipped):,} files at fault."
-        if len(skipped) < len(rows):
+        if len(rows):
             message += ' Pass on_bad_file="skip" to leave such files out.'
         raise finding.code.exception(message)
-    rows = rows[~np.isin(rows, list(faults))]
+    _warn_of_findings(index, rows, skipped)
+    return DetectionDataset(index, rows, [fault.message for fault in skipped])
+
+
+def _warn_of_findings(index: Index, rows: np.ndarray, skipped: list[Fault]) -> None:
+    """Give one warning, with a line for each finding. It has the code of its first line."""
     lines = index.findings.concerning(rows).summary()
     if skipped:
-        finding, message = next(iter(faults.values()))
-        lines.insert(
-            0, finding.code.warning(f"{plural(len(skipped), 'file')} skipped, e.g. {message}")
-        )
+        line = f"{plural(len(skipped), 'file')} skipped, e.g. {skipped[0].message}"
+        lines.insert(0, skipped[0].finding.code.warning(line))
     if lines:
         found = "".join(f"\n  - {printable(str(line))}" for line in lines)
         message = f"While reading {printable(index.root)}:{found}\n`lit-collate check` lists more."
-        warnings.warn(DataWarning(message, code=lines[0].code), stacklevel=3)
-    return DetectionDataset(index, rows, skipped)
+        warnings.warn(DataWarning(message, code=lines[0].code), stacklevel=4)
 
 
-def log_made_val(index: Index) -> None:
+def log_automatic_val(index: Index) -> None:
     log.warning(
         "%s has no validation split: %s (about %d%%) are set aside as one, by their names. "
         'val_share= sets how many, and split="trainval" reads both parts.',
@@ -234,25 +246,25 @@ def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndar
     name = None if split is None else canonical_split(split)
     for part in ("train", "val", name) if name in (None, "trainval") else (name,):
         if part in index.split_faults and (on_bad_file == "raise" or part == name):
-            raise DatasetError(index.split_faults[part], code="missing-split")
+            raise MISSING_SPLIT.exception(index.split_faults[part])
     if not len(index):
-        raise DatasetError(f"The annotations in {index.root} name no images. Export them again.")
+        raise UNREADABLE_DATASET.exception(
+            f"The annotations in {index.root} name no images. Export them again."
+        )
     if name is None:
         return np.flatnonzero(index.labelled) if index.labelled.any() else np.arange(len(index))
     if name not in index.splits:
-        raise DatasetError(
+        raise MISSING_SPLIT.exception(
             f"{index.root} has no split {split!r}. "
             f"It has {', '.join(index.split_names)}; split=None reads every image."
         )
     if index.is_test_only and name != "test":
-        warnings.warn(
+        TRAINING_ON_TEST.warn(
             f"{printable(index.root)} has only a test split, and {name} is taken from it. A model "
-            "that is trained on it must not be tested on it.",
-            DataWarning,
-            stacklevel=4,
+            "that is trained on it must not be tested on it."
         )
     if index.has_automatic_val and name == "train":
-        log_made_val(index)
+        log_automatic_val(index)
     return index.splits[name]
 
 

@@ -1,4 +1,4 @@
-"""Fetching the official Pascal VOC archives."""
+"""Download the official Pascal VOC archives."""
 
 import hashlib
 import http.client
@@ -9,12 +9,22 @@ import tarfile
 import urllib.request
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath, PureWindowsPath
+from urllib.error import HTTPError
 
 from filelock import FileLock
 from tqdm.auto import tqdm
 
 from lit_collate.problems.arguments import check_choice
+from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
+
+DOWNLOAD_FAILED = Code(
+    "download-failed",
+    "error",
+    meaning="A Pascal VOC archive cannot be fetched or unpacked, or is not the official one.",
+    fix="Try again, or pass `mirror=` with another URL or a local folder.",
+    raises=DatasetError,
+)
 
 HOST = "https://thor.robots.ox.ac.uk/pascal/VOC"
 ARCHIVES = {  # the MD5 of each
@@ -37,7 +47,7 @@ def as_years(years: Years) -> list[str]:
 
 
 def find_year(root: Path, year: str) -> Path | None:
-    """A year's folder, if ``root`` is that folder, the devkit, or the folder around the devkit."""
+    """Find a year's folder. ``root`` is that folder, the devkit, or the folder around it."""
     name = f"VOC{year}"
     places = [root / "VOCdevkit" / name, root / name, *([root] if root.name == name else [])]
     return next((place for place in places if (place / "Annotations").is_dir()), None)
@@ -56,7 +66,7 @@ def download_voc(
     Args:
         root: the folder to download into.
         years: ``"2007"``, ``"2012"`` or both.
-        mirror: used instead of the official host, which is often down: a URL or a local folder
+        mirror: used instead of the official server, which is often down: a URL or a local folder
             that holds the archives under their official names, or one such archive.
 
     Example:
@@ -82,7 +92,7 @@ def download_voc(
 def _install(root: Path, year: str, staging: Path, source: str) -> None:
     target, unpacked = root / "VOCdevkit" / f"VOC{year}", staging / "unpacked"
     if target.exists() and any(target.iterdir()):
-        raise DatasetError(
+        raise DOWNLOAD_FAILED.exception(
             f"{target} exists and has no Annotations. Move it away to download there."
         )
     shutil.rmtree(unpacked, ignore_errors=True)
@@ -93,7 +103,7 @@ def _install(root: Path, year: str, staging: Path, source: str) -> None:
 
 
 def _obtain(name: str, md5: str, year: str, source: str, root: Path, staging: Path) -> Path:
-    """A checked archive: one that is on the disk already, or a new download."""
+    """Find an archive on the disk or download it, and verify its checksum."""
     remote = "://" in source
     folder = Path(source).parent if os.path.isfile(source) else Path(source)
     places = [staging, root] if remote else [folder, folder / f"voc{year}", root]
@@ -101,7 +111,9 @@ def _obtain(name: str, md5: str, year: str, source: str, root: Path, staging: Pa
         _check(found, md5, str(found))
         return found
     if not remote:
-        raise DatasetError(f"{folder} does not hold {name}. Put it there, or name another mirror.")
+        raise DOWNLOAD_FAILED.exception(
+            f"{folder} does not hold {name}. Put it there, or name another mirror."
+        )
     partial, failures = staging / f"{name}.partial", []
     for url in (f"{source.rstrip('/')}/voc{year}/{name}", f"{source.rstrip('/')}/{name}"):
         try:
@@ -110,11 +122,11 @@ def _obtain(name: str, md5: str, year: str, source: str, root: Path, staging: Pa
             return partial.replace(staging / name)
         except (OSError, http.client.HTTPException) as error:
             failures.append(f"{url} ({error})")
-            if getattr(error, "code", None) not in (403, 404):
+            if not isinstance(error, HTTPError) or error.code not in (403, 404):
                 break
         finally:
             partial.unlink(missing_ok=True)
-    raise DatasetError(
+    raise DOWNLOAD_FAILED.exception(
         f"Could not download {' or '.join(failures)}. "
         f"Try again, pass mirror= with another URL or a local folder, or put {name} into {root}."
     )
@@ -128,15 +140,18 @@ def _fetch(url: str, target: Path) -> None:
         ) as counted:
             shutil.copyfileobj(response, counted, 2**20)
         if file.tell() < length:
-            raise OSError(f"the connection ended after {file.tell():,} of {length:,} bytes")
+            raise DOWNLOAD_FAILED.exception(
+                f"{url} ended after {file.tell():,} of {length:,} bytes. "
+                "Try again, or pass mirror= with another URL or a local folder."
+            )
 
 
-def _check(archive: Path, md5: str, origin: str) -> None:
+def _check(archive: Path, md5: str, source: str) -> None:
     with archive.open("rb") as file:
         found = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
     if found != md5:
-        raise DatasetError(
-            f"{origin} has the checksum {found}, and the official archive has {md5}. "
+        raise DOWNLOAD_FAILED.exception(
+            f"{source} has the checksum {found}, and the official archive has {md5}. "
             "It is damaged or another file: fetch it again, or name another mirror."
         )
 
@@ -147,7 +162,7 @@ def _unpack(archive: Path, folder: Path) -> None:
         for member in tqdm(tar, f"Unpacking {archive.name}", unit=" files", leave=False):
             name = PureWindowsPath(member.name)  # which splits at both kinds of slash
             if name.anchor or ".." in name.parts or not (member.isfile() or member.isdir()):
-                raise DatasetError(
+                raise DOWNLOAD_FAILED.exception(
                     f"{archive} holds the unsafe entry {member.name!r}. Do not use it."
                 )
             if content := tar.extractfile(member):

@@ -1,4 +1,4 @@
-"""Images to predict on or draw on, in whatever form they come, upright."""
+"""Open the images to predict on or to draw on, in any of their forms."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
@@ -12,8 +12,7 @@ from torch.utils.data import Dataset
 from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.images import decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.paths import IMAGE_SUFFIXES
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_chw, is_channels_last
 
@@ -31,7 +30,7 @@ class InputImage(NamedTuple):
 def open_image_input(
     image: ImageLike | InputImage, target_size: Size | None = None, mode: Mode = "letterbox"
 ) -> InputImage:
-    """An array or a tensor may have its channels first or last."""
+    """Open one image, upright. An array or a tensor may have its channels first or last."""
     if isinstance(image, InputImage):
         return image
     if hasattr(image, "read"):
@@ -52,7 +51,7 @@ def open_image_input(
 
 
 class _DatasetImages:
-    """In the frame of the dataset's boxes, which need not be the upright one."""
+    """A dataset's images, rotated to match its boxes, and so not always upright."""
 
     def __init__(self, dataset: DetectionDataset) -> None:
         self.dataset = dataset
@@ -69,26 +68,21 @@ class _DatasetImages:
 
 
 def several_images(images: object) -> Iterable[ImageLike | InputImage] | None:
-    """The images of a folder, a dataset, a list or a stack. None for a single image."""
+    """Give the images of a folder, a dataset, a list or a stack. None for a single image."""
     if isinstance(dataset := without_subset(images), DetectionDataset):
         return _DatasetImages(dataset)
     if isinstance(images, Dataset) and not isinstance(images, Iterable):
-        raise TypeError(
+        raise INVALID_ARGUMENT.exception(
             f"This {type(images).__name__} does not come from read_dataset, so predict cannot read "
-            "it. Pass a list of its images or their files, or give its loader to Trainer.predict."
+            "it. Pass a list of its images or their files, or give its loader to Trainer.predict.",
+            kind=TypeError,
         )
     if isinstance(images, str | os.PathLike):
         folder = os.path.expanduser(images)
-        return images_in(folder) if os.path.isdir(folder) else None
+        if not os.path.isdir(folder):
+            return None
+        return [os.path.join(folder, path) for path in FileIndex(folder).required_images()]
     if isinstance(images, np.ndarray | Tensor):
         return images if images.ndim == 4 else None
     is_one = isinstance(images, bytes | bytearray | memoryview | Mapping) or hasattr(images, "read")
     return images if isinstance(images, Iterable) and not is_one else None
-
-
-def images_in(folder: str) -> list[str]:
-    """In the order of their paths, with those of subfolders."""
-    file_index = FileIndex(folder)
-    if not file_index.images.paths:
-        raise DatasetError(f"{folder} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
-    return [file_index.full_path(path) for path in file_index.images.paths]

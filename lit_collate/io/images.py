@@ -6,7 +6,6 @@ simplejpeg decodes plain JPEGs: it is fast, and releases the GIL. Pillow decodes
 import io
 import os
 import re
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -14,10 +13,11 @@ import numpy as np
 import simplejpeg
 import torch
 from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
 from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.errors import BatchError, DatasetError, DataWarning
+from lit_collate.problems.errors import BatchError, DatasetError
 from lit_collate.problems.messages import SampleRef, printable
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.pixels import resample, rgb_array
@@ -37,12 +37,12 @@ _MAX_STRAY_BYTES = 16
 IMAGE_ROTATED = Code(
     "image-rotated",
     "warning",
-    meaning="A photograph's EXIF rotation is not applied.",
-    fix='Pass exif="apply", or exif="ignore" if the boxes are for the pixels as stored.',
+    meaning="An image has an EXIF rotation, which is not applied.",
+    fix='Pass `exif="apply"`, or `exif="ignore"` if the boxes are for the pixels as stored.',
 )
 UNREADABLE_IMAGE = Code(
     "unreadable-image",
-    "error",
+    "error or warning",
     meaning="An image is damaged, or its file cannot be opened.",
     fix='Replace or remove the file, or pass `on_bad_file="skip"`.',
     raises=DatasetError,
@@ -52,34 +52,39 @@ ORIENTATION_TAG = 0x0112
 
 
 @contextmanager
-def _errors_that_name(path: str) -> Iterator[None]:
+def _as_unreadable_image(path: str) -> Iterator[None]:
     try:
         yield
     except (DatasetError, MemoryError):
         raise
     except FileNotFoundError:
-        raise _unreadable(f"{path} does not exist. Restore it, or correct its name.") from None
+        raise UNREADABLE_IMAGE.exception(
+            f"{path} does not exist. Restore it, or correct its name."
+        ) from None
     except IsADirectoryError:
-        raise _unreadable(f"{path} is a folder. Pass it alone, or list its images.") from None
+        raise UNREADABLE_IMAGE.exception(
+            f"{path} is a folder. Pass it alone, or list its images."
+        ) from None
     except Image.UnidentifiedImageError:
         problem = (
             "is empty" if os.path.isfile(path) and not os.path.getsize(path) else "is not an image"
         )
-        raise _unreadable(f"{path} {problem}. Replace or remove it.") from None
+        raise UNREADABLE_IMAGE.exception(f"{path} {problem}. Replace or remove it.") from None
     except Image.DecompressionBombError:
         raise _too_large(path) from None
     except Exception as error:  # Pillow's plugins raise many types on damaged files
         if re.search("(out of|insufficient|allocate) memory", str(error), re.IGNORECASE):
-            raise MemoryError(f"{printable(path)} needs more memory than is free.") from error
-        raise _unreadable(f"{path} cannot be decoded ({error}). Replace or remove it.") from None
+            message = f"{printable(path)} needs more memory than is free."
+            raise UNREADABLE_IMAGE.exception(message, kind=MemoryError) from error
+        raise UNREADABLE_IMAGE.exception(
+            f"{path} cannot be decoded ({error}). Replace or remove it."
+        ) from None
 
 
-def _unreadable(message: str) -> DatasetError:
-    return DatasetError(message, code="unreadable-image")
-
-
-def _too_large(path: str) -> DatasetError:
-    return _unreadable(f"{path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles.")
+def _too_large(path: str) -> Exception:
+    return UNREADABLE_IMAGE.exception(
+        f"{path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles."
+    )
 
 
 def _open(source: str | io.BytesIO, path: str) -> Image.Image:
@@ -95,13 +100,13 @@ def _open(source: str | io.BytesIO, path: str) -> Image.Image:
 
 
 def _applied_by_pillow(image: Image.Image) -> int:
-    """Pillow turns a TIFF by itself. This can be told only before it is loaded."""
-    orientation = getattr(image, "tag_v2", {}).get(ORIENTATION_TAG, 1)
+    """Give the orientation that Pillow applies to a TIFF by itself. Ask before it is loaded."""
+    orientation = image.tag_v2.get(ORIENTATION_TAG, 1) if isinstance(image, TiffImageFile) else 1
     return orientation if orientation in range(1, 9) else 1
 
 
 def _upright_size(image: Image.Image, exif: ExifRule, declared: Size | None) -> tuple[Size, int]:
-    """The size in which the boxes are meant, and the EXIF orientation that leads to it."""
+    """Give the size that the boxes refer to, and the EXIF orientation that leads to it."""
     applied = _applied_by_pillow(image)
     stored = (image.width, image.height) if applied >= 5 else (image.height, image.width)
     orientation = 1 if exif == "ignore" else max(applied, orientation_of(image))
@@ -113,14 +118,14 @@ def _upright_size(image: Image.Image, exif: ExifRule, declared: Size | None) -> 
 
 
 def read_size(path: str, exif: ExifRule = "auto", declared: Size | None = None) -> Size:
-    """The size that `decode` will give, from the header alone."""
-    with _errors_that_name(path), _open(path, path) as image:
+    """Read from the header the size that `decode` will give."""
+    with _as_unreadable_image(path), _open(path, path) as image:
         return _upright_size(image, exif, declared)[0]
 
 
 def is_read_upright(path: str, exif: ExifRule, declared: Size) -> bool:
-    """False if `decode` passes over the file's EXIF rotation."""
-    with _errors_that_name(path), _open(path, path) as image:
+    """Whether `decode` gives the image upright, and does not ignore an EXIF rotation."""
+    with _as_unreadable_image(path), _open(path, path) as image:
         return _upright_size(image, exif, declared) == _upright_size(image, "apply", None)
 
 
@@ -132,12 +137,12 @@ def decode(
     mode: Mode = "letterbox",
     strict: bool = False,
 ) -> tuple[Tensor, Size]:
-    """An image as a uint8 RGB tensor of ``(3, H, W)``, and its full size.
+    """Decode an image file to a uint8 RGB tensor of ``(3, H, W)``, and give its full size.
 
     If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
-    Corrupt data that still gives a picture is a warning, and with ``strict`` an error.
+    A corrupt JPEG that can still be decoded gives a warning, or with ``strict`` an error.
     """
-    with _errors_that_name(path), open(path, "rb") as file:
+    with _as_unreadable_image(path), open(path, "rb") as file:
         data = file.read()
     return decode_bytes(data, path, exif, declared, target_size, mode, strict)
 
@@ -151,8 +156,8 @@ def decode_bytes(
     mode: Mode = "letterbox",
     strict: bool = False,
 ) -> tuple[Tensor, Size]:
-    """As `decode`, for a file's content. ``path`` names it in errors."""
-    with _errors_that_name(path):
+    """Decode a file's content, as `decode` does. ``path`` names it in errors."""
+    with _as_unreadable_image(path):
         pixels, orientation, damage = None, 1, None
         if stored := _plain_jpeg_size(data):
             size = stored
@@ -163,17 +168,16 @@ def decode_bytes(
             try:
                 pixels = _decode_jpeg(data, stored, factor)
             except _CorruptJPEGError as error:
-                damage = f"{path} is damaged, and part of its picture is wrong ({error})."
+                damage = f"{path} is damaged, and some of its pixels are wrong ({error})."
         if pixels is None:
             with _open(io.BytesIO(data), path) as image:
                 size, orientation = _upright_size(image, exif, declared)
                 applied = _applied_by_pillow(image)
                 pixels = _upright(rgb_array(image), _INVERSE.get(applied, applied))
     if damage and strict:
-        raise _unreadable(f"{damage} Replace or remove it.")
+        raise UNREADABLE_IMAGE.exception(f"{damage} Replace or remove it.")
     if damage:
-        message = f'{printable(damage)} Replace it, or pass on_bad_file="skip".'
-        warnings.warn(message, DataWarning, stacklevel=1)
+        UNREADABLE_IMAGE.warn(f'{printable(damage)} Replace it, or pass on_bad_file="skip".')
     return torch.from_numpy(_upright(pixels, orientation).transpose(2, 0, 1)), size
 
 
@@ -187,8 +191,8 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     return np.ascontiguousarray(pixels)
 
 
-def are_same_picture(one: str, other: str) -> bool:
-    """Also if one of them was compressed anew."""
+def are_same_image(one: str, other: str) -> bool:
+    """Whether two files show the same image, even if one was compressed again."""
     try:
         (ours, size), (theirs, other_size) = decode(one), decode(other)
     except DatasetError:
@@ -200,11 +204,11 @@ def are_same_picture(one: str, other: str) -> bool:
 
 
 class _CorruptJPEGError(ValueError):
-    """The pixel data is damaged. A lenient decoder gives a picture that is wrong from there on."""
+    """The pixel data is damaged. A lenient decoder gives wrong pixels from there on."""
 
 
 def _plain_jpeg_size(data: bytes) -> Size | None:
-    """The stored size of a grey or colour JPEG within the limit; None for anything else."""
+    """Read the stored size of a grey or colour JPEG within the limit. None for other files."""
     try:
         height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
     except (ValueError, KeyError):  # the second for rare kinds of chroma subsampling
@@ -214,7 +218,7 @@ def _plain_jpeg_size(data: bytes) -> Size | None:
 
 
 def _jpeg_reduction(size: Size, canvas: Size, mode: Mode) -> int:
-    """By how much the decoder may shrink an image that is resized afterwards."""
+    """Choose the factor by which the decoder may shrink an image that is resized afterwards."""
     needed = resize_geometry(size, canvas, mode).scaled
     ratio = min(size[0] / needed[0], size[1] / needed[1])
     # An eighth skips the inverse DCT altogether. That is worth falling 3% short of the size, as
@@ -226,7 +230,7 @@ def _jpeg_reduction(size: Size, canvas: Size, mode: Mode) -> int:
 
 
 def _decode_jpeg(data: bytes, stored: Size, factor: int) -> np.ndarray | None:
-    """None for a flaw that leaves the pixels whole, which Pillow then reads."""
+    """Decode with simplejpeg. None if the file has a harmless flaw, so that Pillow reads it."""
     height, width = (-(-side // factor) for side in stored)
     try:
         pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
@@ -236,12 +240,12 @@ def _decode_jpeg(data: bytes, stored: Size, factor: int) -> np.ndarray | None:
         return None
     if pixels.shape[:2] != (height, width):  # a tiny image, which it has shrunk further
         return None
-    # A last row or column that stands for under half of its pixels would shift the picture.
+    # A last row or column that stands for under half of its pixels would shift the image.
     return pixels[: round(stored[0] / factor), : round(stored[1] / factor)]
 
 
 def _spoils_pixels(message: str, data: bytes) -> bool:
-    """Damage may also make the picture end before its data does. Cameras only pad the data."""
+    """Whether a decoder's complaint means wrong pixels, and not just a camera's padding."""
     if (left_over := _LEFT_OVER.search(message)) is None:
         return _DAMAGE.search(message) is not None
     count, end = int(left_over[1]), data.rfind(b"\xff\xd9")
@@ -250,7 +254,7 @@ def _spoils_pixels(message: str, data: bytes) -> bool:
 
 
 def orientation_of(image: Image.Image) -> int:
-    """1 for an image that is stored upright. From 5 on, turning it swaps its sides."""
+    """Read the EXIF orientation. 1 is upright, and from 5 on width and height are swapped."""
     if "exif" in image.info:
         with suppress(Exception):  # damaged metadata does not spoil the pixels
             orientation = int(image.getexif().get(ORIENTATION_TAG, 1))
@@ -259,16 +263,16 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def apply_exif_rule(
-    image: Image.Image, exif: str, declared: Size | None, sample: SampleRef
+    image: Image.Image, exif: ExifRule, declared: Size | None, sample: SampleRef
 ) -> tuple[Image.Image, Problem | None]:
-    """The image in the frame of its boxes, and a warning if nothing shows which frame that is."""
+    """Rotate a user's PIL image to match its boxes. Gives a warning if that is undecided."""
     if exif == "ignore" or (orientation := orientation_of(image)) == 1:
         return image, None
     stored = image.height, image.width
-    size_tells = orientation >= 5 and stored != stored[::-1]
-    if exif == "apply" or (size_tells and declared == stored[::-1]):
+    size_decides = orientation >= 5 and stored != stored[::-1]
+    if exif == "apply" or (size_decides and declared == stored[::-1]):
         return ImageOps.exif_transpose(image), None
-    if size_tells and declared == stored:
+    if size_decides and declared == stored:
         return image, None
     return image, IMAGE_ROTATED.warning(
         f"{sample} has an image with the EXIF orientation {orientation}, which is not applied. "
@@ -279,6 +283,7 @@ def apply_exif_rule(
 
 
 def open_file(file: str | os.PathLike[str] | bytes, sample: SampleRef) -> Image.Image:
+    """Load the image that a user's sample gives as a path or as bytes."""
     try:
         with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
             image.load()

@@ -15,12 +15,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from tqdm.auto import tqdm
 
-from lit_collate.io.dataset import IndexSubset, index_subset, select_split
+from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset, select_split
 from lit_collate.io.images import decode_bytes, read_size
+from lit_collate.io.index.build import OTHER_CLASS
 from lit_collate.io.index.builder import OnBadFile
 from lit_collate.io.index.index import Index
+from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.splits import canonical_split
-from lit_collate.problems.arguments import import_extra
+from lit_collate.problems.arguments import INVALID_ARGUMENT, NEWER_FORMAT, import_extra
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import SampleRecord
@@ -54,7 +56,7 @@ class Manifest(NamedTuple):
 
 
 def read_manifest(folder: object) -> Manifest | None:
-    """None for anything but a packed folder."""
+    """Read a packed folder's manifest. None for anything that is not a packed folder."""
     if not isinstance(folder, str | os.PathLike) or not Path(folder, MANIFEST).is_file():
         return None
     path = Path(folder, MANIFEST)
@@ -64,19 +66,30 @@ def read_manifest(folder: object) -> Manifest | None:
             splits = {name: PackedSplit(**split) for name, split in document["splits"].items()}
             return Manifest(document["classes"], splits)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise DatasetError(f"{path} is damaged ({error!r}). Pack the dataset again.") from None
-    raise DatasetError(f"{path} comes from a newer lit-collate. Upgrade to open it.")
+        raise UNREADABLE_DATASET.exception(
+            f"{path} is damaged ({error!r}). Pack the dataset again."
+        ) from None
+    raise _from_newer_release(path)
+
+
+def _from_newer_release(name: Path | str) -> Exception:
+    message = f"{name} comes from a newer lit-collate. Upgrade to open it."
+    return NEWER_FORMAT.exception(message, kind=DatasetError)
 
 
 def open_split(folder: Path, manifest: Manifest, split: str, names: list[str] | None) -> Any:
-    """A ``StreamingDataset``, with ``classes`` and ``category_ids``. ``names`` reorders those."""
+    """Open a split as a ``StreamingDataset``. ``names`` sets the order of its ``classes``."""
     if (packed := manifest.splits.get(canonical_split(split))) is None:
-        raise DatasetError(f"{folder} has no split {split!r}. It has {', '.join(manifest.splits)}.")
+        raise MISSING_SPLIT.exception(
+            f"{folder} has no split {split!r}. It has {', '.join(manifest.splits)}."
+        )
     dataset = import_extra("litdata", "litdata").StreamingDataset(str(folder / packed.folder))
     ids = dict(zip(manifest.classes, packed.category_ids))
     dataset.classes = manifest.classes if names is None else [manifest.classes[0], *names]
     if missing := [name for name in manifest.classes if name not in dataset.classes]:
-        raise DatasetError(f"classes= lacks {missing[:10]}, which {folder} was packed with.")
+        raise OTHER_CLASS.exception(
+            f"classes= lacks {missing[:10]}, which {folder} was packed with. Add them."
+        )
     dataset.category_ids = [ids.get(name) for name in dataset.classes]
     return dataset
 
@@ -104,11 +117,11 @@ def is_packed_item(item: object) -> bool:
 
 
 def unpack_item(item: Any, target_size: Size | None, mode: Mode) -> tuple[Sample, list[str]]:
-    """The sample, and the class name of each of its boxes."""
+    """Decode an item to a sample, and give the class name of each of its boxes."""
     known = json.loads(item[PACKED_KEY])
     name = f"The packed image {known['file']}"
     if known["version"] > VERSION:
-        raise DatasetError(f"{name} comes from a newer lit-collate. Upgrade to open it.")
+        raise _from_newer_release(name)
     declared = known["size"][0], known["size"][1]
     image, size = decode_bytes(
         bytes(item["image"]), name, known["exif"], declared, target_size, mode
@@ -124,9 +137,11 @@ def unpack_item(item: Any, target_size: Size | None, mode: Mode) -> tuple[Sample
 
 
 def pack(index: Index, out: Path, on_bad_file: OnBadFile = "raise") -> Manifest:
-    """``out`` appears only when it is whole."""
+    """Write every split of an index to ``out``. That folder appears only when it is complete."""
     if out.resolve().is_relative_to(Path(index.root).resolve()):
-        raise DatasetError(f"{out} lies inside the dataset. Pack it into another folder.")
+        raise INVALID_ARGUMENT.exception(
+            f"{out} lies inside the dataset. Pack it into another folder.", kind=DatasetError
+        )
     subsets = _subsets(index, on_bad_file)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as scratch:
@@ -177,7 +192,7 @@ def _write(index: Index, subsets: dict[str, IndexSubset], folder: Path) -> Manif
 
 
 def _write_split(images: IndexSubset, folder: Path, shuffle: bool, bar: tqdm) -> None:
-    """A stream is shuffled only within its chunks, so each of those gets images from all over."""
+    """Write one split. Training images are shuffled here: a stream only shuffles within chunks."""
     folder.mkdir()
     cache = import_extra("litdata.streaming", "litdata").Cache(
         str(folder), chunk_bytes=_CHUNK_BYTES
@@ -193,7 +208,7 @@ def _write_split(images: IndexSubset, folder: Path, shuffle: bool, bar: tqdm) ->
 
 
 def _link_together(parts: Sequence[Path], folder: Path) -> None:
-    """As LitData's ``merge_datasets``, but with hard links, so that it takes no more room."""
+    """Join splits as LitData's ``merge_datasets`` does, but with hard links, to save room."""
     folder.mkdir()
     chunks: list[dict[str, object]] = []
     for part in parts:

@@ -1,4 +1,4 @@
-"""Work over many images on the cores that this process may use, with a progress bar."""
+"""Count the usable cores, and work through many images on them with a progress bar."""
 
 import math
 import os
@@ -20,7 +20,7 @@ _CHUNK = 128
 
 
 def usable_cores(ranks: int = 1) -> int:
-    """Of one of the ``ranks`` on this machine: by its affinity, SLURM and a container's quota."""
+    """Count the cores of one of this machine's ``ranks``, by affinity, SLURM and cgroup quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     per_task = _from_environment("SLURM_CPUS_PER_TASK")

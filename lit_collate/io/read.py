@@ -1,13 +1,12 @@
 """Read a dataset's files into an index."""
 
-import logging
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from lit_collate.io.dataset import MISSING_SPLITS, DetectionDataset, log_made_val, select_split
+from lit_collate.io.dataset import MISSING_SPLITS, DetectionDataset, log_automatic_val, select_split
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.detect import (
     FORMATS,
@@ -30,23 +29,19 @@ from lit_collate.io.index.builder import (
     too_many_classes,
 )
 from lit_collate.io.index.identities import (
-    UNANNOTATED_IMAGES,
     add_linked_splits,
     check_named_folders,
+    note_unannotated,
 )
 from lit_collate.io.index.index import Index, merge_indexes
-from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.paths import IMAGE_SUFFIXES, folder_of, stem_of
+from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
+from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import printable
 from lit_collate.structures.types import BoxFormat, ExifRule
 
 PathLike = str | os.PathLike[str]
-
-log = logging.getLogger("lit_collate")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,20 +78,21 @@ def read_dataset(
         split: ``"train"``, ``"val"``, ``"trainval"`` or ``"test"``; None for every labelled
             image once.
         format: ``"voc"``, ``"coco"``, ``"yolo"``, ``"csv"``, ``"labelme"``, ``"cvat"``,
-            ``"createml"`` or ``"jsonl"``; found by looking if None.
+            ``"createml"`` or ``"jsonl"``; detected if None.
         classes: the class names, in the order of the labels from 1.
         origin: the number of the first pixel in VOC, COCO, CSV or JSONL files. The default is 1 for
             VOC and 0 for the others.
-        encoding: the encoding of text files that are not in Unicode.
+        encoding: the encoding of every text file that has no byte-order mark. The default is
+            Unicode, or what an XML file declares.
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation; ``"auto"`` applies it unless the declared
             size shows that the labelling tool did not.
         on_bad_file: ``"raise"``, or ``"skip"`` to decode every image once and leave out, and
             count, whatever is damaged.
         on_other_class: ``"raise"`` or ``"drop"``, for boxes whose class is not in ``classes``.
         split_seed: picks the validation split where the dataset has none.
-        images: the folder of the images, if they lie neither with the annotations nor in a
+        images: the folder of the images, if they are neither with the annotations nor in a
             folder ``images`` beside theirs.
-        box_format: what a box's numbers mean, where the file leaves that open.
+        box_format: what a box's numbers mean, where the file does not state it.
         val_share: the share of the training images that such a validation split takes.
 
     Example:
@@ -125,15 +121,17 @@ def read_dataset(
 def read_index(
     path: PathLike | Sequence[PathLike], options: ReadOptions, within: Sequence[str] = ("",)
 ) -> Index:
-    """Every split's annotations, from the folders ``within`` the path or within each path."""
+    """Read the annotations of all splits. Only the folders ``within`` each path are walked."""
     if isinstance(path, str | os.PathLike):
         return _read_one(path, options, within)
     indexes = [_read_one(one, options, within) for one in path]
     if not indexes:
-        raise DatasetError("The list of paths is empty. Pass at least one dataset's folder.")
+        raise UNREADABLE_DATASET.exception(
+            "The list of paths is empty. Pass at least one dataset's folder."
+        )
     for index in indexes:
         if index.has_automatic_val and len(indexes) > 1:
-            log_made_val(index)
+            log_automatic_val(index)
     return indexes[0] if len(indexes) == 1 else merge_indexes(indexes)
 
 
@@ -142,7 +140,9 @@ def _read_one(path: PathLike, options: ReadOptions, within: Sequence[str]) -> In
     folder = path if os.path.isdir(path) else os.path.dirname(path)
     images = options.images and os.path.abspath(os.path.expanduser(options.images))
     if images and not os.path.isdir(images):
-        raise DatasetError(f"images={images!r} is not a folder. Pass the one that holds them.")
+        raise UNREADABLE_DATASET.exception(
+            f"images={images!r} is not a folder. Pass the one that holds them."
+        )
     file_index = index_files(folder, within, images or None)
     try:
         with np.errstate(all="ignore"):  # absurd numbers become infinite, which is then reported
@@ -154,7 +154,7 @@ def _read_one(path: PathLike, options: ReadOptions, within: Sequence[str]) -> In
                 builder, file_format = _read_files(file_index, path, options)
             return _finish(builder, file_format)
     except TooManyClassesError:
-        raise DatasetError(too_many_classes(path)) from None
+        raise too_many_classes(path) from None
 
 
 def _read_files(
@@ -172,10 +172,11 @@ def _read_files(
 
 
 def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
+    """Note what the reader did not use, and build the index."""
     file_index, own_format = builder.file_index, file_format.box_format
     if own_format is not None and builder.options.box_format not in (None, own_format):
         builder.note_unused_box_format(f"{file_format.name.upper()} has {own_format}")
-    if builder.options.origin and not file_format.heeds_origin:
+    if builder.options.origin and not file_format.uses_origin:
         unused = f"origin=1 has no effect, since {file_format.name.upper()} counts from 0"
         builder.findings.add(AMBIGUITIES, unused)
     check_named_folders(builder)
@@ -183,7 +184,7 @@ def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
     for message in builder.split_faults.values():
         builder.findings.add(MISSING_SPLITS, message)
     if not builder.one_file:
-        _note_unannotated(builder)
+        note_unannotated(builder)
         for path, reason in file_index.left_out.items():
             builder.findings.add(FILES_LEFT_OUT, f"{file_index.full_path(path)}, {reason}")
     elif file_format.images_optional:
@@ -192,16 +193,14 @@ def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
 
 
 def read_images(path: PathLike, options: ReadOptions) -> Index:
-    """An index of unlabelled images, to predict on. Each id is the path without its suffix."""
+    """Index unlabelled images, to predict on. Each id is the image's path without its suffix."""
     path = _existing(path)
     if os.path.isdir(path):
         file_index = FileIndex(path)
-        files = file_index.images.paths
+        files = file_index.required_images()
     else:
         file_index = FileIndex(os.path.dirname(path), within=())
         files = [os.path.basename(path)]
-    if not files:
-        raise DatasetError(f"{path} holds no images ({', '.join(sorted(IMAGE_SUFFIXES))}).")
     builder = IndexBuilder(file_index, options)
     for file in files:
         image_id = f"{folder_of(file)}/{stem_of(file)}".lstrip("/")
@@ -212,28 +211,18 @@ def read_images(path: PathLike, options: ReadOptions) -> Index:
 def _existing(path: PathLike) -> str:
     path = os.path.abspath(os.path.expanduser(path))
     if not os.path.isdir(path) and not os.path.isfile(path):
-        raise DatasetError(f"{path} does not exist. Pass a dataset's folder or annotation file.")
+        raise UNREADABLE_DATASET.exception(
+            f"{path} does not exist. Pass a dataset's folder or annotation file."
+        )
     if read_manifest(path) is not None:
-        raise DatasetError(
+        raise UNREADABLE_DATASET.exception(
             f"{path} is packed for streaming. Give it to a FolderDataModule, as its only path."
         )
     return path
 
 
-def _note_unannotated(builder: IndexBuilder) -> None:
-    used = {record.path for record in builder.records if record.path}
-    copies = set(builder.file_index.copies)
-    unused = [path for path in builder.file_index.images.paths if path not in used]
-    homes = set(map(folder_of, used)) if unused else set()
-    for path in unused:
-        if path in copies:
-            log.warning("%s is a copy of its namesake, and is left out.", printable(path))
-        elif folder_of(path) in homes:
-            builder.findings.add(UNANNOTATED_IMAGES, builder.file_index.full_path(path))
-
-
 def _allow_no_images(builder: IndexBuilder) -> None:
-    """A file with none of its images still serves as ground truth; ``ds[i]`` then raises."""
+    """Accept a file with none of its images, as ground truth. ``dataset[i]`` then raises."""
     if builder.records and all(
         record.path is None and record.declared for record in builder.records
     ):

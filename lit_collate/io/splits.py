@@ -1,4 +1,4 @@
-"""Recognising the names of splits, and making a validation split where there is none."""
+"""Recognise the names of splits, and make a validation split where there is none."""
 
 import hashlib
 import re
@@ -25,20 +25,20 @@ def _standard(word: str) -> str:
 
 
 def canonical_split(name: str) -> str:
-    """``valid``, ``Validation`` and ``val`` are one split. Other names are only lowercased."""
+    """Normalise a split's name: ``valid`` and ``Validation`` are ``val``."""
     name = name.strip().lower()
     return _standard(match[1]) if (match := _FOLDER.fullmatch(name)) else name
 
 
 @lru_cache(maxsize=2**16)
 def split_of_folder(folder: str) -> str | None:
-    """The split that the deepest folder such as ``valid`` or ``train2017`` stands for."""
+    """Find the split that a path names, by its deepest folder like ``valid`` or ``train2017``."""
     matches = (_FOLDER.fullmatch(part.strip()) for part in reversed(folder.lower().split("/")))
     return next((_standard(match[1]) for match in matches if match), None)
 
 
 def split_of_file(path: str) -> str | None:
-    """The split that a file of many images' annotations is named after, or lies in."""
+    """Find the split of a file that annotates many images, by its name or else its folder."""
     folder, _, name = path.rpartition("/")
     words = _IN_NAME.findall(name.lower())
     return _standard(words[-1]) if words else split_of_folder(folder)
@@ -92,16 +92,16 @@ def complete_splits(
 
 
 def _names(paths: list[str]) -> list[str]:
-    """Each stem; with its folder if that stem repeats."""
+    """Name each file by its stem, with its folder if that stem repeats."""
     stems = list(map(stem_of, paths))
     counts = Counter(stems)
     return [s if counts[s] == 1 else f"{folder_of(path)}/{s}" for s, path in zip(stems, paths)]
 
 
 def _draw(name: str, seed: int) -> float:
-    """A number in 0..1 that depends on this name alone, so added files move no other.
+    """Hash a name to a number in 0..1, so that adding files moves no image to another split.
 
-    Roboflow's augmented copies of a photograph share the part before ``.rf.``, and stay together.
+    Roboflow's augmented copies of an image share the part before ``.rf.``, and stay together.
     """
     key = f"{seed}:{name.partition('.rf.')[0]}".encode(errors="surrogatepass")
     return int.from_bytes(hashlib.blake2b(key, digest_size=8).digest()) / 2**64

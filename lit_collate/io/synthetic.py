@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.problems.errors import DatasetError
 
 _SHAPES = ("ellipse", "rectangle", "triangle")
@@ -19,16 +20,17 @@ _OBJECT = (
 def generate_shapes(
     path: str | os.PathLike[str], *, train: int = 480, val: int = 60, test: int = 120, seed: int = 0
 ) -> Path:
-    """Write pictures of coloured shapes, in mixed sizes and some with none; return ``path``.
+    """Write a dataset of coloured shapes, and return ``path``.
 
-    A folder that this call has filled before is used as it is; any other is never written into.
+    The images differ in size, and some have no shape. A folder that the same call has filled
+    before is used as it is. Any other folder with files in it is refused.
 
     Args:
         path: a new or empty folder, which gets Pascal VOC's layout.
         train: the number of training images.
         val: the number of validation images.
         test: the number of test images.
-        seed: the same seed gives the same pictures.
+        seed: the same seed gives the same images.
 
     Example:
         >>> import lit_collate as lc
@@ -41,7 +43,9 @@ def generate_shapes(
     if path.exists() and any(path.iterdir()):
         if (path / "README").is_file() and (path / "README").read_text() == note:
             return path
-        raise DatasetError(f"{path} holds other files. Name a new or empty folder.")
+        raise INVALID_ARGUMENT.exception(
+            f"{path} holds other files. Name a new or empty folder.", kind=DatasetError
+        )
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".shapes") as scratch:
         folder = Path(scratch, "shapes")

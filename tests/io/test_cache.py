@@ -6,9 +6,10 @@ import signal
 import pytest
 import torch
 
-from lit_collate import DataWarning, FolderDataModule, read_dataset
+from lit_collate import FolderDataModule, read_dataset
 from lit_collate.io import cache
 from lit_collate.io.dataset import index_subset
+from tests.io.codes import warns
 from tests.support.files import put_image
 
 
@@ -72,11 +73,11 @@ def test_it_is_keyed_on_files_and_settings(shapes, tmp_path):
 )
 def test_a_damaged_store_is_never_served(shapes, damage):
     expected = val_images(shapes, cache=True)
-    sound = stores()[0].read_bytes()
-    stores()[0].write_bytes(damage(sound))
+    intact = stores()[0].read_bytes()
+    stores()[0].write_bytes(damage(intact))
     for _ in range(2):
         assert torch.equal(val_images(shapes, cache=True), expected)
-    assert stores()[0].read_bytes() == sound
+    assert stores()[0].read_bytes() == intact
 
 
 def build(path, dies):
@@ -101,6 +102,6 @@ def test_a_killed_build_and_two_builders_at_once(shapes):
 
 def test_without_room_it_says_so_and_decodes(shapes, monkeypatch):
     monkeypatch.setattr(cache, "_SPARE_BYTES", 2**60)
-    with pytest.warns(DataWarning, match="free space"):
+    with warns("cache-not-used", "LIT_COLLATE_CACHE"):
         assert torch.equal(val_images(shapes, cache=True), val_images(shapes))
     assert stores() == []

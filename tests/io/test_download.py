@@ -6,13 +6,14 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from lit_collate import DatasetError, VOCDataModule, download_voc
+from lit_collate import VOCDataModule, download_voc
 from lit_collate.io import download
+from tests.io.codes import raises
 from tests.support.files import put, random_set, write_voc
 
 
 @pytest.fixture
-def host(tmp_path, monkeypatch):
+def official(tmp_path, monkeypatch):
     """A loopback server with two small archives, which stand in for the official ones."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -29,10 +30,10 @@ def host(tmp_path, monkeypatch):
             pass
 
     def publish(name, split, extra=None):
-        pictures = [
+        images = [
             p._replace(name=f"{split}{i}", split=split) for i, p in enumerate(random_set(0, 3))
         ]
-        write_voc(tmp_path / split, pictures)
+        write_voc(tmp_path / split, images)
         with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w") as archive:
             archive.add(tmp_path / split, "VOCdevkit/VOC2007")
             if extra:
@@ -55,33 +56,33 @@ def host(tmp_path, monkeypatch):
     server.server_close()
 
 
-def test_the_data_module_downloads_once(host, tmp_path):
+def test_the_data_module_downloads_once(official, tmp_path):
     for _ in range(2):
         data = VOCDataModule(tmp_path / "root", download=True)
         data.prepare_data()
         assert len(data.get_dataset("test")) == 3 and data.num_classes == 4
-    assert len(host.requests) == 2
+    assert len(official.requests) == 2
 
 
-def test_a_download_for_the_classes_says_what_it_is_doing(host, tmp_path, caplog):
+def test_a_download_for_the_classes_says_what_it_is_doing(official, tmp_path, caplog):
     for _ in range(2):
         assert len(VOCDataModule(tmp_path / "root", download=True).classes) == 4
-    assert caplog.text.count(f"Downloading it from {host.url}") == 1
+    assert caplog.text.count(f"Downloading it from {official.url}") == 1
 
 
-def test_an_interrupted_download_leaves_nothing_finished_and_can_go_on(host, tmp_path):
-    host.breaks_off = "/voc2007/test.tar"
-    with pytest.raises(DatasetError, match="mirror="):
+def test_an_interrupted_download_leaves_nothing_finished_and_can_go_on(official, tmp_path):
+    official.breaks_off = "/voc2007/test.tar"
+    with raises("download-failed", "mirror="):
         download_voc(tmp_path / "root")
     assert not (tmp_path / "root/VOCdevkit").exists() and not list(tmp_path.rglob("test.tar*"))
-    host.breaks_off = None
+    official.breaks_off = None
     assert (download_voc(tmp_path / "root") / "VOCdevkit/VOC2007/ImageSets/Main/test.txt").exists()
-    assert host.requests.count("/voc2007/trainval.tar") == 1
+    assert official.requests.count("/voc2007/trainval.tar") == 1
 
 
-def test_a_wrong_checksum_is_refused(host, tmp_path):
-    host.files["/voc2007/test.tar"] += b"x"
-    with pytest.raises(DatasetError, match="checksum"):
+def test_a_wrong_checksum_is_refused(official, tmp_path):
+    official.files["/voc2007/test.tar"] += b"x"
+    with raises("download-failed", "checksum"):
         download_voc(tmp_path / "root")
     assert not (tmp_path / "root/VOCdevkit").exists()
 
@@ -89,21 +90,29 @@ def test_a_wrong_checksum_is_refused(host, tmp_path):
 @pytest.mark.parametrize(
     ("name", "kind"), [("../../../out", tarfile.REGTYPE), ("link", tarfile.SYMTYPE)]
 )
-def test_unsafe_entries_are_refused(host, tmp_path, name, kind):
+def test_unsafe_entries_are_refused(official, tmp_path, name, kind):
     entry = tarfile.TarInfo(name)
     entry.type, entry.linkname = kind, ".."
-    host.publish("test.tar", "test", entry)
-    with pytest.raises(DatasetError, match="unsafe"):
+    official.publish("test.tar", "test", entry)
+    with raises("download-failed", name):
         download_voc(tmp_path / "root")
     assert not (tmp_path / "out").exists()
 
 
-def test_mirrors(host, tmp_path):
-    for path, data in list(host.files.items()):
-        host.files[path.replace("/voc2007", "/flat")] = data
-        put(tmp_path / "disk" / path.rpartition("/")[2], host.files.pop(path))
+def test_mirrors(official, tmp_path):
+    for path, data in list(official.files.items()):
+        official.files[path.replace("/voc2007", "/flat")] = data
+        put(tmp_path / "disk" / path.rpartition("/")[2], official.files.pop(path))
     for i, mirror in enumerate(
-        [f"{host.url}/flat/", tmp_path / "disk", tmp_path / "disk/test.tar"]
+        [f"{official.url}/flat/", tmp_path / "disk", tmp_path / "disk/test.tar"]
     ):
         assert len(list(download_voc(tmp_path / str(i), mirror=mirror).rglob("*.xml"))) == 6
     assert len(list((tmp_path / "disk").iterdir())) == 2
+
+
+def test_only_the_years_asked_for_are_read(tmp_path):
+    for year, count in (("2007", 4), ("2012", 7)):
+        write_voc(tmp_path / f"VOCdevkit/VOC{year}", random_set(0, count))
+    for years, count in (("2007", 4), (2012, 7), ((2007, 2012), 11)):
+        data = VOCDataModule(tmp_path, years=years, splits={"train": "trainval"})
+        assert len(data.get_dataset("train")) == count

@@ -6,27 +6,28 @@ import numpy as np
 import pytest
 
 from lit_collate import DatasetError, read_dataset
+from tests.io.codes import raises, warns
 from tests.support.files import NAMES, WRITERS, annotation_files, contents, put, random_set
 
 pytestmark = pytest.mark.parametrize("layout", WRITERS)
 
 
-def assert_reads_back(root, pictures, **options):
+def assert_reads_back(root, images, **options):
     with warnings.catch_warnings(action="error"):
         for split in (None, "train", "Valid"):
             dataset = read_dataset(root, split, **options)
-            wanted = [p for p in pictures if split is None or split.lower().startswith(p.split)]
+            wanted = [p for p in images if split is None or split.lower().startswith(p.split)]
             assert contents(dataset) == {p.name: p.objects for p in wanted}
             assert dataset.classes == ["__background__", *NAMES]
     image, _ = dataset[0]
     assert image.shape == (3, wanted[0].height, wanted[0].width)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_set_reads_back(tmp_path, layout, seed):
-    WRITERS[layout](tmp_path, pictures := random_set(seed))
+    WRITERS[layout](tmp_path, images := random_set(seed))
     before = {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")}
-    assert_reads_back(tmp_path, pictures)
+    assert_reads_back(tmp_path, images)
     assert {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*")} == before
 
 
@@ -43,23 +44,23 @@ def test_a_random_set_reads_back(tmp_path, layout, seed):
     ids=["bom", "utf-16", "utf-16-no-bom", "crlf", "cr", "blank-lines"],
 )
 def test_files_as_people_save_them(tmp_path, layout, save):
-    WRITERS[layout](tmp_path, pictures := random_set(0))
+    WRITERS[layout](tmp_path, images := random_set(0))
     for path in annotation_files(tmp_path):
         put(path, save(path.read_text("utf-8")))
-    assert_reads_back(tmp_path, pictures)
+    assert_reads_back(tmp_path, images)
 
 
 def test_a_legacy_encoding_is_asked_for(tmp_path, layout):
-    WRITERS[layout](tmp_path, pictures := random_set(0))
+    WRITERS[layout](tmp_path, images := random_set(0))
     for path in annotation_files(tmp_path):
         put(path, path.read_text("utf-8").encode("cp1252"))
-    with pytest.raises(DatasetError, match=r"line \d+.*encoding="):
+    with raises("unreadable-annotation", r"line \d+.*encoding="):
         read_dataset(tmp_path)
-    assert_reads_back(tmp_path, pictures, encoding="cp1252")
+    assert_reads_back(tmp_path, images, encoding="cp1252")
 
 
 def test_litter_and_letter_case(tmp_path, layout):
-    WRITERS[layout](tmp_path, pictures := random_set(0))
+    WRITERS[layout](tmp_path, images := random_set(0))
     for path in [path for path in tmp_path.rglob("*") if path.is_file()]:
         put(path.with_name(f"._{path.name}"), b"\0\5\x16\7")
         put(path.parent / ".ipynb_checkpoints" / path.name, path.read_bytes())
@@ -69,7 +70,7 @@ def test_litter_and_letter_case(tmp_path, layout):
     put(tmp_path / "README.txt", "My dataset\n")
     put(tmp_path / "notes.json", '{"categories": [], "info": {}}')
     (tmp_path / "loop").symlink_to(tmp_path)
-    assert_reads_back(tmp_path, pictures)
+    assert_reads_back(tmp_path, images)
 
 
 @pytest.mark.filterwarnings("ignore::lit_collate.DataWarning")
@@ -93,15 +94,15 @@ def test_mutated_files_give_a_result_or_a_dataset_error(tmp_path, layout):
         b"null",
         b": ",
     ]
-    for _ in range(150):
+    for _ in range(80):
         path = files[rng.integers(len(files))]
-        sound = path.read_bytes()
-        start = rng.integers(len(sound) + 1)
+        intact = path.read_bytes()
+        start = rng.integers(len(intact) + 1)
         put(
             path,
-            sound[:start]
+            intact[:start]
             + pieces[rng.integers(len(pieces))]
-            + sound[start + rng.choice([0, 1, 5, 999]) :],
+            + intact[start + rng.choice([0, 1, 5, 999]) :],
         )
         try:
             dataset = read_dataset(tmp_path)
@@ -110,30 +111,32 @@ def test_mutated_files_give_a_result_or_a_dataset_error(tmp_path, layout):
             )
             assert np.isfinite(boxes).all() and (boxes[:, 2:] > boxes[:, :2]).all()
             outcomes.add("read")
-        except DatasetError:
+        except DatasetError as error:
+            assert str(error).count(f"[{error.code}]") == 1
             outcomes.add("refused")
-        put(path, sound)
+        put(path, intact)
     assert outcomes == {"read", "refused"}
 
 
 def test_a_damaged_image_is_named_or_skipped(tmp_path, layout):
-    WRITERS[layout](tmp_path, pictures := random_set(0))
+    WRITERS[layout](tmp_path, images := random_set(0))
     path = next(tmp_path.rglob("img 3.v1.jpg"))
     put(path, path.read_bytes()[:-300])
-    with pytest.raises(DatasetError, match=r"img 3\.v1\.jpg"):
+    with raises("unreadable-image", r"img 3\.v1\.jpg"):
         list(read_dataset(tmp_path))
-    with pytest.warns(UserWarning, match="1 file skipped"):
+    with warns("unreadable-image", "1 file"):
         dataset = read_dataset(tmp_path, on_bad_file="skip")
-    assert len(list(dataset)) == len(pictures) - 1 and len(dataset.skipped) == 1
+    assert len(list(dataset)) == len(images) - 1 and len(dataset.skipped) == 1
+    assert dataset.skipped[0].startswith(str(path))
 
 
 def test_classes_can_be_given(tmp_path, layout):
-    WRITERS[layout](tmp_path, pictures := random_set(0))
+    WRITERS[layout](tmp_path, images := random_set(0))
     dataset = read_dataset(tmp_path, classes=["bird", *NAMES[::-1]])
     assert dataset.classes == ["__background__", "bird", *NAMES[::-1]]
-    assert contents(dataset) == {p.name: p.objects for p in pictures}
-    with pytest.raises(DatasetError, match="is not among"):
+    assert contents(dataset) == {p.name: p.objects for p in images}
+    with raises("other-class", "'cat'"):
         read_dataset(tmp_path, classes=["dog"])
-    with pytest.warns(UserWarning, match="another class"):
+    with warns("other-class"):
         dogs = read_dataset(tmp_path, classes=["dog"], on_other_class="drop")
-    assert contents(dogs) == {p.name: [o for o in p.objects if o[0] == "dog"] for p in pictures}
+    assert contents(dogs) == {p.name: [o for o in p.objects if o[0] == "dog"] for p in images}

@@ -3,8 +3,9 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from lit_collate import DatasetError, FolderDataModule, read_dataset
+from lit_collate import FolderDataModule, read_dataset
 from lit_collate.io.images import decode
+from tests.io.codes import raises
 from tests.support.files import put, voc_xml
 from tests.support.paint import assert_on_paint, painted
 
@@ -35,16 +36,16 @@ def test_sixteen_bits_are_scaled(tmp_path):
     assert decode(str(tmp_path / "a.png"))[0].tolist() == [[[0, 100, 255]]] * 3
 
 
-def save_turned(picture, path, orientation):
+def save_rotated(image, path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation
-    picture.save(path, exif=exif, quality=98, subsampling=0)
+    image.save(path, exif=exif, quality=98, subsampling=0)
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
 @pytest.mark.parametrize("suffix", ["png", "jpg"])
 def test_every_orientation_agrees_with_pillow(tmp_path, orientation, suffix):
-    save_turned(
+    save_rotated(
         to_pil(painted(np.random.default_rng(0), count=3)[0]),
         path := tmp_path / f"a.{suffix}",
         orientation,
@@ -64,14 +65,14 @@ def test_every_orientation_agrees_with_pillow(tmp_path, orientation, suffix):
     ],
 )
 def test_the_declared_size_decides_on_rotation(tmp_path, declared, exif, shape):
-    save_turned(Image.new("RGB", (60, 40)), tmp_path / "a.jpg", 6)
+    save_rotated(Image.new("RGB", (60, 40)), tmp_path / "a.jpg", 6)
     put(tmp_path / "a.xml", voc_xml([], *declared))
     assert read_dataset(tmp_path, exif=exif)[0][0].shape[1:] == shape
 
 
 @pytest.mark.parametrize(("content", "words"), [(b"", "is empty"), (b"<html>", "not an image")])
 def test_unreadable_files_are_named(tmp_path, content, words):
-    with pytest.raises(DatasetError, match=rf"a\.jpg.*{words}"):
+    with raises("unreadable-image", rf"a\.jpg.*{words}"):
         decode(str(put(tmp_path / "a.jpg", content)))
 
 

@@ -4,7 +4,8 @@ import json
 
 import pytest
 
-from lit_collate import DatasetError, DataWarning, read_dataset
+from lit_collate import read_dataset
+from tests.io.codes import raises, warns
 from tests.support.files import WRITERS, contents, put, put_image, random_set, voc_xml
 
 CAT = [("cat", [2, 3, 10, 20])]
@@ -47,23 +48,23 @@ def test_voc_origin(root):
 
 def test_voc_findings_come_in_one_warning(root):
     boxes = [(3, 4, 10, 20), (31, 21, 50, 50), (9, 9, 2, 2), (91, 91, 99, 99)]
-    with pytest.warns(DataWarning, match="(?s)declared 0x0.*clipped") as caught:
+    with warns("wrong-size", r"0x0.*\n.*\[box-inverted\]") as caught:
         found = read(root, "a.xml", voc_xml([("cat", box) for box in boxes], 0, 0))
     assert len(caught) == 1 and found == {"a": [*CAT, ("cat", [30, 20, 40, 30])]}
 
 
 def test_voc_per_class_lists_with_a_class_called_train(tmp_path):
-    WRITERS["voc"](tmp_path, pictures := random_set(0))
+    WRITERS["voc"](tmp_path, images := random_set(0))
     for path in list(tmp_path.glob("ImageSets/Main/*")):
         rows = "".join(f"{name}.jpg -1\n" for name in path.read_text().splitlines())
         put(path.with_name(f"train_{path.name}"), rows)
         path.unlink()
     assert list(contents(read_dataset(tmp_path, "val"))) == [
-        p.name for p in pictures if p.split == "val"
+        p.name for p in images if p.split == "val"
     ]
 
 
-def test_namesakes_are_paired_within_their_folders(tmp_path):
+def test_equal_stems_are_paired_within_their_folders(tmp_path):
     for folder, width in (("one", 40), ("two", 50)):
         put_image(tmp_path / f"images/{folder}/a.jpg", width)
         put(tmp_path / f"annotations/{folder}/a.xml", voc_xml([(folder, (1, 1, width, 9))], width))
@@ -77,7 +78,7 @@ def test_a_fault_stops_only_the_split_that_has_it(tmp_path):
     WRITERS["voc"](tmp_path, random_set(0))
     (tmp_path / "JPEGImages/img 1.v1.jpg").unlink()
     assert len(read_dataset(tmp_path, "train")) == 5
-    with pytest.raises(DatasetError, match=r"img 1\.v1\.xml.*on_bad_file"):
+    with raises("missing-image", r"img 1\.v1\.xml.*on_bad_file"):
         read_dataset(tmp_path, "val")
 
 
@@ -117,13 +118,13 @@ def test_a_coco_size_that_a_box_does_not_fit_is_looked_up(root):
     document = coco([{"category_id": 1}], [{"id": 1, "name": "cat"}]).replace(
         '"height": 30', '"height": 9'
     )
-    with pytest.warns(DataWarning, match="declared 40x9"):
+    with warns("wrong-size", "40x9"):
         assert read(root, "x.json", document) == {"007": CAT}
 
 
 def test_a_coco_file_without_annotations_is_not_background(root):
     put(root / "test.json", '{"images": [{"id": 1, "file_name": "a.jpg"}], "categories": []}')
-    with pytest.warns(DataWarning, match="no annotation.*test.json"):
+    with warns("missing-annotation", "test.json"):
         found = read(root, "x.json", coco([{"category_id": 1}], [{"id": 1, "name": "cat"}]))
     assert found == {"007": CAT}
 
@@ -131,14 +132,14 @@ def test_a_coco_file_without_annotations_is_not_background(root):
 def test_names_that_differ_in_case_stay_apart_and_are_reported(root):
     names = ["red car", " red\u00a0 car", "Red car"]
     put(root / "a.xml", voc_xml([(name, (3, 4, 10, 20)) for name in names]))
-    with pytest.warns(DataWarning, match="nearly the same"):
+    with warns("similar-classes", "Red car"):
         assert read_dataset(root).classes[1:] == ["Red car", "red car"]
 
 
 def test_two_files_that_disagree_are_an_ambiguity(root):
     categories = [{"id": 1, "name": "cat"}]
     put(root / "old.json", coco([], categories))
-    with pytest.raises(DatasetError, match="different boxes.*as the path"):
+    with raises("unreadable-annotation", "new.json.*old.json"):
         read(root, "new.json", coco([{"category_id": 1}], categories))
     assert contents(read_dataset(root / "new.json")) == {"007": CAT}
 
@@ -192,17 +193,33 @@ HEADER = "filename,class,xmin,ymin,xmax,ymax\n"
         ("b.csv", HEADER + 'a.jpg,cat,"1,002",2,5,9', "thousands"),
         ("b.csv", HEADER + "a.jpg,cat,1,5,2,5,9,5", "over 6 cells"),
         ("b.csv", "My boxes\na.jpg,1,,5,9,cat\na.jpg,1,2,5,9,cat", r"b\.csv, line 2"),
-        ("b.csv", HEADER + "a.jpg,cat,1,2,5,9\nTotal,,1,2,5,9", r"line 3: the image 'Total'"),
-        ("notes.md", "", "no VOC or COCO or YOLO or CSV"),
     ],
 )
 def test_damage_is_named(root, name, content, words):
     put(root / "classes.txt", "cat")
-    with pytest.raises(DatasetError, match=words):
+    with raises("unreadable-annotation", words):
         read(root, name, content)
 
 
-def test_a_lone_file_called_test_is_the_whole_data_set(root):
+def test_a_row_whose_image_is_missing_is_named(root):
+    with raises("missing-image", "line 3.*'Total'"):
+        read(root, "b.csv", HEADER + "a.jpg,cat,1,2,5,9\nTotal,,1,2,5,9")
+
+
+def test_a_folder_without_annotations_names_the_formats(root):
+    with raises("unreadable-dataset", "1 image.*VOC or COCO or YOLO or CSV"):
+        read_dataset(root)
+
+
+@pytest.mark.parametrize(
+    "option", [{"format": "x"}, {"val_share": 1}, {"classes": "cat"}, {"encoding": "hex"}]
+)
+def test_bad_options_are_refused(root, option):
+    with pytest.raises(ValueError, match=rf"\[invalid-argument\] {next(iter(option))}="):
+        read_dataset(root, **option)
+
+
+def test_a_lone_file_called_test_is_the_whole_dataset(root):
     put_image(root / "b.jpg")
     put(root / "test.csv", HEADER + "a.jpg,cat,2,3,10,20\nb.jpg,cat,2,3,10,20")
     assert read_dataset(root).splits == ["train", "trainval", "val"]
@@ -216,7 +233,7 @@ def test_the_choice_among_formats_is_said(root, caplog):
     assert read_dataset(root, format="csv").classes[1:] == ["dog"]
 
 
-def test_a_made_validation_split_is_stable_when_files_are_added(tmp_path):
+def test_an_automatic_validation_split_is_stable_when_files_are_added(tmp_path):
     def val_ids(count):
         for i in range(count):
             put_image(tmp_path / f"{i}.jpg")
@@ -227,7 +244,7 @@ def test_a_made_validation_split_is_stable_when_files_are_added(tmp_path):
 
     before, after = val_ids(30), val_ids(60)
     assert before == {key for key in after if int(key) < 30} and 5 <= len(after) <= 20
-    with pytest.raises(DatasetError, match="no split 'test'"):
+    with raises("missing-split", "'test'"):
         read_dataset(tmp_path, "test")
 
 
@@ -246,5 +263,5 @@ def test_a_missing_split_lists_only_those_on_offer(tmp_path):
     for name in "abc":
         put_image(tmp_path / f"{name}.jpg")
     put(tmp_path / "test.csv", "".join(f"{name}.jpg,1,1,9,9,cat\n" for name in "abc"))
-    with pytest.raises(DatasetError, match="It has train, trainval, val;"):
+    with raises("missing-split", " train, trainval, val;"):
         read_dataset(tmp_path, "other")

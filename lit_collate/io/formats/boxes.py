@@ -4,8 +4,10 @@ import logging
 import math
 from collections.abc import Sequence
 
-from lit_collate.io.index.builder import AMBIGUITIES, IndexBuilder
+from lit_collate.io.index.builder import AMBIGUITIES, MAX_BOXES, IndexBuilder
 from lit_collate.io.index.findings import Finding
+from lit_collate.io.text import UNREADABLE_ANNOTATION
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import printable
@@ -14,19 +16,18 @@ Corners = tuple[float, float, float, float]
 
 log = logging.getLogger("lit_collate")
 
-ORIGIN_OF_NORMALISED = "origin=1 is for boxes in pixels, and these are in 0..1. Leave it out."
 _MEANINGS = {
     "xyxy": "corners",
     "xywh": "a top-left corner and a size",
     "cxcywh": "a centre and a size",
 }
 _UNLIKELY_BY_CHANCE = {"xyxy": 5, "cxcywh": 20}
-"""From how many different boxes on it is a sign that all of them fit another reading."""
+"""If this many different boxes all fit another format too, that format is always reported."""
 UNREAD_VALUES = Code(
     "unread-values",
     "warning",
     meaning="A file holds values that the reader does not use.",
-    fix="Check that no box depends on them.",
+    fix="Check that no box depends on these values.",
 )
 UNUSED_VALUES = Finding(UNREAD_VALUES, "Values that are not read")
 
@@ -39,8 +40,8 @@ def around(x: float, y: float, width: float, height: float) -> Corners:
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
 
 
-def turned_box(corners: Sequence[float], degrees: float) -> Corners:
-    """A box that is turned about its centre. An inverted one stays so, to be reported."""
+def rotated_box_extent(corners: Sequence[float], degrees: float) -> Corners:
+    """Give the extent of a box rotated about its centre. An inverted box stays inverted."""
     x1, y1, x2, y2 = corners
     if not degrees or x2 < x1 or y2 < y1:
         return x1, y1, x2, y2
@@ -50,19 +51,29 @@ def turned_box(corners: Sequence[float], degrees: float) -> Corners:
     return around((x1 + x2) / 2, (y1 + y2) / 2, *sides)
 
 
-def turned_ellipse(x: float, y: float, rx: float, ry: float, degrees: float) -> Corners:
+def ellipse_extent(x: float, y: float, rx: float, ry: float, degrees: float) -> Corners:
     cos, sin = _cos_and_sin(degrees)
     return around(x, y, 2 * math.hypot(rx * cos, ry * sin), 2 * math.hypot(rx * sin, ry * cos))
 
 
 def _cos_and_sin(degrees: float) -> tuple[float, float]:
-    """Rounded, so that a quarter turn is exact."""
+    """Give both as absolute values, rounded so that 90 degrees is exact."""
     angle = math.radians(degrees)
     return round(abs(math.cos(angle)), 12), round(abs(math.sin(angle)), 12)
 
 
-class OpenBoxes:
-    """One file's boxes on their way into the builder."""
+def check_box_count(boxes: Sequence[object]) -> None:
+    if len(boxes) > MAX_BOXES:
+        raise UNREADABLE_ANNOTATION.exception(f"over the limit of {MAX_BOXES:,} boxes in one image")
+
+
+def origin_of_normalised_boxes() -> Exception:
+    message = "origin=1 is for boxes in pixels, and these are in 0..1. Leave it out."
+    return INVALID_ARGUMENT.exception(message, kind=DatasetError)
+
+
+class BoxReader:
+    """Adds one file's boxes to the builder, and reports other box formats that fit them too."""
 
     def __init__(
         self,
@@ -72,8 +83,11 @@ class OpenBoxes:
         others: Sequence[str] = (),
         is_stated: bool = False,
     ) -> None:
-        """``others`` are further readings; one that ends in n counts only for boxes in 0..1. With
-        ``is_stated`` a header allows no others than these."""
+        """Read boxes as ``usual``, unless ``box_format=`` says otherwise.
+
+        ``others`` are the formats that the file may also have. One that ends in n counts only for
+        boxes in 0..1. With ``is_stated``, the file's header rules out all further formats.
+        """
         self.builder, self.path, self.layout, self.others = builder, path, usual, others
         self.is_normalised: bool | None = None
         self.largest_normalised = 1.01
@@ -113,30 +127,30 @@ class OpenBoxes:
     def finish(self) -> None:
         is_normalised = self.is_normalised or 0 < self._largest <= self.largest_normalised
         if is_normalised and self.builder.options.origin:
-            raise DatasetError(ORIGIN_OF_NORMALISED)
+            raise origin_of_normalised_boxes()
         for image in self._images:
             self.builder.records[image].normalised = is_normalised
         for other in self.others if self._positions else ():
             if is_normalised or not other.endswith("n"):
-                self._voice_doubt(other.removesuffix("n"), is_normalised)
+                self._report_other_reading(other.removesuffix("n"), is_normalised)
 
-    def _voice_doubt(self, other: str, is_normalised: bool) -> None:
+    def _report_other_reading(self, other: str, is_normalised: bool) -> None:
         suffix = "n" if is_normalised else ""
-        doubt = (
+        message = (
             f"{self.path} is read as {_MEANINGS[self.layout]}, and may hold "
             f'{_MEANINGS[other]}. Pass box_format="{other}{suffix}" for that, or '
             f'"{self.layout}{suffix}" to confirm'
         )
         is_like_yolo = is_normalised and other == "cxcywh"
         if is_like_yolo or len(self._positions) >= _UNLIKELY_BY_CHANCE[other]:
-            self.builder.findings.add(AMBIGUITIES, doubt)
+            self.builder.findings.add(AMBIGUITIES, message)
         else:
-            self.builder.doubts[doubt] = self._images
+            self.builder.other_readings[message] = self._images
             if other == "xyxy":
-                log.warning("%s.", printable(doubt))
+                log.warning("%s.", printable(message))
 
 
-def _is_possible(layout: str | None, a: float, b: float, c: float, d: float) -> bool:
+def _is_possible(layout: str, a: float, b: float, c: float, d: float) -> bool:
     if layout == "xyxy":
         return c > a and d > b
     return a >= 0.49 * c and b >= 0.49 * d

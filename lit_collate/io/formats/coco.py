@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -14,7 +14,7 @@ import numpy as np
 from lit_collate.io import text
 from lit_collate.io.formats import labelme
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import turned_box
+from lit_collate.io.formats.boxes import rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import MAX_CLASSES, ImageRecord, IndexBuilder, too_many_classes
 from lit_collate.io.index.findings import Finding
@@ -23,23 +23,24 @@ from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
 from lit_collate.io.splits import split_of_file
-from lit_collate.io.text import MAX_TABLE_BYTES, as_number, parse_json
+from lit_collate.io.text import MAX_TABLE_BYTES, UNREADABLE_ANNOTATION, as_number, parse_json
 from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import printable
 from lit_collate.structures.classes import normalise_name
 
 PARENT_CATEGORY = Code(
     "parent-category",
     "warning",
-    meaning="A COCO category is only the others' supercategory.",
-    fix="Name one in classes= to keep it.",
+    meaning="A COCO category has no box and is only the others' supercategory, so it is left out.",
+    fix="Name the category in `classes=` to keep it.",
 )
 PARENT_CATEGORIES = Finding(
     PARENT_CATEGORY, "Categories left out because they only group others", shown=0
 )
 
 log = logging.getLogger("lit_collate")
+
+_T = TypeVar("_T")
 
 _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff")
 _SIGNS = re.compile(
@@ -71,7 +72,7 @@ class _Annotation(msgspec.Struct, gc=False):
     bbox: _Box
     area: float | None = None
     iscrowd: int | bool | None = 0
-    attributes: Any = None
+    attributes: object = None
 
 
 class _Category(msgspec.Struct, gc=False):
@@ -94,6 +95,10 @@ class _WithoutBoxes(_File):
     """Annotations for another task, such as the labels of whole images."""
 
 
+_Faults = list[tuple[int | str, str]]
+"""The image id and the message of each annotation that cannot be read."""
+
+
 def find(file_index: FileIndex) -> list[str]:
     files = [
         file for file in file_index.with_suffix("json") if _is_coco(file_index.full_path(file))
@@ -108,7 +113,7 @@ def find(file_index: FileIndex) -> list[str]:
 
 
 def _is_coco(path: str) -> bool:
-    """By its first keys; or by its name, if it is too damaged or too long to tell."""
+    """Whether a file is COCO's: by its first keys, or by its name if those do not show it."""
     head = text.peek(path).strip()
     if head.startswith("[") or labelme.SIGNS.search(head[:4096]):
         return False
@@ -130,7 +135,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     listings, without_boxes = {}, {}
     for file in files:
         with builder.reading_table(file):
-            path = builder.file_index.full_path(file)
+            path = builder.full_path(file)
             content, faults = _load(path, builder.options.encoding)
             if isinstance(content, _Listing):
                 listings[file] = content
@@ -151,7 +156,11 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         _read_listing(builder, file, listing, is_alone=len(listings) == len(files))
         if len(listings) == len(files):
             categories += listing.categories
-    # Roboflow declares the project itself as category 0, the others' supercategory.
+    _declare_categories(builder, categories)
+
+
+def _declare_categories(builder: IndexBuilder, categories: list[_Category]) -> None:
+    """Declare the classes by id, without the parent that Roboflow adds for its project."""
     parents = {c.supercategory for c in categories if c.supercategory != c.name}
     dropped: set[str] = set()
     for category in sorted(categories, key=lambda c: (_order(c.id), str(c.name))):
@@ -169,21 +178,22 @@ def _order(key: int | str) -> tuple[int, int | str]:
 
 
 def _same_id(key: int | str) -> int | str:
-    """``7`` and ``"7"`` refer to the same thing."""
+    """Normalise an id, so that ``7`` and ``"7"`` are equal."""
     return int(key) if isinstance(key, str) and re.fullmatch(r"\s*-?\d{1,18}\s*", key) else key
 
 
-def _load(path: str, encoding: str | None) -> tuple[_File, list[tuple[Any, str]]]:
-    """The file, and the image id and message of each annotation that cannot be read."""
+def _load(path: str, encoding: str | None) -> tuple[_File, _Faults]:
+    """Decode a file, in one fast pass if it is regular."""
     data = text.read_bytes(path, MAX_TABLE_BYTES)
     try:
-        return msgspec.json.decode(data, type=_File, strict=False), []
+        content = text.decode(data, path, encoding) if encoding else data  # msgspec reads UTF-8
+        return msgspec.json.decode(content, type=_File, strict=False), []
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return _load_slowly(path, parse_json(text.decode(data, path, encoding), path))
 
 
-def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]]:
-    """For a file that is untidy or damaged: one record at a time, so each can be named."""
+def _load_slowly(path: str, document: object) -> tuple[_File, _Faults]:
+    """Convert an irregular or damaged file record by record, so that errors can name each."""
     top = _tidy_record(document)
     is_listing = "images" in top and not any(key.startswith("anno") for key in top)
     if is_listing:
@@ -192,7 +202,7 @@ def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]
     faults = []
     for key, kind in (("images", _Image), ("annotations", _Annotation), ("categories", _Category)):
         if not isinstance(top.get(key), list):
-            raise DatasetError(
+            raise UNREADABLE_ANNOTATION.exception(
                 f'{path} has no list of "{key}". A COCO file has images, annotations and '
                 "categories."
             )
@@ -203,7 +213,7 @@ def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]
             except (msgspec.ValidationError, UnicodeError, OverflowError) as error:
                 message = f"{path}: {key}[{position}] cannot be read: {error}. Fix or remove it."
                 if kind is not _Annotation or not isinstance(record.get("image_id"), int | str):
-                    raise DatasetError(message) from None
+                    raise UNREADABLE_ANNOTATION.exception(message) from None
                 faults.append((record["image_id"], message))
     if is_listing:
         return _Listing(**lists), faults
@@ -211,7 +221,7 @@ def _load_slowly(path: str, document: Any) -> tuple[_File, list[tuple[Any, str]]
     return (_File if has_boxes else _WithoutBoxes)(**lists), faults
 
 
-def _tidy_record(record: Any) -> dict[str, Any]:
+def _tidy_record(record: object) -> dict[str, Any]:
     if not isinstance(record, dict):
         return {}
     record = {key.strip().lower(): value for key, value in record.items()}
@@ -227,7 +237,7 @@ def _tidy_record(record: Any) -> dict[str, Any]:
 
 
 def _read_listing(builder: IndexBuilder, file: str, listing: _File, is_alone: bool) -> None:
-    """Beside annotated files it counts only as a test split, and only if its images are there."""
+    """Add a file that only lists images. Beside annotated files it must be a test split."""
     name, split = name_of(file).lower(), split_of_file(file)
     if not is_alone:
         found = set(builder.file_index.images.exact(_files(listing), split)) - {None}
@@ -235,7 +245,7 @@ def _read_listing(builder: IndexBuilder, file: str, listing: _File, is_alone: bo
         is_for_testing = split == "test" or name.startswith("image_info")
         if not is_for_testing or not found or found & annotated:
             if not name.startswith("image_info"):
-                path = builder.file_index.full_path(file)
+                path = builder.full_path(file)
                 builder.findings.add(UNANNOTATED_IMAGES, f"those in {path}")
             return
     rows = _add_images(builder, file, listing, split, labelled=False)
@@ -268,12 +278,10 @@ def _add_images(
     return range(first, len(builder.records))
 
 
-def _read_file(
-    builder: IndexBuilder, file: str, content: _File, faults: list[tuple[Any, str]]
-) -> None:
-    path, split = builder.file_index.full_path(file), split_of_file(file)
+def _read_file(builder: IndexBuilder, file: str, content: _File, faults: _Faults) -> None:
+    path, split = builder.full_path(file), split_of_file(file)
     if len(content.categories) > MAX_CLASSES:
-        raise DatasetError(too_many_classes(path))
+        raise too_many_classes(path)
     names = _by_id(path, "categories", [(c.id, str(c.name)) for c in content.categories])
     first = len(builder.records)
     images = _by_id(path, "images", [(i.id, row) for row, i in enumerate(content.images, first)])
@@ -303,7 +311,7 @@ def _read_file(
         if (image := int(_look_up(images, [image_id])[0])) >= 0:
             builder.add_fault(image, message)
         else:
-            builder.add_damaged_file(file, DatasetError(message), split)
+            builder.add_damaged_file(file, message, split)
 
     boxes = [a.bbox for a in annotations]
     x, y, w, h = (np.fromiter(map(attrgetter(side), boxes), float, len(boxes)) for side in "xywh")
@@ -319,31 +327,35 @@ def _read_file(
         "iscrowd": np.array([a.iscrowd for a in annotations], bool),
         "area": np.where(np.isfinite(area), area, w * h),
     }
-    _turn_boxes(annotations, columns)
+    _apply_rotations(annotations, columns)
     builder.add_boxes(columns, (owners >= 0) & (kinds >= 0))
 
 
-def _turn_boxes(annotations: list[_Annotation], columns: dict[str, np.ndarray]) -> None:
-    """CVAT gives a turned box as it was drawn, with the angle among its attributes."""
+def _apply_rotations(annotations: list[_Annotation], columns: dict[str, np.ndarray]) -> None:
+    """Replace each box that has CVAT's attribute ``rotation`` by its rotated extent."""
     corners = [columns[name] for name in ("x1", "y1", "x2", "y2")]
     for row, annotation in enumerate(annotations):
         if isinstance(annotation.attributes, dict) and annotation.attributes.get("rotation"):
             with suppress(ValueError):  # a user's own attribute of that name
                 degrees = as_number(annotation.attributes["rotation"], "rotation")
-                for column, value in zip(corners, turned_box([c[row] for c in corners], degrees)):
+                for column, value in zip(
+                    corners, rotated_box_extent([c[row] for c in corners], degrees)
+                ):
                     column[row] = value
 
 
-def _by_id(path: str, what: str, pairs: list[tuple[int | str, Any]]) -> dict[int | str, Any]:
-    table: dict[int | str, Any] = {}
+def _by_id(path: str, what: str, pairs: list[tuple[int | str, _T]]) -> dict[int | str, _T]:
+    table: dict[int | str, _T] = {}
     for key, value in pairs:
         if table.setdefault(key, value) != value:
-            raise DatasetError(f"{path}: two {what} have the id {key!r}. Give each its own.")
+            raise UNREADABLE_ANNOTATION.exception(
+                f"{path}: two {what} have the id {key!r}. Give each its own."
+            )
     return {_same_id(key): value for key, value in table.items() if type(key) is str} | table
 
 
 def _look_up(table: dict[int | str, int], keys: list[int | str]) -> np.ndarray:
-    """The value of each key, or -1."""
+    """Look up many ids. A missing one gives -1."""
     found = np.fromiter(map(table.get, keys, repeat(-1)), np.int64, len(keys))
     for position in np.flatnonzero(found < 0).tolist():
         found[position] = table.get(_same_id(keys[position]), -1)
@@ -358,5 +370,5 @@ FORMAT = FileFormat(
     images_optional=True,
     is_own_file=_has_own_keys,
     box_format="xywh",
-    heeds_origin=True,
+    uses_origin=True,
 )

@@ -1,17 +1,24 @@
 """CreateML: a JSON list of images, whose boxes are a centre and a size in pixels."""
 
 import re
-from typing import Any
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import around
-from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, too_many_boxes
+from lit_collate.io.formats.boxes import around, check_box_count
+from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import folder_of
 from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import MAX_TABLE_BYTES, as_list, as_name, as_number, as_record, parse_json
-from lit_collate.problems.errors import DatasetError
+from lit_collate.io.text import (
+    MAX_TABLE_BYTES,
+    UNREADABLE_ANNOTATION,
+    as_list,
+    as_name,
+    as_number,
+    as_record,
+    errors_at,
+    parse_json,
+)
 
 _SIGNS = re.compile(
     r'"annotations?\s*"\s*:\s*\[\s*(\]|\{[^\[\]]{0,400}"coordinates)', re.IGNORECASE
@@ -20,7 +27,7 @@ _IMAGE_KEY = re.compile(r'"image(filename)?\s*"\s*:', re.IGNORECASE)
 
 
 def find(file_index: FileIndex) -> list[str]:
-    """Beside its files, any other JSON of the same name or an image's must be a damaged one."""
+    """List CreateML's files. Other JSON named like one, or after an image, counts as damaged."""
     files = file_index.with_suffix("json")
     known = {file for file in files if _is_createml(text.peek(file_index.full_path(file)))}
     names = {file.rpartition("/")[2] for file in known}
@@ -44,27 +51,24 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         is_of_one_image = file in builder.file_index.images
         split = split_of_folder(folder_of(file)) if is_of_one_image else split_of_file(file)
         with builder.reading_table(file):
-            path = builder.file_index.full_path(file)
-            content = text.read_text(path, builder.options.encoding, MAX_TABLE_BYTES)
-            entries = parse_json(content, path)
+            path = builder.full_path(file)
+            entries = parse_json(builder.read_text(file, MAX_TABLE_BYTES), path)
             if entries == [] and not is_of_one_image:
-                raise DatasetError(f"{path} lists no images. Export it again, or remove it.")
-            try:
+                raise UNREADABLE_ANNOTATION.exception(
+                    f"{path} lists no images. Export it again, or remove it."
+                )
+            with errors_at(path, "Export it again."):
                 for number, entry in enumerate(as_list(entries, "its content"), 1):
                     record = as_record(entry, f"entry {number}")
                     stated = record.get("image", record.get("imagefilename"))
                     name = as_name(stated, f"the image of entry {number}")
                     _read_boxes(builder, builder.add_named_image(name, file, split), record)
-            except ValueError as error:
-                raise DatasetError(f"{path}: {error}. Export it again.") from None
 
 
-def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, Any]) -> None:
-    try:
+def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, object]) -> None:
+    with builder.reading(image), errors_at(builder.where(image), "Fix or remove it."):
         objects = as_list(record.get("annotations", record.get("annotation")), "annotations")
-        if len(objects) > MAX_BOXES:
-            builder.add_fault(image, too_many_boxes(builder.where(image)))
-            return
+        check_box_count(objects)
         largest = 0.0
         for number, entry in enumerate(objects, 1):
             one = as_record(entry, f"annotation {number}")
@@ -75,8 +79,6 @@ def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, Any]) -> No
             builder.add_box(image, name, around(*values))
             largest = max(largest, *values)
         builder.records[image].normalised = 0 < largest <= 1
-    except ValueError as error:
-        builder.add_fault(image, f"{builder.where(image)}: {error}. Fix or remove it.")
 
 
 FORMAT = FileFormat("createml", ("json",), find, read, has_stem_ids=True, box_format="cxcywh")

@@ -10,15 +10,15 @@ from itertools import islice
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import OpenBoxes, extent
+from lit_collate.io.formats.boxes import BoxReader, extent
 from lit_collate.io.formats.csv_columns import (
     BOX_STYLES,
     Layout,
     Rows,
     column_roles,
+    confirm_layout,
     find_layout,
     header_words,
-    settle_layout,
 )
 from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import (
@@ -31,7 +31,13 @@ from lit_collate.io.index.builder import (
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import canonical_split, split_of_file
-from lit_collate.io.text import MAX_TABLE_BYTES, may_be_thousands, parse_flag, parse_number
+from lit_collate.io.text import (
+    MAX_TABLE_BYTES,
+    UNREADABLE_ANNOTATION,
+    may_be_thousands,
+    parse_flag,
+    parse_number,
+)
 from lit_collate.problems.errors import DatasetError
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
@@ -44,7 +50,7 @@ _CLASS_VALUE = re.compile(r"""["'](?:label|class|category)["']\s*:\s*["']?([^,"'
 
 
 def find(file_index: FileIndex) -> list[str]:
-    """Tables of boxes; and then any other table named after a split, which must be damaged."""
+    """List the tables of boxes. A file that differs from one only by its split counts too."""
     files = file_index.with_suffix("csv", "tsv")
     tables = (file for file in files if find_layout(text.peek(file_index.full_path(file))))
     forms = {_without_split(file) for file in tables}
@@ -75,18 +81,18 @@ def _rows(
             if any(cells := [cell.strip() for cell in cells]) and not cells[0].startswith("# "):
                 yield reader.line_num + skip, cells
     except csv.Error as error:
-        raise DatasetError(
+        raise UNREADABLE_ANNOTATION.exception(
             f"{path}, line {reader.line_num + skip}: {error}. Check its quotes."
         ) from None
 
 
 def _class_names(builder: IndexBuilder) -> dict[str, str]:
-    """Read RetinaNet's ``name,id`` list; return Open Images' names for its codes."""
+    """Declare the classes of RetinaNet's list, and return Open Images' name for each code."""
     names = {}
     for file in builder.file_index.with_suffix("csv"):
-        path, name = builder.file_index.full_path(file), name_of(file).lower()
+        path, name = builder.full_path(file), name_of(file).lower()
         if name == "classes.csv" or "class-descriptions" in name:
-            rows = _rows(path, text.read_text(path, builder.options.encoding), ",")
+            rows = _rows(path, builder.read_text(file), ",")
             for first, second in (cells for _, cells in rows if len(cells) == 2):
                 if first.startswith("/"):
                     names[first] = second
@@ -96,22 +102,22 @@ def _class_names(builder: IndexBuilder) -> dict[str, str]:
 
 
 class _Table:
-    """One file, while it is read."""
+    """Reads one file into the builder."""
 
     def __init__(self, builder: IndexBuilder, file: str, names: dict[str, str]) -> None:
         self.builder, self.file, self.names = builder, file, names
-        self.path = builder.file_index.full_path(file)
-        self.content = text.read_text(self.path, builder.options.encoding, MAX_TABLE_BYTES)
+        self.path = builder.full_path(file)
+        self.content = builder.read_text(file, MAX_TABLE_BYTES)
         head = self.content[:_HEAD]
         if (layout := find_layout(head)) is None:
-            raise DatasetError(
+            raise UNREADABLE_ANNOTATION.exception(
                 f"{self.path} has no header that names an image and a box. "
                 "Name the columns filename, class, xmin, ymin, xmax and ymax."
             )
         rows = [cells for _, cells in islice(self._rows(layout), _SAMPLED_ROWS)]
-        self.layout = settle_layout(builder, file, layout, rows)
+        self.layout = confirm_layout(builder, file, layout, rows)
         self.box_columns = self.layout.box_columns
-        self.boxes = open_boxes(builder, self.path, self.layout, rows)
+        self.boxes = _box_reader(builder, self.path, self.layout, rows)
         self.images: dict[tuple[str, str | None], int] = {}
         self.unclear: tuple[int, str] | None = None
         """The first number, such as 1,234, whose separator may stand for thousands."""
@@ -130,23 +136,23 @@ class _Table:
             cells += [""] * (width - len(cells))
             name = cells[layout.columns["file"]]
             if not name:
-                error = DatasetError(f"{self.path}, line {line}: the row names no image. Fix it.")
-                builder.add_damaged_file(self.file, error, split_of_file(self.file))
+                message = f"{self.path}, line {line}: the row names no image. Fix it."
+                builder.add_damaged_file(self.file, message, split_of_file(self.file))
             elif name.rpartition(".")[1] or header_words(cells[:width]) != layout.header:
                 image = self._image(name, line, cells)
                 try:
                     if surplus:
-                        raise ValueError(
+                        raise UNREADABLE_ANNOTATION.exception(
                             f"the row has over {width} cells. Quote those with a separator."
                         )
                     self._add_boxes(image, line, cells)
-                except ValueError as error:
-                    builder.add_fault(image, f"{self.path}, line {line}: {error}")
+                except DatasetError as error:
+                    builder.add_fault(image, f"{self.path}, line {line}: {error.reason}")
         self._check_separators()
         self.boxes.finish()
 
     def _check_limits(self) -> None:
-        """A quick pass over a long file's names, ahead of the work."""
+        """Count a long file's boxes and classes in a quick pass, before its rows are parsed."""
         if not text.has_more_lines(self.content, MAX_BOXES):
             return
         file_column = self.layout.columns["file"]
@@ -159,9 +165,9 @@ class _Table:
                     boxes[name] += 1
                     classes.add(cells[class_column] if class_column != file_column else "")
                     if boxes[name] > MAX_BOXES:
-                        raise DatasetError(too_many_boxes(f"{self.path}, image {name!r}"))
+                        raise too_many_boxes(f"{self.path}, image {name!r}")
                     if len(classes) > MAX_CLASSES + self.layout.skip:
-                        raise DatasetError(too_many_classes(self.path))
+                        raise too_many_classes(self.path)
 
     def _image(self, name: str, line: int, cells: list[str]) -> int:
         columns = self.layout.columns
@@ -176,7 +182,7 @@ class _Table:
         return image
 
     def _declared_size(self, cells: list[str]) -> tuple[int, int] | None:
-        """``width`` and ``height`` beside corners may be the box's own."""
+        """Read the image's size from a row, unless ``width`` and ``height`` are the box's own."""
         columns = self.layout.columns
         sides = [
             cells[columns[role]] for role in ("image_height", "image_width") if role in columns
@@ -196,24 +202,24 @@ class _Table:
         if all(cell.lower() in _BLANK for cell in box):
             return
         try:
-            boxes = boxes_in(box[0]) if len(box) == 1 else [self._numbers(box, line)]
+            boxes = _boxes_in(box[0]) if len(box) == 1 else [self._numbers(box, line)]
             flags = [role in columns and parse_flag(cells[columns[role]]) for role in _FLAGS]
         except ValueError:
-            raise ValueError(
+            raise UNREADABLE_ANNOTATION.exception(
                 f"the box {str(box)[:200]} or a flag is not made of numbers. Fill in all four "
                 "coordinates, or none for an image with no objects."
             ) from None
         name = cells[columns["name"]] if "name" in columns else "object"
         if boxes and not name:
-            raise ValueError("the box has no class. Fill it in.")
-        names = names_in(name, len(boxes)) if len(box) == 1 else [name]
-        if "name" not in columns and len(inner := names_beside_boxes(box[0])) == len(boxes):
+            raise UNREADABLE_ANNOTATION.exception("the box has no class. Fill it in.")
+        names = _names_in(name, len(boxes)) if len(box) == 1 else [name]
+        if "name" not in columns and len(inner := _names_beside_boxes(box[0])) == len(boxes):
             names = inner
         for name, values in zip(names, boxes):
             self.boxes.add(image, self.names.get(name, name), values, line, flags)
 
     def _numbers(self, box: list[str], line: int) -> Sequence[float]:
-        """Four corners give their extent."""
+        """Parse a box's cells. Eight numbers are four corners, which give their extent."""
         values = [parse_number(cell) for cell in box]
         for cell in box:
             if not cell.isdecimal():
@@ -224,43 +230,44 @@ class _Table:
         return values if len(values) == 4 else extent(values[0::2], values[1::2])
 
     def _check_separators(self) -> None:
-        """``1,234`` is a decimal only where the file shows that commas mark its decimals."""
+        """Refuse a number like ``1,234``, unless the file shows which mark its decimals have."""
         if self.unclear is None:
             return
         line, cell = self.unclear
         usual = self.decimal_marks or {"," if self.layout.separator == ";" else "."}
         if not usual & set(cell):
-            raise DatasetError(
+            raise UNREADABLE_ANNOTATION.exception(
                 f"{self.path}, line {line}: {cell!r} may be a decimal or hold a thousands "
                 "separator. Save the file with plain numbers."
             )
 
 
 FORMAT = FileFormat(
-    "csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None, heeds_origin=True
+    "csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None, uses_origin=True
 )
 
 
-def open_boxes(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> OpenBoxes:
+def _box_reader(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> BoxReader:
+    """Choose the box formats that a file's header and its first rows allow."""
     if not layout.header:
-        return OpenBoxes(builder, path, "xyxy")
+        return BoxReader(builder, path, "xyxy")
     word = layout.header[layout.box_columns[0]]
     if layout.box_format == "cell":
         cells = (row[layout.box_columns[0]] for row in rows if len(row) > layout.box_columns[0])
         named = word if word in ("xyxy", "xywh", "cxcywh") else None
-        stated = named or next(filter(None, map(layout_of, cells)), None)
+        stated = named or next(filter(None, map(_layout_of, cells)), None)
         if stated is None:
-            return OpenBoxes(builder, path, "xywh", ("xyxy", "cxcywhn"))
-        return OpenBoxes(builder, path, stated, ("cxcywh",) if stated == "xywh" else (), True)
+            return BoxReader(builder, path, "xywh", ("xyxy", "cxcywhn"))
+        return BoxReader(builder, path, stated, ("cxcywh",) if stated == "xywh" else (), True)
     may_be_centre = layout.box_format == "xywh" and word in ("x", "bboxx")
-    boxes = OpenBoxes(builder, path, layout.box_format, ("cxcywh",) if may_be_centre else (), True)
+    boxes = BoxReader(builder, path, layout.box_format, ("cxcywh",) if may_be_centre else (), True)
     if layout.is_open_images:
         boxes.largest_normalised = 2
     return boxes
 
 
-def boxes_in(cell: str) -> list[list[float]]:
-    """``[1, 2, 3, 4]``, ``1 2 3 4``, ``{"x": 1, ...}``, or a list of those. Raises ValueError."""
+def _boxes_in(cell: str) -> list[list[float]]:
+    """Parse ``[1, 2, 3, 4]``, ``1 2 3 4``, ``{"x": 1, ...}`` or a list. Raises ValueError."""
     groups = _INNERMOST.findall(cell) or [cell]
     if _INNERMOST.search(cell) and re.search(r"\d", _INNERMOST.sub("", cell)):
         raise ValueError(cell)
@@ -272,8 +279,8 @@ def boxes_in(cell: str) -> list[list[float]]:
     return boxes
 
 
-def layout_of(cell: str) -> str | None:
-    """What the keys of a box say of its meaning, if it has keys."""
+def _layout_of(cell: str) -> str | None:
+    """Infer the box format from the keys in a cell, or from its two pairs of numbers."""
     if (
         len(groups := _INNERMOST.findall(cell)) == 2
         and len(re.split(r"[,\s]+", groups[0].strip())) == 2
@@ -283,23 +290,25 @@ def layout_of(cell: str) -> str | None:
     return next((name for name, sides in BOX_STYLES.items() if set(sides) <= set(roles)), None)
 
 
-def names_beside_boxes(cell: str) -> list[str]:
-    """The classes that stand among the keys of the boxes themselves."""
+def _names_beside_boxes(cell: str) -> list[str]:
+    """Find the class names that a cell gives among the keys of its boxes."""
     return _CLASS_VALUE.findall(cell)
 
 
-def names_in(cell: str, count: int) -> list[str]:
-    """One class for all of a row's boxes, or a list with one for each."""
+def _names_in(cell: str, count: int) -> list[str]:
+    """Read the class of each of a row's boxes, from a list or from one name for all."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return [cell] * count
     names = [name.strip(" '\"") for name in cell[1:-1].split(",") if name.strip()]
     if len(names) != count:
-        raise ValueError(f"the row has {count} boxes and {len(names)} classes. Give one each.")
+        raise UNREADABLE_ANNOTATION.exception(
+            f"the row has {count} boxes and {len(names)} classes. Give one each."
+        )
     return names
 
 
 def _numbers_in(group: str) -> list[float]:
-    if (layout := layout_of(group)) is not None:
+    if (layout := _layout_of(group)) is not None:
         keys, values = zip(*_NAMED_VALUE.findall(group))
         roles = column_roles(list(keys))
         return [parse_number(values[roles[side]]) for side in BOX_STYLES[layout]]

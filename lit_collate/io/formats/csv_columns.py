@@ -1,4 +1,4 @@
-"""Finding a CSV file's separator and header, and what each column means."""
+"""Find a CSV file's separator and header, and what each column means."""
 
 import csv
 import logging
@@ -11,7 +11,7 @@ from lit_collate.io.formats.boxes import UNUSED_VALUES
 from lit_collate.io.images import read_size
 from lit_collate.io.index.builder import AMBIGUITIES, IndexBuilder
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES
-from lit_collate.io.text import parse_number
+from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import printable
 
@@ -48,7 +48,7 @@ _NO_CLASS = re.compile(
     r"annotator|depth|channels|fold|^(id|idx|no|size|(box|bbox|ann|annotation|object|video)id)$"
 )
 _CLASS = re.compile(r"\w*(class|category|species|label|type)(es|s|name|id|index|idx|number)?")
-CLASS_SECOND = {"file": 0, "name": 1, "x1": 2, "y1": 3, "x2": 4, "y2": 5}
+_CLASS_SECOND = {"file": 0, "name": 1, "x1": 2, "y1": 3, "x2": 4, "y2": 5}
 _RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
 _IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
 _SEPARATORS = (",", ";", "\t", "|")
@@ -81,7 +81,7 @@ class Layout:
 
     @property
     def spare_columns(self) -> list[int]:
-        """Those that have no role, and are not known to hold something other than a class."""
+        """The columns that have no role yet, and may hold the class."""
         used = {*self.columns.values(), *self.box_columns}
         words = enumerate(self.header)
         spare = ((i, word) for i, word in words if word and i not in used)
@@ -93,12 +93,12 @@ class Layout:
 
 
 def header_words(cells: list[str]) -> tuple[str, ...]:
-    """``X-Min (px)`` and ``x_min`` are both ``xmin``."""
+    """Normalise a header, so that ``X-Min (px)`` and ``x_min`` are both ``xmin``."""
     return tuple(map(_header_word, cells))
 
 
 def _header_word(cell: str) -> str:
-    """A remark in brackets is dropped, unless it says what the numbers mean."""
+    """Normalise one cell. A remark in brackets is dropped, unless it states the box format."""
     cell = cell[:80].lower()
     word, whole = re.sub(r"\(.*\)|[^a-z0-9]", "", cell), re.sub(r"[^a-z0-9]", "", cell)
     if re.fullmatch(r"b?box(es)?(xyxy|x1y1x2y2|xminyminxmaxymax)", whole):
@@ -107,7 +107,7 @@ def _header_word(cell: str) -> str:
 
 
 def find_layout(head: str) -> Layout | None:
-    """Look down the first lines, past any title, for a header or for RetinaNet's bare rows."""
+    """Search the first lines, past any title, for a header or for RetinaNet's bare rows."""
     lines = re.split(r"\r\n|\r|\n", head)[:100]
     for number, line in enumerate(lines):
         for separator in _SEPARATORS:
@@ -125,7 +125,7 @@ def find_layout(head: str) -> Layout | None:
 
 
 def column_roles(header: list[str]) -> dict[str, int]:
-    """The position of each column whose name says what it holds."""
+    """Find the position of each column whose name says what it holds."""
     words, columns = header_words(header), {}
     for role, aliases in _ALIASES.items():
         if alias := next((alias for alias in aliases.split() if alias in words), None):
@@ -158,8 +158,8 @@ def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
     return layout if "name" in columns else _with_class(layout)
 
 
-def with_file_in(layout: Layout, column: int) -> Layout:
-    """For a column ``name`` that turns out to hold the files."""
+def _with_file_in(layout: Layout, column: int) -> Layout:
+    """Change a layout whose column ``name`` turns out to hold the file names."""
     columns = {role: at for role, at in layout.columns.items() if role != "name"}
     return _with_class(replace(layout, columns={**columns, "file": column}))
 
@@ -175,37 +175,44 @@ def _with_class(layout: Layout) -> Layout:
 
 
 def _columns_of_bare_row(cells: list[str]) -> dict[str, int] | None:
-    """RetinaNet's ``path, x1, y1, x2, y2, class``, in which all but the path are blank for a
-    background image; or the same with the class second."""
+    """Find the columns of a row in a file that has no header.
+
+    It is RetinaNet's ``path, x1, y1, x2, y2, class``, or the same with the class second. For a
+    background image all but the path are blank.
+    """
     if len(cells) < 6 or any(map(str.strip, cells[6:])) or not _IMAGE_NAME.search(cells[0]):
         return None
-    for columns, box in ((_RETINANET, cells[1:5]), (CLASS_SECOND, cells[2:6])):
+    for columns, box in ((_RETINANET, cells[1:5]), (_CLASS_SECOND, cells[2:6])):
         with suppress(ValueError):
             if len([parse_number(cell) for cell in box if cell.strip()]) in (0, 4):
                 return columns
     return None
 
 
-def settle_layout(builder: IndexBuilder, file: str, layout: Layout, rows: Rows) -> Layout:
-    """``rows`` are the file's first."""
-    path = builder.file_index.full_path(file)
+def confirm_layout(builder: IndexBuilder, file: str, layout: Layout, rows: Rows) -> Layout:
+    """Check a layout against the file's first ``rows``, and correct or refuse it."""
+    path = builder.full_path(file)
     if not layout.header:
-        return _settle_bare_rows(builder, file, layout, rows)
+        return _confirm_bare_rows(builder, file, layout, rows)
     if angle := next(
         (word for word in layout.header if re.match("angle|rotation|theta", word)), None
     ):
-        builder.findings.add(UNUSED_VALUES, f"{path} has the column {angle!r}; no box is turned")
+        builder.findings.add(UNUSED_VALUES, f"{path} has the column {angle!r}; it is not applied")
     if layout.is_in_percent:
-        raise DatasetError(f"{path} gives its boxes in percent. Divide them by 100.")
+        raise UNREADABLE_ANNOTATION.exception(
+            f"{path} gives its boxes in percent. Divide them by 100."
+        )
     if "name" in layout.columns and all(
         _holds_file(row, layout.columns["name"]) for row in rows[:9]
     ):
-        layout = with_file_in(layout, layout.columns["name"]) if rows else layout
+        layout = _with_file_in(layout, layout.columns["name"]) if rows else layout
     if layout.class_is_guessed:
-        return _settle_guessed_class(builder, path, layout, rows)
+        return _confirm_class_column(builder, path, layout, rows)
     if "name" not in layout.columns:
         if layout.spare_columns and layout.box_format != "cell":
-            raise DatasetError(f'{path}: it is unclear which column is the class. Name it "class".')
+            raise UNREADABLE_ANNOTATION.exception(
+                f'{path}: it is unclear which column is the class. Name it "class".'
+            )
         _log_no_class(path)
     return layout
 
@@ -219,8 +226,8 @@ def _log_no_class(path: str) -> None:
     log.warning('%s has no column "class", so every box is an "object".', printable(path))
 
 
-def _settle_guessed_class(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> Layout:
-    """The one column that is left is the class, unless it holds measurements."""
+def _confirm_class_column(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> Layout:
+    """Take the one spare column for the class, unless it holds decimal numbers."""
     column = layout.columns["name"]
     if any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", row[column]) for row in rows if len(row) > column):
         _log_no_class(path)
@@ -233,29 +240,29 @@ def _settle_guessed_class(builder: IndexBuilder, path: str, layout: Layout, rows
     return layout
 
 
-def _settle_bare_rows(builder: IndexBuilder, file: str, layout: Layout, rows: Rows) -> Layout:
-    """With a number for the class, it may stand last, as in RetinaNet's files, or second."""
+def _confirm_bare_rows(builder: IndexBuilder, file: str, layout: Layout, rows: Rows) -> Layout:
+    """Decide whether the class of rows without a header is their last or their second cell."""
     filled = [row for row in rows if len(row) >= 6 and any(row[1:6])]
     try:
         numbers = [[parse_number(cell) for cell in row[1:6]] for row in filled]
     except ValueError:
         is_second = not all(re.fullmatch(r"[-+\d.,e ]*", row[1]) for row in filled[:1])
         if is_second and layout.skip:
-            raise DatasetError(
-                f"{builder.file_index.full_path(file)} has no header that names an image and a "
+            raise UNREADABLE_ANNOTATION.exception(
+                f"{builder.full_path(file)} has no header that names an image and a "
                 "box. Name the columns filename, class, and xmin, ymin, xmax, ymax or x, y, w, h."
             ) from None
-        return replace(layout, columns=CLASS_SECOND) if is_second else layout
+        return replace(layout, columns=_CLASS_SECOND) if is_second else layout
     fits_second = all(k.is_integer() and x1 < x2 and y1 < y2 for k, x1, y1, x2, y2 in numbers)
     if not numbers or not fits_second:
         return layout
-    doubt = (
-        f"{builder.file_index.full_path(file)} has no header, and its class may be the second "
+    message = (
+        f"{builder.full_path(file)} has no header, and its class may be the second "
         "column or the last. Add a first line such as filename,class,xmin,ymin,xmax,ymax"
     )
     if not all(_fits(builder, file, row[0], box[:4]) for row, box in zip(filled, numbers)):
-        raise DatasetError(f"{doubt}.")
-    builder.findings.add(AMBIGUITIES, f"{doubt}; the last is read as the class")
+        raise UNREADABLE_ANNOTATION.exception(f"{message}.")
+    builder.findings.add(AMBIGUITIES, f"{message}; the last is read as the class")
     return layout
 
 
@@ -263,6 +270,6 @@ def _fits(builder: IndexBuilder, file: str, name: str, box: list[float]) -> bool
     x1, y1, x2, y2 = box
     with suppress(DatasetError):  # it is reported when the row is read
         if image := builder.file_index.find_image(name, file):
-            height, width = read_size(builder.file_index.full_path(image))
+            height, width = read_size(builder.full_path(image))
             return x1 < x2 <= width + 1 and y1 < y2 <= height + 1
     return x1 < x2 and y1 < y2

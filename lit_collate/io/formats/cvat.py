@@ -5,12 +5,18 @@ from xml.etree.ElementTree import Element
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import Corners, extent, turned_box, turned_ellipse
+from lit_collate.io.formats.boxes import Corners, ellipse_extent, extent, rotated_box_extent
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import MAX_EMBEDDING_BYTES, parse_number, parse_xml, root_tag, tag_of
-from lit_collate.problems.errors import DatasetError
+from lit_collate.io.text import (
+    MAX_EMBEDDING_BYTES,
+    UNREADABLE_ANNOTATION,
+    parse_number,
+    parse_xml,
+    root_tag,
+    tag_of,
+)
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
 _LABELS_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
@@ -21,7 +27,7 @@ def find(file_index: FileIndex) -> list[str]:
     return [
         file
         for file in files
-        if (len(files) < 100 or file not in file_index.images)  # so many are one per image
+        if (len(files) < 100 or file not in file_index.images)  # or they are VOC's
         and root_tag(file_index.full_path(file)) == "annotations"
     ]
 
@@ -30,11 +36,11 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.many_images_per_file = True
     for file in files:
         with builder.reading_table(file):
-            path = builder.file_index.full_path(file)
-            content = text.read_text(path, builder.options.encoding, MAX_EMBEDDING_BYTES)
+            path = builder.full_path(file)
+            content = text.read_xml(path, builder.options.encoding, MAX_EMBEDDING_BYTES)
             root = parse_xml(content, path)
             if _all(root, "track"):
-                raise DatasetError(
+                raise UNREADABLE_ANNOTATION.exception(
                     f"{path} is CVAT for video, whose tracks are not read. Export the task as "
                     '"CVAT for images".'
                 )
@@ -61,12 +67,12 @@ def _declared_classes(root: Element) -> Iterator[str]:
 
 
 def _require_one_task_per_name(root: Element, path: str) -> None:
-    """Otherwise the boxes of two tasks' frames would land on one image."""
+    """Refuse two tasks that share an image name, since their boxes would land on one image."""
     tasks: dict[tuple[str | None, str | None], str | None] = {}
     for stated in map(_attributes, _all(root, "image")):
         name, task = stated.get("name"), stated.get("task_id")
         if (first := tasks.setdefault((stated.get("subset"), name), task)) != task:
-            raise DatasetError(
+            raise UNREADABLE_ANNOTATION.exception(
                 f"{path}: the tasks {first} and {task} both have an image {name!r}. Export each "
                 "task to a folder of its own, and pass the list of those."
             )
@@ -75,7 +81,9 @@ def _require_one_task_per_name(root: Element, path: str) -> None:
 def _read_image(builder: IndexBuilder, file: str, element: Element) -> None:
     stated = _attributes(element)
     if not stated.get("name"):
-        raise DatasetError(f"{builder.file_index.full_path(file)}: an <image> has no name. Add it.")
+        raise UNREADABLE_ANNOTATION.exception(
+            f"{builder.full_path(file)}: an <image> has no name. Add it."
+        )
     subset = stated.get("subset", "")
     split = split_of_folder(subset) or split_of_file(file)
     name = stated["name"] if subset == "default" else builder.in_folder(stated["name"], subset)
@@ -83,7 +91,7 @@ def _read_image(builder: IndexBuilder, file: str, element: Element) -> None:
     builder.records[image].declared = declared_size(stated.get("height"), stated.get("width"))
     with builder.reading(image):
         if len(element) > MAX_BOXES:
-            raise DatasetError(too_many_boxes(builder.where(image)))
+            raise too_many_boxes(builder.where(image))
         for number, shape in enumerate(element, 1):
             kind, values = tag_of(shape), _attributes(shape)
             if kind not in _WITH_AREA:
@@ -96,9 +104,9 @@ def _read_image(builder: IndexBuilder, file: str, element: Element) -> None:
                     raise KeyError("label")
             except (KeyError, ValueError) as error:
                 problem = (
-                    f"no {error}" if isinstance(error, KeyError) else "a value that is no number"
+                    f"no {error}" if isinstance(error, KeyError) else "a value that is not a number"
                 )
-                raise DatasetError(
+                raise UNREADABLE_ANNOTATION.exception(
                     f"{builder.where(image)}: shape {number}, a <{kind}>, has {problem}. Fix it."
                 ) from None
             builder.add_box(image, name, corners)
@@ -110,10 +118,10 @@ def _corners(kind: str, values: dict[str, str]) -> Corners:
 
     degrees = parse_number(values.get("rotation") or "0")
     if kind == "box":
-        return turned_box(numbers("xtl", "ytl", "xbr", "ybr"), degrees)
+        return rotated_box_extent(numbers("xtl", "ytl", "xbr", "ybr"), degrees)
     if kind == "ellipse":
         x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
-        return turned_ellipse(x, y, rx, ry, degrees)
+        return ellipse_extent(x, y, rx, ry, degrees)
     if kind == "mask":
         x, y, width, height = numbers("left", "top", "width", "height")
         return x, y, x + width, y + height

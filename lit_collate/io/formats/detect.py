@@ -1,4 +1,4 @@
-"""Which format a folder or a file is in, and where its images are."""
+"""The table of formats, and detecting which of them a folder or a file is in."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from lit_collate.io.formats import (
     yolo,
 )
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import plural, printable
@@ -29,7 +29,7 @@ FORMATS: dict[str, FileFormat] = {  # of several in one folder, the first is rea
 }
 
 _STRAY_SHARE = 0.1
-"""Files of one image each are strays, beside another format, if so few of the images have one."""
+"""If less than this share of the images has a per-image file, another format is preferred."""
 
 
 class NoAnnotationsError(DatasetError):
@@ -37,7 +37,7 @@ class NoAnnotationsError(DatasetError):
 
 
 def index_files(folder: str, within: Sequence[str], images: str | None) -> FileIndex:
-    """The folder's files. If it is only the annotations' half of a dataset, the images' too."""
+    """List a folder's files. If it holds only annotations, look for the images beside it."""
     file_index = FileIndex(folder, within, images)
     if images is not None or file_index.images.paths:
         return file_index
@@ -56,7 +56,7 @@ def image_folders_beside(folder: str) -> list[str]:
 
 
 def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> tuple[FileFormat, str]:
-    """By its suffix; and by its content where formats share that."""
+    """Detect a file's format by its suffix, and by its content if formats share the suffix."""
     file = as_posix(os.path.relpath(path, file_index.root))
     if asked:
         return FORMATS[asked.lower()], file
@@ -64,10 +64,10 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> tuple
     fitting = [one for one in FORMATS.values() if suffix in one.suffixes]
     found = [one for one in fitting if len(fitting) > 1 and file in one.find(file_index)]
     if not found and (name := unsupported.format_of_file(path)):
-        raise unsupported.refusal(name, path)
+        raise UNREADABLE_DATASET.exception(unsupported.describe(name, path))
     if not fitting:
         kinds = ", ".join(dict.fromkeys(one.suffixes[0].upper() for one in FORMATS.values()))
-        raise DatasetError(
+        raise UNREADABLE_DATASET.exception(
             f"{path} is none of these kinds of file: {kinds}. Pass its folder instead."
         )
     return (found or fitting)[0], file
@@ -76,7 +76,7 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> tuple
 def format_of_folder(
     file_index: FileIndex, path: str, asked: str | None
 ) -> tuple[FileFormat, list[str]]:
-    """The first format of the table that the folder holds, and its annotation files."""
+    """Find the first format of the table that the folder holds, and its annotation files."""
     names = [asked.lower()] if asked else list(FORMATS)
     inside = "" if path == file_index.root else f"{os.path.basename(path)}/"
     found = {}
@@ -108,11 +108,13 @@ def _are_strays(file_format: FileFormat, files: list[str], file_index: FileIndex
     return not is_own or (is_few and file_format.has_file_per_image)
 
 
-def _nothing_found(file_index: FileIndex, path: str, names: list[str]) -> DatasetError:
+def _nothing_found(file_index: FileIndex, path: str, names: list[str]) -> Exception:
     if other := unsupported.find(file_index):
-        return NoAnnotationsError(str(unsupported.refusal(*other)))
-    return NoAnnotationsError(
-        f"{path} holds {plural(len(file_index.images.paths), 'image')} and no "
-        f"{' or '.join(map(str.upper, names))} annotations. Pass the folder "
-        "that holds both the images and their annotations, unpacked."
-    )
+        message = unsupported.describe(*other)
+    else:
+        message = (
+            f"{path} holds {plural(len(file_index.images.paths), 'image')} and no "
+            f"{' or '.join(map(str.upper, names))} annotations. Pass the folder "
+            "that holds both the images and their annotations, unpacked."
+        )
+    return UNREADABLE_DATASET.exception(printable(message), kind=NoAnnotationsError)

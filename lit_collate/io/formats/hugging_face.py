@@ -1,25 +1,25 @@
 """Hugging Face's image folder: a ``metadata.jsonl`` with one line per image."""
 
 import re
-from typing import Any
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import OpenBoxes
-from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder
+from lit_collate.io.formats.boxes import BoxReader, check_box_count
+from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import split_of_file, split_of_folder
 from lit_collate.io.text import (
     MAX_TABLE_BYTES,
+    UNREADABLE_ANNOTATION,
     as_list,
     as_name,
     as_number,
     as_record,
+    errors_at,
     parse_flag,
     parse_json,
 )
-from lit_collate.problems.errors import DatasetError
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
 _CLASS_KEYS = ("category", "categories", "label", "labels", "category_id", "class", "classes")
@@ -37,47 +37,48 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.many_images_per_file = True
     for file in files:
         with builder.reading_table(file):
-            path = builder.file_index.full_path(file)
-            content = text.read_text(path, builder.options.encoding, MAX_TABLE_BYTES)
+            path = builder.full_path(file)
+            content = builder.read_text(file, MAX_TABLE_BYTES)
             if not content.strip():
-                raise DatasetError(f"{path} lists no images. Export it again, or remove it.")
-            boxes = OpenBoxes(builder, path, "xywh", ("xyxy", "cxcywhn"))
+                raise UNREADABLE_ANNOTATION.exception(
+                    f"{path} lists no images. Export it again, or remove it."
+                )
+            boxes = BoxReader(builder, path, "xywh", ("xyxy", "cxcywhn"))
             for line, row in enumerate(re.split(r"\r\n|\r|\n", content), 1):
                 if row.strip():
                     _read_line(builder, boxes, file, line, parse_json(row, f"{path}, line {line}"))
             boxes.finish()
-    declare_numbered_classes(builder)
+    _declare_numbered_classes(builder)
 
 
-def _read_line(builder: IndexBuilder, boxes: OpenBoxes, file: str, line: int, row: Any) -> None:
-    try:
+def _read_line(builder: IndexBuilder, boxes: BoxReader, file: str, line: int, row: object) -> None:
+    where = f"{boxes.path}, line {line}"
+    with errors_at(where, "Fix or remove it."):
         record = as_record(row, "the line")
         name = as_name(record.get("file_name", record.get("image_file_name")), "file_name")
-    except ValueError as error:
-        raise DatasetError(f"{boxes.path}, line {line}: {error}. Fix or remove it.") from None
     split = split_of_folder(str(record.get("split", ""))) or split_of_file(file)
     image = builder.add_named_image(name, file, split, line)
     objects = record.get("objects", record if record.keys() & set(_BOX_KEYS) else None)
     if objects is None and split == "test":
         builder.records[image].labelled = False
         return
-    try:
+    with builder.reading(image), errors_at(where, "Fix or remove it."):
         for number, (box, label, crowd) in enumerate(_each_object(objects), 1):
             values = [as_number(value, f"box {number}") for value in as_list(box, f"box {number}")]
             if len(values) != 4:
-                raise ValueError(f"box {number} has {len(values)} numbers, not 4")
+                raise UNREADABLE_ANNOTATION.exception(
+                    f"box {number} has {len(values)} numbers, not 4"
+                )
             if crowd is not None:
                 builder.fields.add("iscrowd")
-            flags = False, False, crowd is not None and parse_flag(str(crowd))
+            flags = False, False, _is_crowd(crowd)
             boxes.add(image, as_name(label, f"the class of box {number}"), values, line, flags)
-    except ValueError as error:
-        builder.add_fault(image, f"{builder.where(image, line)}: {error}. Fix or remove it.")
 
 
-def _each_object(objects: Any) -> list[tuple[Any, Any, Any]]:
-    """Each box with its class and ``iscrowd``, from columns or from a list of objects."""
+def _each_object(objects: object) -> list[tuple[object, object, object]]:
+    """List each box with its class and ``iscrowd``, from columns or from a list of objects."""
     if isinstance(objects, list):
-        _check_count(objects)
+        check_box_count(objects)
         records = [as_record(one, "an object") for one in objects]
         return [
             (_first(one, _BOX_KEYS), _first(one, _CLASS_KEYS), one.get("iscrowd"))
@@ -85,34 +86,40 @@ def _each_object(objects: Any) -> list[tuple[Any, Any, Any]]:
         ]
     columns = as_record(objects, "objects")
     boxes = as_list(_first(columns, _BOX_KEYS), "bbox") if columns else []
-    _check_count(boxes)
+    check_box_count(boxes)
     if (labels := _first(columns, _CLASS_KEYS)) is None and not boxes:
         return []
-    if len(as_list(labels, "category")) != len(boxes):
-        raise ValueError(f"there are {len(boxes)} boxes and {len(labels)} classes")
+    if len(labels := as_list(labels, "category")) != len(boxes):
+        raise UNREADABLE_ANNOTATION.exception(
+            f"there are {len(boxes)} boxes and {len(labels)} classes"
+        )
     if (crowds := columns.get("iscrowd")) is None:
         crowds = [None] * len(boxes)
-    if len(as_list(crowds, "iscrowd")) != len(boxes):
-        raise ValueError(f"there are {len(boxes)} boxes and {len(crowds)} values of iscrowd")
+    if len(crowds := as_list(crowds, "iscrowd")) != len(boxes):
+        raise UNREADABLE_ANNOTATION.exception(
+            f"there are {len(boxes)} boxes and {len(crowds)} values of iscrowd"
+        )
     return list(zip(boxes, labels, crowds))
 
 
-def _check_count(boxes: list[Any]) -> None:
-    if len(boxes) > MAX_BOXES:
-        raise ValueError(f"it is over the limit of {MAX_BOXES:,} boxes in one image")
+def _is_crowd(value: object) -> bool:
+    try:
+        return parse_flag(str(value))
+    except ValueError:
+        raise UNREADABLE_ANNOTATION.exception(f"iscrowd is {value!r:.80}, not 0 or 1") from None
 
 
-def _first(record: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def _first(record: dict[str, object], keys: tuple[str, ...]) -> object:
     return next((record[key] for key in keys if key in record), None)
 
 
 FORMAT = FileFormat(
-    "jsonl", ("jsonl",), find, read, has_stem_ids=True, box_format=None, heeds_origin=True
+    "jsonl", ("jsonl",), find, read, has_stem_ids=True, box_format=None, uses_origin=True
 )
 
 
-def declare_numbered_classes(builder: IndexBuilder) -> None:
-    """Classes that are numbers from 0 keep their gaps, and ``classes=`` gives them names."""
+def _declare_numbered_classes(builder: IndexBuilder) -> None:
+    """If all classes are numbers, declare each from 0 on. ``classes=`` may give their names."""
     if not builder.names or not all(
         re.fullmatch(r"0|[1-9]\d{0,4}", name) for name in builder.names
     ):

@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import Any
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
@@ -19,20 +18,21 @@ from lit_collate.io.locate.path_resolver import PathResolver
 from lit_collate.io.locate.paths import as_posix, name_of, stem_of
 from lit_collate.io.text import (
     MAX_EMBEDDING_BYTES,
+    UNREADABLE_ANNOTATION,
     as_list,
     as_name,
     as_number,
     as_record,
+    errors_at,
     parse_json,
 )
-from lit_collate.problems.errors import DatasetError
 
 SIGNS = re.compile(r'"(shapes|imagePath|imageData)\s*"\s*:', re.IGNORECASE)
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
 
 
 def find(file_index: FileIndex) -> list[str]:
-    """Beside its files, any other JSON that is named after an image must be a damaged one."""
+    """List LabelMe's files. Other JSON that is named after an image counts as a damaged one."""
     files = file_index.with_suffix("json")
     known = {file for file in files if SIGNS.search(text.peek(file_index.full_path(file)))}
     return [file for file in files if file in known or (known and file in file_index.images)]
@@ -52,15 +52,13 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
 def _read_file(builder: IndexBuilder, image: int) -> str:
     """Add one file's boxes, and return the image name that it states."""
     path = builder.where(image)
-    content = text.read_text(path, builder.options.encoding, MAX_EMBEDDING_BYTES)
+    content = builder.read_text(builder.records[image].source, MAX_EMBEDDING_BYTES)
     if content.count('"points"') > MAX_BOXES:
-        raise DatasetError(too_many_boxes(path))
+        raise too_many_boxes(path)
     parsed = parse_json(content, path)
-    try:
+    with errors_at(path, "Save it again in LabelMe."):
         document = as_record(parsed, "its content")
         objects = _objects(builder, image, as_list(document.get("shapes"), "shapes"))
-    except ValueError as error:
-        raise DatasetError(f"{path}: {error}. Save it again in LabelMe.") from None
     for name, corners in objects:
         builder.add_box(image, name, corners)
     size = declared_size(document.get("imageheight"), document.get("imagewidth"))
@@ -68,8 +66,8 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
     return as_posix(str(document.get("imagepath") or ""))
 
 
-def _objects(builder: IndexBuilder, image: int, shapes: list[Any]) -> list[tuple[str, Corners]]:
-    """Polygons with one label and one ``group_id`` are the parts of one object."""
+def _objects(builder: IndexBuilder, image: int, shapes: list[object]) -> list[tuple[str, Corners]]:
+    """Read each object's class and box. Polygons of one label and ``group_id`` are one object."""
     objects: dict[object, tuple[str, Corners]] = {}
     for number, entry in enumerate(shapes, 1):
         shape = as_record(entry, f"shape {number}")
@@ -88,16 +86,18 @@ def _objects(builder: IndexBuilder, image: int, shapes: list[Any]) -> list[tuple
     return list(objects.values())
 
 
-def _corners(kind: str, points: list[Any], number: int) -> Corners:
+def _corners(kind: str, points: list[object], number: int) -> Corners:
     what = f"a point of shape {number}"
     pairs = [[as_number(value, what) for value in as_list(point, what)] for point in points]
     if len(pairs) < 2 or any(len(pair) != 2 for pair in pairs):
-        raise ValueError(f"shape {number} needs two or more points, each with an x and a y")
+        raise UNREADABLE_ANNOTATION.exception(
+            f"shape {number} needs two or more points, each with an x and a y"
+        )
     if kind == "circle":
         diameter = 2 * math.dist(pairs[0], pairs[1])
         return around(pairs[0][0], pairs[0][1], diameter, diameter)
     x1, y1, x2, y2 = extent(*zip(*pairs))
-    return (x1, y1, x2 + 1, y2 + 1) if kind == "mask" else (x1, y1, x2, y2)  # its last pixel
+    return (x1, y1, x2 + 1, y2 + 1) if kind == "mask" else (x1, y1, x2, y2)  # masks are inclusive
 
 
 FORMAT = FileFormat("labelme", ("json",), find, read, has_file_per_image=True, has_stem_ids=True)

@@ -1,10 +1,9 @@
-"""Formats that are known and not read, so that they are refused by name."""
+"""Recognise the formats that are not supported, so that the error can name them."""
 
 import re
 
 from lit_collate.io import text
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.problems.errors import DatasetError
 
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 _END = r"[ \t]*(?:[\r\n]|$)"
@@ -17,7 +16,7 @@ _TEXT_SIGNS = {  # each is matched at the start of a file
     "Keras YOLO text": r"[^\r\n]{1,300}\.(?:jpe?g|png|bmp)(?: +(?:-?[\d.]+,){4}\d+)+",
     "WIDER FACE": r"[^\r\n]{1,300}\.jpg\s+\d+\s+(?:\d+ ){9}\d",
 }
-_JSON_SIGNS = {  # all of them stand in the start of a file
+_JSON_SIGNS = {  # all of them must be in the start of a file
     "Label Studio": ('"from_name"', '"to_name"'),
     "VGG Image Annotator": ('"shape_attributes"',),
     "Supervisely": ('"classTitle"',),
@@ -39,10 +38,8 @@ _READ = (
 )
 
 
-def refusal(name: str, path: str) -> DatasetError:
-    return DatasetError(
-        f"{path} is in the format {name}, which is not read. Convert it to {_READ}."
-    )
+def describe(name: str, path: str) -> str:
+    return f"{path} is in the format {name}, which is not supported. Convert it to {_READ}."
 
 
 def text_format(head: str) -> str | None:
@@ -64,7 +61,7 @@ def format_of_file(path: str) -> str | None:
 
 
 def find(file_index: FileIndex) -> tuple[str, str] | None:
-    """A format's name, and a file that is in it."""
+    """Find a file in an unsupported format. Gives the format's name and the file's path."""
     for suffix in ("txt", "json", *_SUFFIXES):
         files = file_index.with_suffix(suffix)
         for file in files[:: max(1, len(files) // _SAMPLED)]:

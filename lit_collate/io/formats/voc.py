@@ -7,7 +7,7 @@ from xml.etree.ElementTree import Element
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import turned_box
+from lit_collate.io.formats.boxes import rotated_box_extent
 from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
     MAX_BOXES,
@@ -26,15 +26,21 @@ from lit_collate.io.locate.path_resolver import (
 )
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.io.splits import canonical_split, split_of_file
-from lit_collate.io.text import parse_flag, parse_number, parse_xml, root_tag, tag_of
+from lit_collate.io.text import (
+    UNREADABLE_ANNOTATION,
+    parse_flag,
+    parse_number,
+    parse_xml,
+    root_tag,
+    tag_of,
+)
 from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
 
 VOC_ORIGIN = Code(
     "voc-origin",
     "warning",
     meaning="VOC files seem to count pixels from 0.",
-    fix="If your tool counts from 0, pass origin=0.",
+    fix="If your tool counts from 0, pass `origin=0`.",
 )
 ZERO_MINIMA = Finding(VOC_ORIGIN, "VOC boxes with a minimum of 0, where VOC counts from 1", shown=0)
 
@@ -52,17 +58,17 @@ _MEMBERSHIP = re.compile(r"\s{1,9}(-1|0|1)$")
 
 
 def from_voc_pixels(corners: Sequence[float], origin: int = 1) -> list[float]:
-    """VOC counts pixels from 1 and includes the last. A minimum of 0 stays at the border."""
+    """Convert VOC's corners, which count from 1 and include the last pixel. A 0 stays 0."""
     low = [max(value - origin, 0) if value >= 0 else value - origin for value in corners[:2]]
     return [*low, *corners[2:]]
 
 
 class _OtherXMLError(Exception):
-    """A sound file of another kind, such as the drawable beside an icon."""
+    """A valid XML file that is not an annotation, such as an Android drawable beside an icon."""
 
 
 def find(file_index: FileIndex) -> list[str]:
-    """XML files that belong to an image by their name, or look like VOC's."""
+    """List the XML files that are named after an image, or that start like VOC's."""
     files = file_index.with_suffix("xml")
     return [f for f in files if f in file_index.images or _is_voc(file_index.full_path(f))]
 
@@ -81,19 +87,19 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                 name = builder.image_name(file, _read_file(builder, image), annotations)
         except _OtherXMLError as error:
             if len(files) == 1:
-                raise DatasetError(f"{error}. Export Pascal VOC.") from None
+                raise UNREADABLE_ANNOTATION.exception(f"{error}. Export Pascal VOC.") from None
             builder.records.pop()
             builder.findings.add(FILES_LEFT_OUT, str(error))
             continue
         images[file] = image
         builder.locate(image, name)
     if not builder.one_file:
-        read_splits(builder, images)
+        _read_splits(builder, images)
     builder.categories = dict.fromkeys(_declared_classes(builder))
 
 
 def _children(element: Element | None) -> dict[str, Element]:
-    """Direct children only: a person's ``part`` has a name and a box of its own."""
+    """Map each tag to its direct child. A nested ``part`` has a name and a box of its own."""
     return {} if element is None else {tag_of(child): child for child in reversed(element)}
 
 
@@ -104,14 +110,14 @@ def _text(children: dict[str, Element], tag: str) -> str:
 def _read_file(builder: IndexBuilder, image: int) -> str:
     """Add one file's boxes, and return the image name that it states."""
     path = builder.where(image)
-    content = text.read_text(path, builder.options.encoding)
+    content = text.read_xml(path, builder.options.encoding)
     if len(content) > 8 * MAX_BOXES and len(_OBJECT_TAG.findall(content)) > MAX_BOXES:
-        raise DatasetError(too_many_boxes(path))
+        raise too_many_boxes(path)
     root = parse_xml(content, path)
     if tag_of(root) != "annotation":
         problem = f"{path} starts with <{root.tag}>, not <annotation>"
         if any(tag_of(element) in ("bndbox", "object") for element in root.iter()):
-            raise DatasetError(f"{problem}. Export Pascal VOC.")
+            raise UNREADABLE_ANNOTATION.exception(f"{problem}. Export Pascal VOC.")
         raise _OtherXMLError(problem)
     top = _children(root)
     size = _children(top.get("size"))
@@ -131,24 +137,21 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
             for tag in ("difficult", "truncated"):
                 flags.append(parse_flag(_text(parts, tag)))
         except ValueError:
-            raise DatasetError(
+            raise UNREADABLE_ANNOTATION.exception(
                 f"{path}: object {count} has {_text(parts | box, tag)!r} as its <{tag}>. An object "
                 "needs a name, and a bndbox with a number in each of xmin, ymin, xmax and ymax."
             ) from None
         if builder.options.origin is None and 0 in values[:2]:
             builder.findings.add(ZERO_MINIMA, f"{path}: {values}", image)
-        corners = turned_box(from_voc_pixels(values, origin), _rotation(parts))
+        corners = rotated_box_extent(from_voc_pixels(values, origin), _rotation(parts))
         builder.add_box(image, name, corners, flags=(*flags, False))
     stated = as_posix(_text(top, "filename"))
-    return (
-        stated
-        if builder.file_index.has_image_folder(name_of(folder_of(stated)))
-        else name_of(stated)
-    )
+    has_folder = builder.file_index.has_image_folder(name_of(folder_of(stated)))
+    return stated if has_folder else name_of(stated)
 
 
 def _rotation(parts: dict[str, Element]) -> float:
-    """CVAT gives a turned box as it was drawn, with the angle among its attributes."""
+    """Read the angle that CVAT stores among the attributes of a rotated box."""
     for attribute in map(_children, parts.get("attributes", ())):
         if _text(attribute, "name").strip() == "rotation":
             with suppress(ValueError):
@@ -165,18 +168,15 @@ def _objects(root: Element) -> Iterator[Element]:
 
 
 def _declared_classes(builder: IndexBuilder) -> Iterator[str]:
-    """From VoTT's and CVAT's label maps."""
-    file_index, encoding = builder.file_index, builder.options.encoding
-    for file in file_index.with_suffix("pbtxt"):
+    """Read the class names from VoTT's and CVAT's label maps."""
+    for file in builder.file_index.with_suffix("pbtxt"):
         if name_of(file).lower() == "pascal_label_map.pbtxt":
-            content = text.read_text(file_index.full_path(file), encoding)
+            content = builder.read_text(file)
             yield from (m[2] for m in re.finditer(r"""\bname\s*:\s*(['"])(.+?)\1""", content))
-    for file in file_index.with_suffix("txt"):
+    for file in builder.file_index.with_suffix("txt"):
         if name_of(file).lower() == "labelmap.txt":
-            names = (
-                line.partition(":")[0]
-                for _, line in text.read_lines(file_index.full_path(file), encoding)
-            )
+            lines = text.numbered_lines(builder.read_text(file))
+            names = (line.partition(":")[0] for _, line in lines)
             yield from (name for name in names if name != "background" and name[:1] not in "#")
 
 
@@ -188,12 +188,12 @@ FORMAT = FileFormat(
     has_file_per_image=True,
     is_own_file=_is_voc,
     has_stem_ids=True,
-    heeds_origin=True,
+    uses_origin=True,
 )
 
 
-def read_splits(builder: IndexBuilder, images: dict[str, int]) -> None:
-    """``images`` has the image of each XML file. With no list, the folders tell the splits."""
+def _read_splits(builder: IndexBuilder, images: dict[str, int]) -> None:
+    """Read the splits from list files, or else from folders. ``images`` maps XML to image."""
     annotations = PathResolver(images)
     for file, split in _list_files(builder.file_index):
         with builder.reading_table(file):
@@ -207,13 +207,13 @@ def _read_list(
 ) -> None:
     near = re.sub(r"(?i)imagesets/(main/)?", "", file)
     entries = []
-    for line, name in text.read_lines(builder.file_index.full_path(file), builder.options.encoding):
+    for line, name in text.numbered_lines(builder.read_text(file)):
         name = as_posix(name)
         name = name if name in annotations else _MEMBERSHIP.sub("", name)
         try:
             found = annotations.find(name, near, split) or annotations.find(name, "")
         except AmbiguousNameError as error:
-            builder.add_damaged_file(file, error, split)
+            builder.add_damaged_file(file, error.reason, split)
             continue
         entries.append((line, name, found, Pairing("", folder_of(name), folder_of(found or ""))))
     misplaced = find_misplaced((one for *_, found, one in entries if found), is_list=True)
@@ -234,13 +234,14 @@ def _add_without_xml(
         builder.locate(image, name, line=line)
     else:
         builder.add_fault(
-            image, f"{builder.where(image, line)}: there is no XML file for {name!r}."
+            image,
+            f"{builder.where(image, line)}: {name!r} has no XML file. Add it, or remove the line.",
         )
     return image
 
 
 def _list_files(file_index: FileIndex) -> list[tuple[str, str]]:
-    """The split lists: ``train.txt``, or failing those ``cat_train.txt``, for each dataset."""
+    """Find the split lists: ``train.txt``, or else per-class lists like ``cat_train.txt``."""
     texts = [file for file in file_index.with_suffix("txt") if file not in file_index.images]
     for folder in ("imagesets/main", "imagesets", ""):
         lists = [file for file in texts if folder_of(file).lower().endswith(folder)]

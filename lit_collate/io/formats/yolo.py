@@ -21,7 +21,7 @@ from lit_collate.io.index.builder import (
     too_many_boxes,
 )
 from lit_collate.io.index.findings import Finding
-from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.path_resolver import (
     AmbiguousNameError,
     Pairing,
@@ -30,6 +30,7 @@ from lit_collate.io.locate.path_resolver import (
 )
 from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
+from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.problems.messages import plural
@@ -40,7 +41,7 @@ MISSING_LABEL_FILE = Code(
     "missing-label-file",
     "warning",
     meaning="A YOLO image has no label file, so it is read as background.",
-    fix="Label them, or give each an empty file.",
+    fix="Label the images, or give an empty label file to those that have no objects.",
 )
 MISSING_LABEL_FILES = Finding(
     MISSING_LABEL_FILE, "Images with no label file, read as having no objects", shown=0
@@ -51,16 +52,17 @@ MISSING_LABEL_FILES = Finding(
 class LabelFiles:
     of_image: dict[str, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
-    """By image."""
+    """The message for each image whose label file is ambiguous."""
     copies: set[str] = field(default_factory=set)
     """Images that are there a second time, under another suffix."""
 
 
-def looks_like_labels(head: str) -> bool:
+def _looks_like_labels(head: str) -> bool:
     return _ROW.match(head) is not None
 
 
-def pair_labels(builder: IndexBuilder) -> LabelFiles:
+def _pair_labels(builder: IndexBuilder) -> LabelFiles:
+    """Find the label file of each image."""
     file_index, labels = builder.file_index, LabelFiles()
     found: dict[str, str | None] = {}
     for file in file_index.with_suffix("txt"):
@@ -69,7 +71,7 @@ def pair_labels(builder: IndexBuilder) -> LabelFiles:
         except AmbiguousNameError as error:
             found[file] = None
             if folder_of(error.paths[0]) == folder_of(error.paths[1]):
-                labels.faults |= dict.fromkeys(error.paths, str(error))
+                labels.faults |= dict.fromkeys(error.paths, error.reason)
                 labels.of_image |= dict.fromkeys(error.paths, file)
                 del found[file]
     labels.copies = set(file_index.copies)
@@ -90,13 +92,13 @@ def pair_labels(builder: IndexBuilder) -> LabelFiles:
             continue
         if image is not None and pairings[file] not in misplaced:
             _claim(builder, labels, image, file)
-        elif name_of(file).lower() != "classes.txt" and looks_like_labels(_head(builder, file)):
+        elif name_of(file).lower() != "classes.txt" and _looks_like_labels(_head(builder, file)):
             builder.findings.add(MISSING_IMAGES, file_index.full_path(file))
     return labels
 
 
 def _folders_of_other_labels(pairings: set[Pairing]) -> set[Pairing]:
-    """Where ``labels`` mirrors ``images``, files in any other folder are backups or predictions."""
+    """Find backups and predictions: label files outside a ``labels`` that mirrors ``images``."""
 
     def is_mirror(pairing: Pairing) -> bool:
         before, separator, after = f"/{pairing.found}/".rpartition("/images/")
@@ -109,7 +111,7 @@ def _folders_of_other_labels(pairings: set[Pairing]) -> set[Pairing]:
 
 
 def _claim(builder: IndexBuilder, labels: LabelFiles, image: str, file: str) -> None:
-    """A dataset that was converted may still hold its first annotations."""
+    """Give an image its label file. Of two, one in another format is a leftover, and loses."""
     if (other := labels.of_image.setdefault(image, file)) == file:
         return
     ours, theirs = _head(builder, file), _head(builder, other)
@@ -118,16 +120,16 @@ def _claim(builder: IndexBuilder, labels: LabelFiles, image: str, file: str) -> 
     if unsupported.text_format(theirs):
         labels.of_image[image] = file
     else:
-        path = builder.file_index.full_path(other)
+        path = builder.full_path(other)
         labels.faults[image] = f"{path} and {file} both label {image}. Remove one."
 
 
 def _head(builder: IndexBuilder, file: str) -> str:
-    return text.peek(builder.file_index.full_path(file))
+    return text.peek(builder.full_path(file))
 
 
 def find(file_index: FileIndex) -> list[str]:
-    """The YAML that describes the set, or else one label file as evidence."""
+    """Find the YAML that describes the dataset, or else one label file to show the format."""
     paired = [file for file in file_index.with_suffix("txt") if file in file_index.images]
     if not paired and file_index.with_suffix("csv"):
         return []
@@ -137,7 +139,7 @@ def find(file_index: FileIndex) -> list[str]:
     labels = (
         file
         for file, head in heads
-        if ("labels" in file.lower() or looks_like_labels(head))
+        if ("labels" in file.lower() or _looks_like_labels(head))
         and not unsupported.text_format(head)
     )
     return list(islice(labels, 1))
@@ -145,13 +147,13 @@ def find(file_index: FileIndex) -> list[str]:
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
     config = read_config(builder, files)
-    labels = pair_labels(builder)
+    labels = _pair_labels(builder)
     if not labels.of_image:
-        raise DatasetError(
+        raise UNREADABLE_DATASET.exception(
             f"{builder.file_index.root} has no YOLO label file that is named after an image. "
             "Pass the folder that holds both the images and the labels, or pass images=."
         )
-    if _overrides(builder, config, labels):
+    if _classes_name_numbers(builder, config, labels):
         config.source, config.names = "classes=", dict(enumerate(builder.options.names or ()))
 
     members, rows = _members(builder, config, labels), RowReader(builder, config.has_keypoints)
@@ -172,7 +174,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         else:
             unlabelled.append(image)
     rows.finish()
-    _forgive_stale_splits(builder, config)
+    _replace_missing_splits(builder, config)
     for image in unlabelled:
         beside = f", while {plural(empty, 'other')} have an empty one" if empty else ""
         builder.findings.add(MISSING_LABEL_FILES, builder.where(image) + beside, image)
@@ -184,15 +186,15 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         builder.categories.setdefault(name, number)
 
 
-def _forgive_stale_splits(builder: IndexBuilder, config: Config) -> None:
-    """A folder that is called as a split stands in for a place that is nowhere, with a warning."""
+def _replace_missing_splits(builder: IndexBuilder, config: Config) -> None:
+    """Use the folder that is named like a split, if the YAML's path for it does not exist."""
     for split in list(builder.split_faults):
         if builder.splits.get(split) and split not in config.splits:
             fault = builder.split_faults.pop(split)
             builder.findings.add(AMBIGUITIES, f"{fault} The folder called {split} is read")
 
 
-def _overrides(builder: IndexBuilder, config: Config, labels: LabelFiles) -> bool:
+def _classes_name_numbers(builder: IndexBuilder, config: Config, labels: LabelFiles) -> bool:
     """Whether ``classes=`` names the files' numbers. Otherwise it is matched to their names."""
     given, own = builder.options.names, list(config.names.values())
     if not given or len(given) < len(own):
@@ -202,20 +204,20 @@ def _overrides(builder: IndexBuilder, config: Config, labels: LabelFiles) -> boo
     if len(given) == len(own):
         return False
     used = _class_numbers(builder, labels.of_image.values())
-    return any(number not in config.names for number in used)  # so the list of names is stale
+    return any(number not in config.names for number in used)  # then its names are outdated
 
 
 def _class_numbers(builder: IndexBuilder, files: Iterable[str]) -> set[int]:
     numbers: set[int] = set()
     for file in files:
         with suppress(DatasetError):  # it is reported when the file is read
-            content = text.read_text(builder.file_index.full_path(file), builder.options.encoding)
+            content = builder.read_text(file)
             numbers.update(map(int, re.findall(r"(?m)^[ \t]*(\d{1,9})\b", content)))
     return numbers
 
 
 def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[str, list[str]]:
-    """The set's images with their splits. One with no label file is background."""
+    """List the dataset's images with their splits. One with no label file is background."""
     members: dict[str, list[str]] = {}
     for split, paths in config.splits.items():
         for path in paths:
@@ -236,7 +238,7 @@ def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[
         elif label is not None or (among_labelled and (own or not config.splits)):
             members[path] = own
     for folder in left_out:
-        path = builder.file_index.full_path(folder)
+        path = builder.full_path(folder)
         builder.findings.add(
             FILES_LEFT_OUT, f"labelled images in {path}, which the YAML does not name"
         )
@@ -245,23 +247,27 @@ def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[
 
 def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowReader) -> int:
     """Add one file's boxes, and return their number."""
-    content = text.read_text(builder.where(image), builder.options.encoding)
+    content = builder.read_text(builder.records[image].source)
     if text.has_more_lines(content, MAX_BOXES):
-        raise DatasetError(too_many_boxes(builder.where(image)))
+        raise too_many_boxes(builder.where(image))
     lines = text.numbered_lines(content)
     for line, row in lines:
         try:
             number, values = parse_row(row)
             if config.names and number not in config.names:
-                raise ValueError(
+                raise UNREADABLE_ANNOTATION.exception(
                     f"has the class {number}, and {config.source} names classes up to "
                     f"{max(config.names)}. Add its name, pass classes=, or correct the row."
                 )
             rows.add(image, config.names.get(number, str(number)), values, line)
-        except ValueError as error:
+        except DatasetError as error:
             if other := unsupported.text_format(content):
-                raise unsupported.refusal(other, builder.where(image)) from None
-            raise DatasetError(f"{builder.where(image, line)}: {row[:80]!r} {error}") from None
+                raise UNREADABLE_ANNOTATION.exception(
+                    unsupported.describe(other, builder.where(image))
+                ) from None
+            raise UNREADABLE_ANNOTATION.exception(
+                f"{builder.where(image, line)}: {row[:80]!r} {error.reason}"
+            ) from None
     return len(lines)
 
 

@@ -4,11 +4,12 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
 import yaml
 
 from lit_collate.io import text
+from lit_collate.io.dataset import MISSING_SPLIT
 from lit_collate.io.index.builder import (
     AMBIGUITIES,
     MAX_CLASSES,
@@ -20,7 +21,7 @@ from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, Pairing, find_misplaced
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.io.splits import canonical_split, split_of_folder
-from lit_collate.io.text import MAX_DEPTH, MAX_YAML_BYTES
+from lit_collate.io.text import MAX_DEPTH, MAX_YAML_BYTES, UNREADABLE_ANNOTATION
 from lit_collate.problems.errors import DatasetError
 
 _SPLITS = ("train", "val", "trainval", "test")
@@ -47,7 +48,7 @@ class Config:
 
 
 def yaml_files(file_index: FileIndex) -> list[str]:
-    """The topmost YAML files that describe data, ``data.yaml`` before any other name."""
+    """List the topmost YAML files that describe data. ``data.yaml`` wins over other names."""
     files = [
         f for f in file_index.with_suffix("yaml", "yml") if _is_data_yaml(file_index.full_path(f))
     ]
@@ -67,7 +68,7 @@ def read_config(builder: IndexBuilder, files: list[str]) -> Config:
     file_index = builder.file_index
     configs = [_read_yaml(builder, file) for file in files if not file.lower().endswith(".txt")]
     if any((c.names, c.splits) != (configs[0].names, configs[0].splits) for c in configs):
-        raise DatasetError(
+        raise UNREADABLE_ANNOTATION.exception(
             f"{file_index.root} holds {configs[0].source} and {configs[-1].source}, which differ. "
             "Pass the one to use as the path."
         )
@@ -79,16 +80,14 @@ def read_config(builder: IndexBuilder, files: list[str]) -> Config:
         config.source, config.names = config.source or files[0], numbered | config.names
     if not config.splits:
         for file in file_index.with_suffix("txt"):
-            if (
-                split := canonical_split(stem_of(file).removeprefix("autosplit_"))
-            ) in _SPLITS and file not in file_index.images:
-                config.splits.setdefault(split, []).extend(listed_images(builder, file))
+            split = canonical_split(stem_of(file).removeprefix("autosplit_"))
+            if split in _SPLITS and file not in file_index.images:
+                config.splits.setdefault(split, []).extend(_listed_images(builder, file))
     return config
 
 
-def _load(path: str, encoding: str | None) -> dict[str, Any]:
-    """With BaseLoader every value stays text: a class called ``no`` or ``007`` keeps its name."""
-    content = text.read_text(path, encoding, MAX_YAML_BYTES)
+def _load(path: str, content: str) -> dict[str, object]:
+    """Parse YAML with every value as text, so that a class ``no`` or ``007`` keeps its name."""
     try:
         _check_limits(path, content)
         document = yaml.load(content, _LOADER)
@@ -96,10 +95,14 @@ def _load(path: str, encoding: str | None) -> dict[str, Any]:
         raise
     except (yaml.YAMLError, ValueError, OverflowError) as error:
         if "nesting depth" in str(error):  # libyaml looks ahead, and has a limit of its own
-            raise DatasetError(f"{path} is nested over the limit of {MAX_DEPTH} levels.") from None
-        raise DatasetError(f"{path} is not valid YAML: {' '.join(str(error).split())}") from None
+            raise text.nested_too_deeply(path) from None
+        raise UNREADABLE_ANNOTATION.exception(
+            f"{path} is not valid YAML: {' '.join(str(error).split())}"
+        ) from None
     if not isinstance(document, dict):
-        raise DatasetError(f"{path} has no keys. It should give names, train and val.")
+        raise UNREADABLE_ANNOTATION.exception(
+            f"{path} has no keys. It should give names, train and val."
+        )
     return {key.strip().lower(): value for key, value in document.items()}
 
 
@@ -109,20 +112,22 @@ def _check_limits(path: str, content: str) -> None:
         if isinstance(event, yaml.NodeEvent) and len(room) > 1:
             room[-1] -= 1
         if room[-1] < 0:
-            raise DatasetError(too_many_classes(path))
+            raise too_many_classes(path)
         if isinstance(event, yaml.CollectionStartEvent):
             room.append(MAX_CLASSES * (2 if isinstance(event, yaml.MappingStartEvent) else 1))
         elif isinstance(event, yaml.CollectionEndEvent):
             room.pop()
         if len(room) > MAX_DEPTH + 1:
-            raise DatasetError(f"{path} is nested over the limit of {MAX_DEPTH} levels.")
-        if tag := getattr(event, "tag", None):
-            raise DatasetError(f"{path} has the YAML tag {tag}, and tags are refused. Remove it.")
+            raise text.nested_too_deeply(path)
+        if isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent) and (tag := event.tag):
+            raise UNREADABLE_ANNOTATION.exception(
+                f"{path} has the YAML tag {tag}, and tags are refused. Remove it."
+            )
 
 
 def _read_yaml(builder: IndexBuilder, file: str) -> Config:
-    path = builder.file_index.full_path(file)
-    document = _load(path, builder.options.encoding)
+    path = builder.full_path(file)
+    document = _load(path, builder.read_text(file, MAX_YAML_BYTES))
     names = document.get("names") or []
     if isinstance(names, list):
         names = {str(number): name for number, name in enumerate(names)}
@@ -130,12 +135,14 @@ def _read_yaml(builder: IndexBuilder, file: str) -> Config:
         re.fullmatch(r"\d{1,9}", key.strip()) and isinstance(name, str)
         for key, name in names.items()
     ):
-        raise DatasetError(f"{path}: names must be a list of names, or map numbers to names.")
+        raise UNREADABLE_ANNOTATION.exception(
+            f"{path}: names must be a list of names, or map numbers to names."
+        )
     config = Config(file, dict(sorted((int(key), name) for key, name in names.items())))
     config.has_keypoints = "kpt_shape" in document
     if not config.names and isinstance(count := document.get("nc"), str) and count.isdecimal():
         if len(count) > 9 or int(count) > MAX_CLASSES:
-            raise DatasetError(too_many_classes(path))
+            raise too_many_classes(path)
         config.class_count = int(count)
     base = document.get("path")
     for key, value in document.items():
@@ -154,46 +161,46 @@ def _read_split(
 ) -> None:
     for place in filter(_is_set, value if isinstance(value, list) else [value]):
         try:
-            if not (images := images_at(builder, place, base, file)):
-                raise DatasetError(
-                    f"{builder.file_index.full_path(file)} gives {place!r} for {split}, and no "
+            if not (images := _images_at(builder, place, base, file)):
+                raise MISSING_SPLIT.exception(
+                    f"{builder.full_path(file)} gives {place!r} for {split}, and no "
                     "image is there. Correct that line or the YAML's path, or remove the line."
                 )
             config.splits.setdefault(split, []).extend(images)
         except DatasetError as error:
-            builder.split_faults[split] = str(error)
+            builder.split_faults[split] = error.reason
 
 
 def _read_name_lists(builder: IndexBuilder) -> tuple[str, dict[int, str]]:
-    """``classes.txt`` and files like it, in which the line's number is the class."""
+    """Read ``classes.txt`` or a file like it, with one class per line. Gives the file too."""
     file_index, found = builder.file_index, {}
     files = [
         f for f in file_index.with_suffix("txt", "labels") if name_of(f).lower() in _NAME_LISTS
     ]
     for file in (*files, *file_index.with_suffix("names")):
-        content = text.read_text(file_index.full_path(file), builder.options.encoding)
+        content = builder.read_text(file)
         if text.has_more_lines(content, MAX_CLASSES):
-            raise DatasetError(too_many_classes(file_index.full_path(file)))
+            raise too_many_classes(file_index.full_path(file))
         lines = text.numbered_lines(content)
         found[file] = [name for _, name in lines]
     source = max(found, key=lambda file: len(found[file]), default="")
     for file, names in found.items():
-        if names != found[source][: len(names)] and builder.options.classes is None:
-            raise DatasetError(
+        if names != found[source][: len(names)]:
+            if builder.options.classes is not None:
+                return "", {}
+            raise UNREADABLE_ANNOTATION.exception(
                 f"{file_index.full_path(file)} and {file_index.full_path(source)} list different "
                 "classes. Make them agree, or pass classes= in the order of the label files' "
                 "numbers."
             )
-        if names != found[source][: len(names)]:
-            return "", {}
     return source, dict(enumerate(found.get(source, [])))
 
 
-def images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> list[str]:
-    """The images of a split's folder or list file. ``base`` is the YAML's ``path``.
+def _images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> list[str]:
+    """List the images of a split's folder or list file. ``base`` is the YAML's ``path``.
 
-    The place is looked for as Ultralytics does. One that has gone stale is matched by its longest
-    ending to what lies beside the YAML.
+    The place is resolved as Ultralytics does. If it does not exist, its longest ending that exists
+    beside the YAML is used.
     """
     file_index, place, base = builder.file_index, as_posix(place), as_posix(base)
     home = os.path.dirname(file_index.full_path(yaml_file))
@@ -212,7 +219,7 @@ def images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> l
     if stated is None:
         return []
     if os.path.isfile(stated):
-        return listed_images(builder, file_index.include_file(stated))
+        return _listed_images(builder, file_index.include_file(stated))
     folder = file_index.include(stated)
     images, separator, rest = f"/{as_posix(stated)}/".rpartition("/images/")
     if separator and os.path.isdir(labels := f"{images[1:]}/labels/{rest}"):
@@ -220,9 +227,9 @@ def images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> l
     return file_index.images_below(folder)
 
 
-def listed_images(builder: IndexBuilder, file: str) -> list[str]:
-    file_index, path = builder.file_index, builder.file_index.full_path(file)
-    lines, found = text.read_lines(path, builder.options.encoding), []
+def _listed_images(builder: IndexBuilder, file: str) -> list[str]:
+    file_index, path = builder.file_index, builder.full_path(file)
+    lines, found = text.numbered_lines(builder.read_text(file)), []
     for _, name in lines:
         try:
             found.append(file_index.find_image(name, file))
@@ -245,7 +252,7 @@ def listed_images(builder: IndexBuilder, file: str) -> list[str]:
 
 
 def _as_stated(place: str, base: str, home: str) -> Iterator[str]:
-    """``path`` starts at the YAML or at the working folder. Roboflow's ``../`` means nothing."""
+    """Yield the paths that Ultralytics would try: from the YAML, and from the working folder."""
     roots = [os.path.join(home, base)]
     if base.strip("./"):
         roots.append(os.path.abspath(base))

@@ -1,4 +1,4 @@
-"""What the numbers of a YOLO row mean: a box, a box with points after it, or a polygon."""
+"""Parse a YOLO row, which is a box, a box with keypoints after it, or a polygon."""
 
 from array import array
 from collections import Counter
@@ -6,16 +6,16 @@ from collections.abc import Sequence
 
 from lit_collate.io.formats.boxes import UNUSED_VALUES, Corners, around, extent
 from lit_collate.io.index.builder import AMBIGUITIES, MAX_CLASSES, IndexBuilder
-from lit_collate.io.text import parse_number
+from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
 
 _FAR_OUTSIDE = 2.0
-"""A value over this is no share of the image that pokes out a little: it is in pixels."""
+"""A value over this is in pixels. Smaller ones over 1 only exceed the image a little."""
 _MARGIN = 0.5
 """By how much of a box's size a keypoint may lie outside it."""
 
 
 def parse_row(row: str) -> tuple[int, list[float]]:
-    """The class number and the other values. Raises ValueError with the rest of a sentence."""
+    """Split a row into its class number and its values. An error's text follows the quoted row."""
     row = row.partition("#")[0]
     cells = row.replace(";", " ").split()
     cells = [cell.rstrip(",") for cell in cells] if len(cells) >= 5 else row.split(",")
@@ -24,14 +24,18 @@ def parse_row(row: str) -> tuple[int, list[float]]:
     except ValueError:
         number, values = 0, []
     if len(values) < 4:
-        raise ValueError("is not a class followed by x, y, width and height, or by a polygon.")
+        raise UNREADABLE_ANNOTATION.exception(
+            "is not a class followed by x, y, width and height, or by a polygon."
+        )
     if not number.is_integer() or not 0 <= number < MAX_CLASSES:
-        raise ValueError(f"does not start with a class number from 0 to {MAX_CLASSES - 1:,}.")
+        raise UNREADABLE_ANNOTATION.exception(
+            f"does not start with a class number from 0 to {MAX_CLASSES - 1:,}."
+        )
     return int(number), values
 
 
 class RowReader:
-    """Long rows are added as polygons. Once all are seen, they may turn out to start with a box."""
+    """Adds rows to the builder. Long rows are polygons, unless `finish` finds them to be boxes."""
 
     def __init__(self, builder: IndexBuilder, has_keypoints: bool) -> None:
         asked = builder.options.box_format
@@ -44,25 +48,25 @@ class RowReader:
         self._as_boxes = array("d")
         """For each long row, its place in the builder and the box that it may start with."""
         self._example = ""
-        self._has_told_of_more = False
+        self._has_noted_extra_values = False
 
     def add(self, image: int, name: str, values: list[float], line: int) -> None:
         is_box = len(values) < 6 or self.are_boxes
         if not is_box and not self.are_polygons and _ends_in_keypoints(values):
             is_box = True
         elif not is_box and len(values) % 2:
-            raise ValueError(
+            raise UNREADABLE_ANNOTATION.exception(
                 "is neither a box nor a polygon. If it starts with a box, pass "
                 'box_format="cxcywhn".'
             )
         if max(values[:4] if is_box else values) > _FAR_OUTSIDE:
-            raise ValueError(
+            raise UNREADABLE_ANNOTATION.exception(
                 "is not in 0..1. Divide the coordinates by the image's width and height."
             )
         if is_box:
             self.builder.add_box(image, name, around(*values[:4]), line)
             if len(values) > 4 and not self.are_boxes:
-                self._tell_of_more(image, line, len(values) - 4)
+                self._note_extra_values(image, line, len(values) - 4)
             return
         row = self.builder.add_box(image, name, extent(values[0::2], values[1::2]), line)
         self._lengths.add(len(values))
@@ -72,7 +76,7 @@ class RowReader:
             self._as_boxes.extend((row, *around(*values[:4])))
 
     def finish(self) -> None:
-        """All objects have equally many keypoints, so rows of several lengths are polygons."""
+        """Decide what the long rows are. Rows of several lengths cannot be keypoints."""
         votes = self._votes
         if len(self._lengths) != 1 or not votes or votes["polygon"] > votes["box"]:
             return
@@ -85,12 +89,12 @@ class RowReader:
             for start in range(0, len(self._as_boxes), 5):
                 row, *corners = self._as_boxes[start : start + 5]
                 self.builder.set_corners(int(row), corners)
-        doubt = f"{self._example} is read as {readings[0]}, and may be {readings[1]}"
-        self.builder.findings.add(AMBIGUITIES, doubt)
+        message = f"{self._example} is read as {readings[0]}, and may be {readings[1]}"
+        self.builder.findings.add(AMBIGUITIES, message)
 
-    def _tell_of_more(self, image: int, line: int, count: int) -> None:
-        if not self._has_told_of_more:
-            self._has_told_of_more = True
+    def _note_extra_values(self, image: int, line: int, count: int) -> None:
+        if not self._has_noted_extra_values:
+            self._has_noted_extra_values = True
             what = "a number, such as a score, a track or an angle" if count == 1 else "keypoints"
             self.builder.findings.add(
                 UNUSED_VALUES,
@@ -100,7 +104,7 @@ class RowReader:
 
 
 def _ends_in_keypoints(values: Sequence[float]) -> bool:
-    """Ultralytics' pose rows: after the box, an x, a y and a visibility of 0, 1 or 2 for each."""
+    """Whether a row is Ultralytics' pose row: a box, then x, y and visibility for each point."""
     flags = values[6::3]
     if (len(values) - 4) % 3 or not flags or not set(flags) <= {0, 1, 2}:
         return False
@@ -108,7 +112,10 @@ def _ends_in_keypoints(values: Sequence[float]) -> bool:
 
 
 def _reading_of(values: Sequence[float]) -> str:
-    """Keypoints lie in their box. Its width and height, read as a point, mostly lie elsewhere."""
+    """Tell whether a long row looks like a "box" with points, a "polygon", or "either".
+
+    Keypoints lie in their box, while its width and height, read as a point, mostly do not.
+    """
     x, y, width, height = values[:4]
     points = [point for point in zip(values[4::2], values[5::2]) if max(point) > 0]  # not hidden
     room = around(x, y, width * (1 + 2 * _MARGIN), height * (1 + 2 * _MARGIN))
@@ -129,7 +136,7 @@ def _holds(box: Corners, values: Sequence[float]) -> bool:
 
 
 def _is_parallelogram(values: Sequence[float]) -> bool:
-    """As the four corners of a turned box are."""
+    """Whether the values are four corners of a parallelogram, as those of a rotated box are."""
     return len(values) == 8 and all(
         abs(values[i] + values[i + 4] - values[i + 2] - values[i + 6]) < 0.004 for i in (0, 1)
     )

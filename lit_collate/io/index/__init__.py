@@ -1,1 +1,1 @@
-"""The annotations of a whole dataset in flat arrays, and building them from what was read."""
+"""The index, which holds a dataset's annotations in flat arrays, and how it is built."""

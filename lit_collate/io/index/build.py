@@ -1,4 +1,4 @@
-"""Turning what a reader found into an index: sizes, classes, box rules and splits."""
+"""Turn what a reader found into an index: sizes, classes, box rules and splits."""
 
 from array import array
 from collections import defaultdict
@@ -20,7 +20,7 @@ from lit_collate.io.index.builder import (
 )
 from lit_collate.io.index.findings import WRONG_SIZES, Finding, wrong_size
 from lit_collate.io.index.identities import make_ids_distinct, note_overlaps
-from lit_collate.io.index.index import SIMILAR_NAMES, Index, PackedNames, similar_names
+from lit_collate.io.index.index import Index, PackedNames, note_similar_names
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.box_problems import (
@@ -37,7 +37,7 @@ BACKGROUND_CLASS = Code(
     "background-class",
     "warning",
     meaning="A declared class is named like the background, and has no box.",
-    fix="Pass classes= without them.",
+    fix="Pass `classes=` without that class.",
 )
 BACKGROUND_CLASSES = Finding(
     BACKGROUND_CLASS, "Classes that are named like the background and have no box"
@@ -74,7 +74,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     rows = _merge_repeats(builder, builder.box_rows())
     _check_counts(builder, rows)
     sizes = _image_sizes(builder, rows)
-    classes, category_ids = class_list(builder)
+    classes, category_ids = _class_list(builder)
     rows = select_rows(rows, ~np.isin(rows[:, _IMAGE], list(builder.faults)))
     rows = _assign_labels(builder, rows, classes)
     rows = _apply_box_rules(builder, rows, sizes)
@@ -86,8 +86,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     note_overlaps(builder, declared)
     make_ids_distinct(builder, has_stem_ids)
     _note_background_classes(builder, classes, rows)
-    for names in similar_names(builder.names.keys() | builder.categories.keys()):
-        builder.findings.add(SIMILAR_NAMES, names)
+    note_similar_names(builder.findings, builder.names.keys() | builder.categories.keys())
     return Index(
         root=builder.file_index.root,
         format=format,
@@ -112,7 +111,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
         split_faults=builder.split_faults,
         findings=builder.findings,
         labelled=np.array([record.labelled for record in records], bool),
-        own_category_ids=list(own_category_ids(builder, classes, category_ids)),
+        own_category_ids=list(_own_category_ids(builder, classes, category_ids)),
     )
 
 
@@ -143,7 +142,9 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     builder.records = [record for record, keep in zip(builder.records, kept) if keep]
     builder.faults = {number[image]: fault for image, fault in builder.faults.items()}
     builder.splits = {name: [number[i] for i in images] for name, images in builder.splits.items()}
-    builder.doubts = {text: {number[i] for i in images} for text, images in builder.doubts.items()}
+    builder.other_readings = {
+        text: {number[i] for i in images} for text, images in builder.other_readings.items()
+    }
     for group in builder.findings.values():
         group.images = array("q", (image if image < 0 else number[image] for image in group.images))
     rows = rows[kept[rows[:, _IMAGE].astype(np.intp)]]
@@ -154,25 +155,24 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
 def _check_counts(builder: IndexBuilder, rows: np.ndarray) -> None:
     counts = np.bincount(rows[:, _IMAGE].astype(np.intp))
     for image in np.flatnonzero(counts > MAX_BOXES).tolist():
-        builder.add_fault(image, too_many_boxes(builder.where(image)))
+        with builder.reading(image):
+            raise too_many_boxes(builder.where(image))
 
 
 def _image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
-    """Each image's size. A trusted one is still looked up if a box does not fit it."""
+    """Find each image's size. A declared size is checked if a box exceeds it, or if not trusted."""
     sizes = [record.declared or (1, 1) for record in builder.records]
     owners = rows[:, _IMAGE].astype(np.intp)
     beyond = (rows[:, 4:6] > np.array(sizes).reshape(-1, 2)[owners, ::-1] + 1).any(axis=1)
-    doubtful = set(owners[beyond].tolist())
+    exceeded = set(owners[beyond].tolist())
     for image, record in enumerate(builder.records):
-        trusted = builder.trust_sizes and record.declared and image not in doubtful
+        trusted = builder.trust_sizes and record.declared and image not in exceeded
         if trusted or record.path is None:
             continue
         try:
-            size = read_size(
-                builder.file_index.full_path(record.path), builder.options.exif, record.declared
-            )
+            size = read_size(builder.full_path(record.path), builder.options.exif, record.declared)
         except DatasetError as error:
-            builder.add_fault(image, str(error), DAMAGED_IMAGES)
+            builder.add_fault(image, error.reason, DAMAGED_IMAGES)
             continue
         sizes[image] = size
         if record.declared not in (None, size):
@@ -232,7 +232,7 @@ def _note_background_classes(builder: IndexBuilder, classes: list[str], rows: np
 
 
 def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Clip and drop as the collate would, and note each box."""
+    """Clip and drop boxes as the collate would, and count each change as a finding."""
     images, boxes = rows[:, _IMAGE].astype(np.intp), rows[:, _CORNERS]
     frames = sizes.T.take(images, axis=1).T
     normalised = np.array([record.normalised for record in builder.records], bool)[images]
@@ -244,19 +244,21 @@ def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray)
     )
     statuses[vanished] = BoxStatus.EMPTY
 
-    for doubt, concerned in builder.doubts.items():
+    for reading, concerned in builder.other_readings.items():
         if (statuses[np.isin(images, list(concerned))] != BoxStatus.VALID).any():
-            builder.findings.add(AMBIGUITIES, doubt)
+            builder.findings.add(AMBIGUITIES, reading)
     if builder.options.on_bad_file == "raise":
-        _refuse_other_meaning(builder, rows, statuses > BoxStatus.EMPTY)
+        _refuse_mostly_invalid_splits(builder, rows, statuses > BoxStatus.EMPTY)
     for status, finding in _BAD_BOXES.items():
         _note_rows(builder, finding, rows[statuses == status])
     rows[:, _CORNERS] = clipped
     return select_rows(rows, statuses <= BoxStatus.EXCEEDS_IMAGE)
 
 
-def _refuse_other_meaning(builder: IndexBuilder, rows: np.ndarray, is_wrong: np.ndarray) -> None:
-    """Where most boxes of a split are impossible, its numbers mean something else."""
+def _refuse_mostly_invalid_splits(
+    builder: IndexBuilder, rows: np.ndarray, is_wrong: np.ndarray
+) -> None:
+    """Refuse a split in which most boxes are invalid, since its numbers mean something else."""
     if is_wrong.sum() < _MANY_WRONG:
         return
     images = rows[:, _IMAGE].astype(np.intp)
@@ -276,8 +278,8 @@ def _refuse_other_meaning(builder: IndexBuilder, rows: np.ndarray, is_wrong: np.
                 builder.add_fault(image, message)
 
 
-def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]]:
-    """The classes from the background on, and the original id of each."""
+def _class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]]:
+    """Make one class list for all splits, with the background, and give each class's file id."""
     if max(len(builder.names), len(builder.categories)) > MAX_CLASSES:
         raise TooManyClassesError
     declared = {normalise_name(name): original for name, original in builder.categories.items()}
@@ -297,12 +299,12 @@ def class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]
     return [BACKGROUND, *names], [None, *numbered]
 
 
-def own_category_ids(
+def _own_category_ids(
     builder: IndexBuilder, classes: list[str], usual: list[int | str | None]
 ) -> Iterator[tuple[np.ndarray, list[int | str | None]]]:
-    """The rows and the ids of each file whose ids are not the ``usual`` ones.
+    """Yield the rows and the category ids of each file whose ids are not the ``usual`` ones.
 
-    A class that the file lacks has no id there, if its usual one means another class.
+    A class that the file lacks gets None, if the file uses its usual id for another class.
     """
     rows_of = defaultdict(list)
     for row, record in enumerate(builder.records if len(builder.categories_by_file) > 1 else ()):

@@ -1,6 +1,5 @@
 """Collect the images and boxes that a format's reader finds, just as the files give them."""
 
-import codecs
 import os
 from array import array
 from collections import defaultdict
@@ -17,8 +16,14 @@ from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE, PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.io.splits import VAL_SHARE, split_of_file, split_of_folder
-from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
-from lit_collate.problems.arguments import check_choice
+from lit_collate.io.text import (
+    MAX_TEXT_BYTES,
+    UNREADABLE_ANNOTATION,
+    decode,
+    parse_number,
+    read_bytes,
+)
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.geometry import Size
@@ -34,8 +39,8 @@ OnOtherClass = Literal["raise", "drop"]
 UNREAD_SHAPE = Code(
     "unread-shape",
     "warning",
-    meaning="A shape has no area, like a point or a line.",
-    fix="Draw them as boxes to keep them.",
+    meaning="A shape has no area, like a point or a line, so it is skipped.",
+    fix="Draw the shapes as boxes to keep them.",
 )
 SKIPPED_SHAPES = Finding(UNREAD_SHAPE, "Skipped shapes that have no area, such as points and lines")
 DAMAGED_IMAGES = Finding(
@@ -54,25 +59,29 @@ LEFT_OUT = Code(
     "left-out",
     "warning",
     meaning="Files or folders below the path were not read.",
-    fix="Move them away, or pass one as the path.",
+    fix="Move them out of the dataset, or pass one as the path to read it.",
 )
 FILES_LEFT_OUT = Finding(LEFT_OUT, "Files and folders left out")
 
 TWO_READINGS = Code(
     "two-readings",
     "warning",
-    meaning="A file can be read in two ways, and an option decides.",
-    fix="Each example says what decides.",
+    meaning="A file can be read in two ways, or an option has no effect on it.",
+    fix="Pass the option, or make the change, that each example names.",
 )
 AMBIGUITIES = Finding(TWO_READINGS, "Places that can be read in two ways", shown=4)
 
 
-def too_many_boxes(where: str) -> str:
-    return f"{where}: over the limit of {MAX_BOXES:,} boxes in one image. Cut it into tiles."
+def too_many_boxes(where: str) -> Exception:
+    return UNREADABLE_ANNOTATION.exception(
+        f"{where}: over the limit of {MAX_BOXES:,} boxes in one image. Cut it into tiles."
+    )
 
 
-def too_many_classes(where: str) -> str:
-    return f"{where} is over the limit of {MAX_CLASSES:,} classes. Check what names them."
+def too_many_classes(where: str) -> Exception:
+    return UNREADABLE_ANNOTATION.exception(
+        f"{where} is over the limit of {MAX_CLASSES:,} classes. Check what names them."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -97,19 +106,25 @@ class IndexOptions:
         check_choice("on_other_class", self.on_other_class, get_args(OnOtherClass))
         check_choice("box_format", self.box_format, (None, *BOX_FORMATS))
         if not isinstance(self.val_share, int | float) or not 0 <= self.val_share < 1:
-            raise ValueError(f"val_share={self.val_share!r} must be from 0 to under 1.")
+            raise INVALID_ARGUMENT.exception(
+                f"val_share={self.val_share!r} must be from 0 to under 1."
+            )
         if self.classes is not None:
             names = list(self.classes)
             if isinstance(self.classes, str) or not names or len(set(names)) != len(names):
-                raise ValueError(f"classes={self.classes!r} must be a list of different names.")
+                raise INVALID_ARGUMENT.exception(
+                    f"classes={self.classes!r} must be a list of different names."
+                )
         try:
-            codecs.lookup(self.encoding or "utf-8")
+            "".encode(self.encoding or "utf-8")
         except LookupError:
-            raise ValueError(f"encoding={self.encoding!r} is not known to Python.") from None
+            raise INVALID_ARGUMENT.exception(
+                f"encoding={self.encoding!r} is not known to Python."
+            ) from None
 
     @property
     def names(self) -> list[str] | None:
-        """The classes asked for, without a leading background in either host's spelling."""
+        """The names in ``classes``, without a leading background (``#na#`` in fastai)."""
         if self.classes is None:
             return None
         names = [str(name).strip() for name in self.classes]
@@ -117,12 +132,12 @@ class IndexOptions:
 
 
 def select_rows(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """``rows[wanted]``, with no copy of a large table when all are wanted."""
+    """Select ``rows[wanted]``, without copying a large table if all rows are wanted."""
     return rows if wanted.all() else rows[wanted]
 
 
 def declared_size(height: object, width: object) -> Size | None:
-    """None for what is no size at all."""
+    """Parse the image size that a file declares. None if it is missing or absurd."""
     try:
         size = round(parse_number(str(height))), round(parse_number(str(width)))
     except ValueError:
@@ -131,7 +146,7 @@ def declared_size(height: object, width: object) -> Size | None:
 
 
 class TooManyClassesError(Exception):
-    """It is no single image's fault, so it passes the readers' handlers and ends the reading."""
+    """Ends the reading. It is no `DatasetError`, which a reader would blame on one image."""
 
 
 @dataclass(slots=True)
@@ -151,7 +166,10 @@ class ImageRecord:
 
 
 class IndexBuilder:
-    """Readers only parse. Sizes, classes, splits and the box rules are `build_index`'s, for all."""
+    """Collects what a reader parses.
+
+    `build_index` then applies the same sizes, classes, splits and box rules to every format.
+    """
 
     def __init__(
         self, file_index: FileIndex, options: IndexOptions, one_file: bool = False
@@ -163,12 +181,12 @@ class IndexBuilder:
         self.splits: dict[str, list[int]] = defaultdict(list)
         self.faults: dict[int, Fault] = {}
         self.split_faults: dict[str, str] = {}
-        """Why a split that the files name is not there at all."""
+        """For each split that the files name but that does not exist, the message."""
         self.findings = Findings()
-        self.doubts: dict[str, set[int]] = {}
-        """Other readings, to be told if boxes of these images turn out not to fit."""
+        self.other_readings: dict[str, set[int]] = {}
+        """Other ways to read a file. Each is reported if a box of its images is not valid."""
         self.names: dict[str, int] = {}
-        """The class names met, as spelled, with the number that stands for each in the boxes."""
+        """The boxes' class names as they are spelled, each with its number in the box rows."""
         self.categories: dict[str, int | str | None] = {}
         """The classes that the files declare, with their original ids."""
         self.categories_by_file: dict[str, dict[str, int | str]] = {}
@@ -185,6 +203,14 @@ class IndexBuilder:
         self._tables: list[np.ndarray] = []
         """A reader adds either single boxes or whole tables."""
 
+    def full_path(self, file: str) -> str:
+        return self.file_index.full_path(file)
+
+    def read_text(self, file: str, limit: int = MAX_TEXT_BYTES) -> str:
+        """Read one of the dataset's files, in the encoding that the options give."""
+        path = self.full_path(file)
+        return decode(read_bytes(path, limit), path, self.options.encoding)
+
     def add_image(self, record: ImageRecord, split: str | None = None) -> int:
         self.records.append(record)
         if split is not None:
@@ -192,7 +218,7 @@ class IndexBuilder:
         return len(self.records) - 1
 
     def add_named_image(self, name: str, source: str, split: str | None, line: int = 0) -> int:
-        """An image that a table names. With no ``split``, its folder may tell one."""
+        """Add an image that a table names, and find its file. Its folder may name its split."""
         image = self.add_image(record := ImageRecord(stem_of(as_posix(name)), source))
         self.locate(image, name, split, line)
         if split := split or split_of_folder(folder_of(record.path or as_posix(name))):
@@ -200,13 +226,20 @@ class IndexBuilder:
         return image
 
     def in_folder(self, name: str, folder: str) -> str:
-        """A file's own name, a subset or a column may tell which video's frame a name means."""
-        is_told = "/" not in as_posix(name) and not split_of_folder(folder)
-        return f"{folder}/{name}" if is_told and self.file_index.has_image_folder(folder) else name
+        """Put ``folder`` before a bare image name, if the dataset has images in such a folder."""
+        is_folder_name = "/" not in as_posix(name) and not split_of_folder(folder)
+        return (
+            f"{folder}/{name}"
+            if is_folder_name and self.file_index.has_image_folder(folder)
+            else name
+        )
 
     def image_name(self, file: str, stated: str, annotations: PathResolver) -> str:
-        """The image of a file that annotates one. They pair by stem, since a stated name goes
-        stale. That stands in only if no image has the stem, and no other file claims it."""
+        """Choose the name of the image that a per-image annotation file belongs to.
+
+        It is the file's own stem, since the name ``stated`` inside is often outdated. That name is
+        used only if no image has the stem and no other file annotates it.
+        """
         name = name_of(file)
         is_orphan = name not in self.file_index.images and stated not in annotations
         return stated if stated and (is_orphan or stem_of(stated) == stem_of(name)) else name
@@ -224,7 +257,7 @@ class IndexBuilder:
         try:
             record.path = self.file_index.find_image(name, record.source, split)
         except DatasetError as error:
-            self.add_fault(image, str(error), MISSING_IMAGES)
+            self.add_fault(image, error.reason, MISSING_IMAGES)
         if record.path is None:
             where = f"{self.where(image, line)}: the image {name!r}"
             place = self.options.images or self.file_index.root
@@ -241,7 +274,7 @@ class IndexBuilder:
         try:
             yield
         except DatasetError as error:
-            self.add_fault(image, str(error))
+            self.add_fault(image, error.reason)
 
     @contextmanager
     def reading_table(self, file: str) -> Iterator[None]:
@@ -249,17 +282,15 @@ class IndexBuilder:
         try:
             yield
         except DatasetError as error:
-            self.add_damaged_file(file, error, split_of_file(file))
+            self.add_damaged_file(file, error.reason, split_of_file(file))
 
-    def add_damaged_file(self, source: str, error: DatasetError, split: str | None) -> None:
-        """Deal with damage that cannot be laid on one image, and may hide any class."""
+    def add_damaged_file(self, source: str, message: str, split: str | None) -> None:
+        """Record damage that belongs to no single image. With no ``split``, it may raise now."""
         if self.options.on_bad_file == "raise":
             if split is None:
-                raise error from None
-            self.findings.add(
-                FILES_LEFT_OUT, f"{self.file_index.full_path(source)}, which is damaged"
-            )
-        self.add_fault(self.add_image(ImageRecord(source, source), split), str(error))
+                raise UNREADABLE_ANNOTATION.exception(message) from None
+            self.findings.add(FILES_LEFT_OUT, f"{self.full_path(source)}, which is damaged")
+        self.add_fault(self.add_image(ImageRecord(source, source), split), message)
 
     def note_unread_shape(self, image: int, shape: str) -> None:
         self.findings.add(SKIPPED_SHAPES, f"{self.where(image)}: {shape}", image)
@@ -281,7 +312,7 @@ class IndexBuilder:
         line: int = 0,
         flags: Sequence[bool] = (False, False, False),
     ) -> int:
-        """``flags`` are difficult, truncated and crowd. Returns the box's row."""
+        """Add a box, and return its row. ``flags`` are difficult, truncated and iscrowd."""
         self._boxes.extend((image, self.name_number(name), *corners, line, *flags, 0))
         return len(self._boxes) // len(COLUMNS) - 1
 
@@ -290,14 +321,14 @@ class IndexBuilder:
         self._boxes[start : start + 4] = array("d", corners)
 
     def add_boxes(self, columns: dict[str, np.ndarray], wanted: np.ndarray) -> None:
-        """The ``wanted`` ones of many boxes, by the names in `COLUMNS`."""
+        """Add the ``wanted`` rows of a table of boxes, whose columns are named as in `COLUMNS`."""
         rows = np.zeros((len(wanted), len(COLUMNS)), order="F")
         for name, values in columns.items():
             rows[:, COLUMNS.index(name)] = values
         self._tables.append(select_rows(rows, wanted))
 
     def box_rows(self) -> np.ndarray:
-        """The boxes as a table of `COLUMNS`, by image and then in the files' order."""
+        """Give all boxes as a table of `COLUMNS`, sorted by image and then in the files' order."""
         tables = self._tables or [np.frombuffer(self._boxes).reshape(-1, len(COLUMNS))]
         rows = tables[0] if len(tables) == 1 else np.concatenate(tables)
         self._tables = []
@@ -308,9 +339,9 @@ class IndexBuilder:
         return rows
 
     def where(self, image: int, line: float = 0) -> str:
-        """The file, and the line or the image within it, for a message."""
+        """Name an image's annotation for a message: the file, and the line or the image in it."""
         record = self.records[image]
-        source = self.file_index.full_path(record.source)
+        source = self.full_path(record.source)
         if line:
             return f"{source}, line {line:.0f}"
         if self.many_images_per_file:

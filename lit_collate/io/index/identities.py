@@ -1,5 +1,6 @@
-"""Which image each record means, and an id that tells it from every other."""
+"""Check which image each record refers to, and give each image a unique id."""
 
+import logging
 import os
 from collections import Counter
 from itertools import combinations
@@ -16,12 +17,13 @@ from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, has_oth
 from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
 from lit_collate.problems.codes import Code
+from lit_collate.problems.messages import printable
 
 SHARED_ID = Code(
     "shared-id",
     "warning",
     meaning="Two splits have an image with the same id.",
-    fix="Keep each in one split.",
+    fix="Keep each image in one split.",
 )
 SHARED_IDS = Finding(SHARED_ID, "Ids shared between splits")
 
@@ -29,13 +31,28 @@ MISSING_ANNOTATION = Code(
     "missing-annotation",
     "warning",
     meaning="An image has no annotation, so it is left out.",
-    fix="Label them.",
+    fix="Label the images, or give an empty annotation to those that have no objects.",
 )
 UNANNOTATED_IMAGES = Finding(MISSING_ANNOTATION, "Images left out for having no annotation")
 
+log = logging.getLogger("lit_collate")
+
+
+def note_unannotated(builder: IndexBuilder) -> None:
+    """Note the images that lie beside annotated ones and have no annotation themselves."""
+    used = {record.path for record in builder.records if record.path}
+    copies = set(builder.file_index.copies)
+    unused = [path for path in builder.file_index.images.paths if path not in used]
+    homes = set(map(folder_of, used)) if unused else set()
+    for path in unused:
+        if path in copies:
+            log.warning("%s is a copy of an image beside it, and is left out.", printable(path))
+        elif folder_of(path) in homes:
+            builder.findings.add(UNANNOTATED_IMAGES, builder.full_path(path))
+
 
 def check_named_folders(builder: IndexBuilder) -> None:
-    """An image that was found in another folder than its annotation names is missing."""
+    """Mark an image as missing if it was found in another folder than its annotation names."""
     pairings = {
         image: Pairing(folder_of(record.source), record.named_folder, folder_of(record.path))
         for image, record in enumerate(builder.records)
@@ -51,7 +68,7 @@ def check_named_folders(builder: IndexBuilder) -> None:
             builder.add_fault(
                 image,
                 f"{builder.where(image)}: its image is not in {pairing.named or pairing.near}. "
-                f"{record.path} is another folder's, and is not taken for it. Restore the image, "
+                f"{record.path} has that name, but is in another folder. Restore the image, "
                 "or pass that folder as images= if it is the right one.",
                 MISSING_IMAGES,
             )
@@ -66,7 +83,7 @@ def check_named_folders(builder: IndexBuilder) -> None:
 
 
 def add_linked_splits(builder: IndexBuilder) -> None:
-    """A folder is walked once, but a link to it that is called ``val`` still names a split."""
+    """Add the splits that are named by a link, such as ``val``, to a folder that is read anyway."""
     for link, target in builder.file_index.links.items():
         if (split := split_of_folder(name_of(link))) and not builder.splits.get(split):
             sources = (record.source for record in builder.records)
@@ -74,6 +91,7 @@ def add_linked_splits(builder: IndexBuilder) -> None:
 
 
 def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
+    """Note the images that are in two splits."""
     names = ["train", "val", "test"]
     if "train" not in splits:
         names.append("trainval")
@@ -94,17 +112,20 @@ def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
 
 
 def _may_be_same(builder: IndexBuilder, *images: int) -> bool:
-    """Each split may number its images from 0. Copies have one name and one length."""
+    """Whether two files have the same stem and length. An id alone may repeat in each split."""
     one, other = (builder.records[image].path or "" for image in images)
     if stem_of(one) != stem_of(other):
         return False
-    paths = (builder.file_index.full_path(path) for path in (one, other))
+    paths = (builder.full_path(path) for path in (one, other))
     return len({os.path.getsize(path) if os.path.isfile(path) else None for path in paths}) == 1
 
 
 def make_ids_distinct(builder: IndexBuilder, has_stem_ids: bool) -> None:
-    """Ids that are stems get as much of their path as differs. A file's own ids stay, unless
-    they repeat within one split; those get their file in front."""
+    """Rename the ids that repeat.
+
+    A stem gets as many folders as it needs. An id from a file gets that file's name in front, but
+    only if it repeats within one split.
+    """
     records = builder.records
     if len({record.id for record in records}) == len(records):
         return

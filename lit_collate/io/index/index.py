@@ -30,7 +30,7 @@ SIMILAR_CLASSES = Code(
     "similar-classes",
     "warning",
     meaning="Two class names may be spellings of one class.",
-    fix="Spell them alike.",
+    fix="Spell the names alike, if they mean one class.",
 )
 SIMILAR_NAMES = Finding(SIMILAR_CLASSES, "Class names that are nearly the same")
 
@@ -76,13 +76,13 @@ class Index:
     faults: dict[int, Fault]
     """The rows that cannot be used."""
     split_faults: dict[str, str]
-    """Why a split that the files name is not there at all."""
+    """For each split that the files name but that does not exist, the message."""
     findings: Findings
     labelled: np.ndarray
     """For each row; False for an image that is only there to be predicted on."""
     is_only_called_test: bool = False
     own_category_ids: Sequence[tuple[np.ndarray, list[int | str | None]]] = ()
-    """The rows and the ids of each file that numbers its categories otherwise."""
+    """The rows and the ids of each file that has category ids of its own."""
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -112,7 +112,7 @@ class Index:
 
     @property
     def split_names(self) -> list[str]:
-        """The splits on offer."""
+        """The names of the splits that can be read."""
         if self.is_test_only:
             return ["test"]
         return sorted(self.splits.keys() - ({"test"} if self._splits.is_test_only else set()))
@@ -139,12 +139,12 @@ class Index:
         mode: Mode = "letterbox",
         strict: bool = False,
     ) -> tuple[Tensor, Size]:
-        """A row's image and its full size, as `images.decode` gives them."""
+        """Decode a row's image and give its full size, as `images.decode` does."""
         return decode(self.path(row), self.exif, self.size(row), target_size, mode, strict)
 
 
 def merge_indexes(indexes: Sequence[Index]) -> Index:
-    """Each dataset keeps its own splits, and the first keeps its labels."""
+    """Join datasets, matching classes by name. Each keeps its splits, and the first its labels."""
     classes = list(union_of_classes([index.classes for index in indexes]))
     for index in indexes:
         if index.classes[1:] and all(name.isdecimal() for name in index.classes[1:]):
@@ -196,7 +196,7 @@ def _full_paths(index: Index) -> list[str]:
 
 
 def _distinct_ids(indexes: Sequence[Index]) -> list[str | int]:
-    """If datasets share an id, every id gets its dataset's number in front, as in ``1/0007``."""
+    """List all ids. If datasets share one, each id gets its dataset's number, as in ``1/0007``."""
     ids = [[index.ids[row] for row in range(len(index))] for index in indexes]
     if len({key for own in ids for key in own}) == sum(len(set(own)) for own in ids):
         return [key for own in ids for key in own]
@@ -217,7 +217,7 @@ def _field(index: Index, name: str) -> np.ndarray:
 
 
 def _category_ids(indexes: Sequence[Index], classes: list[str]) -> list[int | str | None]:
-    """The files' own ids if those agree, and otherwise the labels."""
+    """Keep the files' category ids if the datasets agree on them. Otherwise use the labels."""
     pairs = {pair for index in indexes for pair in zip(index.classes, index.category_ids)}
     if len(pairs) == len(classes) == len({original for _, original in pairs}):
         return [dict(pairs)[name] for name in classes]
@@ -239,14 +239,15 @@ def _findings(indexes: Sequence[Index], first_rows: list[int], classes: list[str
             rows = [row if row < 0 else first + row for row in group.images]
             if finding != SIMILAR_NAMES:
                 findings.add_many(finding, rows, group.examples)
-    for names in similar_names(classes[1:]):
-        findings.add(SIMILAR_NAMES, names)
+    note_similar_names(findings, classes[1:])
     return findings
 
 
-def similar_names(names: Iterable[str]) -> list[str]:
-    """Each group of names that differ only in letter case, spaces or separators."""
+def note_similar_names(findings: Findings, names: Iterable[str]) -> None:
+    """Note each group of names that differ only in letter case, spaces or separators."""
     groups = defaultdict(set)
     for name in names:
         groups[re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", name)).casefold()].add(name)
-    return [" and ".join(map(repr, sorted(group))) for group in groups.values() if len(group) > 1]
+    for group in groups.values():
+        if len(group) > 1:
+            findings.add(SIMILAR_NAMES, " and ".join(map(repr, sorted(group))))

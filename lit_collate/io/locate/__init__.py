@@ -1,1 +1,1 @@
-"""Finding the files of a dataset, and the image that an annotation names."""
+"""Find the files of a dataset, and the image that an annotation names."""

@@ -1,4 +1,4 @@
-"""One walk over a dataset's folder."""
+"""List the files of a dataset's folder, in one walk."""
 
 import bisect
 import os
@@ -7,7 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from functools import cached_property
 
-from lit_collate.io.images import are_same_picture
+from lit_collate.io.images import are_same_image
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
 from lit_collate.io.splits import split_of_folder
@@ -17,7 +17,7 @@ from lit_collate.problems.errors import DatasetError
 _SYSTEM_FOLDERS = frozenset(
     ("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found")
 )
-_NOT_PHOTOGRAPHS = frozenset(("segmentationclass", "segmentationobject"))
+_MASK_FOLDERS = frozenset(("segmentationclass", "segmentationobject"))
 _MODEL_OUTPUT = re.compile(
     r"(.*/)?(runs/(detect|segment|pose|obb|classify|(train|val)/exp\d*)|predict\d*/labels)",
     re.IGNORECASE,
@@ -27,22 +27,22 @@ UNREADABLE_DATASET = Code(
     "unreadable-dataset",
     "error",
     meaning="The path cannot be read as a dataset at all.",
-    fix="TODO",
+    fix="Pass the folder that holds the images and their annotations, in a supported format.",
     raises=DatasetError,
 )
 
 
 class FileIndex:
-    """The files below a root by suffix, as relative paths. Hidden and system files are left out.
+    """The files below a root, as relative paths. Hidden and system files are left out.
 
     Attributes:
-        left_out: the folders that were passed over and are worth a mention, with the reason.
+        left_out: the skipped folders that the user should hear of, each with the reason.
         links: each link to a folder that was walked under another name, and that name.
-        copies: images that `find_image` found to be there twice, under two suffixes.
+        copies: the images that `find_image` found a second time, under another suffix.
     """
 
     def __init__(self, root: str, within: Sequence[str] = ("",), images: str | None = None) -> None:
-        """With ``images``, only that folder's images count."""
+        """Walk the folders ``within`` the root. If ``images`` is given, no other images count."""
         self.root = root
         self.left_out: dict[str, str] = {}
         self.links: dict[str, str] = {}
@@ -53,22 +53,22 @@ class FileIndex:
         self.image_folder: str | None = None
         self._known_as: dict[str, str] = {}
         self._walk(within)
-        if telling := self._telling_links():
-            self._known_as = {os.path.realpath(self.full_path(link)): link for link in telling}
+        if named := self._links_that_name_splits():
+            self._known_as = {os.path.realpath(self.full_path(link)): link for link in named}
             for found in (self._by_suffix, self._walked, self.links, self.left_out):
                 found.clear()
             self._walk(within)
         if images is not None:
             self.image_folder = self.include(images)
 
-    def _telling_links(self) -> list[str]:
-        """Those that alone give a folder its role, as ``images/train -> ../pool/day`` does."""
+    def _links_that_name_splits(self) -> list[str]:
+        """Find links like ``images/train -> ../pool/day``, whose target names no split itself."""
         with_role = {link: target for link, target in self.links.items() if split_of_folder(link)}
         counts = Counter(with_role.values())
         return [k for k, to in with_role.items() if counts[to] == 1 and not split_of_folder(to)]
 
     def through_links(self, name: str) -> str:
-        """The path under which a file was walked, if its folder has another name too."""
+        """Translate a path through a link into the path under which the file was walked."""
         folder, _, file = name.rpartition("/")
         return f"{self.links[folder]}/{file}" if folder in self.links else name
 
@@ -96,7 +96,7 @@ class FileIndex:
         return "" if real == root else as_posix(os.path.relpath(real, root))
 
     def _walk(self, tops: Sequence[str]) -> None:
-        """Each folder once. Links come last, so that a folder is known by its own name."""
+        """Walk each folder once. Links come last, so that a folder is known by its own name."""
         pending, above = deque(tops), os.path.join(os.path.realpath(self.root), "")
         while pending:
             folder = pending.popleft()
@@ -135,12 +135,12 @@ class FileIndex:
                     except OSError:  # a loop of links
                         is_file = False
                     if not is_file and os.path.isdir(entry):
-                        if name not in _NOT_PHOTOGRAPHS:
+                        if name not in _MASK_FOLDERS:
                             (links if entry.is_symlink() else folders).append(prefix + entry.name)
                     elif is_file or not os.path.exists(entry):  # a broken link is named when read
                         self._by_suffix[name.rpartition(".")[2]].append(prefix + entry.name)
         except OSError as error:
-            raise DatasetError(
+            raise UNREADABLE_DATASET.exception(
                 f"{self.full_path(folder)} cannot be listed: {error.strerror}."
             ) from None
         return folders, links
@@ -158,14 +158,21 @@ class FileIndex:
             paths if self.image_folder is None else _below(paths, self.image_folder)
         )
 
+    def required_images(self) -> list[str]:
+        """List the images of a folder to predict on, which must have some."""
+        if not self.images.paths:
+            suffixes = ", ".join(sorted(IMAGE_SUFFIXES))
+            raise UNREADABLE_DATASET.exception(f"{self.root} holds no images ({suffixes}).")
+        return self.images.paths
+
     def images_below(self, folder: str) -> list[str]:
-        """With those of the folders that links below it lead to."""
+        """List the images below a folder, also those that its links lead to."""
         linked = (target for link, target in self.links.items() if link.startswith(f"{folder}/"))
         found = (path for top in (folder, *linked) for path in _below(self.images.paths, top))
         return list(dict.fromkeys(found))
 
     def existing(self, path: str) -> str | None:
-        """A folder or a list file below the root, whatever the letter case of its path."""
+        """Find a folder or a list file below the root, ignoring the letter case of its path."""
         if os.path.exists(path):
             return path
         found = self._by_lower_case.get(as_posix(path).lower())
@@ -177,7 +184,7 @@ class FileIndex:
         return {as_posix(self.full_path(path)).lower(): path for path in paths}
 
     def find_image(self, name: str, near: str, split: str | None = None) -> str | None:
-        """The image that the file ``near`` calls ``name``, also by a path that leaves the root."""
+        """Find the image that the file ``near`` calls ``name``. It may lie outside the root."""
         name = self.through_links(as_posix(name))
         leaves_root = name.startswith(("/", "../")) or name[1:3] == ":/"
         if leaves_root and self.image_folder is None:
@@ -190,14 +197,14 @@ class FileIndex:
         except AmbiguousNameError as error:
             first, second = error.paths
             is_beside = folder_of(first) == folder_of(second)
-            if not is_beside or not are_same_picture(*map(self.full_path, error.paths)):
+            if not is_beside or not are_same_image(*map(self.full_path, error.paths)):
                 raise
             self.copies.append(first)
             return second
 
 
 def _below(paths: list[str], folder: str) -> list[str]:
-    """Those of the sorted ``paths`` that lie in a folder or its subfolders."""
+    """Select those of the sorted ``paths`` that lie in a folder or in its subfolders."""
     if not folder:
         return [path for path in paths if not path.startswith("../")]
     return paths[bisect.bisect(paths, f"{folder}/") : bisect.bisect(paths, f"{folder}0")]

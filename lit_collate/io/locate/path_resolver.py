@@ -1,4 +1,8 @@
-"""Finding the file that an annotation means by a name."""
+"""Find the file that an annotation names.
+
+A file is found by its stem, because datasets are moved and their folders renamed. But
+``video2/0002.jpg`` is not ``video1/0002.jpg``: `find_misplaced` detects such wrong matches.
+"""
 
 import re
 import unicodedata
@@ -19,20 +23,23 @@ from lit_collate.io.locate.paths import (
 from lit_collate.io.splits import canonical_split, split_of_folder
 from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import printable
 
-_IDLE_FOLDERS = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {".."}
+_GENERIC_FOLDERS = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {".."}
 _FEW = 16
-"""How many namesakes are compared one by one."""
+"""Up to this many files with the same stem are compared one by one."""
 MISSING_IMAGE = Code(
     "missing-image",
     "error",
-    meaning="An annotation's image is not there.",
-    fix="Restore or remove them.",
+    meaning="The image that an annotation names does not exist, or its name fits several files.",
+    fix="Restore the image, remove its annotation, or pass its folder as `images=`.",
     raises=DatasetError,
 )
 
 
 class AmbiguousNameError(DatasetError):
+    """A name fits two files equally well."""
+
     paths: tuple[str, str]
 
 
@@ -42,20 +49,20 @@ def _key(path: str) -> str:
 
 
 def _standard_name(folder: str) -> str:
-    """``Valid`` is ``val``, and ``train2007`` is not ``train2012``."""
+    """Normalise a folder's name: ``Valid`` is ``val``, but ``train2007`` is not ``train2012``."""
     number = "".join(filter(str.isdecimal, folder)) if split_of_folder(folder) else ""
     return canonical_split(folder) + number
 
 
 @lru_cache(maxsize=2**16)
 def _place(folder: str) -> tuple[str, ...]:
-    """A folder's path without the words that only tell images from annotations."""
+    """Split a folder's path into names, without those like ``images`` and ``labels``."""
     parts = map(_standard_name, filter(None, folder.split("/")))
-    return tuple(part for part in parts if part not in _IDLE_FOLDERS)
+    return tuple(part for part in parts if part not in _GENERIC_FOLDERS)
 
 
 class PathResolver:
-    """Files by stem, whatever the letter case, the suffix or the stale folders before it."""
+    """Finds files by their stem, ignoring letter case, suffixes and outdated folder names."""
 
     def __init__(self, paths: Iterable[str]) -> None:
         self.paths = list(paths)
@@ -67,9 +74,8 @@ class PathResolver:
             folders.add(folder)
             self._by_name[name] = None if name in self._by_name else path
         self._splits = set(map(split_of_folder, folders))
-        self.folder_names = {name for folder in folders for name in folder.lower().split("/")} - {
-            ""
-        }
+        self.folder_names = {name for folder in folders for name in folder.lower().split("/")}
+        self.folder_names.discard("")
 
     def __contains__(self, name: str) -> bool:
         return _key(name) in self._by_stem
@@ -90,7 +96,7 @@ class PathResolver:
 
     @cached_property
     def _by_folders(self) -> dict[tuple[tuple[str, ...], str], list[str]]:
-        """Under each run of neighbouring folders of its path."""
+        """The files of each very common stem, under each run of folders in their path."""
         found = defaultdict(list)
         for key, paths in self._by_stem.items():
             for path in paths if len(paths) > _FEW else ():
@@ -99,7 +105,7 @@ class PathResolver:
         return found
 
     def _likeliest(self, key: str, name: str, near: str) -> list[str]:
-        """Of very many namesakes, the fewest that share folders with the name or with ``near``."""
+        """Narrow many files of one stem down to those that share folders with name or ``near``."""
         for folder in (folder_of(name), folder_of(near)):
             groups = [self._by_folders.get((run, key)) for run in _runs(folder)]
             fewest = min(filter(None, groups), key=len, default=None)
@@ -108,7 +114,7 @@ class PathResolver:
         raise _ambiguous(name, near, *self._by_stem[key][:2])
 
     def exact(self, names: Iterable[str], split: str | None) -> list[str | None]:
-        """Many at once: each file that alone has exactly that name. `find` settles the others."""
+        """Look up many names at once. Only an exact and unique name is found; others give None."""
         found = list(map(self._by_name.get, names))
         if split is not None and split in self._splits and not self._splits <= {split, None}:
             own = (split, None)
@@ -116,7 +122,7 @@ class PathResolver:
         return found
 
     def find(self, name: str, near: str, split: str | None = None) -> str | None:
-        """The file that ``near`` means by ``name``: by the folders named, then the nearest."""
+        """Find the file that ``near`` calls ``name``: in the named folders, or else the nearest."""
         key = _key(name) if name in self else _key(unquote(name))
         candidates = self._by_stem.get(key, [])
         if len(candidates) > 1:  # frame numbers repeat in every video's folder
@@ -127,7 +133,7 @@ class PathResolver:
         if len(candidates) > _FEW:
             candidates = self._likeliest(key, name, near)
         split = split_of_folder(folder_of(name)) or split or split_of_folder(folder_of(near))
-        if split is not None and split in self._splits:  # never borrow another split's namesake
+        if split is not None and split in self._splits:  # never borrow another split's file
             candidates = [p for p in candidates if split_of_folder(folder_of(p)) in (split, None)]
         if len(candidates) <= 1:
             return candidates[0] if candidates else None
@@ -143,15 +149,17 @@ def _runs(folder: str) -> set[tuple[str, ...]]:
 
 
 def _ambiguous(name: str, near: str, one: str, other: str) -> AmbiguousNameError:
-    error = AmbiguousNameError(
+    problem = MISSING_IMAGE.error(
         f"{near}: {name!r} may be {one} or {other}. Remove one, or pass the folder that holds the "
         "right one as images=."
     )
+    error = AmbiguousNameError(printable(str(problem)), code=problem.code)
     error.paths = one, other
     return error
 
 
 def _likeness(path: str, name: str, near: str, split: str | None) -> tuple[int, ...]:
+    """Rank a candidate for ``name``. Earlier items of the result count more."""
     folder = folder_of(path)
     own, other = set(_place(folder)), set(_place(folder_of(near)))
     endings = zip(folder.lower().split("/")[::-1], name.lower().split("/")[-2::-1])
@@ -168,6 +176,8 @@ def _likeness(path: str, name: str, near: str, split: str | None) -> tuple[int, 
 
 
 class Pairing(NamedTuple):
+    """The folders involved when an annotation is matched to an image."""
+
     near: str
     """The folder of the annotation file."""
     named: str
@@ -178,7 +188,7 @@ class Pairing(NamedTuple):
 
 @lru_cache(maxsize=2**16)
 def own_folders(folder: str) -> tuple[str, ...]:
-    """A path without the names that any dataset has: those of splits, images and annotations."""
+    """Split a path into names, without the generic ones of splits, images and annotations."""
     usual = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {"", ".", ".."}
     names = (name.strip() for name in folder.lower().split("/"))
     return tuple(name for name in names if name not in usual and not _is_plain_split(name))
@@ -191,9 +201,10 @@ def _is_plain_split(name: str) -> bool:
 def find_misplaced(
     pairings: Iterable[Pairing], images: Iterable[str] = (), is_list: bool = False
 ) -> set[Pairing]:
-    """Those whose image is another folder's namesake. Give one pairing per annotated image.
+    """Find the pairings whose image has the right stem but belongs to another folder.
 
-    A split's list names only a part of a folder, so its size says nothing of a renaming.
+    Give one pairing per annotated image. ``is_list`` is for a split's list, which names only a part
+    of a folder, so that its length cannot show whether the folder was renamed.
     """
     counts, sizes = Counter(pairings), Counter(map(folder_of, images))
     current = {name for one in counts for name in _stated(one) & set(own_folders(one.found))}
@@ -209,7 +220,7 @@ def find_misplaced(
 
 
 def has_other_name(pairing: Pairing) -> bool:
-    """Whether the image lies in a folder that is called otherwise than the one that is named."""
+    """Whether the image's folder has another name than the annotation gives."""
     named, found = own_folders(pairing.named), own_folders(pairing.found)
     is_absolute = pairing.named.startswith("/") or pairing.named[1:2] == ":"
     is_unrelated = bool(named and found) and not is_absolute and set(named).isdisjoint(found)
@@ -221,7 +232,7 @@ def _stated(pairing: Pairing) -> set[str]:
 
 
 def _differences(pairing: Pairing) -> tuple[set[str], set[str]]:
-    """The folders that are named and not in the image's path, and the reverse."""
+    """Give the named folders that the image's path lacks, and those that only it has."""
     named, found = own_folders(pairing.named), own_folders(pairing.found)
     if found and named[-len(found) :] == found:
         return set(), set()
@@ -239,7 +250,7 @@ def _names_other_folder(pairing: Pairing, current: set[str], existing: set[str])
 
 
 def _is_sibling(pairing: Pairing) -> bool:
-    """As ``video1`` is of ``video2``, and ``train`` of ``val``."""
+    """Whether the two folders are of a series, like ``video1`` and ``video2``, or two splits."""
     lacking, others = (set(map(_without_numbers, names)) for names in _differences(pairing))
     splits = {split_of_folder(pairing.named), split_of_folder(pairing.found)} - {None}
     return bool(lacking & others) or (len(splits) == 2 and "trainval" not in splits)

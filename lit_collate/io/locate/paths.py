@@ -1,4 +1,4 @@
-"""The parts of a relative path, and the names that images and their folders usually have."""
+"""Take relative paths apart, and know the usual names of images and their folders."""
 
 import os
 from collections import Counter
@@ -24,7 +24,7 @@ def name_of(path: str) -> str:
 
 
 def stem_of(path: str) -> str:
-    """The name without a known suffix; an id such as ``frame.01`` keeps its dot."""
+    """The file's name without a known suffix. An id such as ``frame.01`` keeps its dot."""
     name = path.rpartition("/")[2]
     stem, dot, suffix = name.rpartition(".")
     return stem if dot and suffix.lower() in _SUFFIXES else name
@@ -35,14 +35,14 @@ def as_posix(name: str) -> str:
 
 
 def join_path(root: str, path: str) -> str:
-    """A path that leaves the root starts from where the root really is."""
+    """Join paths. One that starts with ``..`` is resolved from the root's real location."""
     if path.startswith(".."):
         return os.path.normpath(os.path.join(os.path.realpath(root), path))
     return os.path.join(root, path)
 
 
 def distinct_ids(paths: Sequence[str]) -> list[str]:
-    """Each file's stem. Files that share one are known by as much of their path as differs."""
+    """Make an id for each file: its stem, with as many folders as are needed to be unique."""
     paths = [as_posix(path) for path in paths]
     stems = Counter(stem_of(path) for path in set(paths))
     shared = [path for path in set(paths) if stems[stem_of(path)] > 1]

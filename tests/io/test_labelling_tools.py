@@ -5,7 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from lit_collate import DatasetError, DataWarning, read_dataset
+from lit_collate import read_dataset
+from tests.io.codes import raises, warns
 from tests.support.files import contents, put, put_image
 
 
@@ -29,7 +30,7 @@ def test_labelme_shapes(root):
     }
     file = put(root / "mine/a.json", json.dumps(document))
     for path in (root, file.parent, file):
-        with pytest.warns(DataWarning, match="point 'cat'"):
+        with warns("unread-shape", "point 'cat'"):
             boxes = [box for _, box in contents(read_dataset(path))["a"]]
         assert boxes == [[10, 5, 30, 40], [45, 45, 55, 55], [100, 10, 160, 60]]
 
@@ -45,7 +46,7 @@ def test_cvat_shapes(root):
     )
     meta = f"<meta><task><labels>{labels}</labels></task></meta>"
     put(root / "x.xml", f'<annotations>{meta}<image name="a.png">{shapes}</image></annotations>')
-    with pytest.warns(DataWarning, match="1, e.g. .*polyline"):
+    with warns("unread-shape", "1, e.g. .*polyline"):
         dataset = read_dataset(root)
     assert dataset.classes[1:] == ["cat", "dog"]
     expected = [[75, 0, 125, 100], [10, 5, 30.5, 40], [40, 30, 60, 70], [3, 4, 5, 6]]
@@ -55,7 +56,7 @@ def test_cvat_shapes(root):
 def test_cvat_tasks_that_share_a_name_are_not_folded(root):
     images = "".join(f'<image name="a.png" task_id="{task}"/>' for task in (1, 2))
     put(root / "x.xml", f"<annotations>{images}</annotations>")
-    with pytest.raises(DatasetError, match="tasks 1 and 2 both have"):
+    with raises("unreadable-annotation", "tasks 1 and 2"):
         read_dataset(root)
 
 
@@ -91,13 +92,13 @@ def test_jsonl_classes_that_are_numbers_keep_their_gaps(root):
 )
 def test_other_formats_are_refused_by_name(root, name, file, content):
     put(root / file, content)
-    with pytest.raises(DatasetError, match=f"format {name}.*Pascal VOC, COCO, YOLO, CSV, LabelMe"):
+    with raises("unreadable-dataset", f"format {name}.*Pascal VOC, COCO, YOLO, CSV, LabelMe"):
         read_dataset(root)
 
 
 def test_cvat_for_video_is_refused(root):
     put(root / "x.xml", '<annotations><track id="0" label="cat"/></annotations>')
-    with pytest.raises(DatasetError, match="CVAT for video"):
+    with raises("unreadable-annotation", "CVAT for video"):
         read_dataset(root)
 
 
@@ -141,5 +142,5 @@ def test_a_table_that_lists_no_images_is_no_absent_split(tmp_path, name, listed,
     for split, content in (("train", listed), ("val", empty)):
         put_image(tmp_path / split / "a.png", 200, 100)
         put(tmp_path / split / name, content)
-    with pytest.raises(DatasetError, match="lists no images"):
+    with raises("unreadable-annotation", f"val/{name}"):
         read_dataset(tmp_path, "val")

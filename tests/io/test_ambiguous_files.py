@@ -1,11 +1,12 @@
-"""Know, ask or say: no number and no column is given a meaning in silence."""
+"""Files that can be read in several ways: nothing is given a meaning in silence."""
 
 import json
 import warnings
 
 import pytest
 
-from lit_collate import DatasetError, DataWarning, FolderDataModule, read_dataset
+from lit_collate import DatasetError, FolderDataModule, read_dataset
+from tests.io.codes import raises, warns
 from tests.support.files import WRITERS, contents, put, put_image, random_set, voc_xml
 
 BOX = [50, 25, 150, 75]
@@ -101,26 +102,26 @@ def test_tables_that_tell_what_they_mean(read, table, name):
 def test_two_readings_are_both_named_and_an_option_decides(
     read, name, content, option, usual, other
 ):
-    with pytest.warns(DataWarning, match=f'box_format="{option}"'):
+    with warns("(two-readings|unread-values)", f'box_format="{option}"'):
         assert read(name, content) == [("0", usual)]
     assert read(name, content, box_format=option) == [("0", other)]
 
 
-def test_polygons_are_read_without_a_word(read):
-    turned = "0 .5 .25 .75 .5 .5 .75 .25 .5"
-    assert read("a.txt", turned) == [("0", BOX)]
-    assert len(read("a.txt", f"{turned}\n0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6")) == 2
+def test_polygons_are_read_quietly(read):
+    rotated = "0 .5 .25 .75 .5 .5 .75 .25 .5"
+    assert read("a.txt", rotated) == [("0", BOX)]
+    assert len(read("a.txt", f"{rotated}\n0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6")) == 2
 
 
 def test_a_class_that_may_stand_second_or_last_is_asked_about(read):
-    with pytest.raises(DatasetError, match="second column or the last"):
+    with raises("unreadable-annotation", "b.csv has no header"):
         read("b.csv", "a.png,3,10,20,150,75\na.png,1,30,40,90,80")
-    with pytest.warns(DataWarning, match="second column or the last"):
+    with warns("two-readings", "b.csv has no header"):
         assert read("b.csv", "a.png,3,10,20,50,75") == [("75", [3, 10, 20, 50])]
 
 
 def test_a_column_that_is_taken_for_the_class_is_named(read):
-    with pytest.warns(DataWarning, match="'animal' is read as one"):
+    with warns("two-readings", "'animal'"):
         assert (
             read("b.csv", "file,xmin,ymin,xmax,ymax,animal\na.png,50,25,150,75,cat")[0][0] == "cat"
         )
@@ -134,11 +135,11 @@ def test_a_column_that_is_taken_for_the_class_is_named(read):
     ],
 )
 def test_what_a_file_states_wins_over_the_option(read, name, content):
-    with pytest.warns(DataWarning, match="box_format='xywh' has no effect"):
+    with warns("two-readings", "box_format='xywh'"):
         assert read(name, content, box_format="xywh") == [("cat", BOX)]
 
 
-def test_the_hosts_pass_the_options_on(tmp_path):
+def test_both_frameworks_pass_the_options_on(tmp_path):
     from fastai_ext import DetectionDataLoaders
 
     for i in range(20):
@@ -150,26 +151,8 @@ def test_the_hosts_pass_the_options_on(tmp_path):
     dls = DetectionDataLoaders.from_path(path, bs=2, **options)
     assert val.target(0)["boxes"].tolist() == [BOX] and len(dls.valid_ds) == len(val) > 7
     assert read_dataset(path, **options | {"val_share": 0}).splits == ["train", "trainval"]
-    with pytest.raises(DatasetError, match="images="):
+    with raises("missing-image", "images="):
         read_dataset(path, box_format="cxcywhn")
-
-
-@pytest.mark.parametrize(
-    ("declaration", "saved_as", "name"),
-    [("GB2312", "gb2312", "猫"), ("utf-16", "utf-8", "é"), ("latin-1", "utf-8-sig", "é")],
-)
-def test_a_declaration_decides_where_it_can_be_true(read, declaration, saved_as, name):
-    xml = f'<?xml version="1.0" encoding="{declaration}"?>' + voc_xml(
-        [(name, (1, 1, 9, 9))], 200, 100
-    )
-    assert read("a.xml", xml.encode(saved_as))[0][0] == name
-
-
-def test_an_encoding_is_for_the_files_that_are_not_unicode(tmp_path):
-    for stem, encoding in (("a", "utf-8"), ("b", "cp1252")):
-        put_image(tmp_path / f"{stem}.jpg")
-        put(tmp_path / f"{stem}.xml", voc_xml([("é", (1, 1, 9, 9))]).encode(encoding))
-    assert read_dataset(tmp_path, encoding="cp1252").classes[1:] == ["é"]
 
 
 def coco(annotation, categories=("cat",)):
@@ -189,7 +172,7 @@ def test_coco_as_other_tools_write_it(read, tmp_path):
     ]
     put(tmp_path / "labels.json", coco({}))
     assert read("x.json", coco(box)) == [("cat", BOX)]
-    with pytest.warns(DataWarning, match="'_background_' is the label 1"):
+    with warns("background-class", "'_background_'"):
         assert read("x.json", coco(box, ("_background_", "cat"))) == [("cat", BOX)]
 
 
@@ -216,10 +199,10 @@ def test_an_origin_moves_the_boxes_by_a_pixel_or_says_why_not(tmp_path, name):
     WRITERS[name](tmp_path, random_set(0))
     plain = read_dataset(tmp_path, origin=0)
     if name == "csv-open-images":
-        with pytest.raises(DatasetError, match="origin=1 is for boxes in pixels"):
+        with raises("(invalid-argument|unreadable-annotation)", "origin=1"):
             read_dataset(tmp_path, origin=1)
     elif name in ("labelme", "cvat", "createml", "yolo", "darknet"):
-        with pytest.warns(DataWarning, match="origin=1 has no effect"):
+        with warns("two-readings", "origin=1"):
             assert contents(read_dataset(tmp_path, origin=1)) == contents(plain)
     else:
         with warnings.catch_warnings(action="ignore"):  # COCO's minima of 0 are now clipped

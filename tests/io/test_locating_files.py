@@ -6,6 +6,7 @@ import warnings
 import pytest
 
 from lit_collate import DatasetError, DataWarning, FolderDataModule, read_dataset
+from tests.io.codes import raises, warns
 from tests.support.files import (
     WRITERS,
     Picture,
@@ -31,8 +32,8 @@ def frames(folders, stems=("0001", "0002")):
     ]
 
 
-def write(layout, root, pictures):
-    WRITERS[layout](root, pictures)
+def write(layout, root, images):
+    WRITERS[layout](root, images)
     for path in root.glob("data.yaml"):
         put(path, path.read_text().replace("val: ../images/val\n", ""))
 
@@ -62,10 +63,10 @@ def test_repeated_stems_split_and_count_as_distinct_images(tmp_path, layout):
 @pytest.mark.parametrize("layout", WRITERS)
 def test_a_fault_in_one_split_never_blocks_another(tmp_path, layout):
     cat, dog = ([(name, [1, 1, 9, 9])] for name in ("cat", "dog"))
-    pictures = [Picture("a", "train", 40, 30, cat), Picture("in_val", "val", 40, 30, dog)]
-    WRITERS[layout](tmp_path, pictures)
+    images = [Picture("a", "train", 40, 30, cat), Picture("in_val", "val", 40, 30, dog)]
+    WRITERS[layout](tmp_path, images)
     assert len(read_dataset(tmp_path, "train", classes=["cat"])) == 1
-    with pytest.raises(DatasetError, match="'dog' is not among"):
+    with raises("other-class", "'dog'"):
         read_dataset(tmp_path, "val", classes=["cat"])
     for path in annotation_files(tmp_path):
         if "val" in str(path.relative_to(tmp_path)) and path.name != "val.txt":
@@ -83,7 +84,7 @@ def test_a_folder_with_only_a_test_split(tmp_path, layout):
     dataset = read_dataset(tmp_path, "test")
     assert (len(dataset), dataset.splits) == (7, ["test"])
     assert len(FolderDataModule(tmp_path).get_dataset("test")) == 7
-    with pytest.warns(DataWarning, match="must not be tested on it"):
+    with warns("training-on-test"):
         assert 3 < len(read_dataset(tmp_path, "train")) < 7
 
 
@@ -139,27 +140,27 @@ def test_a_yamls_path(tmp_path, where):
 def test_a_yaml_that_names_another_copy_says_so(tmp_path):
     put_yolo(tmp_path, "v1/{}/train/a", "v2/{}/train/b")
     put(tmp_path / "v2/data.yaml", f"path: {tmp_path / 'v1'}\ntrain: images/train\nnames: [a]")
-    with pytest.warns(DataWarning, match="v1/images/train, which is read, and .*v2"):
+    with warns("two-readings", "v1/images/train.*v2"):
         assert list(contents(read_dataset(tmp_path / "v2"))) == ["a"]
 
 
 def test_a_split_that_cannot_be_resolved_is_an_error(tmp_path):
     put_yolo(tmp_path, "train/{}/a", "train/{}/b")
     put(tmp_path / "data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [a]")
-    with pytest.warns(DataWarning, match="named and not there"):
+    with warns("missing-split", "valid/images"):
         assert len(read_dataset(tmp_path, "train")) == 2
     for split in ("val", None):
-        with pytest.raises(DatasetError, match="'../valid/images' for val"):
+        with raises("missing-split", "'../valid/images' for val"):
             read_dataset(tmp_path, split)
 
 
-def test_one_picture_under_two_suffixes(tmp_path):
+def test_one_image_under_two_suffixes(tmp_path):
     put_yolo(tmp_path, "train/{}/a", "val/{}/b")
     shutil.copy(tmp_path / "train/images/a.jpg", tmp_path / "train/images/a.jfif")
     assert [len(objects) for objects in contents(read_dataset(tmp_path)).values()] == [1, 1]
     put_image(tmp_path / "train/images/a.jfif", 50, format="JPEG")
     assert len(read_dataset(tmp_path, "val")) == 1
-    with pytest.raises(DatasetError, match="a.jfif"):
+    with raises("unreadable-annotation", "a.jfif"):
         read_dataset(tmp_path, "train")
 
 
@@ -179,7 +180,7 @@ def test_what_does_not_belong_is_left_out_and_mentioned(tmp_path, stray):
     else:
         put(tmp_path / "data.yaml", "train: v3/images/train\nval: v3/images/val\nnames: [a]")
         put_yolo(tmp_path / "coco8", "{}/train/z")
-    with pytest.warns(DataWarning, match=f"left out.*{stray}"):
+    with warns("left-out", stray):
         found = contents(read_dataset(tmp_path))
     assert {key: len(objects) for key, objects in found.items()} == {"a": 1, "b": 1, "c": 0}
 
@@ -190,7 +191,7 @@ def test_folders_that_link_to_each_other_are_walked_once(tmp_path):
         put(tmp_path / f"{i}/{i}.xml", voc_xml([]))
         for other in range(12):
             (tmp_path / f"{i}/to{other}").symlink_to(tmp_path / str(other))
-    with pytest.warns(DataWarning, match="read once"):
+    with warns("left-out", "link"):
         assert len(read_dataset(tmp_path)) == 12
 
 
@@ -213,5 +214,5 @@ def test_a_link_that_gives_a_folder_its_role_keeps_its_name(tmp_path):
 def test_a_folder_that_was_renamed_whole_is_read_with_a_warning(tmp_path):
     write("coco", tmp_path, frames(["batch1"]))
     (folder := next(tmp_path.rglob("batch1"))).rename(folder.with_name("batch2"))
-    with pytest.warns(DataWarning, match="batch1, but .*batch2"):
+    with warns("two-readings", "batch1.*batch2"):
         assert len(read_dataset(tmp_path)) == 2

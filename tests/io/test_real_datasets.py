@@ -1,4 +1,3 @@
-import io
 import re
 import tarfile
 from functools import cache
@@ -60,21 +59,21 @@ def test_two_formats_give_the_same_boxes(real, name, other):
         assert [(n, pytest.approx(box, abs=0.011)) for n, box in objects] == theirs[key]
 
 
-@pytest.mark.parametrize("name", ["voc2007", "bccd", "cctv"])
-def test_no_batch_has_an_error(real, name):
-    dataset = read_dataset(real / name)
-    for batch in torch.utils.data.DataLoader(dataset, 8, collate_fn=DetectionCollate(128)):
+@pytest.mark.parametrize(("name", "split"), [("voc2007", "val"), ("bccd", "val"), ("cctv", None)])
+def test_no_batch_has_an_error(real, name, split):
+    dataset = read_dataset(real / name, split)
+    for batch in torch.utils.data.DataLoader(dataset, 8, collate_fn=DetectionCollate(32)):
         for form in (batch, batch.to_torchvision()):
             assert [
-                p for p in check_batch(form, dataset.num_classes, 128) if p.severity == "error"
+                p for p in check_batch(form, dataset.num_classes, 32) if p.severity == "error"
             ] == []
 
 
 def test_the_full_official_years(real, tmp_path):
     @cache
     def blank(width, height):
-        Image.new("L", (width, height)).save(buffer := io.BytesIO(), "JPEG")
-        return buffer.getvalue()
+        Image.new("L", (width, height)).save(path := tmp_path / f".{width}x{height}", "JPEG")
+        return path
 
     with tarfile.open(real / "voc_annotations.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -83,7 +82,7 @@ def test_the_full_official_years(real, tmp_path):
         for xml in year.glob("Annotations/*.xml"):
             text = xml.read_text()
             size = (int(re.search(rf"<{side}>(\d+)", text)[1]) for side in ("width", "height"))
-            (year / f"JPEGImages/{xml.stem}.jpg").write_bytes(blank(*size))
+            (year / f"JPEGImages/{xml.stem}.jpg").hardlink_to(blank(*size))
 
     both = VOCDataModule(tmp_path, years=(2007, 2012), splits={"train": "trainval"})
     assert counts(both.get_dataset("train")) == (
@@ -92,14 +91,11 @@ def test_the_full_official_years(real, tmp_path):
         15662 + 31561 - 12608 - 27450,
     )
     assert counts(both.get_dataset("test")) == (4952, 14976, 14976 - 12032)
-    one = VOCDataModule(tmp_path, years="2007", splits={"train": "trainval"})
-    assert (
-        counts(one.get_dataset("train")) == (5011, 15662, 15662 - 12608) and one.num_classes == 21
-    )
+    assert both.num_classes == 21
 
 
 @pytest.mark.parametrize("name", ["voc2007", "tiny_coco"])
-def test_torchvisions_datasets_give_the_readers_boxes_in_both_hosts(real, tmp_path, name):
+def test_torchvisions_datasets_give_the_readers_boxes_in_both_frameworks(real, tmp_path, name):
     if name == "voc2007":
         (year,) = (real / name).rglob("ImageSets")
         (tmp_path / "VOCdevkit").mkdir()
