@@ -1,35 +1,37 @@
-"""The block that stands in for ``BBoxBlock``."""
+"""The block to use in place of ``BBoxBlock``, and its transforms."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
 
 from fastai.data.block import TransformBlock
+from fastai.data.core import TfmdLists
 from fastai.vision.core import TensorBBox
 from fasttransform import Transform
 from torch import Tensor, from_numpy
 
-from fastai_ext.convert import size_of, to_pixels, to_unit
+from fastai_ext.batches import size_of, to_pixels, to_unit
 from fastai_ext.items import ids_of_repeated_stems
 from fastai_ext.loader import DetectionDL
 from fastai_ext.weighted import extend_fastai
 from lit_collate.inputs.parse import parse_boxes
 from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import plain_id
 
 
 class CreateBoxes(Transform):
-    """Boxes in any spelling, or a target dict whose flags and id are then kept for the metric."""
+    """Make a ``TensorBBox`` of boxes, or of a target dict. The rest of the dict stays with it."""
 
     repeated_ids: Mapping[str, str] = {}
 
-    def setup(self, items: Any = None, train_setup: bool = False) -> None:
-        """This is the block's one look at the items of all splits."""
-        self.repeated_ids = ids_of_repeated_stems(getattr(items, "items", ()))
+    def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
+        """Find the files that share a stem. Only here does the block see all splits together."""
+        self.repeated_ids = ids_of_repeated_stems(items)
 
-    def __getstate__(self) -> dict[str, Any]:  # an exported learner holds no training files' names
+    def __getstate__(self) -> dict[str, object]:
+        """Keep the names of the training files out of an exported learner."""
         return {name: value for name, value in vars(self).items() if name != "repeated_ids"}
 
-    def __call__(self, given: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, given: object, **kwargs: object) -> Tensor:
         target = dict(given) if isinstance(given, Mapping) else {"boxes": given}
         ref = SampleRef(id=plain_id(target.get("image_id")))
         given = target.pop("boxes", None)
@@ -42,30 +44,32 @@ class CreateBoxes(Transform):
 
 
 class ScaleBoxes(Transform):
-    """Pixels to -1..1, before all else. fastai's own scaler runs after ``FlipItem`` and
-    ``CropPad``, which expect scaled boxes."""
+    """Scale boxes from pixels to -1..1, before any other item transform.
+
+    fastai's own scaler runs only after ``FlipItem`` and ``CropPad``, which expect scaled boxes.
+    """
 
     order, moves_boxes = -1, False
 
-    def __call__(self, item: Any, **kwargs: Any) -> Any:
+    def __call__(self, item: object, **kwargs: object) -> object:
         return _each_box(item, to_unit)
 
 
 class UnscaleBoxes(Transform):
-    """The way back, for showing. It is decoded before ``BBoxLabeler`` wraps the boxes up."""
+    """Scale boxes back to pixels when an item is decoded, before ``BBoxLabeler`` labels them."""
 
     order, moves_boxes = 1, False
 
-    def __call__(self, item: Any, **kwargs: Any) -> Any:
+    def __call__(self, item: object, **kwargs: object) -> object:
         return item
 
-    def decode(self, item: Any, **kwargs: Any) -> Any:
+    def decode(self, item: object, **kwargs: object) -> object:
         return _each_box(
             item, lambda boxes, size: TensorBBox(to_pixels(boxes, size), img_size=size[::-1])
         )
 
 
-def _each_box(item: Any, change: Any) -> Any:
+def _each_box(item: object, change: Callable[[Tensor, Size], Tensor]) -> object:
     if not isinstance(item, tuple):
         return item
     return tuple(

@@ -14,7 +14,7 @@ from fastai.vision.augment import AffineCoordTfm, RandomResizedCropGPU
 from fastai.vision.core import PointScaler, TensorBBox
 from torch import Tensor
 
-from fastai_ext.convert import plain, size_of, to_unit
+from fastai_ext.batches import plain, size_of, to_unit
 from fastai_ext.loader import DetectionDL
 from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.rules import BOXES_LOST

@@ -1,37 +1,40 @@
 """DataLoaders from a folder, a DataFrame or datasets."""
 
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 from itertools import accumulate, pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, Self, cast
 
+import numpy as np
 from fastai.data.block import DataBlock, TransformBlock
 from fastai.data.core import DataLoaders, FilteredBase
 from fastai.data.transforms import IntToFloatTensor
 from fastai.vision.augment import RandomResizedCrop, Resize
 from fastai.vision.data import BBoxLblBlock
 from fastcore.basics import listify
+from fasttransform import Transform
+from torch.utils.data import Dataset, Subset
 
-from fastai_ext.augmenting import Augmenting, take_augmentations
 from fastai_ext.block import SafeBBoxBlock
+from fastai_ext.options import OPTION_UNUSED, OPTIONS, Augmentation, Transforms, take_augmentations
 from fastai_ext.records import Record, RecordSource, names_of, open_image, target_of
-from fastai_ext.splitting import Splitter, split_dataset
 from fastai_ext.transforms import SquareResize
 from fastai_ext.vocab import Labelling, find_labelling, require_boxes
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.io.data_frame import read_frame
-from lit_collate.io.dataset import select_split
+from lit_collate.io.dataset import index_subset, select_split
 from lit_collate.io.index.index import Index
 from lit_collate.io.read import PathLike, ReadOptions, read_index
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
-from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.errors import DataWarning
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.types import BoxFormat, MapDataset
 from lit_collate.transforms.transform_warnings import transform_problems
+
+Splitter = Callable[[Any], Sequence[Sequence[int]]]
 
 _PARSE_OPTIONS = ("box_format", "keys", "per_box")
 
@@ -39,7 +42,7 @@ _PARSE_OPTIONS = ("box_format", "keys", "per_box")
 class DetectionDataLoaders(DataLoaders):
     """Training and validation loaders for detection, from a folder, a DataFrame or datasets.
 
-    Every way to make them takes the options of `DetectionDL`, such as ``augment`` and ``balance``,
+    Each ``from_*`` method takes the options of `DetectionDL`, such as ``augment`` and ``balance``,
     and those of ``DataBlock.dataloaders``.
 
     Example:
@@ -51,6 +54,14 @@ class DetectionDataLoaders(DataLoaders):
         ['#na#', 'ellipse', 'rectangle', 'triangle']
     """
 
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in OPTIONS:
+            raise INVALID_ARGUMENT.exception(
+                f"{name} is an option of each loader, not of the DataLoaders. Make them again with "
+                f"{name}=, or set it on dls.train or dls.valid."
+            )
+        super().__setattr__(name, value)
+
     @classmethod
     def from_path(
         cls,
@@ -59,8 +70,8 @@ class DetectionDataLoaders(DataLoaders):
         bs: int = 16,
         *,
         mode: Mode = "letterbox",
-        item_tfms: Any = None,
-        batch_tfms: Any = None,
+        item_tfms: Transforms = None,
+        batch_tfms: Transforms = None,
         vocab: Sequence[str] | None = None,
         splits: Mapping[str, str] | None = None,
         cache: bool = False,
@@ -68,13 +79,13 @@ class DetectionDataLoaders(DataLoaders):
         splitter: Splitter | None = None,
         seed: int | None = None,
         **kwargs: Any,
-    ) -> "DetectionDataLoaders":
+    ) -> Self:
         """Read whatever `lit_collate.read_dataset` reads, with its background images and flags.
 
         Args:
             path: a dataset's folder or annotation file, or a list of them. It is never written to:
                 a Learner saves in the working directory.
-            size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
+            size: the size of the images, unless ``item_tfms`` has a resize of its own.
             bs: images per batch.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
             item_tfms: fastai's transforms for each image. Loading is fastest with none.
@@ -85,16 +96,15 @@ class DetectionDataLoaders(DataLoaders):
             cache: keep resized images on disk.
             valid_pct: validate on this random share of the training and validation images, in
                 place of the files' own split.
-            splitter: or split them with this, which gets their paths.
-            seed: of ``valid_pct``. With none, every run has the same split.
+            splitter: a fastai splitter, in place of ``valid_pct``. It gets the images' paths.
+            seed: the seed of ``valid_pct``. With None, every run has the same split.
             kwargs: the options of `lit_collate.read_dataset` and of `DetectionDL`.
         """
         for loader in splits or ():
             check_choice("A key of splits", loader, ("train", "val", "test"))
         for name in ("keys", "per_box"):
             if kwargs.pop(name, None):
-                message = f"{name}= has no effect here: the files say how their boxes are given."
-                warnings.warn(message, DataWarning, stacklevel=2)
+                OPTION_UNUSED.warn(f"{name}= has no effect in from_path, where the files decide.")
         options = _pop_read_options(kwargs, vocab)
         index = read_index(path, options)
         datasets = _select(index, options, splits or {}, valid_pct, splitter, seed)
@@ -115,15 +125,15 @@ class DetectionDataLoaders(DataLoaders):
         valid_col: str | None = None,
         box_format: BoxFormat | None = None,
         mode: Mode = "letterbox",
-        item_tfms: Any = None,
-        batch_tfms: Any = None,
+        item_tfms: Transforms = None,
+        batch_tfms: Transforms = None,
         vocab: Sequence[str] | None = None,
         cache: bool = False,
         valid_pct: float | None = None,
         splitter: Splitter | None = None,
         seed: int | None = None,
         **kwargs: Any,
-    ) -> "DetectionDataLoaders":
+    ) -> Self:
         """Read a DataFrame with one row per box, or one row per image with lists in its cells.
 
         Columns are found by their names, as in a CSV file. A row with a blank box is an image with
@@ -132,7 +142,7 @@ class DetectionDataLoaders(DataLoaders):
         Args:
             df: the annotations.
             path: the folder that holds the images.
-            size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
+            size: the size of the images, unless ``item_tfms`` has a resize of its own.
             bs: images per batch.
             keys: the columns of ``"image"``, ``"labels"`` and ``"boxes"``, which may be four.
             fn_col: fastai's name for ``keys["image"]``.
@@ -145,8 +155,8 @@ class DetectionDataLoaders(DataLoaders):
             vocab: the class names in the order of the labels; ``#na#`` is put first.
             cache: keep resized images on disk.
             valid_pct: validate on this random share of the images.
-            splitter: or split them with this, which gets their paths.
-            seed: of ``valid_pct``. With none, every run has the same split.
+            splitter: a fastai splitter, in place of ``valid_pct``. It gets the images' paths.
+            seed: the seed of ``valid_pct``. With None, every run has the same split.
             kwargs: the options of `DetectionDL`, and those of `lit_collate.read_dataset` but
                 ``format`` and ``encoding``.
         """
@@ -169,15 +179,15 @@ class DetectionDataLoaders(DataLoaders):
         size: SizeLike = 320,
         bs: int | None = None,
         mode: Mode = "letterbox",
-        item_tfms: Any = None,
-        batch_tfms: Any = None,
+        item_tfms: Transforms = None,
+        batch_tfms: Transforms = None,
         vocab: Sequence[str] | None = None,
         cache: bool = False,
         valid_pct: float | None = None,
         splitter: Splitter | None = None,
         seed: int | None = None,
         **kwargs: Any,
-    ) -> "DetectionDataLoaders":
+    ) -> Self:
         """Take datasets in any form that the collate takes, with their classes matched by name.
 
         fastai's own ``Datasets`` go to fastai's method of this name.
@@ -186,7 +196,7 @@ class DetectionDataLoaders(DataLoaders):
             train: the training dataset.
             valid: the validation dataset. With none, a fifth of ``train`` is set aside.
             more: datasets for further loaders.
-            size: that of the `SquareResize`, which is added unless ``item_tfms`` hold a resize.
+            size: the size of the images, unless ``item_tfms`` has a resize of its own.
             bs: images per batch. None is 16.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
             item_tfms: fastai's transforms for each image. Loading is fastest with none.
@@ -194,21 +204,25 @@ class DetectionDataLoaders(DataLoaders):
             vocab: the class names in the order of the labels; ``#na#`` is put first.
             cache: keep resized images on disk. For datasets from `lit_collate.read_dataset`.
             valid_pct: with no ``valid``, validate on this random share of ``train``.
-            splitter: or split it with this.
-            seed: of ``valid_pct``. With none, every run has the same split.
+            splitter: a fastai splitter, in place of ``valid_pct``.
+            seed: the seed of ``valid_pct``. With None, every run has the same split.
             kwargs: the options of `DetectionDL`.
         """
-        datasets: list[Any] = [train, *([] if valid is None else [valid]), *more]
+        datasets = [train, *([] if valid is None else [valid]), *more]
         if isinstance(train, FilteredBase) or kwargs.keys() & {"dl_type", "after_item"}:
             return super().from_dsets(*datasets, bs=bs or 64, **kwargs)
         if any(map(is_stream, datasets)):
-            raise TypeError("from_dsets needs datasets with a length and an index, not streams.")
+            raise INVALID_ARGUMENT.exception(
+                "from_dsets needs datasets with a length and an index, not streams.", kind=TypeError
+            )
         if valid is not None and (valid_pct is not None or splitter is not None):
-            raise ValueError("valid_pct and splitter divide train. Leave them out, or valid.")
+            raise INVALID_ARGUMENT.exception(
+                "valid_pct and splitter divide train. Pass them or valid, not both."
+            )
         by_name = dict(zip(("train", "valid", *map(str, range(2, len(datasets)))), datasets))
         labelling = find_labelling(by_name, kwargs.get("keys"), kwargs.pop("classes", vocab))
         if valid is None:
-            datasets = [*split_dataset(train, valid_pct, splitter, seed or 0), *more]
+            datasets = [*_split_dataset(train, valid_pct, splitter, seed or 0), *more]
         return cls._build(
             datasets, labelling, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs
         )
@@ -216,20 +230,20 @@ class DetectionDataLoaders(DataLoaders):
     @classmethod
     def _build(
         cls,
-        datasets: Sequence[Any],
+        datasets: Sequence[MapDataset],
         labelling: Labelling,
         size: SizeLike,
         bs: int,
         mode: Mode,
-        item_tfms: Any,
-        batch_tfms: Any,
+        item_tfms: Transforms,
+        batch_tfms: Transforms,
         cache: bool,
         kwargs: dict[str, Any],
-    ) -> "DetectionDataLoaders":
-        item_tfms, augmentations = take_augmentations(item_tfms)
+    ) -> Self:
+        item_tfms, from_item_tfms = take_augmentations(item_tfms)
         item_tfms, resize = _with_resize(listify(item_tfms), SquareResize(size, mode))
-        augmenting = Augmenting(*augmentations, kwargs.get("augment"))
-        for problem in transform_problems(augmenting.transforms, cache):
+        augmentation = Augmentation(*from_item_tfms, kwargs.get("augment"))
+        for problem in transform_problems(augmentation.transform, cache):
             problem.warn()
         is_direct = item_tfms == [resize] and "before_batch" not in kwargs
         options = PipelineOptions(
@@ -243,8 +257,8 @@ class DetectionDataLoaders(DataLoaders):
             },
         )
         vocab, shift = labelling.vocab, labelling.counts_from_zero
-        training = replace(options, augment=augmenting.augment)
-        has_transforms = not is_direct or augmenting.transforms is not None
+        training = replace(options, augment=augmentation.augment)
+        has_transforms = not is_direct or augmentation.transform is not None
         sources = [RecordSource(datasets[0], training, vocab, shift, cache, has_transforms)]
         sources += [
             RecordSource(one, options, vocab, shift, cache, not is_direct) for one in datasets[1:]
@@ -255,12 +269,12 @@ class DetectionDataLoaders(DataLoaders):
         if kwargs.get("num_workers") is None:
             thread_safe = not has_transforms and all(source.is_indexed for source in sources)
             kwargs["num_workers"], threads = choose_parallelism(
-                thread_safe, cache and augmenting.augment is None, local_ranks()
+                thread_safe, cache and augmentation.augment is None, local_ranks()
             )
         if len(sources[0]) < bs:  # fastai drops a short last batch, which here is the only one
             kwargs.setdefault("drop_last", False)
 
-        records = [Record(source, i, threads) for source in sources for i in range(len(source))]
+        entries = [Record(source, i, threads) for source in sources for i in range(len(source))]
         bounds = list(pairwise(accumulate(map(len, sources), initial=0)))
         block = DataBlock(
             blocks=(
@@ -274,9 +288,8 @@ class DetectionDataLoaders(DataLoaders):
             item_tfms=item_tfms,
             batch_tfms=batch_tfms,
         )
-        if augmentations or "augment" in kwargs:
-            kwargs["augment"] = augmenting
-        loaders = block.dataloaders(records, bs=bs, **kwargs)
+        kwargs["augment"] = augmentation
+        loaders = block.dataloaders(entries, bs=bs, **kwargs)
         return cls(*loaders.loaders, path=loaders.path, device=loaders.device)
 
 
@@ -293,15 +306,17 @@ def _select(
     valid_pct: float | None,
     splitter: Splitter | None,
     seed: int | None,
-) -> list[Any]:
-    """The dataset of each loader."""
+) -> list[MapDataset]:
+    """Choose the dataset of each loader."""
     if valid_pct is None and splitter is None:
         names = {"train": "train", "val": "val", **splits}.values()
         return [select_split(index, name, options.on_bad_file) for name in names]
     if "val" in splits:
-        raise ValueError('valid_pct and splitter make the validation split. Leave out "val".')
+        raise INVALID_ARGUMENT.exception(
+            'valid_pct and splitter make the validation split. Leave out "val".'
+        )
     pool = select_split(index, splits.get("train", "trainval"), options.on_bad_file)
-    datasets: list[Any] = split_dataset(
+    datasets = _split_dataset(
         pool, valid_pct, splitter, options.split_seed if seed is None else seed
     )
     if "test" in splits:
@@ -309,9 +324,38 @@ def _select(
     return datasets
 
 
-def _with_resize(item_tfms: list[Any], default: SquareResize) -> tuple[list[Any], SquareResize]:
-    """The item transforms with one that resizes, and the `SquareResize` to decode for."""
+def _with_resize(
+    item_tfms: list[Transform], default: SquareResize
+) -> tuple[list[Transform], SquareResize]:
+    """Add the default resize if there is none. Also return the one that images are decoded for."""
     resizes = [t for t in item_tfms if isinstance(t, SquareResize | Resize | RandomResizedCrop)]
     if not resizes:
         return [*item_tfms, default], default
     return item_tfms, next((tfm for tfm in resizes if isinstance(tfm, SquareResize)), default)
+
+
+def _split_dataset(
+    dataset: MapDataset, valid_pct: float | None, splitter: Splitter | None, seed: int
+) -> list[MapDataset]:
+    """Split a dataset. A ``splitter`` gets its images' paths, or the dataset if it has no files."""
+    if splitter is not None and valid_pct is not None:
+        raise INVALID_ARGUMENT.exception("Pass valid_pct or splitter, not both.")
+    if splitter is not None:
+        images = index_subset(dataset)
+        paths = None if images is None else [Path(images.path(i)) for i in range(len(images))]
+        parts = splitter(dataset if paths is None else paths)
+    else:
+        share = 0.2 if valid_pct is None else valid_pct
+        if not 0 <= share < 1:
+            raise INVALID_ARGUMENT.exception(
+                f"valid_pct={valid_pct!r} must be at least 0, and below 1."
+            )
+        order = np.random.default_rng(seed).permutation(len(dataset)).tolist()
+        cut = int(share * len(dataset))
+        parts = [sorted(order[cut:]), sorted(order[:cut])]
+    return [Subset(cast(Dataset[object], dataset), _as_positions(part)) for part in parts]
+
+
+def _as_positions(part: Sequence[int]) -> list[int]:
+    values = np.asarray(list(part))
+    return (np.flatnonzero(values) if values.dtype == bool else values.astype(int)).tolist()

@@ -1,12 +1,15 @@
-"""Several ranks, under fastai's ``distrib_ctx``."""
+"""Share a `DetectionDL` out among several ranks, under fastai's ``distrib_ctx``."""
 
 import math
-from typing import Any
+from collections.abc import Callable, Iterable
 
+from fastai.data.core import TfmdDL
 from fastai.distributed import DistributedDL
+from fastai.torch_core import to_detach
 
+from fastai_ext.batches import Batch
+from fastai_ext.items import identity_of
 from fastai_ext.loader import DetectionDL
-from fastai_ext.records import Record
 from lit_collate.loading.ranks import (
     current_shard,
     fingerprint,
@@ -17,7 +20,7 @@ from lit_collate.structures.carrier import attach_records, find_records
 
 
 class DistributedDetectionDL(DistributedDL):
-    """Each image once, in shards that differ by one image at most.
+    """Load each image once, in shards that differ by one image at most.
 
     The ranks must take equally many steps. One that is a step short repeats an image, which is
     left out of every score.
@@ -43,17 +46,17 @@ class DistributedDetectionDL(DistributedDL):
 
     def before_iter(self) -> None:
         split = "train" if self.dl.shuffle else "valid"
-        require_same_on_all_ranks(split, fingerprint(_names_of_items(self.dl)))
+        require_same_on_all_ranks(split, fingerprint(identity_of(self.dl.dataset)))
         super().before_iter()
         self.batches_given = 0
 
-    def sample(self) -> Any:
+    def sample(self) -> Iterable[int]:
         workers = self.num_workers * self.world_size
         return self.dl.with_seeds(
             super().sample(), workers, self.offs * self.world_size + self.rank
         )
 
-    def after_batch(self, b: Any) -> Any:
+    def after_batch(self, b: Batch) -> Batch:
         batch = self.dl.after_batch(b)
         self.batches_given += 1
         if self.pass_has_repeat and self.batches_given == len(self):
@@ -63,22 +66,13 @@ class DistributedDetectionDL(DistributedDL):
             attach_records(records, *batch[:3])
         return batch
 
-    def to_detach(self, b: Any, cpu: bool = True, gather: bool = True) -> Any:
-        """fastai's own would cut off padding that is not there."""
-        return self._to_detach(b, cpu, gather)
+    def to_detach(self, b: object, cpu: bool = True, gather: bool = True) -> object:
+        """Detach only. fastai's own also cuts off repeats, which it adds in another way."""
+        return to_detach(b, cpu, gather)
 
 
-def _names_of_items(dl: DetectionDL) -> Any:
-    items: Any = getattr(dl.dataset, "items", ())
-    if hasattr(items, "iloc"):
-        return list(map(str, items.index))
-    if len(items) and isinstance(items[0], Record):
-        return items[0].source.dataset
-    return list(items)
-
-
-def distribute(dl: Any, fastais_way: Any) -> Any:
-    """In place of ``DistributedTrainer``'s own wrapping. A list is a batch that is shown."""
+def distribute(dl: TfmdDL, default: Callable[[TfmdDL], TfmdDL]) -> TfmdDL:
+    """Wrap a loader for ``DistributedTrainer``. A list holds one batch to show, and stays whole."""
     if isinstance(dl, DetectionDL):
         return DistributedDetectionDL(dl)
-    return dl if isinstance(dl, list) else fastais_way(dl)
+    return dl if isinstance(dl, list) else default(dl)

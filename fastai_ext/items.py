@@ -1,79 +1,227 @@
-"""Between the items of a DataBlock and the pipeline's samples."""
+"""Turn an item of fastai's ``Datasets`` into a sample of the pipeline, and back.
+
+An *entry* is what the ``Datasets`` lists for an image: a path, a row, a `Record` or anything else.
+An *item* is the tuple that the blocks make of it. With a position of None, fastai asks for any one
+item, to learn its types.
+"""
 
 import os
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeGuard
 
 import torch
+from fastai.data.core import Datasets
+from fastai.torch_core import TensorMultiCategory
 from fastai.vision.core import TensorBBox
+from fasttransform import retain_type
 from PIL import Image
 from torch import Tensor
 
-from fastai_ext.convert import plain, size_of, to_pixels
+from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels
+from fastai_ext.records import Record, seed_of, target_of, to_pil
+from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
+from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.sources import read_labels
+from lit_collate.problems.codes import Problem
+from lit_collate.problems.errors import BatchError
+from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
-from lit_collate.structures.carrier import RECORD_KEY, find_records
+from lit_collate.structures.carrier import RECORD_KEY, attach_records, find_records
 from lit_collate.structures.geometry import resize_geometry
+from lit_collate.structures.pixels import CHANNEL_COUNTS, as_chw, as_float
+from lit_collate.structures.record import BatchRecords, plain_id
+from lit_collate.structures.sample import Sample
 
-RawSample = tuple[Tensor, dict[str, object]]
+
+def prepare_item(
+    dataset: Datasets,
+    position: int | None,
+    run_blocks: Callable[[], Item],
+    pipeline: SamplePipeline,
+    repeated_ids: Mapping[str, str],
+) -> Item:
+    """Make an item with the blocks, and put it through the box rules and ``augment=``."""
+    entries, seed = entries_of(dataset), seed_of(position)
+    if not _is_data_frame(entries):
+        entry = _entry_at(dataset, position)
+        ref = SampleRef(position or 0, _id_of(entry, repeated_ids))
+        path = os.fspath(entry) if _is_path(entry) else None
+        return _prepare(run_blocks(), pipeline, ref, seed, path)
+    try:
+        ref = SampleRef(id=plain_id(entries.index[position or 0]))
+        return _prepare(run_blocks(), pipeline, ref, seed, path=None)
+    except BatchError as error:
+        message = f"{_describe_row(dataset, position or 0)}: {error.reason}"
+        code = error.code or UNREADABLE_SAMPLE.name
+        raise Problem(code, "error", message, sample=error.sample).exception() from None
 
 
-def sample_before_transforms(parts: Sequence[Any], image_id: object) -> RawSample:
-    """What the blocks made: boxes are as the getter gave them."""
-    image, *annotations = parts
-    boxes_follow = not annotations or isinstance(annotations[0], TensorBBox)
-    if not isinstance(image, Image.Image | Tensor) or not boxes_follow:
-        kinds = [type(part).__name__ for part in parts]
+def _prepare(
+    item: Item, pipeline: SamplePipeline, ref: SampleRef, seed: int | None, path: str | None
+) -> Item:
+    target, image, warning = _target_from_blocks(item, ref.id), item[0], None
+    if isinstance(image, Image.Image):
+        upright, warning = apply_exif_rule(image, pipeline.options.exif, None, ref)
+        image = image if upright is image else retain_type(upright, image)
+    if len(item) == 1:  # there is no getter of boxes for keys to look into
+        pipeline.options.keys = None
+    # Without a transform only the size matters, so a placeholder saves converting the pixels.
+    is_transformed = pipeline.transform is not None
+    pixels = as_chw(image) if is_transformed else torch.empty(()).expand(1, *size_of(image))
+    sample = pipeline.prepare((pixels, target), ref.position, seed)
+    assert isinstance(sample, Sample)
+    if is_transformed:
+        image = _image_like(image, sample)
+    sample.record.path = path
+    sample.record.warn(warning)
+    return sample_to_item(sample, image)[: len(item)] + item[3:]
+
+
+def _target_from_blocks(item: Item, image_id: object) -> dict[str, object]:
+    """The item's target, with the boxes as the getter gave them."""
+    boxes_follow = len(item) == 1 or isinstance(item[1], TensorBBox)
+    if not isinstance(item[0], AnyImage) or not boxes_follow:
+        kinds = [type(part).__name__ for part in item]
         raise UNREADABLE_SAMPLE.exception(
             f"An item is made of {kinds}. Order the blocks as (ImageBlock, SafeBBoxBlock, "
             "BBoxLblBlock)."
         )
-    target = {"image_id": image_id}
-    if annotations:
-        boxes = annotations[0]
-        target |= {"boxes": plain(boxes), **getattr(boxes, "target", {})}
-        target["labels"] = _labels(annotations)
-    # Only the size counts here, so a stand-in saves converting the pixels.
-    return torch.empty(()).expand(1, *size_of(image)), target
+    if len(item) == 1:
+        return {"image_id": image_id}
+    from_getter = getattr(item[1], "target", {})  # `CreateBoxes` keeps it there
+    return {"image_id": image_id, "boxes": plain(item[1]), **from_getter, "labels": _labels(item)}
 
 
-def sample_after_transforms(item: Sequence[Any]) -> RawSample:
-    """Boxes are in -1..1 by now, and the item holds its origin."""
-    image, *annotations = item
+def _labels(item: Item) -> object:
+    """With no block for labels, every box is of class 1."""
+    return item[2] if len(item) > 2 else [1] * len(item[1])
+
+
+def _image_like(original: AnyImage, sample: Sample) -> AnyImage:
+    """The sample's transformed image, in the type that its block gave."""
+    if isinstance(original, Tensor):
+        return type(original)(sample.image)
+    check_fits_pil(sample)
+    return retain_type(to_pil(sample.image).convert(original.mode), original)
+
+
+def check_fits_pil(sample: Sample, position: int | None = None) -> None:
+    """Refuse an image that would lose channels or values as a PIL image."""
+    if sample.image.dtype == torch.uint8 and len(sample.image) in CHANNEL_COUNTS:
+        return
+    low, high = (float(value) for value in as_float(sample.image).aminmax())
+    if not (len(sample.image) in CHANNEL_COUNTS and low > -0.01 and high < 1.01):
+        ref = sample.ref(position)
+        raise UNREADABLE_SAMPLE.exception(
+            f"{ref} has an image of {len(sample.image)} channels from {low:.3g} to {high:.3g}, and "
+            "fastai's item transforms take only grey or RGB images, as integers or in 0..1. "
+            "Rescale it in the dataset, or use batch_tfms in place of item_tfms.",
+            ref,
+        )
+
+
+def sample_to_item(sample: Sample, image: AnyImage) -> Item:
+    """Make the item that fastai's item transforms get. Its parts carry the sample's record."""
+    # A cached image is smaller than the frame of its boxes.
+    sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
+    boxes = TensorBBox(torch.tensor(sample.boxes))
+    labels = TensorMultiCategory(torch.tensor(sample.labels))
+    attach_records(BatchRecords([sample.record]), image, boxes, labels)
+    return image, boxes, labels
+
+
+def item_to_sample(item: Item) -> tuple[AnyImage, dict[str, object]]:
+    """Make ``(image, target)`` of an item that has been through the item transforms."""
+    image, size = item[0], size_of(item[0])
     target: dict[str, object] = {"image_id": None}
-    if annotations:
-        target["boxes"] = to_pixels(annotations[0], size_of(image))
-        target["labels"] = _labels(annotations)
+    if len(item) > 1:
+        target |= {"boxes": to_pixels(item[1], size), "labels": _labels(item)}
     if records := find_records(*item):
         record, canvas = records[0], records.geometries[0].canvas
-        if size_of(image) != canvas:  # a user's before_batch has resized it
-            record.add_geometry(resize_geometry(canvas, size_of(image), "stretch"))
+        if size != canvas:  # a user's before_batch has resized it
+            record.add_geometry(resize_geometry(canvas, size, "stretch"))
         target |= {"image_id": record.id, RECORD_KEY: record}
     return image, target
 
 
-def _labels(annotations: Sequence[Any]) -> object:
-    """With no block for labels, every box is of class 1."""
-    return annotations[1] if len(annotations) > 1 else [1] * len(annotations[0])
+def entries_of(dataset: Datasets) -> Any:
+    """A list or a DataFrame. It is empty for a dataset that is not fastai's."""
+    entries = getattr(dataset, "items", ())
+    return entries if hasattr(entries, "__len__") else ()
 
 
-def is_path(item: object) -> bool:
-    return isinstance(item, str | os.PathLike)
+def record_at(dataset: Datasets, position: int | None = 0) -> Record | None:
+    """The entry at a position, if it is a `Record` and the dataset is labelled."""
+    entry = _entry_at(dataset, position)
+    return entry if isinstance(entry, Record) and len(dataset.tls) == 3 else None
 
 
-def ids_of_repeated_stems(items: Any) -> dict[str, str]:
-    """Ids for those files among the items that cannot be known by their stem."""
-    if hasattr(items, "iloc") or not hasattr(items, "__len__"):
-        return {}
-    paths = [os.fspath(item) for item in items if is_path(item)]
+def labels_per_item(dataset: Datasets) -> list[list[int]]:
+    if (entry := record_at(dataset)) is not None:
+        source = entry.source
+        pipeline = SamplePipeline(source.options, training=True)
+        return read_labels(source.source if source.is_indexed else source, pipeline)
+    if len(dataset.tls) < 3:  # with no block for labels, there is one class
+        return [[]] * len(dataset)
+    return [labels.tolist() for labels in dataset.tls[2]]
+
+
+def identity_of(dataset: Datasets) -> object:
+    """What all ranks must agree on: the dataset behind the records, or else the entries."""
+    entries = entries_of(dataset)
+    if _is_data_frame(entries):
+        return list(map(str, entries.index))
+    first = _entry_at(dataset, 0)
+    return first.source.dataset if isinstance(first, Record) else list(entries)
+
+
+def ids_of_repeated_stems(dataset: Datasets) -> dict[str, str]:
+    """The id of each file whose stem does not tell it from the others, by its path."""
+    paths = _paths_of(dataset)
     ids = zip(paths, distinct_ids(paths))
     return {path: key for path, key in ids if key != stem_of(path.replace("\\", "/"))}
 
 
-def describe_row(dataset: Any, position: int) -> str:
-    """A DataFrame's row by its index, and by the file that the getter of its image makes of it."""
+def find_repeated_ids(dataset: Datasets) -> dict[str, str]:
+    """`ids_of_repeated_stems` for one split. `CreateBoxes` has seen the files of all splits."""
+    ids = ids_of_repeated_stems(dataset)
+    for boxes_column in getattr(dataset, "tls", ())[1:2]:
+        for tfm in boxes_column.tfms.fs:
+            if known := getattr(tfm, "repeated_ids", None):
+                ids |= {path: known[path] for path in _paths_of(dataset) if path in known}
+    return ids
+
+
+def _id_of(entry: object, repeated_ids: Mapping[str, str]) -> object:
+    if isinstance(entry, Record):
+        return target_of(entry)["image_id"]
+    return repeated_ids.get(os.fspath(entry), Path(entry).stem) if _is_path(entry) else None
+
+
+def _describe_row(dataset: Datasets, position: int) -> str:
+    """Name a DataFrame's row by its index, and by the file that the image's getter gives."""
     where, value = f"Row {dataset.items.index.tolist()[position]!r}", dataset.items.iloc[position]
     for step in dataset.tls[0].tfms.fs:
-        if is_path(value := step(value)):
+        if _is_path(value := step(value)):
             return f"{where} of the DataFrame, for {value}"
     return f"{where} of the DataFrame"
+
+
+def _entry_at(dataset: Datasets, position: int | None) -> object:
+    entries = entries_of(dataset)
+    return entries[position or 0] if len(entries) and not _is_data_frame(entries) else None
+
+
+def _paths_of(dataset: Datasets) -> list[str]:
+    entries = entries_of(dataset)
+    return [] if _is_data_frame(entries) else [os.fspath(one) for one in entries if _is_path(one)]
+
+
+def _is_data_frame(entries: object) -> bool:
+    return hasattr(entries, "iloc")
+
+
+def _is_path(entry: object) -> TypeGuard[str | os.PathLike[str]]:
+    return isinstance(entry, str | os.PathLike)

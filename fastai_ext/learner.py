@@ -1,40 +1,54 @@
 """A Learner for detectors."""
 
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Self
 
 import torch
 from fastai.callback import fp16, progress, schedule  # noqa: F401  (they add Learner's methods)
+from fastai.callback.core import Callback
+from fastai.callback.mixup import MixHandler
+from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
 from fastcore.basics import PrettyString, defaults, listify
 from PIL import Image
 from torch import Tensor, nn
 
-from fastai_ext.convert import from_fastai, own_loader
-from fastai_ext.other_tools import NO_LOSSES, NO_TTA, prepare_callback
-from fastai_ext.results import GatherDetections, MeanAP
-from fastai_ext.show import show_results
-from fastai_ext.summary import model_table
+from fastai_ext.batches import Batch, from_fastai, is_instance, own_loader
+from fastai_ext.fastai_private import replace_loader_wrapping
+from fastai_ext.loader import DetectionDL
+from fastai_ext.results import GatherDetections, MeanAP, show_results
 from fastai_ext.validator import BatchValidator, setup_problems
 from lit_collate.models.adapters import Detector, adapter_for_training, as_module
 from lit_collate.models.adapters.base import AdapterOptions, traits_of
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.class_names import check_same_meaning, warn_of_retraining, write_class_names
 from lit_collate.models.predictions import checked_detections, warn_of_dense_images
-from lit_collate.problems.arguments import check_count
-from lit_collate.problems.codes import error_for, list_problems
-from lit_collate.structures.types import MetricName
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
+from lit_collate.problems.codes import Code, error_for, list_problems
+from lit_collate.structures.types import MetricName, Prediction
+
+UNSUPPORTED_TOOL = Code(
+    "unsupported-tool",
+    "error or warning",
+    meaning="One of fastai's tools, such as `tta`, `MixUp` or `Interpretation`, needs one label "
+    "and one tensor of predictions per image, which a detector does not have.",
+    fix="Use the replacement that the message names.",
+    raises=NotImplementedError,
+)
+
+Callbacks = Callback | Iterable[Callback] | None
 
 
 def detection_learner(
-    dls: Any,
+    dls: DataLoaders,
     model: Detector,
     *,
     metric: MetricName | None = "voc07",
     max_detections: int | None = None,
     **kwargs: Any,
 ) -> "DetectionLearner":
-    """A Learner for any detector.
+    """Make a Learner for any detector.
 
     Args:
         dls: from a DataBlock with `SafeBBoxBlock`, or from `DetectionDataLoaders`.
@@ -75,7 +89,7 @@ def detection_learner(
 
 
 def total_loss(parts: dict[str, Tensor], *targets: Tensor) -> Tensor:
-    """A detector computes its own losses; a ``loss_func`` only weighs them."""
+    """Add up the losses that the detector has computed. This is the default ``loss_func``."""
     return torch.stack([part.float() for part in parts.values()]).sum()
 
 
@@ -86,39 +100,46 @@ def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
 
 
 class DetectionLearner(Learner):
-    """``pred`` is the dict of losses in training, and otherwise one prediction per image."""
+    """The Learner that `detection_learner` makes.
 
+    Its ``pred`` is the dict of losses in training, and otherwise one prediction per image. The
+    private methods of fastai's that it overrides are listed in ``fastai_private.py``.
+    """
+
+    pred: dict[str, Tensor] | list[Prediction]
     adapter_options = AdapterOptions()
     model_classes: list[str] | None = None
     """What the model's labels mean: the names that it came with, or was last trained on."""
 
-    def add_cb(self, cb: Any) -> Any:
-        return super().add_cb(prepare_callback(cb() if isinstance(cb, type) else cb))
+    def add_cb(self, cb: Callback | type[Callback]) -> Self:
+        return super().add_cb(_adapt_callback(cb() if isinstance(cb, type) else cb))
 
     def _component_attr_filter(self, name: str) -> bool:
-        """A Learner shows its model's attributes, and the Recorder has ``losses`` of its own."""
+        """Hide an adapter's ``losses`` method, which would shadow the Recorder's ``losses``."""
         return name != "losses" and super()._component_attr_filter(name)
 
-    def _split(self, b: Any) -> None:
+    def _split(self, b: Batch) -> None:
         super()._split(b)
         has_validator = any(isinstance(cb, BatchValidator) for cb in self.cbs)
         if self.iter == 0 and not has_validator and (problems := list(setup_problems(self))):
             raise error_for(problems, list_problems(problems))
 
     def _do_epoch_train(self) -> None:
-        if (augmenting := getattr(own_loader(self.dls.train), "augmenting", None)) is not None:
-            augmenting.epochs_left = self.n_epoch - self.epoch
+        """Tell the loader's augmentation how many epochs are left, for ``plain_epochs``."""
+        loader = own_loader(self.dls.train)
+        augmentation = loader.augmentation if isinstance(loader, DetectionDL) else None
+        if augmentation is not None:
+            augmentation.epochs_left = self.n_epoch - self.epoch
         try:
             super()._do_epoch_train()
         finally:
-            if augmenting is not None:
-                augmenting.epochs_left = None
+            if augmentation is not None:
+                augmentation.epochs_left = None
 
     def _do_one_batch(self) -> None:
         detector = adapter_for_training(self.model, self.adapter_options)
         batch = from_fastai(self.xb, self.yb, self.dl or self.dls.valid)
         self._check_classes()
-        self.pred: Any
         if self.training:
             self.pred = detector.losses(batch)
         else:
@@ -144,39 +165,49 @@ class DetectionLearner(Learner):
         elif self.yb and vocab != known:
             check_same_meaning(vocab, known)
 
-    def load(self, *args: Any, **kwargs: Any) -> Any:
-        """As fastai's. The weights bring no class names, so those of the vocab are taken."""
+    def load(self, *args: object, **kwargs: object) -> Self:
+        """Load weights. They hold no class names, so those of the vocab are assumed."""
         self.model_classes = None
         return super().load(*args, **kwargs)
 
-    def validate(self, ds_idx: int = 1, dl: Any = None, cbs: Any = None) -> Any:
-        """On every image once, and with no random augmentation, even for ``ds_idx=0``."""
+    def validate(
+        self, ds_idx: int = 1, dl: TfmdDL | None = None, cbs: Callbacks = None
+    ) -> list[float | None]:
+        """Score every image once, with no random augmentation, even for ``ds_idx=0``."""
         dl = self.dls[ds_idx] if dl is None else dl
         with _as_validation(dl):
             return super().validate(ds_idx, _in_order(dl), cbs)
 
-    def tta(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(NO_TTA)
+    def tta(self, *args: object, **kwargs: object) -> NoReturn:
+        raise UNSUPPORTED_TOOL.exception(
+            "tta averages tensors of predictions, and a detector's boxes differ in number from one "
+            "view to the next. Use get_preds, and train with augment=Augment.strong()."
+        )
 
     def get_preds(
         self,
         ds_idx: int = 1,
-        dl: Any = None,
+        dl: TfmdDL | None = None,
         with_input: bool = False,
         with_decoded: bool = False,
         inner: bool = False,
         reorder: bool = True,
-        cbs: Any = None,
-        **kwargs: Any,
+        cbs: Callbacks = None,
+        **kwargs: object,
     ) -> tuple[Any, ...]:
-        """``(predictions, targets)``: one dict per image, in order and in original pixels.
+        """Return ``(predictions, targets)``: one dict per image, in order and in original pixels.
 
         Targets are None for unlabelled images. Random augmentation is off, also for ``ds_idx=0``.
         """
         if kwargs.pop("with_loss", False):
-            raise NotImplementedError(NO_LOSSES)
+            raise UNSUPPORTED_TOOL.exception(
+                "A detector has no loss per image, which Interpretation and with_loss need. Use "
+                "DetectionInterpretation.from_learner(learn): its worst() ranks images by errors."
+            )
         if unknown := [name for name, value in kwargs.items() if value is not None]:
-            raise TypeError(f"get_preds of a detector does not take {', '.join(unknown)}.")
+            raise INVALID_ARGUMENT.exception(
+                f"get_preds of a detector does not take {', '.join(unknown)}.", kind=TypeError
+            )
         dl = self.dls[ds_idx] if dl is None else dl
         gathered = self._gather(_in_order(dl) if reorder else dl, with_input, inner, cbs)
         results: list[object] = [gathered.found, gathered.targets or None]
@@ -186,8 +217,10 @@ class DetectionLearner(Learner):
             results.append(gathered.found)
         return tuple(results)
 
-    def predict(self, item: Any, rm_type_tfms: Any = None, with_input: bool = False) -> Any:
-        """``boxes`` in the image's own pixels, ``labels`` for ``dls.vocab``, and ``scores``."""
+    def predict(
+        self, item: object, rm_type_tfms: int | None = None, with_input: bool = False
+    ) -> Any:
+        """Return ``boxes`` in the image's own pixels, ``labels`` in ``dls.vocab``, and scores."""
         if isinstance(item, Image.Image):
             item.load()  # fastai's PILImage cannot wrap a file that is still unread
         gathered = self._gather(
@@ -197,16 +230,21 @@ class DetectionLearner(Learner):
         return (gathered.images[0], found) if with_input else found
 
     def show_results(
-        self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, shuffle: bool = True, **kwargs: Any
+        self,
+        ds_idx: int = 1,
+        dl: TfmdDL | None = None,
+        max_n: int = 9,
+        shuffle: bool = True,
+        **kwargs: Any,
     ) -> None:
-        """Detections from ``min_score`` up in colour, over the true boxes in white."""
+        """Draw detections from ``min_score`` up in colour, over the true boxes in white."""
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
         batch = dl.one_batch()
         show_results(dl, batch, self._gather([batch], with_input=True).on_canvas, max_n, **kwargs)
 
     def summary(self) -> str:
-        """The model's parts with their parameters, the optimizer and the callbacks."""
-        lines = [model_table(self.model, tuple(self.dls.train.one_batch()[0].shape)), ""]
+        """List the model's parts with their parameters, the optimizer and the callbacks."""
+        lines = [_model_table(self.model, tuple(self.dls.train.one_batch()[0].shape)), ""]
         lines += [f"Optimizer used: {self.opt_func}", f"Loss function: {self.loss_func}", ""]
         if self.opt is not None and self.opt.frozen_idx:
             lines += [f"Model frozen up to parameter group #{self.opt.frozen_idx}", ""]
@@ -215,7 +253,7 @@ class DetectionLearner(Learner):
         )
 
     def _gather(
-        self, dl: Any, with_input: bool, inner: bool = False, cbs: Any = None
+        self, dl: TfmdDL, with_input: bool, inner: bool = False, cbs: Callbacks = None
     ) -> GatherDetections:
         gathered = GatherDetections(with_input)
         with _as_validation(dl), self.validation_context([*listify(cbs), gathered], inner):
@@ -223,11 +261,67 @@ class DetectionLearner(Learner):
         return gathered
 
 
-def _in_order(dl: Any) -> Any:
+def _in_order(dl: TfmdDL) -> TfmdDL:
+    """The loader, or a copy of it that gives every image once and in order."""
     dl = own_loader(dl)
     is_uneven = getattr(dl, "shuffle", False) or getattr(dl, "drop_last", False)
     return dl.new(shuffle=False, drop_last=False) if is_uneven else dl
 
 
-def _as_validation(dl: Any) -> AbstractContextManager[Any]:
+def _as_validation(dl: TfmdDL) -> AbstractContextManager[object]:
+    """A context in which the loader's random transforms are off."""
     return getattr(getattr(dl, "dataset", None), "set_split_idx", nullcontext)(1)
+
+
+def _adapt_callback(callback: Callback) -> Callback:
+    """Make one of fastai's callbacks work with a detector, or refuse it."""
+    name = type(callback).__name__
+    if isinstance(callback, MixHandler):
+        raise UNSUPPORTED_TOOL.exception(
+            f"{name} blends one label per image, and cannot blend boxes. Pass "
+            "augment=Augment(mixup=0.2) or Augment(mosaic=1) to the DataLoaders instead.",
+            kind=TypeError,
+        )
+    if is_instance(callback, "fastai.distributed", "DistributedTrainer"):
+        from fastai_ext.distributed import distribute  # importing it patches every Learner
+
+        replace_loader_wrapping(callback, distribute)
+    is_tensorboard = is_instance(callback, "fastai.callback.tensorboard", "TensorBoardCallback")
+    if is_tensorboard and (callback.trace_model or callback.log_preds):
+        callback.trace_model = callback.log_preds = False
+        UNSUPPORTED_TOOL.warn(
+            f"{name} cannot trace a detector or draw its boxes, so it logs only numbers, as with "
+            "trace_model=False and log_preds=False. For images use learn.show_results()."
+        )
+    return callback
+
+
+def _model_table(model: nn.Module, input_shape: tuple[int, ...]) -> str:
+    """List a detector's parts. fastai's own table needs every layer to return a tensor."""
+
+    def counts(module: nn.Module) -> tuple[int, int]:
+        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
+        return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+
+    def rows(module: nn.Module, depth: int) -> Iterator[str]:
+        for name, child in module.named_children():
+            total, trainable = counts(child)
+            if total:
+                title, kind = "  " * depth + name, type(child).__name__[:26]
+                yield f"{title:<26}{kind:<28}{total:>11,}{trainable:>11,}"
+                if depth < 2:
+                    yield from rows(child, depth + 1)
+
+    total, trainable = counts(model)
+    lines = [
+        f"{type(model).__name__} (Input shape: {' x '.join(map(str, input_shape))})",
+        "=" * 76,
+        f"{'Layer':<26}{'Type':<28}{'Params':>11}{'Trainable':>11}",
+        "=" * 76,
+        *rows(model, 0),
+        "_" * 76,
+        f"Total params: {total:,}",
+        f"Total trainable params: {trainable:,}",
+        f"Total non-trainable params: {total - trainable:,}",
+    ]
+    return "\n".join(lines)

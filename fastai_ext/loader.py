@@ -2,72 +2,65 @@
 
 import copy
 import random
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-from fastai.data.core import TfmdDL
+from fastai.data.core import Datasets, TfmdDL
 from fastai.data.load import SkipItemException, fa_collate
 from fastai.data.transforms import ToTensor
-from fastai.torch_core import TensorMultiCategory
-from fastai.vision.core import BBoxLabeler, TensorBBox
-from fasttransform import retain_type
-from PIL import Image
-from torch.utils.data import get_worker_info
+from fastai.vision.core import BBoxLabeler
+from torch import Tensor
 
-from fastai_ext import item_sources, items
-from fastai_ext.augmenting import Augmenting, take_augmentations
-from fastai_ext.convert import size_of, to_fastai
-from fastai_ext.loader_options import check_keywords, set_vocab, with_normalize
+from fastai_ext import items
+from fastai_ext.batches import Batch, Item, to_fastai
+from fastai_ext.options import (
+    INHERITED_OPTIONS,
+    OPTION_UNUSED,
+    Augmentation,
+    check_keywords,
+    set_vocab,
+    take_augmentations,
+    with_normalize,
+)
 from fastai_ext.pipeline import BoxPipeline
-from fastai_ext.records import to_pil
-from fastai_ext.show import show_results
-from fastai_ext.transform_warnings import transform_warnings
-from fastai_ext.transforms import SquareResize
-from lit_collate.io.images import apply_exif_rule
+from fastai_ext.records import direct_batches, prepare_record, seed_of, to_pil
+from fastai_ext.results import show_results
+from fastai_ext.transforms import SquareResize, warn_of_harmful_settings
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.samplers import (
-    SeededIndex,
     draw_images,
     draw_index,
     epoch_length,
     expected_draws,
     repeat_factors,
 )
-from lit_collate.loading.workers import choose_parallelism, local_ranks, prefetch_map
-from lit_collate.problems.errors import BatchError, DataWarning
-from lit_collate.problems.messages import SampleRef
+from lit_collate.loading.workers import choose_parallelism, local_ranks
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
-from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.changes import new_warning_scope
-from lit_collate.structures.geometry import resize_geometry
 from lit_collate.structures.normalisation import Normalisation, PerChannel
-from lit_collate.structures.pixels import CHANNEL_COUNTS, as_chw, as_float
-from lit_collate.structures.record import BatchRecords, plain_id
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox
+from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, OnBadBox
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
 
-_INHERITED = ("on_bad_box", "box_format", "keys", "exif", "skip_none", "max_boxes", "min_box_size")
-"""The options that a loader passes on to those made from it."""
-_KEYWORDS = (*_INHERITED, "classes", "mean", "std", "balance", "sample_weights", "augment")
-_WEIGHTS_UNUSED = (
-    "balance and sample_weights have no effect with shuffle=False, or in weighted_dataloaders and "
-    "partial_dataloaders. Use one of them alone."
-)
+_FIXED = ("classes", "mean", "std", "balance", "sample_weights")
+"""The options that take effect while the loaders are made, and so cannot be changed later."""
+_FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none")
+"""The same, in `DetectionDataLoaders`, whose datasets parse their own samples."""
+_ITEM_HOOKS = ("create_item", "do_item", "create_batch", "do_batch")
 
 
 class DetectionDL(TfmdDL):
     """The loader behind `SafeBBoxBlock` and `DetectionDataLoaders`, which pass their options to it.
 
-    It is the pipeline in fastai's hooks, with fastai's item transforms between its two halves:
-    ``create_item`` prepares a sample, and ``create_batch`` collates. A block's ``before_batch``
-    would not do for that, since a user's own replaces it.
+    ``create_item`` prepares a sample, fastai's item transforms run, and ``create_batch`` collates.
+    An option that is assigned later, as in ``dls.train.augment = Augment()``, takes effect from
+    the next pass, or is refused if the loaders would have to be made again.
 
     Args:
         dataset: fastai's ``Datasets``, which ``dataloaders`` makes.
@@ -80,7 +73,7 @@ class DetectionDL(TfmdDL):
             getter of the boxes returns.
         classes: the class names, in the order of the labels from 1.
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation. ``ImageBlock`` ignores it, so with
-            ``"auto"`` a turned photograph gives a warning.
+            ``"auto"`` a rotated image gives a warning.
         skip_none: leave out, and count, samples that are None.
         max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
         min_box_size: drop boxes with a side under this many pixels after the resize.
@@ -101,22 +94,16 @@ class DetectionDL(TfmdDL):
         (True, (4, 20, 4))
     """
 
-    # What a loader from an exported learner of format 1 lacks.
-    box_format: BoxFormat | None = None
-    keys: Mapping[str, str] | None = None
-    exif: ExifRule = "auto"
-    skip_none = False
-    max_boxes: int | None = None
-    min_box_size = 0.0
     draws: np.ndarray | None = None
-    repeated_ids: Mapping[str, str] = {}
-    augmenting: Augmenting | None = None
+    """How often an epoch is expected to show each image. None is once each."""
+    augmentation: Augmentation | None = None
     _skipped = 0
+    """How many samples have been None since the last batch."""
 
     def __init__(
         self,
-        dataset: Any,
-        *args: Any,
+        dataset: Datasets,
+        *args: object,
         do_setup: bool = True,
         on_bad_box: OnBadBox = "raise",
         box_format: BoxFormat | None = None,
@@ -130,10 +117,10 @@ class DetectionDL(TfmdDL):
         std: PerChannel | None = None,
         balance: bool = False,
         sample_weights: Sequence[float] | None = None,
-        augment: AugmentLike | Augmenting | None = None,
+        augment: AugmentLike | Augmentation | None = None,
         **kwargs: Any,
     ) -> None:
-        check_keywords(kwargs, _KEYWORDS)
+        check_keywords(kwargs)
         kwargs["after_item"], augmentations = take_augmentations(kwargs.get("after_item"))
         if (normalisation := Normalisation.of(mean, std)) is not None:
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)
@@ -145,259 +132,170 @@ class DetectionDL(TfmdDL):
         self.on_bad_box, self.box_format, self.keys = on_bad_box, box_format, keys
         self.exif, self.skip_none = exif, skip_none
         self.max_boxes, self.min_box_size = max_boxes, min_box_size
-        self.repeated_ids = item_sources.repeated_ids(self.dataset)
-        self.warning_scope = new_warning_scope()
-        self.after_item: Any = BoxPipeline(self.after_item)
-        self.after_batch: Any = BoxPipeline(self.after_batch)
-        self.after_batch.warning_scope = self.warning_scope
-        if do_setup:  # only the training loader is made so; the others are made from it
-            if isinstance(augment, Augmenting):
-                self.augmenting = augment
-            elif augmentations or augment is not None:
-                self.augmenting = Augmenting(*augmentations, augment)
-            if self.augmenting and len(getattr(dataset, "tls", ())) > 3:
-                raise UNREADABLE_SAMPLE.exception(
-                    "The items have blocks after the labels, which augment= cannot move with the "
-                    "image. Use fastai's own transforms for this DataBlock."
-                )
-            repeats = repeat_factors(item_sources.labels_per_item(dataset)) if balance else None
-            self._set_draws(expected_draws(len(dataset), repeats, sample_weights))
-            has_own_order = type(self).get_idxs is not DetectionDL.get_idxs
-            if self.draws is not None and (has_own_order or not self.shuffle):
-                warnings.warn(_WEIGHTS_UNUSED, DataWarning, stacklevel=2)
-            for pipeline in (self.after_item, self.before_batch, self.after_batch):
-                pipeline.setup(self)
-            if found := list(transform_warnings([*self.after_item.fs, *self.after_batch.fs])):
-                warnings.warn("\n".join(found), DataWarning, stacklevel=2)
+        self.repeated_ids = items.find_repeated_ids(self.dataset)
+        self.after_item: BoxPipeline = BoxPipeline(self.after_item)
+        self.after_batch: BoxPipeline = BoxPipeline(self.after_batch)
+        self.warning_scope = self.after_batch.warning_scope = new_warning_scope()
+        if not do_setup:  # it is being made from another loader, by `new`
+            return
+        if isinstance(augment, Augmentation):
+            self._set_augmentation(augment)
+        else:
+            self._set_augmentation(Augmentation(*augmentations, augment))
+        self._set_weights(balance, sample_weights)
+        for pipeline in (self.after_item, self.before_batch, self.after_batch):
+            pipeline.setup(self)
+        warn_of_harmful_settings([*self.after_item.fs, *self.after_batch.fs])
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        if "speaker" in state:  # the name of the scope in exported learners of format 1
-            self.warning_scope = self.__dict__.pop("speaker")
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """Learners from the first release lack most options, and have one other name."""
+        added_since: dict[str, object] = {
+            "box_format": None,
+            "keys": None,
+            "exif": "auto",
+            "skip_none": False,
+            "max_boxes": None,
+            "min_box_size": 0.0,
+            "repeated_ids": {},
+        }
+        vars(self).update(added_since | state)
+        if "speaker" in state:
+            self.warning_scope = vars(self).pop("speaker")
 
-    def new(self, dataset: Any = None, cls: Any = None, **kwargs: Any) -> Any:
-        inherited = {name: getattr(self, name) for name in _INHERITED}
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in _FIXED or name in vars(self):
+            self._check_changeable(name)
+        super().__setattr__(name, value)
+
+    @property
+    def augment(self) -> AugmentLike | None:
+        """The training loader's augmentation. Assigning it replaces any that ``item_tfms`` held."""
+        return self.augmentation.given[-1] if self.augmentation else None
+
+    @augment.setter
+    def augment(self, augment: AugmentLike | None) -> None:
+        if augment is not None and not self._is_training():
+            OPTION_UNUSED.warn("augment has no effect outside training. Set dls.train.augment.")
+        self._set_augmentation(Augmentation(augment))
+
+    def new(
+        self, dataset: Datasets | None = None, cls: type[TfmdDL] | None = None, **kwargs: Any
+    ) -> TfmdDL:
+        inherited = {name: getattr(self, name) for name in INHERITED_OPTIONS}
         loader = super().new(dataset, cls, **inherited | kwargs)
         loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
         if loader.dataset is self.dataset and isinstance(loader, DetectionDL):
-            loader._set_draws(self.draws)  # noqa: SLF001
-            loader.augmenting = self.augmenting
-            if "augment" in kwargs:
-                loader.augmenting = Augmenting(kwargs["augment"])
+            loader._take_over(self, kwargs)  # noqa: SLF001
         return loader
 
     def without_augment(self) -> "DetectionDL":
-        """This loader with its transforms, and with no `Augment`.
+        """A copy of this loader with its transforms, and with no `Augment`.
 
         :meta private:
         """
         loader = copy.copy(self)
-        loader.augmenting = self.augmenting and self.augmenting.without_augment()
+        loader.augmentation = self.augmentation and self.augmentation.without_augment()
         return loader
 
     def before_iter(self) -> None:
         super().before_iter()
-        if augmenting := self._augmenting():
-            augmenting.start_epoch(self.rng)
+        if augmentation := self._active_augmentation():
+            augmentation.start_epoch(self.rng)
 
     def after_iter(self) -> None:
-        if augmenting := self._augmenting():
-            augmenting.end_epoch()
+        if augmentation := self._active_augmentation():
+            augmentation.end_epoch()
 
-    def sample(self) -> Any:
-        return self.with_seeds(super().sample(), self.num_workers, self.offs)
-
-    def with_seeds(self, indices: Any, workers: int, worker: int) -> Any:
-        """The indices of one of several workers, each with the seed of its augmentation.
-
-        :meta private:
-        """
-        if (augmenting := self._augmenting()) is None or not self.indexed:
-            return indices
-        return augmenting.with_seeds(indices, self.bs or 1, workers, worker)
-
-    def get_idxs(self) -> Any:
+    def get_idxs(self) -> Iterable[int]:
         if self.draws is None or not self.shuffle:
             return super().get_idxs()
         rng = np.random.default_rng(self.rng.getrandbits(64))
         return rng.permutation(draw_images(self.draws, rng))[: self.n].tolist()
 
-    def create_item(self, s: int | None) -> Any:
-        """Apply the rules for a valid box while it is in its own pixels, and note its origin.
+    def sample(self) -> Iterable[int]:
+        return self.with_seeds(super().sample(), self.num_workers, self.offs)
+
+    def with_seeds(self, indices: Iterable[int], workers: int, worker: int) -> Iterable[int]:
+        """The indices of one of several workers, each with the seed of its augmentation.
 
         :meta private:
         """
-        with self._seeded(s):
-            if item_sources.record_at(self.dataset, s) is not None:
-                sample, parts = self._prepare_record(s)
-            else:
-                sample, parts = self._prepare_item(s)
-        # A cached image is smaller than the frame of its boxes.
-        sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
-        boxes = TensorBBox(torch.tensor(sample.boxes))
-        labels = TensorMultiCategory(torch.tensor(sample.labels))
-        annotations = (boxes, labels)[: len(parts) - 1]  # an unlabelled item has neither
-        item = (parts[0], *annotations, *parts[3:])
-        attach_records(BatchRecords([sample.record]), *item[:3])
-        return item
+        if (augmentation := self._active_augmentation()) is None or not self.indexed:
+            return indices
+        return augmentation.with_seeds(indices, self.bs or 1, workers, worker)
 
-    def create_batch(self, b: Any) -> Any:
+    def create_item(self, s: int | None) -> Item:
+        """Make one item, and apply the box rules while the boxes are in the image's own pixels.
+
+        :meta private:
+        """
+        if items.record_at(self.dataset, s) is not None:
+            return self._item_from_record(s)
+        run_blocks = partial(super().create_item, s)
+        with self._seeded(s):
+            return items.prepare_item(
+                self.dataset, s, run_blocks, self._pipeline(), self.repeated_ids
+            )
+
+    def create_batch(self, b: Sequence[Item]) -> Batch:
+        # A block's before_batch could not do the padding, since a user's own replaces it.
         if self.prebatched:
             return super().create_batch(b)
         skipped, self._skipped = self._skipped, 0
         options = replace(self._options(), box_format=None, keys=None, skip_none=True)
         pipeline = SamplePipeline(options, warning_scope=self.warning_scope)
 
-        def prepare(item: Any) -> Sample | NoSample:
-            return pipeline.prepare(item and items.sample_after_transforms(item))
+        def prepare(item: Item | None) -> Sample | NoSample:
+            return pipeline.prepare(item and items.item_to_sample(item))
 
         prepared = [prepare(item) for item in (*b, *[None] * skipped)]
         batch = pipeline.collate(prepared, self._sample_drawer(lambda i: prepare(self.do_item(i))))
         first = b[0]
         parts = to_fastai(batch, type(first[0]))[: len(first)]
-        if len(first) > 3:  # the items of further blocks
+        if len(first) > 3:  # there are further blocks
             return (*parts, *fa_collate([item[3:] for item in b]))
         return parts
 
-    def create_batches(self, indices: Iterable[int]) -> Iterator[Any]:
-        """With nothing but a `SquareResize` to do, records go straight into the batch.
+    def create_batches(self, indices: Iterable[int]) -> Iterator[Batch]:
+        """Take the direct path from records to batches, where that gives the same result.
 
         :meta private:
         """
-        record, resize = item_sources.record_at(self.dataset, 0), self._lone_resize()
-        if record is None or resize is None:
+        entry, resize = items.record_at(self.dataset), self._lone_resize()
+        if entry is None or resize is None:
             return super().create_batches(indices)
-        pipeline, records = self._pipeline(), self.dataset.items
+        pipeline = self._pipeline()
         pipeline.options.size, pipeline.options.mode = resize.size, resize.mode
+        prepare = partial(self._prepare_record, pipeline)
+        draw_sample = self._sample_drawer(prepare)
+        return direct_batches(self.chunkify(indices), prepare, pipeline, draw_sample, entry.threads)
 
-        def prepare(i: int) -> Sample | NoSample:
-            with self._seeded(i):
-                raw = records[i].source[records[i].index]
-                return pipeline.prepare(raw, int(i), getattr(i, "seed", None))
-
-        def build(chunk: list[int]) -> Any:
-            batch = pipeline.collate(list(map(prepare, chunk)), self._sample_drawer(prepare))
-            if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
-                batch.images = as_float(batch.images) * 255
-            return to_fastai(batch) if len(batch) else None
-
-        is_thread_safe = pipeline.transform is None and get_worker_info() is None
-        threads = record.threads if is_thread_safe else 0
-        return filter(None, prefetch_map(build, self.chunkify(indices), threads))
-
-    def show_results(self, b: Any, out: Any, max_n: int = 9, **kwargs: Any) -> None:
-        """``out`` is one dict per image in the batch's pixels, or fastai's boxes and labels.
+    def show_results(
+        self, b: Batch, out: Sequence[BoxDict] | Sequence[Tensor], max_n: int = 9, **kwargs: Any
+    ) -> None:
+        """Show predictions: one dict per image in the batch's pixels, or fastai's boxes and labels.
 
         :meta private:
         """
         show_results(self, b, out, max_n, **kwargs)
 
-    def _is_training(self) -> bool:
-        return getattr(self.dataset, "split_idx", None) == 0
-
-    def _augmenting(self) -> Augmenting | None:
-        return self.augmenting if self.augmenting and self._is_training() else None
-
-    def _options(self) -> PipelineOptions:
-        augmenting = self._augmenting()
-        inherited = {name: getattr(self, name) for name in _INHERITED}
-        return PipelineOptions(**inherited, augment=augmenting.augment if augmenting else None)
-
-    def _pipeline(self) -> SamplePipeline:
-        augmenting = self._augmenting()
-        transforms = augmenting.transforms if augmenting else None
-        return SamplePipeline(self._options(), self._is_training(), transforms, self.warning_scope)
-
-    def _seeded(self, s: int | None) -> AbstractContextManager[None]:
-        """Seed the transforms of ``augment=``. fastai's own draw as they always do."""
-        augmenting = self._augmenting()
-        if augmenting is None or augmenting.transforms is None or not isinstance(s, SeededIndex):
-            return nullcontext()
-        return augmenting.seeder(s.seed)
-
-    def _sample_drawer(self, prepare: Callable[[int], Sample | NoSample]) -> DrawSample:
-        def draw(rng: random.Random) -> Sample | None:
-            sample = prepare(draw_index(len(self.dataset), self.draws, rng))
-            return sample if isinstance(sample, Sample) else None
-
-        return draw
-
-    def _prepare_record(self, s: int | None) -> tuple[Sample, Sequence[Any]]:
-        # With no index, fastai wants any one item, to learn the types from.
+    def _item_from_record(self, s: int | None) -> Item:
+        pipeline = self._pipeline()
         for position in range(len(self.dataset)) if s is None else [s]:
-            record = self.dataset.items[position]
-            sample = self._pipeline().prepare(
-                record.source[record.index], int(position), getattr(s, "seed", None)
-            )
-            if isinstance(sample, Sample):
-                break
-        else:
-            self._skipped += 1
-            raise SkipItemException
-        image = sample.image
-        if image.dtype != torch.uint8 or len(image) not in CHANNEL_COUNTS:
-            self._check_picture(as_float(image), sample.ref(s))
-        return sample, (to_pil(image), None, None)
+            if isinstance(sample := self._prepare_record(pipeline, position), Sample):
+                if self._lone_resize() is None:  # or else batches are not made of items
+                    items.check_fits_pil(sample, s)
+                return items.sample_to_item(sample, to_pil(sample.image))
+        self._skipped += 1
+        raise SkipItemException
 
-    def _check_picture(self, image: torch.Tensor, ref: SampleRef) -> None:
-        low, high = (float(value) for value in image.aminmax())
-        is_picture = len(image) in CHANNEL_COUNTS and low > -0.01 and high < 1.01
-        if not is_picture and (
-            item_sources.record_at(self.dataset, 0) is None or self._lone_resize() is None
-        ):
-            found = f"{len(image)} channels from {low:.3g} to {high:.3g}"
-            raise UNREADABLE_SAMPLE.exception(
-                f"{ref} has an image of {found}, and fastai's item transforms take only grey or "
-                "RGB pictures, as integers or in 0..1. Rescale it in the dataset, or use "
-                "batch_tfms in place of item_tfms.",
-                ref,
-            )
-
-    def _prepare_item(self, s: int | None) -> tuple[Sample, Sequence[Any]]:
-        frame: Any = getattr(self.dataset, "items", None)
-        if not hasattr(frame, "iloc"):
-            return self._prepare_parts(
-                s, s or 0, item_sources.id_at(self.dataset, s, self.repeated_ids)
-            )
-        try:
-            return self._prepare_parts(s, None, plain_id(frame.index[s or 0]))
-        except BatchError as error:
-            message = f"{items.describe_row(self.dataset, s or 0)}: {error}"
-            raise BatchError(message, code=error.code, sample=error.sample) from None
-
-    def _prepare_parts(
-        self, s: int | None, position: int | None, image_id: object
-    ) -> tuple[Sample, Sequence[Any]]:
-        parts, warning = super().create_item(s), None
-        if isinstance(image := parts[0], Image.Image):
-            upright, warning = apply_exif_rule(
-                image, self.exif, None, SampleRef(position, image_id)
-            )
-            if upright is not image:
-                parts = (retain_type(upright, image), *parts[1:])
-        raw, pipeline = items.sample_before_transforms(parts, image_id), self._pipeline()
-        if len(parts) == 1:  # there is no getter of boxes for keys to look into
-            pipeline.options.keys = None
-        if pipeline.transform is not None:
-            raw = as_chw(parts[0]), raw[1]
-        sample = pipeline.prepare(raw, position, getattr(s, "seed", None))
-        assert not isinstance(sample, NoSample)
-        if pipeline.transform is not None:
-            parts = (self._as_item_image(sample, parts[0]), *parts[1:])
-        sample.record.path = item_sources.path_at(self.dataset, s)
-        sample.record.warn(warning)
-        return sample, parts
-
-    def _as_item_image(self, sample: Sample, like: Any) -> Any:
-        """A transformed image, of the kind that its block gave."""
-        if isinstance(like, torch.Tensor):
-            return type(like)(sample.image)
-        self._check_picture(as_float(sample.image), sample.ref())
-        return retain_type(to_pil(sample.image).convert(like.mode), like)
+    def _prepare_record(self, pipeline: SamplePipeline, position: int) -> Sample | NoSample:
+        with self._seeded(position):
+            return prepare_record(self.dataset.items[position], position, pipeline)
 
     def _lone_resize(self) -> SquareResize | None:
         """The `SquareResize`, if the user has added no other step between an item and its batch."""
-        if self.prebatched or vars(self).keys() & {"create_item", "create_batch", "do_batch"}:
+        if self.prebatched or any(map(self._is_replaced, _ITEM_HOOKS)):
             return None
         steps = [
             tfm
@@ -407,6 +305,77 @@ class DetectionDL(TfmdDL):
             and tfm.name != "noop"
         ]
         return steps[0] if len(steps) == 1 and type(steps[0]) is SquareResize else None
+
+    def _is_replaced(self, hook: str) -> bool:
+        """Whether a keyword, an assignment or a subclass has replaced one of the methods."""
+        return hook in vars(self) or getattr(type(self), hook) is not getattr(DetectionDL, hook)
+
+    def _is_training(self) -> bool:
+        return getattr(self.dataset, "split_idx", None) == 0
+
+    def _active_augmentation(self) -> Augmentation | None:
+        return self.augmentation if self.augmentation and self._is_training() else None
+
+    def _options(self) -> PipelineOptions:
+        augmentation = self._active_augmentation()
+        inherited = {name: getattr(self, name) for name in INHERITED_OPTIONS}
+        return PipelineOptions(**inherited, augment=augmentation.augment if augmentation else None)
+
+    def _pipeline(self) -> SamplePipeline:
+        augmentation = self._active_augmentation()
+        transform = augmentation.transform if augmentation else None
+        return SamplePipeline(self._options(), self._is_training(), transform, self.warning_scope)
+
+    def _seeded(self, position: int | None) -> AbstractContextManager[None]:
+        """Seed the transforms of ``augment=``. fastai's own draw as they always do."""
+        augmentation, seed = self._active_augmentation(), seed_of(position)
+        if augmentation is None or augmentation.transform is None or seed is None:
+            return nullcontext()
+        return augmentation.seeder(seed)
+
+    def _sample_drawer(self, prepare: Callable[[int], Sample | NoSample]) -> DrawSample:
+        """How mosaic and mixup get a further random sample."""
+
+        def draw(rng: random.Random) -> Sample | None:
+            sample = prepare(draw_index(len(self.dataset), self.draws, rng))
+            return sample if isinstance(sample, Sample) else None
+
+        return draw
+
+    def _check_changeable(self, name: str) -> None:
+        if name in _FIXED or (name in _FIXED_FOR_RECORDS and items.record_at(self.dataset)):
+            raise INVALID_ARGUMENT.exception(
+                f"{name} cannot be changed once the loaders are made. Make them again with {name}=."
+            )
+
+    def _take_over(self, other: "DetectionDL", changes: Mapping[str, Any]) -> None:
+        """Take the augmentation and weights of a loader of the same data, unless they change."""
+        for name in changes.keys() & {"classes", *_FIXED_FOR_RECORDS}:
+            self._check_changeable(name)
+        self.augmentation = other.augmentation
+        if "augment" in changes:
+            self._set_augmentation(Augmentation(changes["augment"]))
+        if changes.keys() & {"balance", "sample_weights"}:
+            self._set_weights(changes.get("balance", False), changes.get("sample_weights"))
+        else:
+            self._set_draws(other.draws)
+
+    def _set_augmentation(self, augmentation: Augmentation) -> None:
+        if augmentation.given and len(getattr(self.dataset, "tls", ())) > 3:
+            raise UNREADABLE_SAMPLE.exception(
+                "The items have blocks after the labels, which augment= cannot move with the "
+                "image. Use fastai's own transforms for this DataBlock."
+            )
+        self.augmentation = augmentation if augmentation.given else None
+
+    def _set_weights(self, balance: bool, sample_weights: Sequence[float] | None) -> None:
+        repeats = repeat_factors(items.labels_per_item(self.dataset)) if balance else None
+        self._set_draws(expected_draws(len(self.dataset), repeats, sample_weights))
+        if self.draws is not None and (self._is_replaced("get_idxs") or not self.shuffle):
+            OPTION_UNUSED.warn(
+                "balance and sample_weights have no effect with shuffle=False, or in "
+                "weighted_dataloaders and partial_dataloaders. Use one of them alone."
+            )
 
     def _set_draws(self, draws: np.ndarray | None) -> None:
         self.draws = draws

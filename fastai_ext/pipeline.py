@@ -1,44 +1,57 @@
-"""A fastai Pipeline that puts the boxes in order after every transform.
+"""Run fastai's transforms so that the boxes end up where the pixels did.
 
-Once at the end would not do: a box that one crop has cut must not grow back over the padding
-that the next transform adds.
+Boxes are clipped after every transform. Once at the end would not do: a box that a crop has cut
+must not grow back over the padding that the next transform adds.
 """
 
+import contextlib
+import copy
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from functools import partial
 
+import numpy as np
 import torch
 from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
 from fastai.torch_core import TensorMultiCategory
-from fastai.vision.augment import AffineCoordTfm, RandomResizedCropGPU, SpaceTfm
-from fastai.vision.core import BBoxLabeler, TensorBBox
-from fasttransform import Pipeline
+from fastai.vision.augment import AffineCoordTfm, RandomResizedCrop, RandomResizedCropGPU, SpaceTfm
+from fastai.vision.core import BBoxLabeler, TensorBBox, TensorPoint
+from fasttransform import ItemTransform, Pipeline, Transform, retain_type
+from PIL import Image
 from torch import Tensor
+from torchvision.ops import box_iou
 
-from fastai_ext.box_transforms import Moved, apply_with_boxes
-from fastai_ext.box_units import check_box_units, gets_unit_boxes
-from fastai_ext.convert import plain, size_of, to_pixels
+from fastai_ext.batches import Item, plain, size_of, to_pixels, to_unit
 from fastai_ext.transforms import SquareResize
+from lit_collate.inputs.seeding import seeded
+from lit_collate.structures.box_problems import BOX_OUTSIDE
 from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import Geometry, Size
+from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import BatchRecords
+from lit_collate.transforms.warp_annotations import corners, visible_bounds
 
 _PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
 _MOVE_EACH_IMAGE = (AffineCoordTfm, RandomResizedCropGPU)
 _SLIVER = 0.5
 """An object of which an augmentation leaves less than this many pixels has left the image."""
 
+_PAINTED_BOX = (0.15, 0.3, 0.55, 0.85)
+"""Where a transform is tried, in 0..1. It is not centred, so that any flip moves it."""
+_TRIALS = 8
+_LEAST_OVERLAP = 0.8
+
 
 class BoxPipeline(Pipeline):
-    """For ``(image, boxes, labels, ...)`` and its beginnings, single or batched."""
+    """A fastai Pipeline for items or batches that keeps their boxes and records up to date."""
 
     warning_scope: str | None = None
     """Set on the pipeline that runs last, which warns of what was clipped or dropped."""
-    _checked: tuple[Any, ...] = ()
+    _checked: tuple[Transform, ...] = ()
     """The user's transforms that were found to suit boxes in -1..1."""
 
-    def __call__(self, item: Any) -> Any:
+    def __call__(self, item: object) -> object:
         if not isinstance(item, tuple | list):
             return super().__call__(item)
         records = find_records(*item)
@@ -57,18 +70,18 @@ class BoxPipeline(Pipeline):
                 warn_once(records, self.warning_scope)
         return item
 
-    def _move(self, tfm: Any, item: tuple[Any, ...], records: BatchRecords) -> tuple[Any, ...]:
+    def _move(self, tfm: Transform, item: Item, records: BatchRecords) -> Item:
         """Run a transform that may move boxes, and note in ``records`` what it did."""
         before = size_of(item[0])
         was_real = _has_area(plain(item[1])) if len(item) > 1 else None
         item, frame = self._apply(tfm, item)
         step = _frame_geometry(frame, before, size_of(item[0]))
         if records and step:
-            # A batch's images each move their own way, so the padding may now be anywhere.
-            is_mixed_up = self.split_idx == 0 and isinstance(tfm, _MOVE_EACH_IMAGE)
+            # Each image of the batch has moved differently, so its padding may now be anywhere.
+            fills_canvas = self.split_idx == 0 and isinstance(tfm, _MOVE_EACH_IMAGE)
             for record in records:
                 record.add_geometry(step)
-                if is_mixed_up and record.geometry:
+                if fills_canvas and record.geometry:
                     record.geometry = replace(record.geometry, content=step.canvas)
         if was_real is None:
             return item
@@ -79,19 +92,19 @@ class BoxPipeline(Pipeline):
                 record.count("cut", count)
         return item
 
-    def _apply(self, tfm: Any, item: tuple[Any, ...]) -> Moved:
-        """A user's item transform has its units checked when it first moves something, or fails."""
+    def _apply(self, tfm: Transform, item: Item) -> tuple[Item, Tensor]:
+        """Run a transform. A user's is checked when it first moves something, or when it fails."""
         is_one_item = len(item) > 1 and item[1].ndim == 2
-        if not (is_one_item and gets_unit_boxes(tfm)) or any(tfm is t for t in self._checked):
-            return apply_with_boxes(tfm, item, self.split_idx, getattr(tfm, "pixel_boxes", False))
+        if not (is_one_item and _gets_unit_boxes(tfm)) or any(tfm is t for t in self._checked):
+            return _apply_with_boxes(tfm, item, self.split_idx, getattr(tfm, "pixel_boxes", False))
         before = size_of(item[0]), item[1].tolist()
         try:
-            moved, frame = apply_with_boxes(tfm, item, self.split_idx)
+            moved, frame = _apply_with_boxes(tfm, item, self.split_idx)
         except Exception:
-            check_box_units(tfm, item, self.split_idx)
+            _check_box_units(tfm, item, self.split_idx)
             raise
         if (size_of(moved[0]), moved[1].tolist()) != before:
-            check_box_units(tfm, item, self.split_idx)
+            _check_box_units(tfm, item, self.split_idx)
             self._checked += (tfm,)
         return moved, frame
 
@@ -106,15 +119,14 @@ def _in_order(boxes: Tensor) -> Tensor:
 
 
 def _frame_geometry(frame: Tensor, before: Size, after: Size) -> Geometry | None:
+    """The scale and shift that take the whole image to the box ``frame``."""
     x1, y1, x2, y2 = to_pixels(_in_order(frame), after).tolist()
     if not (x2 > x1 and y2 > y1):
         return None
     return Geometry(before, after, after, ((x2 - x1) / before[1], (y2 - y1) / before[0]), (x1, y1))
 
 
-def _clip_boxes(
-    item: tuple[Any, ...], was_real: Tensor, sliver: float
-) -> tuple[tuple[Any, ...], Tensor]:
+def _clip_boxes(item: Item, was_real: Tensor, sliver: float) -> tuple[Item, Tensor]:
     """Clip the boxes. Those that left the image are removed, or in a batch become padding."""
     image, size = item[0], size_of(item[0])
     boxes = _in_order(plain(item[1]).float()).clamp(-1, 1)
@@ -139,3 +151,143 @@ def _clip_boxes(
         *map(TensorMultiCategory, labels),
         *item[3:],
     ), real
+
+
+def _apply_with_boxes(
+    tfm: Transform, item: Item, split_idx: int | None, in_pixels: bool = False
+) -> tuple[Item, Tensor]:
+    """Transform an item, and also return where the whole image went, as a box in -1..1.
+
+    Boxes may come back outside the image, or with their corners swapped by a flip. With
+    ``in_pixels`` the transform gets them in pixels; the result is in -1..1 all the same.
+    """
+    image = item[0]
+    batched = isinstance(image, Tensor) and image.ndim == 4
+    frame = torch.tensor([[-1.0, -1, 1, 1]], device=image.device if batched else None)
+    takes_whole_item = isinstance(tfm, ItemTransform)
+    if in_pixels:
+        tfm = partial(_call_in_pixels, tfm)
+    if takes_whole_item:  # it unpacks the tuple, so nothing can be added to it
+        return tuple(tfm(item, split_idx=split_idx)), frame[0]
+    frame = frame.expand(len(image), 1, 4).contiguous() if batched else frame
+    boxes = [plain(item[1]), frame] if len(item) > 1 else [frame]
+
+    if isinstance(tfm, AffineCoordTfm):
+        image, boxes, rest = _apply_affine(tfm, image, boxes, item[2:], split_idx)
+    elif isinstance(tfm, RandomResizedCropGPU) or (
+        isinstance(tfm, RandomResizedCrop) and split_idx
+    ):
+        # The first would slice boxes as if they were pixels; the second crops twice in
+        # validation, with a stale size for the boxes. So their windows are applied here.
+        before = size_of(image)
+        image, *rest = tfm((image, *item[2:]), split_idx=split_idx)
+        centre, half = _crop_window(tfm, before)
+        boxes = [(rows - rows.new_tensor(centre)) / rows.new_tensor(half) for rows in boxes]
+    else:
+        sized = [TensorBBox(rows.clone(), img_size=size_of(image)[::-1]) for rows in boxes]
+        image, *others = tfm((image, *sized, *item[2:]), split_idx=split_idx)
+        boxes, rest = [plain(rows) for rows in others[: len(boxes)]], others[len(boxes) :]
+    return (image, *boxes[:-1], *rest), boxes[-1].reshape(-1, 4)[0]
+
+
+def _call_in_pixels(tfm: Callable[..., Item], item: Item, split_idx: int | None) -> Item:
+    size, parts = size_of(item[0]), list(item)
+    with_boxes = [i for i, part in enumerate(item) if isinstance(part, TensorBBox)]
+    for i in with_boxes:
+        parts[i] = TensorBBox(to_pixels(parts[i], size), img_size=size[::-1])
+    parts = list(tfm(tuple(parts), split_idx=split_idx))
+    for i in with_boxes:
+        parts[i] = to_unit(torch.as_tensor(parts[i]).float(), size_of(parts[0]))
+    return tuple(parts)
+
+
+def _pixel_centre_scale(size: Size) -> list[float]:
+    """With ``align_corners``, -1 and 1 are the outer pixels' centres, not the image's edges."""
+    return [max(side - 1, 1) / side for side in size[::-1]]
+
+
+def _apply_affine(
+    tfm: Transform, image: Tensor, boxes: list[Tensor], rest: Item, split_idx: int | None
+) -> tuple[Tensor, list[Tensor], list[object]]:
+    quads = corners(torch.cat(boxes, dim=1))
+    if tfm.align_corners:
+        quads = quads / quads.new_tensor(_pixel_centre_scale(size_of(image)))
+    points = TensorPoint(quads.flatten(1, 2).contiguous())
+    image, points, *rest = tfm((image, points, *rest), split_idx=split_idx)
+    quads = plain(points).unflatten(1, (-1, 4))
+    if tfm.align_corners:
+        quads = quads * quads.new_tensor(_pixel_centre_scale(size_of(image)))
+    frame = torch.cat([quads[:, -1:].amin(dim=2), quads[:, -1:].amax(dim=2)], dim=-1)
+    if len(boxes) == 1:  # an unlabelled batch has only the frame
+        return image, [frame], rest
+    return image, [visible_bounds(quads[:, :-1]), frame], rest
+
+
+def _crop_window(tfm: Transform, size: Size) -> tuple[list[float], list[float]]:
+    """The centre and the half sides of what a crop has just kept, in -1..1, as x, y, x, y."""
+    if isinstance(tfm, RandomResizedCropGPU):
+        whole, start, kept = size[::-1], tfm.tl[::-1], tfm.cp_size[::-1]
+        spans = [
+            k * a / b
+            for k, a, b in zip(
+                kept, _pixel_centre_scale(tfm.cp_size), _pixel_centre_scale(tfm.size)
+            )
+        ]
+    else:
+        whole, kept, spans = tfm.final_size, tfm.size, list(tfm.size)
+        start = [(side - part) // 2 for side, part in zip(whole, kept)]
+    centre = [(2 * s + k) / side - 1 for s, k, side in zip(start, kept, whole)]
+    return centre * 2, [span / side for span, side in zip(spans, whole)] * 2
+
+
+def _gets_unit_boxes(tfm: Transform) -> bool:
+    """Whether it is a user's transform that has not asked for pixels."""
+    is_ours_or_fastais = type(tfm).__module__.startswith(("fastai.", "fastai_ext."))
+    return not is_ours_or_fastais and not getattr(tfm, "pixel_boxes", False)
+
+
+def _check_box_units(tfm: Transform, item: Item, split_idx: int | None) -> None:
+    """Refuse a transform that was written for boxes in pixels, as ``BBoxBlock`` gives them.
+
+    On boxes in -1..1 its results may be valid and still wrong. So it is tried on a painted
+    rectangle in both units, and refused if the box follows the paint only in pixels.
+    """
+    painted = _painted_item(item)
+    with contextlib.suppress(Exception):  # the original serves, if it cannot be copied
+        tfm = copy.deepcopy(tfm)  # it may keep the images that it sees
+    for seed in range(_TRIALS):
+        if _follows_paint(tfm, painted, split_idx, seed, in_pixels=False):
+            continue
+        if _follows_paint(tfm, painted, split_idx, seed, in_pixels=True):
+            raise BOX_OUTSIDE.exception(
+                f"The transform {tfm.name} is written for boxes in pixels, and SafeBBoxBlock "
+                "gives it -1..1, so the boxes would leave their objects. Set pixel_boxes = True "
+                "on the transform or in its class, and it gets pixels."
+            )
+
+
+def _painted_item(item: Item) -> Item:
+    height, width = size = size_of(item[0])
+    box = (torch.tensor([_PAINTED_BOX]) * torch.tensor([width, height] * 2)).round()
+    x1, y1, x2, y2 = box[0].int().tolist()
+    pixels = np.zeros((height, width, 3), np.uint8)
+    pixels[y1:y2, x1:x2, 0] = 255
+    image = as_chw(pixels) if isinstance(item[0], Tensor) else Image.fromarray(pixels)
+    labels = [TensorMultiCategory([1]) for _ in item[2:3]]
+    return retain_type(image, item[0]), to_unit(box, size), *labels, *item[3:]
+
+
+def _follows_paint(
+    tfm: Transform, item: Item, split_idx: int | None, seed: int, in_pixels: bool
+) -> bool:
+    """Whether the box still covers the paint. False if the transform fails, or leaves no paint."""
+    image = item[0].clone() if isinstance(item[0], Tensor) else retain_type(item[0].copy(), item[0])
+    with contextlib.suppress(Exception), seeded(seed):
+        moved, _ = _apply_with_boxes(tfm, (image, item[1].clone(), *item[2:]), split_idx, in_pixels)
+        red, green = as_chw(moved[0]).float()[:2]
+        ys, xs = (red - green > (red - green).max() / 2).nonzero().T
+        paint = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
+        boxes = to_pixels(plain(moved[1]).clamp(-1, 1), size_of(moved[0])).reshape(-1, 2, 2)
+        ordered = boxes.sort(dim=1).values.reshape(-1, 4)
+        return bool(box_iou(paint[None].float(), ordered).max() > _LEAST_OVERLAP)
+    return False

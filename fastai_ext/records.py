@@ -1,29 +1,40 @@
-"""The items behind `DetectionDataLoaders`, and their getters."""
+"""Load the images of `DetectionDataLoaders`: as fastai's items, or directly as batches.
 
+A `Record` is one entry of fastai's ``Datasets``. It is not the `SampleRecord` that travels with a
+sample, so variables call it ``entry``.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
 import torch
 from fastai.vision.core import PILImage
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
+from fastai_ext.batches import Batch, to_fastai
 from lit_collate.inputs.parse import DatasetSample, parse_sample
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
-from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
+from lit_collate.loading.samplers import SeededIndex
 from lit_collate.loading.sources import index_sources, open_source
+from lit_collate.loading.workers import prefetch_map
 from lit_collate.structures.classes import LABEL_BACKGROUND
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import MapDataset
+from lit_collate.transforms.augment_batch import DrawSample
 
 
 class RecordSource:
-    """A dataset's samples, parsed, with labels that are positions in ``vocab``."""
+    """Give a dataset's samples parsed, with labels that are positions in ``vocab``."""
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: MapDataset,
         options: PipelineOptions,
         vocab: list[str],
         counts_from_zero: bool = False,
@@ -34,7 +45,7 @@ class RecordSource:
         self.counts_from_zero = counts_from_zero
         self.source = open_source(dataset, options, cache, full_size)
         self.is_indexed = index_sources(self.source) is not None
-        self._unreduced = open_source(dataset, replace(options, size=None))
+        self._full_size_source = open_source(dataset, replace(options, size=None))
 
     def __len__(self) -> int:
         return len(self.source)
@@ -43,8 +54,8 @@ class RecordSource:
         return self._parse(self.source[i], i)
 
     def original(self, i: int) -> Sample:
-        """At its full size, for fastai's own look at an item. A blank one stands in for None."""
-        return self._parse(self._unreduced[i], i) or parse_sample(
+        """A sample at its full size, for the getters. A blank one takes the place of None."""
+        return self._parse(self._full_size_source[i], i) or parse_sample(
             (torch.zeros((3, 8, 8), dtype=torch.uint8), [], []), PipelineOptions()
         )
 
@@ -81,6 +92,34 @@ class Record:
         return f"Record({self.index if images is None else images.path(self.index)!r})"
 
 
+def prepare_record(entry: Record, position: int, pipeline: SamplePipeline) -> Sample | NoSample:
+    return pipeline.prepare(entry.source[entry.index], int(position), seed_of(position))
+
+
+def seed_of(position: int | None) -> int | None:
+    """The seed of a sample's augmentation. Only a loader that augments gives one."""
+    return position.seed if isinstance(position, SeededIndex) else None
+
+
+def direct_batches(
+    chunks: Iterable[list[int]],
+    prepare: Callable[[int], Sample | NoSample],
+    pipeline: SamplePipeline,
+    draw_sample: DrawSample,
+    threads: int,
+) -> Iterator[Batch]:
+    """Build batches without making fastai's items. Each image is resized into its batch."""
+
+    def build(chunk: list[int]) -> Batch | None:
+        batch = pipeline.collate(list(map(prepare, chunk)), draw_sample)
+        if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
+            batch.images = as_float(batch.images) * 255
+        return to_fastai(batch) if len(batch) else None
+
+    is_thread_safe = pipeline.transform is None and get_worker_info() is None
+    return filter(None, prefetch_map(build, chunks, threads if is_thread_safe else 0))
+
+
 def to_pil(image: Tensor) -> PILImage:
     pixels = image[:3] if len(image) >= 3 else image[:1].expand(3, -1, -1)
     if pixels.dtype != torch.uint8:
@@ -88,23 +127,23 @@ def to_pil(image: Tensor) -> PILImage:
     return PILImage(Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy()))
 
 
-def open_image(item: object) -> PILImage:
-    """A record, a path or an image in any form, upright."""
-    if isinstance(item, Record):
-        return to_pil(item.source.original(item.index).image)
-    return to_pil(open_image_input(cast(ImageLike, item)).pixels)
+def open_image(entry: object) -> PILImage:
+    """Open a `Record`, a path or an image in any form, with its EXIF rotation applied."""
+    if isinstance(entry, Record):
+        return to_pil(entry.source.original(entry.index).image)
+    return to_pil(open_image_input(cast(ImageLike, entry)).pixels)
 
 
 # fastai casts a getter's result to its annotation, which must therefore be a plain class.
-def target_of(record: Record) -> dict:
-    source = record.source
+def target_of(entry: Record) -> dict:
+    source = entry.source
     images = index_subset(source.dataset)
-    if images is not None and images.index.classes[1:] == source.vocab[1:]:  # nothing is decoded
-        return dict(images.target(record.index))
-    sample = source.original(record.index)
+    if images is not None and images.index.classes[1:] == source.vocab[1:]:  # no need to decode
+        return dict(images.target(entry.index))
+    sample = source.original(entry.index)
     arrays = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
     return {name: torch.tensor(v) for name, v in arrays.items()} | {"image_id": sample.record.id}
 
 
-def names_of(record: Record) -> list:
-    return [record.source.vocab[label] for label in target_of(record)["labels"].tolist()]
+def names_of(entry: Record) -> list:
+    return [entry.source.vocab[label] for label in target_of(entry)["labels"].tolist()]

@@ -1,29 +1,44 @@
-"""A Learner's detections in original pixels: gathered for ``get_preds``, and scored."""
+"""Gather, score and show a Learner's detections."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Self, cast
 
+import numpy as np
+import torch
 from fastai.callback.core import Callback
-from fastai.learner import Metric
+from fastai.data.core import TfmdDL
+from fastai.learner import Learner, Metric
 from fastai.torch_core import to_cpu
+from matplotlib import pyplot
+from PIL import Image
+from torch import Tensor
 
-from fastai_ext.convert import is_distributed, size_of, to_targets
+from fastai_ext.batches import Batch, is_distributed, plain, size_of, to_targets
+from lit_collate.evaluation.evaluate import score_predictions
+from lit_collate.evaluation.evaluation import Evaluation
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import DetectionMetric
+from lit_collate.io.images import apply_exif_rule
 from lit_collate.loading.ranks import gather_from_ranks
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems.errors import BatchError
+from lit_collate.problems.messages import SOME_SAMPLE
 from lit_collate.structures.carrier import find_records
-from lit_collate.structures.types import MetricName, Prediction, Target
+from lit_collate.structures.pixels import rgb_array
+from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName, Prediction, Target
+from lit_collate.viz.drawing import draw_grid
 
 
-def original_results(learn: Any) -> tuple[list[Prediction], list[Target]]:
-    """The current batch's detections and targets, one dict per image; no targets if unlabelled."""
+def original_results(learn: Learner) -> tuple[list[Prediction], list[Target]]:
+    """The current batch's detections and any targets, one dict per image, in original pixels."""
     found = to_cpu(learn.pred)
     records = find_records(*learn.xb, *learn.yb)
     if records:
         if records[0].is_repeat:  # it only keeps this rank in step
             return [], []
         return records.restore_with_ids(found), records.original_targets() if learn.yb else []
-    if not learn.yb:  # from here on, the loader has no SafeBBoxBlock
+    if not learn.yb:  # without SafeBBoxBlock there are no records, so the batch's pixels serve
         return found, []
     return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))
 
@@ -61,19 +76,20 @@ class MeanAP(Metric):
         self.max_detections, self.name = max_detections, name
         self.reset()
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_metric": None}
 
     def reset(self) -> None:
         self._metric: DetectionMetric | None = None
 
-    def accumulate(self, learn: Any) -> None:
+    def accumulate(self, learn: Learner) -> None:
         if learn.training:
             return
         if not isinstance(learn.pred, list) or not all(isinstance(p, Mapping) for p in learn.pred):
-            raise TypeError(
+            raise INVALID_ARGUMENT.exception(
                 "MeanAP needs one dict of boxes, labels and scores per image, and the model gives "
-                f"a {type(learn.pred).__name__}. Use detection_learner, with a DetectorAdapter."
+                f"a {type(learn.pred).__name__}. Use detection_learner, with a DetectorAdapter.",
+                kind=TypeError,
             )
         if self._metric is None:
             num_classes = self.num_classes or len(learn.dls.vocab)
@@ -90,9 +106,11 @@ class MeanAP(Metric):
 
 
 class GatherDetections(Callback):
+    """Collect the detections of one pass. ``with_input`` also keeps what is needed to show them."""
+
     def __init__(self, with_input: bool) -> None:
         self.with_input = with_input
-        self.images: list[Any] = []
+        self.images: list[Tensor] = []
         self.on_canvas: list[Prediction] = []
         self.found: list[Prediction] = []
         self.targets: list[Target] = []
@@ -109,8 +127,120 @@ class GatherDetections(Callback):
             self.on_canvas += to_cpu(self.learn.pred)
 
     def after_validate(self) -> None:
-        """Shards are consecutive, so rank after rank they are in order."""
+        """Join the results of all ranks. Their shards are consecutive, so the order is kept."""
         if is_distributed(self.learn.dl):
             for name in ("images", "on_canvas", "found", "targets", "paths"):
                 shards = gather_from_ranks(getattr(self, name))
                 setattr(self, name, [one for shard in shards for one in shard])
+
+
+class DetectionInterpretation(Evaluation):
+    """A `lit_collate.Evaluation` of a Learner, in place of fastai's ``Interpretation``.
+
+    Example:
+        >>> import lit_collate as lc
+        >>> from fastai_ext import DetectionDataLoaders, DetectionInterpretation, detection_learner
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> dls = DetectionDataLoaders.from_path(path, size=64, bs=4)
+        >>> model = lc.build_detector("fcos_tiny", len(dls.vocab), size=64)
+        >>> learn = detection_learner(dls, model)
+        >>> with learn.no_bar():
+        ...     interp = DetectionInterpretation.from_learner(learn)
+        >>> len(interp.worst(2))
+        2
+    """
+
+    @classmethod
+    def from_learner(
+        cls,
+        learn: Learner,
+        ds_idx: int = 1,
+        dl: TfmdDL | None = None,
+        *,
+        metric: MetricName | None = None,
+        iou_threshold: float = 0.5,
+    ) -> Self:
+        """Predict on a labelled loader, with random augmentation off, and score that.
+
+        Args:
+            learn: from ``detection_learner``.
+            ds_idx: which of its loaders.
+            dl: another loader, such as ``dls.test_dl(items, with_labels=True)``.
+            metric: ``"voc07"``, ``"area"`` or ``"coco"``. None is the Learner's own.
+            iou_threshold: the overlap from which a detection matches.
+        """
+        dl, gathered = learn.dls[ds_idx] if dl is None else dl, GatherDetections(with_input=False)
+        found, targets = learn.get_preds(dl=dl, cbs=gathered)
+        if targets is None:
+            raise INVALID_ARGUMENT.exception(
+                "The loader has no labels. Make it with with_labels=True."
+            )
+        names = [str(name) for name in learn.dls.vocab]
+        for one in found:  # a model may have more classes than the data
+            one["labels"] = one["labels"].where(one["labels"] < len(names), -1)
+        kinds = (one.kind for one in learn.metrics if isinstance(one, MeanAP))
+        metric = metric or next(kinds, "voc07")
+        cap = learn.adapter_options.max_detections
+        scores = score_predictions(found, targets, len(names), metric, iou_threshold, cap)
+
+        @cache
+        def positions() -> list[int]:
+            """The positions of the items that are not None."""
+            every = range(len(dl.dataset))
+            return [i for i in every if len(found) == len(every) or dl.do_item(i) is not None]
+
+        return cls(scores, names, gathered.paths, lambda row: _image_of(dl, positions()[row]))
+
+    def plot_top_losses(self, k: int = 9) -> Image.Image:
+        """fastai's name for `plot_worst`.
+
+        Args:
+            k: how many images.
+        """
+        return self.plot_worst(k)
+
+    def plot_confusion_matrix(self) -> Image.Image:
+        """fastai's name for `plot_confusion`."""
+        return self.plot_confusion()
+
+
+def _image_of(dl: TfmdDL, position: int) -> np.ndarray:
+    """An item's image, rotated by EXIF only if the loader does that too."""
+    image = dl.dataset[position][0]
+    if not isinstance(image, Image.Image):
+        return image
+    return rgb_array(apply_exif_rule(image, getattr(dl, "exif", "ignore"), None, SOME_SAMPLE)[0])
+
+
+def show_results(
+    loader: TfmdDL,
+    batch: Batch,
+    predictions: Sequence[BoxDict] | Sequence[Tensor],
+    max_n: int,
+    min_score: float = MIN_SCORE,
+    figsize: tuple[float, float] | None = None,
+    **_: object,
+) -> None:
+    """Draw a batch's predictions in colour, over its true boxes in white."""
+    images = plain(loader.after_batch.decode(batch)[0][:max_n]).cpu()
+    if not images.is_floating_point():
+        images = images.to(torch.uint8)
+    size = size_of(images)
+    if not isinstance(predictions[0], Mapping):
+        tensors = [part for part in predictions if isinstance(part, Tensor)]
+        if not len(tensors) == len(predictions) == 2:
+            raise INVALID_ARGUMENT.exception(
+                "To be shown, predictions must decode to (boxes, labels), like a batch's.",
+                kind=BatchError,
+            )
+        predictions = to_targets(tensors[0], tensors[1], size)
+    found = cast(Sequence[BoxDict], predictions)
+    truths: Sequence[BoxDict] = [{"boxes": torch.zeros(0, 4)}] * len(images)
+    if len(batch) > 2:
+        truths = to_targets(batch[1], batch[2], size)
+    grid = draw_grid(images, truths, found, list(getattr(loader, "vocab", ())), min_score)
+    axes = pyplot.figure(figsize=figsize or (grid.width / 100, grid.height / 100)).add_axes(
+        (0, 0, 1, 1)
+    )
+    axes.imshow(grid)
+    axes.set_axis_off()

@@ -1,16 +1,28 @@
-"""The square resize as a fastai transform."""
+"""The square resize as a fastai transform, and warnings about fastai's own transforms."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import numpy as np
 import torch
 from fastai.torch_core import TensorImageBase
+from fastai.vision.augment import (
+    AffineCoordTfm,
+    CropPad,
+    RandomCrop,
+    RandomResizedCrop,
+    RandomResizedCropGPU,
+    Resize,
+    dihedral_mat,
+    flip_mat,
+)
 from fastai.vision.core import PILMask, TensorPoint
 from fasttransform import Transform, retain_type
 from PIL import Image
 
-from fastai_ext.convert import plain, size_of
+from fastai_ext.batches import plain, size_of
 from lit_collate.problems.arguments import check_choice
+from lit_collate.problems.codes import Code
 from lit_collate.structures.geometry import (
     MODES,
     Geometry,
@@ -21,9 +33,19 @@ from lit_collate.structures.geometry import (
 )
 from lit_collate.structures.pixels import as_chw, resize_masks, resize_to_canvas
 
+HARMFUL_TRANSFORM = Code(
+    "harmful-transform",
+    "warning",
+    meaning="A fastai transform has a setting that suits classification. In detection it crops "
+    "objects out of validation images, or mirrors unlabelled objects into the border.",
+    fix='Use `SquareResize(size)` to resize, and pass `pad_mode="zeros"`.',
+)
+_CROPS = "crops objects out of validation images"
+_MIRRORS = "mirrors unlabelled copies of objects into the border"
+
 
 class SquareResize(Transform):
-    """An item transform with the same modes and geometry as `lit_collate.SquareResize`.
+    """Resize an item's image and boxes, with the modes and geometry of `lit_collate.SquareResize`.
 
     Args:
         size: an int for a square, or ``(height, width)``.
@@ -47,14 +69,14 @@ class SquareResize(Transform):
     def __repr__(self) -> str:
         return f"SquareResize({self.size}, {self.mode!r})"
 
-    def __call__(self, item: Any, **kwargs: Any) -> Any:
+    def __call__(self, item: object, **kwargs: object) -> object:
         parts = item if isinstance(item, tuple) else (item,)
         geometry = resize_geometry(size_of(parts[0]), self.size, self.mode)
         moved = tuple(_resize_part(part, geometry) for part in parts)
         return moved if isinstance(item, tuple) else moved[0]
 
 
-def _resize_part(part: Any, geometry: Geometry) -> Any:
+def _resize_part(part: object, geometry: Geometry) -> object:
     if isinstance(part, PILMask):
         return PILMask(Image.fromarray(resize_masks(np.asarray(part)[None], geometry)[0]))
     if isinstance(part, Image.Image):
@@ -68,3 +90,34 @@ def _resize_part(part: Any, geometry: Geometry) -> Any:
         unit = (pixels + torch.tensor(geometry.shift)) * 2 / torch.tensor(geometry.canvas[::-1]) - 1
         return type(part)(unit.reshape(part.shape).float(), img_size=geometry.canvas[::-1])
     return part
+
+
+def warn_of_harmful_settings(tfms: Iterable[Transform]) -> None:
+    """Give one warning for all settings that lose or mirror objects, each with its fix."""
+    if found := list(_harmful_settings(tfms)):
+        HARMFUL_TRANSFORM.warn("\n".join(found))
+
+
+def _harmful_settings(tfms: Iterable[Transform]) -> Iterator[str]:
+    for tfm in tfms:
+        name, reflects = type(tfm).__name__, getattr(tfm, "pad_mode", None) == "reflection"
+        if isinstance(tfm, Resize) and tfm.method == "crop":
+            yield f'Resize {_CROPS}. Use SquareResize(size), or Resize(size, method="squish").'
+        elif isinstance(tfm, SquareResize) and tfm.mode == "crop":
+            yield f'SquareResize(mode="crop") {_CROPS}. Use mode="letterbox".'
+        elif isinstance(tfm, RandomResizedCrop) and tfm.val_xtra:
+            yield f"{name} {_CROPS}. Pass val_xtra=0."
+        elif isinstance(tfm, RandomResizedCropGPU) and tfm.valid_scale < 1:
+            yield f"{name} {_CROPS}. Pass valid_scale=1."
+        elif isinstance(tfm, CropPad | RandomCrop) and tfm.split_idx != 0:
+            yield f"{name} {_CROPS} larger than it. Pass split_idx=0, and add SquareResize(size)."
+        if reflects and _shows_border(tfm):
+            name = "aug_transforms" if isinstance(tfm, AffineCoordTfm) else name
+            yield f'Reflection padding in {name} {_MIRRORS}. Pass pad_mode="zeros".'
+
+
+def _shows_border(tfm: Transform) -> bool:
+    if isinstance(tfm, AffineCoordTfm):
+        steps = [step.func if isinstance(step, partial) else step for step in tfm.aff_fs]
+        return len(tfm.coord_fs) > 0 or any(step not in (flip_mat, dihedral_mat) for step in steps)
+    return isinstance(tfm, CropPad) or (isinstance(tfm, Resize) and tfm.method == "pad")

@@ -7,8 +7,8 @@ from fastai.callback.core import Callback
 from fastai.data.transforms import Normalize
 from fastai.vision.core import TensorBBox
 
+from fastai_ext.batches import own_loader
 from fastai_ext.box_loss import has_stock_block, lost_box_problems, with_stock_cause
-from fastai_ext.convert import own_loader
 from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
 from lit_collate.checks.model_rules import is_library_code
 from lit_collate.checks.options import CheckOptions

@@ -1,11 +1,12 @@
-"""Finding the vocab of a user's own datasets. In fastai, label 0 is padding and never a class."""
+"""Find the vocab of a user's own datasets. In fastai, label 0 is padding and never a class."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tqdm.auto import tqdm
 
+from fastai_ext.records import RecordSource
 from lit_collate.checks.box_search import has_place_for_boxes, no_boxes_error, spread_positions
 from lit_collate.inputs.annotations import parse_labels
 from lit_collate.inputs.class_matching import check_against, classes_of_model
@@ -23,15 +24,18 @@ from lit_collate.structures.classes import (
     normalise_name,
     with_background,
 )
+from lit_collate.structures.types import MapDataset
 
 
 class Labelling(NamedTuple):
+    """The classes, background first, and whether the dataset's own labels start at 0."""
+
     classes: Classes
     counts_from_zero: bool = False
 
     @property
     def vocab(self) -> list[str]:
-        """fastai merges names that repeat, so those get their label."""
+        """The classes as fastai's vocab. It would merge equal names, so those get their label."""
         counts = Counter(self.classes)
         names = [
             name if counts[name] == 1 else f"{name} ({label})"
@@ -40,8 +44,10 @@ class Labelling(NamedTuple):
         return ["#na#", *names[1:]]
 
 
-def find_labelling(splits: Mapping[str, Any], keys: Keys, given: Sequence[str] | None) -> Labelling:
-    """Only datasets that do not say which label each class has are read through."""
+def find_labelling(
+    splits: Mapping[str, MapDataset], keys: Keys, given: Sequence[str] | None
+) -> Labelling:
+    """Find the classes. The samples are read only if the datasets do not give each one's label."""
     classes = classes_of_model(splits, keys) if given is None else with_background(given)
     has_labels = classes is not None and is_background(classes[0])
     for split, dataset in splits.items():
@@ -49,7 +55,7 @@ def find_labelling(splits: Mapping[str, Any], keys: Keys, given: Sequence[str] |
     return Labelling(classes) if classes and has_labels else _from_samples(splits, keys, classes)
 
 
-def require_boxes(source: Any) -> None:
+def require_boxes(source: RecordSource) -> None:
     """Raise unless some sample of a `RecordSource` has a place for boxes."""
     record = None
     with seeded(0):
@@ -62,8 +68,10 @@ def require_boxes(source: Any) -> None:
         raise no_boxes_error(record)
 
 
-def _from_samples(splits: Mapping[str, Any], keys: Keys, listed: Classes | None) -> Labelling:
-    """``listed`` are names that do not start with the background."""
+def _from_samples(
+    splits: Mapping[str, MapDataset], keys: Keys, listed: Classes | None
+) -> Labelling:
+    """Find the classes from every sample's labels. ``listed`` are names without the background."""
     names: set[str] = set()
     numbers: set[int] = set()
     with seeded(0):
@@ -85,8 +93,8 @@ def _from_samples(splits: Mapping[str, Any], keys: Keys, listed: Classes | None)
         return Labelling((BACKGROUND, *map(str, range(first, max(numbers) + 1))), first == 0)
     if 0 in numbers or max(numbers) == len(listed):
         return Labelling((BACKGROUND, *listed), counts_from_zero=0 in numbers)
-    problem = CLASSES_DIFFER.error(
+    raise CLASSES_DIFFER.exception(
         f"The dataset's classes are {list(listed)}, and its labels fit them when counted from 0 "
-        "and when counted from 1. Number the labels from 1, and pass the names as classes=."
+        "and when counted from 1. Number the labels from 1, and pass the names as classes=.",
+        kind=DatasetError,
     )
-    raise DatasetError(str(problem), code=problem.code)

@@ -5,11 +5,11 @@ fastai's versions ask for their own loader in place of the block's, and theirs c
 
 from collections.abc import Callable
 from functools import cache, wraps
-from typing import Any
 
 from fastai.callback.data import PartialDL, WeightedDL
-from fastai.data.core import Datasets
+from fastai.data.core import DataLoaders, Datasets
 
+from fastai_ext.fastai_private import loader_class
 from fastai_ext.loader import DetectionDL
 
 
@@ -23,8 +23,10 @@ class PartialDetectionDL(PartialDL, DetectionDL):
 
 @cache
 def extend_fastai() -> None:
-    """fastai has no hook for this. It is done when the block is first used, and datasets that do
-    not have the block get fastai's own methods."""
+    """Wrap the two methods of ``Datasets``, since fastai has no hook for this.
+
+    It is done when the block is first used. Datasets without the block get fastai's own methods.
+    """
     Datasets.weighted_dataloaders = _with_loader(
         Datasets.weighted_dataloaders, WeightedDetectionDL, "wgts"
     )
@@ -33,13 +35,15 @@ def extend_fastai() -> None:
     )
 
 
-def _with_loader(method: Callable[..., Any], dl_type: type, option: str) -> Callable[..., Any]:
+def _with_loader(
+    method: Callable[..., DataLoaders], dl_type: type, option: str
+) -> Callable[..., DataLoaders]:
     @wraps(method)
-    def for_either(datasets: Any, *args: Any, **kwargs: Any) -> Any:
-        if not issubclass(datasets._dl_type, DetectionDL):  # noqa: SLF001
+    def dataloaders(datasets: Datasets, *args: object, **kwargs: object) -> DataLoaders:
+        if not issubclass(loader_class(datasets), DetectionDL):
             return method(datasets, *args, **kwargs)
         kwargs |= zip((option, "bs"), args)
         per_loader = [{option: kwargs.pop(option)}] + [{}] * (datasets.n_subsets - 1)
         return datasets.dataloaders(dl_type=dl_type, dl_kwargs=per_loader, **kwargs)
 
-    return for_either
+    return dataloaders

@@ -13,7 +13,7 @@ from fastai_ext import (
     SquareResize,
     detection_learner,
 )
-from fastai_ext.convert import size_of, to_targets
+from fastai_ext.batches import size_of, to_targets
 from lit_collate import DataWarning, build_detector
 from tests.support.fastai import loaders, painted_items
 from tests.support.files import painted_folder

@@ -6,7 +6,7 @@ import torch
 from fastai.vision import all as fa
 
 from fastai_ext import DetectionDataLoaders, SquareResize
-from fastai_ext.convert import size_of, to_targets
+from fastai_ext.batches import size_of, to_targets
 from lit_collate import BatchError, DataWarning, FolderDataModule, check_batch
 from lit_collate.structures.carrier import find_records
 from lit_collate.transforms.warp_annotations import visible_bounds

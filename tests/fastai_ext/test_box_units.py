@@ -10,7 +10,7 @@ from fastai.vision import all as fa
 from PIL import Image, ImageOps
 
 from fastai_ext import SquareResize
-from fastai_ext.convert import size_of, to_targets
+from fastai_ext.batches import size_of, to_targets
 from lit_collate import BatchError
 from tests.support.fastai import loaders, painted_items
 from tests.support.paint import assert_on_paint

@@ -12,7 +12,7 @@ from fastai.vision import all as fa
 from torch.utils.data import ConcatDataset
 
 from fastai_ext import DetectionDataLoaders, SafeBBoxBlock, SquareResize, detection_learner
-from fastai_ext.convert import size_of, to_targets
+from fastai_ext.batches import size_of, to_targets
 from lit_collate import BatchError, DatasetError, DataWarning, build_detector, read_dataset
 from lit_collate.structures.carrier import find_records
 from tests.inputs.test_sample_forms import turned_jpeg

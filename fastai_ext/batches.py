@@ -1,12 +1,19 @@
-"""Between fastai's batches, with boxes in -1..1 and label 0 for padding, and the core's."""
+"""Convert between fastai's batches and `DetectionBatch`, and look into fastai's loaders.
 
+fastai's boxes are in -1..1, which is called "unit" here, and its padding has the label 0.
+"""
+
+import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
+from fastai.data.core import TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.torch_core import TensorImage, TensorMultiCategory
 from fastai.vision.core import TensorBBox
+from fasttransform import Transform
+from PIL import Image
 from torch import Tensor
 
 from lit_collate.inputs.rebatch import batch_of
@@ -16,25 +23,21 @@ from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.types import Target
 
-
-def own_loader(loader: Any) -> Any:
-    """The loader inside the validator's wrapper, and inside fastai's for several ranks."""
-    loader = vars(loader).get("wrapped_loader", loader) if hasattr(loader, "__dict__") else loader
-    return loader.dl if is_distributed(loader) else loader
-
-
-def is_distributed(loader: Any) -> bool:
-    """By its name: importing fastai's module would add its methods to every Learner."""
-    return any(cls.__name__ == "DistributedDL" for cls in type(loader).__mro__)
+AnyImage = Image.Image | Tensor
+Item = tuple[Any, ...]
+"""What the blocks make of one image: ``(image, boxes, labels, ...)``, or the start of that."""
+Batch = Item
+"""The same parts, stacked."""
 
 
-def size_of(image: Any) -> Size:
+def size_of(image: AnyImage) -> Size:
     if isinstance(image, Tensor):
         return image.shape[-2], image.shape[-1]
     return image.height, image.width
 
 
 def plain(tensor: Tensor) -> Tensor:
+    """The tensor without fastai's subclass, which slows every operation down."""
     return tensor.as_subclass(Tensor)
 
 
@@ -48,7 +51,7 @@ def to_pixels(boxes: Tensor, size: Size) -> Tensor:
     return (boxes + 1) * boxes.new_tensor(size[::-1] * 2) / 2
 
 
-def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> tuple[Any, Any, Any]:
+def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> Batch:
     images = image_type(batch.images)
     attach_records(batch.origins, images)
     size = size_of(batch.images)
@@ -60,21 +63,41 @@ def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> tuple[An
     )
 
 
-def from_fastai(xb: Sequence[Any], yb: Sequence[Any], loader: Any) -> DetectionBatch:
-    """The batch that a `DetectorAdapter` takes."""
+def from_fastai(xb: Sequence[Tensor], yb: Sequence[Tensor], loader: TfmdDL) -> DetectionBatch:
+    """Convert a Learner's inputs and targets to the batch that a `DetectorAdapter` takes."""
     images = plain(xb[0])
     targets = to_targets(yb[0], yb[1], size_of(images)) if yb else []
     normalisation = None
-    for tfm in getattr(getattr(own_loader(loader), "after_batch", None), "fs", ()):
+    for tfm in transforms_of(loader, "after_batch"):
         if isinstance(tfm, Normalize):
             normalisation = Normalisation.of(tfm.mean.tolist(), tfm.std.tolist())
     return batch_of(images, targets, find_records(*xb, *yb) or None, normalisation)
 
 
 def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[Target]:
-    """torchvision's targets: one dict per image, in pixels, with no padding."""
+    """Convert to torchvision's targets: one dict per image, in pixels, with no padding."""
     pixels, labels = to_pixels(boxes, size), plain(labels).to(torch.int64)
     real = (labels != 0) & (pixels[..., 2:] > pixels[..., :2]).all(dim=-1)
     return [
         {"boxes": b[rows], "labels": names[rows]} for b, names, rows in zip(pixels, labels, real)
     ]
+
+
+def own_loader(loader: TfmdDL) -> TfmdDL:
+    """The user's loader, without the wrappers of the validator and of distributed training."""
+    loader = vars(loader).get("wrapped_loader", loader) if hasattr(loader, "__dict__") else loader
+    return loader.dl if is_distributed(loader) else loader
+
+
+def transforms_of(loader: TfmdDL, hook: Literal["after_item", "after_batch"]) -> list[Transform]:
+    """A loader's item or batch transforms. A loader that is not fastai's has none."""
+    return list(getattr(getattr(own_loader(loader), hook, None), "fs", ()))
+
+
+def is_distributed(loader: TfmdDL) -> bool:
+    return is_instance(loader, "fastai.distributed", "DistributedDL")
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """``isinstance`` for a class whose module may need extras, or would patch every Learner."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))

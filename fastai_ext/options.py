@@ -1,0 +1,160 @@
+"""Check the options of `DetectionDL`, and turn them into fastai's transforms and into seeds."""
+
+import copy
+import difflib
+import inspect
+import random
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from fastai.data.core import Datasets, TfmdDL
+from fastai.data.load import DataLoader
+from fastai.data.transforms import CategoryMap, MultiCategorize, Normalize
+from fastcore.basics import listify
+from fasttransform import Pipeline, Transform
+
+from fastai_ext.fastai_private import loader_hook_names
+from lit_collate.inputs.seeding import SampleSeeder, is_albumentations
+from lit_collate.loading.samplers import SeededIndex
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems.codes import Code
+from lit_collate.structures.classes import CLASSES_DIFFER, with_background
+from lit_collate.structures.normalisation import Normalisation
+from lit_collate.transforms.augment import Augment
+from lit_collate.transforms.augmentation import AugmentLike, checked_augment, split_transforms
+from lit_collate.transforms.transform_warnings import TRANSFORM_UNDONE, normalising_problems
+
+OPTION_UNUSED = Code(
+    "option-unused",
+    "warning",
+    meaning="An option of a fastai loader has no effect, because of the data or another option.",
+    fix="Remove one of the options that the message names.",
+)
+
+Transforms = Transform | Iterable[Transform] | None
+"""What fastai takes as ``item_tfms`` and ``batch_tfms``."""
+
+INHERITED_OPTIONS = (
+    "on_bad_box",
+    "box_format",
+    "keys",
+    "exif",
+    "skip_none",
+    "max_boxes",
+    "min_box_size",
+)
+"""A loader keeps these as attributes, and passes them on to the loaders that are made from it."""
+OPTIONS = (*INHERITED_OPTIONS, "classes", "mean", "std", "balance", "sample_weights", "augment")
+
+_KEYWORDS = {
+    *OPTIONS,
+    *inspect.signature(DataLoader.__init__).parameters,
+    *inspect.signature(TfmdDL.__init__).parameters,
+    *loader_hook_names(),
+} - {"self", "kwargs"}
+_FACTORY_KEYWORDS = ("valid_pct", "splitter", "item_tfms", "batch_tfms", "size", "cache", "vocab")
+
+
+def check_keywords(given: Iterable[str]) -> None:
+    """Refuse a keyword that no loader knows. fastai would ignore it."""
+    for name in given:
+        if name.removeprefix("val_") not in _KEYWORDS:
+            close = difflib.get_close_matches(name, [*_KEYWORDS, *_FACTORY_KEYWORDS], n=1)
+            hint = f" Did you mean {close[0]!r}?" if close and close != [name] else ""
+            raise INVALID_ARGUMENT.exception(
+                f"The loaders got an unexpected keyword argument {name!r}.{hint}", kind=TypeError
+            )
+
+
+def with_normalize(after_batch: Transforms, normalisation: Normalisation) -> list[Transform]:
+    """The batch transforms, followed by a ``Normalize`` for ``mean=`` and ``std=``."""
+    steps = listify(after_batch.fs if isinstance(after_batch, Pipeline) else after_batch)
+    if any(isinstance(step, Normalize) for step in steps):
+        raise INVALID_ARGUMENT.exception(
+            "Pass mean= and std=, or a Normalize in batch_tfms, but not both."
+        )
+    normalisation.check_scale()
+    return [*steps, Normalize.from_stats(normalisation.mean, normalisation.std, cuda=False)]
+
+
+def set_vocab(dataset: Datasets, classes: Sequence[str]) -> None:
+    """Give the block for labels these classes, in this order."""
+    for tfm in (tfm for column in dataset.tls for tfm in column.tfms.fs):
+        if isinstance(tfm, MultiCategorize):
+            names = with_background(classes)[1:]
+            if missing := [name for name in tfm.vocab if name not in ("#na#", *names)]:
+                raise CLASSES_DIFFER.exception(
+                    f"classes= lacks {missing}, which the training items have. Add them.",
+                    kind=ValueError,
+                )
+            tfm.vocab = CategoryMap(list(names), sort=False, add_na=True)
+
+
+def take_augmentations(item_tfms: Transforms) -> tuple[Transforms, list[AugmentLike]]:
+    """Separate fastai's item transforms from any `Augment` or albumentations pipeline."""
+    if isinstance(item_tfms, Pipeline):  # it comes from another loader, which has done this
+        return item_tfms, []
+    steps = [item_tfms] if _is_augmentation(item_tfms) else listify(item_tfms)
+    fastais = [step for step in steps if not _is_augmentation(step)]
+    return fastais, [step for step in steps if _is_augmentation(step)]
+
+
+def _is_augmentation(step: object) -> bool:
+    return isinstance(step, Augment) or is_albumentations(step)
+
+
+class Augmentation:
+    """What ``augment=`` asks of a training loader, and the seeds with which it is done.
+
+    Attributes:
+        given: the values that it was made from.
+        transform: the v2 and albumentations transforms, which run on each sample.
+        epochs_left: with the current one. A `detection_learner` sets it, for ``plain_epochs``.
+    """
+
+    def __init__(self, *given: AugmentLike | None) -> None:
+        self.given = [step for step in given if step is not None]
+        self.transform, self._augment = split_transforms(*map(checked_augment, given))
+        for problem in normalising_problems(self.transform):
+            problem.warn()
+        self.seeder = SampleSeeder(self.transform)
+        self.epochs_left: int | None = None
+        self._epoch_seed = 0
+
+    @property
+    def augment(self) -> Augment | None:
+        """The `Augment` for the current epoch, which runs on each batch."""
+        augment = self._augment
+        if augment is None or self.epochs_left is None or self.epochs_left > augment.plain_epochs:
+            return augment
+        return replace(augment, mosaic=0, mixup=0)
+
+    def without_augment(self) -> "Augmentation":
+        transform_only = Augmentation()
+        transform_only.given, transform_only.transform = self.given, self.transform
+        return transform_only
+
+    def start_epoch(self, rng: random.Random) -> None:
+        # Drawing from a copy leaves the order of the images as it is without augmentation.
+        self._epoch_seed = copy.copy(rng).getrandbits(63)
+
+    def end_epoch(self) -> None:
+        if self._augment is not None and self._augment.plain_epochs and self.epochs_left is None:
+            TRANSFORM_UNDONE.warn(
+                "plain_epochs has no effect, since the number of epochs is unknown. Train with "
+                "detection_learner."
+            )
+
+    def with_seeds(
+        self, indices: Iterable[int], batch_size: int, workers: int, worker: int
+    ) -> Iterator[SeededIndex]:
+        """Give a seed to each index of one worker.
+
+        A seed depends on the index's place in the whole epoch, not on the number of workers.
+        """
+        for count, index in enumerate(indices):
+            batch, row = divmod(count, batch_size)
+            seeded = SeededIndex(index)
+            place = f"{self._epoch_seed} {batch * workers + worker} {row}"
+            seeded.seed = random.Random(place).getrandbits(63)
+            yield seeded
