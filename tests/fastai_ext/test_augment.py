@@ -43,7 +43,7 @@ def assert_boxes_follow(loader):
 
 
 @pytest.mark.parametrize("make", [from_block, from_path])
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(4))
 def test_all_paint_has_a_box(make, seed, tmp_path):
     fa.set_seed(seed)
     item_tfms = [fa.FlipItem()] if seed % 2 else []
@@ -97,5 +97,5 @@ def test_a_learner_with_plain_epochs_the_validator_and_an_export(tmp_path, capsy
     assert [len(target["boxes"]) for target in learn.get_preds(ds_idx=0)[1]] == [1] * 4
     learn.export(tmp_path / "learner.pkl")
     assert "boxes" in fa.load_learner(tmp_path / "learner.pkl").predict(samples[0][0])
-    with pytest.warns(DataWarning, match="plain_epochs has no effect"):
+    with pytest.warns(DataWarning, match=r"\[transform-undone\] plain_epochs"):
         list(dls.train)

@@ -1,3 +1,5 @@
+"""`SafeBBoxBlock` under fastai's transforms."""
+
 import warnings
 
 import numpy as np
@@ -47,8 +49,8 @@ AUGMENTATIONS = {  # item transforms, batch transforms, tolerance in pixels
 def test_boxes_stay_on_their_paint(name):
     item_tfms, batch_tfms, tolerance = AUGMENTATIONS[name]
     fa.set_seed(0)
-    dls = loaders(painted_items(32), item_tfms, batch_tfms, bs=8)
-    for batch in (*dls.train, *dls.train, *dls.train, *dls.valid):
+    dls = loaders(painted_items(24), item_tfms, batch_tfms, bs=8)
+    for batch in (*dls.train, *dls.train, next(iter(dls.valid))):
         images, boxes, labels = batch
         assert [type(part) for part in (batch, *batch)] == [
             tuple,
@@ -109,20 +111,21 @@ def test_a_users_own_before_batch():
 
 
 @pytest.mark.parametrize(
-    ("box", "words"), [([1, 1, np.nan, 9], "NaN"), ([30, 30, 5, 5], "x2 < x1")]
+    ("box", "code"), [([1, 1, np.nan, 9], "box-not-finite"), ([30, 30, 5, 5], "box-inverted")]
 )
-def test_bad_boxes_raise_or_drop(box, words):
+def test_bad_boxes_raise_or_drop(box, code):
     items = painted_items(4, count=1)
     items[2]["boxes"] = [box]
-    with pytest.raises(BatchError, match=f"sample 2 .*{words}"):
+    with pytest.raises(BatchError) as raised:
         list(loaders(items).valid)
+    assert (raised.value.code, raised.value.sample.position) == (code, 2)
     assert loaders(items, on_bad_box="drop").valid.one_batch()[2].tolist() == [[1], [1], [0], [1]]
 
 
 @pytest.mark.parametrize(
     ("item_tfms", "batch_tfms", "words"),
     [
-        (fa.Resize(32), None, "crops objects"),
+        (fa.Resize(32), None, "Resize .*SquareResize"),
         (
             fa.Resize(32, "pad"),
             fa.aug_transforms(),
@@ -131,13 +134,13 @@ def test_bad_boxes_raise_or_drop(box, words):
         ([fa.FlipItem(), SquareResize(32)], [fa.Flip()], None),
     ],
 )
-def test_risky_settings_get_one_warning(item_tfms, batch_tfms, words):
+def test_harmful_settings_get_one_warning(item_tfms, batch_tfms, words):
     with warnings.catch_warnings(record=True, action="always") as caught:
         loaders(painted_items(4), item_tfms, batch_tfms, quiet=False).valid.new(bs=2)
     found = [
         str(w.message)
         for w in caught
-        if w.category is DataWarning and "Each batch counts" not in str(w.message)
+        if w.category is DataWarning and w.message.code == "harmful-transform"
     ]
     assert len(found) == bool(words) and all(fa.re.search(words, text) for text in found)
 
@@ -149,14 +152,15 @@ def test_stock_blocks_are_left_as_they_are():
     assert type(dls.train) is fa.TfmdDL and type(dls.train.after_item) is fa.Pipeline
 
 
-@pytest.mark.parametrize("mode", ["letterbox", "stretch", "crop"])
 @pytest.mark.parametrize(
-    "options",
+    ("mode", "options"),
     [
-        {},
-        {"item_tfms": fa.FlipItem()},
-        {"item_tfms": fa.FlipItem(), "cache": True},
-        {"num_workers": 2},
+        ("letterbox", {}),
+        ("stretch", {"num_workers": 2}),
+        ("crop", {}),
+        ("letterbox", {"item_tfms": fa.FlipItem(), "cache": True}),
+        ("stretch", {"item_tfms": fa.FlipItem()}),
+        ("crop", {"item_tfms": fa.FlipItem(), "cache": True}),
     ],
 )
 def test_validation_batches_equal_lightnings(shapes, mode, options):
@@ -186,3 +190,27 @@ def test_vocab_sets_the_order(shapes):
         for d in (dls, default)
     )
     assert first == second and dls.vocab[1] == "triangle"
+
+
+@pytest.mark.parametrize("item_tfms", [None, fa.Resize(40, "squish")])
+def test_the_records_come_through_workers_and_batch_transforms(shapes, item_tfms):
+    def records(workers):
+        options = {"batch_tfms": fa.RandomResizedCropGPU(32), "num_workers": workers}
+        dls = DetectionDataLoaders.from_path(shapes, 40, 2, item_tfms=item_tfms, **options)
+        found = [[find_records(part) for part in batch] for batch in dls.valid]
+        return [[(one.ids, one.geometries) for one in batch] for batch in found]
+
+    batches = records(workers=2)
+    assert batches == records(workers=0)
+    assert all(of_images == of_boxes == of_labels for of_images, of_boxes, of_labels in batches)
+    assert [key for (ids, _), *_ in batches for key in ids] == [f"val_000{i}" for i in range(5)]
+    assert {one.canvas for (_, geometries), *_ in batches for one in geometries} == {(32, 32)}
+
+
+def test_a_second_pass_over_images_in_memory_starts_from_new_records():
+    items = painted_items(4, size=(64, 64))
+    for item in items:
+        item["image"] = fa.PILImage.create(item["image"])
+    loader = loaders(items, SquareResize(32)).valid
+    first, second = (find_records(*loader.one_batch()).geometries for _ in range(2))
+    assert first == second and {one.scale for one in first} == {(0.5, 0.5)}

@@ -79,7 +79,7 @@ def assert_boxes_follow(transform):
 
 @pytest.mark.parametrize("kind", IN_PIXELS)
 def test_a_transform_for_pixels_is_named(kind):
-    with pytest.raises(BatchError, match=f"{kind.__name__} .*pixel_boxes = True"):
+    with pytest.raises(BatchError, match=rf"\[box-outside\] .*{kind.__name__} .*pixel_boxes"):
         assert_boxes_follow(kind())
 
 
@@ -93,3 +93,16 @@ def test_the_option_gives_it_pixels(kind):
 @pytest.mark.parametrize("kind", [UnitFlip, UnitResize])
 def test_the_default_is_fastais_unit(kind):
     assert_boxes_follow(kind())
+
+
+def test_a_transform_that_keeps_past_images_is_not_shown_the_painted_one():
+    class Remembers(UnitFlip):
+        def move(self, image, boxes):
+            self.past.append(np.array(image))
+            return super().move(image, boxes)
+
+    transform, items = Remembers(), painted_items(4)
+    transform.past = []
+    list(loaders(items, [transform, SquareResize(32)]).train)
+    assert len(transform.past) >= len(items)
+    assert all(any(np.array_equal(one, item["image"]) for item in items) for one in transform.past)

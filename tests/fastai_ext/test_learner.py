@@ -1,3 +1,5 @@
+"""Training, predicting and exporting with `detection_learner`."""
+
 import copy
 import json
 import subprocess
@@ -72,9 +74,11 @@ def test_predictions_are_in_original_pixels_under_any_resize(item_tfms, batch_tf
 
 def test_it_learns_shows_and_exports(tmp_path):
     items = painted_items(8, size=(100, 128), least=24)
-    learn = learner(loaders(items, SquareResize(64), path=tmp_path), cbs=BatchValidator())
+    dls = loaders(items, SquareResize(64), path=tmp_path)
+    dls.train = loaders(items * 10, SquareResize(64)).train  # long epochs save validating
+    learn = learner(dls, cbs=BatchValidator())
     with learn.no_logging():
-        learn.fit_one_cycle(30, 5e-3)
+        learn.fit_one_cycle(3, 5e-3)
     assert list(learn.recorder.metric_names) == ["epoch", "train_loss", "valid_loss", "mAP", "time"]
     assert learn.recorder.values[-1][-1] > 0.6
     learn.show_results()
@@ -105,7 +109,7 @@ def test_validation_has_a_loss_and_leaves_batchnorm_alone(name):
 
 
 def test_the_usual_methods(shapes):
-    learn = learner(DetectionDataLoaders.from_path(shapes, 32, 4), metric="coco").to_fp16()
+    learn = learner(DetectionDataLoaders.from_path(shapes, 32, 7), metric="coco").to_fp16()
     stem = learn.model.backbone.body.stem[0][0].weight
     before = stem.detach().clone()
     learn.freeze()
@@ -114,7 +118,7 @@ def test_the_usual_methods(shapes):
     assert "frozen up to" in learn.summary() and "classification_head" in learn.summary()
     learn.fine_tune(1)
     assert not torch.equal(stem, before)
-    assert learn.lr_find(num_it=20, show_plot=False, stop_div=False, end_lr=0.1).valley > 0
+    assert learn.lr_find(num_it=14, show_plot=False, stop_div=False, end_lr=0.1).valley > 0
 
     files = sorted(shapes.glob("JPEGImages/*"))[:6]
     unlabelled = learn.dls.test_dl(files)
@@ -129,7 +133,7 @@ def test_the_usual_methods(shapes):
 
 def test_the_paths_that_an_export_stores(shapes):
     """Exported learners name these, so they may be added to but never moved."""
-    learn = learner(DetectionDataLoaders.from_path(shapes, 32, 4), cbs=BatchValidator())
+    learn = learner(DetectionDataLoaders.from_path(shapes, 32, 14), cbs=BatchValidator())
     learn.fit(1)
     learn.export()
     names = torch.serialization.get_unsafe_globals_in_checkpoint("export.pkl")

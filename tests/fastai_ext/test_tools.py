@@ -63,12 +63,13 @@ def test_the_interpretation_finds_the_mislabelled_image():
     ],
 )
 def test_tools_for_classifiers_name_what_to_use(use, advice):
-    with pytest.raises((TypeError, NotImplementedError), match=advice):
+    with pytest.raises((TypeError, NotImplementedError), match=advice) as raised:
         use(learner())
+    assert raised.value.code == "unsupported-tool"
 
 
 def test_tensorboard_logs_the_numbers(tmp_path):
-    with pytest.warns(UserWarning, match="show_results"):
+    with pytest.warns(UserWarning, match="unsupported-tool.*show_results"):
         learner().fit(1, cbs=TensorBoardCallback(tmp_path))
     assert EventAccumulator(str(tmp_path)).Reload().Scalars("mAP")[0].value == 1
 
@@ -86,8 +87,8 @@ def test_a_loader_with_another_vocab_is_refused():
 def test_a_datablock_predicts_upright_in_every_form(tmp_path):
     items, exif = painted_items(4, count=1, size=(60, 90)), Image.Exif()
     exif[0x0112] = 6
-    turned = Image.fromarray(items[0]["image"]).transpose(Image.Transpose.ROTATE_90)
-    turned.save(path := tmp_path / "a.png", exif=exif)
+    rotated = Image.fromarray(items[0]["image"]).transpose(Image.Transpose.ROTATE_90)
+    rotated.save(path := tmp_path / "a.png", exif=exif)
     learn = detection_learner(loaders(items, SquareResize(90), exif="apply"), PaintFinder())
     for form in (path, path.read_bytes(), Image.open(path)):
         assert learn.predict(form)["boxes"][0].tolist() == pytest.approx(

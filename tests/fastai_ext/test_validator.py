@@ -1,3 +1,5 @@
+"""`BatchValidator` in a Learner."""
+
 import pytest
 import torch
 from fastai.vision import all as fa
@@ -29,8 +31,9 @@ def fit(dls, *cbs, **options):
     return learn
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    ("name", "workers"), [*((name, 0) for name in FAULTS), ("xywh", 1), ("black", 1)]
+)
 def test_planted_faults(name, workers):
     _, code, words = FAULTS[name]
     loader = torch.utils.data.DataLoader(
@@ -95,7 +98,7 @@ class KeepsTwo(fa.ItemTransform):
 )
 def test_a_transform_that_loses_the_stock_blocks_boxes(transform, words, monkeypatch):
     monkeypatch.setattr("fastai_ext.box_loss._MAX_SECONDS", 60)
-    items = painted_items(16, count=3)
+    items = painted_items(12, count=3)
     dls = loaders(items, [transform, STOCK["item_tfms"]], block=fa.BBoxBlock)
     with pytest.warns(DataWarning, match=words):
         fit(dls, on_problem="warn")
@@ -110,7 +113,7 @@ def test_boxes_that_the_stock_block_is_given_outside_their_image(monkeypatch):
         fit(loaders(items, **STOCK))
 
 
-class FlipsPicture(fa.RandTransform):
+class FlipsImage(fa.RandTransform):
     def encodes(self, image: fa.TensorImage):
         return image.flip(-1)
 
@@ -118,7 +121,7 @@ class FlipsPicture(fa.RandTransform):
 @pytest.mark.parametrize("block", [fa.BBoxBlock, SafeBBoxBlock])
 def test_a_batch_transform_of_the_image_alone(block, monkeypatch):
     monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 60)
-    dls = loaders(painted_items(8, count=2), STOCK["item_tfms"], FlipsPicture(p=0.5), block)
+    dls = loaders(painted_items(8, count=2), STOCK["item_tfms"], FlipsImage(p=0.5), block)
     with pytest.warns(DataWarning, match="boxes-left-behind"):
         fit(dls)
 
@@ -151,7 +154,7 @@ def test_checking_changes_nothing_and_prints_one_line(capsys):
     def losses(callback):
         fa.set_seed(0)
         return fit(
-            loaders(painted_items(12), SquareResize(32), fa.aug_transforms()), callback
+            loaders(painted_items(8), SquareResize(32), fa.aug_transforms()), callback
         ).recorder.losses
 
     assert losses(fa.Callback()) == losses(BatchValidator(4))

@@ -18,6 +18,7 @@ import os
 import pickle
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -195,6 +196,19 @@ def write_learners_with_options(weights):
     write_learner("own_model", dls, own_model.BrightArea(), **options())
 
 
+def write_notebook_learner():
+    """The one fixture that holds bytecode, which runs only on the Python that wrote it."""
+    code = (Path(__file__).parent / "notebook.py").read_bytes()
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    subprocess.run([sys.executable, "-"], input=code, env=environment, check=True)
+    data = Path("notebook.pkl").read_bytes()
+    for folder in (Path.cwd(), sys.prefix):  # of the dataset, and of ImageBlock's function
+        path = os.fsencode(folder)
+        data = data.replace(path, b"/".ljust(len(path), b"x"))
+    assert_no_local_path(data)
+    (OUT / "notebook.pkl.xz").write_bytes(lzma.compress(data, preset=9))
+
+
 def write_report():
     report = lc.audit(stored.make_damaged(), size=SIZE)
     write_text("report.json", report.to_json().replace(f"{Path.cwd()}{os.sep}", "") + "\n")
@@ -251,6 +265,7 @@ def write_480aec8():
     write_evaluations()
     write_own_checkpoint("480aec8")
     write_learners_with_options(weights)
+    write_notebook_learner()
     write_pack()
     write_text("examples.txt", examples.to_text(examples.of_this_checkout()))
 

@@ -1,4 +1,4 @@
-"""Users' datasets and DataFrames, and the options of the loaders."""
+"""Loaders from users' datasets, DataFrames and DataBlocks."""
 
 import pickle
 import warnings
@@ -81,7 +81,7 @@ def test_from_dsets_trains_exports_and_matches_classes(tmp_path):
 def test_from_dsets_refuses_what_it_would_lose():
     with pytest.raises(BatchError, match="'rects'.*keys="):
         DetectionDataLoaders.from_dsets([(made.picture(), {"rects": BOXES[0]})] * 5)
-    with pytest.raises(BatchError, match="0 is padding"):
+    with pytest.raises(BatchError, match="label-background.*label 0"):
         DetectionDataLoaders.from_dsets(own_samples([[0, 1], [], [1]]), classes=["cat", "dog"])
 
 
@@ -164,7 +164,7 @@ def test_from_df_takes_its_cells_and_keys_at_their_word(frame, tmp_path):
 
 
 def test_weights_that_cannot_take_effect(frame, tmp_path):
-    with pytest.warns(DataWarning, match="no effect with shuffle=False"):
+    with pytest.warns(DataWarning, match="option-unused.*shuffle=False"):
         DetectionDataLoaders.from_df(frame, tmp_path, balance=True, shuffle=False, **QUIET)
 
 
