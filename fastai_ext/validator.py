@@ -1,15 +1,19 @@
 """The validator as a fastai callback."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from fastai.callback.core import Callback
+from fastai.callback import core as callbacks
+from fastai.data.core import TfmdDL
+from fastai.data.load import DataLoader
 from fastai.data.transforms import Normalize
+from fastai.learner import Learner
 from fastai.vision.core import TensorBBox
 
-from fastai_ext.batches import own_loader
-from fastai_ext.box_loss import has_stock_block, lost_box_problems, with_stock_cause
-from fastai_ext.error_hooks import add_error_hooks, remove_error_hooks
+from fastai_ext.batches import Batch, own_loader, transforms_of
+from fastai_ext.bbox_block_checks import has_bbox_block, lost_box_problems, with_bbox_block_fix
+from lit_collate.checks.loader_errors import TORCH_FIX, add_cause
 from lit_collate.checks.model_rules import is_library_code
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
@@ -22,8 +26,20 @@ from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.normalisation import IMAGE_RANGE
 from lit_collate.structures.types import BoxFormat, OnProblem
 
+_FASTAI_FIX = "Use SafeBBoxBlock in place of BBoxBlock, with item_tfms=SquareResize(size)"
+_CANCELLATIONS = (
+    callbacks.CancelBackwardException,
+    callbacks.CancelStepException,
+    callbacks.CancelBatchException,
+    callbacks.CancelTrainException,
+    callbacks.CancelValidException,
+    callbacks.CancelEpochException,
+    callbacks.CancelFitException,
+)
+"""Callbacks raise these to steer the loop. They are no errors."""
 
-class BatchValidator(Callback):
+
+class BatchValidator(callbacks.Callback):
     """Check the first batch of every loader before the model sees it, in any Learner.
 
     The rules and messages are those of `lit_collate.BatchValidator`. It also names a forgotten
@@ -31,7 +47,7 @@ class BatchValidator(Callback):
     normalises, and a transform that loses the boxes of fastai's own ``BBoxBlock``.
 
     Args:
-        num_classes: with the background. Read off a torchvision detector if None.
+        num_classes: with the background. None takes it from a torchvision detector.
         size: the size that images must have.
         every_n_steps: check every n-th batch as well.
         on_problem: ``"raise"`` a `lit_collate.BatchError` on errors, or only ``"warn"``.
@@ -75,15 +91,19 @@ class BatchValidator(Callback):
         self._in_flight: Step | None = None
         self._has_logged = False
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {
             name: value for name, value in vars(self).items() if name not in ("_run", "_in_flight")
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state, _run=_new_run(*state["_arguments"]), _in_flight=None)
-        if "_has_spoken" in state:  # its name in exported learners of format 1
-            self._has_logged = self.__dict__.pop("_has_spoken")
+        """Learners from the first release have one other name, and two arguments fewer."""
+        vars(self).update(state)
+        if "_has_spoken" in state:
+            self._has_logged = vars(self).pop("_has_spoken")
+        if len(state["_arguments"]) == 5:
+            self._arguments = (*state["_arguments"], None, ())
+        self._run, self._in_flight = _new_run(*self._arguments), None
 
     def before_fit(self) -> None:
         learn = self.learn
@@ -94,7 +114,7 @@ class BatchValidator(Callback):
         self._run.start(learn.model, goes_straight_in)
 
     def before_train(self) -> None:
-        add_error_hooks(self.learn, self._explain)
+        _add_error_hooks(self.learn, self._explain)
 
     before_validate = before_train
 
@@ -125,19 +145,19 @@ class BatchValidator(Callback):
         self._in_flight = None
 
     def after_train(self) -> None:
-        remove_error_hooks(self.learn)
+        _remove_error_hooks(self.learn)
 
     after_validate = after_train
 
     def after_fit(self) -> None:
-        remove_error_hooks(self.learn)
+        _remove_error_hooks(self.learn)
         self._run.finish()
 
     def _with_causes(self, step: Step, problems: list[Problem]) -> list[Problem]:
-        """The way that the Learner was put together explains what its pixels and labels show."""
+        """Add the problems of the Learner's setup, in place of those that they explain."""
         options, causes = self._run.options, list(setup_problems(self.learn))
-        if has_stock_block(step.loader):
-            problems = [with_stock_cause(problem, step.loader) for problem in problems]
+        if has_bbox_block(step.loader):
+            problems = [with_bbox_block_fix(problem, step.loader) for problem in problems]
             if step.stage == "training" and "boxes-lost" not in options.ignore:
                 causes += lost_box_problems(step.loader)
         explained = {cause.code for cause in causes}
@@ -157,15 +177,15 @@ def _new_run(
     every_n_steps: int | None,
     on_problem: OnProblem,
     first_label: int,
-    box_format: BoxFormat | None = None,  # exported learners of format 1 lack the last two
-    ignore: Collection[str] = (),
+    box_format: BoxFormat | None,
+    ignore: Collection[str],
 ) -> ValidationRun:
     options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
     return ValidationRun(options, every_n_steps, on_problem)
 
 
-def setup_problems(learn: Any) -> Iterator[Problem]:
-    """What is wrong with the way a Learner was put together, given its current batch."""
+def setup_problems(learn: Learner) -> Iterator[Problem]:
+    """Check a Learner's blocks and transforms against its current batch and its model."""
     if any(isinstance(part, TensorBBox) for part in learn.xb[1:]):
         yield COUNT_MISMATCH.error(
             f"the model would get {len(learn.xb)} inputs, and the boxes are one of them. Pass "
@@ -183,10 +203,73 @@ def setup_problems(learn: Any) -> Iterator[Problem]:
             f"padding has the label 0, which is the real class {vocab[0]!r}. Use "
             "BBoxLblBlock(add_na=True), its default."
         )
-    steps = getattr(getattr(own_loader(learn.dl), "after_batch", None), "fs", ())
+    steps = transforms_of(learn.dl, "after_batch")
     normalises = traits_of(find_adapter(learn.model)).normalises
     if any(isinstance(tfm, Normalize) for tfm in steps) and normalises:
         yield IMAGE_RANGE.error(
             "the batch is normalised, and the model normalises it again. Remove Normalize from "
             "batch_tfms; this model takes 0..1."
         )
+
+
+def _add_error_hooks(learn: Learner, explain: Callable[[Exception], None]) -> None:
+    """Add causes to the errors of one pass over ``learn.dl``. fastai has no event for errors."""
+    _remove_error_hooks(learn)
+    if not hasattr(learn, "distributed_trainer"):  # it would take the wrapper for unsharded data
+        learn.dl = _LoaderWithCauses(learn.dl, learn)
+    learn.one_batch = _StepWithCauses(learn, explain, vars(learn).get("one_batch"))
+
+
+def _remove_error_hooks(learn: Learner) -> None:
+    attributes = vars(learn)
+    if isinstance(loader := attributes.get("dl"), _LoaderWithCauses):
+        learn.dl = loader.wrapped_loader
+    if isinstance(step := attributes.get("one_batch"), _StepWithCauses):
+        del attributes["one_batch"]
+        if step.users_own is not None:
+            learn.one_batch = step.users_own
+
+
+@dataclass(eq=False, repr=False)
+class _StepWithCauses:
+    """Wraps ``learn.one_batch``, and gives what it raises to ``explain``."""
+
+    learn: Learner
+    explain: Callable[[Exception], None]
+    users_own: Callable[[int, Batch], None] | None
+
+    def __call__(self, index: int, batch: Batch) -> None:
+        try:
+            if self.users_own is None:
+                type(self.learn).one_batch(self.learn, index, batch)
+            else:
+                self.users_own(index, batch)
+        except BaseException as error:
+            _remove_error_hooks(self.learn)
+            if isinstance(error, Exception) and not isinstance(error, _CANCELLATIONS):
+                self.explain(error)
+            raise
+
+
+class _LoaderWithCauses:
+    """Wraps ``learn.dl``, and adds the cause to what it raises."""
+
+    def __init__(self, loader: TfmdDL, learn: Learner) -> None:
+        self.wrapped_loader, self.hooked_learner = loader, learn
+
+    def __getattr__(self, name: str) -> object:
+        if name == "wrapped_loader":
+            raise AttributeError(name)
+        return getattr(self.wrapped_loader, name)
+
+    def __len__(self) -> int:
+        return len(self.wrapped_loader)
+
+    def __iter__(self) -> Iterator[Batch]:
+        try:
+            yield from self.wrapped_loader
+        except Exception as error:
+            _remove_error_hooks(self.hooked_learner)
+            is_fastai = isinstance(self.wrapped_loader, DataLoader)
+            add_cause(error, [self.wrapped_loader], _FASTAI_FIX if is_fastai else TORCH_FIX)
+            raise

@@ -203,7 +203,7 @@ def _without_augment(options: Any) -> Any:
 
 
 def _fastai_batch(loader: Any, position: int) -> object:
-    if getattr(loader, "augmenting", None) is not None:
+    if getattr(loader, "augmentation", None) is not None:
         loader = loader.without_augment()
     item = loader.do_item(position)
     batch = loader.do_batch(item if loader.prebatched else [item])

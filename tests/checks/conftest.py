@@ -23,4 +23,4 @@ def _no_deadline(monkeypatch):
     """What is found must not depend on how busy the machine is."""
     monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 60)
     monkeypatch.setattr("lit_collate.checks.dataset_checks._SEARCH_SECONDS", 60)
-    monkeypatch.setattr("fastai_ext.box_loss._MAX_SECONDS", 60)
+    monkeypatch.setattr("fastai_ext.bbox_block_checks._MAX_SECONDS", 60)

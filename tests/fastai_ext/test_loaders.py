@@ -81,7 +81,7 @@ def test_from_dsets_trains_exports_and_matches_classes(tmp_path):
 def test_from_dsets_refuses_what_it_would_lose():
     with pytest.raises(BatchError, match="'rects'.*keys="):
         DetectionDataLoaders.from_dsets([(made.picture(), {"rects": BOXES[0]})] * 5)
-    with pytest.raises(BatchError, match="label-background.*label 0"):
+    with pytest.raises(BatchError, match="classes-differ.*label 0"):
         DetectionDataLoaders.from_dsets(own_samples([[0, 1], [], [1]]), classes=["cat", "dog"])
 
 

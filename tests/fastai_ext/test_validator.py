@@ -97,7 +97,7 @@ class KeepsTwo(fa.ItemTransform):
     ],
 )
 def test_a_transform_that_loses_the_stock_blocks_boxes(transform, words, monkeypatch):
-    monkeypatch.setattr("fastai_ext.box_loss._MAX_SECONDS", 60)
+    monkeypatch.setattr("fastai_ext.bbox_block_checks._MAX_SECONDS", 60)
     items = painted_items(12, count=3)
     dls = loaders(items, [transform, STOCK["item_tfms"]], block=fa.BBoxBlock)
     with pytest.warns(DataWarning, match=words):
@@ -105,7 +105,7 @@ def test_a_transform_that_loses_the_stock_blocks_boxes(transform, words, monkeyp
 
 
 def test_boxes_that_the_stock_block_is_given_outside_their_image(monkeypatch):
-    monkeypatch.setattr("fastai_ext.box_loss._MAX_SECONDS", 60)
+    monkeypatch.setattr("fastai_ext.bbox_block_checks._MAX_SECONDS", 60)
     items = painted_items(8, count=2)
     for item in items:
         item["boxes"][1] = [value + 500 for value in item["boxes"][1]]

@@ -1,4 +1,4 @@
-"""Naming what loses or spoils boxes under fastai's own ``BBoxBlock``.
+"""Find the transform that loses or spoils boxes under fastai's own ``BBoxBlock``.
 
 That block drops every box with no area in view just before it pads, and says nothing. So a few
 items go through the transforms one by one, and their boxes are counted after each.
@@ -8,13 +8,13 @@ import contextlib
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
+from fastai.data.core import TfmdDL
 from fastai.vision.augment import AffineCoordTfm, RandomResizedCropGPU
 from fastai.vision.core import PointScaler, TensorBBox
 from torch import Tensor
 
-from fastai_ext.batches import plain, size_of, to_unit
+from fastai_ext.batches import Item, plain, size_of, to_unit, transforms_of
 from fastai_ext.loader import DetectionDL
 from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.rules import BOXES_LOST
@@ -26,7 +26,7 @@ _MAX_ITEMS, _MAX_SECONDS = 48, 0.3
 _ENOUGH_TO_TELL = 3
 _LEAST_SHARE = 0.2
 """A crop that loses fewer boxes is an ordinary augmentation."""
-_WAYS = {
+_CAUSES_AND_FIXES = {
     "inverted": ("it swaps their corners", "Use SafeBBoxBlock, under which it is right."),
     "given": (
         "the getter gives them outside their image, or with no area",
@@ -34,59 +34,57 @@ _WAYS = {
     ),
     "cut": (
         "it moves them out of the image or removes them",
-        "If it flips or turns them, use SafeBBoxBlock. If it crops, crop less.",
+        "If it flips or rotates them, use SafeBBoxBlock. If it crops, crop less.",
     ),
 }
-_BATCH_TRANSFORMS = (
+_BATCH_TRANSFORMS_FIX = (
     "BBoxBlock does not clip or reorder boxes after {names} in batch_tfms. Use SafeBBoxBlock."
 )
-_FORMAT = (
+_FORMAT_FIX = (
     "BBoxBlock takes x1, y1, x2, y2 in pixels. Convert them in the getter, or use SafeBBoxBlock "
     "and pass their box_format to dataloaders."
 )
 
 
-def has_stock_block(loader: Any) -> bool:
-    steps = getattr(getattr(loader, "after_item", None), "fs", ())
+def has_bbox_block(loader: TfmdDL) -> bool:
+    steps = transforms_of(loader, "after_item")
     return not isinstance(loader, DetectionDL) and any(isinstance(t, PointScaler) for t in steps)
 
 
-def with_stock_cause(problem: Problem, loader: Any) -> Problem:
-    """The general advice does not suit that block, which converts and clips nothing."""
+def with_bbox_block_fix(problem: Problem, loader: TfmdDL) -> Problem:
+    """Replace a problem's general advice with the one for that block, which clips nothing."""
     moving = (AffineCoordTfm, RandomResizedCropGPU)
     names = [type(tfm).__name__ for tfm in loader.after_batch.fs if isinstance(tfm, moving)]
     if problem.code not in ("box-outside", "box-inverted", "box-shape", "box-normalised"):
         return problem
     if names:
-        fix = _BATCH_TRANSFORMS.format(names=", ".join(names))
+        fix = _BATCH_TRANSFORMS_FIX.format(names=", ".join(names))
     elif problem.cause in FORMAT_CAUSES:
-        fix = _FORMAT
+        fix = _FORMAT_FIX
     else:
         return problem
     found = problem.message.partition("\n")[0]
     return replace(problem, message=f"{found}\n{fix}")
 
 
-def lost_box_problems(loader: Any) -> list[Problem]:
-    lost, total, images = with_reloader(loader, None, partial(_trace_some, loader)) or (
-        Counter(),
-        0,
-        0,
-    )
-    for (name, way), count in lost.most_common():
-        if way == "inverted" or count >= max(_ENOUGH_TO_TELL, _LEAST_SHARE * total):
-            how, fix = _WAYS[way]
-            return [
-                BOXES_LOST.warning(
-                    f"{name} loses {count} of {total} boxes in {plural(images, 'image')}: {how}, and "
-                    f"BBoxBlock then drops them in silence. {fix}"
-                )
-            ]
+def lost_box_problems(loader: TfmdDL) -> list[Problem]:
+    """A warning about the transform that loses the most boxes, if it loses enough to matter."""
+    if (traced := with_reloader(loader, None, partial(_trace_some, loader))) is None:
+        return []
+    lost, total, images = traced
+    for (name, kind), count in lost.most_common():
+        if kind == "inverted" or count >= max(_ENOUGH_TO_TELL, _LEAST_SHARE * total):
+            cause, fix = _CAUSES_AND_FIXES[kind]
+            message = (
+                f"{name} loses {count} of {total} boxes in {plural(images, 'image')}: {cause}, and "
+                f"BBoxBlock then drops them in silence. {fix}"
+            )
+            return [BOXES_LOST.warning(message)]
     return []
 
 
-def _trace_some(loader: Any, reloader: Reloader) -> tuple[Counter[tuple[str, str]], int, int]:
-    """What was lost, by its cause, and of how many boxes in how many images."""
+def _trace_some(loader: TfmdDL, reloader: Reloader) -> tuple[Counter[tuple[str, str]], int, int]:
+    """Count the lost boxes by transform and cause. Also count all boxes, and the images."""
     lost: Counter[tuple[str, str]] = Counter()
     total = images = 0
     reloader.allow(_MAX_SECONDS)
@@ -99,7 +97,7 @@ def _trace_some(loader: Any, reloader: Reloader) -> tuple[Counter[tuple[str, str
     return lost, total, images
 
 
-def _trace(loader: Any, position: int, lost: Counter[tuple[str, str]]) -> int:
+def _trace(loader: TfmdDL, position: int, lost: Counter[tuple[str, str]]) -> int:
     """Add what each transform loses of one item's boxes, and return how many there were."""
     item, is_scaled = loader.create_item(position), False
     first = len(next(part for part in item if isinstance(part, TensorBBox)))
@@ -116,8 +114,8 @@ def _trace(loader: Any, position: int, lost: Counter[tuple[str, str]]) -> int:
     return first
 
 
-def _count(item: Any, is_scaled: bool) -> tuple[int, int]:
-    """The boxes that fastai would keep, and those whose corners are swapped on one axis."""
+def _count(item: Item, is_scaled: bool) -> tuple[int, int]:
+    """Count the boxes that fastai would keep, and those whose corners are swapped on one axis."""
     boxes = next(part for part in item if isinstance(part, TensorBBox))
     corners = plain(boxes if is_scaled else to_unit(boxes, size_of(item[0])))
     return int((_areas(corners.clamp(-1, 1)) > 0).sum()), int((_areas(corners) < 0).sum())
