@@ -6,7 +6,8 @@ import torch
 
 from lit_collate import DetectionModule, SquareResize, check_batch, detection_collate, read_dataset
 from lit_collate.inputs import batch_forms, sample_forms
-from lit_collate.inputs.batch_view import BatchForm, view_images
+from lit_collate.inputs.batch_forms import BatchForm
+from lit_collate.inputs.batch_view import view_images
 from lit_collate.inputs.sample_forms import SampleForm, SampleParts
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.detect import FORMATS

@@ -1,9 +1,9 @@
-"""What a batch form is, and the one view of a batch that every form gives to the rules."""
+"""The one view of a batch that every batch form gives to the validator's rules."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sized
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,41 +13,35 @@ from torch import Tensor
 from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.problems.codes import Code, Problem
 from lit_collate.problems.messages import SampleRef
-from lit_collate.structures.box_problems import BOX_OUTSIDE
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.pixels import as_chw, is_channels_last
 from lit_collate.structures.record import BatchRecords, SampleRecord
-from lit_collate.structures.types import BOX_FORMATS
+from lit_collate.structures.types import BoxDict
 
 PADDING = Code(
     "padding",
     "error",
-    meaning="Padding is passed as real boxes, or was moved off zero.",
-    fix="TODO",
+    meaning="Padding rows are marked as real boxes, or a step has moved them off zero.",
+    fix="Pad after augmenting. Give padding rows zeros, the label -1 (0 in fastai) and mask False.",
 )
 NOT_CHECKED = Code(
     "not-checked",
     "warning",
-    meaning="The validator could not read the images or the boxes.",
-    fix="TODO",
+    meaning="The validator could not find or read the images, the boxes or the labels.",
+    fix="Give batches as `(images, targets)`, or pass that form to `check_batch` in your step.",
 )
 IMAGE_SIZE = Code(
     "image-size",
     "error",
-    meaning="An image is not of the size given, or its masks are of another.",
-    fix="TODO",
+    meaning="An image does not have the expected size, or its masks have another size.",
+    fix="Resize every image with `size=`, and pass masks through the same transforms as the image.",
 )
 
-IMAGE_KEYS = ("image", "images", "pixel_values", "img", "imgs")
-BOX_KEYS = ("boxes", "bboxes", "bbox_xyxy", "gt_boxes", "gt_bboxes", "bbox", "box")
-KEYS_OF_NO_FORMAT = ("bbox", "box")
-"""Libraries use these for several formats, so they are read only with ``box_format=``."""
-LABEL_KEYS = (
-    *("labels", "label", "class_labels", "gt_labels", "gt_classes", "classes", "cls"),
-    *("category_ids", "category_id", "category", "class_ids"),
+USE_A_KNOWN_FORM = (
+    'Give batches as (images, targets), with one dict of "boxes" and "labels" per image, or pass '
+    "that form to check_batch in your step."
 )
-_TARGET_KEYS = ("targets", "target", "labels")
 
 
 @dataclass
@@ -62,14 +56,14 @@ class SampleView:
     """None if the boxes have no classes."""
     box_format: str = "xyxy"
     states_format: bool = False
-    """Whether the boxes' own type says how they are given, so that no option overrides it."""
+    """Whether the batch itself states its box format, so that no option overrides it."""
     image_type: type = Tensor
-    """What the image was before it was made a tensor."""
-    target: Mapping[str, Any] | None = None
+    """The image's type before it was converted to a tensor."""
+    target: BoxDict | None = None
     """What a torchvision detector would get for this image, where that is clear."""
     record: SampleRecord | None = None
     problems: list[Problem] = field(default_factory=list)
-    """Faults that only the form can see, such as in the padding, which has been taken out."""
+    """Faults that only the form can see, such as those in padding that it has removed."""
 
     @property
     def size(self) -> Size:
@@ -80,7 +74,7 @@ class SampleView:
 
     def box_numbers(self) -> np.ndarray | None:
         """The boxes as they were given; None unless they are rows of four numbers."""
-        if not torch.is_tensor(self.boxes) or self.boxes.shape[1:] != (4,):
+        if not isinstance(self.boxes, Tensor) or self.boxes.shape[1:] != (4,):
             return None
         return self.boxes.cpu().double().numpy()
 
@@ -95,6 +89,8 @@ class SampleView:
 
 @dataclass
 class BatchView:
+    """A batch as a list of samples, whatever its form."""
+
     samples: list[SampleView]
     problems: list[Problem] = field(default_factory=list)
     """Faults of the form itself."""
@@ -102,9 +98,9 @@ class BatchView:
     first_label: int | None = None
     """The form's own lowest class, if it has one."""
     unsure_of: str | None = None
-    """Where the boxes are, if only ``box_format=`` can say that they are boxes, and how."""
+    """The part that may be boxes. It is read as boxes only if ``box_format=`` is given."""
     converts_images: bool = False
-    """Whether the batch makes floats of its images on their way to a model."""
+    """Whether the batch converts its images to floats before a model gets them."""
     is_augmented: bool = False
     """Whether `Augment` made it, which chooses sizes and cuts boxes on purpose."""
 
@@ -113,7 +109,8 @@ class BatchView:
         """Whether it is labelled for detection, even if no image has an object."""
         return any(sample.boxes is not None for sample in self.samples)
 
-    def add_origins(self, records: BatchRecords) -> None:
+    def add_records(self, records: BatchRecords) -> None:
+        """Give each sample its record, if there is one for each."""
         if len(records) == len(self.samples):
             self.add_changes(records)
             for sample, record in zip(self.samples, records):
@@ -143,51 +140,26 @@ class BatchView:
         return True
 
 
-class BatchForm(NamedTuple):
-    """One way in which a loader may give a batch."""
+def boxes_not_checked(where: str) -> Problem:
+    """The warning for a part of a batch that may hold boxes, and that no form can read."""
+    return NOT_CHECKED.warning(
+        f"the images were checked, and no boxes were: {where} could not be read as boxes. "
+        f"{USE_A_KNOWN_FORM}",
+        cause="part",
+    )
 
-    matches: Callable[[Any], bool]
-    inspect: Callable[[Any], BatchView | None]
-    """None if the batch holds no images after all."""
+
+def shape_of(value: object) -> tuple[int, ...]:
+    """The shape of a tensor, an array or a table; ``()`` for anything else."""
+    shape = getattr(value, "shape", None)
+    return tuple(shape) if isinstance(shape, tuple) else ()
 
 
-def as_mapping(value: object) -> Mapping[Any, Any]:
+def as_mapping(value: object) -> BoxDict:
     """A dict as it is, and a dataclass by its fields. Anything else has no keys."""
     if dataclasses.is_dataclass(value):
         return {one.name: getattr(value, one.name) for one in dataclasses.fields(value)}
     return value if isinstance(value, Mapping) else {}
-
-
-def first_key(mapping: Mapping[str, Any], keys: Iterable[str]) -> str | None:
-    return next((key for key in keys if mapping.get(key) is not None), None)
-
-
-def first_value(mapping: Mapping[str, Any], keys: Iterable[str]) -> Any:
-    key = first_key(mapping, keys)
-    return None if key is None else mapping[key]
-
-
-def batch_parts(batch: Any) -> list[Any]:
-    """A batch as ``[images, targets, ...]``, whether it is a tuple, a dict, or a dict and more."""
-    if isinstance(batch, tuple | list):
-        if batch and first_key(as_mapping(batch[0]), IMAGE_KEYS):
-            images, targets = batch_parts(batch[0])
-            return [images, *batch[1:]] if targets is None else [images, targets]
-        return list(batch)
-    if not (named := as_mapping(batch)):
-        return [batch]
-    if (images := first_value(named, IMAGE_KEYS)) is None:
-        return []
-    return [images, named if first_key(named, BOX_KEYS) else first_value(named, _TARGET_KEYS)]
-
-
-def targets_of(batch: object) -> Any:
-    parts = batch_parts(batch)
-    return parts[1] if len(parts) > 1 else None
-
-
-def is_list_of_dicts(value: object) -> bool:
-    return isinstance(value, tuple | list) and all(isinstance(one, Mapping) for one in value)
 
 
 def as_plain_tensor(value: object) -> Any:
@@ -200,37 +172,11 @@ def as_plain_tensor(value: object) -> Any:
         return value
 
 
-def set_boxes(sample: SampleView, boxes: Any, labels: Any) -> None:
-    """Give a sample its rows. torchvision's ``BoundingBoxes`` say their format and their canvas."""
-    sample.boxes = as_plain_tensor(boxes)
-    sample.labels = None if labels is None else as_plain_tensor(labels)
-    if (canvas := getattr(boxes, "canvas_size", None)) is None:
-        return
-    if (box_format := boxes.format.value.lower()) not in BOX_FORMATS:  # rotated boxes
-        sample.boxes = None
-        sample.problems.append(
-            NOT_CHECKED.warning(
-                f"the images were checked, and no boxes were: {f'{box_format} boxes'} could not be "
-                'read as boxes. Give batches as (images, targets), with one dict of "boxes" and '
-                '"labels" per image, or pass that form to check_batch in your step.',
-                cause="part",
-            )
-        )
-        return
-    sample.box_format, sample.states_format = box_format, True
-    if tuple(canvas) != sample.size:
-        sample.problems.append(
-            BOX_OUTSIDE.error(
-                f"{sample.ref} has boxes for a canvas of {tuple(canvas)} and an image of "
-                f"{sample.size}. The image was resized without its boxes: pass both through the "
-                "transform.",
-                sample.ref,
-            )
-        )
+def view_images(images: object, has_boxes: bool = True) -> BatchView | None:
+    """A view of the images, with no targets yet; None if they are not images.
 
-
-def view_images(images: Any, has_boxes: bool = True) -> BatchView | None:
-    """A view with no targets yet. Without boxes, only what is plainly images counts as images."""
+    Without boxes beside them, tensors count as images only if they have a channel axis.
+    """
     least_axes = 2 if has_boxes else 3
     images = getattr(images, "tensors", images)  # torchvision's ImageList, DETR's NestedTensor
     if isinstance(images, Tensor | np.ndarray):
@@ -251,4 +197,4 @@ def view_images(images: Any, has_boxes: bool = True) -> BatchView | None:
 
 
 def _is_image(value: object, least_axes: int) -> bool:
-    return isinstance(value, Image.Image) or getattr(value, "ndim", 0) >= least_axes
+    return isinstance(value, Image.Image) or len(shape_of(value)) >= least_axes

@@ -1,4 +1,4 @@
-"""One list of classes for several datasets: the parts of a split, and the splits themselves."""
+"""Making one list of classes for several datasets: the splits, and the parts of each."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -19,7 +19,7 @@ from lit_collate.structures.classes import (
 )
 
 
-def classes_by_place(splits: Mapping[str, Any], keys: Keys) -> dict[str, Classes | None]:
+def classes_by_place(splits: Mapping[str, object], keys: Keys) -> dict[str, Classes | None]:
     """Each part's own classes, under a name for messages such as ``part 1 of train``."""
     found = {}
     for split, dataset in splits.items():
@@ -30,8 +30,11 @@ def classes_by_place(splits: Mapping[str, Any], keys: Keys) -> dict[str, Classes
     return found
 
 
-def merge_classes(splits: Mapping[str, Any], keys: Keys) -> Classes | None:
-    """The first dataset keeps its labels, and further classes follow. None if none has names."""
+def merge_classes(splits: Mapping[str, object], keys: Keys) -> Classes | None:
+    """Join the classes of several datasets; None if none names its classes.
+
+    The first dataset keeps its labels, and the classes that only later ones have follow.
+    """
     named = {place: names for place, names in classes_by_place(splits, keys).items() if names}
     if not named:
         return None
@@ -41,8 +44,8 @@ def merge_classes(splits: Mapping[str, Any], keys: Keys) -> Classes | None:
     return union_of_classes([first, *([n for n in o if not n.startswith(UNUSED)] for o in others)])
 
 
-def classes_of_model(splits: Mapping[str, Any], keys: Keys) -> Classes | None:
-    """As `merge_classes`. If the first split is in a wrapper, the classes behind that lead."""
+def classes_of_model(splits: Mapping[str, object], keys: Keys) -> Classes | None:
+    """Like `merge_classes`, but the classes behind a wrapper around the first split come first."""
     merged, (name, first) = merge_classes(splits, keys), next(iter(splits.items()))
     if first is None or merge_classes({name: first}, keys):
         return merged
@@ -52,7 +55,7 @@ def classes_of_model(splits: Mapping[str, Any], keys: Keys) -> Classes | None:
     return union_of_classes([behind, merged or ()])
 
 
-def check_against(classes: Classes | None, split: str, dataset: Any, keys: Keys) -> None:
+def check_against(classes: Classes | None, split: str, dataset: object, keys: Keys) -> None:
     """Raise for a part that cannot be matched to ``classes``, and warn of a doubtful one."""
     _warn_of_clash_behind_wrappers(split, dataset, keys)
     if classes is None:
@@ -70,7 +73,7 @@ def check_against(classes: Classes | None, split: str, dataset: Any, keys: Keys)
             )
 
 
-def _warn_of_clash_behind_wrappers(split: str, dataset: Any, keys: Keys) -> None:
+def _warn_of_clash_behind_wrappers(split: str, dataset: object, keys: Keys) -> None:
     wrappers = [part for part in parts_of(dataset) if not describe_dataset(part, keys).classes]
     hidden = [names for wrapper in wrappers for names in _classes_behind(wrapper, keys)]
     for one, other in combinations(dict.fromkeys(hidden), 2):
@@ -102,19 +105,21 @@ def _check_matchable(named: Mapping[str, Sequence[str]]) -> bool:
             continue
         if not unclear:
             return True
-        problem = CLASSES_DIFFER.error(
+        raise CLASSES_DIFFER.exception(
             f"Class {position} is {one[position]!r} in {one_place} and {other[position]!r} in "
             f"{other_place}. They cannot be matched by name, because the classes of {unclear[-1]} "
             "do not start with the background, so it is unclear which label each has. Give each "
-            'dataset classes that start with "__background__", with labels from 1.'
+            'dataset classes that start with "__background__", with labels from 1.',
+            kind=DatasetError,
         )
-        raise DatasetError(str(problem), code=problem.code)
     return False
 
 
-def wrapped_classes(dataset: Any) -> Any:
-    """The ``classes`` behind a wrapper of the user's own. Its labels are never changed to
-    match them, since the wrapper may have changed the labels."""
+def wrapped_classes(dataset: object) -> Any:
+    """The ``classes`` of the dataset inside a user's wrapper.
+
+    Labels are never matched to these, since the wrapper may have changed the labels.
+    """
     for part in parts_of(dataset):
         if (classes := getattr(part, "classes", None)) is not None:
             return classes
@@ -125,8 +130,10 @@ def wrapped_classes(dataset: Any) -> Any:
 
 @dataclass
 class SplitClasses:
-    get_dataset: Callable[[str], Any]
-    built: Mapping[str, Any]
+    """The classes of a data module's splits, which are built only when they are needed."""
+
+    get_dataset: Callable[[str], object]
+    built: Mapping[str, object]
     """The datasets that have been built so far, by split."""
     keys: Keys
 
@@ -151,7 +158,7 @@ class SplitClasses:
         return merge_classes({split: self.get_dataset(split)}, self.keys)
 
     def to_match(self, split: str, stated: object, were_given: bool) -> Classes | None:
-        """What a split's labels are matched to, when the module's classes are ``stated``."""
+        """The classes to match a split's labels to. ``stated`` are the data module's classes."""
         dataset = self.get_dataset(split)
         own = None if were_given else self.own(split)
         classes = tuple(map(str, stated)) if isinstance(stated, list | tuple) else None
@@ -172,11 +179,13 @@ class SplitClasses:
         present = (name for name in ("train", "val", "test") if self.get_dataset(name) is not None)
         return next(present, "train")
 
-    def _merged(self, asking_split: str, more: Mapping[str, Any] | None = None) -> Classes | None:
+    def _merged(
+        self, asking_split: str, more: Mapping[str, object] | None = None
+    ) -> Classes | None:
         datasets = {**self._fitting_splits(asking_split), **(more or {})}
         return classes_of_model(datasets, self.keys) if datasets else None
 
-    def _fitting_splits(self, asking_split: str) -> dict[str, Any]:
+    def _fitting_splits(self, asking_split: str) -> dict[str, object]:
         datasets = {}
         for name in ("train", "val"):
             try:
@@ -196,7 +205,7 @@ class SplitClasses:
         trained = classes_of_model({"train": training}, self.keys)
         if trained is None:
             CLASSES_DIFFER.warn(
-                f"{'train'} does not name its classes, so its labels are taken to mean "
+                "train does not name its classes, so its labels are taken to mean "
                 f"{list(own[1:])}. If they do not, give it its class names."
             )
             return

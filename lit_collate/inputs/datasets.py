@@ -1,15 +1,15 @@
-"""What a user's dataset is made of, and what it knows that its samples do not say."""
+"""Finding the parts of a user's dataset, and the classes, ids and sizes that each states."""
 
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, TypeVar
 
 from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Subset
 
+from lit_collate.inputs.key_names import OBJECTS_LABEL_KEYS
 from lit_collate.inputs.parse import DatasetSample
-from lit_collate.inputs.sample_forms import hugging_face
-from lit_collate.inputs.sample_forms.base import declared_size
+from lit_collate.inputs.sample_forms import declared_size
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.formats.voc import VOC_NAMES
 from lit_collate.io.pack import read_manifest
@@ -19,40 +19,45 @@ from lit_collate.structures.geometry import Size
 _MAX_CATEGORY_ID = 100_000
 
 Keys = Mapping[str, str] | None
+"""The option ``keys=``."""
+Wrapper = TypeVar("Wrapper")
 
 
 class DatasetInfo(NamedTuple):
+    """The facts that a dataset knows and that its samples do not state."""
+
     classes: Classes | None = None
     """The name of each label, after any shift."""
     counts_from_zero: bool = False
     ids: Sequence[object] | None = None
     sizes: Sequence[Size | None] | None = None
-    """As labelled, where the dataset's own transform may resize an image without its boxes."""
+    """Each image's labelled size, if the dataset's own transform may resize it without boxes."""
 
     def describe(self, raw: object, image_id: object = None, size: Size | None = None) -> object:
-        """A sample, with what its dataset knows of it."""
+        """Add these facts to one of the dataset's samples."""
         if raw is None:
             return None
         return DatasetSample(raw, self.classes, self.counts_from_zero, image_id, size)
 
 
-def describe_dataset(dataset: Any, keys: Keys = None) -> DatasetInfo:
+def describe_dataset(dataset: object, keys: Keys = None) -> DatasetInfo:
+    """What a dataset states about itself; empty if it is of no known kind."""
     for describe in DATASET_KINDS:
         if (info := describe(dataset, keys)) is not None:
             return info
     return DatasetInfo()
 
 
-def _own_classes(dataset: Any, keys: Keys) -> DatasetInfo | None:
-    names = getattr(dataset, "classes", None)
-    names = names.tolist() if hasattr(names, "tolist") else names  # type: ignore[union-attr]
+def _own_classes(dataset: object, keys: Keys) -> DatasetInfo | None:
+    names = getattr(dataset, "classes", ())
+    names = names.tolist() if hasattr(names, "tolist") else names
     if isinstance(names, list | tuple) and names and all(isinstance(n, str) for n in names):
         return DatasetInfo(tuple(names))
     return None
 
 
-def _packed(dataset: Any, keys: Keys) -> DatasetInfo | None:
-    """A ``StreamingDataset`` on one split of a packed folder."""
+def _packed(dataset: object, keys: Keys) -> DatasetInfo | None:
+    """The classes of a ``StreamingDataset`` on one split of a packed folder."""
     folder = getattr(getattr(dataset, "__dict__", {}).get("input_dir"), "path", None)
     manifest = read_manifest(os.path.dirname(folder)) if isinstance(folder, str) else None
     return None if manifest is None else DatasetInfo(tuple(manifest.classes))
@@ -67,12 +72,12 @@ def _is_stock(dataset: Any, name: str) -> bool:
     return getter.__module__.startswith("torchvision.") and dataset.target_transform is None
 
 
-def _voc(dataset: Any, keys: Keys) -> DatasetInfo | None:
+def _voc(dataset: object, keys: Keys) -> DatasetInfo | None:
     return DatasetInfo((BACKGROUND, *VOC_NAMES)) if _is_stock(dataset, "VOCDetection") else None
 
 
 def _coco(dataset: Any, keys: Keys) -> DatasetInfo | None:
-    """The labels are the category ids, plus 1 if boxes have the category 0."""
+    """Describe ``CocoDetection``. Its labels are the category ids, plus 1 if boxes use the id 0."""
     if not _is_stock(dataset, "CocoDetection") or not dataset.coco.cats:
         return None
     sizes = None
@@ -95,7 +100,7 @@ def coco_classes(coco: Any) -> tuple[Classes | None, bool]:
 def _hugging_face(dataset: Any, keys: Keys) -> DatasetInfo | None:
     if not type(dataset).__module__.startswith("datasets.") or not dataset.features:
         return None
-    paths = [f"objects.{key}" for key in hugging_face.LABEL_KEYS]
+    paths = [f"objects.{key}" for key in OBJECTS_LABEL_KEYS]
     if keys and "labels" in keys:
         paths = [keys["labels"]]
     elif has_own_transform(dataset):
@@ -116,7 +121,10 @@ def has_own_transform(dataset: object) -> bool:
 
 
 def _class_label_names(feature: Any, path: str) -> list[str] | None:
-    """A list of values is a ``List``, a ``Sequence`` or a list of one, by the library's version."""
+    """The names of the ``ClassLabel`` at a dotted path in Hugging Face's features.
+
+    By the library's version, a list of values is a ``List``, a ``Sequence`` or a list of one.
+    """
     for step in (*path.split("."), None):
         while isinstance(feature, list) or hasattr(feature, "feature"):
             feature = feature[0] if isinstance(feature, list) else feature.feature
@@ -125,7 +133,7 @@ def _class_label_names(feature: Any, path: str) -> list[str] | None:
     return getattr(feature, "names", None)
 
 
-DATASET_KINDS: list[Callable[[Any, Keys], DatasetInfo | None]] = [  # the first to answer is used
+DATASET_KINDS: list[Callable[[object, Keys], DatasetInfo | None]] = [  # the first to answer is used
     _own_classes,
     _packed,
     _voc,
@@ -134,12 +142,13 @@ DATASET_KINDS: list[Callable[[Any, Keys], DatasetInfo | None]] = [  # the first 
 ]
 
 
-def _is(dataset: object, kind: type, method: str = "__getitem__") -> bool:
+def _is(dataset: object, kind: type[Wrapper], method: str = "__getitem__") -> TypeGuard[Wrapper]:
+    """Whether it is that wrapper of torch's, and no subclass has changed what it gives."""
     return isinstance(dataset, kind) and getattr(type(dataset), method) is getattr(kind, method)
 
 
-def parts_of(dataset: Any) -> Iterator[Any]:
-    """The datasets that hold the samples."""
+def parts_of(dataset: object) -> Iterator[object]:
+    """The datasets that hold the samples, behind any Subset, ConcatDataset or ChainDataset."""
     if _is(dataset, Subset):
         yield from parts_of(dataset.dataset)
     elif _is(dataset, ConcatDataset) or _is(dataset, ChainDataset, "__iter__"):
@@ -149,8 +158,8 @@ def parts_of(dataset: Any) -> Iterator[Any]:
         yield dataset
 
 
-def replace_parts(dataset: Any, replace: Callable[[Any], Any]) -> Any:
-    """The same selection and order, from what ``replace`` gives for each part."""
+def replace_parts(dataset: object, replace: Callable[[Any], object]) -> Any:
+    """Rebuild a dataset with ``replace(part)`` in place of each part, in the same order."""
     if _is(dataset, Subset):
         indices = [int(index) for index in dataset.indices]
         return Subset(replace_parts(dataset.dataset, replace), indices)
@@ -162,4 +171,5 @@ def replace_parts(dataset: Any, replace: Callable[[Any], Any]) -> Any:
 
 
 def is_stream(dataset: object) -> bool:
+    """Whether it can only be iterated over, and not indexed."""
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")

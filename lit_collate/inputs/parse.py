@@ -1,4 +1,4 @@
-"""Turning what a dataset gives into a `Sample`. This checks structure, not coordinates."""
+"""Converting what a dataset gives to a `Sample`. This checks structure, not coordinates."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,19 +9,18 @@ from PIL import Image
 from torch import Tensor
 
 from lit_collate.inputs.annotations import (
-    BOXES_NOT_READ,
-    find_box_like,
+    COUNT_MISMATCH,
     parse_boxes,
     parse_field,
     parse_labels,
 )
-from lit_collate.inputs.sample_forms import split_sample
-from lit_collate.inputs.sample_forms.base import ImageFile, SampleParts
-from lit_collate.inputs.sample_forms.keys import describe_keys, split_by_keys
+from lit_collate.inputs.key_paths import split_by_keys
+from lit_collate.inputs.sample_forms import ImageFile, SampleParts, split_sample
+from lit_collate.inputs.unread import note_unread_boxes
 from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
 from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.codes import Problem, batch_error, make_problem
+from lit_collate.problems.codes import Problem
 from lit_collate.problems.messages import SampleRef, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_names
 from lit_collate.structures.carrier import RECORD_KEY, find_record
@@ -44,12 +43,11 @@ from lit_collate.structures.types import BOX_FORMATS, BoxFormat, ExifRule
 
 _NEED_PARSING = frozenset((*BOX_FIELDS, RECORD_KEY))
 _READY_TYPES = (np.dtype(np.float32), np.dtype(np.int64), 1)
-_MISNAMED_BOXES = ("bbox", "bboxes", "box", "bounding_boxes", "gt_boxes")
 
 
 @dataclass(eq=False, kw_only=True)
 class ParseOptions:
-    """`DetectionCollate` describes them."""
+    """The options for reading a sample. `DetectionCollate` describes each."""
 
     box_format: BoxFormat | None = None
     per_box: Sequence[str] = ()
@@ -79,18 +77,18 @@ class ParseOptions:
 
 @dataclass(slots=True)
 class DatasetSample:
-    """A raw sample, with what its dataset knows of it and the sample does not say."""
+    """A raw sample, with the facts about it that only its dataset knows."""
 
     raw: object
     classes: Classes | None = None
-    """What its labels count in, if they are to be matched by name to the classes in use."""
+    """Its dataset's classes, if its labels are to be matched by name to the classes in use."""
     counts_from_zero: bool = False
     id: object = None
     declared_size: Size | None = None
 
 
 def parse_sample(raw: object, options: ParseOptions, position: int | None = None) -> Sample:
-    """Read a sample in any form of the table of forms, or where ``options.keys`` say."""
+    """Read a sample in any known form, or by the paths of ``options.keys``."""
     if isinstance(raw, Sample):
         return raw
     if isinstance(raw, DatasetSample):
@@ -107,6 +105,7 @@ def parse_sample(raw: object, options: ParseOptions, position: int | None = None
 
 
 def split_parts(raw: object, keys: Mapping[str, str] | None, position: int | None) -> SampleParts:
+    """Split a sample by ``keys``, or by its own form if there are none."""
     if raw is None:
         raise UNREADABLE_SAMPLE.exception(
             f"{SampleRef(position)} is None. To leave such samples out, pass skip_none=True.",
@@ -143,10 +142,23 @@ def _check_labels_have_names(sample: Sample, options: ParseOptions, position: in
     first, top = int(is_background(options.classes[0])), len(options.classes) - 1
     for label in sample.labels.tolist():
         if not first <= label <= top:
-            ref, facts = sample.ref(position), {"label": label, "top": top}
+            ref = sample.ref(position)
             if options.classes_are_strict:
-                raise batch_error("classes-differ", "outside classes=", ref, **facts)
-            sample.record.warn(make_problem("classes-differ", "outside the names", ref, **facts))
+                raise CLASSES_DIFFER.exception(
+                    f"{ref} has the label {label}, and classes= names the labels from 1 to {top}. "
+                    "Number them in that order, or give them as names. In fastai 0 is padding, and "
+                    "elsewhere the background.",
+                    ref,
+                )
+            sample.record.warn(
+                CLASSES_DIFFER.warning(
+                    f"{ref} has the label {label}, and the classes in use name the labels from 1 "
+                    f"to {top}. List the background first, and number the labels of every split "
+                    "from 1.",
+                    ref,
+                    cause="outside the names",
+                )
+            )
             return
         if options.classes_are_strict and options.classes[label].startswith(UNUSED):
             ref, name = sample.ref(position), options.classes[label]
@@ -168,7 +180,7 @@ def _match_classes(sample: Sample, own: Classes, classes: Classes, position: int
 
 
 def _parse_ready(raw: Any) -> Sample | None:
-    """A sample that needs no conversion, read in a third of the time. None for any other."""
+    """Read a sample that needs no conversion, in a third of the time. None for any other."""
     if type(raw) is not tuple:
         return None
     try:
@@ -211,16 +223,21 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     record.warn(image_warning)
     record.keys_without_boxes = None
     if "boxes" not in meta:
-        _note_unread(meta, record, ref)
+        note_unread_boxes(meta, record, ref)
 
     box_format = parts.box_format if parts.states_format else options.box_format or parts.box_format
-    if earlier is not None:  # a SquareResize has made corners of them
+    if earlier is not None:  # a SquareResize has converted them to corners
         box_format = "xyxy"
     boxes = parse_boxes(meta.pop("boxes", None), box_format, size, ref)
     labels = _parse_labels(meta.pop("labels", None), parts, options, ref)
     if len(labels) != len(boxes):
-        counts = {"boxes": plural(len(boxes), "box"), "labels": plural(len(labels), "label")}
-        raise batch_error("count-mismatch", "labels" if len(labels) else "no labels", ref, **counts)
+        by_keys = 'or say where they are with keys={"boxes": ..., "labels": ...}'
+        fix = "and filter both with the same mask" if len(labels) else by_keys
+        raise COUNT_MISMATCH.exception(
+            f"{ref} has {plural(len(boxes), 'box')} and {plural(len(labels), 'label')}. Give one "
+            f'label per box, under "boxes" and "labels", {fix}.',
+            ref,
+        )
 
     sample = Sample(image, size, boxes, labels, {}, meta, record, box_format=box_format)
     for name in (*BOX_FIELDS, *options.per_box):
@@ -256,32 +273,11 @@ def _parse_image(
 
 
 def _continue_record(earlier: SampleRecord | None, size: Size) -> SampleRecord:
-    """A transform's record, unless a later transform has changed the size and so outdated it."""
+    """Go on with the record of a `SquareResize`, unless the image was resized again after it."""
     if earlier is not None and earlier.geometry is not None and earlier.geometry.canvas == size:
         earlier.kept_rows = earlier.handed_out = None
         return earlier
     return SampleRecord()
-
-
-def _note_unread(meta: Mapping[str, Any], record: SampleRecord, ref: SampleRef) -> None:
-    """No form found boxes. That is right for a sample that is not for detection."""
-    if misnamed := [key for key in _MISNAMED_BOXES if key in meta]:
-        raise UNREADABLE_SAMPLE.exception(
-            f'{ref} has the key "{misnamed[0]}" but no "boxes". Rename it to "boxes", or pass '
-            f'keys={{"boxes": "{misnamed[0]}", "labels": ...}}.',
-            ref,
-        )
-    record.keys_without_boxes = describe_keys(meta)
-    if path := next(find_box_like(meta), None):
-        record.warn(
-            BOXES_NOT_READ.warning(
-                f"{ref} has what looks like boxes under {path!r}. They are not read as boxes, and "
-                "stay unmoved in batch.meta. Say where the boxes and the labels are with "
-                'keys={"boxes": ..., "labels": ...}.',
-                ref,
-                cause="looks like boxes",
-            )
-        )
 
 
 def _parse_labels(
@@ -303,6 +299,6 @@ def _parse_labels(
 
 
 def _classes_of(labels: object, earlier: SampleRecord | None = None) -> Classes | None:
-    """What a record says that the labels mean. It holds only while they keep their values."""
+    """The classes in the labels' record, unless the labels were edited after it was made."""
     record = earlier or find_record(labels)
     return record.classes if record and record.describes({"labels": labels}) else None

@@ -1,4 +1,4 @@
-"""A `DetectionBatch` from images and targets that a host holds in another form."""
+"""Building a `DetectionBatch` from images and targets that a framework holds in another form."""
 
 from collections.abc import Sequence
 
@@ -20,7 +20,7 @@ def batch_of(
     records: BatchRecords | None = None,
     normalisation: Normalisation | None = None,
 ) -> DetectionBatch:
-    """It stays on the images' device. ``targets`` is empty for unlabelled images."""
+    """Pad images and targets into a batch on their device. Unlabelled images have no targets."""
     sizes = [as_size(tuple(image.shape[-2:])) for image in images]
     canvas = max(height for height, _ in sizes), max(width for _, width in sizes)
     if not isinstance(images, Tensor):

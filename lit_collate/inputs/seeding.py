@@ -1,11 +1,10 @@
-"""Seeding all that a user's dataset and transforms draw from, for one sample."""
+"""Seeding the random generators of a user's dataset and transforms, for one sample."""
 
 import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from inspect import isclass, isroutine
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,10 +28,10 @@ def seeded(seed: int) -> Iterator[None]:
 
 
 class SampleSeeder:
-    """`seeded`, and also the albumentations pipelines that the ``holders`` have as attributes.
+    """Like `seeded`, but it also seeds the albumentations pipelines that ``holders`` hold.
 
     Such a pipeline has generators of its own, so its copies in two workers would draw the same
-    numbers.
+    numbers. It is found as an attribute, and not as a global or in a closure.
     """
 
     def __init__(self, *holders: object) -> None:
@@ -60,7 +59,7 @@ def is_albumentations(transform: object) -> bool:
     )
 
 
-def reseed(pipeline: Any) -> None:
+def reseed(pipeline: object) -> None:
     """Seed an albumentations pipeline from Python's generator.
 
     ``set_random_seed`` would give each step the same numbers, so that two flips always agree.
@@ -71,7 +70,7 @@ def reseed(pipeline: Any) -> None:
 
 
 def _held_pipelines(holders: tuple[object, ...]) -> list[object]:
-    """The pipelines among the attributes of datasets and transforms, and of those that they wrap."""
+    """The pipelines among the attributes of datasets and transforms, and of those they wrap."""
     if "albumentations" not in sys.modules:
         return []
     found, seen = list(holders), set(map(id, holders))
@@ -85,7 +84,7 @@ def _held_pipelines(holders: tuple[object, ...]) -> list[object]:
 
 
 def _attributes(holder: object) -> Iterator[object]:
-    """Those of the object and of its classes. A list or a dict gives its values."""
+    """The attributes of an object and of its classes. A list or a dict gives its values."""
     for owner in (holder, *type(holder).__mro__):
         for value in list(getattr(owner, "__dict__", {}).values()):
             if isinstance(value, dict):

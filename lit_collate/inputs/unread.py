@@ -1,53 +1,117 @@
-"""Saying what no batch form has read, unless it is plainly no boxes."""
+"""Noticing boxes that no form has read, in a sample or in a batch."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from numbers import Number
-from typing import Any
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, as_mapping, as_plain_tensor
-from lit_collate.problems.codes import Problem, make_problem
+from lit_collate.inputs.annotations import BOXES_NOT_READ
+from lit_collate.inputs.batch_view import (
+    NOT_CHECKED,
+    USE_A_KNOWN_FORM,
+    BatchView,
+    as_mapping,
+    as_plain_tensor,
+    boxes_not_checked,
+    shape_of,
+)
+from lit_collate.inputs.key_names import (
+    BOX_WORD_IN_BATCH,
+    BOX_WORD_IN_SAMPLE,
+    CORNER_KEYS,
+    MISNAMED_BOX_KEYS,
+)
+from lit_collate.inputs.key_paths import describe_keys
+from lit_collate.inputs.sample_forms import is_records
+from lit_collate.problems.codes import Problem
+from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
 from lit_collate.structures.geometry import Size
+from lit_collate.structures.record import SampleRecord
 
-_BOX_WORD = re.compile("box|(?<![a-z])(rect|roi|[xy]_?(min|1\\b))", re.IGNORECASE)
 _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
+_MAX_DEPTH_IN_SAMPLE = 3
 _MAX_DEPTH, _MAX_ITEMS, _MAX_NAMED = 5, 32, 3
-_SMALLEST_PICTURE = 16
+_SMALLEST_IMAGE_SIDE = 16
+
+
+def note_unread_boxes(target: Mapping[str, object], record: SampleRecord, ref: SampleRef) -> None:
+    """Check a sample in which no form found boxes. That is valid if it is not for detection."""
+    if misnamed := [key for key in MISNAMED_BOX_KEYS if key in target]:
+        raise UNREADABLE_SAMPLE.exception(
+            f'{ref} has the key "{misnamed[0]}" but no "boxes". Rename it to "boxes", or pass '
+            f'keys={{"boxes": "{misnamed[0]}", "labels": ...}}.',
+            ref,
+        )
+    record.keys_without_boxes = describe_keys(target)
+    if path := next(_find_box_like(target), None):
+        record.warn(
+            BOXES_NOT_READ.warning(
+                f"{ref} has what looks like boxes under {path!r}. They are not read as boxes, and "
+                "stay unmoved in batch.meta. Say where the boxes and the labels are with "
+                'keys={"boxes": ..., "labels": ...}.',
+                ref,
+                cause="looks like boxes",
+            )
+        )
+
+
+def _find_box_like(value: object, path: str = "", depth: int = 0) -> Iterator[str]:
+    """The dotted path of each value that looks like boxes."""
+    if isinstance(value, Mapping):
+        if any(keys <= value.keys() for keys in CORNER_KEYS):
+            yield path or ", ".join(map(str, value))
+        elif depth < _MAX_DEPTH_IN_SAMPLE:
+            for key, part in value.items():
+                yield from _find_box_like(part, f"{path}.{key}" if path else str(key), depth + 1)
+    elif is_records(value) and len(value):
+        yield from _find_box_like(value[0], path, depth)
+    elif _looks_like_boxes(value, path):
+        yield path
+
+
+def _looks_like_boxes(value: object, path: str) -> bool:
+    """Whether it is rows of four to six numbers, or four numbers under a name for a box."""
+    shape = shape_of(value)
+    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "object":
+        try:
+            shape = as_array(value).shape
+        except (TypeError, ValueError):
+            return False
+    if not 1 <= len(shape) <= 2 or not shape[0]:
+        return False
+    if len(shape) == 1:
+        return shape[0] == 4 and BOX_WORD_IN_SAMPLE.search(path) is not None
+    return shape[1] in (4, 5, 6)
 
 
 def unread_problems(batch: object, view: BatchView) -> list[Problem]:
-    """For a batch with images. Its class labels, masks, ids and names need no checking."""
+    """Warn of the parts of a batch that may be boxes. Class labels, masks, ids and names pass."""
     sizes = {sample.size for sample in view.samples}
-    others = [(path, value) for path, value in _parts(batch) if not _is_picture(value, sizes)]
+    others = [(path, value) for path, value in _parts(batch) if not _is_image_like(value, sizes)]
     unread = [(path, value) for path, value in others if _may_be_boxes(path, value)]
-    return (
-        [
-            NOT_CHECKED.warning(
-                f"the images were checked, and no boxes were: {_describe(unread)} could not be read as "
-                'boxes. Give batches as (images, targets), with one dict of "boxes" and "labels" per '
-                "image, or pass that form to check_batch in your step.",
-                cause="part",
-            )
-        ]
-        if unread
-        else []
-    )
+    return [boxes_not_checked(_describe(unread))] if unread else []
 
 
 def no_images_problem(batch: object) -> Problem:
+    """The warning for a batch in which no form found images."""
     parts = list(_parts(batch))
-    is_plain = all(_is_plain_data(path, value) for path, value in parts)
-    cause = "plain data" if is_plain else "form"
-    return make_problem("not-checked", cause, kind=type(batch).__name__, parts=_describe(parts))
+    found = f"so nothing was checked. It is a {type(batch).__name__} that holds {_describe(parts)}"
+    if all(_is_plain_data(path, value) for path, value in parts):
+        return NOT_CHECKED.warning(
+            f"the batch holds no images, {found}. The validator is for batches of images.",
+            cause="plain data",
+        )
+    return NOT_CHECKED.warning(
+        f"no images were found in the batch, {found}. {USE_A_KNOWN_FORM}", cause="form"
+    )
 
 
 def are_class_scores(values: object) -> bool:
-    """One-hot rows, several classes per row, or shares that add up to 1, as after a mixup."""
+    """Whether the rows are one-hot or multi-hot, or add up to 1, as after a mixup."""
     scores = as_plain_tensor(values)
     if not isinstance(scores, Tensor) or scores.ndim != 2 or not len(scores):
         return False
@@ -56,8 +120,8 @@ def are_class_scores(values: object) -> bool:
     return bool(add_up or ((scores == 0) | (scores == 1)).all())
 
 
-def _parts(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, Any]]:
-    """Each array, and each thing that cannot be looked into, with the way to it."""
+def _parts(value: object, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
+    """Each array or other leaf of a nested batch, with its path."""
     if isinstance(value, list | tuple) and depth < _MAX_DEPTH:
         numbers = as_plain_tensor(value) if _starts_with_number(value) else None
         if isinstance(numbers, Tensor):
@@ -78,23 +142,23 @@ def _starts_with_number(value: object) -> bool:
     return isinstance(value, Number)
 
 
-def _may_be_boxes(path: str, value: Any) -> bool:
-    if _BOX_WORD.search(path) and value is not None:
+def _may_be_boxes(path: str, value: object) -> bool:
+    if BOX_WORD_IN_BATCH.search(path) and value is not None:
         return True
     if not isinstance(value, Tensor | np.ndarray):
         return not isinstance(value, (*_PLAIN, Image.Image))
     return value.ndim >= 2 and value.shape[-1] >= 4 and not are_class_scores(value)
 
 
-def _is_picture(value: object, image_sizes: set[Size]) -> bool:
-    """An image, a mask or a heat map."""
-    sides = tuple(getattr(value, "shape", ()))[-2:]
-    return len(sides) == 2 and (sides in image_sizes or min(sides) >= _SMALLEST_PICTURE)
+def _is_image_like(value: object, image_sizes: set[Size]) -> bool:
+    """Whether it is an image, a mask or a heat map."""
+    sides = shape_of(value)[-2:]
+    return len(sides) == 2 and (sides in image_sizes or min(sides) >= _SMALLEST_IMAGE_SIDE)
 
 
-def _is_plain_data(path: str, value: Any) -> bool:
-    """Numbers and text, in which neither an image nor a box could be."""
-    if _BOX_WORD.search(path):
+def _is_plain_data(path: str, value: object) -> bool:
+    """Whether it is numbers or text that can hold neither an image nor a box."""
+    if BOX_WORD_IN_BATCH.search(path):
         return False
     if isinstance(value, Tensor | np.ndarray):
         may_be_image = value.ndim > 3 or (value.ndim == 3 and {1, 3} & set(value.shape[::2]))
@@ -103,10 +167,10 @@ def _is_plain_data(path: str, value: Any) -> bool:
     return isinstance(value, _PLAIN)
 
 
-def _describe(parts: list[tuple[str, Any]]) -> str:
+def _describe(parts: list[tuple[str, object]]) -> str:
     described = []
     for path, value in parts[:_MAX_NAMED]:
-        kind = tuple(value.shape) if hasattr(value, "shape") else type(value).__name__
+        kind = shape_of(value) if hasattr(value, "shape") else type(value).__name__
         described.append(f"{path} {kind}".strip())
     if len(parts) > _MAX_NAMED:
         described.append("...")

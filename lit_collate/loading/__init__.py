@@ -1,1 +1,1 @@
-"""From a dataset to batches, for both hosts. It imports neither Lightning nor fastai."""
+"""From a dataset to batches, for Lightning and fastai alike. It imports neither of them."""

@@ -167,7 +167,10 @@ def detection_collate(samples: Sequence[object]) -> DetectionBatch:
 
 
 class _ConvertsOnArrival:
-    """``(images, targets)`` in a worker: it crosses to the main process as one uint8 batch."""
+    """Stands for ``(images, targets)`` in a worker, and becomes that when it is unpickled.
+
+    So the images cross to the main process as one uint8 tensor.
+    """
 
     def __init__(self, batch: DetectionBatch) -> None:
         self.batch = batch

@@ -1,7 +1,6 @@
 """Building DataLoaders that can use threads and resume in the middle of an epoch."""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
@@ -31,12 +30,18 @@ from lit_collate.loading.ranks import (
 from lit_collate.loading.samplers import EvalSampler, TrainSampler
 from lit_collate.loading.sources import index_sources
 from lit_collate.loading.workers import Parallelism, choose_parallelism, prefetch_map
+from lit_collate.problems.codes import Code
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.types import (
-    AnyDataset,
-    MapDataset,
-)
+from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import Augment
+
+ONE_WORKER = Code(
+    "one-worker",
+    "warning",
+    meaning="An iterable dataset is read by one worker, although more were asked for.",
+    fix="Divide the samples between workers and ranks in the dataset, and pass "
+    "`stream_shards_itself=True`.",
+)
 
 
 class EpochPosition(NamedTuple):
@@ -44,10 +49,10 @@ class EpochPosition(NamedTuple):
     batches_done: int = 0
 
 
-class ThreadedLoader(DataLoader[Any]):
-    """With ``threads``, and no workers, whole batches are built on threads of this process."""
+class ThreadedLoader(DataLoader[object]):
+    """A DataLoader that can build whole batches on ``threads``, in place of workers."""
 
-    def __init__(self, dataset: Dataset[Any], threads: int = 0, **kwargs: Any) -> None:
+    def __init__(self, dataset: Dataset[object], threads: int = 0, **kwargs: Any) -> None:
         super().__init__(dataset, **kwargs)
         self.threads = threads
 
@@ -69,14 +74,14 @@ class ThreadedLoader(DataLoader[Any]):
 
 
 class TrainLoader(ThreadedLoader):
-    """Reshuffled on each pass, and able to start in the middle of one."""
+    """A loader that reshuffles for each epoch, and can start in the middle of one."""
 
     find_start: Callable[["TrainLoader"], EpochPosition | None] | None = None
     """Says where a pass starts, when a training loop that can resume drives this loader."""
     is_plain_epoch: Callable[["TrainLoader", int], bool] | None = None
-    """Says whether an epoch is one of `Augment`'s plain last ones."""
-    split_to_compare: Any = None
-    """Set if no Trainer has made the ranks agree on the seed and on this dataset."""
+    """Says whether an epoch is one of the last ones, which have no mosaic and no mixup."""
+    split_to_compare: object = None
+    """The dataset to compare between ranks, if no Trainer does that and shares the seed."""
     _epoch = -1
 
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
@@ -99,15 +104,18 @@ class TrainLoader(ThreadedLoader):
 
     def _agree_with_ranks(self) -> None:
         require_same_on_all_ranks("train", fingerprint(self.split_to_compare))
-        seeded: Any = self.dataset if isinstance(self.dataset, MappedStream) else self.sampler
+        seeded: object = self.dataset if isinstance(self.dataset, MappedStream) else self.sampler
         if hasattr(seeded, "seed"):
             seeded.seed = gather_from_ranks(seeded.seed)[0]
         self.split_to_compare = None
 
 
 class ResumingLoader(TrainLoader):
-    """These two methods tell Lightning that the loader resumes. The position itself is in the data
-    module's state, which is restored before any loader is built; a loader's may come too late."""
+    """A `TrainLoader` with the two methods that tell Lightning that it can resume.
+
+    The position itself is in the data module's state, which is restored before any loader is
+    built. A loader's own state may be restored too late.
+    """
 
     def state_dict(self) -> dict[str, object]:
         return {}
@@ -118,7 +126,7 @@ class ResumingLoader(TrainLoader):
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """`DetectionDataModule` describes most of them."""
+    """The options of a loader. `DetectionDataModule` describes most of them."""
 
     batch_size: int
     seed: int
@@ -140,7 +148,8 @@ class LoaderOptions:
 def build_loader(
     source: AnyDataset, pipeline: SamplePipeline, options: LoaderOptions
 ) -> ThreadedLoader:
-    """A `TrainLoader` for a training pipeline, and otherwise one that gives each image once."""
+    """Build a `TrainLoader` for training, and otherwise a loader that gives each image once."""
+    arguments: dict[str, Any]
     if is_stream(source):
         arguments, parallelism = _for_stream(cast(Iterable[object], source), pipeline, options)
     else:
@@ -162,7 +171,7 @@ def build_loader(
 
 def _for_dataset(
     source: MapDataset, pipeline: SamplePipeline, options: LoaderOptions
-) -> tuple[dict[str, Any], Parallelism]:
+) -> tuple[dict[str, object], Parallelism]:
     dataset = MappedDataset(source, pipeline, options.draws)
     sampler = _sampler(source, pipeline.training, options)
     if options.num_workers is None:
@@ -179,9 +188,11 @@ def _for_dataset(
     return {**arguments, "persistent_workers": persistent}, parallelism
 
 
-def _sampler(source: Any, training: bool, options: LoaderOptions) -> TrainSampler | EvalSampler:
+def _sampler(
+    source: MapDataset, training: bool, options: LoaderOptions
+) -> TrainSampler | EvalSampler:
     is_litdata = isinstance(source, LitDataSource)
-    if is_litdata:
+    if isinstance(source, LitDataSource):
         source.ranks_per_node = options.ranks_per_node
     if not training:
         eval_class = StreamEvalSampler if is_litdata else EvalSampler
@@ -194,14 +205,13 @@ def _sampler(source: Any, training: bool, options: LoaderOptions) -> TrainSample
 
 def _for_stream(
     source: Iterable[object], pipeline: SamplePipeline, options: LoaderOptions
-) -> tuple[dict[str, Any], Parallelism]:
+) -> tuple[dict[str, object], Parallelism]:
     workers = options.num_workers or 0
     shards_itself = options.stream_shards_itself or bool(litdata_class_names(source))
     if workers > 1 and not shards_itself:
-        warnings.warn(
-            "An iterable dataset is read by one worker, since several would repeat its "
-            "samples. If it divides them itself, pass stream_shards_itself=True.",
-            stacklevel=1,
+        ONE_WORKER.warn(
+            "An iterable dataset is read by one worker, since several would repeat its samples. "
+            "If it divides them itself, pass stream_shards_itself=True."
         )
         workers = 1
     stream = MappedStream(
@@ -228,7 +238,7 @@ def pipeline_of(loader: object) -> SamplePipeline | None:
 
 
 def augments(loader: object) -> bool:
-    """Whether it is a data module's training loader that augments, or has a collate that does."""
+    """Whether a loader augments: in a data module's training pipeline, or in its collate."""
     if (pipeline := pipeline_of(loader)) is None:
         return False
     if not pipeline.training and not isinstance(

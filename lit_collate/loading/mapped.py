@@ -22,6 +22,8 @@ from lit_collate.structures.types import MapDataset
 
 
 class MappedDataset(Dataset[Sample | NoSample]):
+    """The prepared samples of a map-style source. In training, each has a seed of its own."""
+
     repeats_augmentation = False
     """For ``overfit_batches``, which wants the very same batches in every epoch."""
 
@@ -55,7 +57,7 @@ class MappedDataset(Dataset[Sample | NoSample]):
         with nullcontext() if self.thread_safe else self._seeded(seed):
             sample = self.pipeline.prepare(self.source[key], position, seed)
         if isinstance(sample, Sample):
-            sample.is_in_plain_epoch = getattr(index, "is_in_plain_epoch", False)
+            sample.is_in_plain_epoch = isinstance(index, SeededIndex) and index.is_in_plain_epoch
         return sample
 
     def collate(self, prepared: Sequence[Sample | NoSample]) -> DetectionBatch:
@@ -68,7 +70,7 @@ class MappedDataset(Dataset[Sample | NoSample]):
 
 @dataclass(eq=False, repr=False)
 class MappedStream(IterableDataset[Sample | NoSample]):
-    """Its samples are dealt out to the ranks in turn, unless it ``shards_itself``."""
+    """The prepared samples of an iterable source. Ranks take turns, unless it shards itself."""
 
     source: Iterable[object]
     pipeline: SamplePipeline
@@ -110,6 +112,7 @@ class MappedStream(IterableDataset[Sample | NoSample]):
             yield NoSample.EMPTY_SHARD  # as EvalSampler does for an empty shard
 
     def _own_share(self, worker: int) -> Iterator[tuple[int, object, bool]]:
+        """This rank's raw samples, each with its position and whether it is a repeat."""
         ranks, rank = Shard() if self.shards_itself else self.shard
         # Ranks that share out one stream must see it in one order, also if it shuffles itself.
         seeding_rank = self.shard.rank if self.shards_itself else 0

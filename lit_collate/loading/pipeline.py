@@ -17,14 +17,13 @@ from torch import Tensor
 
 from lit_collate.inputs.parse import ParseOptions, parse_sample
 from lit_collate.problems.arguments import check_choice, check_count
-from lit_collate.problems.codes import batch_error
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
-from lit_collate.structures.sample import Sample, field_rows
+from lit_collate.structures.sample import NOT_STACKABLE, Sample, field_rows
 from lit_collate.structures.types import OnBadBox
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augment_batch import DrawSample, apply_augment
@@ -34,7 +33,7 @@ from lit_collate.transforms.resize import resize_samples
 
 @dataclass(eq=False)
 class PipelineOptions(ParseOptions):
-    """`DetectionCollate` describes each of them."""
+    """The options of a pipeline. `DetectionCollate` describes each."""
 
     size: SizeLike | None = None
     mode: Mode = "letterbox"
@@ -59,19 +58,23 @@ class PipelineOptions(ParseOptions):
 
 
 class NoSample(Enum):
+    """What stands in for a sample that adds no image to its batch."""
+
     SKIPPED = "a sample that was None"
     EMPTY_SHARD = "the one step of a rank that has no image"
 
 
 @dataclass(slots=True)
 class SamplePipeline:
+    """The steps from raw samples to a batch. Calling it runs all of them."""
+
     options: PipelineOptions
     training: bool = False
     transform: PipelineTransform | None = None
     warning_scope: str | None = None
     """Pipelines with the same scope warn of each kind of change once between them."""
     converts_on_device: bool = False
-    """Whether the host makes floats of the images on the device, which also normalises them."""
+    """Whether the framework converts images to floats, and normalises them, on the device."""
 
     @property
     def uses_global_rng(self) -> bool:
@@ -83,7 +86,10 @@ class SamplePipeline:
     def prepare(
         self, raw: object, position: int | None = None, seed: int | None = None
     ) -> Sample | NoSample:
-        """``position`` names the sample in errors, and ``seed`` picks its augmentation."""
+        """Read one sample, apply the box rules and run the transform.
+
+        ``position`` names the sample in errors, and ``seed`` picks its augmentation.
+        """
         options = self.options
         if raw is None and options.skip_none:
             return NoSample.SKIPPED
@@ -102,6 +108,10 @@ class SamplePipeline:
     def collate(
         self, prepared: Sequence[Sample | NoSample], draw_sample: DrawSample | None = None
     ) -> DetectionBatch:
+        """Augment or resize prepared samples, and pad them into a batch. They are used up.
+
+        ``draw_sample`` gives one more sample, for a mosaic that needs it.
+        """
         options, canvas = self.options, self.options.canvas
         samples = [sample for sample in prepared if isinstance(sample, Sample)]
         if options.augment is not None and samples:
@@ -109,7 +119,7 @@ class SamplePipeline:
             images, samples = apply_augment(samples, augment, canvas, options.mode, draw_sample)
         else:
             images = resize_samples(samples, canvas, options.mode)
-        batch = pad_samples(
+        batch = _pad_samples(
             images,
             samples,
             options.max_boxes,
@@ -128,7 +138,7 @@ class SamplePipeline:
         return batch
 
 
-def pad_samples(
+def _pad_samples(
     images: Tensor,
     samples: list[Sample],
     max_boxes: int | None,
@@ -136,7 +146,7 @@ def pad_samples(
     warning_scope: str | None,
     skipped: int = 0,
 ) -> DetectionBatch:
-    """The batch of these images, from samples whose annotations are on them already."""
+    """Make the batch from stacked images, and from samples whose boxes are on that canvas."""
     if min_box_size:
         for sample in samples:
             sides = sample.boxes[:, 2:] - sample.boxes[:, :2]
@@ -172,8 +182,17 @@ def _real_rows(samples: list[Sample], max_boxes: int | None) -> np.ndarray:
     if max_boxes is not None and most > max_boxes:
         position = counts.index(most)
         ref = samples[position].ref(position)
-        cause = "max_boxes" if samples[position].record.cut_on_purpose is None else "mosaic"
-        raise batch_error("not-stackable", cause, ref, count=most, max_boxes=max_boxes)
+        if samples[position].record.cut_on_purpose is None:
+            raise NOT_STACKABLE.exception(
+                f"{ref} has {most} boxes, more than max_boxes={max_boxes}. Raise max_boxes, or "
+                "leave it out.",
+                ref,
+            )
+        raise NOT_STACKABLE.exception(
+            f"{ref} has {most} boxes after Augment, more than max_boxes={max_boxes}. A mosaic "
+            "holds the boxes of four images, and a mixup those of two canvases. Raise max_boxes.",
+            ref,
+        )
     return np.arange(max_boxes or max(most, 1)) < np.array(counts)[:, None]
 
 

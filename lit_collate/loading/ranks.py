@@ -1,26 +1,37 @@
-"""This process among the ranks of torch's process group, which must all hold the same data."""
+"""Finding this process's rank, and checking that all ranks hold the same data."""
 
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from datetime import timedelta
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 from torch import distributed
 from torch.utils.data import ConcatDataset, Subset
 
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.io.dataset import index_subset
+from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.torch_private import default_store
+
+RANKS_DIFFER = Code(
+    "ranks-differ",
+    "error",
+    meaning="The ranks of a distributed run do not hold the same images in the same order.",
+    fix="Seed the generator of `random_split`, call `seed_everything` first, and sort file lists.",
+    raises=DatasetError,
+)
 
 Value = TypeVar("Value")
 _meetings = itertools.count()
 
 
 class Shard(NamedTuple):
+    """The number of ranks, and which of them this is."""
+
     ranks: int = 1
     rank: int = 0
 
@@ -33,7 +44,7 @@ def current_shard() -> Shard:
 
 def gather_from_ranks(value: Value) -> list[Value]:
     """Every rank's value, on every rank. All must call this."""
-    values: list[Any] = [value] * current_shard().ranks
+    values = [value] * current_shard().ranks
     if len(values) > 1:
         distributed.all_gather_object(values, value)
     return values
@@ -52,22 +63,23 @@ def all_ranks_arrive(seconds: float) -> bool:
     return True
 
 
-def fingerprint(dataset: Any) -> tuple[int, str] | None:
-    """Its length, and a hash of what tells its images without loading them."""
+def fingerprint(dataset: object) -> tuple[int, str] | None:
+    """A dataset's length, and a hash of its images' names and order. No image is loaded."""
     if dataset is None or is_stream(dataset):
         return None
     digest = hashlib.sha256()
     for part in _identity(dataset):
         digest.update(ascii(part).encode())
-    return len(dataset), digest.hexdigest()
+    return len(cast(Sized, dataset)), digest.hexdigest()
 
 
 def require_same_on_all_ranks(split: str, own: tuple[int, str] | None) -> None:
+    """Raise on every rank unless all have the same `fingerprint`. All must call this."""
     first, *others = gather_from_ranks(own)
     for rank, other in enumerate(others, 1):
         if other != first:
             counts = [0 if one is None else one[0] for one in (first, other)]
-            raise DatasetError(
+            raise RANKS_DIFFER.exception(
                 f"The split {split!r} differs between ranks: rank 0 has {counts[0]:,} images and "
                 f"rank {rank} has {counts[1]:,}, and they are not the same ones in the same order. "
                 "Validation images would be trained on. Give random_split a seeded generator, call "
@@ -75,7 +87,7 @@ def require_same_on_all_ranks(split: str, own: tuple[int, str] | None) -> None:
             )
 
 
-def _identity(dataset: Any) -> Iterator[object]:
+def _identity(dataset: object) -> Iterator[object]:
     if isinstance(dataset, Subset):
         yield [int(index) for index in dataset.indices]
         yield from _identity(dataset.dataset)
@@ -90,12 +102,12 @@ def _identity(dataset: Any) -> Iterator[object]:
         for _, value in sorted(getattr(dataset, "__dict__", {}).items()):
             if isinstance(value, Subset):
                 yield from _identity(value)
-            elif isinstance(value, list | tuple) and len(value) == len(dataset):
+            elif isinstance(value, list | tuple) and len(value) == len(cast(Sized, dataset)):
                 yield list(map(_name_of, value))
 
 
 def _name_of(entry: object) -> object:
-    """Without folders, which may differ from one machine to the next."""
+    """What names an entry, without folders: those may differ from one machine to the next."""
     if isinstance(entry, str | os.PathLike):
         return os.path.basename(entry)
     if isinstance(entry, Mapping):

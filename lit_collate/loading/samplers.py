@@ -1,22 +1,33 @@
-"""Which rank reads which images, and in what order."""
+"""Which rank reads which images, how often and in what order."""
 
 import math
 import random
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence, Sized
+from typing import cast
 
 import numpy as np
-from torch.utils.data import DistributedSampler
+from numpy.typing import ArrayLike
+from torch.utils.data import Dataset, DistributedSampler
 
 from lit_collate.loading.ranks import Shard, current_shard
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems.codes import Code
 from lit_collate.problems.errors import DatasetError
+
+TOO_FEW_IMAGES = Code(
+    "too-few-images",
+    "error",
+    meaning="There are fewer training images than ranks, or a stream ended before its length.",
+    fix="Use fewer devices. To leave out an item of a stream, give None and pass `skip_none=True`.",
+    raises=DatasetError,
+)
 
 NO_IMAGE = -1
 """The index that stands in for an empty shard, and gives a batch of no images."""
 
 
 class Repeat(int):
-    """An image that only keeps its rank in step."""
+    """The index of an image that is repeated, so that all ranks take equally many steps."""
 
 
 class SeededIndex(int):
@@ -27,7 +38,7 @@ class SeededIndex(int):
 
 
 def draw_index(length: int, draws: np.ndarray | None, rng: random.Random) -> SeededIndex:
-    """One more image, outside the epoch's order."""
+    """Draw one more image, outside the epoch's order."""
     generator = np.random.default_rng(rng.getrandbits(63))
     index = SeededIndex(generator.choice(length, p=None if draws is None else draws / draws.sum()))
     index.seed = rng.getrandbits(63)
@@ -54,12 +65,16 @@ def draw_images(draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 
 
 class ShardSampler(DistributedSampler[int]):
-    """It extends DistributedSampler so that Lightning leaves it in place; that one pads the shards
-    with repeats, and scores them."""
+    """The base of the samplers that give one rank its images.
 
-    def __init__(self, dataset: Any, shard: Shard | None, seed: int = 0) -> None:
+    It extends DistributedSampler only so that Lightning does not replace it with that class, which
+    pads the shards with repeats that are then scored twice.
+    """
+
+    def __init__(self, dataset: Sized, shard: Shard | None, seed: int = 0) -> None:
         """With no ``shard`` it follows the process group, which may be started later."""
-        super().__init__(dataset, *(shard or Shard()), shuffle=False, seed=seed)
+        ranks, rank = shard or Shard()
+        super().__init__(cast(Dataset[object], dataset), ranks, rank, shuffle=False, seed=seed)
         self._shard = shard
 
     @property
@@ -72,7 +87,7 @@ class TrainSampler(ShardSampler):
 
     def __init__(
         self,
-        dataset: Any,
+        dataset: Sized,
         shard: Shard | None,
         batch_size: int,
         seed: int,
@@ -87,15 +102,16 @@ class TrainSampler(ShardSampler):
         """How many images of the next pass were trained on before a restart."""
         self.is_in_plain_epoch = False
         self.asked_epoch: int | None = None
-        """What a training loop has said that the next pass is."""
+        """The epoch that a training loop has set for the next pass."""
 
     def set_epoch(self, epoch: int) -> None:
         self.epoch = self.asked_epoch = epoch
 
     def __len__(self) -> int:
         if not (length := self.count // self.shard.ranks):
-            raise DatasetError(
-                f"{self.count} training images are too few for {self.shard.ranks} ranks."
+            raise TOO_FEW_IMAGES.exception(
+                f"{self.count} training images are too few for {self.shard.ranks} ranks. Use "
+                "fewer devices."
             )
         in_last_batch = length % self.batch_size
         # BatchNorm cannot train on a batch of one.
@@ -105,7 +121,7 @@ class TrainSampler(ShardSampler):
 
     @property
     def left_out(self) -> int:
-        """How many random images each epoch goes without."""
+        """How many images, chosen at random, are left out of each epoch."""
         return self.count - len(self) * self.shard.ranks
 
     def __iter__(self) -> Iterator[int]:
@@ -128,7 +144,7 @@ class EvalSampler(ShardSampler):
     ranks would wait for it for ever.
     """
 
-    def __init__(self, dataset: Any, shard: Shard | None, equal_steps: bool = False) -> None:
+    def __init__(self, dataset: Sized, shard: Shard | None, equal_steps: bool = False) -> None:
         """With ``equal_steps`` a short shard is filled with repeats."""
         super().__init__(dataset, shard)
         self.count, self.equal_steps = len(dataset), equal_steps
@@ -170,18 +186,22 @@ def repeat_factors(labels_per_image: Sequence[Sequence[int]]) -> np.ndarray:
     return np.array([max([1.0, *(factor[label] for label in labels)]) for labels in present])
 
 
-def expected_draws(count: int, repeats: np.ndarray | None, weights: Any) -> np.ndarray | None:
-    """Both kinds of weight in one. ``weights`` are relative, and leave an epoch's length alone."""
+def expected_draws(
+    count: int, repeats: np.ndarray | None, weights: ArrayLike | None
+) -> np.ndarray | None:
+    """Combine repeat factors with relative ``weights``, which do not change an epoch's length."""
     if weights is None:
         return repeats
     weights = np.asarray(weights, np.float64)
     if weights.shape != (count,) or not (np.isfinite(weights) & (weights >= 0)).all():
-        raise ValueError(
+        raise INVALID_ARGUMENT.exception(
             f"sample_weights has the shape {weights.shape}, for {count} images. "
             "Give one finite weight of 0 or more per training image."
         )
     if not weights.any():
-        raise ValueError("Every one of sample_weights is 0. Give some images a weight.")
+        raise INVALID_ARGUMENT.exception(
+            "Every one of sample_weights is 0. Give some images a weight."
+        )
     repeats = np.ones(count) if repeats is None else repeats
     draws = repeats * weights
     return draws * repeats.sum() / draws.sum()

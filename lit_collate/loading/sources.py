@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.utils.data import IterableDataset
@@ -21,15 +21,19 @@ from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.structures.classes import Classes, first_difference, is_background
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import largest_view
 
+if TYPE_CHECKING:
+    from litdata import StreamingDataset
+
 
 class IndexSource:
-    """Samples whose pixels are no larger than a canvas needs: cached, or decoded at a fraction."""
+    """The samples of a dataset from `read_dataset`, cached or decoded at a reduced size."""
 
     own_classes: Classes | None = None
     """Set if its labels are to be matched by name to other classes."""
@@ -55,7 +59,7 @@ class IndexSource:
 
 @dataclass(eq=False, repr=False)
 class DescribedSource:
-    """A user's dataset, with what it knows added to each sample."""
+    """A user's dataset, whose samples each get its `DatasetInfo`."""
 
     dataset: MapDataset
     info: DatasetInfo
@@ -71,6 +75,8 @@ class DescribedSource:
 
 @dataclass(eq=False, repr=False)
 class DescribedStream(IterableDataset[object]):
+    """`DescribedSource` for an iterable dataset."""
+
     dataset: Iterable[object]
     info: DatasetInfo
 
@@ -81,17 +87,20 @@ class DescribedStream(IterableDataset[object]):
 def open_source(
     dataset: AnyDataset, options: PipelineOptions, cache: bool = False, full_size: bool = False
 ) -> Any:
-    """The dataset with each of its parts on the fastest path there is for it, and with labels that
-    will be matched to ``options.classes``."""
+    """Open each part of a dataset on the fastest path that it has.
+
+    Its samples also get what the pipeline needs to match their labels to ``options.classes``.
+    """
     if "StreamingDataset" in litdata_class_names(dataset):
         if cache:
-            raise ValueError("A StreamingDataset has its own cache of chunks. Leave cache off.")
-        return LitDataSource(
-            dataset, options, _target_size(options, full_size), _info(dataset, options)
-        )
+            raise INVALID_ARGUMENT.exception(
+                "A StreamingDataset has its own cache of chunks. Leave cache off."
+            )
+        stream, target_size = cast("StreamingDataset", dataset), _target_size(options, full_size)
+        return LitDataSource(stream, options, target_size, _info(dataset, options))
     opened: dict[int, object] = {}
 
-    def open_once(part: Any) -> object:  # the folds of one dataset share a part
+    def open_once(part: AnyDataset) -> object:  # the folds of one dataset share a part
         if id(part) not in opened:
             opened[id(part)] = _open_part(part, options, cache, full_size)
         return opened[id(part)]
@@ -99,23 +108,25 @@ def open_source(
     return replace_parts(dataset, open_once)
 
 
-def _open_part(part: Any, options: PipelineOptions, cache: bool, full_size: bool) -> object:
+def _open_part(part: AnyDataset, options: PipelineOptions, cache: bool, full_size: bool) -> object:
     info = _info(part, options)
     if (images := index_subset(part)) is not None and (canvas := options.canvas) is not None:
         source = IndexSource(images, canvas, options.mode, cache, _target_size(options, full_size))
         source.own_classes = info.classes
         return source
     if is_stream(part):
-        return part if info == DatasetInfo() else DescribedStream(part, info)
+        return (
+            part if info == DatasetInfo() else DescribedStream(cast(Iterable[object], part), info)
+        )
     if cache:
-        raise ValueError(
+        raise INVALID_ARGUMENT.exception(
             f"cache=True is keyed on image files, and a {type(part).__name__} does not name "
             "them. Return a dataset from read_dataset, or leave the cache off."
         )
-    return part if info == DatasetInfo() else DescribedSource(part, info)
+    return part if info == DatasetInfo() else DescribedSource(cast(MapDataset, part), info)
 
 
-def _info(dataset: Any, options: PipelineOptions) -> DatasetInfo:
+def _info(dataset: object, options: PipelineOptions) -> DatasetInfo:
     info = describe_dataset(dataset, options.keys)
     return info if _needs_matching(info.classes, options) else info._replace(classes=None)
 
@@ -137,11 +148,12 @@ def _needs_matching(own: Classes | None, options: PipelineOptions) -> bool:
 def index_sources(source: object) -> list[IndexSource] | None:
     """A source's parts, if all of them are on the fast path."""
     parts = list(parts_of(source))
-    return parts if all(isinstance(part, IndexSource) for part in parts) else None
+    fast = [part for part in parts if isinstance(part, IndexSource)]
+    return fast if len(fast) == len(parts) else None
 
 
 def read_labels(source: MapDataset, pipeline: SamplePipeline) -> list[list[int]]:
-    """The labels that each image is trained on. Only a user's own dataset has to load images."""
+    """Read the labels that each image is trained on. Only a user's dataset has to load images."""
     annotations = replace_parts(source, _without_pixels)
     reader = SamplePipeline(pipeline.options, pipeline.training)
     labels = []
@@ -157,6 +169,8 @@ def _without_pixels(part: object) -> object:
 
 
 class _Annotations:
+    """The samples of an `IndexSource`, with empty images."""
+
     def __init__(self, source: IndexSource) -> None:
         self.source = source
 

@@ -17,7 +17,7 @@ Result = TypeVar("Result")
 
 
 class Parallelism(NamedTuple):
-    """At least one of the two is 0."""
+    """The number of worker processes and of threads. Only one kind is used."""
 
     workers: int = 0
     threads: int = 0
@@ -32,8 +32,10 @@ def local_ranks() -> int:
 def choose_parallelism(
     thread_safe: bool, cached: bool, ranks: int = 1, context: str | None = None
 ) -> Parallelism:
-    """Decoding and resizing release the GIL, so on a few cores threads do the same work without
-    passing batches between processes. A cached batch costs less to build than to pass at all.
+    """Choose the number of worker processes or of threads, when the user has given none.
+
+    Decoding and resizing release the GIL, so on a few cores threads do the same work without
+    passing batches between processes. A cached batch costs less to build than to pass.
 
     A worker that is not forked runs the user's script again, which needs a main guard and no
     lambdas. So none is started unless the user has named a ``context``.
@@ -52,7 +54,7 @@ def choose_parallelism(
 def prefetch_map(
     work: Callable[[Item], Result], items: Iterable[Item], threads: int
 ) -> Iterator[Result]:
-    """``map`` on threads that keep a little ahead of the consumer."""
+    """Like ``map``, on threads that work a few items ahead of the consumer."""
     if not threads:
         yield from map(work, items)
         return

@@ -1,21 +1,27 @@
-"""The option ``keys=``: where a sample in no known form keeps its parts."""
+"""Following the dotted paths of ``keys=``, which say where a sample keeps its parts."""
 
 import os
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from lit_collate.inputs.sample_forms import split_sample
-from lit_collate.inputs.sample_forms.base import ImageFile, SampleParts, is_records, is_tuple
-from lit_collate.problems.codes import batch_error
+from lit_collate.inputs.sample_forms import (
+    ImageFile,
+    SampleParts,
+    is_records,
+    is_tuple,
+    split_sample,
+)
 from lit_collate.problems.messages import SampleRef
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE
+from lit_collate.structures.types import BoxDict
 
 _INDEX = re.compile(r"-?\d+")
 _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?")
 
 
-def split_by_keys(raw: Any, keys: Mapping[str, str], position: int | None) -> SampleParts:
-    """The parts that ``keys`` names; all others are where the sample's form has them."""
+def split_by_keys(raw: object, keys: Mapping[str, str], position: int | None) -> SampleParts:
+    """Split a sample. Parts that ``keys`` does not name are taken from the sample's own form."""
     is_bare_image = hasattr(raw, "shape") and not hasattr(raw, "iloc")
     if is_bare_image:
         return split_sample(raw, position)
@@ -28,11 +34,14 @@ def split_by_keys(raw: Any, keys: Mapping[str, str], position: int | None) -> Sa
             found[name] = _follow(raw, rest, path)
         except (KeyError, IndexError, AttributeError, TypeError):
             if name == "image" or not unlabelled:
-                facts = {"name": name, "path": path, "keys": describe_keys(rest)}
                 ref = SampleRef(position)
-                raise batch_error("unreadable-sample", "no such key", ref, **facts) from None
-    if isinstance(found.get("image"), str | os.PathLike | bytes):
-        found["image"] = ImageFile(found["image"])
+                raise UNREADABLE_SAMPLE.exception(
+                    f"{ref} has nothing at {path!r}, where keys= puts its {name}. It has the keys "
+                    f"{describe_keys(rest)}. Correct the path.",
+                    ref,
+                ) from None
+    if isinstance(file := found.get("image"), str | os.PathLike | bytes):
+        found["image"] = ImageFile(file)
     parts = _own_parts(rest | {"image": found["image"]} if "image" in found else raw, found)
     if parts is None:
         parts = split_sample(rest | found, position)
@@ -43,9 +52,11 @@ def split_by_keys(raw: Any, keys: Mapping[str, str], position: int | None) -> Sa
     return parts
 
 
-def _own_parts(raw: Any, found: Mapping[str, Any]) -> SampleParts | None:
-    """The sample in its own form, if that has the boxes which were named, or none were. The form's
-    box format and first label then hold."""
+def _own_parts(raw: object, found: BoxDict) -> SampleParts | None:
+    """Split the sample by its own form, so that the form's box format and first label hold.
+
+    None if the form has no boxes, or has other boxes than those that ``keys`` names.
+    """
     try:
         parts = split_sample(raw)
         own = parts.target["boxes"]
@@ -56,7 +67,7 @@ def _own_parts(raw: Any, found: Mapping[str, Any]) -> SampleParts | None:
     return parts if are_the_same else None
 
 
-def describe_keys(sample: Mapping[str, Any]) -> list[str]:
+def describe_keys(sample: Mapping[str, object]) -> list[str]:
     """A sample's keys as dotted paths, two levels deep."""
     paths = []
     for key, value in sample.items():
@@ -65,8 +76,8 @@ def describe_keys(sample: Mapping[str, Any]) -> list[str]:
     return paths
 
 
-def _as_dict(raw: Any) -> dict[str, Any]:
-    """A tuple's first part is its ``image``. Its second is its dict, or else its ``target``."""
+def _as_dict(raw: Any) -> dict[str, object]:
+    """Any sample as a dict. A pair gives ``image``, and then its own keys or ``target``."""
     if isinstance(raw, Mapping) or hasattr(raw, "iloc"):
         return dict(raw)
     if hasattr(raw, "_fields"):
@@ -78,13 +89,13 @@ def _as_dict(raw: Any) -> dict[str, Any]:
     return {"image": raw[0]} | {str(number): part for number, part in enumerate(raw) if number}
 
 
-def _has_no_annotations(sample: Mapping[str, Any], image_path: str) -> bool:
+def _has_no_annotations(sample: Mapping[str, object], image_path: str) -> bool:
     """Whether it holds only an image and single values, like a sample to predict on."""
     others = [value for key, value in sample.items() if key != image_path.partition(".")[0]]
     return all(value is None or isinstance(value, str | int | os.PathLike) for value in others)
 
 
-def _follow(raw: Any, as_dict: Mapping[str, Any], path: str) -> Any:
+def _follow(raw: Any, as_dict: Mapping[str, object], path: str) -> object:
     if path in as_dict:  # a key that has a dot in it
         return as_dict[path]
     first, *steps = path.split(".")
@@ -97,8 +108,8 @@ def _follow(raw: Any, as_dict: Mapping[str, Any], path: str) -> Any:
     return value
 
 
-def _step(value: Any, step: str) -> Any:
-    """In a table or a list, with one row per box, a step is taken in every row."""
+def _step(value: Any, step: str) -> object:
+    """Follow one step of a path. In a list with one row per box, it is followed in every row."""
     if value is None:
         return None
     if isinstance(value, Mapping) or hasattr(value, "iloc"):
