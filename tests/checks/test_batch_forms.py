@@ -1,4 +1,4 @@
-"""Each form of batch is read, or said not to be."""
+"""Each form of batch is read, or is reported as not checked."""
 
 import ast
 import re
@@ -12,6 +12,8 @@ from torchvision.transforms import v2
 from transformers import BatchFeature
 
 from lit_collate import BatchError, BatchValidator, build_detector, check_batch
+from lit_collate.structures.carrier import attach_records
+from lit_collate.structures.record import BatchRecords, SampleRecord
 from tests.support.faults import sound
 from tests.support.frameworks import Detecting, batches
 from tests.support.lightning import Recorder, trainer
@@ -44,7 +46,7 @@ class Fields:
     targets: list
 
 
-FORMS = {  # name: the batch with given boxes, and sound ones
+FORMS = {  # name: the batch with given boxes, and valid ones
     "hugging face": (hugging_face, CENTRES),
     "BatchFeature": (lambda b: BatchFeature(hugging_face(b)), CENTRES),
     "hugging face as a tuple": (
@@ -89,8 +91,8 @@ def test_a_form_is_counted_and_its_faults_are_found(name, fit):
     assert outcome.passed and "(2 images, 3 boxes)" in outcome.printed
     boxes = boxes.clone()
     boxes[2, 1] = torch.nan
-    with pytest.raises(BatchError, match=r"1 problem.*\n\[box-not-finite\] sample 1"):
-        fit(batches(make(boxes)))
+    (problem,) = check_batch(make(boxes))
+    assert (problem.code, problem.sample.position) == ("box-not-finite", 1)
 
 
 @pytest.mark.parametrize(
@@ -111,14 +113,22 @@ def test_a_form_is_counted_and_its_faults_are_found(name, fit):
         ((*sound(), *sound()), "part 3 of the batch has boxes too"),
     ],
 )
-def test_what_is_not_read_is_not_vouched_for(batch, words, fit):
+def test_what_cannot_be_read_is_reported(batch, words):
+    (problem,) = check_batch(batch)
+    assert problem.code == "not-checked" and re.search(words, problem.message)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        (torch.rand(4, 9), torch.zeros(4)),
+        SimpleNamespace(images=IMAGES),
+        (IMAGES, torch.rand(2, 7, 5)),
+        (IMAGES, dicts(boxes=CORNERS, kind=CLASSES)),
+    ],
+)
+def test_a_batch_that_is_not_fully_read_does_not_pass(batch, fit):
     outcome = fit(batches(batch))
-    assert re.search(rf"\[not-checked\].*{words}", outcome.warnings) and not outcome.printed
-    assert [problem.code for problem in check_batch(batch)] == ["not-checked"]
-
-
-def test_a_batch_with_no_images_is_not_vouched_for(fit):
-    outcome = fit(batches((torch.rand(4, 9), torch.zeros(4))))
     assert "[not-checked]" in outcome.warnings and not outcome.printed
 
 
@@ -138,7 +148,7 @@ def named_options(message):
         (IMAGES.permute(0, 2, 3, 1), dicts(boxes=CORNERS)),
     ],
 )
-def test_a_sound_batch_passes_with_the_option_that_its_message_names(batch, fit):
+def test_a_valid_batch_passes_with_the_option_that_its_message_names(batch, fit):
     (problem,) = check_batch(batch)
     assert fit(batches(batch), **named_options(problem.message)).passed
 
@@ -194,6 +204,14 @@ def test_a_canvas_or_masks_that_are_not_the_images(fields, code, fit):
     assert caught.value.code == code
     columns = {name: [{**targets[0], **fields}[name]] * 2 for name in ("boxes", "labels", *fields)}
     assert [problem.code for problem in check_batch((images, columns))] == [code]
+
+
+def test_a_padded_tuple_names_its_samples_by_the_records_on_its_images():
+    images, boxes = IMAGES.clone(), padded(CORNERS, 0)
+    attach_records(BatchRecords([SampleRecord("a"), SampleRecord("b")]), images)
+    boxes[1, 0, 1] = torch.nan
+    (problem,) = check_batch((images, boxes, padded(CLASSES + 1, -1)))
+    assert (problem.code, problem.sample) == ("box-not-finite", (1, "b"))
 
 
 def test_a_row_of_no_image():

@@ -39,7 +39,7 @@ def test_voc_detection(tmp_path):
         BOXES,
         [[2, 1], [], [1]],
     )
-    with pytest.raises(BatchError, match=r"sample 0 .*'cat', which is not among \['dog'\]"):
+    with pytest.raises(BatchError, match=r"classes-differ\] sample 0 .*'cat'.*\['dog'\]"):
         read(dataset, classes=["dog"])
 
 
@@ -125,6 +125,10 @@ def test_detectron2_records(tmp_path):
     records = [{**record, "annotations": rows}, {**record, "annotations": []}]
     assert read(records)[1:] == (BOXES[:2], [[1, 2], []])
     assert not detection_collate([record]).labelled.any()
+    relative = {"bbox": [0, 0, 0.5, 0.5], "bbox_mode": 2, "category_id": 0}
+    assert read([{**record, "annotations": [relative]}])[1] == [[[0, 0, 20, 15]]]
+    with pytest.raises(BatchError, match='unreadable-sample. sample 0 .*"height"'):
+        read([{"file_name": record["file_name"], "annotations": [relative]}])
     rows[0]["bbox_mode"] = mode.XYWHA_ABS
     with pytest.raises(BatchError, match="sample 0 .*rotated"):
         read(records)
@@ -170,22 +174,22 @@ def test_keys_name_a_wrong_path_and_pass_an_unlabelled_sample(tmp_path):
         DetectionCollate(keys={"bbox": "a"})
 
 
-@pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    ("sample", "key", "path"),
+    ("sample", "key", "path", "workers"),
     [
-        ((picture(), TABLE), "target", "target"),
-        ((picture(), {"rects": BOXES[0]}), "rects", "rects"),
+        ((picture(), TABLE), "target", "target", 0),
+        ((picture(), {"rects": BOXES[0]}), "rects", "rects", 1),
         (
             {"image": picture(), "things": [{"where": {"xmin": 1, "ymin": 2}}]},
             "things",
             "things.where",
+            0,
         ),
     ],
 )
 def test_boxes_under_an_unknown_key_are_kept_with_one_warning(sample, key, path, workers):
     loader = DataLoader([sample] * 4, 2, num_workers=workers, collate_fn=DetectionCollate(8))
-    with pytest.warns(DataWarning, match=f"'{path}'.*keys=") as caught:
+    with pytest.warns(DataWarning, match=f"boxes-not-read.*'{path}'.*keys=") as caught:
         batches = list(loader)
     assert sum(one.category is DataWarning for one in caught) == 1 and key in batches[0].meta
 
@@ -208,7 +212,7 @@ def test_square_resize_takes_the_same_forms(tmp_path):
         assert (batch.boxes * 2).tolist() == [BOXES[0]] and batch.labels.tolist() == [labels]
 
 
-def turned_jpeg(path):
+def rotated_jpeg(path):
     """Upright it is 30 wide and 40 high, with a white square at 0, 0, 10, 10."""
     upright = np.zeros((40, 30, 3), np.uint8)
     upright[:10, :10] = 255
@@ -218,8 +222,8 @@ def turned_jpeg(path):
     return Image.open(path).convert("RGB")
 
 
-def test_an_exif_turned_image(tmp_path):
-    image, target = turned_jpeg(tmp_path / "a.jpg"), {"boxes": [[0, 0, 10, 10]], "labels": [1]}
+def test_an_exif_rotated_image(tmp_path):
+    image, target = rotated_jpeg(tmp_path / "a.jpg"), {"boxes": [[0, 0, 10, 10]], "labels": [1]}
     with pytest.warns(DataWarning, match='exif="apply"'):
         assert DetectionCollate()([(image, target)]).images.shape[2:] == (30, 40)
     assert read([(image, target)], exif="ignore")[0].images.shape[2:] == (30, 40)

@@ -84,14 +84,14 @@ def test_a_wrapper_that_renumbers_by_itself_is_left_alone(cats, dogs):
 def test_a_class_that_only_validation_has_is_named(cats, dogs):
     data = Given(train=cats, val=dogs)
     assert data.classes[1:] == ["cat", "dog"]
-    with pytest.warns(DataWarning, match=r"val has classes that training lacks: \['dog'\]"):
+    with pytest.warns(DataWarning, match=r"classes-differ\] val .*\['dog'\]"):
         assert meanings(data.val_dataloader(), data.classes) == {("dog", "dog")}
 
 
 def test_classes_given_set_the_order(cats, dogs):
     data = Given(train=cats + dogs, classes=["dog", "bird", "cat"])
     assert data.num_classes == 4 and meanings(data.train_dataloader(), data.classes) == RIGHT
-    with pytest.raises(ValueError, match="'cat', which is not among"):
+    with pytest.raises(ValueError, match="classes-differ.*'cat'"):
         list(Given(train=cats + dogs, classes=["dog"]).train_dataloader())
 
 
@@ -110,7 +110,7 @@ def test_classes_with_no_background_cannot_be_matched(cats):
     with pytest.raises(DatasetError, match="'dog' in train and 'bird' in val"):
         Given(train=Own("cat", "dog"), val=Own("cat", "bird")).train_dataloader()
     assert Given(train=Own("cat", "dog"), val=Own("cat")).classes == ["cat", "dog"]
-    with pytest.warns(DataWarning, match="part 1 of train does not name its classes"):
+    with pytest.warns(DataWarning, match="classes-differ. part 1 of train"):
         Given(train=ConcatDataset([cats, list(Own())])).train_dataloader()
 
 

@@ -1,3 +1,5 @@
+"""The collate: padding, box formats, settings, and what crosses from a worker."""
+
 import copy
 import pickle
 import warnings
@@ -9,8 +11,19 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
+from torchvision.transforms import v2
 
-from lit_collate import BatchError, DataWarning, DetectionCollate, detection_collate
+from lit_collate import (
+    Augment,
+    BatchError,
+    DataWarning,
+    DetectionBatch,
+    DetectionCollate,
+    detection_collate,
+)
+from lit_collate.inputs.seeding import seeded
+from lit_collate.loading.loaders import augments, pipeline_of
+from tests.support.lightning import Given
 
 IMAGE = torch.zeros(3, 40, 60, dtype=torch.uint8)
 BOX = [10, 10, 20, 30]
@@ -85,7 +98,7 @@ def test_fields_lose_the_same_row_and_area_follows_the_resize():
     sample = one(
         [[5, 5, 9, 5], BOX], [1, 2], iscrowd=[1, 0], area=[0, 200], weight=[0.5, 2.0], pair=[7, 8]
     )
-    with pytest.warns(DataWarning, match="zero width"):
+    with pytest.warns(DataWarning, match="'empty'"):
         batch = DetectionCollate(30, per_box=["weight"])([sample])
     assert batch.labels.tolist() == [[2]]
     assert {k: v.tolist() for k, v in batch.extras.items()} == {
@@ -133,47 +146,129 @@ def test_arguments_are_refused_at_construction(options):
         DetectionCollate(**options)
 
 
+def outcome(collate):
+    """All that a setting can change about a batch."""
+    boxes = [[10, 10, 11, 12], [20, 15, 30, 25]]
+    sample = one(boxes, ["a", "b"], weight=[1, 2], kind=[2, 2])
+    with seeded(0), warnings.catch_warnings(action="ignore"):
+        try:
+            batch = collate([sample] + [None] * collate.skip_none)
+        except BatchError as error:
+            return error.code
+    if not isinstance(batch, DetectionBatch):
+        return type(batch)
+    return [part.tolist() for part in batch], list(batch.extras), batch.changes
+
+
 @pytest.mark.parametrize(
-    ("box", "words"),
+    "settings",
     [
-        ([30, 20, 10, 10], 'box_format="xywh"'),
-        ([1, 1, np.nan, 5], "NaN"),
-        ([100, 90, 120, 99], "without its boxes"),
+        {"size": 8},
+        {"mode": "stretch"},
+        {"max_boxes": 1},
+        {"box_format": "xywh"},
+        {"per_box": "weight"},
+        {"output": "torchvision"},
+        {"min_box_size": 1},
+        {"keys": {"labels": "kind"}},
+        {"classes": ["b", "a"]},
+        {"skip_none": True},
+        {"mean": 0.5, "std": 0.5},
+        {"augment": Augment(flip=1)},
+        {"augment": {"flip": 1}},
+        {"augment": v2.RandomVerticalFlip(1)},
+    ],
+    ids=lambda settings: next(iter(settings)),
+)
+def test_a_setting_that_is_assigned_later_takes_effect(settings):
+    first = {"size": 16, "classes": ["a", "b"]}
+    collate = DetectionCollate(**first)
+    before, earlier = outcome(collate), {name: getattr(collate, name) for name in settings}
+    for name, value in settings.items():
+        setattr(collate, name, value)
+    assert outcome(collate) == outcome(DetectionCollate(**first | settings)) != before
+    for name, value in earlier.items():
+        setattr(collate, name, value)
+    assert outcome(collate) == before
+
+
+@pytest.mark.parametrize(
+    ("name", "value"), [("mode", "pad"), ("output", "list"), ("augment", Augment(plain_epochs=1))]
+)
+def test_a_wrong_setting_that_is_assigned_later_is_refused(name, value):
+    collate = DetectionCollate()
+    setattr(collate, name, value)
+    with pytest.raises(ValueError, match="invalid-argument"):
+        collate([one()])
+
+
+def test_a_setting_that_is_edited_in_place_takes_effect_or_raises():
+    collate = DetectionCollate(keys={"labels": "labels"}, classes=["a", "b"])
+    collate.keys["labels"] = "kind"
+    assert collate([one(kind=[2])]).labels.tolist() == [[2]]
+    with pytest.raises(AttributeError):
+        collate.classes.append("c")
+
+
+def test_a_loader_gives_its_pipeline():
+    collate = DetectionCollate(8)
+    loader, pipeline = DataLoader([one()], collate_fn=collate), collate.pipeline
+    list(loader)
+    assert pipeline_of(loader) is pipeline and not augments(loader)
+    collate.size, collate.augment = 16, v2.RandomVerticalFlip()
+    assert pipeline_of(loader).options.canvas == (16, 16) and augments(loader)
+    data = Given(train=[one()], val=[one()])
+    assert pipeline_of(data.train_dataloader()).training and augments(data.train_dataloader())
+    assert not augments(data.val_dataloader())
+    assert pipeline_of(DataLoader([one()])) is pipeline_of([]) is None
+
+
+@pytest.mark.parametrize(
+    ("box", "code"),
+    [
+        ([30, 20, 10, 10], "box-inverted"),
+        ([1, 1, np.nan, 5], "box-not-finite"),
+        ([100, 90, 120, 99], "box-outside"),
     ],
 )
-def test_bad_boxes_raise_or_drop(box, words):
+def test_bad_boxes_raise_or_drop(box, code):
     samples = [one(), one([box], image_id="x")]
-    with pytest.raises(BatchError, match=rf"(?s)sample 1 \(id 'x'\).*{words}"):
+    with pytest.raises(BatchError) as caught:
         detection_collate(samples)
+    assert (caught.value.code, caught.value.sample) == (code, (1, "x"))
+    assert code != "box-inverted" or 'box_format="xywh"' in str(caught.value)
     batch = DetectionCollate(on_bad_box="drop")(samples)
     assert batch.mask.sum() == 1 and batch.changes == {"invalid": 1}
 
 
 @pytest.mark.parametrize(
-    ("sample", "words"),
+    ("sample", "code", "fact"),
     [
-        (one(labels=[1, 2]), "1 box and 2 labels"),
-        (one(labels=["cat"]), "not numbers"),
-        (one(labels=[1.5]), "whole class numbers"),
-        (one([[1, 2, 3, 4, 5]]), "shape"),
-        (one([BOX] * 3), "max_boxes=2"),
-        (one(difficult=[0, 1]), "difficult"),
-        (one(masks=torch.zeros(1, 5, 5)), "masks of shape"),
-        (one(image=torch.zeros(40, 60, 3)), "channels last"),
-        (one(image=IMAGE.float()), "torch.float32"),
-        (one(image="a.jpg"), "a str"),
-        ((IMAGE, {"bboxes": [BOX]}), "Rename"),
-        (one(area=[3]), "area"),
+        (one(labels=[1, 2]), "count-mismatch", "2 labels"),
+        (one(labels=[]), "count-mismatch", "keys="),
+        (one(labels=["cat"]), "unreadable-sample", "'cat'"),
+        (one(labels=[1.5]), "label-dtype", "1.5"),
+        (one([[1, 2, 3, 4, 5]]), "box-shape", "(1, 5)"),
+        (one([BOX] * 3), "not-stackable", "max_boxes=2"),
+        (one(difficult=[0, 1]), "count-mismatch", "difficult"),
+        (one(masks=torch.zeros(1, 5, 5)), "unreadable-sample", "(1, 5, 5)"),
+        (one(image=torch.zeros(40, 60, 3)), "image-layout", "channels last"),
+        (one(image=IMAGE.float()), "not-stackable", "torch.float32"),
+        (one(image="a.jpg"), "unreadable-sample", "str"),
+        ((IMAGE, {"bboxes": [BOX]}), "unreadable-sample", '"bboxes"'),
+        ((IMAGE, [BOX], [1], "a"), "unreadable-sample", "4 parts"),
+        (one(area=[3]), "not-stackable", "area"),
     ],
 )
-def test_malformed_samples_are_named(sample, words):
-    with pytest.raises(BatchError, match=words) as caught:
+def test_malformed_samples_are_named(sample, code, fact):
+    with pytest.raises(BatchError) as caught:
         DetectionCollate(max_boxes=2)([one(), sample])
-    assert "sample 1" in str(caught.value) or words == "area"
+    assert caught.value.code == code and fact in str(caught.value)
+    assert caught.value.sample.position == (0 if fact == "area" else 1)
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_changes_are_counted_and_said_once(workers):
+def test_changes_are_counted_and_warned_of_once(workers):
     loader = DataLoader(
         [one([[-5, 10, 20, 50]])] * 8, 2, num_workers=workers, collate_fn=DetectionCollate()
     )
@@ -185,7 +280,7 @@ def test_changes_are_counted_and_said_once(workers):
 
 
 def test_a_workers_error_keeps_its_type_and_code():
-    with pytest.raises(BatchError, match="x2 < x1") as caught:
+    with pytest.raises(BatchError) as caught:
         list(DataLoader([one([[30, 20, 10, 10]])], num_workers=1, collate_fn=detection_collate))
     assert caught.value.code == "box-inverted"
 

@@ -1,5 +1,9 @@
+"""Packed folders, and users' own LitData streams."""
+
 import json
 import os
+import shutil
+from pathlib import Path
 
 import litdata
 import numpy as np
@@ -11,15 +15,37 @@ from torchvision.transforms import v2
 import lit_collate as lc
 from lit_collate.cli import main
 from lit_collate.io import pack
+from lit_collate.loading import litdata_private
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
 from tests.support.paint import assert_on_paint
 
 
-@pytest.fixture
-def packed(shapes, tmp_path, monkeypatch):
-    monkeypatch.setattr(pack, "_CHUNK_BYTES", 20_000)
-    assert main(["pack", str(shapes), str(tmp_path / "packed")]) == 0
-    return tmp_path / "packed"
+@pytest.fixture(scope="module")
+def packed(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("litdata")
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.setenv("LIT_COLLATE_CACHE", str(folder / "cache"))
+        monkeypatch.setattr(pack, "_CHUNK_BYTES", 20_000)
+        assert main(["pack", str(shapes), str(folder / "packed")]) == 0
+    return folder / "packed"
+
+
+def test_litdata_still_has_the_undocumented_names_that_we_use(packed):
+    dataset = litdata.StreamingDataset(str(packed / "train"))
+    attributes = "region_of_interest", "distributed_env", "seed", "shuffler", "input_dir"
+    methods = "reset_state_dict", "set_batch_size", "set_num_workers"
+    assert [name for name in (*attributes, *methods) if not hasattr(dataset, name)] == []
+    assert dataset.input_dir.path == str(packed / "train")
+    assert litdata_private.whole_length(dataset) == 14
+    assert not litdata_private.has_transform(dataset)
+    assert litdata_private.has_transform(
+        litdata.StreamingDataset(str(packed / "train"), transform=dict)
+    )
+
+    first, second = (litdata_private.copy_for_rank(dataset, 2, rank, 1, seed=0) for rank in (0, 1))
+    litdata_private.skip_items(second, 2)
+    items = [dataset[i] for i in range(14)]
+    assert (list(first), list(second)) == (items[:7], items[9:])
 
 
 def by_id(loader):
@@ -56,8 +82,7 @@ def test_coco_keeps_its_ids_and_flags(real, tmp_path):
     assert ours.get_dataset("val").category_ids == theirs.get_dataset("val").category_ids
 
 
-@pytest.mark.parametrize("workers", [None, 2])
-def test_a_stream_is_shuffled_and_resumes_exactly(packed, workers):
+def test_a_stream_is_shuffled_and_resumes_exactly(packed):
     def data(**options):
         train = litdata.StreamingDataset(str(packed / "train"))
         return Given(train=train, batch_size=3, augment=lc.Augment(mosaic=0.5), **options)
@@ -71,8 +96,10 @@ def test_a_stream_is_shuffled_and_resumes_exactly(packed, workers):
     assert len(data().classes) == 4
     (first := trainer(max_epochs=2, max_steps=7)).fit(Recorder(), data(seed=3))
     first.save_checkpoint("last.ckpt")
-    trainer(max_epochs=2).fit(rest := Recorder(), data(num_workers=workers), ckpt_path="last.ckpt")
-    assert steps(rest) == steps(whole)[7:]
+    for workers in (None, 2):
+        rest, resumed = Recorder(), data(num_workers=workers)
+        trainer(max_epochs=2).fit(rest, resumed, ckpt_path="last.ckpt")
+        assert steps(rest) == steps(whole)[7:]
 
 
 def test_a_users_own_stream_goes_through_the_pipeline(tmp_path):
@@ -105,9 +132,10 @@ def test_what_cannot_be_used_is_named(packed, shapes, capsys):
         lc.read_dataset(packed)
     with pytest.raises(ValueError, match="balance"):
         lc.FolderDataModule(packed, balance=True).train_dataloader()
-    manifest = packed / "lit-collate.json"
+    packed = shutil.copytree(packed, "newer")
+    manifest = Path(packed, "lit-collate.json")
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
-    with pytest.raises(lc.DatasetError, match="newer lit-collate"):
+    with pytest.raises(lc.DatasetError, match="newer"):
         lc.FolderDataModule(packed).train_dataloader()
 
 

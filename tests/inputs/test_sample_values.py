@@ -1,4 +1,4 @@
-"""What real data holds."""
+"""The values that real data holds: pandas' columns, other pixel types, None, wrong formats."""
 
 import warnings
 
@@ -36,7 +36,7 @@ def test_boxes_and_labels_from_pandas(boxes, labels):
 
 def test_a_missing_value_is_named():
     boxes = pd.DataFrame([[1, 2, 3, None]]).astype("Int64")
-    with pytest.raises(BatchError, match="NaN"):
+    with pytest.raises(BatchError, match="box-not-finite"):
         detection_collate([(IMAGE, boxes, [1])])
 
 

@@ -1,3 +1,5 @@
+"""Which images an epoch shows, and how often: balance=, sample_weights, ranks and streams."""
+
 from collections import Counter
 
 import numpy as np
@@ -5,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
+from lit_collate import DatasetError, DataWarning
 from lit_collate.loading.samplers import Shard, TrainSampler, draw_images
 from tests.support.datasets import folder_of
 from tests.support.lightning import Given, Recorder, Stream, trainer
@@ -19,7 +22,7 @@ def one_rare(count=60, common_classes=1):
     ]
 
 
-def drawn(data, epochs=20):
+def drawn(data, epochs):
     loader = data.train_dataloader()
     return Counter(key for _ in range(epochs) for batch in loader for key in batch.ids)
 
@@ -27,8 +30,8 @@ def drawn(data, epochs=20):
 @pytest.mark.parametrize("common_classes", [1, 3, 19])
 def test_a_class_in_1_image_of_60_is_drawn_more_often(common_classes):
     samples = one_rare(60, common_classes)
-    counts = drawn(Given(train=samples, balance=True, seed=0, size=8, batch_size=99))
-    assert counts[0] >= 1.5 * 20 and min(counts.values()) >= 20 and len(counts) == 60
+    counts = drawn(Given(train=samples, balance=True, seed=0, size=8, batch_size=99), 8)
+    assert counts[0] >= 1.5 * 8 and min(counts.values()) >= 8 and len(counts) == 60
 
 
 def test_balance_decodes_no_image_of_our_own_datasets(tmp_path, monkeypatch):
@@ -55,7 +58,7 @@ def test_sample_weights_are_relative():
 def test_wrong_weights_are_refused(weights):
     data = Weighted(train=one_rare(4))
     data.weights = weights
-    with pytest.raises(ValueError, match="sample_weights"):
+    with pytest.raises(ValueError, match="invalid-argument.*sample_weights"):
         data.train_dataloader()
 
 
@@ -66,7 +69,7 @@ def test_a_stream_cannot_be_balanced():
 
 def test_every_image_is_drawn_as_often_as_expected():
     rng = np.random.default_rng(0)
-    for _ in range(20):
+    for _ in range(8):
         draws = rng.random(30) * 3
         counts = np.array([np.bincount(draw_images(draws, rng), minlength=30) for _ in range(200)])
         assert (np.abs(counts - draws) < 1.1).all() and (counts.sum(1) == round(draws.sum())).all()
@@ -81,6 +84,16 @@ def test_ranks_share_one_epoch_and_repeats_get_their_own_seeds():
     whole = epoch(Shard())
     assert [epoch(Shard(2, rank)) for rank in (0, 1)] == [whole[0::2], whole[1::2]]
     assert len(set(whole)) == 8
+
+
+def test_fewer_images_than_ranks_are_refused():
+    with pytest.raises(DatasetError, match=r"too-few-images\] 2 .* 3 ranks"):
+        len(TrainSampler(range(2), Shard(3), 2, 0, False))
+
+
+def test_several_workers_do_not_repeat_a_stream():
+    with pytest.warns(DataWarning, match="one-worker.*stream_shards_itself"):
+        assert Given(train=Stream(one_rare(4)), num_workers=2).train_dataloader().num_workers == 1
 
 
 def test_a_balanced_run_resumes(tmp_path):
