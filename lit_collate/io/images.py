@@ -24,9 +24,10 @@ from lit_collate.structures.pixels import resample, rgb_array
 from lit_collate.structures.types import ExifRule
 
 MAX_PIXELS = 150_000_000
+ORIENTATION_TAG = 0x0112
 
-_COMMON = ("JPEG", "PNG")
-_OTHERS = ("BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")  # not EPS: Pillow runs Ghostscript on it
+_COMMON_FORMATS = ("JPEG", "PNG")
+_OTHER_FORMATS = ("BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")  # not EPS, which runs Ghostscript
 _INVERSE = {6: 8, 8: 6}
 """Every other orientation undoes itself."""
 
@@ -47,8 +48,6 @@ UNREADABLE_IMAGE = Code(
     fix='Replace or remove the file, or pass `on_bad_file="skip"`.',
     raises=DatasetError,
 )
-
-ORIENTATION_TAG = 0x0112
 
 
 @contextmanager
@@ -89,10 +88,10 @@ def _too_large(path: str) -> Exception:
 
 def _open(source: str | io.BytesIO, path: str) -> Image.Image:
     try:
-        image = Image.open(source, formats=_COMMON)
+        image = Image.open(source, formats=_COMMON_FORMATS)
     except Image.UnidentifiedImageError:
         Image.init()
-        image = Image.open(source, formats=[name for name in _OTHERS if name in Image.OPEN])
+        image = Image.open(source, formats=[name for name in _OTHER_FORMATS if name in Image.OPEN])
     if image.width * image.height > MAX_PIXELS:
         image.close()
         raise _too_large(path)

@@ -24,6 +24,7 @@ MAX_DEPTH = 64
 """Nesting in XML and YAML."""
 MAX_TAGS = 2_000_000
 """Opening and closing tags in one XML file."""
+
 UNREADABLE_ANNOTATION = Code(
     "unreadable-annotation",
     "error",
@@ -68,9 +69,9 @@ def read_bytes(path: str, limit: int) -> bytes:
 
 def decode(data: bytes, path: str, encoding: str | None) -> str:
     """Decode a file by its byte-order mark, or else in ``encoding``, or else as Unicode."""
-    unicode = json.detect_encoding(data)
-    if not encoding or unicode in _ENCODINGS_WITH_BOM:
-        encoding = unicode
+    detected = json.detect_encoding(data)
+    if not encoding or detected in _ENCODINGS_WITH_BOM:
+        encoding = detected
     try:
         return data.decode(encoding).lstrip("\ufeff").rstrip("\x1a")  # DOS ends a file with 1A
     except (UnicodeError, LookupError) as error:  # XML may declare an unknown encoding

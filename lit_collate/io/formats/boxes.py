@@ -23,6 +23,7 @@ _MEANINGS = {
 }
 _UNLIKELY_BY_CHANCE = {"xyxy": 5, "cxcywh": 20}
 """If this many different boxes all fit another format too, that format is always reported."""
+
 UNREAD_VALUES = Code(
     "unread-values",
     "warning",

@@ -33,6 +33,9 @@ MAX_BOXES = 100_000
 """Boxes in one image."""
 MAX_CLASSES = 100_000
 
+_FIELDS = ("difficult", "truncated", "iscrowd", "area")
+COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
+
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
 
@@ -43,6 +46,7 @@ UNREAD_SHAPE = Code(
     fix="Draw the shapes as boxes to keep them.",
 )
 SKIPPED_SHAPES = Finding(UNREAD_SHAPE, "Skipped shapes that have no area, such as points and lines")
+
 DAMAGED_IMAGES = Finding(
     UNREADABLE_IMAGE, "Images that cannot be read", "Replace or remove them.", "error"
 )
@@ -53,8 +57,6 @@ DAMAGED_ANNOTATIONS = Finding(
     UNREADABLE_ANNOTATION, "Annotations that cannot be read", "Fix or remove them.", "error"
 )
 
-_FIELDS = ("difficult", "truncated", "iscrowd", "area")
-COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
 LEFT_OUT = Code(
     "left-out",
     "warning",

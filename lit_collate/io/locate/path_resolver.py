@@ -28,6 +28,7 @@ from lit_collate.problems.messages import printable
 _GENERIC_FOLDERS = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {".."}
 _FEW = 16
 """Up to this many files with the same stem are compared one by one."""
+
 MISSING_IMAGE = Code(
     "missing-image",
     "error",
