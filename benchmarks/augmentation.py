@@ -75,7 +75,7 @@ def _stages(raws: list[Any]) -> dict[str, Callable[[], object]]:
 
 
 def _kernels(samples: list[Any]) -> dict[str, Callable[[], object]]:
-    """A photograph to 320 x 240."""
+    """An image to 320 x 240."""
     height, width = size = 240, 320
 
     def planes(pixels: Any) -> torch.Tensor:

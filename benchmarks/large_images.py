@@ -17,7 +17,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
     source, rng, threads = read_dataset(data), np.random.default_rng(0), torch.get_num_threads()
     paths = [scratch / f"{i}.jpg" for i in range(8)]
     for i, path in enumerate(paths):
-        # An enlarged photograph with a sensor's noise has about the bytes of one from a phone.
+        # An enlarged image with sensor noise has about the file size of one from a phone.
         pixels = np.asarray(Image.open(source.path(i)).convert("RGB").resize((4032, 3024)))
         pixels = (pixels + rng.normal(0, 4, (3024, 4032, 1))).clip(0, 230).astype(np.uint8)
         pixels[_BOX[1] - 80 : _BOX[3] + 80, _BOX[0] - 80 : _BOX[2] + 80] //= 4

@@ -68,7 +68,7 @@ PLANTED = {
         v2.RandomHorizontalFlip(), v2.RandomAffine(15, (0.1, 0.1), (0.8, 1.2))
     ),
 }
-SOUND = {
+VALID = {
     "jitter": JITTER,
     "photometric distortion": v2.RandomPhotometricDistort(p=1),
     "blur": v2.GaussianBlur(11, (0.1, 4)),
@@ -97,15 +97,15 @@ SOUND = {
 class Augmented:
     """A dataset as users write one."""
 
-    photographs: Any
+    samples: Any
     size: int | None
     transform: Transform
 
     def __len__(self) -> int:
-        return len(self.photographs)
+        return len(self.samples)
 
     def __getitem__(self, i: int) -> tuple[Tensor, dict[str, Tensor]]:
-        image, target = self.photographs[i]
+        image, target = self.samples[i]
         boxes = tv_tensors.BoundingBoxes(
             target["boxes"], format="XYXY", canvas_size=image.shape[1:]
         )
@@ -137,7 +137,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
     paths = [data, *(Path(folder, name) for name in _OTHER_SETS if folder)]
     datasets = [read_dataset(path, "train") for path in paths]
     seconds: list[float] = []
-    for title, transforms in (("Of the image alone", PLANTED), ("Sound", SOUND)):
+    for title, transforms in (("Of the image alone", PLANTED), ("Valid", VALID)):
         counts = {name: alarms(one, datasets, seconds) for name, one in transforms.items()}
         rows = [(name, count, _RUNS_PER_TRANSFORM) for name, count in counts.items()]
         total = ("all", sum(counts.values()), _RUNS_PER_TRANSFORM * len(counts))

@@ -19,7 +19,7 @@ VOC_NAMES = {
 
 
 def load_model(name: str, classes: list[str]) -> nn.Module:
-    """The published class layer is kept if it knows every class, and otherwise starts afresh."""
+    """Load the model, with a new class layer unless the published one has every class."""
     model = AutoModelForObjectDetection.from_pretrained(name)
     known = {number: VOC_NAMES.get(one, one) for number, one in model.config.id2label.items()}
     if set(classes) <= set(known.values()):

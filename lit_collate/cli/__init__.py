@@ -6,31 +6,37 @@ import warnings
 from collections.abc import Sequence
 
 import lit_collate
-from lit_collate.cli import arguments, check, evaluate, pack, predict, show
-from lit_collate.cli.output import NoteHandler, print_to_stderr
+from lit_collate.cli import data_commands, model_commands
+from lit_collate.cli.console import NoteHandler, example, print_to_stderr
 from lit_collate.problems.errors import BatchError, DatasetError
 
-_COMMANDS = (check, show, pack, predict, evaluate)
+_COMMANDS = (
+    data_commands.add_check,
+    data_commands.add_show,
+    data_commands.add_pack,
+    model_commands.add_predict,
+    model_commands.add_evaluate,
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lit-collate",
         description="Check and look at detection data, and use a trained detector.",
-        epilog=f"{arguments.example('check my_dataset')}\n\nEach command has its own --help.",
+        epilog=f"{example('check my_dataset')}\n\nEach command has its own --help.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument(
         "--version", action="version", version=f"%(prog)s {lit_collate.__version__}"
     )
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in _COMMANDS:
-        command.add_to(commands)
+    for add_command in _COMMANDS:
+        add_command(commands.add_parser)
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 if all is well and 1 on errors in the data; wrong usage exits with 2."""
+    """Run a command. Return 0 on success and 1 on errors in the data. Wrong usage exits with 2."""
     args = build_parser().parse_args(argv)
     handler, log = NoteHandler(), logging.getLogger("lit_collate")
     log.addHandler(handler)

@@ -1,1 +1,1 @@
-"""Answers from a trained detector: predictions, mAP and evaluations."""
+"""Predict with a trained detector, and score its predictions."""

@@ -1,26 +1,39 @@
-"""COCO's results file."""
+"""Write predictions as a COCO results file."""
 
 import json
 import os
 import re
-import warnings
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, as_arrays, as_xywh, finite_rows
+from lit_collate.evaluation.metrics.base import (
+    PREDICTION_COLUMNS,
+    UNPAIRED_PREDICTIONS,
+    as_arrays,
+    as_xywh,
+    finite_rows,
+)
+from lit_collate.evaluation.pairing import NestedPredictions, flatten_predictions
 from lit_collate.loading.ranks import all_ranks_arrive, current_shard, gather_from_ranks
-from lit_collate.problems.errors import BatchError, DataWarning
+from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import plural
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.types import BoxDict
 
-NestedPredictions = Iterable["BoxDict | NestedPredictions"]
+RESULTS_INCOMPLETE = Code(
+    "results-incomplete",
+    "warning",
+    meaning="A COCO results file lacks some detections: they are not finite, their label has no "
+    "category id, or they are on another rank.",
+    fix="Pass the `category_ids` of the predicted dataset, and call `write_coco_results` on every "
+    "rank.",
+)
 
 ByImage = dict[object, list[dict[str, object]]]
 
 _PATIENCE = 60
-"""Seconds to wait for the other ranks, which a program may keep from calling."""
+"""Seconds to wait for the other ranks, since a program may call us on one rank only."""
 _OFFICIAL_NAME = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_)?(000\d{9})")
 """COCO names each of its images after its id."""
 
@@ -54,10 +67,9 @@ def write_coco_results(
     for found in flatten_predictions(predictions):
         image_id, arrays = _image_id(found), as_arrays(found, PREDICTION_COLUMNS)
         results = by_image.setdefault(image_id, [])
-        columns = as_xywh(arrays["boxes"]), arrays["labels"].astype(int), arrays["scores"]
-        for is_finite, box, label, score in zip(
-            finite_rows(arrays), *(c.tolist() for c in columns)
-        ):
+        boxes, scores = as_xywh(arrays["boxes"]).tolist(), arrays["scores"].tolist()
+        labels = arrays["labels"].astype(int).tolist()
+        for is_finite, box, label, score in zip(finite_rows(arrays), boxes, labels, scores):
             if not is_finite:
                 left_out["with a value that is not finite"] += 1
             elif category_ids[label] is None:
@@ -66,18 +78,19 @@ def write_coco_results(
                 ids = {"image_id": image_id, "category_id": category_ids[label]}
                 results.append({**ids, "bbox": box, "score": score})
     for reason, count in left_out.items():
-        message = f"Left out of the results: {plural(count, 'detection')} {reason}."
-        warnings.warn(message, DataWarning, stacklevel=2)
+        RESULTS_INCOMPLETE.warn(f"Left out of the results: {plural(count, 'detection')} {reason}.")
     _write_once(by_image, os.fspath(path))
 
 
 def _write_once(own: ByImage, path: str) -> None:
-    """Ranks that name one path write one file. An image that several of them hold counts once."""
+    """Join the results of the ranks that name the same path, and write each image once."""
     ranks, rank = current_shard()
     are_together = ranks > 1 and all_ranks_arrive(_PATIENCE)
     if ranks > 1 and not are_together:
-        message = f"Only rank {rank} called write_coco_results, so {path} has only its predictions."
-        warnings.warn(f"{message} Call it on every rank.", DataWarning, stacklevel=3)
+        RESULTS_INCOMPLETE.warn(
+            f"Only rank {rank} called write_coco_results, so {path} has only its predictions. "
+            "Call it on every rank."
+        )
     shards = gather_from_ranks((rank, path, own)) if are_together else [(rank, path, own)]
     shards = [shard for shard in shards if shard[1] == path]
     if rank == shards[0][0]:
@@ -89,22 +102,9 @@ def _write_once(own: ByImage, path: str) -> None:
         gather_from_ranks(None)  # no rank goes on before the file is there
 
 
-def flatten_predictions(predictions: NestedPredictions) -> Iterator[BoxDict]:
-    for entry in predictions:
-        if isinstance(entry, Mapping):
-            yield entry
-        elif isinstance(entry, list | tuple):
-            yield from flatten_predictions(entry)
-        else:
-            raise BatchError(
-                f"Predictions must be a list of dicts, one per image, and hold a "
-                f"{type(entry).__name__}."
-            )
-
-
 def _image_id(found: BoxDict) -> object:
     if (image_id := plain_id(found.get("image_id"))) is None:
-        raise BatchError(
+        raise UNPAIRED_PREDICTIONS.exception(
             'A prediction has no "image_id". Predict on a dataset, whose targets each have one.'
         )
     if isinstance(image_id, str) and (match := _OFFICIAL_NAME.fullmatch(image_id)):

@@ -1,22 +1,28 @@
-"""Scoring predictions against their targets."""
+"""Score predictions against their targets."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch.utils.data import Subset
 
-from lit_collate.evaluation.coco_results import NestedPredictions, flatten_predictions
 from lit_collate.evaluation.evaluation import Evaluation, Scores
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import ScoredImage
-from lit_collate.evaluation.pairing import check_frames, match_names, pair_up, targets_of
+from lit_collate.evaluation.pairing import (
+    NOT_SCORABLE,
+    NestedPredictions,
+    check_frames,
+    flatten_predictions,
+    match_names,
+    pair_up,
+    targets_of,
+)
 from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.image_inputs import ImageLike
-from lit_collate.models.predictions import DETECTIONS_CAPPED
-from lit_collate.problems.errors import BatchError
+from lit_collate.models.predictions import warn_of_cap
+from lit_collate.problems.arguments import INVALID_ARGUMENT
 from lit_collate.problems.messages import SampleRef
 from lit_collate.structures.classes import LABEL_RANGE, names_by_label
 from lit_collate.structures.types import BoxDict, MetricName
@@ -26,7 +32,7 @@ _USUAL_CAPS = (100, 300)
 
 def evaluate(
     predictions: NestedPredictions,
-    targets: Sequence[BoxDict] | DetectionDataset | Subset[Any],
+    targets: Sequence[BoxDict] | DetectionDataset | Subset[object],
     classes: Sequence[str],
     metric: MetricName = "voc07",
     *,
@@ -37,9 +43,9 @@ def evaluate(
 ) -> Evaluation:
     """Score detections, and find where they go wrong.
 
-    Predictions go with their targets by ``path`` or ``image_id`` where both have one, and
-    otherwise in order. If their ``names`` show that they number the classes otherwise, the names
-    decide.
+    Predictions are paired with their targets by ``path`` or ``image_id`` where both have one, and
+    otherwise in order. If their ``names`` show that they number the classes differently, they are
+    matched by name.
 
     Args:
         predictions: one dict per image, in original pixels: what ``predict`` or ``get_preds``
@@ -61,8 +67,10 @@ def evaluate(
         {'cat': 1.0, 'dog': 0.0}
     """
     if images is not None and len(images) != len(targets):
-        raise ValueError(f"{len(images)} images for {len(targets)} targets: give one each.")
-    load_image: Callable[[int], Any] | None = None if images is None else images.__getitem__
+        raise INVALID_ARGUMENT.exception(
+            f"images= has {len(images)} images for {len(targets)} targets. Give one for each."
+        )
+    load_image: Callable[[int], ImageLike] | None = None if images is None else images.__getitem__
     names, dataset = names_by_label(classes, first_label), None
     targets = without_subset(targets)
     if isinstance(targets, DetectionDataset):
@@ -70,21 +78,16 @@ def evaluate(
         load_image = load_image or partial(_image_of, dataset)
         targets, names = targets_of(dataset, names)
     elif isinstance(targets, Mapping) or not all(map(_is_target, targets)):
-        raise BatchError(
+        raise NOT_SCORABLE.exception(
             "The targets must be a list of dicts with boxes and labels, one per image, or a "
             "dataset from read_dataset. For another Dataset, take each batch's original_targets()."
         )
     paired = pair_up(list(flatten_predictions(predictions)), targets)
     if dataset is not None:
         check_frames(paired, dataset)
+    matched = match_names(paired, names)
     scores = score_predictions(
-        match_names(paired, names),
-        targets,
-        len(names),
-        metric,
-        iou_threshold,
-        max_detections,
-        first_label,
+        matched, targets, len(names), metric, iou_threshold, max_detections, first_label
     )
     paths = [found.get("path") or truth.get("path") for found, truth in zip(paired, targets)]
     return Evaluation(scores, names, [path and os.fspath(path) for path in paths], load_image)
@@ -94,7 +97,7 @@ def _is_target(value: object) -> bool:
     return isinstance(value, Mapping) and value.keys() >= {"boxes", "labels"}
 
 
-def _image_of(dataset: DetectionDataset, position: int) -> Any:
+def _image_of(dataset: DetectionDataset, position: int) -> ImageLike:
     return dataset[position][0]
 
 
@@ -107,8 +110,11 @@ def score_predictions(
     max_detections: int | None = None,
     first_label: int = 1,
 ) -> Scores:
+    """Run a metric on predictions that are in the order of their targets."""
     if not 0 < iou_threshold <= 1:
-        raise ValueError(f"iou_threshold={iou_threshold!r} must be above 0 and at most 1.")
+        raise INVALID_ARGUMENT.exception(
+            f"iou_threshold={iou_threshold!r} must be above 0 and at most 1."
+        )
     scorer = make_metric(
         metric,
         num_classes,
@@ -130,7 +136,7 @@ def score_predictions(
 
 def _check_images(images: Sequence[ScoredImage], first_label: int, num_classes: int) -> None:
     if not any(len(image.target["boxes"]) for image in images):
-        raise BatchError(
+        raise NOT_SCORABLE.exception(
             "The targets hold no box, so there is nothing to score. Use labelled data."
         )
     for position, (found, truth, image_id) in enumerate(images):
@@ -149,17 +155,12 @@ def _check_images(images: Sequence[ScoredImage], first_label: int, num_classes: 
                 ref,
             )
     most_found = max(len(image.prediction["boxes"]) for image in images)
-    most_true = max(len(image.target["boxes"]) for image in images)
-    if most_found in _USUAL_CAPS and most_true > most_found:
-        DETECTIONS_CAPPED.warn(
-            f"An image has {most_true} objects, and the model gives at most {most_found} "
-            "detections, which lowers mAP. Pass a higher max_detections. A DETR needs as many "
-            "queries, too."
-        )
+    if most_found in _USUAL_CAPS:
+        warn_of_cap(most_found, max(len(image.target["boxes"]) for image in images))
 
 
 def _counted(image: ScoredImage, metric: str, first_label: int) -> ScoredImage:
-    """As the metric sees it: without background detections, and for COCO with no difficult box."""
+    """Drop what the metric does not use: background detections, and for COCO ``difficult``."""
     found, truth, image_id = image
     rows = found["labels"] >= first_label
     if metric == "coco":

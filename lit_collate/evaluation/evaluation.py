@@ -1,10 +1,10 @@
-"""What lies behind one mAP: classes, curves, confusions and images."""
+"""The details behind one mAP: AP by class, curves, the confusion matrix and the worst images."""
 
 import html
 import json
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -19,11 +19,17 @@ from lit_collate.evaluation.metrics.voc import (
     rank_detections,
 )
 from lit_collate.io.image_inputs import ImageLike, open_image_input
-from lit_collate.problems.arguments import check_count
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
 from lit_collate.problems.messages import plural
 from lit_collate.structures.classes import BACKGROUND
 from lit_collate.viz import plots
-from lit_collate.viz.drawing import Caption, captions_for, default_font, draw_comparisons
+from lit_collate.viz.drawing import (
+    Caption,
+    Comparison,
+    captions_for,
+    default_font,
+    draw_comparisons,
+)
 from lit_collate.viz.tables import html_image, html_table, text_table
 
 _JSON_VERSION = 1
@@ -46,14 +52,14 @@ class ImageErrors(NamedTuple):
     """One image's errors at the best threshold. A detection of the wrong class is one of each."""
 
     position: int
-    image_id: Any
+    image_id: object
     path: str | None
     missed: int
     false: int
 
 
 class Scores(NamedTuple):
-    """What a metric has made of the predictions."""
+    """A metric's results, with the images that it scored."""
 
     metric: str
     values: dict[str, float]
@@ -64,7 +70,7 @@ class Scores(NamedTuple):
 
 
 class Evaluation:
-    """What `evaluate` returns. It prints as a table by class, and shows itself in a notebook.
+    """The result of `evaluate`. It prints as a table by class, and shows plots in a notebook.
 
     Attributes:
         map: the mean of ``per_class``.
@@ -74,7 +80,7 @@ class Evaluation:
         best_threshold: the ``min_score`` that gives the best F1 over all classes.
         confusion: counts at that threshold, as ``confusion[true, predicted]``, in the order of
             ``classes``. Row 0 holds false detections, and column 0 missed objects.
-        classes: the names, from the background on.
+        classes: the class names, with the background first.
 
     Example:
         >>> import lit_collate as lc
@@ -99,7 +105,7 @@ class Evaluation:
         self._rankings = rank_detections(scores.images, labels, scores.iou_threshold)
         self._scored = [label for label in labels if not math.isnan(scores.ap_by_label[label])]
         self.per_class = {names[label]: scores.ap_by_label[label] for label in self._scored}
-        self.curves = {names[label]: _curve(self._rankings[label]) for label in self._scored}
+        self.curves = {names[label]: self._curve(label) for label in self._scored}
         self.best_threshold = best_threshold(self._rankings.values())
         self.confusion = np.zeros((len(self.classes),) * 2, np.int64)
         self._errors = []
@@ -113,7 +119,7 @@ class Evaluation:
             self._errors.append(ImageErrors(position, image_id, paths[position], missed, false))
 
     def worst(self, n: int = 9) -> list[ImageErrors]:
-        """The images with the most errors at the best threshold.
+        """List the images with the most errors at the best threshold.
 
         Each has its ``position``, ``image_id`` and ``path``, and its counts of ``missed`` objects
         and ``false`` detections.
@@ -125,24 +131,24 @@ class Evaluation:
         return sorted(self._errors, key=lambda image: -(image.missed + image.false))[:n]
 
     def plot_worst(self, n: int = 9) -> Image.Image:
-        """The `worst` images, with their detections in colour over the true boxes in white.
+        """Draw the `worst` images, with their detections in colour over the true boxes in white.
 
         Args:
             n: how many images.
         """
         check_count("n", n)
 
-        def comparison(image: ImageErrors) -> tuple[Any, ...]:
+        def comparison(image: ImageErrors) -> Comparison:
             found, truth, _ = self._scores.images[image.position]
             name = image.position if image.image_id is None else image.image_id
             title = f"{name}: {image.missed} missed, {image.false} false"
             pixels = open_image_input(self._image(image.position)).pixels
-            return pixels, truth, from_threshold(found, self.best_threshold), title
+            return Comparison(pixels, truth, from_threshold(found, self.best_threshold), title)
 
         return draw_comparisons(map(comparison, self.worst(n)), self._names)
 
     def plot_curves(self) -> Image.Image:
-        """Precision against recall, for up to 30 classes: those with the most boxes."""
+        """Plot precision against recall, for up to 30 classes: those with the most boxes."""
         labels = self._most_common()
         captions = captions_for(labels, self._names)
         aps, rankings = self._scores.ap_by_label, self._rankings
@@ -150,7 +156,7 @@ class Evaluation:
         return plots.plot_curves(curves)
 
     def plot_confusion(self) -> Image.Image:
-        """The confusion matrix, for up to 30 classes: those that it counts most often."""
+        """Plot the confusion matrix, for up to 30 classes: those with the highest counts."""
         counts = self.confusion.sum(axis=0) + self.confusion.sum(axis=1)
         labels = [label for label in self._rankings if counts[self._row(label)]]
         labels = sorted(labels, key=lambda label: -counts[self._row(label)])[:_MAX_PLOTTED]
@@ -159,7 +165,7 @@ class Evaluation:
         return plots.plot_confusion(self.confusion, {**captions, 0: nothing})
 
     def to_json(self) -> str:
-        """All of it but the pictures. A curve is the best precision at each hundredth of recall."""
+        """Return the results as JSON. A curve is the best precision at each hundredth of recall."""
         by_class = [
             {
                 "name": self._names[label],
@@ -198,6 +204,10 @@ class Evaluation:
     def _row(self, label: int) -> int:
         return 0 if label == NOTHING else label - self._scores.first_label + 1
 
+    def _curve(self, label: int) -> Curve:
+        ranking = self._rankings[label]
+        return Curve(ranking.scores, ranking.precision, ranking.recall)
+
     def _most_common(self) -> list[int]:
         by_count = sorted(self._scored, key=lambda label: -self._rankings[label].to_find)
         return sorted(by_count[:_MAX_PLOTTED])
@@ -206,14 +216,14 @@ class Evaluation:
         if self._load_image is not None:
             return self._load_image(position)
         if (path := self._paths[position]) is None:
-            raise ValueError(
+            raise INVALID_ARGUMENT.exception(
                 "Neither the predictions nor the targets name their files. Pass images= to "
                 "evaluate, or the dataset itself as its targets."
             )
         return path
 
-    def _summary(self, label: int | None) -> dict[str, Any]:
-        """Of one class, or with None of all. What has nothing to go by is None."""
+    def _summary(self, label: int | None) -> dict[str, float | None]:
+        """Summarise one class, or all classes for None. A value that is undefined is None."""
         labels = list(self._rankings) if label is None else [label]
         rows = [self._row(one) for one in labels]
         hits = int(self.confusion.diagonal()[rows].sum())
@@ -244,17 +254,14 @@ class Evaluation:
         )
 
 
-def _curve(ranking: Ranking) -> Curve:
-    return Curve(ranking.scores, ranking.precision, ranking.recall)
-
-
 def _best_precision(ranking: Ranking) -> np.ndarray:
-    best_from_here = np.maximum.accumulate(ranking.precision[::-1])[::-1]
-    return np.append(best_from_here, 0)[np.searchsorted(ranking.recall, _RECALLS - 1e-9)]
+    """Sample the interpolated precision at each hundredth of recall."""
+    rows = np.searchsorted(ranking.recall, _RECALLS - 1e-9)
+    return np.append(ranking.interpolated_precision, 0)[rows]
 
 
 def best_threshold(rankings: Iterable[Ranking]) -> float:
-    """The score from which to keep detections for the best F1 over all classes together."""
+    """Find the score from which to keep detections for the best F1 over all classes together."""
     rankings = list(rankings)
     scores = np.concatenate([ranking.scores for ranking in rankings])
     hits = np.concatenate([ranking.hits for ranking in rankings])
@@ -272,10 +279,10 @@ def from_threshold(found: Arrays, threshold: float) -> Arrays:
 
 
 def label_pairs(found: Arrays, truth: Arrays, iou_threshold: float) -> list[tuple[int, int]]:
-    """The true and the predicted label of each object and each detection that counts.
+    """List the (true, predicted) labels of one image, for the confusion matrix.
 
-    Hits are the metric's own. A false detection that covers a missed object of another class is
-    paired with it; what is left over stands beside `NOTHING`.
+    Hits are those of the metric. A false detection that covers a missed object of another class is
+    paired with it. Other false detections and missed objects are paired with `NOTHING`.
     """
     outcomes, hit_by = match_image(found, truth, iou_threshold)
     true, predicted = truth["labels"].astype(int).tolist(), found["labels"].astype(int).tolist()

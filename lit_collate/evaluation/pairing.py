@@ -1,25 +1,51 @@
-"""Giving each target its own prediction, with labels that mean the same."""
+"""Pair each target with its prediction, and match their classes by name."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 
 import torch
 
+from lit_collate.evaluation.metrics.base import UNPAIRED_PREDICTIONS, check_same_length
 from lit_collate.io.dataset import DetectionDataset, index_subset
 from lit_collate.io.images import is_read_upright
 from lit_collate.io.locate.paths import as_posix, stem_of
 from lit_collate.models.class_names import renumbered_class
-from lit_collate.problems.errors import BatchError
+from lit_collate.problems.codes import Code
 from lit_collate.structures.classes import CLASSES_DIFFER, normalise_name, union_of_classes
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.types import BoxDict
 
+NOT_SCORABLE = Code(
+    "not-scorable",
+    "error",
+    meaning="The predictions or the targets are not a list of dicts, or the targets have no boxes.",
+    fix="Pass one dict per image, and use a labelled split.",
+)
+
+NestedPredictions = Iterable["BoxDict | NestedPredictions"]
+
 _MAX_LISTED = 25
 
 
+def flatten_predictions(predictions: NestedPredictions) -> Iterator[BoxDict]:
+    for entry in predictions:
+        if isinstance(entry, Mapping):
+            yield entry
+        elif isinstance(entry, list | tuple):
+            yield from flatten_predictions(entry)
+        else:
+            raise NOT_SCORABLE.exception(
+                "Predictions must be a list of dicts, one per image, but they hold a "
+                f"{type(entry).__name__}."
+            )
+
+
 def targets_of(dataset: DetectionDataset, classes: list[str]) -> tuple[list[BoxDict], list[str]]:
-    """A dataset's targets with their files, and the classes that their labels count in. If it
-    numbers ``classes`` otherwise, its names decide, and those that only it has come last."""
+    """Return a dataset's targets with their paths, and the class names for their labels.
+
+    If the dataset numbers ``classes`` differently, its labels are mapped by name, and the classes
+    that only it has come last.
+    """
     own = dataset.classes
     labels = torch.arange(len(own))
     if renumbered_class(own, classes):
@@ -33,7 +59,7 @@ def targets_of(dataset: DetectionDataset, classes: list[str]) -> tuple[list[BoxD
 
 
 def check_frames(predictions: Sequence[BoxDict], dataset: DetectionDataset) -> None:
-    """``predict`` turns a file upright, and a dataset's boxes may be for the pixels as stored."""
+    """Refuse a prediction on an EXIF-rotated file if the dataset's boxes ignore that rotation."""
     if (images := index_subset(dataset)) is None:
         return
     for position, found in enumerate(predictions):
@@ -44,19 +70,15 @@ def check_frames(predictions: Sequence[BoxDict], dataset: DetectionDataset) -> N
             and os.path.isfile(path)
             and not is_read_upright(path, images.index.exif, size)
         ):
-            raise BatchError(
-                f"{path} was turned upright for its prediction, and the dataset's boxes are for "
+            raise UNPAIRED_PREDICTIONS.exception(
+                f"{path} was rotated upright for its prediction, and the dataset's boxes are for "
                 "its pixels as stored. Give predict the dataset itself."
             )
 
 
 def pair_up(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> list[BoxDict]:
-    """The predictions in the targets' order: by file or by id if both tell, else as they come."""
-    if len(predictions) != len(targets):
-        raise BatchError(
-            f"{len(predictions)} predictions for {len(targets)} targets. Predict on exactly the "
-            "images of the targets."
-        )
+    """Put the predictions in the targets' order, by file or by id where both have one."""
+    check_same_length(predictions, targets)
     readings: list[tuple[Callable[[BoxDict], Hashable], Callable[[BoxDict], Hashable]]] = [
         (_file, _file),
         (_image_id, _image_id),
@@ -75,9 +97,10 @@ def pair_up(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> list[
         if key_of_prediction is _image_id or set(ours) & set(theirs):
             conflict = conflict or next(pair for pair in zip(ours, theirs) if pair[0] != pair[1])
     if conflict is not None:
-        raise BatchError(
-            f"The predictions are not of the targets' images: {conflict[0]!r} stands beside "
-            f"{conflict[1]!r}. Predict on the same split, or remove the ids to pair them in order."
+        raise UNPAIRED_PREDICTIONS.exception(
+            f"The predictions are not of the targets' images: a prediction is for {conflict[0]!r} "
+            f"and its target for {conflict[1]!r}. Predict on the same split, or remove the ids to "
+            "pair them in order."
         )
     return list(predictions)
 
@@ -87,7 +110,7 @@ def _file(image: BoxDict) -> str | None:
 
 
 def _image_id(image: BoxDict) -> str | None:
-    """As text without leading zeros, since COCO's ids are also the names of its files."""
+    """Return the id as text without leading zeros, since COCO's file names are padded ids."""
     image_id = plain_id(image.get("image_id"))
     return None if image_id is None else _without_padding(str(image_id))
 
@@ -98,7 +121,7 @@ def _stem(image: BoxDict) -> str | None:
 
 
 def _id_as_stem(image: BoxDict) -> str | None:
-    """A number that is no file's name, such as a position in a dataset, says nothing of files."""
+    """Return the file's stem, or a text id. A numeric id may be only a position in a dataset."""
     if image.get("path") is not None:
         return _stem(image)
     image_id = image.get("image_id")
@@ -110,7 +133,7 @@ def _without_padding(text: str) -> str:
 
 
 def match_names(predictions: Sequence[BoxDict], classes: Sequence[str]) -> list[BoxDict]:
-    """Go by the predictions' ``names`` if their labels plainly count in another list."""
+    """Relabel the predictions by their ``names``, if they number the classes differently."""
     if not all(len(one.get("names", ())) == len(one["labels"]) for one in predictions):
         return list(predictions)
     label_of = {normalise_name(name): label for label, name in enumerate(classes)}
@@ -120,9 +143,9 @@ def match_names(predictions: Sequence[BoxDict], classes: Sequence[str]) -> list[
         if unknown:
             names = sorted({name for _, name in unknown})[:_MAX_LISTED]
             CLASSES_DIFFER.warn(
-                "The predictions number their classes otherwise, so they are matched by their "
-                f'names. Left out, as no class has their name: {names}. Rename them in "names" if '
-                "they are among the classes."
+                "The predictions number their classes differently, so they are matched by name. "
+                f'These match no class and are left out: {names}. Rename them in "names" if they '
+                "are among the classes."
             )
         return [_relabelled(one, label_of) for one in predictions]
     for label, name in unknown:
@@ -144,5 +167,5 @@ def _names(prediction: BoxDict) -> list[str]:
 
 
 def _relabelled(prediction: BoxDict, label_of: dict[str, int]) -> BoxDict:
-    """A name that is no class gets a label that no metric counts."""
+    """Give each detection the label of its name. An unknown name gets -1, which is not scored."""
     return {**prediction, "labels": [label_of.get(name, -1) for name in _names(prediction)]}

@@ -1,4 +1,4 @@
-"""Detections in photographs, one batch of them at a time."""
+"""Predict on images in any form, one batch at a time."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
@@ -28,6 +28,8 @@ from lit_collate.transforms.val_transforms import ValTransform
 
 @dataclass
 class Predictor:
+    """Prepares images as in training, and returns detections in their original pixels."""
+
     detect: Callable[[DetectionBatch], list[Prediction]]
     """Gives detections in the batch's own pixels."""
     preprocessing: Preprocessing
@@ -65,17 +67,17 @@ class Predictor:
     def _prepare(self, image: ImageLike | InputImage, position: int) -> Sample:
         given = self.preprocessing
         reduced_for = given.size if self.transform is None else None
-        photograph = open_image_input(image, reduced_for, given.mode)
-        sample = parse_sample(self._pixels(photograph, position), self._pipeline.options, position)
-        sample.size, sample.record.path = photograph.size, photograph.path
-        sample.record.id = photograph.image_id
+        opened = open_image_input(image, reduced_for, given.mode)
+        sample = parse_sample(self._pixels(opened, position), self._pipeline.options, position)
+        sample.size, sample.record.path = opened.size, opened.path
+        sample.record.id = opened.image_id
         prepared = self._pipeline.prepare(sample, position)
         assert not isinstance(prepared, NoSample)
         return prepared
 
-    def _pixels(self, photograph: InputImage, position: int) -> Tensor:
-        """With the model's channels. Only uint8, uint16 and floats in 0..1 have a known white."""
-        pixels, channels, ref = photograph.pixels, self.preprocessing.channels, SampleRef(position)
+    def _pixels(self, opened: InputImage, position: int) -> Tensor:
+        """Convert the pixels to the model's channels, and refuse those whose range is unknown."""
+        pixels, channels, ref = opened.pixels, self.preprocessing.channels, SampleRef(position)
         if channels == 3 and len(pixels) in (1, 4):
             pixels = pixels[:3].expand(3, -1, -1)
         elif channels == 1 and len(pixels) == 3:
@@ -90,7 +92,7 @@ class Predictor:
         if pixels.dtype not in (torch.uint8, torch.uint16) and not may_be_raw:
             if not pixels.is_floating_point():
                 raise IMAGE_DTYPE.exception(
-                    f"{ref} has pixels of {pixels.dtype}, whose white is unknown. Cast them to "
+                    f"{ref} has pixels of {pixels.dtype}, whose range is unknown. Cast them to "
                     "uint8.",
                     ref,
                 )

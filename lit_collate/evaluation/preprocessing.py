@@ -24,7 +24,7 @@ class Preprocessing:
 
     @classmethod
     def of_loader(cls, loader: object) -> Self | None:
-        """None for a loader that does not resize with our pipeline."""
+        """Read a loader's options. None if it does not resize with our pipeline."""
         pipeline = pipeline_of(loader)
         if pipeline is None or (options := pipeline.options).canvas is None:
             return None
@@ -32,7 +32,7 @@ class Preprocessing:
 
     @classmethod
     def of_batch(cls, records: BatchRecords) -> Self:
-        """For samples that a `SquareResize` has resized ahead of the collate, if one has."""
+        """Infer the size and the mode of a `SquareResize` that ran before the collate, if any."""
         geometries = records.geometries
         if not all(geometry.keeps_pixels for geometry in geometries):
             for mode in MODES:
@@ -44,7 +44,7 @@ class Preprocessing:
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, Any]) -> Self:
-        """Also from a data module's hyperparameters, which have the same names."""
+        """Read the result of `to_dict`, or a data module's hyperparameters."""
         size = saved.get("size")
         return cls(
             None if size is None else as_size(size),
@@ -55,9 +55,8 @@ class Preprocessing:
         )
 
     def compare(self, loader: object, records: BatchRecords) -> Problem | None:
-        """A warning for data that is prepared otherwise. Where the loader has no size, its batch
-        shows the one at which the model looks."""
-        canvas = records.geometries[0].canvas
+        """Return a warning if the data is prepared differently than in training."""
+        canvas = records.geometries[0].canvas  # for a loader that has no size
         given = self.of_loader(loader) or Preprocessing(canvas, self.mode, records.normalisation)
         ours, theirs = self.to_dict(), given.to_dict()
         names = ("size", "mode", "mean", "std") if self.size else ("mean", "std")
@@ -70,7 +69,7 @@ class Preprocessing:
             "purpose, give the data the options of training."
         )
 
-    def to_dict(self) -> dict[str, Any]:
+    def to_dict(self) -> dict[str, object]:
         return {
             "size": self.size and list(self.size),
             "mode": self.mode,

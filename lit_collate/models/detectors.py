@@ -1,4 +1,4 @@
-"""torchvision detectors, set up for batches that are resized already.
+"""Build a detector by name, or offline from the description in a checkpoint.
 
 Exported learners pickle `NormaliseOnly` by this module's path.
 """
@@ -14,10 +14,11 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
 from lit_collate.models.adapters.hugging_face import CONVENTIONS, is_detector
-from lit_collate.models.adapters.torchvision import add_float32_hooks
+from lit_collate.models.adapters.torchvision import TorchvisionDetector, add_float32_hooks
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
 from lit_collate.problems.arguments import check_choice, check_count, import_extra
 from lit_collate.structures.geometry import Size, SizeLike, as_size
+from lit_collate.structures.torch_private import uncompiled
 
 _OURS = {"fcos_tiny": fcos_tiny, "fcos_resnet18": fcos_resnet18}
 _CLASS_LAYERS = {  # torchvision's models, and the part of each that depends on the classes
@@ -39,7 +40,7 @@ _CONFIG = "transformers_config"
 
 
 class NormaliseOnly(GeneralizedRCNNTransform):
-    """A detector's own input step, without its resize."""
+    """A detector's input step without the resize, for batches that are resized already."""
 
     def __init__(self, stock: GeneralizedRCNNTransform, size: Size) -> None:
         super().__init__(
@@ -53,7 +54,7 @@ class NormaliseOnly(GeneralizedRCNNTransform):
 def build_detector(
     name: str, num_classes: int, size: SizeLike, pretrained: bool = False
 ) -> nn.Module:
-    """A torchvision detector that takes images in 0..1 and does not resize them again.
+    """Build a torchvision detector that takes images in 0..1 and does not resize them again.
 
     Under autocast its anchors, box decoding and NMS stay in float32.
 
@@ -63,7 +64,7 @@ def build_detector(
         num_classes: the number of classes, with the background.
         size: the size of the batches.
         pretrained: download the published weights. Only the layers that depend on the number of
-            classes start afresh. ``fcos_resnet18`` gets an ImageNet backbone.
+            classes get new weights. ``fcos_resnet18`` gets an ImageNet backbone.
 
     Example:
         >>> import torch
@@ -78,7 +79,7 @@ def build_detector(
 def assemble_detector(
     name: str, num_classes: int, size: SizeLike, pretrained: bool = False, *, download: bool
 ) -> nn.Module:
-    """Without ``download`` a pretrained model has its layout, and random weights."""
+    """Like `build_detector`. Without ``download``, a pretrained model has random weights."""
     check_choice("name", name, [*_OURS, *_SHORT_NAMES, *_CLASS_LAYERS])
     check_count("num_classes", num_classes, least=2)
     size = as_size(size)
@@ -97,7 +98,9 @@ def assemble_detector(
     return model
 
 
-def _from_torchvision(name: str, num_classes: int, pretrained: bool, download: bool) -> Any:
+def _from_torchvision(
+    name: str, num_classes: int, pretrained: bool, download: bool
+) -> TorchvisionDetector:
     fresh = get_model(name, weights=None, weights_backbone=None, num_classes=num_classes)
     if not pretrained:
         return fresh
@@ -113,8 +116,8 @@ def _from_torchvision(name: str, num_classes: int, pretrained: bool, download: b
     return model
 
 
-def _with_published_layout(model: Any, name: str) -> Any:
-    """With weights, torchvision freezes the norm layers and the first stages, except in SSDlite."""
+def _with_published_layout(model: TorchvisionDetector, name: str) -> TorchvisionDetector:
+    """Freeze the norm layers and the first stages, as torchvision does when it loads weights."""
     if name.startswith("ssdlite"):
         return model
     options = {"weights": None, "norm_layer": FrozenBatchNorm2d, "trainable_layers": 3}
@@ -132,18 +135,18 @@ def _with_published_layout(model: Any, name: str) -> Any:
 
 
 def describe_model(model: nn.Module) -> dict[str, Any] | None:
-    """None for a model that only its user can build."""
-    model = getattr(model, "_orig_mod", model)  # of torch.compile
+    """Describe the architecture as plain data. None for a model that only its user can build."""
+    model = uncompiled(model)
     if arguments := getattr(model, "build_arguments", None):
         return dict(arguments)
     if is_detector(model) and type(model).__module__.startswith("transformers."):
-        config: Any = model.config
+        config = model.config
         return {_CONFIG: config.to_json_string(use_diff=False), "name": config.name_or_path}
     return None
 
 
 def build_model(description: Mapping[str, Any], download: bool) -> nn.Module:
-    """Without ``download`` a pretrained model has its layout, and is left for weights to fill."""
+    """Build the model that `describe_model` described."""
     if _CONFIG not in description:
         return assemble_detector(**description, download=download)
     transformers = import_extra("transformers", "transformers")

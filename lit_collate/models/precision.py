@@ -1,22 +1,33 @@
-"""Keeping coordinates in float32 while a model's layers run in half precision.
+"""Keep coordinates in float32 while a model's layers run in half precision.
 
 bfloat16 has 8 bits of precision: past 512 it counts in steps of 4. Anchors, decoded boxes, and
-the offsets by which NMS keeps classes apart all pass that.
+the offsets by which NMS keeps classes apart can all be larger than that.
 
 Exported learners pickle the hooks by this module's path.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
-from torch.utils._pytree import tree_map_only
 from torch.utils.hooks import RemovableHandle
 
+from lit_collate.problems.codes import Code
+from lit_collate.structures.torch_private import tree_map_only
+
+MODEL_PRECISION = Code(
+    "model-precision",
+    "error or warning",
+    meaning="The model cannot work in this precision, or returns its boxes in half precision.",
+    fix="Use 32-bit or mixed precision. In a model of your own, cast the head's output with "
+    "`.float()`.",
+    raises=ValueError,
+)
+
 AddHooks = Callable[[], Iterable[RemovableHandle]]
+AnchorInputs = tuple[object, list[Tensor]]
 
 
 def is_half(dtype: torch.dtype) -> bool:
@@ -25,7 +36,7 @@ def is_half(dtype: torch.dtype) -> bool:
 
 @contextmanager
 def float32_coordinates(model: nn.Module, add_hooks: AddHooks) -> Iterator[None]:
-    """Under autocast, or with weights in half precision, run the model with its hooks.
+    """Add the model's float32 hooks while it runs under autocast or in half precision.
 
     Half-precision weights get autocast too, which runs NMS, RoIAlign and ``cdist`` in float32.
     """
@@ -47,23 +58,23 @@ def widen(values: Tensor) -> Tensor:
     return values.float() if is_half(values.dtype) else values
 
 
-def widen_output(module: nn.Module, inputs: Any, output: Any) -> Any:
+def widen_output(module: nn.Module, inputs: object, output: object) -> object:
     return tree_map_only(Tensor, widen, output)
 
 
-def widen_anchor_inputs(module: nn.Module, inputs: Any) -> Any:
-    """An anchor generator takes only the size, the device and the dtype of each feature map."""
+def widen_anchor_inputs(module: nn.Module, inputs: AnchorInputs) -> AnchorInputs:
+    """Get float32 anchors. The generator reads only each feature map's size, device and dtype."""
     images, features = inputs
     return images, [widen(feature[:0]) for feature in features]
 
 
-def narrow_input(layer: nn.LayerNorm, inputs: Any) -> Any:
-    """On a CPU, a norm layer with weights in half precision takes no float32."""
+def narrow_input(layer: nn.LayerNorm, inputs: tuple[Tensor, ...]) -> Tensor:
+    """Cast the input to the layer's dtype. On a CPU, a half-precision norm refuses float32."""
     return inputs[0].to(layer.weight.dtype)
 
 
-def repeat_in_float32(layer: nn.Linear, inputs: Any, output: Tensor) -> Tensor:
-    """For the small last layer of a box head, whose output would be rounded already."""
+def repeat_in_float32(layer: nn.Linear, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    """Run the small last layer of a box head again in float32, since its output is rounded."""
     bias = None if layer.bias is None else widen(layer.bias)
     with torch.autocast(output.device.type, enabled=False):
         return F.linear(widen(inputs[0]), widen(layer.weight), bias)

@@ -1,19 +1,18 @@
-"""What both hosts do to a detector's output."""
+"""Run a detector and check its detections, in the same way for Lightning and fastai."""
 
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import cast
 
 import torch
 from torch import Tensor, nn
 
-from lit_collate.models.adapters.base import DetectorAdapter, traits_of
-from lit_collate.models.adapters.hugging_face import HuggingFaceAdapter, is_detector
-from lit_collate.models.adapters.torchvision import TorchvisionAdapter
-from lit_collate.models.precision import is_half
+from lit_collate.models.adapters import BuiltInAdapter
+from lit_collate.models.adapters.base import MODEL_OUTPUT, DetectorAdapter, traits_of
+from lit_collate.models.adapters.hugging_face import is_detector
+from lit_collate.models.adapters.torchvision import AnyBatch
+from lit_collate.models.precision import MODEL_PRECISION, is_half
 from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import BatchError, DataWarning
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.box_problems import BOX_INVERTED, BOX_NORMALISED
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
@@ -22,38 +21,36 @@ from lit_collate.structures.types import BoxDict, Prediction
 DETECTIONS_CAPPED = Code(
     "detections-capped",
     "warning",
-    meaning="An image has more objects than the model gives, or COCO's mAP counts.",
-    fix="TODO",
+    meaning="An image has more objects than the model returns, or than COCO's mAP counts.",
+    fix="Pass a higher `max_detections`. A DETR also needs that many queries.",
 )
 
 _FIELDS = ("boxes", "labels", "scores")
 _MOST_NORMALISED = 2.0
-"""Unclipped boxes in 0..1 reach past 1, and no batch's boxes all lie in its first two pixels."""
+"""The limit up to which boxes count as normalised. Unclipped ones can exceed 1."""
 
 
 def checked_detections(
-    adapter: DetectorAdapter, batch: Any, first_label: int = 1
+    adapter: DetectorAdapter, batch: AnyBatch, first_label: int = 1
 ) -> list[Prediction]:
-    """What ``detect`` gives, less the background, which RetinaNet and FCOS score like a class."""
+    """Run ``detect``, check its result and drop the background, which some models detect."""
     images = len(batch) if isinstance(batch, DetectionBatch) else len(batch[0])
-    found: object = adapter.detect(batch) if images else []
+    found: object = adapter.detect(cast(DetectionBatch, batch)) if images else []
     if (
         not isinstance(found, Sequence)
         or len(found) != images
         or not all(isinstance(one, Mapping) and one.keys() >= set(_FIELDS) for one in found)
     ):
-        raise BatchError(
+        raise MODEL_OUTPUT.exception(
             f"The model must give a list of {images} dicts, one per image, with boxes, labels and "
             "scores. Give it the members of a DetectorAdapter, and have detect return that."
         )
     if any(is_half(one["boxes"].dtype) for one in found):
-        warnings.warn(
+        MODEL_PRECISION.warn(
             "The model gives its boxes in half precision, where bfloat16 counts in steps of 4 "
-            "pixels past 512. Cast its head's output with .float() before decoding and NMS.",
-            DataWarning,
-            stacklevel=1,
+            "pixels past 512. Cast its head's output with .float() before decoding and NMS."
         )
-    if found and not isinstance(adapter, TorchvisionAdapter | HuggingFaceAdapter):
+    if found and not isinstance(adapter, BuiltInAdapter):
         _warn_of_other_conventions(found, first_label, adapter.num_classes)
     return [select_rows(one, one["labels"] >= first_label) for one in found]
 
@@ -61,7 +58,7 @@ def checked_detections(
 def _warn_of_other_conventions(
     found: Sequence[BoxDict], first_label: int, num_classes: int | None
 ) -> None:
-    """A user's own ``detect`` with the wrong kind of boxes or labels would only score low."""
+    """Warn of a wrong box format or label range, which would otherwise only score low."""
     boxes = torch.cat([one["boxes"].reshape(-1, 4) for one in found])
     if len(boxes) and 0 < boxes.abs().max() <= _MOST_NORMALISED:
         BOX_NORMALISED.warn(
@@ -88,7 +85,7 @@ def _warn_of_other_conventions(
 
 
 def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:
-    """Values that have no row per box, such as an id, stay as they are."""
+    """Select detections. Values with no row per box, such as an id, stay as they are."""
     count = len(prediction["boxes"])
     selected = {
         name: value[rows] if isinstance(value, Tensor) and value.shape[:1] == (count,) else value
@@ -98,24 +95,27 @@ def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:
 
 
 def with_names(found: Prediction, classes: Sequence[str]) -> Prediction:
-    """A label that has no name is named by its number."""
+    """Add the ``names`` of the labels. A label without a name gets its number."""
     labels = found["labels"].tolist()
     names = [classes[label] if 0 <= label < len(classes) else str(label) for label in labels]
     return cast(Prediction, {**found, "names": names})
 
 
 def warn_of_dense_images(adapter: DetectorAdapter, most_boxes: int) -> None:
-    cap = traits_of(adapter).max_detections
+    warn_of_cap(traits_of(adapter).max_detections, most_boxes)
+
+
+def warn_of_cap(cap: int | None, most_boxes: int) -> None:
     if cap is not None and most_boxes > cap:
         DETECTIONS_CAPPED.warn(
             f"An image has {most_boxes} objects, and the model gives at most {cap} detections, "
-            "which lowers mAP. Pass a higher max_detections. A DETR needs as many queries, too."
+            "which lowers mAP. Pass a higher max_detections. A DETR also needs that many queries."
         )
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Afterwards each layer has its own mode back, so a frozen BatchNorm stays frozen."""
+    """Run in evaluation mode, then restore each layer's mode: a frozen BatchNorm stays frozen."""
     modes = {module: module.training for module in model.modules()}
     model.eval()
     try:
@@ -127,7 +127,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def leave_evaluation_mode(model: nn.Module) -> None:
-    """``from_pretrained`` gives a model in evaluation mode, and Lightning would leave it so."""
+    """Undo the evaluation mode that ``from_pretrained`` sets, which Lightning would keep."""
     for module in model.modules():
         if not module.training and (module is model or is_detector(module)):
             module.train()

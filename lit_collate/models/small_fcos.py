@@ -13,13 +13,13 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOSHead
 from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork
 
-from lit_collate.problems.arguments import import_extra
+from lit_collate.problems.arguments import INVALID_ARGUMENT, import_extra
 
 _STRIDES = (8, 16, 32)
 
 
 def memory_format_for(device: torch.device) -> torch.memory_format:
-    """Channels last is faster, but on Apple's GPUs it has crashed BatchNorm."""
+    """Choose channels last, which is faster, except on Apple's GPUs, where BatchNorm crashed."""
     return torch.contiguous_format if device.type == "mps" else torch.channels_last
 
 
@@ -36,7 +36,7 @@ class Pyramid(nn.Module):
         return self.fpn({str(level): values for level, values in enumerate(maps)})
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Wherever the weights are moved, they take that device's layout."""
+        """Give moved weights the new device's memory format. This overrides a private method."""
 
         def move(values: Tensor) -> Tensor:
             moved = fn(values)
@@ -48,7 +48,7 @@ class Pyramid(nn.Module):
 
 
 class TinyBody(nn.Module):
-    """Eight convolutions."""
+    """A backbone of eight convolutions."""
 
     channels = (48, 64, 96)
 
@@ -73,12 +73,14 @@ class TinyBody(nn.Module):
 
 def fcos_tiny(num_classes: int, pretrained: bool, download: bool) -> FCOS:
     if pretrained:
-        raise ValueError('fcos_tiny has no published weights. Use "fcos_resnet18" for a CPU.')
-    return _fcos(Pyramid(TinyBody(), TinyBody.channels, 64), num_classes, head_layers=1)
+        raise INVALID_ARGUMENT.exception(
+            'fcos_tiny has no pretrained weights. Use "fcos_resnet18" on a CPU.'
+        )
+    return _fcos(Pyramid(TinyBody(), TinyBody.channels, 64), num_classes)
 
 
 def fcos_resnet18(num_classes: int, pretrained: bool, download: bool) -> FCOS:
-    """With weights, the statistics and the first stage stay fixed, as in torchvision's own."""
+    """Build FCOS on ResNet-18. If pretrained, its BatchNorm and its first stage are frozen."""
     timm = import_extra("timm", "timm")
     body = timm.create_model(
         "resnet18.a1_in1k",
@@ -90,18 +92,18 @@ def fcos_resnet18(num_classes: int, pretrained: bool, download: bool) -> FCOS:
         timm.layers.freeze_batch_norm_2d(body)
         body.conv1.requires_grad_(False)
         body.layer1.requires_grad_(False)
-    return _fcos(Pyramid(body, body.feature_info.channels(), 96), num_classes, head_layers=1)
+    return _fcos(Pyramid(body, body.feature_info.channels(), 96), num_classes)
 
 
 def _group_norm(channels: int) -> nn.Module:
     return nn.GroupNorm(16, channels)
 
 
-def _fcos(backbone: Pyramid, num_classes: int, head_layers: int) -> FCOS:
+def _fcos(backbone: Pyramid, num_classes: int) -> FCOS:
     # FCOS gives a level the objects that reach 4 to 8 anchors from a point. Its usual anchors, as
     # large as the stride, are meant for 800 px; halved, they spread small images over the levels.
     anchors = AnchorGenerator([(stride // 2,) for stride in _STRIDES], [(1.0,)] * len(_STRIDES))
-    head = FCOSHead(backbone.out_channels, 1, num_classes, num_convs=head_layers)
+    head = FCOSHead(backbone.out_channels, 1, num_classes, num_convs=1)
     # Boxes start at a likely size; from zero, the first hundreds of steps go into growing them.
     nn.init.constant_(head.regression_head.bbox_reg.bias, 4.0)
     model = FCOS(

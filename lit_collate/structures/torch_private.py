@@ -3,11 +3,18 @@
 from collections.abc import Callable
 
 import torch
-from torch import distributed
-from torch.utils._pytree import tree_leaves
+from torch import distributed, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data._utils.collate import default_collate_fn_map
 
-__all__ = ["default_store", "new_shared_storage", "register_collate", "tree_leaves"]
+__all__ = [
+    "default_store",
+    "new_shared_storage",
+    "register_collate",
+    "tree_leaves",
+    "tree_map_only",
+    "uncompiled",
+]
 
 
 def new_shared_storage(size: int) -> torch.UntypedStorage:
@@ -23,3 +30,8 @@ def register_collate(kind: type, collate: Callable[..., object]) -> None:
 def default_store() -> distributed.Store:
     """The key-value store of the default process group."""
     return distributed.distributed_c10d._get_default_store()
+
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """The model that was given to ``torch.compile``, or else the model itself."""
+    return getattr(model, "_orig_mod", model)

@@ -1,1 +1,1 @@
-"""Drawing boxes, charts and tables."""
+"""Draw boxes, plots and tables."""

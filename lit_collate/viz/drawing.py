@@ -1,9 +1,8 @@
-"""Drawing boxes on images."""
+"""Draw boxes on images, with captions in a font that has their script."""
 
 import colorsys
 import math
 import unicodedata
-import warnings
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
@@ -13,17 +12,71 @@ from PIL import Image, ImageDraw, ImageFont, features
 from torch import Tensor
 
 from lit_collate.io.image_inputs import ImageLike, open_image_input
-from lit_collate.problems.errors import DataWarning
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import printable
 from lit_collate.structures.classes import names_by_label
 from lit_collate.structures.pixels import as_float, resample
 from lit_collate.structures.types import MIN_SCORE, BoxDict
 
+MISSING_FONT = Code(
+    "missing-font",
+    "warning",
+    meaning="No installed font can draw a class name, so its label's number is drawn.",
+    fix="Install a font for that script, such as Noto Sans CJK.",
+)
+
 _TILE, _GAP = 256, 4
 _COMPARISON_TILE, _TITLE_HEIGHT = 400, 18
 _MAX_CAPTIONS = 30
-
 _PIXELS_PER_POINT = 45
+
+
+class Caption(NamedTuple):
+    text: str
+    font_path: str
+
+
+class Comparison(NamedTuple):
+    """One image with its true boxes and its detections."""
+
+    pixels: Tensor
+    truth: BoxDict
+    found: BoxDict
+    title: str
+
+
+def draw(
+    image: ImageLike, detections: BoxDict, classes: Sequence[str] | None = None
+) -> Image.Image:
+    """Draw boxes, names and scores on an upright copy of an image, at its own size.
+
+    An installed font is found for each name. With none, the label's number is drawn, and a warning
+    gives the legend. More than 30 boxes are drawn without captions.
+
+    Args:
+        image: a path, bytes, a PIL image, an array or a tensor.
+        detections: one image's ``boxes`` in its own pixels, with any of ``labels``, ``names`` and
+            ``scores``. A target works too.
+        classes: the class names, in the order of the labels from 1. None takes the ``names``.
+
+    Example:
+        >>> from PIL import Image
+        >>> import lit_collate as lc
+        >>> found = {"boxes": [[8, 20, 40, 50]], "labels": [1], "scores": [0.9]}
+        >>> lc.draw(Image.new("RGB", (80, 60)), found, ["apple"]).size
+        (80, 60)
+    """
+    if not hasattr(detections, "keys"):
+        message = "draw takes one image's detections, as a dict. Call it once for each image."
+        raise INVALID_ARGUMENT.exception(message, kind=TypeError)
+    canvas = as_pil(open_image_input(image).pixels)
+    names: Sequence[str] | None = None if classes is None else names_by_label(classes)
+    if names is None and "names" in detections:
+        detections, names = _with_own_names(detections)
+    font_size = max(11, round(max(canvas.size) / _PIXELS_PER_POINT))
+    draw_boxes(canvas, detections, names, font_size=font_size)
+    return canvas
 
 
 def draw_grid(
@@ -48,19 +101,17 @@ def draw_grid(
     return _lay_out(tiles, (width, height), columns)
 
 
-def draw_comparisons(
-    comparisons: Iterable[tuple[Tensor, BoxDict, BoxDict, str]], classes: Sequence[str]
-) -> Image.Image:
-    """A grid of whole photographs, each with its true boxes, its detections and a title."""
+def draw_comparisons(comparisons: Iterable[Comparison], classes: Sequence[str]) -> Image.Image:
+    """Draw a grid of whole images, each with its true boxes, its detections and a title."""
     tiles, size = [], (_COMPARISON_TILE, _COMPARISON_TILE + _TITLE_HEIGHT)
     for pixels, truth, found, title in comparisons:
         zoom = _COMPARISON_TILE / max(pixels.shape[1:])
         height, width = (max(1, round(side * zoom)) for side in pixels.shape[1:])
-        picture = as_pil(resample(pixels, (height, width)))
-        _draw_true_boxes(picture, truth, zoom)
-        draw_boxes(picture, found, classes, zoom)
+        canvas = as_pil(resample(pixels, (height, width)))
+        _draw_true_boxes(canvas, truth, zoom)
+        draw_boxes(canvas, found, classes, zoom)
         tiles.append(tile := Image.new("RGB", size, "white"))
-        tile.paste(picture, (0, _TITLE_HEIGHT))
+        tile.paste(canvas, (0, _TITLE_HEIGHT))
         font = ImageFont.truetype(default_font(), 13)
         ImageDraw.Draw(tile).text((0, 0), printable(title), fill="black", font=font)
     return _lay_out(tiles, size, math.ceil(math.sqrt(len(tiles))))
@@ -73,14 +124,14 @@ def as_pil(pixels: Tensor) -> Image.Image:
 
 
 def draw_boxes(
-    picture: Image.Image,
+    canvas: Image.Image,
     found: BoxDict,
     classes: Sequence[str] | None,
     zoom: float = 1,
     min_score: float = -math.inf,
     font_size: int = 11,
 ) -> None:
-    """Each class in its own colour, with captions unless the picture is crowded."""
+    """Draw each class in its own colour, with captions unless there are many boxes."""
     boxes = torch.as_tensor(found["boxes"]).reshape(-1, 4).tolist()
     labels = torch.as_tensor(found.get("labels", [0] * len(boxes))).long().tolist()
     scores = torch.as_tensor(found["scores"]).tolist() if "scores" in found else [None] * len(boxes)
@@ -91,26 +142,24 @@ def draw_boxes(
     ]
     has_captions = len(shown) <= _MAX_CAPTIONS
     captions = captions_for((row[1] for row in shown), classes) if has_captions else {}
-    pen, text_height = ImageDraw.Draw(picture), round(font_size * 1.2)
+    pen, text_height = ImageDraw.Draw(canvas), round(font_size * 1.2)
     for box, label, score in reversed(shown):  # the best score comes first, and ends on top
         red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
         colour = int(red), int(green), int(blue)
         corners = _corners(box, zoom)
         pen.rectangle(corners, outline=colour, width=max(2, font_size // 6))
         if has_captions:
-            name, font = (
-                captions[label].text,
-                ImageFont.truetype(captions[label].font_path, font_size),
-            )
+            name, font_path = captions[label]
+            font = ImageFont.truetype(font_path, font_size)
             text = f" {name} " if score is None else f" {name} {score:.2f} "
             length = pen.textlength(text, font)
-            x, y = max(0, min(corners[0], picture.width - length)), max(0, corners[1] - text_height)
+            x, y = max(0, min(corners[0], canvas.width - length)), max(0, corners[1] - text_height)
             pen.rectangle((x, y, x + length, y + text_height), fill=colour)
             pen.text((x, y), text, fill="black", font=font)
 
 
-def _draw_true_boxes(picture: Image.Image, target: BoxDict, zoom: float) -> None:
-    pen = ImageDraw.Draw(picture)
+def _draw_true_boxes(canvas: Image.Image, target: BoxDict, zoom: float) -> None:
+    pen = ImageDraw.Draw(canvas)
     for box in target["boxes"].tolist():
         pen.rectangle(_corners(box, zoom), outline="white")
 
@@ -125,7 +174,7 @@ def _lay_out(tiles: Sequence[Image.Image], size: tuple[int, int], columns: int) 
 
 
 def _displayable(images: Tensor) -> Tensor:
-    """uint8 RGB. Pixels outside 0..1, such as normalised ones, are stretched into that range."""
+    """Convert to uint8 RGB. Pixels outside 0..1, such as normalised ones, are rescaled."""
     values = as_float(images.detach().cpu()).nan_to_num()
     values = values[:, :3] if values.shape[1] >= 3 else values[:, :1].expand(-1, 3, -1, -1)
     if values.numel() and (values.min() < 0 or values.max() > 1):
@@ -138,40 +187,8 @@ def _corners(box: list[float], zoom: float) -> tuple[float, float, float, float]
     return x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)
 
 
-def draw(
-    image: ImageLike, detections: BoxDict, classes: Sequence[str] | None = None
-) -> Image.Image:
-    """A copy of the photograph, upright and at its own size, with boxes, names and scores on it.
-
-    An installed font is found for each name. With none, the label's number is drawn, and a warning
-    gives the legend. More than 30 boxes are drawn without captions.
-
-    Args:
-        image: a path, bytes, a PIL image, an array or a tensor.
-        detections: one image's ``boxes`` in its own pixels, with any of ``labels``, ``names`` and
-            ``scores``. A target serves too.
-        classes: the class names, in the order of the labels from 1. None takes the ``names``.
-
-    Example:
-        >>> from PIL import Image
-        >>> import lit_collate as lc
-        >>> found = {"boxes": [[8, 20, 40, 50]], "labels": [1], "scores": [0.9]}
-        >>> lc.draw(Image.new("RGB", (80, 60)), found, ["apple"]).size
-        (80, 60)
-    """
-    if not hasattr(detections, "keys"):
-        raise TypeError("draw takes the dict of one image's detections. Draw a list one by one.")
-    picture = as_pil(open_image_input(image).pixels)
-    names: Sequence[str] | None = None if classes is None else names_by_label(classes)
-    if names is None and "names" in detections:
-        detections, names = _with_own_names(detections)
-    font_size = max(11, round(max(picture.size) / _PIXELS_PER_POINT))
-    draw_boxes(picture, detections, names, font_size=font_size)
-    return picture
-
-
 def _with_own_names(detections: BoxDict) -> tuple[BoxDict, list[str]]:
-    """A class keeps its label, and so its colour, from one picture to the next."""
+    """Make a class list from ``names``. Labels are kept where possible, and so are the colours."""
     names = list(detections["names"])
     labels = torch.as_tensor(detections.get("labels", ())).long().tolist()
     if len(labels) != len(names) or len(set(zip(labels, names))) != len(set(labels)):
@@ -181,13 +198,8 @@ def _with_own_names(detections: BoxDict) -> tuple[BoxDict, list[str]]:
     return {**detections, "labels": labels}, classes
 
 
-class Caption(NamedTuple):
-    text: str
-    font_path: str
-
-
 def captions_for(labels: Iterable[int], classes: Sequence[str] | None) -> dict[int, Caption]:
-    """Each label's name. One that no font can draw is its number, and a warning is the legend."""
+    """Choose each label's text and font. A name that no font can draw becomes the number."""
     captions, legend = {}, []
     for label in sorted(set(labels)):
         is_named = classes is not None and 0 <= label < len(classes)
@@ -198,11 +210,9 @@ def captions_for(labels: Iterable[int], classes: Sequence[str] | None) -> dict[i
         else:
             captions[label] = Caption(name, path)
     if legend:
-        warnings.warn(
-            f"No installed font can draw these classes, so pictures show numbers: "
-            f"{', '.join(legend)}. A font such as Noto Sans CJK may help.",
-            DataWarning,
-            stacklevel=1,
+        MISSING_FONT.warn(
+            f"No installed font can draw these classes, so their numbers are shown: "
+            f"{', '.join(legend)}. A font such as Noto Sans CJK may help."
         )
     return captions
 
@@ -216,6 +226,7 @@ def default_font() -> str:
 
 @lru_cache(maxsize=4096)
 def _font_with(text: str) -> str | None:
+    """Find a font that can draw the text. matplotlib lists the system's fonts, and brings one."""
     from matplotlib import font_manager
 
     runs_right_to_left = any(unicodedata.bidirectional(c) in ("R", "AL") for c in text)

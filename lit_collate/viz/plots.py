@@ -1,19 +1,24 @@
-"""An evaluation's charts, as PIL images. They leave pyplot's state alone."""
+"""Plot an evaluation as PIL images, without touching pyplot's state."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from PIL import Image
 
 from lit_collate.viz.drawing import Caption
 
+if TYPE_CHECKING:  # matplotlib is slow to import
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text
+
 _LINE_STYLES = ("-", "--", ":")
 _MAX_NAME = 30
 
 
 def plot_curves(curves: Sequence[tuple[Caption, float, np.ndarray, np.ndarray]]) -> Image.Image:
-    """Each class's caption, AP, recall and precision."""
+    """Plot one curve for each (caption, AP, recall, precision)."""
     axes = _new_axes(7.5, max(4.5, 0.21 * len(curves)))
     lines = [
         axes.plot(recall, precision, _LINE_STYLES[row // 10 % 3], drawstyle="steps-pre")[0]
@@ -23,11 +28,11 @@ def plot_curves(curves: Sequence[tuple[Caption, float, np.ndarray, np.ndarray]])
     legend = axes.figure.legend(lines, ["class"] * len(lines), loc="outside right upper")
     for text, (caption, ap, *_) in zip(legend.get_texts(), curves):
         _write(text, caption, f" {ap:.2f}")
-    return _as_image(axes.figure)
+    return _as_image(axes)
 
 
 def plot_confusion(counts: np.ndarray, captions: Mapping[int, Caption]) -> Image.Image:
-    """The rows and columns of ``captions``. A cell's shade is its share of its row."""
+    """Plot the rows and columns in ``captions``. A cell's shade is its share of its row."""
     rows = list(captions)
     counts = counts[np.ix_(rows, rows)]
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
@@ -44,10 +49,10 @@ def plot_confusion(counts: np.ndarray, captions: Mapping[int, Caption]) -> Image
         for text, caption in zip(axis.get_ticklabels(), captions.values()):
             _write(text, caption)
     axes.tick_params(axis="x", labelrotation=90)
-    return _as_image(axes.figure)
+    return _as_image(axes)
 
 
-def _new_axes(width: float, height: float) -> Any:
+def _new_axes(width: float, height: float) -> "Axes":
     from matplotlib.figure import Figure
 
     return Figure((width, height), dpi=100, layout="constrained").add_subplot()
@@ -58,17 +63,17 @@ def _shortened(caption: Caption) -> str:
     return text if len(text) <= _MAX_NAME else f"{text[: _MAX_NAME - 3]}..."
 
 
-def _write(text: Any, caption: Caption, suffix: str = "") -> None:
-    """A name is plain text, even with dollar signs in it."""
+def _write(text: "Text", caption: Caption, suffix: str = "") -> None:
+    """Set a caption as plain text, even if it has dollar signs."""
     from matplotlib.font_manager import FontProperties
 
     font = FontProperties(fname=caption.font_path, size=9)
     text.set(text=_shortened(caption) + suffix, fontproperties=font, parse_math=False)
 
 
-def _as_image(figure: Any) -> Image.Image:
+def _as_image(axes: "Axes") -> Image.Image:
     from matplotlib.backends.backend_agg import FigureCanvasAgg
 
-    canvas = FigureCanvasAgg(figure)
+    canvas = FigureCanvasAgg(cast("Figure", axes.figure))
     canvas.draw()
     return Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB")

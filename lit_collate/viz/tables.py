@@ -1,4 +1,4 @@
-"""A table as text and as HTML."""
+"""Format a table as text or as HTML."""
 
 import base64
 import html
@@ -14,7 +14,7 @@ Rows = Sequence[Sequence[str]]
 
 
 def text_table(rows: Rows) -> str:
-    """The first column is set left and the others right."""
+    """Align the first column to the left, and the others to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(_width, column)) for column in zip(*cells)]
     lines = []

@@ -1,4 +1,4 @@
-"""Mean average precision over a whole dataset and all ranks, and the ``metric=`` option."""
+"""Mean average precision, over a whole dataset and all ranks."""
 
 from typing import get_args
 
@@ -18,6 +18,7 @@ def make_metric(
     per_class: bool = False,
     sync: bool = True,
 ) -> VOCMeanAP | COCOMeanAP:
+    """Build the metric that the ``metric=`` option names."""
     check_choice("metric", name, get_args(MetricName))
     if name == "coco":
         return COCOMeanAP(

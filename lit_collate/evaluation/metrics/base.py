@@ -1,24 +1,36 @@
-"""What both metrics share: collecting every image's boxes, from every rank."""
+"""The base of both metrics, which collects every image's boxes from every rank."""
 
 import json
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, distributed, nn
+from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
 from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.problems.arguments import check_count
-from lit_collate.problems.errors import BatchError
+from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import plural
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import LABEL_RANGE
 from lit_collate.structures.fields import SCORED_FIELDS
 from lit_collate.structures.record import REPEAT_KEY, plain_id
 from lit_collate.structures.types import BoxDict
+
+UNPAIRED_PREDICTIONS = Code(
+    "unpaired-predictions",
+    "error",
+    meaning="The predictions and the targets are not of the same images, or a prediction does not "
+    "say which image it is for.",
+    fix="Predict on the dataset that holds the targets.",
+)
+
+TORCHMETRICS_PRIVATE = ("_wrap_compute", "_sync_dist", "_apply", "_to_sync", "_should_unsync")
+"""The private names of ``Metric`` that `DetectionMetric` overrides or reads. A test checks each."""
 
 PREDICTION_COLUMNS = ("labels", "scores")
 _TARGET_COLUMNS = ("labels", *SCORED_FIELDS)
@@ -32,7 +44,7 @@ class ScoredImage(NamedTuple):
 
     prediction: Arrays
     target: Arrays
-    id: Any
+    id: object
 
 
 class DetectionMetric(Metric):
@@ -46,7 +58,7 @@ class DetectionMetric(Metric):
     """For each image, one row per box: the corners, and then the other columns."""
     target_rows: list[Tensor]
     image_ids: list[Tensor]
-    """As the bytes of JSON, because a state must hold tensors and an id may be text."""
+    """Each id as JSON bytes, because a state must hold tensors and an id may be text."""
 
     def __init__(self, num_classes: int, first_label: int, sync: bool) -> None:
         super().__init__(sync_on_compute=sync)
@@ -63,8 +75,7 @@ class DetectionMetric(Metric):
             targets: one dict of ``boxes`` and ``labels`` per image, in the same pixels. It may also
                 hold ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
         """
-        if len(preds) != len(targets):
-            raise BatchError(f"{len(preds)} predictions for {len(targets)} targets: give one each.")
+        check_same_length(preds, targets)
         for prediction, target in zip(preds, targets):
             if target.get(REPEAT_KEY):
                 continue
@@ -97,33 +108,47 @@ class DetectionMetric(Metric):
             for found, truth, image_id in states
         ]
 
-    def _wrap_compute(self, compute: Callable[[], Any]) -> Callable[[], Any]:
-        """torchmetrics' own wrapper squeezes the AP of a single class into a scalar. It also keeps
-        the result, so that one rank could skip the gather in which the others wait."""
+    def _wrap_compute(self, compute: Callable[[], object]) -> Callable[[], object]:
+        """Gather and compute, without squeezing or caching the result as torchmetrics does.
+
+        With a cached result, one rank could skip the gather in which the others wait.
+        """
 
         @wraps(compute)
-        def compute_over_ranks() -> Any:
+        def compute_over_ranks() -> object:
             with self.sync_context(should_sync=self._to_sync, should_unsync=self._should_unsync):
                 return compute()
 
         return compute_over_ranks
 
-    def _sync_dist(self, dist_sync_fn: object = None, process_group: Any = None) -> None:
-        """torchmetrics' own gather needs every rank to hold the same number of images."""
+    def _sync_dist(
+        self, dist_sync_fn: object = None, process_group: ProcessGroup | None = None
+    ) -> None:
+        """Gather from ranks with different numbers of images, which torchmetrics cannot do."""
         group = process_group or self.process_group
         own = {name: [rows.numpy() for rows in getattr(self, name)] for name in _STATES}
-        shards: list[Any] = [None] * distributed.get_world_size(group)
+        shards = [own] * distributed.get_world_size(group)
         distributed.all_gather_object(shards, own, group)
         for name in _STATES:
             setattr(self, name, [torch.tensor(rows) for shard in shards for rows in shard[name]])
 
-    def _apply(self, fn: Callable[..., Any], exclude_state: Sequence[str] = "") -> nn.Module:
-        """The states stay on the CPU in float64, wherever the model goes and whatever its dtype."""
+    def _apply(
+        self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = ""
+    ) -> nn.Module:
+        """Keep the states on the CPU in float64, whatever the model's device and dtype."""
         return super()._apply(fn, exclude_state=_STATES)
 
 
+def check_same_length(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> None:
+    if len(predictions) != len(targets):
+        raise UNPAIRED_PREDICTIONS.exception(
+            f"There are {plural(len(predictions), 'prediction')} for "
+            f"{plural(len(targets), 'target')}. Predict on exactly the images of the targets."
+        )
+
+
 def as_arrays(values: BoxDict, columns: Sequence[str]) -> Arrays:
-    """The boxes, and those of the ``columns`` that are there."""
+    """Convert the boxes, and those ``columns`` that are present, to float64 arrays."""
     arrays = {}
     for name in ("boxes", *columns):
         if name in values:
@@ -139,7 +164,7 @@ def finite_rows(found: Arrays) -> np.ndarray:
 
 
 def _without_nan(rows: Tensor) -> Tensor:
-    """A detection that is not finite becomes an empty box, which matches nothing."""
+    """Turn a detection that is not finite into an empty box, which matches nothing."""
     rows[~rows.isfinite().all(dim=1), :4] = 0
     return rows.nan_to_num(0, 1, 0)
 
@@ -162,5 +187,5 @@ def _as_columns(rows: Tensor, columns: Sequence[str]) -> Arrays:
 
 
 def as_xywh(boxes: np.ndarray) -> np.ndarray:
-    """Rounding takes float32 corners back to a file's decimals, on which an IoU may sit exactly."""
+    """Convert corners to COCO's format. Rounding undoes float32's error at exact IoU thresholds."""
     return np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]).round(3)

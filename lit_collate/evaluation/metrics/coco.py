@@ -4,14 +4,15 @@ import contextlib
 import importlib.util
 import io
 import os
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from operator import attrgetter
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.evaluation.metrics.base import DetectionMetric, ScoredImage, as_xywh
+from lit_collate.evaluation.metrics.base import Arrays, DetectionMetric, ScoredImage, as_xywh
 from lit_collate.models.predictions import DETECTIONS_CAPPED
 from lit_collate.problems.arguments import check_count, import_extra
 
@@ -27,7 +28,7 @@ _STATS: dict[str, tuple[int | slice, int]] = {  # the IoU threshold and the size
 }
 
 _hotcoco_process: int | None = None
-"""Where hotcoco has started its threads. In a fork of that process it would wait for ever."""
+"""The process in which hotcoco has started its threads. In a fork of it, hotcoco would hang."""
 
 
 class COCOMeanAP(DetectionMetric):
@@ -51,8 +52,6 @@ class COCOMeanAP(DetectionMetric):
         1.0
     """
 
-    max_detections, per_class = COCO_MAX_DETECTIONS, False
-
     def __init__(
         self,
         num_classes: int,
@@ -68,7 +67,7 @@ class COCOMeanAP(DetectionMetric):
         import_backend()
 
     def compute(self) -> dict[str, Tensor]:
-        """``map``, ``map_50``, ``map_75`` and the three size ranges; -1 where there is no box."""
+        """Return ``map``, ``map_50``, ``map_75`` and three size ranges; -1 if there is no box."""
         precision = self._precision(self.scored_images())
         result = {
             name: torch.tensor(_mean(precision[iou, :, :, area], -1.0), dtype=torch.float32)
@@ -81,24 +80,20 @@ class COCOMeanAP(DetectionMetric):
         return result
 
     def _precision(self, images: list[ScoredImage]) -> np.ndarray:
-        """By IoU threshold, recall, class and size range; -1 where there is no box."""
+        """Compute precision by IoU threshold, recall, class and size range; -1 without boxes."""
         labels = range(self.first_label, self.num_classes)
         if not images:
             return np.full((10, 1, len(labels), 4), -1.0)
         with contextlib.suppress(TypeError):  # COCO breaks ties in the order of the ids
-            images = sorted(images, key=lambda image: image.id)
+            images = sorted(images, key=attrgetter("id"))
         self._warn_of_cap(images)
         truths = _table([image.target for image in images], ("area", "iscrowd"), labels)
         detections = _table([image.prediction for image in images], ("scores",), labels)
         return coco_precision(len(images), labels, truths, detections, self.max_detections)
 
     def _warn_of_cap(self, images: Sequence[ScoredImage]) -> None:
-        dense = (one.target["labels"] for one in images)
-        counts = [
-            int(np.unique(labels, return_counts=True)[1].max())
-            for labels in dense
-            if len(labels) > self.max_detections
-        ]
+        dense = (one for one in images if len(one.target["labels"]) > self.max_detections)
+        counts = (max(Counter(one.target["labels"]).values()) for one in dense)
         if (most := max(counts, default=0)) > self.max_detections:
             DETECTIONS_CAPPED.warn(
                 f"An image has {most} objects of one class, and COCO's mAP counts "
@@ -107,9 +102,7 @@ class COCOMeanAP(DetectionMetric):
             )
 
 
-def _table(
-    images: Sequence[dict[str, np.ndarray]], columns: Sequence[str], labels: range
-) -> np.ndarray:
+def _table(images: Sequence[Arrays], columns: Sequence[str], labels: range) -> np.ndarray:
     """One row per box: its image's number, x, y, width, height, the ``columns`` and its label."""
     joined = {name: np.concatenate([one[name] for one in images]) for name in images[0]}
     numbers = np.repeat(np.arange(len(images)), [len(one["boxes"]) for one in images])
@@ -123,8 +116,8 @@ def _mean(precision: np.ndarray, if_empty: float) -> float:
     return float(known.mean()) if known.size else if_empty
 
 
-def import_backend() -> tuple[Any, Any]:
-    """The classes ``COCO`` and ``COCOeval``."""
+def import_backend() -> tuple[type, type]:
+    """Import the classes ``COCO`` and ``COCOeval``, from hotcoco or else from pycocotools."""
     if _hotcoco_process in (None, os.getpid()) and importlib.util.find_spec("hotcoco"):
         hotcoco = import_extra("hotcoco", "coco")
         return hotcoco.COCO, hotcoco.COCOeval
@@ -135,7 +128,7 @@ def import_backend() -> tuple[Any, Any]:
 def coco_precision(
     images: int, labels: range, truths: np.ndarray, detections: np.ndarray, max_detections: int
 ) -> np.ndarray:
-    """Precision by IoU threshold, recall, class and size range.
+    """Run COCO's evaluation, for the precision by IoU threshold, recall, class and size range.
 
     A row of ``truths`` is the image's number, x, y, width, height, area, iscrowd and the label.
     One of ``detections`` has the score in place of the area and iscrowd.

@@ -1,4 +1,4 @@
-"""Pascal VOC's mean average precision."""
+"""Pascal VOC's mean average precision, and its matching of detections to true boxes."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -15,7 +15,7 @@ MISS, HIT, IGNORED = 0, 1, -1
 
 
 class Ranking(NamedTuple):
-    """One class's detections in falling order of score, without those that count neither way."""
+    """One class's detections by descending score, without the ignored ones."""
 
     scores: np.ndarray
     hits: np.ndarray
@@ -26,6 +26,11 @@ class Ranking(NamedTuple):
         return self.hits.cumsum() / np.arange(1, len(self.hits) + 1)
 
     @property
+    def interpolated_precision(self) -> np.ndarray:
+        """The best precision at each recall or at any higher one."""
+        return np.maximum.accumulate(self.precision[::-1])[::-1]
+
+    @property
     def recall(self) -> np.ndarray:
         return self.hits.cumsum() / max(1, self.to_find)
 
@@ -33,9 +38,9 @@ class Ranking(NamedTuple):
 class VOCMeanAP(DetectionMetric):
     """mAP by VOC's protocol, as a torchmetrics ``Metric``.
 
-    In falling order of score, each detection takes the box of its class that it overlaps most. A
+    In descending order of score, each detection takes the box of its class that it overlaps most. A
     second match to a box is a false positive. Difficult boxes, and detections that match one or lie
-    in a crowd region, count neither way. Classes with no box to find are left out of the mean.
+    in a crowd region, are ignored. Classes with no box to find are left out of the mean.
 
     Args:
         num_classes: the number of classes, with the background.
@@ -67,12 +72,11 @@ class VOCMeanAP(DetectionMetric):
         self.method, self.iou_threshold = method, iou_threshold
 
     def compute(self) -> dict[str, Tensor]:
-        """``map``, and ``map_per_class`` by label with NaN for the classes left out."""
+        """Return ``map``, and ``map_per_class`` by label with NaN for the classes left out."""
         labels = range(self.first_label, self.num_classes)
         per_class = np.full(self.num_classes, np.nan)
-        for label, ranking in rank_detections(
-            self.scored_images(), labels, self.iou_threshold
-        ).items():
+        rankings = rank_detections(self.scored_images(), labels, self.iou_threshold)
+        for label, ranking in rankings.items():
             if ranking.to_find:
                 per_class[label] = self._average_precision(ranking)
         mean = 0.0 if np.isnan(per_class).all() else np.nanmean(per_class)
@@ -82,11 +86,9 @@ class VOCMeanAP(DetectionMetric):
         }
 
     def _average_precision(self, ranking: Ranking) -> float:
-        hits, precision, to_find = ranking.hits, ranking.precision, ranking.to_find
-        found = hits.cumsum()
         if self.method == "area":
-            best_from_here = np.maximum.accumulate(precision[::-1])[::-1]
-            return best_from_here[hits].sum() / to_find
+            return ranking.interpolated_precision[ranking.hits].sum() / ranking.to_find
+        found, precision, to_find = ranking.hits.cumsum(), ranking.precision, ranking.to_find
         # Whole numbers keep the tenths exact: in floats, a recall of 3/10 falls short of 3 * 0.1.
         levels = [precision[found * 10 >= tenth * to_find].max(initial=0) for tenth in range(11)]
         return sum(levels) / 11
@@ -97,7 +99,7 @@ def ignored_rows(truth: Arrays) -> np.ndarray:
 
 
 def overlaps_with_truth(found: Arrays, truth: Arrays) -> np.ndarray:
-    """The IoU of each detection with each true box; with a crowd region, its share inside it."""
+    """Compute each detection's IoU with each true box, or its share inside a crowd region."""
     ours, theirs = found["boxes"][:, None], truth["boxes"][None]
     sides = np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])
     shared = sides.clip(min=0).prod(axis=2)
@@ -109,7 +111,7 @@ def overlaps_with_truth(found: Arrays, truth: Arrays) -> np.ndarray:
 def match_image(
     found: Arrays, truth: Arrays, iou_threshold: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each detection's outcome, and for each true box the detection that hit it, or -1."""
+    """Return each detection's outcome, and for each true box the detection that hit it, or -1."""
     outcomes, hit_by = np.full(len(found["boxes"]), MISS), np.full(len(truth["boxes"]), -1)
     if not len(truth["boxes"]):
         return outcomes, hit_by
@@ -130,6 +132,7 @@ def match_image(
 def rank_detections(
     images: Sequence[ScoredImage], labels: range, iou_threshold: float
 ) -> dict[int, Ranking]:
+    """Match the detections of all images, and rank those of each label."""
     detections, to_find = [np.zeros((0, 3))], [np.zeros(0)]
     for found, truth, _ in images:
         outcomes, _ = match_image(found, truth, iou_threshold)

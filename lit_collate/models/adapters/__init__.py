@@ -1,11 +1,12 @@
-"""The table of model families."""
+"""Choose the adapter for a model, from the table of model families."""
 
-from typing import Any
+from typing import cast, get_args
 
 from torch import nn
 
 from lit_collate.models.adapters import hugging_face, own, torchvision
 from lit_collate.models.adapters.base import (
+    UNSUPPORTED_MODEL,
     AdapterOptions,
     DetectorAdapter,
     ModelFamily,
@@ -20,12 +21,13 @@ MODEL_FAMILIES: list[ModelFamily] = [  # the first that matches is used
 ]
 
 Detector = nn.Module | DetectorAdapter
+BuiltInAdapter = hugging_face.HuggingFaceAdapter | torchvision.TorchvisionAdapter
 
 
 def adapt(
     model: Detector, *, first_label: int = 1, max_detections: int | None = None
 ) -> DetectorAdapter:
-    """The adapter that drives a detector with a `DetectionBatch`, for a loop of your own.
+    """Wrap a detector so that it takes a `DetectionBatch`, for a training loop of your own.
 
     Args:
         model: a torchvision or Hugging Face detector. An adapter is returned as it is.
@@ -45,15 +47,15 @@ def adapt(
         return model
     if (family := _find_family(model)) is None:
         hugging_face.refuse_unknown(model)
-        raise TypeError(
-            f"A {type(model).__name__} is no torchvision or Hugging Face detector, and no "
-            f"DetectorAdapter: it lacks {', '.join(own.missing_members(model))}. Add those to it."
+        raise UNSUPPORTED_MODEL.exception(
+            f"{type(model).__name__} is not a torchvision or Hugging Face detector. To be a "
+            f"DetectorAdapter it lacks {', '.join(own.missing_members(model))}. Add those to it."
         )
     return family.adapter(model, AdapterOptions(first_label, max_detections))
 
 
 def adapter_for_training(model: nn.Module, options: AdapterOptions) -> DetectorAdapter:
-    """A model that is not recognised is called as torchvision's detectors are."""
+    """Like `adapt`, but an unknown model is called like a torchvision detector."""
     if (family := _find_family(model)) is None:
         hugging_face.refuse_unknown(model)
         own.refuse_incomplete(model)
@@ -62,28 +64,38 @@ def adapter_for_training(model: nn.Module, options: AdapterOptions) -> DetectorA
 
 
 def as_module(model: Detector, options: AdapterOptions) -> tuple[nn.Module, AdapterOptions]:
-    """What a host trains, moves and saves. An adapter from `adapt` hands on its own options."""
+    """Return the module that a framework trains, moves and saves, and the options for its adapter.
+
+    The options of an adapter from `adapt` are merged into ``options``.
+    """
     if isinstance(model, nn.Module):
         return model, options
-    if type(model) not in (hugging_face.HuggingFaceAdapter, torchvision.TorchvisionAdapter):
+    if type(model) not in get_args(BuiltInAdapter):  # a subclass has its own methods
         return own.AdapterModule(adapt(model)), options
-    ours: Any = model
+    ours = cast(BuiltInAdapter, model)
     first_label = min(options.first_label, ours.options.first_label)
     max_detections = options.max_detections or ours.options.max_detections
     return ours.model, AdapterOptions(first_label, max_detections)
 
 
-def find_adapter(model: Any) -> DetectorAdapter | None:
-    """The adapter of a model that is recognised, or the one that a host's module uses."""
-    if isinstance(adapter := getattr(model, "detector_adapter", None), DetectorAdapter):
-        return adapter if _find_family(model.model) else None
-    family = _find_family(model)
-    return None if family is None else family.adapter(model, AdapterOptions())
+def find_adapter(model: object) -> DetectorAdapter | None:
+    """Return the adapter of a detector or of a `DetectionModule`. None for an unknown model."""
+    if (family := _find_family(_detector_of(model))) is None:
+        return None
+    if hasattr(model, "detector_adapter"):
+        return model.detector_adapter
+    return family.adapter(cast(nn.Module, model), AdapterOptions())
 
 
-def find_inputs(model: Any) -> ModelInputs | None:
-    family = _find_family(model.model if hasattr(model, "detector_adapter") else model)
-    return None if family is None else family.inputs(model)
+def find_inputs(model: object) -> ModelInputs | None:
+    """Describe the inputs of a detector or of a `DetectionModule`. None if they are unknown."""
+    detector = _detector_of(model)
+    family = _find_family(detector)
+    return None if family is None else family.inputs(cast(nn.Module, detector))
+
+
+def _detector_of(model: object) -> object:
+    return model.model if hasattr(model, "detector_adapter") and hasattr(model, "model") else model
 
 
 def _find_family(model: object) -> ModelFamily | None:

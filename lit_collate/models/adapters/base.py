@@ -1,4 +1,4 @@
-"""What the hosts and the validator ask of a detector, whatever its family."""
+"""The interface that training and the validator use for a detector of any family."""
 
 from collections.abc import Callable
 from typing import NamedTuple, Protocol, runtime_checkable
@@ -10,33 +10,47 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_collate.problems.codes import Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.torch_private import uncompiled
 from lit_collate.structures.types import Prediction
 
-IMAGE_CHANNELS = Code(
-    "image-channels",
+UNSUPPORTED_MODEL = Code(
+    "unsupported-model",
     "error",
-    meaning="The model would raise on this number of channels.",
-    fix='Open images with .convert("RGB"), or build the model for these channels.',
+    meaning="The model is not a known torchvision or Hugging Face detector, and not a complete "
+    "`DetectorAdapter`.",
+    fix="Give it `num_classes`, `losses`, `detect` and `parameter_groups`.",
+    raises=TypeError,
+)
+MODEL_OUTPUT = Code(
+    "model-output",
+    "error",
+    meaning="The model does not return detections, or returns them in another form.",
+    fix="Call it in evaluation mode. Return one dict of `boxes`, `labels` and `scores` per image.",
 )
 MODEL_SIZE = Code(
     "model-size",
     "error or warning",
-    meaning="The model cannot take this size, enlarges it more than 3 times, or was built for a "
-    "size that differs by more than a factor of 2.",
-    fix="TODO",
+    meaning="The model cannot take this image size, enlarges it more than 3 times, or was built "
+    "for a size that differs by more than a factor of 2.",
+    fix="Give the data and the model the same size.",
 )
-
+IMAGE_CHANNELS = Code(
+    "image-channels",
+    "error",
+    meaning="The model cannot take an image with this number of channels.",
+    fix='Open images with `.convert("RGB")`, or build the model for these channels.',
+)
 IMAGE_DTYPE = Code(
     "image-dtype",
     "error",
-    meaning="The model would raise on this type of pixels.",
-    fix="TODO",
+    meaning="The model cannot take pixels of this dtype.",
+    fix="Convert images with `v2.ToImage()` and `v2.ToDtype(torch.float32, scale=True)`.",
 )
 
 
 @runtime_checkable
 class DetectorAdapter(Protocol):
-    """All that `DetectionModule` and ``detection_learner`` need of a model.
+    """The interface that `DetectionModule` and ``detection_learner`` need from a model.
 
     Give your own ``nn.Module`` these four members, or write them on a class that holds one. A
     batch has float images in 0..1, unless the data was given ``mean`` and ``std``. Boxes are
@@ -63,24 +77,26 @@ class DetectorAdapter(Protocol):
 
     @property
     def num_classes(self) -> int | None:
-        """With the background; None if the model does not show it."""
+        """The number of classes, with the background. None if it is unknown."""
 
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
-        """The losses by name, whose sum is trained. fastai also asks in evaluation mode.
+        """Return the losses by name. Their sum is minimised.
+
+        fastai also calls this in evaluation mode.
 
         Args:
             batch: on the model's device. Only the rows of ``batch.mask`` are real boxes.
         """
 
     def detect(self, batch: DetectionBatch) -> list[Prediction]:
-        """One dict of ``boxes``, ``labels`` and ``scores`` per image.
+        """Return one dict of ``boxes``, ``labels`` and ``scores`` per image.
 
         Args:
             batch: on the model's device. Give the boxes in its pixels.
         """
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
-        """From the earliest layers on. The last group is all that is not the backbone."""
+        """Group the parameters, earliest layers first. The last group is all but the backbone."""
 
 
 class AdapterOptions(NamedTuple):
@@ -90,13 +106,13 @@ class AdapterOptions(NamedTuple):
 
 
 class ModelTraits(NamedTuple):
-    """What the adapter of a known family tells the hosts beyond the protocol, as ``traits``."""
+    """Defaults and facts that the adapter of a known family offers as its ``traits``."""
 
     lr: float = 2e-3
     """A peak learning rate that suits the family."""
     has_trained_backbone: bool = False
     normalises: bool = False
-    """Whether the model subtracts a mean from the batch's images as they are."""
+    """Whether the model itself subtracts a mean from its images."""
     max_detections: int | None = None
     classes: list[str] | None = None
     """The name of each label, if the model holds them."""
@@ -111,7 +127,7 @@ def traits_of(adapter: DetectorAdapter | None) -> ModelTraits:
 
 
 def backbone_first(model: nn.Module, backbone: list[nn.Parameter]) -> list[list[nn.Parameter]]:
-    """The early half of the backbone, its late half, and all else."""
+    """Make three parameter groups: the backbone's early half, its late half, and the rest."""
     known = set(map(id, backbone))
     rest = [parameter for parameter in model.parameters() if id(parameter) not in known]
     half = len(backbone) // 2
@@ -119,7 +135,7 @@ def backbone_first(model: nn.Module, backbone: list[nn.Parameter]) -> list[list[
 
 
 class ModelInputs(NamedTuple):
-    """What a model takes, for the validator."""
+    """The inputs that a model accepts. The validator checks batches against them."""
 
     dtype: torch.dtype
     channels: tuple[int, ...]
@@ -135,17 +151,19 @@ class ModelInputs(NamedTuple):
 
 
 class ModelFamily(NamedTuple):
+    """How to recognise one kind of model, adapt it and describe its inputs."""
+
     matches: Callable[[nn.Module], bool]
     adapter: Callable[[nn.Module, AdapterOptions], DetectorAdapter]
     inputs: Callable[[nn.Module], ModelInputs | None] = lambda model: None
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside ``torch.compile``, DDP or a PEFT model."""
+    """Return the model inside ``torch.compile``, DDP or a PEFT model."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    if isinstance(compiled := getattr(model, "_orig_mod", None), nn.Module):
-        return unwrap(compiled)
-    if callable(base_model := getattr(type(model), "get_base_model", None)):
-        return base_model(model)
+    if (inner := uncompiled(model)) is not model:
+        return unwrap(inner)
+    if callable(get_base_model := getattr(type(model), "get_base_model", None)):
+        return get_base_model(model)
     return model

@@ -1,10 +1,10 @@
-"""Hugging Face's detectors, fed and read as their own processors do."""
+"""The adapter for Hugging Face's detectors. It does the work of their image processors."""
 
 import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor, distributed, nn
@@ -13,6 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from lit_collate.models.adapters.base import (
     IMAGE_CHANNELS,
     MODEL_SIZE,
+    UNSUPPORTED_MODEL,
     AdapterOptions,
     ModelFamily,
     ModelTraits,
@@ -20,6 +21,7 @@ from lit_collate.models.adapters.base import (
     unwrap,
 )
 from lit_collate.models.precision import (
+    MODEL_PRECISION,
     float32_coordinates,
     is_half,
     narrow_input,
@@ -35,20 +37,28 @@ from lit_collate.structures.geometry import Mode, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.types import Frame, Prediction
 
+if TYPE_CHECKING:
+    from transformers import PretrainedConfig, PreTrainedModel
+    from transformers.utils import ModelOutput
+
 
 class Conventions(NamedTuple):
-    """What one family's processor and loss do."""
+    """How one family prepares its inputs and scores its outputs."""
 
     uses_mask: bool
-    """With a mask, boxes are relative to the picture; without, to the padded canvas."""
+    """With a mask, boxes are relative to the image; without, to the padded canvas."""
     has_no_object_class: bool
-    """Then each query gives its best class by softmax; otherwise the best sigmoids of all count."""
+    """If so, each query gives its best class by softmax. If not, the highest sigmoids are kept."""
     is_normalised: bool = True
     top_k: int | None = None
     """How many detections its processor keeps. None is as many as there are queries."""
     size: int = 800
     mode: Mode = "letterbox"
     size_multiple: int = 1
+
+    @property
+    def frame(self) -> Frame:
+        return "content" if self.uses_mask else "canvas"
 
 
 _FOCAL_DETR = Conventions(uses_mask=True, has_no_object_class=False, top_k=100)
@@ -74,17 +84,15 @@ _LOSS_WEIGHTS = {"loss_bbox": "bbox_loss_coefficient", "loss_giou": "giou_loss_c
 
 
 class HuggingFaceAdapter:
+    """A `DetectorAdapter` for the families in `CONVENTIONS`."""
+
     def __init__(self, model: nn.Module, options: AdapterOptions) -> None:
         self.model, self.options = model, options
         self._conventions = CONVENTIONS[self._config.model_type]
 
     @property
-    def _config(self) -> Any:
+    def _config(self) -> "PretrainedConfig":
         return unwrap(self.model).config
-
-    @property
-    def _frame(self) -> Frame:
-        return "content" if self._conventions.uses_mask else "canvas"
 
     @property
     def num_classes(self) -> int:
@@ -103,11 +111,13 @@ class HuggingFaceAdapter:
         )
 
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
-        """The main terms with their weights, and the rest of the model's own total."""
+        """Return the main losses, weighted. The rest of the total is ``loss_auxiliary``."""
         if self._config.model_type == "d_fine" and batch.images.dtype == torch.float64:
-            raise ValueError("D-FINE's loss is written for float32. Use a precision of 32 or less.")
+            raise MODEL_PRECISION.exception(
+                "D-FINE's loss does not work in float64. Use a precision of 32 or less."
+            )
         self._check_labels(batch)
-        output = self._run(_with_boxes_in_view(batch), with_labels=True)
+        output = self._run(_unmask_moved_images(batch), with_labels=True)
         parts = {}
         for name in ("loss_ce", "loss_vfl", "loss_bbox", "loss_giou"):
             if name in output.loss_dict:
@@ -122,14 +132,13 @@ class HuggingFaceAdapter:
     def detect(self, batch: DetectionBatch) -> list[Prediction]:
         if not len(batch):
             return []
-        batch = _with_boxes_in_view(batch)
+        batch = _unmask_moved_images(batch)
         output = self._run(batch, with_labels=False)
         found: list[Prediction] = []
-        for logits, boxes, geometry in zip(
-            output.logits, output.pred_boxes, batch.origins.geometries
-        ):
+        frames = [one.frame(self._conventions.frame) for one in batch.origins.geometries]
+        for logits, boxes, frame in zip(output.logits, output.pred_boxes, frames):
             scores, queries, classes = self._best(widen(logits))
-            corners = to_xyxy(widen(boxes)[queries], "cxcywhn", geometry.frame(self._frame))
+            corners = to_xyxy(widen(boxes)[queries], "cxcywhn", frame)
             labels = classes + self.options.first_label
             found.append({"boxes": corners, "labels": labels, "scores": scores})
         return found
@@ -139,14 +148,15 @@ class HuggingFaceAdapter:
         backbone = [one for name, one in named if name.startswith(_BACKBONE_PREFIXES)]
         return backbone_first(self.model, backbone)
 
-    def _run(self, batch: DetectionBatch, with_labels: bool) -> Any:
+    def _run(self, batch: DetectionBatch, with_labels: bool) -> "ModelOutput":
         self._check_images(batch)
         is_normalised = self._conventions.is_normalised
         mean, std = (IMAGENET_MEAN, IMAGENET_STD) if is_normalised else ((0, 0, 0), (1, 1, 1))
         if not with_labels:
             batch = copy.copy(batch)
             batch.labelled = torch.zeros_like(batch.labelled)
-        inputs: dict[str, Any] = {**batch.to_detr(mean, std, self._frame, self.options.first_label)}
+        frame, first_label = self._conventions.frame, self.options.first_label
+        inputs: dict[str, Any] = {**batch.to_detr(mean, std, frame, first_label)}
         if not self._conventions.uses_mask:
             del inputs["pixel_mask"]
         dtype = next(self.model.parameters()).dtype
@@ -157,7 +167,7 @@ class HuggingFaceAdapter:
             return self.model(**inputs, return_dict=True)
 
     def _best(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The score, the query and the class of one image's detections, best first."""
+        """Return the score, the query and the class of one image's detections, best first."""
         if self._conventions.has_no_object_class:
             scores, classes = logits.softmax(-1)[:, :-1].max(-1)
             scores, queries = scores.topk(min(self._max_detections(), len(scores)))
@@ -205,7 +215,7 @@ class HuggingFaceAdapter:
         if images.shape[1] not in (1, 3):
             ref = SampleRef(0, batch.ids[0])
             raise IMAGE_CHANNELS.exception(
-                f"{ref} has an image of {images.shape[1]} channels, and the model takes {3}. Open "
+                f"{ref} has an image of {images.shape[1]} channels, and the model takes 3. Open "
                 'images with .convert("RGB"), or build the model for these channels.',
                 ref,
             )
@@ -224,14 +234,13 @@ class HuggingFaceAdapter:
             low, high = (float(value) for value in images.detach().aminmax())
             if low < -0.5 or high > BRIGHTEST_NORMALISED:
                 IMAGE_RANGE.warn(
-                    f"The batch has pixels outside 0..1, and they are prepared for {model} once "
-                    "more. Divide by 255, and remove Normalize from the dataset and its "
-                    "transforms."
+                    f"The batch has pixels outside 0..1, and the adapter for {model} expects 0..1. "
+                    "Divide by 255, and remove Normalize from the dataset and its transforms."
                 )
 
 
-def _with_boxes_in_view(batch: DetectionBatch) -> DetectionBatch:
-    """If a step after the collate has moved a picture onto its padding, none of it is masked."""
+def _unmask_moved_images(batch: DetectionBatch) -> DetectionBatch:
+    """Mask no padding of an image that a step after the collate has moved, such as a flip."""
     batch = copy.copy(batch)
     batch.origins, size = batch.origins.copy(), as_size(tuple(batch.images.shape[2:]))
     for record, geometry, (right, bottom) in zip(
@@ -244,6 +253,7 @@ def _with_boxes_in_view(batch: DetectionBatch) -> DetectionBatch:
 
 
 def _add_hooks(model: nn.Module) -> Iterator[RemovableHandle]:
+    """Keep the model's coordinates in float32."""
     for name, module in model.named_modules():
         if type(module) is nn.Linear and module.out_features in (2, 4):  # points and boxes
             yield module.register_forward_hook(repeat_in_float32)
@@ -253,29 +263,30 @@ def _add_hooks(model: nn.Module) -> Iterator[RemovableHandle]:
             yield module.register_forward_pre_hook(narrow_input)
 
 
-def is_detector(module: nn.Module) -> bool:
+def is_detector(module: nn.Module) -> TypeGuard["PreTrainedModel"]:
+    """Whether this is a Hugging Face detector. It does not import transformers."""
     names = {cls.__name__ for cls in type(module).__mro__}
     return "PreTrainedModel" in names and any(name.endswith("ForObjectDetection") for name in names)
 
 
 def class_count_inside(model: nn.Module) -> int | None:
-    """The classes of a detector that a user's own module feeds."""
-    detectors: list[Any] = [module for module in model.modules() if is_detector(module)]
+    """Count the classes of the one Hugging Face detector inside a user's module, if it has one."""
+    detectors = [module for module in model.modules() if is_detector(module)]
     return detectors[0].config.num_labels if len(detectors) == 1 else None
 
 
 def refuse_unknown(model: object) -> None:
-    """Another family's conventions would be a guess."""
+    """Refuse a Hugging Face detector whose conventions are not in the table."""
     inner = unwrap(model) if isinstance(model, nn.Module) else None
     if inner is not None and is_detector(inner):
-        raise TypeError(
-            f"{type(inner).__name__} is not among the Hugging Face detectors that are known: "
+        raise UNSUPPORTED_MODEL.exception(
+            f"{type(inner).__name__} is not one of the supported Hugging Face detectors: "
             f"{', '.join(CONVENTIONS)}. Write a DetectorAdapter for it."
         )
 
 
 def _matches(model: nn.Module) -> bool:
-    inner: Any = unwrap(model)
+    inner = unwrap(model)
     return is_detector(inner) and inner.config.model_type in CONVENTIONS
 
 

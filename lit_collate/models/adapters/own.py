@@ -1,13 +1,13 @@
-"""Models that follow the protocol themselves."""
+"""Users' own models, which implement `DetectorAdapter` themselves."""
 
-import warnings
 from collections.abc import Iterable
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from lit_collate.models.adapters.base import (
+    UNSUPPORTED_MODEL,
     AdapterOptions,
     DetectorAdapter,
     ModelFamily,
@@ -15,16 +15,23 @@ from lit_collate.models.adapters.base import (
     traits_of,
     unwrap,
 )
-from lit_collate.problems.errors import DataWarning
+from lit_collate.problems.codes import Code
 from lit_collate.problems.messages import plural
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.types import Prediction
+
+UNTRAINED_PARAMETERS = Code(
+    "untrained-parameters",
+    "warning",
+    meaning="A trainable parameter is in none of the model's `parameter_groups()`.",
+    fix="Add it to a group, or freeze it with `requires_grad_(False)`.",
+)
 
 _MEMBERS = ("num_classes", "losses", "detect", "parameter_groups")
 
 
 class AdapterModule(nn.Module):
-    """An adapter that is no module itself, with the modules and parameters that it holds.
+    """Turns an adapter that is not an ``nn.Module`` into one, with the same parameters.
 
     Exported learners pickle it by this module's path.
     """
@@ -37,7 +44,7 @@ class AdapterModule(nn.Module):
                 setattr(self, name, value)
         held = set(map(id, self.parameters()))
         if any(id(one) not in held for group in adapter.parameter_groups() for one in group):
-            raise TypeError(
+            raise UNSUPPORTED_MODEL.exception(
                 f"{type(adapter).__name__} trains parameters that none of its attributes holds, so "
                 "they would not be moved or saved. Keep the model as self.model."
             )
@@ -61,12 +68,12 @@ class AdapterModule(nn.Module):
 
 
 class _ThroughDDP:
-    """DDP exchanges gradients only for what has gone through its own ``forward``."""
+    """Computes the losses inside DDP's ``forward``, since only then are gradients exchanged."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
-        self.ddp, self.inner = ddp, cast(Any, unwrap(ddp))
+        self.ddp, self.inner = ddp, cast(DetectorAdapter, unwrap(ddp))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.inner, name)
 
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
@@ -83,9 +90,10 @@ def missing_members(model: object) -> list[str]:
 
 
 def refuse_incomplete(model: nn.Module) -> None:
+    """Refuse a model that has only some of the adapter's members."""
     inner = unwrap(model)
     if all(callable(getattr(type(inner), name, None)) for name in ("losses", "detect")):
-        raise TypeError(
+        raise UNSUPPORTED_MODEL.exception(
             f"{type(inner).__name__} has losses and detect, and lacks "
             f"{' and '.join(missing_members(inner))}. A DetectorAdapter needs all four."
         )
@@ -99,19 +107,15 @@ def warn_of_ungrouped(model: nn.Module, groups: Iterable[Iterable[nn.Parameter]]
         if parameter.requires_grad and id(parameter) not in grouped
     ]
     if names:
-        warnings.warn(
+        UNTRAINED_PARAMETERS.warn(
             f"parameter_groups() leaves out {plural(len(names), 'parameter')}, e.g. {names[0]}, "
-            "so they are not trained. Add them, or freeze them with requires_grad_(False).",
-            DataWarning,
-            stacklevel=2,
+            "so they are not trained. Add them, or freeze them with requires_grad_(False)."
         )
 
 
 def _adapter(model: nn.Module, options: AdapterOptions) -> DetectorAdapter:
-    return cast(
-        DetectorAdapter,
-        _ThroughDDP(model) if isinstance(model, DistributedDataParallel) else unwrap(model),
-    )
+    adapter = _ThroughDDP(model) if isinstance(model, DistributedDataParallel) else unwrap(model)
+    return cast(DetectorAdapter, adapter)
 
 
 FAMILY = ModelFamily(lambda model: not missing_members(unwrap(model)), _adapter)

@@ -1,16 +1,18 @@
-"""torchvision's detectors, and models that are called like them."""
+"""The adapter for torchvision's detectors, and for models that are called like them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
+from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.ssd import SSD
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from lit_collate.models.adapters.base import (
+    MODEL_OUTPUT,
     AdapterOptions,
     ModelFamily,
     ModelInputs,
@@ -19,11 +21,13 @@ from lit_collate.models.adapters.base import (
     unwrap,
 )
 from lit_collate.models.precision import float32_coordinates, widen_anchor_inputs, widen_output
+from lit_collate.models.torchvision_private import proposal_limits
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Size, as_size
 from lit_collate.structures.types import BoxDict, Prediction, Target
 
 AnyBatch = DetectionBatch | tuple[Sequence[Tensor], Sequence[Target]]
+TorchvisionDetector: TypeAlias = FasterRCNN | RetinaNet | FCOS | SSD
 
 _MODEL_FIELDS = ("boxes", "labels", "masks", "keypoints")
 _HEADS = (
@@ -37,7 +41,7 @@ _CANDIDATES_PER_DETECTION = 10
 
 
 class TorchvisionAdapter:
-    """It also takes ``(images, targets)``, whose images may differ in size."""
+    """A `DetectorAdapter` that also takes ``(images, targets)``, with images of any sizes."""
 
     def __init__(self, model: nn.Module, options: AdapterOptions) -> None:
         self.model, self.options = model, options
@@ -45,7 +49,7 @@ class TorchvisionAdapter:
     @property
     def num_classes(self) -> int | None:
         detector = _find_detector(self.model)
-        predictor: Any = getattr(getattr(detector, "roi_heads", None), "box_predictor", None)
+        predictor: object = getattr(getattr(detector, "roi_heads", None), "box_predictor", None)
         if hasattr(predictor, "cls_score"):
             return getattr(predictor.cls_score, "out_features", None)
         head = getattr(getattr(detector, "head", None), "classification_head", None)
@@ -67,7 +71,7 @@ class TorchvisionAdapter:
 
     def losses(self, batch: AnyBatch) -> dict[str, Tensor]:
         images, targets = _as_pair(batch)
-        mode = nullcontext() if self.model.training else _giving_losses(self.model)
+        mode = nullcontext() if self.model.training else _loss_mode(self.model)
         with mode, float32_coordinates(self.model, partial(add_float32_hooks, self.model)):
             return self.model(list(images), [_training_target(target) for target in targets])
 
@@ -75,16 +79,18 @@ class TorchvisionAdapter:
         images, _ = _as_pair(batch)
         if not len(images):
             return []
-        if self.model.training and _find_detector(self.model) is not None:
-            raise RuntimeError("In training mode this model gives no detections. Call .eval().")
+        detector = _find_detector(self.model)
+        if self.model.training and detector is not None:
+            message = "In training mode this model gives no detections. Call .eval() first."
+            raise MODEL_OUTPUT.exception(message, kind=RuntimeError)
         with (
-            _keeping(_find_detector(self.model), self.options.max_detections),
+            _detection_limit(detector, self.options.max_detections),
             float32_coordinates(self.model, partial(add_float32_hooks, self.model)),
         ):
             return self.model(list(images))
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
-        """The pyramid counts with the heads."""
+        """Group the parameters. The feature pyramid goes with the heads, not the backbone."""
         backbone = getattr(unwrap(self.model), "backbone", None)
         body = getattr(backbone, "body", getattr(backbone, "features", backbone))
         inside = list(body.parameters()) if isinstance(body, nn.Module) else []
@@ -92,7 +98,7 @@ class TorchvisionAdapter:
 
 
 def add_float32_hooks(model: nn.Module) -> list[RemovableHandle]:
-    """With anchors and the heads' outputs in float32, decoding, matching and NMS follow."""
+    """Keep anchors and the heads' outputs in float32, and so also decoding, matching and NMS."""
     handles = []
     for name, module in (_find_detector(model) or nn.Module()).named_modules():
         if name in _HEADS:
@@ -106,36 +112,33 @@ def _as_pair(batch: AnyBatch) -> tuple[Sequence[Tensor], Sequence[Target]]:
     return batch.to_torchvision() if isinstance(batch, DetectionBatch) else batch
 
 
-def _is_trained(detector: Any) -> bool:
-    """A BatchNorm layer counts the batches that it has seen. SSDlite's own constructor runs one."""
+def _is_trained(detector: TorchvisionDetector) -> bool:
+    """Whether the first BatchNorm has seen batches. SSDlite's constructor runs one itself."""
     layers = getattr(detector, "backbone", detector).modules()
     counts = (getattr(layer, "num_batches_tracked", None) for layer in layers)
     return int(next((count for count in counts if count is not None), 0)) > 1
 
 
 @contextmanager
-def _keeping(detector: Any, count: int | None) -> Iterator[None]:
-    """Keep ``count`` detections per image, with enough candidates for them."""
-
-    def set_for_now(owner: object, name: str, value: object) -> None:
-        stack.callback(setattr, owner, name, getattr(owner, name))
-        setattr(owner, name, value)
-
+def _detection_limit(detector: TorchvisionDetector | None, count: int | None) -> Iterator[None]:
+    """Temporarily keep ``count`` detections per image, from enough candidates."""
     with ExitStack() as stack:
         if detector is not None and count is not None:
+            heads = getattr(detector, "roi_heads", detector)
+            stack.callback(setattr, heads, "detections_per_img", heads.detections_per_img)
+            heads.detections_per_img = count
             candidates = _CANDIDATES_PER_DETECTION * count
-            set_for_now(getattr(detector, "roi_heads", detector), "detections_per_img", count)
             if hasattr(detector, "topk_candidates"):
-                set_for_now(detector, "topk_candidates", max(detector.topk_candidates, candidates))
-            for name in ("_pre_nms_top_n", "_post_nms_top_n") if hasattr(detector, "rpn") else ():
-                limits = getattr(detector.rpn, name)
-                raised = {**limits, "testing": max(limits["testing"], candidates)}
-                set_for_now(detector.rpn, name, raised)
+                stack.callback(setattr, detector, "topk_candidates", detector.topk_candidates)
+                detector.topk_candidates = max(detector.topk_candidates, candidates)
+            for limits in proposal_limits(detector.rpn) if hasattr(detector, "rpn") else ():
+                stack.callback(limits.update, testing=limits["testing"])
+                limits["testing"] = max(limits["testing"], candidates)
         yield
 
 
-def _find_detector(model: nn.Module) -> Any:
-    """Every torchvision detector has an input step called ``transform``."""
+def _find_detector(model: nn.Module) -> TorchvisionDetector | None:
+    """Find the detector in a model by its input step, which torchvision calls ``transform``."""
     for module in model.modules():
         if hasattr(getattr(module, "transform", None), "image_mean"):
             return module
@@ -143,7 +146,7 @@ def _find_detector(model: nn.Module) -> Any:
 
 
 def _inputs(model: nn.Module) -> ModelInputs | None:
-    detector = _find_detector(model)
+    detector: TorchvisionDetector = _find_detector(model)
     transform, heads = detector.transform, getattr(detector, "roi_heads", None)
     if not isinstance(transform, GeneralizedRCNNTransform):
         return None
@@ -164,7 +167,7 @@ def _inputs(model: nn.Module) -> ModelInputs | None:
     )
 
 
-def _resized(transform: Any, size: Size) -> Size:
+def _resized(transform: GeneralizedRCNNTransform, size: Size) -> Size:
     if type(transform).resize is not GeneralizedRCNNTransform.resize:
         return size
     if transform.fixed_size is not None:
@@ -174,15 +177,17 @@ def _resized(transform: Any, size: Size) -> Size:
 
 
 def _training_target(target: BoxDict) -> dict[str, Tensor]:
-    """Crowd regions are no training targets."""
+    """Select the fields that the model takes, without crowd regions."""
     rows = target["iscrowd"] == 0 if "iscrowd" in target else slice(None)
     return {name: target[name][rows] for name in _MODEL_FIELDS if name in target}
 
 
 @contextmanager
-def _giving_losses(model: nn.Module) -> Iterator[None]:
-    """A detector gives losses only in training mode. Its layers stay in evaluation mode all the
-    same, so that BatchNorm's statistics do not learn from validation images."""
+def _loss_mode(model: nn.Module) -> Iterator[None]:
+    """Make a detector in evaluation mode return losses, which it does only in training mode.
+
+    Only containers change their mode, so BatchNorm does not learn from validation images.
+    """
     containers = [
         module
         for module in model.modules()

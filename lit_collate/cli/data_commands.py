@@ -1,0 +1,101 @@
+"""The commands for a dataset: ``check``, ``show`` and ``pack``."""
+
+import argparse
+from pathlib import Path
+
+from lit_collate.cli import console
+from lit_collate.cli.console import AddParser, print_to_stdout
+from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems.errors import DatasetError
+from lit_collate.problems.messages import printable
+
+
+def add_check(add_parser: AddParser) -> None:
+    summary = "decode every image and report what is wrong; exit 1 on errors"
+    command = console.add_command(add_parser, "check", summary, "my_dataset --size 640")
+    console.add_dataset(command)
+    console.add_training_size(command)
+    command.add_argument("--json", action="store_true", help="print the report as JSON")
+    command.set_defaults(run=run_check)
+
+
+def run_check(args: argparse.Namespace) -> int:
+    from lit_collate import audit
+
+    report = audit(args.path, args.size, **console.reading_options(args))
+    print_to_stdout(report.to_json() if args.json else str(report))
+    return 0 if report.ok else 1
+
+
+def add_show(add_parser: AddParser) -> None:
+    summary = "draw a batch as the model will see it"
+    command = console.add_command(add_parser, "show", summary, "my_dataset --split val -o val.png")
+    console.add_dataset(command)
+    console.add_training_size(command)
+    command.add_argument("--split", help="the split to show (default: all images)")
+    command.add_argument(
+        "--mode",
+        choices=("letterbox", "stretch", "crop"),
+        default="letterbox",
+        help="how images are fitted to the square (default: letterbox)",
+    )
+    command.add_argument(
+        "--batch-size",
+        type=console.positive,
+        default=16,
+        help="how many images to show (default: 16)",
+    )
+    command.add_argument(
+        "-o",
+        "--out",
+        type=_image_file,
+        default="batch.png",
+        help="the file to write (default: batch.png)",
+    )
+    command.set_defaults(run=run_show)
+
+
+def run_show(args: argparse.Namespace) -> int:
+    from lit_collate import read_dataset
+    from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+
+    dataset = read_dataset(args.path, args.split, **console.reading_options(args))
+    paths = (Path(dataset.path(i)).resolve() for i in range(len(dataset)))
+    if args.out.exists() and args.out.resolve() in paths:
+        message = f"{args.out} is one of the dataset's images. Pass another --out."
+        raise INVALID_ARGUMENT.exception(message, kind=DatasetError)
+    count = min(args.batch_size, len(dataset))
+    samples = [dataset[i * len(dataset) // count] for i in range(count)]
+    batch = SamplePipeline(PipelineOptions(args.size, args.mode))(samples)
+    batch.show(classes=dataset.classes).save(args.out)
+    print_to_stdout(printable(f"Wrote {args.out}"))
+    return 0
+
+
+def _image_file(text: str) -> Path:
+    path = Path(text)
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg") or not path.parent.is_dir():
+        raise console.usage_error("must be a .png or .jpg file in a folder that exists")
+    return path
+
+
+def add_pack(add_parser: AddParser) -> None:
+    summary = "pack a dataset into large files, to stream it through LitData"
+    command = console.add_command(add_parser, "pack", summary, "my_dataset packed")
+    console.add_dataset(command)
+    command.add_argument("out", type=console.new_folder, help="a new folder")
+    command.add_argument("--skip-bad-files", action="store_true", help="leave damaged files out")
+    command.set_defaults(run=run_pack)
+
+
+def run_pack(args: argparse.Namespace) -> int:
+    from lit_collate.io.pack import pack
+    from lit_collate.io.read import ReadOptions, read_index
+
+    options = ReadOptions(
+        **console.reading_options(args), on_bad_file="skip" if args.skip_bad_files else "raise"
+    )
+    manifest = pack(read_index(args.path, options), args.out, options.on_bad_file)
+    counts = ", ".join(f"{name} {split.images:,}" for name, split in manifest.splits.items())
+    print_to_stdout(printable(f"Wrote {args.out}: {counts}"))
+    return 0
