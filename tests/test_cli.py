@@ -121,7 +121,7 @@ def test_evaluate_equals_the_trainers_test(checkpoint, shapes, capsys):
     assert main([*arguments, "--json", "--pictures", "out"]) == 0
     output = capsys.readouterr()
     assert json.loads(output.out)["map"] == pytest.approx(result["test_map"]) != 0
-    assert "3 images: the split test" in output.err and len(os.listdir("out")) == 3
+    assert "test split (3 images)" in output.err and len(os.listdir("out")) == 3
 
 
 def test_evaluate_makes_the_validation_split_of_training(tmp_path, capsys):
@@ -141,9 +141,11 @@ def test_evaluate_makes_the_validation_split_of_training(tmp_path, capsys):
     choices = [{}, {"split_seed": 1}, {"val_share": 0.4}, options]
     *others, count = (len(read_dataset(folder, "val", **choice)) for choice in choices)
     notes = notes_after_training(**options)
-    assert count not in others and f"scoring {count} images" in notes and "too high" not in notes
-    assert "too high" in notes_after_training("--val-share", "0.6", **options)
-    assert "too high" in notes_after_training(loaders=True)
+    assert (
+        count not in others and f"({count} images)" in notes and "[seen-in-training]" not in notes
+    )
+    assert "[seen-in-training]" in notes_after_training("--val-share", "0.6", **options)
+    assert "[seen-in-training]" in notes_after_training(loaders=True)
     assert "trainval" in notes_after_training(splits={"train": "trainval"})
 
 
@@ -156,4 +158,10 @@ class RunsCode:
 def test_a_checkpoint_runs_no_code(content, shapes, capsys):
     torch.save(content, "other.ckpt")
     assert main(["predict", "other.ckpt", str(shapes)]) == 1
-    assert "load_from_checkpoint" in capsys.readouterr().err and not os.path.exists("it_ran")
+    assert capsys.readouterr().err.startswith("error: [unreadable-checkpoint] other.ckpt")
+    assert not os.path.exists("it_ran")
+
+
+def test_a_device_that_cannot_be_used_is_named(checkpoint, shapes, capsys):
+    assert main(["predict", checkpoint, str(shapes), "--device", "nowhere"]) == 1
+    assert "error: [invalid-argument] --device nowhere" in capsys.readouterr().err

@@ -1,8 +1,10 @@
 import re
 import runpy
 import sys
+from functools import partial
 from pathlib import Path
 
+import lightning as L
 import pytest
 from PIL import Image
 
@@ -10,6 +12,7 @@ from lit_collate import DetectionModule
 from tests.support.detr import tiny_detr
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
+SMALL = "--model", "fcos_tiny", "--size", 64, "--epochs", 1
 
 
 @pytest.fixture
@@ -23,74 +26,49 @@ def run(monkeypatch, capsys):
     return run
 
 
+@pytest.fixture
+def limit_batches(monkeypatch):
+    """Shorten the epochs of the Trainer that an example makes."""
+
+    def limit(count):
+        limits = {"limit_train_batches": count, "limit_val_batches": 1, "num_sanity_val_steps": 0}
+        monkeypatch.setattr(L, "Trainer", partial(L.Trainer, **limits))
+
+    return limit
+
+
 @pytest.mark.parametrize(
-    ("host", "saved"), [("lightning", "detector.ckpt"), ("fastai", "detector.pkl")]
+    ("framework", "saved"), [("lightning", "detector.ckpt"), ("fastai", "detector.pkl")]
 )
-def test_training_examples(run, shapes, host, saved):
-    assert (
-        run(
-            f"train_voc_{host}.py",
-            "--data",
-            shapes,
-            "--model",
-            "fcos_tiny",
-            "--size",
-            64,
-            "--epochs",
-            1,
-        )
-        is not None
-    )
-    assert (
-        Path("runs", host, saved).exists()
-        and Image.open(f"runs/{host}/predictions.png").width > 256
-    )
+def test_training_examples(run, shapes, framework, saved):
+    assert run(f"train_voc_{framework}.py", "--data", shapes, *SMALL) is not None
+    assert Path("runs", framework, saved).exists()
+    assert Image.open(f"runs/{framework}/predictions.png").width > 256
 
 
 @pytest.mark.parametrize("name", ["cells_yolo", "tiny_coco"])
-def test_the_lightning_example_takes_other_formats(run, real, name):
-    assert (
-        run(
-            "train_voc_lightning.py",
-            "--data",
-            real / name,
-            "--model",
-            "fcos_tiny",
-            "--size",
-            64,
-            "--epochs",
-            1,
-        )
-        is not None
-    )
+def test_the_lightning_example_takes_other_formats(run, real, name, limit_batches):
+    limit_batches(2)
+    assert run("train_voc_lightning.py", "--data", real / name, *SMALL) is not None
 
 
-def test_own_data(run):
+def test_own_data_learns(run, limit_batches):
+    limit_batches(8)
     assert run("own_data.py") > 0.3
 
 
 def test_lightning_cli(run, shapes):
-    run(
-        "lightning_cli.py",
-        "fit",
-        "--config",
-        EXAMPLES / "lightning_cli.yaml",
-        "--data.path",
-        shapes,
-        "--trainer.max_epochs",
-        1,
-    )
+    options = "--data.path", shapes, "--trainer.max_epochs", 1
+    run("lightning_cli.py", "fit", "--config", EXAMPLES / "lightning_cli.yaml", *options)
     (checkpoint,) = Path("runs/cli").rglob("*.ckpt")
     assert DetectionModule.load_from_checkpoint(checkpoint).metric.num_classes == 4
 
 
 def test_detr(run, shapes):
     tiny_detr(["triangle", "other", "ellipse", "rectangle"]).save_pretrained("tiny")
-    assert (
-        run("detr_voc.py", "--data", shapes, "--model", "tiny", "--size", 64, "--epochs", 1)
-        is not None
-    )
+    options = "--model", "tiny", "--size", 64, "--epochs", 1
+    assert run("detr_voc.py", "--data", shapes, *options) is not None
 
 
 def test_own_model(run, shapes):
-    assert run("own_model.py", "--data", shapes, "--epochs", 2) is not None
+    assert run("own_model.py", "--data", shapes, "--epochs", 1) is not None

@@ -124,7 +124,7 @@ def test_a_detection_that_is_not_finite_never_matches(make, bad, column):
     found = {"boxes": [row[:4]], "labels": [1], "scores": row[4:], "image_id": 1}
     metric.update([found], [{"boxes": [[0, 0, 9, 9]], "labels": [1]}])
     assert metric.compute()["map"] == 0
-    with pytest.warns(DataWarning, match="1 detection with a value that is not finite"):
+    with pytest.warns(DataWarning, match="results-incomplete.*1 detection.*finite"):
         write_coco_results([found], "results.json", [None, 1])
     assert json.loads(Path("results.json").read_text()) == []
 
@@ -132,7 +132,7 @@ def test_a_detection_that_is_not_finite_never_matches(make, bad, column):
 def test_dense_images():
     truth = {"boxes": [[x, 0, x + 9, 9] for x in range(0, 1500, 10)], "labels": [1] * 150}
     found = {**truth, "scores": [0.9] * 150}
-    with pytest.warns(DataWarning, match="150 objects of one class.*max_detections"):
+    with pytest.warns(DataWarning, match="detections-capped.*150.*max_detections"):
         assert evaluate([found], [truth], ["a"], "coco").map < 0.7
     assert evaluate([found], [truth], ["a"], "coco", max_detections=300).map == 1
 

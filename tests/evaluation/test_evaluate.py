@@ -52,7 +52,7 @@ def test_predictions_find_their_targets_by_id_or_by_file():
     assert lc.evaluate([FOUND[2:], FOUND[:2]], TARGETS, NAMES).to_json() == expected
     by_file = [{**one, "image_id": None, "path": f"x/{one['image_id']}.jpg"} for one in FOUND]
     assert lc.evaluate(by_file[::-1], TARGETS, NAMES).map == json.loads(expected)["map"]
-    with pytest.raises(lc.BatchError, match="'z' stands beside 'a'"):
+    with pytest.raises(lc.BatchError, match="unpaired-predictions.*'z'.*'a'"):
         lc.evaluate([{**FOUND[0], "image_id": "z"}, *FOUND[1:]], TARGETS, NAMES)
 
 
@@ -62,7 +62,7 @@ def test_names_decide_when_the_labels_count_in_another_list():
         {**one, **dict(zip(("labels", "names"), zip(*map(other.get, one["labels"]))))}
         for one in FOUND
     ]
-    with pytest.warns(lc.DataWarning, match=r"by their names.*\['kite'\]"):
+    with pytest.warns(lc.DataWarning, match=r"classes-differ.*\['kite'\]"):
         result = lc.evaluate(found, TARGETS, NAMES)
     assert result.per_class == lc.evaluate(FOUND, TARGETS, NAMES).per_class
 
@@ -70,11 +70,11 @@ def test_names_decide_when_the_labels_count_in_another_list():
 @pytest.mark.parametrize(
     ("found", "targets", "message"),
     [
-        (FOUND[:2], TARGETS, "2 predictions for 3 targets"),
-        (FOUND[:1], [{**TARGETS[0], "labels": [0, 1]}], "first_label=0"),
-        ([{**FOUND[0], "labels": [1, 4]}], TARGETS[:1], "label 4, and the classes end at 3"),
-        (FOUND[2:], TARGETS[2:], "nothing to score"),
-        (FOUND[0], TARGETS[:1], "list of dicts"),
+        (FOUND[:2], TARGETS, "unpaired-predictions.* 2 .* 3 "),
+        (FOUND[:1], [{**TARGETS[0], "labels": [0, 1]}], "label-range.*first_label=0"),
+        ([{**FOUND[0], "labels": [1, 4]}], TARGETS[:1], "label-range.*label 4.* 3"),
+        (FOUND[2:], TARGETS[2:], "not-scorable"),
+        (FOUND[0], TARGETS[:1], "not-scorable.*str"),
     ],
 )
 def test_what_would_score_wrongly_is_refused(found, targets, message):
@@ -94,7 +94,7 @@ def test_labels_from_zero():
     assert str(one) == str(other) and np.array_equal(one.confusion, other.confusion)
 
 
-def test_pictures_and_the_notebook_keep_names_as_text(tmp_path):
+def test_plots_and_the_notebook_keep_names_as_text(tmp_path):
     names = ["<b>$\\frac$", "_кот", "bird"]
     images = [put_image(tmp_path / f"{i}.png", 60, 20) for i in range(3)]
     result = lc.evaluate(FOUND, TARGETS, names, images=images)
@@ -102,12 +102,11 @@ def test_pictures_and_the_notebook_keep_names_as_text(tmp_path):
     assert "&lt;b&gt;" in page and "<b>" not in page and page.count("<img") == 2
     assert isinstance(result.plot_confusion(), Image.Image)
     assert result.plot_worst(2).size == (804, 418)
-    with pytest.raises(ValueError, match="Pass images="):
+    with pytest.raises(ValueError, match="invalid-argument.*images="):
         lc.evaluate(FOUND, TARGETS, names).plot_worst()
 
 
-@pytest.mark.parametrize(("metric", "expected"), [("voc07", 0.830668), ("area", 0.838908)])
-def test_the_reference_values_of_detr_on_voc(real, metric, expected):
+def test_the_reference_values_of_detr_on_voc(real):
     dataset = lc.read_dataset(real / "voc2007", "test")
     found = {dataset.target(i)["image_id"]: [] for i in reversed(range(len(dataset)))}
     for row in csv.DictReader((real / "metrics/detr_voc2007_test.csv").read_text().splitlines()):
@@ -121,6 +120,7 @@ def test_the_reference_values_of_detr_on_voc(real, metric, expected):
         }
         for image_id, rows in found.items()
     ]
-    result = lc.evaluate(predictions, dataset, dataset.classes, metric)
-    assert result.map == pytest.approx(expected, abs=1e-4)
+    for metric, expected in ("voc07", 0.830668), ("area", 0.838908):
+        result = lc.evaluate(predictions, dataset, dataset.classes, metric)
+        assert result.map == pytest.approx(expected, abs=1e-4)
     assert result.confusion[1:].sum() == 661 - 138 and result.plot_worst(1).width == 400

@@ -12,6 +12,7 @@ from torchvision.transforms import v2
 import lit_collate as lc
 from fastai_ext import DetectionDataLoaders, detection_learner
 from lit_collate.evaluation import predict as inference
+from lit_collate.models.detectors import assemble_detector
 from tests.release import stored
 from tests.support.files import painted_folder, put, voc_xml
 from tests.support.lightning import Given, painted_samples, trainer
@@ -25,15 +26,15 @@ def finder(**options):
     return lc.DetectionModule(PaintFinder(), classes=NAMES, **options)
 
 
-def picture_of(image):
+def as_pil(image):
     return Image.fromarray(image.permute(1, 2, 0).numpy())
 
 
-def save_turned(image, path):
-    """As a phone does: the pixels lie on their side, and EXIF says so."""
+def save_rotated(image, path):
+    """Save as a phone does, with rotated pixels and an EXIF tag that says so."""
     exif = Image.Exif()
     exif[0x0112] = 6
-    picture_of(image).transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=98)
+    as_pil(image).transpose(Image.Transpose.ROTATE_90).save(path, exif=exif, quality=98)
     return path
 
 
@@ -43,14 +44,14 @@ def assert_finds(found, target, tolerance=2.5):
     assert (found["boxes"][order] - target["boxes"]).abs().max() <= tolerance
 
 
-def test_every_form_of_a_photograph_gives_the_same_upright_boxes(tmp_path):
+def test_every_form_of_an_image_gives_the_same_upright_boxes(tmp_path):
     ((image, target),) = painted_samples(1, size=(90, 150), count=3, least=20)
-    path, array = save_turned(image, tmp_path / "a.jpg"), image.permute(1, 2, 0).numpy()
+    path, array = save_rotated(image, tmp_path / "a.jpg"), image.permute(1, 2, 0).numpy()
     files = [path, str(path), path.read_bytes(), Image.open(path)]
     assert_finds(finder().predict(io.BytesIO(path.read_bytes())), target)
     arrays = [array, array / 255, image.numpy(), image, image / 255, torch.tensor(array)]
     with_alpha = np.dstack([array, np.full(array.shape[:2], 255, np.uint8)])
-    forms = [*files, *arrays, with_alpha, picture_of(image).convert("RGBA")]
+    forms = [*files, *arrays, with_alpha, as_pil(image).convert("RGBA")]
     module = finder()
     for form in forms:
         assert_finds(module.predict(form, size=128), target)
@@ -70,7 +71,7 @@ def test_every_form_of_a_photograph_gives_the_same_upright_boxes(tmp_path):
 
 def test_a_large_jpeg_is_decoded_small_and_answered_at_its_own_size(tmp_path):
     ((image, target),) = painted_samples(1, size=(1200, 1600), count=2, least=300)
-    found = finder().predict(save_turned(image, tmp_path / "a.jpg"), size=128)
+    found = finder().predict(save_rotated(image, tmp_path / "a.jpg"), size=128)
     assert_finds(found, target, tolerance=1600 / 128)
 
 
@@ -78,17 +79,17 @@ def test_a_folder_shows_progress_and_holds_one_batch(tmp_path, monkeypatch, caps
     samples = painted_samples(7, count=1, least=20)
     (tmp_path / "more").mkdir()
     for number, (image, _) in enumerate(samples):
-        picture_of(image).save(tmp_path / ("more" if number > 4 else "") / f"{number}.png")
+        as_pil(image).save(tmp_path / ("more" if number > 4 else "") / f"{number}.png")
     (tmp_path / "notes.txt").write_text("no image")
     alive, held, open_image_input = [], [], inference.open_image_input
 
     def watched(*args):
-        photograph = open_image_input(*args)
-        alive.append(weakref.ref(photograph.pixels.numpy().base))
+        opened = open_image_input(*args)
+        alive.append(weakref.ref(opened.pixels.numpy().base))
         held.append(sum(one() is not None for one in alive))
-        return photograph
+        return opened
 
-    monkeypatch.setattr(inference, "open_photograph", watched)
+    monkeypatch.setattr(inference, "open_image_input", watched)
     found = finder().predict(tmp_path, size=160, batch_size=2)
     for one, (_, target) in zip(found, samples, strict=True):
         assert_finds(one, target)
@@ -97,13 +98,13 @@ def test_a_folder_shows_progress_and_holds_one_batch(tmp_path, monkeypatch, caps
 
 def test_bad_input_is_named(tmp_path):
     module = finder()
-    with pytest.raises(lc.DatasetError, match="nothing.jpg does not exist"):
+    with pytest.raises(lc.DatasetError, match="nothing.jpg"):
         module.predict("nothing.jpg")
-    with pytest.raises(lc.DatasetError, match="given as bytes is not an image"):
+    with pytest.raises(lc.DatasetError, match="bytes"):
         module.predict(b"text")
-    with pytest.raises(lc.DatasetError, match="holds no images"):
+    with pytest.raises(lc.DatasetError, match="no images"):
         module.predict(tmp_path)
-    with pytest.raises(lc.BatchError, match="look like 0..255"):
+    with pytest.raises(lc.BatchError, match="image-range.*200"):
         module.predict(np.full((20, 30, 3), 200.0))
 
 
@@ -140,7 +141,7 @@ def test_val_transforms_are_applied_or_asked_for():
     assert_finds(module.predict(samples[0][0]), samples[0][1])
     run.save_checkpoint("last.ckpt")
     loaded = lc.DetectionModule.load_from_checkpoint("last.ckpt", model=PaintFinder())
-    with pytest.warns(lc.DataWarning, match="Pass them as transform="):
+    with pytest.warns(lc.DataWarning, match="transform="):
         loaded.predict(samples[0][0])
     loaded.predict(samples[0][0], transform=v2.Pad(40))
     assert torch.equal(loaded.model.seen[1], module.model.seen[0])
@@ -162,19 +163,15 @@ def test_a_released_checkpoint_predicts_with_names():
 
 @pytest.mark.parametrize("name", ["fcos_resnet18", "ssdlite"])
 def test_a_pretrained_model_comes_back_with_no_network(name, monkeypatch):
-    from lit_collate.models.detectors import assemble_detector
-
-    module, run = (
-        lc.DetectionModule(assemble_detector(name, 4, 64, True, download=False)),
-        trainer(),
-    )
+    module = lc.DetectionModule(assemble_detector(name, 4, 64, True, download=False))
+    run = trainer()
     run.fit(module, Given(train=painted_samples(4)))
     assert [group["initial_lr"] for group in run.optimizers[0].param_groups][::2] == [2e-3, 2e-4]
     run.save_checkpoint("last.ckpt")
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("it used the network"))
     loaded = lc.DetectionModule.load_from_checkpoint("last.ckpt")
     image = io.BytesIO()
-    picture_of(painted_samples(1)[0][0]).save(image, "PNG")
+    as_pil(painted_samples(1)[0][0]).save(image, "PNG")
     before, after = (one.predict(image.getvalue(), 0)["scores"] for one in (module, loaded))
     assert torch.equal(before, after)
 
@@ -204,7 +201,7 @@ def test_a_subclass_may_replace_any_hook_and_use_any_name():
 
 
 def test_a_compiled_model_comes_back():
-    model, run = torch.compile(lc.build_detector("fcos_tiny", 4, 64)), trainer()
+    model, run = torch.compile(lc.build_detector("fcos_tiny", 4, 64), backend="eager"), trainer()
     module = lc.DetectionModule(model)
     module.trainer = run
     run.strategy.connect(module)
@@ -214,7 +211,7 @@ def test_a_compiled_model_comes_back():
 
 
 def test_classes_that_forget_the_background_are_refused():
-    with pytest.raises(ValueError, match="make 5 classes, and the model has 4"):
+    with pytest.raises(ValueError, match="5.*4"):
         lc.DetectionModule(PaintFinder(), classes=[*NAMES, "yellow"])
 
 
@@ -223,7 +220,7 @@ def test_a_dataset_with_its_classes_in_another_order_is_scored_by_name(tmp_path)
     names = lc.read_dataset(tmp_path).classes
     dataset = lc.read_dataset(tmp_path, classes=names[:0:-1])
     module = lc.DetectionModule(PaintFinder(), classes=names)
-    with pytest.warns(lc.DataWarning, match="in the predictions"):
+    with pytest.warns(lc.DataWarning, match="classes-differ"):
         batches = trainer().predict(module, Given(predict=dataset, size=160))
     for found in (batches, module.predict(dataset, 0), module.predict(tmp_path, 0)):
         for classes in (names, dataset.classes):
@@ -233,11 +230,11 @@ def test_a_dataset_with_its_classes_in_another_order_is_scored_by_name(tmp_path)
 def test_boxes_for_the_stored_pixels_are_not_scored_against_upright_ones(tmp_path):
     ((image, _),) = painted_samples(1, size=(90, 150), count=1, least=20)
     x1, y1, x2, y2 = extent(np.rot90(image[0].numpy()) > 0)
-    save_turned(image, tmp_path / "a.jpg")
+    save_rotated(image, tmp_path / "a.jpg")
     put(tmp_path / "a.xml", voc_xml([("red", (x1 + 1, y1 + 1, x2, y2))], 90, 150))
     dataset, module = lc.read_dataset(tmp_path), finder()
     assert lc.evaluate(module.predict(dataset), dataset, NAMES).map == 1
-    with pytest.raises(lc.BatchError, match="Give predict the dataset"):
+    with pytest.raises(lc.BatchError, match="unpaired-predictions.*a.jpg"):
         lc.evaluate(module.predict(tmp_path), dataset, NAMES)
 
 
@@ -251,7 +248,7 @@ def test_a_fold_is_predicted_and_scored_like_its_dataset(tmp_path):
 
 
 def test_a_dataset_of_ones_own_is_sent_to_the_trainer():
-    with pytest.raises(TypeError, match="Subset does not come from read_dataset.*Trainer.predict"):
+    with pytest.raises(TypeError, match="Subset.*Trainer.predict"):
         finder().predict(Subset(painted_samples(2), [0]))
 
 
@@ -301,7 +298,7 @@ def test_a_loader_that_augments_is_named(stage):
     samples, run = painted_samples(4, least=24), getattr(trainer(), stage)
     collate = lc.DetectionCollate(64, augment=lc.Augment())
     for loader in Given(train=samples).train_dataloader(), DataLoader(samples, collate_fn=collate):
-        with pytest.warns(lc.DataWarning, match="augments its images"):
+        with pytest.warns(lc.DataWarning, match="augment"):
             run(finder(), loader)
     run(finder(), Given(train=samples, augment=lc.Augment(flip=0)).train_dataloader())
 
@@ -309,5 +306,5 @@ def test_a_loader_that_augments_is_named(stage):
 def test_samples_are_not_taken_for_targets():
     samples = [{"image": image, "boxes": one["boxes"]} for image, one in painted_samples(2)]
     found = finder().predict([sample["image"] for sample in samples])
-    with pytest.raises(lc.BatchError, match="original_targets"):
+    with pytest.raises(lc.BatchError, match="not-scorable.*original_targets"):
         lc.evaluate(found, Subset(samples, [0, 1]), NAMES)

@@ -65,7 +65,7 @@ def test_lightning_logs_and_resets_it():
 
 
 def test_a_missing_score_is_named():
-    with pytest.raises(BatchError, match='3 boxes and 0 values of "scores"'):
+    with pytest.raises(BatchError, match='count-mismatch.*3 boxes.*"scores"'):
         VOCMeanAP(4).update(TARGETS, TARGETS)
 
 

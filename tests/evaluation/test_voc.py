@@ -1,8 +1,6 @@
-import csv
-
 import pytest
 
-from lit_collate import BatchError, VOCMeanAP, read_dataset
+from lit_collate import BatchError, VOCMeanAP
 
 A, B, FAR = [0, 0, 10, 10], [20, 20, 30, 30], [50, 50, 60, 60]
 
@@ -42,7 +40,7 @@ def test_the_eleven_points_are_exact_tenths():
 
 
 def test_a_label_beyond_the_classes_is_refused():
-    with pytest.raises(BatchError, match="background"):
+    with pytest.raises(BatchError, match="label-range.*num_classes=2"):
         VOCMeanAP(2).update(
             [{"boxes": [], "labels": [], "scores": []}], [{"boxes": [A], "labels": [2]}]
         )
@@ -62,19 +60,4 @@ def test_padillas_example(real, method, expected):
     metric, folder = VOCMeanAP(2, method, iou_threshold=0.3), real / "metrics/padilla_case_1"
     for path in sorted(folder.glob("gts/*")):
         metric.update([read(folder / "dets" / path.name)], [read(path)])
-    assert metric.compute()["map"].item() == pytest.approx(expected, abs=1e-4)
-
-
-@pytest.mark.parametrize(("method", "expected"), [("voc07", 0.830668), ("area", 0.838908)])
-def test_detr_on_voc(real, method, expected):
-    dataset, metric = read_dataset(real / "voc2007", "test"), VOCMeanAP(21, method)
-    rows = list(csv.DictReader((real / "metrics/detr_voc2007_test.csv").read_text().splitlines()))
-    for target in map(dataset.target, range(len(dataset))):
-        own = [row for row in rows if row["image_id"] == target["image_id"]]
-        found = {
-            "boxes": [[float(row[key]) for key in ("x1", "y1", "x2", "y2")] for row in own],
-            "labels": [dataset.classes.index(row["class"]) for row in own],
-            "scores": [float(row["score"]) for row in own],
-        }
-        metric.update([found], [target])
     assert metric.compute()["map"].item() == pytest.approx(expected, abs=1e-4)

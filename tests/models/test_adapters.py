@@ -12,7 +12,7 @@ import lit_collate as lc
 from fastai_ext import DetectionDataLoaders, detection_learner
 from lit_collate.models.detectors import assemble_detector
 from tests.support.lightning import Given, painted_samples, trainer
-from tests.support.models import PaintFinder
+from tests.support.models import PaintFinder, small_detector
 
 NAMES = ["red", "green", "blue"]
 
@@ -36,7 +36,7 @@ class Holder:
 
 
 @pytest.mark.parametrize("make", [PaintFinder, Holder])
-def test_a_users_own_adapter_trains_and_is_scored_in_both_hosts(make):
+def test_a_users_own_adapter_trains_and_is_scored_in_both_frameworks(make):
     samples = painted_samples(8, least=24)
     model, run = make(), trainer(callbacks=[lc.BatchValidator()])
     assert lc.adapt(model) is model
@@ -75,10 +75,36 @@ def test_a_model_that_is_no_adapter_is_told_what_it_lacks():
     class Half(torch.nn.Linear):
         losses, detect = PaintFinder.losses, PaintFinder.detect
 
-    with pytest.raises(TypeError, match="lacks num_classes, losses, detect, parameter_groups"):
+    with pytest.raises(
+        TypeError, match=r"\[unsupported-model\].*num_classes, losses, detect, parameter_groups"
+    ):
         lc.adapt(torch.nn.Linear(1, 1))
-    with pytest.raises(TypeError, match="lacks num_classes and parameter_groups"):
+    with pytest.raises(TypeError, match=r"\[unsupported-model\].*num_classes and parameter_groups"):
         lc.DetectionModule(Half(1, 1), 4)
+
+
+def test_detections_in_a_wrong_form_or_mode_are_refused():
+    class NoScores(PaintFinder):
+        def detect(self, batch):
+            return [{"boxes": torch.zeros(0, 4)}] * len(batch)
+
+    with pytest.raises(lc.BatchError, match="model-output"):
+        lc.DetectionModule(NoScores()).predict(torch.rand(3, 20, 20))
+    in_training = lc.adapt(lc.build_detector("fcos_tiny", 4, 64))
+    with pytest.raises(RuntimeError, match=r"model-output.*\.eval\(\)"):
+        in_training.detect(lc.DetectionCollate(64)(painted_samples(1)))
+
+
+def test_an_rpn_gives_more_proposals_only_while_the_cap_is_raised():
+    model, limits = small_detector("FasterRCNN").eval(), []
+
+    def note_limits(rpn, *_):
+        limits.append((rpn.pre_nms_top_n(), rpn.post_nms_top_n()))
+
+    model.rpn.register_forward_hook(note_limits)
+    for cap in (300, None):
+        lc.adapt(model, max_detections=cap).detect(lc.DetectionCollate(64)(painted_samples(1)))
+    assert limits == [(3000, 3000), (1000, 1000)] and model.roi_heads.detections_per_img == 100
 
 
 def test_boxes_in_half_precision_are_warned_of():
@@ -86,7 +112,7 @@ def test_boxes_in_half_precision_are_warned_of():
         def detect(self, batch):
             return [{**one, "boxes": one["boxes"].bfloat16()} for one in super().detect(batch)]
 
-    with pytest.warns(lc.DataWarning, match="half precision"):
+    with pytest.warns(lc.DataWarning, match="model-precision"):
         lc.DetectionModule(Careless()).predict(torch.rand(3, 20, 20))
 
 
@@ -95,7 +121,7 @@ def test_dense_images_warn_until_the_cap_is_raised():
     data = Given(val=[(torch.rand(3, 128, 128), {"boxes": boxes, "labels": [1] * 150})], size=128)
     model = lc.build_detector("fcos_tiny", 2, 128)
     model.score_thresh, model.nms_thresh = 0, 1
-    with pytest.warns(lc.DataWarning, match="150 objects, and the model gives at most 100"):
+    with pytest.warns(lc.DataWarning, match="detections-capped.*150.*100"):
         trainer().validate(lc.DetectionModule(model), data, verbose=False)
     roomy = lc.DetectionModule(model, metric="coco", max_detections=600)
     with warnings.catch_warnings(action="error", category=lc.DataWarning):
@@ -108,9 +134,10 @@ def test_dense_images_warn_until_the_cap_is_raised():
     "name", ["fasterrcnn_mobilenet_v3_large_fpn", "retinanet_resnet50_fpn", "fcos_resnet50_fpn"]
 )
 def test_the_layout_that_a_checkpoint_fills_is_that_of_the_download(name, monkeypatch):
-    published = get_model(name, weights=None, weights_backbone=None).state_dict()
-    monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: dict(published))
-    one, other = (assemble_detector(name, 4, 64, True, download=flag) for flag in (True, False))
+    with torch.device("meta"):  # only the layout matters
+        published = get_model(name, weights=None, weights_backbone=None).state_dict()
+        monkeypatch.setattr(WeightsEnum, "get_state_dict", lambda *_, **__: dict(published))
+        one, other = (assemble_detector(name, 4, 64, True, download=on) for on in (True, False))
     assert repr(one) == repr(other)
     assert [p.requires_grad for p in one.parameters()] == [
         p.requires_grad for p in other.parameters()
@@ -128,9 +155,9 @@ def test_to_yolo():
     assert inputs["bboxes"].tolist() == [pytest.approx([0.4, 0.2, 0.4, 0.2])]
 
 
-def run_in(host, model):
+def run_in(framework, model):
     samples = painted_samples(4, least=24)
-    if host == "lightning":
+    if framework == "lightning":
         trainer().fit(lc.DetectionModule(model), Given(train=samples, val=samples))
     else:
         dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=4, vocab=NAMES)
@@ -145,34 +172,35 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("host", ["lightning", "fastai"])
-@pytest.mark.parametrize("code", MISTAKES)
-def test_detections_in_another_convention_are_named(host, code):
+@pytest.mark.parametrize(
+    ("framework", "code"), [*(("lightning", code) for code in MISTAKES), ("fastai", "label-range")]
+)
+def test_detections_in_another_convention_are_named(framework, code):
     class Mistaken(PaintFinder):
         def detect(self, batch):
             return [found | MISTAKES[code](found) for found in super().detect(batch)]
 
-    with pytest.warns(lc.DataWarning, match=rf"\[{code}\] The model's detect"):
-        run_in(host, Mistaken())
+    with pytest.warns(lc.DataWarning, match=rf"\[{code}\].*detect"):
+        run_in(framework, Mistaken())
 
 
-@pytest.mark.parametrize("host", ["lightning", "fastai"])
+@pytest.mark.parametrize("framework", ["lightning", "fastai"])
 @pytest.mark.filterwarnings("error::lit_collate.DataWarning")
-def test_parameters_in_no_group_are_named_unless_frozen(host):
+def test_parameters_in_no_group_are_named_unless_frozen(framework):
     model = PaintFinder()
     model.head = torch.nn.Linear(1, 1)
-    with pytest.warns(lc.DataWarning, match="leaves out 2 parameters, e.g. head.weight"):
-        run_in(host, model)
+    with pytest.warns(lc.DataWarning, match="untrained-parameters.* 2 .*head.weight"):
+        run_in(framework, model)
     model.head.requires_grad_(False)
-    run_in(host, model)
+    run_in(framework, model)
 
 
 def test_first_label_0_cannot_hide_that_a_model_has_a_background():
     detector = lc.build_detector("ssdlite", 4, 64)
-    with pytest.warns(lc.DataWarning, match="learns the label 0 as background"):
+    with pytest.warns(lc.DataWarning, match="label.*0.*background"):
         module = lc.DetectionModule(detector, first_label=0)
     samples = [(image, {**one, "labels": one["labels"] - 1}) for image, one in painted_samples(4)]
-    with pytest.warns(lc.DataWarning, match="label 0, which this model learns as background"):
+    with pytest.warns(lc.DataWarning, match="label-background"):
         trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
 
     with warnings.catch_warnings():

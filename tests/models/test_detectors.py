@@ -3,10 +3,11 @@ import os
 import numpy as np
 import pytest
 import torch
-from torchvision.models import WeightsEnum, detection, get_model
+from torchvision.models import WeightsEnum, get_model
 
 from lit_collate import DetectionCollate, adapt, build_detector
 from tests.support.lightning import painted_samples
+from tests.support.models import small_detector
 from tests.support.paint import painted
 
 FAMILIES = [
@@ -24,6 +25,8 @@ def test_every_family_takes_mixed_and_empty_batches(name):
     model = build_detector(name, 4, 64)
     assert adapt(model).num_classes == 4 and adapt(model).traits.normalises
     assert sum(map(len, adapt(model).parameter_groups())) == len(list(model.parameters()))
+    if name.startswith("faster"):
+        model.roi_heads.fg_bg_sampler.batch_size_per_image = 8
     for counts in ((3, 0), (0, 0)):
         images, targets = DetectionCollate(64)(
             [painted(np.random.default_rng(0), count=n) for n in counts]
@@ -75,18 +78,9 @@ def test_mask_and_keypoint_rcnn_train(kind):
         masks=(image[:2] > 0).byte(),
         keypoints=torch.cat([target["boxes"].reshape(2, 2, 2), torch.ones(2, 2, 1)], 2),
     )
-    backbone = build_detector("fcos_tiny", 3, 64).backbone
-    anchors = detection.rpn.AnchorGenerator([(16,), (32,), (64,)], [(1.0,)] * 3)
-    options = {
-        "num_classes": 3,
-        "min_size": 64,
-        "rpn_anchor_generator": anchors,
-        "box_batch_size_per_image": 8,
-    }
-    model = (
-        detection.MaskRCNN(backbone, **options)
-        if kind == "mask"
-        else detection.KeypointRCNN(backbone, num_keypoints=2, **options)
-    )
+    if kind == "mask":
+        model = small_detector("MaskRCNN", 3)
+    else:
+        model = small_detector("KeypointRCNN", 3, num_keypoints=2)
     losses = model(*DetectionCollate(64)([*samples, *painted_samples(1, count=0)]).to_torchvision())
     assert losses[f"loss_{kind}"] > 0 and sum(losses.values()).isfinite()

@@ -1,4 +1,4 @@
-"""Each family's adapter against its own processor, and under both hosts."""
+"""Each family's adapter against its own processor, and under both frameworks."""
 
 import lightning as L
 import numpy as np
@@ -60,7 +60,7 @@ def test_inputs_and_losses_equal_the_processors(family):
     (ours,) = seen
     torch.testing.assert_close(ours["pixel_values"], theirs["pixel_values"], atol=1e-5, rtol=0)
     assert ("pixel_mask" in ours) == (family in WITH_MASK)
-    if "pixel_mask" in ours:  # then boxes are relative to the picture, as its post-processing reads
+    if "pixel_mask" in ours:  # then boxes are relative to the image, as its post-processing reads
         assert torch.equal(ours["pixel_mask"], theirs["pixel_mask"])
         alone = (processor(i, a, return_tensors="pt") for i, a in zip(images, annotations))
         theirs["labels"] = [one["labels"][0] for one in alone]
@@ -117,18 +117,22 @@ def test_it_trains_in_fastai_and_is_exported(family):
     assert torch.equal(before["boxes"], after["boxes"])
 
 
-@pytest.mark.parametrize(("family", "steps"), [("yolos", 300), ("deformable_detr", 150)])
-def test_it_overfits(family, steps):
+@pytest.mark.parametrize(
+    ("family", "steps", "lr"), [("yolos", 300, 1e-3), ("deformable_detr", 110, 2e-3)]
+)
+def test_it_overfits(family, steps, lr):
+    """One family whose boxes are relative to the canvas, and one that uses a mask."""
     samples = [
         *painted_samples(2, size=(70, 128), count=2, least=24),
         *painted_samples(1, size=(128, 80), count=3, least=24),
         *painted_samples(1, count=0),
     ]
-    module = lc.DetectionModule(tiny_detr(NAMES, family, width=64), lr=1e-3, backbone_lr_scale=1)
-    run = trainer(max_epochs=steps, check_val_every_n_epoch=steps, gradient_clip_val=1)
-    run.fit(module, Given(None, train=samples, val=samples))
+    module = lc.DetectionModule(tiny_detr(NAMES, family, width=64), lr=lr, backbone_lr_scale=1)
+    data, run = Given(None, train=samples, val=samples), trainer(gradient_clip_val=1)
+    batches = [*data.train_dataloader()] * steps
+    run.fit(module, torch.utils.data.DataLoader(batches, None), data.val_dataloader())
     assert run.callback_metrics["val_map"] >= 0.9
-    found = module.predict([image for image, _ in samples], 0)
+    found = module.predict([image for image, _ in samples], 0, size=64)
     assert lc.evaluate(found, [target for _, target in samples], NAMES).map >= 0.9
 
 
@@ -138,7 +142,7 @@ def test_precisions(family, precision):
     samples, module = mixed_samples(), lc.DetectionModule(tiny_detr(NAMES, family))
     run = trainer(precision=precision, num_sanity_val_steps=0)
     if (family, precision) == ("d_fine", "64-true"):
-        with pytest.raises(ValueError, match="written for float32"):
+        with pytest.raises(ValueError, match="model-precision"):
             run.fit(module, Given(train=samples))
         return
     run.fit(module, Given(train=samples, val=samples))
@@ -148,7 +152,7 @@ def test_precisions(family, precision):
 
 
 @pytest.mark.parametrize("family", ["detr", "rt_detr"])
-def test_every_host_and_option_feeds_the_model_the_same(family):
+def test_every_framework_and_option_feeds_the_model_the_same(family):
     samples, mean, std = mixed_samples(), *imagenet_stats
     model = tiny_detr(NAMES, family)
     seen = record_inputs(model)
@@ -164,8 +168,8 @@ def test_every_host_and_option_feeds_the_model_the_same(family):
         )
 
 
-@pytest.mark.parametrize("host", ["lightning", "fastai"])
-def test_a_flip_after_the_collate_hides_nothing(host):
+@pytest.mark.parametrize("framework", ["lightning", "fastai"])
+def test_a_flip_after_the_collate_hides_nothing(framework):
     samples, model = painted_samples(4, size=(128, 60), count=1, least=24), tiny_detr(NAMES)
     seen = record_inputs(model)
 
@@ -175,7 +179,7 @@ def test_a_flip_after_the_collate_hides_nothing(host):
             batch.boxes[..., [0, 2]] = 64 - batch.boxes[..., [2, 0]]
             return batch
 
-    if host == "lightning":
+    if framework == "lightning":
         trainer().fit(Flipping(model), Given(None, train=samples))
     else:
         detection_learner(loaders(samples, batch_tfms=Flip(p=1)), model).fit(1)
@@ -189,14 +193,14 @@ def test_a_flip_after_the_collate_hides_nothing(host):
 
 def test_what_cannot_work_is_refused():
     batch = lc.DetectionCollate(80)(mixed_samples())
-    with pytest.raises(lc.BatchError, match="multiples of 32"):
+    with pytest.raises(lc.BatchError, match="model-size.* 32"):
         lc.adapt(tiny_detr(NAMES, "d_fine")).losses(batch)
-    with pytest.raises(lc.BatchError, match="label 3, and the model has num_labels=2"):
+    with pytest.raises(lc.BatchError, match="label-range.*label 3.*num_labels=2"):
         lc.adapt(tiny_detr(NAMES[:2])).losses(batch)
-    with pytest.raises(TypeError, match="TableTransformer.*not among.*DetectorAdapter"):
+    with pytest.raises(TypeError, match="unsupported-model.*TableTransformer"):
         lc.DetectionModule(tiny_detr(NAMES, "table-transformer"))
     batch.images = (batch.images / 255 - 0.45) / 0.22
-    with pytest.warns(lc.DataWarning, match="remove Normalize"):
+    with pytest.warns(lc.DataWarning, match="image-range.*Normalize"):
         lc.adapt(tiny_detr(NAMES)).losses(batch)
 
 
@@ -204,11 +208,11 @@ def test_the_models_own_classes_are_held_against_the_datas():
     samples, model = mixed_samples(), tiny_detr(["N/A", "green", "N/A", "red", "blue"])
     module = lc.DetectionModule(model)
     assert module.classes[1:] == ["unused id 0", "green", "unused id 2", "red", "blue"]
-    with pytest.raises(lc.BatchError, match="'red' is the label 1 in the data and 4 in the model"):
+    with pytest.raises(lc.BatchError, match="classes-differ.*'red'.* 1 .* 4 "):
         trainer().validate(module, Given(val=samples, classes=NAMES))
-    with pytest.raises(lc.BatchError, match="'red' is the label 1 in the data and 4 in the model"):
+    with pytest.raises(lc.BatchError, match="classes-differ.*'red'.* 1 .* 4 "):
         detection_learner(loaders(samples), model).validate()
-    with pytest.warns(lc.DataWarning, match="now learns the data's numbers"):
+    with pytest.warns(lc.DataWarning, match="classes-differ.*'red'"):
         trainer().fit(module, Given(train=samples, classes=NAMES))
     assert module.classes[1:] == NAMES == list(model.config.id2label.values())[:3]
 
@@ -226,7 +230,7 @@ def test_the_validator_counts_the_classes_of_a_model_in_a_users_module():
         return lc.DetectionCollate(64)(samples).to_detr()
 
     loader = torch.utils.data.DataLoader(mixed_samples(), 4, collate_fn=collate)
-    with pytest.raises(lc.BatchError, match="label 2, and the model has 2 classes"):
+    with pytest.raises(lc.BatchError, match="label-range.*label 2"):
         trainer(callbacks=[lc.BatchValidator()]).validate(Own(), loader)
 
 

@@ -7,6 +7,7 @@ from torchvision.models import detection
 import lit_collate as lc
 from fastai_ext import DetectionDataLoaders, detection_learner
 from tests.support.lightning import Given, painted_samples, trainer
+from tests.support.models import small_detector
 
 CLASSES, SIDE = 81, 1024
 
@@ -72,15 +73,11 @@ def test_a_perfect_model_stays_perfect_in_fastai():
     assert lc.evaluate([found], [samples[0][1]], names, "coco").map == 1
 
 
-@pytest.mark.parametrize("name", ["fasterrcnn_mobilenet_v3_large_fpn", "ssdlite", "retinanet"])
+@pytest.mark.parametrize("name", ["FasterRCNN", "RetinaNet", "ssdlite"])
 @pytest.mark.parametrize("precision", ["bf16-mixed", "bf16-true"])
 def test_every_family_trains_and_gives_float32_boxes(name, precision):
-    module, samples = (
-        lc.DetectionModule(lc.build_detector(name, 4, 64)),
-        painted_samples(2, count=2),
-    )
-    if name.startswith("faster"):
-        module.model.roi_heads.fg_bg_sampler.batch_size_per_image = 8
+    model = lc.build_detector(name, 4, 64) if name == "ssdlite" else small_detector(name)
+    module, samples = lc.DetectionModule(model), painted_samples(2, count=2)
     data, run = Given(train=samples, predict=samples), trainer(precision=precision)
     run.fit(module, data)
     assert run.callback_metrics["train_loss"].isfinite()

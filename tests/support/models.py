@@ -2,7 +2,9 @@
 
 import torch
 from torch import nn
+from torchvision.models import detection
 
+from lit_collate import build_detector
 from tests.support.paint import extent
 
 
@@ -31,3 +33,14 @@ class PaintFinder(nn.Module):
 
     def parameter_groups(self):
         return [[self.weight]]
+
+
+def small_detector(kind, num_classes=4, **options):
+    """One of torchvision's detector classes on a tiny backbone, for images of 64 px."""
+    backbone = build_detector("fcos_tiny", num_classes, 64).backbone
+    anchors = detection.rpn.AnchorGenerator([(16,), (32,), (64,)], [(1.0,)] * 3)
+    if kind.endswith("RCNN"):
+        options |= {"rpn_anchor_generator": anchors, "box_batch_size_per_image": 8}
+    else:
+        options |= {"anchor_generator": anchors}
+    return getattr(detection, kind)(backbone, num_classes, min_size=64, **options)

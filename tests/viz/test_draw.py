@@ -5,7 +5,7 @@ from matplotlib import font_manager
 from PIL import Image
 
 import lit_collate as lc
-from lit_collate.viz import drawing as fonts
+from lit_collate.viz import drawing
 from tests.support.files import painted_folder
 from tests.support.paint import extent
 
@@ -21,10 +21,10 @@ def test_it_draws_on_an_upright_copy_at_its_own_size(tmp_path):
     exif[0x0112] = 6
     Image.new("RGB", (800, 1000)).save(tmp_path / "a.jpg", exif=exif)
     for image in (tmp_path / "a.jpg", Image.open(tmp_path / "a.jpg"), np.zeros((800, 1000, 3))):
-        picture = lc.draw(image, {**FOUND, "names": ["cat"]})
-        assert picture.size == (1000, 800)
-        assert extent(np.asarray(picture).any(2)[200:]).tolist() == [100, 0, 900, 500]
-        assert np.array_equal(np.asarray(picture)[:200], caption("cat"))
+        drawn = lc.draw(image, {**FOUND, "names": ["cat"]})
+        assert drawn.size == (1000, 800)
+        assert extent(np.asarray(drawn).any(2)[200:]).tolist() == [100, 0, 900, 500]
+        assert np.array_equal(np.asarray(drawn)[:200], caption("cat"))
 
 
 @pytest.mark.filterwarnings("error")
@@ -35,10 +35,10 @@ def test_other_alphabets_get_their_own_letters(names):
 
 def test_a_name_with_no_font_is_a_number_with_a_legend(monkeypatch):
     monkeypatch.setattr(font_manager.fontManager, "ttflist", font_manager.fontManager.ttflist[:1])
-    fonts._font_with.cache_clear()
-    with pytest.warns(lc.DataWarning, match="1 = 猫"):
+    drawing._font_with.cache_clear()
+    with pytest.warns(lc.DataWarning, match="missing-font.*1 = 猫"):
         assert np.array_equal(caption("猫"), caption("1"))
-    fonts._font_with.cache_clear()
+    drawing._font_with.cache_clear()
 
 
 @pytest.mark.filterwarnings("error::lit_collate.DataWarning")
@@ -47,7 +47,7 @@ def test_a_batch_is_shown_with_the_collates_names():
     unnamed, named = lc.detection_collate(samples), lc.DetectionCollate(classes=names)(samples)
     expected = unnamed.show(classes=["__background__", *names])
     assert named.show() == named.show(classes=names) == expected != unnamed.show()
-    with pytest.warns(lc.DataWarning, match="'cat', which is drawn for the label 0"):
+    with pytest.warns(lc.DataWarning, match="classes-differ.*'cat'"):
         unnamed.show(classes=names)
 
 
