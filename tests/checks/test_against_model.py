@@ -91,7 +91,7 @@ def test_a_detection_learner_is_stopped_before_the_step_unless_a_callback_may_co
     with pytest.raises(BatchError, match="image-channels"):
         fit()
     with pytest.raises(RuntimeError, match=r"(?s)BatchValidator: .*image-channels"):
-        fit(fa.Callback(before_batch=lambda: None))
+        fit(fa.Callback(before_batch=lambda callback: None))
 
 
 class ConvertingStep(DetectionModule):
