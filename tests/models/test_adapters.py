@@ -220,7 +220,7 @@ def test_the_label_0_is_named_behind_a_step_that_may_shift_it():
 
     samples = [(image, {**one, "labels": one["labels"] - 1}) for image, one in painted_samples(4)]
     loader = DataLoader(samples, 4, collate_fn=lc.DetectionCollate(size=64, output="torchvision"))
-    with pytest.warns(lc.DataWarning, match="as background.*If your own step does"):
+    with pytest.warns(lc.DataWarning, match="as background.*your own step does"):
         trainer(callbacks=lc.BatchValidator(first_label=0)).validate(Own(), loader)
 
 
