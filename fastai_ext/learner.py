@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeAlias
 
 import torch
 from fastai.callback import fp16, progress, schedule  # noqa: F401  (they add Learner's methods)
@@ -37,7 +37,7 @@ UNSUPPORTED_TOOL = Code(
     raises=NotImplementedError,
 )
 
-Callbacks = Callback | Iterable[Callback] | None
+Callbacks: TypeAlias = Callback | Iterable[Callback] | None
 
 
 def detection_learner(

@@ -158,9 +158,9 @@ class DetectionDL(TfmdDL):
             "min_box_size": 0.0,
             "repeated_ids": {},
         }
-        vars(self).update(added_since | state)
+        self.__dict__.update(added_since | state)
         if "speaker" in state:
-            self.warning_scope = vars(self).pop("speaker")
+            self.warning_scope = self.__dict__.pop("speaker")
 
     def __setattr__(self, name: str, value: object) -> None:
         if name in _FIXED or name in vars(self):

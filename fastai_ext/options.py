@@ -6,6 +6,7 @@ import inspect
 import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 from fastai.data.core import Datasets, TfmdDL
 from fastai.data.load import DataLoader
@@ -31,7 +32,7 @@ OPTION_UNUSED = Code(
     fix="Remove one of the options that the message names.",
 )
 
-Transforms = Transform | Iterable[Transform] | None
+Transforms: TypeAlias = Transform | Iterable[Transform] | None
 """What fastai takes as ``item_tfms`` and ``batch_tfms``."""
 
 INHERITED_OPTIONS = (

@@ -208,7 +208,7 @@ def _pixel_centre_scale(size: Size) -> list[float]:
 
 def _apply_affine(
     tfm: Transform, image: Tensor, boxes: list[Tensor], rest: Item, split_idx: int | None
-) -> tuple[Tensor, list[Tensor], list[object]]:
+) -> tuple[Tensor, list[Tensor], Item]:
     quads = corners(torch.cat(boxes, dim=1))
     if tfm.align_corners:
         quads = quads / quads.new_tensor(_pixel_centre_scale(size_of(image)))

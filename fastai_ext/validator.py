@@ -98,11 +98,11 @@ class BatchValidator(callbacks.Callback):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Learners from the first release have one other name, and two arguments fewer."""
-        vars(self).update(state)
+        self.__dict__.update(state)
         if "_has_spoken" in state:
-            self._has_logged = vars(self).pop("_has_spoken")
+            self._has_logged = self.__dict__.pop("_has_spoken")
         if len(state["_arguments"]) == 5:
-            self._arguments = (*state["_arguments"], None, ())
+            self._arguments = state["_arguments"] + (None, ())
         self._run, self._in_flight = _new_run(*self._arguments), None
 
     def before_fit(self) -> None:
