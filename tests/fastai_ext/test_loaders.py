@@ -15,7 +15,7 @@ from fastai_ext import DetectionDataLoaders, SafeBBoxBlock, SquareResize, detect
 from fastai_ext.batches import size_of, to_targets
 from lit_collate import BatchError, DatasetError, DataWarning, build_detector, read_dataset
 from lit_collate.structures.carrier import find_records
-from tests.inputs.test_sample_forms import turned_jpeg
+from tests.inputs.test_sample_forms import rotated_jpeg
 from tests.support import datasets as made
 from tests.support.datasets import BOXES, NAMES, folder_of, xywh
 from tests.support.fastai import loaders, painted_items
@@ -238,7 +238,7 @@ def test_the_options_reach_a_datablocks_loaders():
 
 
 def test_exif_in_a_datablock(tmp_path):
-    turned_jpeg(tmp_path / "a.jpg")
+    rotated_jpeg(tmp_path / "a.jpg")
     data = block(get_y=[lambda _: [[0, 0, 10, 10]], lambda _: ["a"]], splitter=lambda _: ([0], [0]))
     with pytest.warns(DataWarning, match='exif="apply"'):
         data.dataloaders([tmp_path / "a.jpg"], bs=1, **QUIET).one_batch()
