@@ -1,31 +1,38 @@
-"""Training a detector, scoring it, and asking it what is in a photograph."""
+"""The LightningModule that trains a detector, scores it and predicts with it."""
 
+import math
 import warnings
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
+from torch.optim.lr_scheduler import LambdaLR
 
 from lit_collate.checks.box_search import BoxSearch
-from lit_collate.checks.rules import NO_BOXES
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.predict import Predictor
 from lit_collate.evaluation.preprocessing import Preprocessing
-from lit_collate.inputs.annotations import BOXES_NOT_READ
 from lit_collate.io.image_inputs import ImageLike, several_images
-from lit_collate.lightning.mixed_imports import NeedsLightning
-from lit_collate.lightning.optimizer import build_adamw, warm_up_and_decay
-from lit_collate.lightning.own_callbacks import add_callback_once
-from lit_collate.lightning.picture_logging import log_predictions
-from lit_collate.lightning.record_keeper import RecordKeeper, add_record
-from lit_collate.lightning.step_inputs import StepInputs, for_adapter, unpack_batch
-from lit_collate.lightning.training_record import TrainingRecord
+from lit_collate.lightning.lightning_private import (
+    Checkpoint,
+    add_callback_once,
+    restricted_classmethod,
+    trainer_of,
+)
+from lit_collate.lightning.steps import (
+    StepInputs,
+    for_adapter,
+    log_predictions,
+    pairs_to_score,
+    require_labels,
+    unpack_batch,
+)
+from lit_collate.lightning.training_record import RecordedModule, RecordKeeper, TrainingRecord
 from lit_collate.models.adapters import adapter_for_training, as_module, find_inputs
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
 from lit_collate.models.adapters.own import warn_of_ungrouped
@@ -37,25 +44,33 @@ from lit_collate.models.predictions import (
     warn_of_dense_images,
     with_names,
 )
-from lit_collate.problems.arguments import check_count
-from lit_collate.problems.errors import DataWarning
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
+from lit_collate.problems.codes import Code
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.classes import LABEL_BACKGROUND, names_by_label
 from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import IMAGE_RANGE
-from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
 from lit_collate.structures.types import MetricName, Prediction, SampleTransform
 
+INCOMPLETE_CHECKPOINT = Code(
+    "incomplete-checkpoint",
+    "warning",
+    meaning="A loaded model lacks something that it needs to prepare images as in training.",
+    fix="Pass the data module's `val_transforms()` to `predict` as `transform=`. In your own "
+    "`on_load_checkpoint`, call `super()`.",
+)
+
+_WARM_UP_SHARE = 0.05
+_TRAINED_BACKBONE_SCALE = 0.1
 _COMPILED = "_orig_mod."
 _OUR_OWN_HOOK = "You have overridden `transfer_batch_to_device` in `LightningModule` but"
 _is_loading_checkpoint = ContextVar("is_loading_checkpoint", default=False)
 
 
-class DetectionModule(NeedsLightning, LightningModule):
-    """Losses, mAP over the whole set, and predictions in original pixels.
+class DetectionModule(RecordedModule):
+    """Train a detector, score it by mAP over the whole set, and predict in original pixels.
 
-    It logs ``train_loss``, ``val_map`` and ``test_map``, and sends a picture of the first
+    It logs ``train_loss``, ``val_map`` and ``test_map``, and sends a drawing of the first
     validation batch to loggers that take images. AdamW runs with a warm-up and a cosine decay.
 
     Args:
@@ -81,8 +96,6 @@ class DetectionModule(NeedsLightning, LightningModule):
         ['boxes', 'labels', 'names', 'path', 'scores']
     """
 
-    _given_classes: Any = None
-
     def __init__(
         self,
         model: nn.Module | DetectorAdapter | dict[str, Any],
@@ -106,7 +119,7 @@ class DetectionModule(NeedsLightning, LightningModule):
         self.first_label, self._max_detections = options
         adapter = adapter_for_training(self.model, options)
         if (num_classes := num_classes or adapter.num_classes) is None:
-            raise ValueError(
+            raise INVALID_ARGUMENT.exception(
                 f"The classes of a {type(model).__name__} are unknown. Pass num_classes."
             )
         if first_label == 0 and (inputs := find_inputs(self.model)) and inputs.has_background:
@@ -117,15 +130,10 @@ class DetectionModule(NeedsLightning, LightningModule):
         self.lr = traits_of(adapter).lr if lr is None else lr
         self.backbone_lr_scale, self.weight_decay = backbone_lr_scale, weight_decay
         self._log_per_class = log_per_class
-        self._training_record = TrainingRecord(num_classes, first_label)
-        given = None if classes is None else names_by_label(classes, first_label)
-        self._training_record.classes = given or traits_of(adapter).classes
-        self._training_record.given_classes = self._given_classes
-        if given is not None and len(given) != num_classes:
-            raise ValueError(
-                f"classes= and the background make {len(given)} classes, and the model has "
-                f"{num_classes}. num_classes counts the background too."
-            )
+        self.training_record = TrainingRecord(num_classes, first_label)
+        self.training_record.classes = traits_of(adapter).classes
+        if classes is not None:
+            self._name_labels(names_by_label(classes, first_label))
         self._box_search = BoxSearch()
         self.metric = make_metric(
             metric, num_classes, first_label, max_detections=max_detections, per_class=log_per_class
@@ -146,19 +154,30 @@ class DetectionModule(NeedsLightning, LightningModule):
         self.save_hyperparameters(settings | {k: value for k, value in optional.items() if value})
 
     @property
-    def classes(self) -> Any:
+    def classes(self) -> list[str] | None:
         """The name of each label, background first. Checkpoints keep them."""
-        return self._training_record.classes if self._given_classes is None else self._given_classes
+        return self.training_record.classes
 
     @classes.setter
-    def classes(self, names: Any) -> None:
-        self._given_classes = names
-        if "_training_record" in vars(self):  # a subclass may set them ahead of this constructor
-            self._training_record.given_classes = names
+    def classes(self, names: Sequence[str] | None) -> None:
+        if isinstance(names, str) or not isinstance(names, Collection | None):
+            raise INVALID_ARGUMENT.exception(
+                f"classes={names!r} must be a list of names. If the attribute is your own, "
+                "rename it."
+            )
+        self._name_labels(self.training_record.by_label(names))
+
+    def _name_labels(self, names: list[str] | None) -> None:
+        if names is not None and len(names) != self.training_record.num_classes:
+            raise INVALID_ARGUMENT.exception(
+                f"classes= and the background make {len(names)} classes, and the model has "
+                f"{self.training_record.num_classes}. num_classes counts the background too."
+            )
+        self.training_record.classes = names
 
     @property
     def trainer(self) -> Trainer:
-        """As Lightning's. Each Trainer gets the callback that notes what `predict` needs.
+        """The module's Trainer. It is given the callback that records what `predict` needs.
 
         :meta private:
         """
@@ -174,16 +193,20 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     @property
     def detector_adapter(self) -> DetectorAdapter:
-        """What drives ``model``: for steps of your own."""
+        """The adapter that runs ``model``, for use in steps of your own."""
         return adapter_for_training(self.model, self._adapter_options)
+
+    @property
+    def _float_dtype(self) -> torch.dtype:
+        return cast(torch.dtype, self.dtype)
 
     @property
     def _adapter_options(self) -> AdapterOptions:
         return AdapterOptions(self.first_label, self._max_detections)
 
-    @_restricted_classmethod
+    @restricted_classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
-        """As Lightning's. Nothing is downloaded, since the checkpoint holds all the weights.
+        """Load a module from a checkpoint. Nothing is downloaded, since it holds all the weights.
 
         Args:
             args: the checkpoint's path, and Lightning's other arguments.
@@ -193,7 +216,7 @@ class DetectionModule(NeedsLightning, LightningModule):
         token = _is_loading_checkpoint.set(True)
         try:
             module = super().load_from_checkpoint(*args, **kwargs)
-            record = module._training_record  # noqa: SLF001  (it is of this class)
+            record = module.training_record
             record.is_lost = not record.was_loaded
             return module
         except TypeError as error:
@@ -204,13 +227,13 @@ class DetectionModule(NeedsLightning, LightningModule):
             _is_loading_checkpoint.reset(token)
 
     def forward(self, batch: AnyBatch) -> list[Prediction]:
-        """Detections in the batch's own pixels, as `DetectionBatch.show` takes them.
+        """Detect objects in a batch. Boxes are in its pixels, as `DetectionBatch.show` takes them.
 
         Args:
             batch: a `DetectionBatch`, or torchvision's ``(images, targets)``.
         """
         adapter = self.detector_adapter
-        given = for_adapter(adapter, batch, self.dtype, self._training_record.before_transfer)
+        given = for_adapter(adapter, batch, self._float_dtype, self.records_of(batch))
         return checked_detections(adapter, given, self.first_label)
 
     def predict(
@@ -222,27 +245,29 @@ class DetectionModule(NeedsLightning, LightningModule):
         batch_size: int = 8,
         transform: SampleTransform | None = None,
     ) -> Any:
-        """What is in a photograph, which is turned upright and prepared as in training.
+        """Detect objects in images, which are rotated upright and prepared as in training.
 
         One image gives a dict, and several give a list of them. Each has ``boxes`` in the
-        photograph's own pixels, ``labels``, ``names`` and ``scores``, best first, and its ``path``.
+        image's own pixels, ``labels``, ``names`` and ``scores``, best first, and its ``path``.
 
         Args:
             images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; a
                 folder, with its subfolders; or a dataset from `read_dataset`, or a Subset of one.
             min_score: the lowest score to keep.
-            size: the size at which the model looks. None is that of training.
+            size: the size to which images are resized. None is that of training.
             batch_size: how many images are held at a time.
             transform: the data module's ``val_transforms()``, which no checkpoint can hold.
         """
         check_count("batch_size", batch_size)
         if min_score > 1:
-            raise ValueError(f"min_score={min_score!r} would keep nothing: scores are in 0..1.")
-        transform = transform or self._training_record.transform
+            raise INVALID_ARGUMENT.exception(
+                f"min_score={min_score!r} would keep nothing: scores are in 0..1."
+            )
+        transform = transform or self.training_record.transform
         predictor = Predictor(
             lambda batch: self(batch.to(self.device)),
             self._preprocessing(size, transform),
-            self._training_record.names,
+            self.training_record.classes,
             min_score,
             batch_size,
             transform,
@@ -254,24 +279,23 @@ class DetectionModule(NeedsLightning, LightningModule):
 
     def _preprocessing(self, size: SizeLike | None, transform: object) -> Preprocessing:
         traits = traits_of(self.detector_adapter)
-        known = self._training_record.preprocessing or Preprocessing(traits.size, traits.mode)
-        if self._training_record.is_lost:
-            message = "The classes and the size of training were not loaded. Call super() in"
-            warnings.warn(f"{message} on_load_checkpoint.", DataWarning, stacklevel=3)
+        known = self.training_record.preprocessing or Preprocessing(traits.size, traits.mode)
+        if self.training_record.is_lost:
+            INCOMPLETE_CHECKPOINT.warn(
+                "The classes and the size of training were not loaded. Call super() in "
+                "on_load_checkpoint."
+            )
         if known.has_transform and transform is None:
-            warnings.warn(
+            INCOMPLETE_CHECKPOINT.warn(
                 "The model was trained with val_transforms, and predicts without them. "
-                "Pass them as transform=.",
-                DataWarning,
-                stacklevel=3,
+                "Pass them as transform=."
             )
         return known if size is None else replace(known, size=as_size(size))
 
     def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        # Lightning and DDP build every list anew when they move a batch, which loses its record.
-        self._training_record.before_transfer = records_of(batch)
+        self, batch: object, device: torch.device, dataloader_idx: int
+    ) -> object:
+        self._records_before_transfer = records_of(batch)
         is_normalised = isinstance(batch, DetectionBatch) and batch.normalisation
         if is_normalised and traits_of(self.detector_adapter).normalises:
             IMAGE_RANGE.warn(
@@ -281,88 +305,43 @@ class DetectionModule(NeedsLightning, LightningModule):
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _unpack(self, batch: AnyBatch) -> StepInputs:
-        before_transfer, self._training_record.before_transfer = (
-            self._training_record.before_transfer,
-            None,
-        )
-        return unpack_batch(batch, self.dtype, before_transfer)
+        records, self._records_before_transfer = self.records_of(batch), None
+        return unpack_batch(batch, self._float_dtype, records)
 
     def training_step(self, batch: AnyBatch, batch_idx: int) -> Tensor:
         images, _, records = self._unpack(batch)
         if not len(images):  # every sample was None; the other ranks still wait for gradients
             return torch.stack([p.sum() * 0 for p in self.parameters() if p.requires_grad]).sum()
         if records is not None:
-            self._check_labelled(records)
+            if (trainer := trainer_of(self)) is not None:
+                self._box_search.check(records, trainer.train_dataloader, trainer.is_last_batch)
+            require_labels(records)
         adapter = self.detector_adapter
-        parts = adapter.losses(for_adapter(adapter, batch, self.dtype, records))
+        parts = adapter.losses(for_adapter(adapter, batch, self._float_dtype, records))
         loss = torch.stack(list(parts.values())).sum()
         self.log("train_loss", loss, prog_bar=True, batch_size=len(images))
         named = {f"train_{name}": part for name, part in parts.items() if name != "loss"}
         self.log_dict(named, batch_size=len(images))
         return loss
 
-    def _check_labelled(self, records: BatchRecords) -> None:
-        if self._trainer is not None:
-            trainer = self.trainer
-            self._box_search.check(records, trainer.train_dataloader, trainer.is_last_batch)
-        for position, record in enumerate(records):
-            if not record.labelled:
-                ref, keys = SampleRef(position, record.id), record.keys_without_boxes
-                if keys:
-                    raise BOXES_NOT_READ.exception(
-                        "No boxes were found in the training samples, so the detector would learn "
-                        f"nothing. {ref} has the keys {keys}. Say where the boxes and the labels "
-                        'are with keys={"boxes": ..., "labels": ...}. Give an image with no '
-                        'objects "boxes": [].',
-                        ref,
-                    )
-                raise NO_BOXES.exception(
-                    f"{ref} is a training image, and is unlabelled. Give it a target, with no "
-                    "boxes if it has no objects.",
-                    ref,
-                )
-
     def on_fit_start(self) -> None:
         self._box_search = BoxSearch()
 
-    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        # Lightning calls no callback when it saves weights only.
-        add_record(self, checkpoint)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self._training_record.load(checkpoint)
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.training_record.load(checkpoint)
         if not any(_COMPILED in key for key in self.state_dict()):
             weights = checkpoint["state_dict"]
             for key in [key for key in weights if _COMPILED in key]:
                 weights[key.replace(_COMPILED, "")] = weights.pop(key)
 
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
-        found = self(batch)
-        images, targets, records = self._unpack(batch)
-        most_boxes = max((len(target["boxes"]) for target in targets), default=0)
+        found, inputs = self(batch), self._unpack(batch)
+        most_boxes = max((len(target["boxes"]) for target in inputs.targets), default=0)
         warn_of_dense_images(self.detector_adapter, most_boxes)
-        if records is None or not all(
-            map(SampleRecord.describes, records, targets)
-        ):  # edited targets are the truth
-            repeats = [record.is_repeat for record in records] if records else ()
-            flagged = [{**one, REPEAT_KEY: flag} for one, flag in zip(targets, repeats)]
-            self.metric.update(found, flagged if len(repeats) == len(targets) else targets)
-            return
-        # Masks are slow to restore, and the metric does not read them.
-        restored = records.restore(
-            [{name: one[name] for name in ("boxes", "labels", "scores")} for one in found]
-        )
-        truths = records.original_targets()
-        scored = [position for position, record in enumerate(records) if record.labelled]
-        self.metric.update([restored[i] for i in scored], [truths[i] for i in scored])
-        if batch_idx == 0 and self.trainer.is_global_zero and not self.trainer.sanity_checking:
-            log_predictions(
-                self.trainer,
-                images,
-                targets,
-                found,
-                self._training_record.shown_names(self.trainer),
-            )
+        self.metric.update(*pairs_to_score(found, inputs))
+        trainer = trainer_of(self)
+        if batch_idx == 0 and trainer and trainer.is_global_zero and not trainer.sanity_checking:
+            log_predictions(trainer, inputs, found, self.training_record.shown_names(trainer))
 
     def test_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         DetectionModule.validation_step(self, batch, batch_idx, dataloader_idx)
@@ -370,12 +349,12 @@ class DetectionModule(NeedsLightning, LightningModule):
     def predict_step(
         self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0
     ) -> list[Prediction]:
-        """One dict per image, with its ``image_id``, any ``names``, and original pixels.
+        """Return one dict per image, with its ``image_id``, ``names`` and original pixels.
 
         :meta private:
         """
         found, records = self(batch), self._unpack(batch).records
-        if (classes := self._training_record.names) is not None:
+        if (classes := self.training_record.classes) is not None:
             found = [with_names(one, classes) for one in found]
         return found if records is None else records.restore_with_ids(found)
 
@@ -394,8 +373,8 @@ class DetectionModule(NeedsLightning, LightningModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         adapter = self.detector_adapter
         warn_of_ungrouped(self.model, adapter.parameter_groups())
-        optimizer = build_adamw(adapter, self.lr, self.backbone_lr_scale, self.weight_decay)
-        scheduler = warm_up_and_decay(optimizer, self.trainer.estimated_stepping_batches)
+        optimizer = _build_adamw(adapter, self.lr, self.backbone_lr_scale, self.weight_decay)
+        scheduler = _warm_up_and_decay(optimizer, self.trainer.estimated_stepping_batches)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
@@ -405,7 +384,7 @@ class DetectionModule(NeedsLightning, LightningModule):
         values = self.metric.compute()
         per_class = values.pop("map_per_class", ())
         if self._log_per_class:
-            names = dict(enumerate(self._training_record.shown_names(self.trainer)))
+            names = dict(enumerate(self.training_record.shown_names(self.trainer)))
             scored = ((label, ap) for label, ap in enumerate(per_class) if not ap.isnan())
             values |= {f"ap_{names.get(label, label)}": ap for label, ap in scored}
         for name, value in values.items():
@@ -418,3 +397,38 @@ class DetectionModule(NeedsLightning, LightningModule):
                     reduce_fx="max",
                 )
         self.metric.reset()
+
+
+def _build_adamw(
+    adapter: DetectorAdapter, lr: float, backbone_lr_scale: float | None, weight_decay: float
+) -> torch.optim.AdamW:
+    *stages, rest = (list(group) for group in adapter.parameter_groups())
+    backbone = [parameter for stage in stages for parameter in stage]
+    if any(parameter.dtype == torch.float16 for parameter in rest):
+        raise INVALID_ARGUMENT.exception(
+            "AdamW cannot train float16 weights: its epsilon rounds to 0, and they become NaN. "
+            'Use precision="16-mixed" or "bf16-mixed".'
+        )
+    if backbone_lr_scale is None:
+        is_frozen_in_part = not all(parameter.requires_grad for parameter in backbone)
+        is_trained = is_frozen_in_part or traits_of(adapter).has_trained_backbone
+        backbone_lr_scale = _TRAINED_BACKBONE_SCALE if is_trained else 1.0
+    groups = []
+    for parameters, group_lr in ((rest, lr), (backbone, lr * backbone_lr_scale)):
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        weights = [parameter for parameter in trained if parameter.ndim > 1]
+        biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
+        for chosen, decay in ((weights, weight_decay), (biases_and_norms, 0.0)):
+            if chosen:
+                groups.append({"params": chosen, "lr": group_lr, "weight_decay": decay})
+    return torch.optim.AdamW(groups)
+
+
+def _warm_up_and_decay(optimizer: torch.optim.Optimizer, steps: float) -> LambdaLR:
+    def share(step: int) -> float:
+        if not 0 < steps < math.inf:  # a stream of unknown length
+            return min(1.0, (step + 1) / 100)
+        decay = (1 + math.cos(math.pi * min(step / steps, 1))) / 2
+        return min((step + 1) / (_WARM_UP_SHARE * steps), decay)
+
+    return LambdaLR(optimizer, share)

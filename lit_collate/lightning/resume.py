@@ -1,56 +1,87 @@
-"""Where training stands in the data, so that a restart goes on from there."""
+"""Exact resume: a restarted run has the batches, gradients and schedules of an unbroken one."""
 
-import math
-import warnings
-from typing import Any, NotRequired, TypedDict
+import os
+from typing import NotRequired, Protocol, TypedDict, runtime_checkable
 
-from lightning.pytorch import Trainer
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities.types import LRSchedulerConfig
+from torch import Tensor
 
+from lit_collate.lightning import lightning_private as private
+from lit_collate.lightning.lightning_private import Checkpoint
 from lit_collate.loading.loaders import EpochPosition
-from lit_collate.problems.errors import DataWarning
+from lit_collate.loading.ranks import fingerprint, require_same_on_all_ranks
+from lit_collate.problems.codes import Code
+from lit_collate.structures.types import AnyDataset
+
+INEXACT_RESUME = Code(
+    "inexact-resume",
+    "warning",
+    meaning="A resumed run does not get the batches that an uninterrupted run would.",
+    fix="Keep the batch size, the number of ranks and the data. In a data module's own "
+    "`state_dict`, `load_state_dict` and `train_dataloader`, call `super()`.",
+)
+
+SPLITS_OF_STAGE = {
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+_GRADIENTS = "lit_collate_gradients"
+_PLATEAU_METRICS = "lit_collate_plateau_metrics"
 
 
 class SavedPosition(TypedDict):
-    """As checkpoints store it."""
+    """Where training stands in the data, as checkpoints store it."""
 
     epoch: int
     batches: int
     images_a_step: int
     images: NotRequired[int | None]
-    """In the training set."""
+    """The length of the training set."""
     accumulated: NotRequired[int]
     """How many of the ``batches`` came after the last step of the optimizer."""
 
 
-def planned_epochs(trainer: Trainer) -> int | None:
-    """By ``max_epochs`` or ``max_steps``, whichever comes first; None if neither tells."""
-    limits = [trainer.max_epochs] if trainer.max_epochs not in (None, -1) else []
-    batches = trainer.num_training_batches
-    if trainer.max_steps != -1 and 0 < batches < math.inf:
-        steps_per_epoch = math.ceil(batches / trainer.accumulate_grad_batches)
-        limits.append(math.ceil(trainer.max_steps / steps_per_epoch))
-    return min(filter(None, limits), default=None)
-
-
 class ResumeState:
-    """The order depends on the seed and the epoch alone, so an epoch and a batch count are enough.
+    """The seed and the position of a run. Together they decide every batch that follows.
 
-    The count is the Trainer's: one kept by the loader would include a batch that was fetched and
-    then not trained on.
+    Batches are counted by the Trainer. A loader would also count one that was fetched and then not
+    trained on.
     """
 
     def __init__(self) -> None:
+        self.seed = torch.initial_seed()
         self.saved: SavedPosition | None = None
-        """From a checkpoint, until the first epoch starts."""
+        """The position in a checkpoint, until the first epoch starts."""
+        self._given_seed: int | None = None
+        self._seed_is_final = self._seed_is_shared = False
         self._epoch: int | None = None
         self._images: int | None = None
 
-    def save(self, trainer: Trainer | None, batch_size: int) -> SavedPosition | None:
+    def update_seed(self, given: int | None) -> None:
+        """Follow the ``seed`` setting, and without one ``seed_everything``, until a run starts."""
+        if given != self._given_seed:
+            self._given_seed = given
+            self.seed = torch.initial_seed() if given is None else int(given)
+            self._seed_is_final, self._seed_is_shared = given is not None, False
+        is_seeded = os.environ.get("PL_GLOBAL_SEED") == str(torch.initial_seed())
+        if is_seeded and not self._seed_is_final:
+            self.seed = torch.initial_seed()
+
+    def settle_seed(self, trainer: Trainer) -> None:
+        """Keep the seed from now on. Ranks divide one order, so all take the first rank's."""
+        self._seed_is_final = True
+        if trainer.world_size > 1 and not self._seed_is_shared:
+            self.seed, self._seed_is_shared = trainer.strategy.broadcast(self.seed), True
+
+    def position(self, trainer: Trainer | None, batch_size: int) -> SavedPosition | None:
         if trainer is None or self._epoch is None:
             return self.saved
-        progress: Any = trainer.fit_loop.epoch_loop.batch_progress
-        epoch, batches = self._epoch, progress.current.processed
-        if progress.is_last_batch and progress.current.processed >= progress.current.ready:
+        epoch, batches = self._epoch, private.batches_done(trainer)
+        if trainer.is_last_batch and private.is_between_batches(trainer):
             epoch, batches = epoch + 1, 0
         return {
             "epoch": epoch,
@@ -60,32 +91,162 @@ class ResumeState:
             "accumulated": batches % trainer.accumulate_grad_batches,
         }
 
-    def load(self, saved: SavedPosition | None) -> None:
-        self.saved, self._epoch = saved and saved.copy(), None
+    def forget_position(self) -> None:
+        self.saved = self._epoch = None
+
+    def load(self, seed: int, position: SavedPosition | None) -> None:
+        self.seed, self._seed_is_final = seed, True
+        self.saved, self._epoch = position and position.copy(), None
 
     def start_epoch(self, trainer: Trainer, batch_size: int, images: int | None) -> EpochPosition:
-        """The epoch whose order to follow, and how many of its batches to pass over."""
+        """Find the epoch whose order to follow, and how many of its batches to skip."""
         saved, self.saved, self._images = self.saved, None, images
         if saved is None:
             self._epoch = trainer.current_epoch
             return EpochPosition(self._epoch)
         self._epoch = saved["epoch"]
         images_per_step, before = batch_size * trainer.world_size, saved.get("images")
+        effect = "This epoch repeats or misses some" if saved["batches"] else "The order changes"
         if saved["batches"] and saved["images_a_step"] != images_per_step:
-            _warn(
+            INEXACT_RESUME.warn(
                 f"The checkpoint was taken mid-epoch at {saved['images_a_step']} images per step, "
-                f"and this run has {images_per_step}: this epoch repeats or misses some."
+                f"and this run has {images_per_step}. {effect}."
             )
         if before is not None and images is not None and before != images:
-            effect = (
-                "this epoch repeats or misses some" if saved["batches"] else "the order changes"
-            )
-            _warn(
+            INEXACT_RESUME.warn(
                 f"The checkpoint was taken with {before:,} training images, and there are now "
-                f"{images:,}: {effect}."
+                f"{images:,}. {effect}."
             )
         return EpochPosition(self._epoch, saved["batches"])
 
 
-def _warn(message: str) -> None:
-    warnings.warn(message, DataWarning, stacklevel=2)
+@runtime_checkable
+class ResumableData(Protocol):
+    """One of our data modules. The same Trainer may later be given data of another kind."""
+
+    resume_state: ResumeState
+
+    def get_dataset(self, split: str) -> AnyDataset | None: ...
+
+
+class ExactRuns(Callback):
+    """Checks that all ranks have the same data, and resumes the loop at the data's position.
+
+    A stop between two steps of the optimizer would lose the gradients gathered so far. One rank
+    saves them. Several ranks, whose gradients differ, train on those batches again.
+    """
+
+    def __init__(self) -> None:
+        self._gradients: dict[str, Tensor] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._gradients = {}
+        data = private.data_module_of(trainer)
+        if trainer.world_size > 1 and isinstance(data, ResumableData):
+            for split in SPLITS_OF_STAGE.get(stage, ()):
+                require_same_on_all_ranks(split, fingerprint(data.get_dataset(split)))
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
+        data = private.data_module_of(trainer)
+        if trainer.world_size > 1 or not isinstance(data, ResumableData):
+            return
+        position = data.resume_state.position(trainer, 1)
+        if position and position.get("accumulated") and private.is_between_batches(trainer):
+            parameters = pl_module.named_parameters()
+            own = {name: one.grad for name, one in parameters if one.grad is not None}
+            if gradients := self._gradients or own:
+                checkpoint[_GRADIENTS] = gradients
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
+        if not isinstance(data := private.data_module_of(trainer), ResumableData):
+            return
+        if (position := data.resume_state.saved) is None:
+            if trainer.state.fn == "fit" and private.is_mid_epoch(checkpoint):
+                INEXACT_RESUME.warn(
+                    "The checkpoint was taken mid-epoch and holds no position in the data, so that "
+                    "epoch repeats or misses some images. Call super() in the data module's own "
+                    "state_dict, load_state_dict and train_dataloader."
+                )
+            return
+        self._gradients = checkpoint.get(_GRADIENTS, {}) if trainer.world_size == 1 else {}
+        position.setdefault("accumulated", position["batches"] % trainer.accumulate_grad_batches)
+        replayed = 0 if self._gradients else position["accumulated"]
+        position["batches"] -= replayed
+        position["accumulated"] -= replayed
+        private.set_loop_position(checkpoint, position["epoch"], position["batches"], replayed)
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
+        gradients, self._gradients = self._gradients, {}
+        for name, parameter in pl_module.named_parameters() if gradients else ():
+            if name in gradients:
+                parameter.grad = parameter.detach().clone().copy_(gradients[name])
+
+
+class ExactMonitors(Callback):
+    """Keeps early stopping and plateau schedulers exact across restarts.
+
+    A job that stops mid-epoch validates once more, which must not use up any patience. And
+    Lightning steps a plateau scheduler after the epoch's checkpoint, so the next job has to.
+    """
+
+    def __init__(self) -> None:
+        self._stoppers_before_batch: dict[str, object] = {}
+        self._metrics_are_fresh = False
+        self._owed_metrics: dict[str, float] = {}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._stoppers_before_batch, self._owed_metrics = {}, {}
+        self._metrics_are_fresh = False
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        metrics, self._owed_metrics = self._owed_metrics, {}
+        for config in _plateau_configs(trainer):
+            if config.monitor in metrics and trainer.current_epoch % config.frequency == 0:
+                pl_module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
+        private.end_restart(trainer)
+        self._metrics_are_fresh = False
+        stoppers = trainer.early_stopping_callbacks
+        self._stoppers_before_batch = {one.state_key: one.state_dict() for one in stoppers}
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._metrics_are_fresh = not trainer.sanity_checking
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._metrics_are_fresh = True
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
+        metrics = self._owed_metrics
+        if not trainer.is_last_batch:
+            if self._stoppers_before_batch and not private.validation_was_due(trainer):
+                private.replace_callback_states(checkpoint, self._stoppers_before_batch)
+        elif self._metrics_are_fresh and private.is_epoch_open(trainer):
+            monitors = {config.monitor for config in _plateau_configs(trainer)}
+            logged = trainer.callback_metrics
+            metrics = {name: float(value) for name, value in logged.items() if name in monitors}
+        if metrics:
+            checkpoint[_PLATEAU_METRICS] = metrics
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
+        self._owed_metrics = checkpoint.get(_PLATEAU_METRICS, {})
+
+
+def _plateau_configs(trainer: Trainer) -> list[LRSchedulerConfig]:
+    """The plateau schedulers that Lightning steps once an epoch."""
+    if not trainer.lightning_module.automatic_optimization:
+        return []
+    configs = trainer.lr_scheduler_configs
+    return [one for one in configs if one.reduce_on_plateau and one.interval == "epoch"]

@@ -4,15 +4,26 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from lightning.pytorch import Trainer
+from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor, nn
 
 from lit_collate.checks.dataset_checks import declared_classes
 from lit_collate.evaluation.preprocessing import Preprocessing
 from lit_collate.lightning.datamodule import DetectionDataModule
+from lit_collate.lightning.lightning_private import Checkpoint, data_module_of
+from lit_collate.lightning.loaders import active_loaders, call_hook
 from lit_collate.loading.loaders import augments
-from lit_collate.models.class_names import check_same_meaning, renumbered_class, warn_of_retraining
-from lit_collate.problems.codes import make_problem, warn_of
-from lit_collate.structures.classes import first_difference, names_by_label
+from lit_collate.models.class_names import (
+    check_same_meaning,
+    renumbered_class,
+    warn_of_retraining,
+    write_class_names,
+)
+from lit_collate.models.detectors import describe_model
+from lit_collate.models.predictions import leave_evaluation_mode
+from lit_collate.problems.arguments import NEWER_FORMAT
+from lit_collate.structures.batch import DetectionBatch, records_of
+from lit_collate.structures.classes import CLASSES_DIFFER, first_difference, names_by_label
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import SampleTransform
@@ -23,28 +34,22 @@ _DATA_MODULE_KEYS = {"version", "classes", "seed", "place"}
 
 
 class TrainingRecord:
+    """The classes and the preprocessing of a model's training, which checkpoints store."""
+
     def __init__(self, num_classes: int, first_label: int) -> None:
         self.num_classes, self.first_label = num_classes, first_label
         self.classes: list[str] | None = None
         self.preprocessing: Preprocessing | None = None
         self.transform: SampleTransform | None = None
-        self.given_classes: Any = None
-        """What a user has set as the module's ``classes``, which need not be names."""
-        self.before_transfer: BatchRecords | None = None
         self.is_lost = False
-        """Whether the module came from a checkpoint that this record never saw."""
+        """Whether the module was loaded from a checkpoint, and this record was not."""
         self.was_loaded = False
 
-    @property
-    def names(self) -> list[str] | None:
-        given = self.given_classes
-        are_names = isinstance(given, list | tuple) and all(isinstance(one, str) for one in given)
-        return (self.by_label(given) if are_names else None) or self.classes
-
-    def __getstate__(self) -> dict[str, Any]:  # a user's transform may be a lambda
-        return {**vars(self), "transform": None, "before_transfer": None}
+    def __getstate__(self) -> dict[str, object]:  # a user's transform may be a lambda
+        return {**vars(self), "transform": None}
 
     def by_label(self, classes: Sequence[object] | None) -> list[str] | None:
+        """One name for each of the model's labels, from a list that may lack the background."""
         if classes is None or not len(classes):
             return None
         if len(classes) == self.num_classes:
@@ -52,25 +57,29 @@ class TrainingRecord:
         return names_by_label(classes, self.first_label)
 
     def shown_names(self, trainer: Trainer) -> Sequence[str]:
-        """For pictures and logs, also of a model that has not been trained yet."""
-        of_data = getattr(getattr(trainer, "datamodule", None), "classes", None)
-        return self.names or (isinstance(of_data, list | tuple) and self.by_label(of_data)) or ()
+        """The names for drawings and logs. An untrained model takes those of the data."""
+        of_data = getattr(data_module_of(trainer), "classes", None)
+        return self.classes or (isinstance(of_data, list | tuple) and self.by_label(of_data)) or ()
 
     def learn_classes(self, trainer: Trainer) -> None:
-        """Training gives the labels the data's meaning, whatever they meant before."""
+        """Take the classes of the training data, whatever the labels meant before."""
         if (classes := self._classes_of(trainer, trainer.train_dataloader)) is None:
             return
         warn_of_retraining(classes, self.classes or ())
         self.classes = classes
 
-    def check_classes(self, trainer: Trainer, loaders: Any) -> None:
+    def check_classes(self, trainer: Trainer, loaders: object) -> None:
         if self.classes is not None:
             check_same_meaning(self._classes_of(trainer, loaders) or (), self.classes)
 
     def warn_of_other_labels(self, trainer: Trainer) -> None:
         classes = self.classes and self._classes_of(trainer, trainer.predict_dataloaders)
         if facts := renumbered_class(classes or (), self.classes or ()):
-            warn_of(make_problem("classes-differ", "predicted", None, **facts))
+            CLASSES_DIFFER.warn(
+                f"The class {facts['name']!r} is the label {facts['label']} in the data and "
+                f'{facts["other"]} in the predictions. Go by their "names", or give the data '
+                "classes=model.classes for its category_ids."
+            )
 
     def check_preprocessing(self, loader: object, records: BatchRecords | None) -> None:
         if augments(loader):
@@ -87,34 +96,35 @@ class TrainingRecord:
     def learn_preprocessing(
         self, trainer: Trainer, records: BatchRecords | None, channels: int
     ) -> None:
-        """Validation's, since training's may be augmented."""
+        """Note how validation prepares its images. Those of training may be augmented."""
         loaders = tree_leaves([trainer.val_dataloaders, trainer.train_dataloader])
         found = next(filter(None, map(Preprocessing.of_loader, loaders)), None)
-        data = getattr(trainer, "datamodule", None)
-        self.transform = data.val_transforms() if isinstance(data, DetectionDataModule) else None
+        data = data_module_of(trainer)
+        self.transform = None
+        if isinstance(data, DetectionDataModule):
+            self.transform = call_hook(data, "val_transforms")
         if found is None:
             found = Preprocessing() if records is None else Preprocessing.of_batch(records)
-        self.preprocessing = replace(
-            found,
-            channels=channels,
-            has_transform=self.transform is not None,
-        )
+        has_transform = self.transform is not None
+        self.preprocessing = replace(found, channels=channels, has_transform=has_transform)
 
-    def save(self, checkpoint: dict[str, Any]) -> None:
+    def save(self, checkpoint: Checkpoint) -> None:
         preprocessing = self.preprocessing and self.preprocessing.to_dict()
-        checkpoint[_KEY] = {"version": _VERSION, "classes": self.names, "images": preprocessing}
+        checkpoint[_KEY] = {"version": _VERSION, "classes": self.classes, "images": preprocessing}
 
-    def load(self, checkpoint: Mapping[str, Any]) -> None:
+    def load(self, checkpoint: Checkpoint) -> None:
         saved = checkpoint.get(_KEY) or _from_data_module(checkpoint)
         if saved["version"] > _VERSION:
-            raise ValueError("The checkpoint comes from a newer lit-collate. Upgrade to open it.")
+            raise NEWER_FORMAT.exception(
+                "The checkpoint comes from a newer lit-collate. Upgrade to open it."
+            )
         self.classes = self.by_label(saved["classes"]) or self.classes
         self.was_loaded = True
         if saved["images"]:
             self.preprocessing = Preprocessing.from_dict(saved["images"])
 
-    def _classes_of(self, trainer: Trainer, loaders: Any) -> list[str] | None:
-        data = getattr(trainer, "datamodule", None)
+    def _classes_of(self, trainer: Trainer, loaders: object) -> list[str] | None:
+        data = data_module_of(trainer)
         if isinstance(data, DetectionDataModule):
             return self.by_label(data.classes)
         declared = [
@@ -127,8 +137,8 @@ class TrainingRecord:
         return self.by_label(max(declared, key=len))
 
 
-def _from_data_module(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
-    """A checkpoint without the record holds the same facts in its data module's part."""
+def _from_data_module(checkpoint: Checkpoint) -> dict[str, Any]:
+    """Make a record for a checkpoint that has none, from the state of its data module."""
     states = (
         state
         for state in checkpoint.values()
@@ -139,3 +149,101 @@ def _from_data_module(checkpoint: Mapping[str, Any]) -> dict[str, Any]:
     settings = checkpoint.get("datamodule_hyper_parameters", {})
     images = {name: settings[name] for name in ("size", "mode") if name in settings}
     return {"version": _VERSION, "classes": state["classes"], "images": images}
+
+
+class RecordedModule(LightningModule):
+    """A module with a `TrainingRecord`, which `RecordKeeper` fills in."""
+
+    model: nn.Module
+    training_record: TrainingRecord
+    _records_before_transfer: BatchRecords | None = None
+
+    def records_of(self, batch: object) -> BatchRecords | None:
+        """The records of the batch in flight, also if a transfer or a hook has replaced its labels.
+
+        :meta private:
+        """
+        return records_of(batch) or self._records_before_transfer
+
+    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        # The callback does this too, but Lightning calls none when it saves weights only.
+        _add_record(self, checkpoint)
+
+
+def _add_record(module: RecordedModule, checkpoint: Checkpoint) -> None:
+    """Store what `predict` needs, and how to build the model again."""
+    module.training_record.save(checkpoint)
+    saved = checkpoint.setdefault(module.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    is_users_own = not isinstance(saved.get("model", {}), Mapping)
+    if not is_users_own and (description := describe_model(module.model)):
+        saved["model"] = description
+
+
+class RecordKeeper(Callback):
+    """Keeps a module's record up to date, and checks later data against it.
+
+    It is a callback so that it runs whichever hooks a subclass overrides. The Trainer may later be
+    given a module of another kind.
+    """
+
+    def __init__(self) -> None:
+        self._knows_preprocessing = False
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, RecordedModule):
+            leave_evaluation_mode(pl_module.model)
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, RecordedModule):
+            record = pl_module.training_record
+            record.learn_classes(trainer)
+            write_class_names(pl_module.model, record.classes, record.first_label)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._knows_preprocessing = False  # a loader may have been built anew, at another size
+
+    def on_train_batch_start(
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
+    ) -> None:
+        if isinstance(pl_module, RecordedModule) and not self._knows_preprocessing:
+            records = pl_module.records_of(batch)
+            pl_module.training_record.learn_preprocessing(trainer, records, _channels(batch))
+            self._knows_preprocessing = True
+
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, RecordedModule) and trainer.state.fn != "fit":
+            pl_module.training_record.check_classes(trainer, active_loaders(trainer))
+
+    on_test_start = on_validation_start
+
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, RecordedModule):
+            pl_module.training_record.warn_of_other_labels(trainer)
+
+    def on_validation_batch_start(
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        batch: object,
+        batch_idx: int,
+        dataloader_idx: int = 0,
+    ) -> None:
+        if isinstance(pl_module, RecordedModule) and batch_idx == 0 and trainer.state.fn != "fit":
+            loader = dict(enumerate(tree_leaves(active_loaders(trainer)))).get(dataloader_idx)
+            pl_module.training_record.check_preprocessing(loader, pl_module.records_of(batch))
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
+
+    def on_save_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
+        if isinstance(pl_module, RecordedModule):
+            _add_record(pl_module, checkpoint)
+
+
+def _channels(batch: object) -> int:
+    if isinstance(batch, DetectionBatch):
+        return batch.images.shape[1] if len(batch) else 3
+    images = batch[0] if isinstance(batch, tuple | list) and len(batch) == 2 else ()
+    first = next(iter(images), None)
+    return len(first) if isinstance(first, Tensor) and first.ndim == 3 else 3

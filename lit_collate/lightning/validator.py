@@ -11,20 +11,23 @@ from lit_collate.checks.loader_errors import add_cause
 from lit_collate.checks.model_rules import is_library_code
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
-from lit_collate.lightning.mixed_imports import NeedsLightning
+from lit_collate.lightning.lightning_private import callbacks_of
+from lit_collate.lightning.loaders import active_loaders
 from lit_collate.lightning.module import DetectionModule
-from lit_collate.lightning.rank_failures import RankFailureMonitor
+from lit_collate.loading.ranks import gather_from_ranks
 from lit_collate.models.adapters.base import unwrap
-from lit_collate.problems.codes import Problem
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import BoxFormat, OnProblem
 
+_Path = tuple[Hashable, ...]
+"""The keys that lead to one loader among several."""
 
-class BatchValidator(NeedsLightning, Callback):
+
+class BatchValidator(Callback):
     """Check the first batch of every loader, in every stage, before the model sees it.
 
     It works with any loader and model, and says what it could not read. It loads a few training
-    samples again, to see that their boxes follow the picture. When a loader or the model raises at
+    samples again, to see that their boxes follow the image. When a loader or the model raises at
     any step, or the loss stops being finite, it adds the cause.
 
     Args:
@@ -56,7 +59,6 @@ class BatchValidator(NeedsLightning, Callback):
     ) -> None:
         options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
         self._run = ValidationRun(options, every_n_steps, on_problem)
-        self._rank_monitor = RankFailureMonitor()
         self._started = False
         self._in_flight: list[Step] = []
 
@@ -64,10 +66,8 @@ class BatchValidator(NeedsLightning, Callback):
         self._started = False
         if stage == "fit":
             self._run.forget_training()
-        self._rank_monitor.start()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._rank_monitor.stop()
         self._in_flight = []
         if self._started:
             self._run.finish()
@@ -79,12 +79,11 @@ class BatchValidator(NeedsLightning, Callback):
         for step in steps:
             self._run.explain_error(exception, step)
         if not steps:  # a loader has raised, or a hook between two steps
-            loaders = (loader for _, loader in _flatten(_active_loaders(trainer)))
+            loaders = (loader for _, loader in _flatten(active_loaders(trainer)))
             add_cause(exception, loaders, is_certain=False)
-        self._rank_monitor.on_exception(exception)
 
     def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
+        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         loaders, steps = list(_flatten(trainer.train_dataloader)), []
         for path, loader in loaders:  # a combined batch holds one of each, until that one runs out
@@ -99,7 +98,12 @@ class BatchValidator(NeedsLightning, Callback):
             self._run.check_loss(loss, self._in_flight)
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+        self,
+        trainer: Trainer,
+        pl_module: LightningModule,
+        outputs: object,
+        batch: object,
+        batch_idx: int,
     ) -> None:
         steps, self._in_flight = self._in_flight, []
         self._run.check_loss(outputs.get("loss") if isinstance(outputs, Mapping) else None, steps)
@@ -108,7 +112,7 @@ class BatchValidator(NeedsLightning, Callback):
         self,
         trainer: Trainer,
         pl_module: LightningModule,
-        batch: Any,
+        batch: object,
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
@@ -118,11 +122,11 @@ class BatchValidator(NeedsLightning, Callback):
             "prediction": trainer.predicting,
         }
         stage = next((name for name, active in stages.items() if active), "validation")
-        loaders = [loader for _, loader in _flatten(_active_loaders(trainer))]
+        loaders = [loader for _, loader in _flatten(active_loaders(trainer))]
         loader = loaders[dataloader_idx] if dataloader_idx < len(loaders) else None
         self._check(trainer, [Step(stage, batch_idx, batch, loader, dataloader_idx)])
 
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:
         self._in_flight = []
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
@@ -130,7 +134,6 @@ class BatchValidator(NeedsLightning, Callback):
 
     def _check(self, trainer: Trainer, steps: list[Step]) -> None:
         self._in_flight = []
-        self._rank_monitor.check()
         if not self._started:  # only now is a model sure to be built, with configure_model
             self._run.start(trainer.lightning_module, _goes_straight_in(trainer))
             self._started = True
@@ -145,19 +148,13 @@ class BatchValidator(NeedsLightning, Callback):
         problems = self._run.check(step, _validation_loaders(trainer))
         if problems is None and not gathers:
             return
-        by_rank = _gather(problems) if gathers else {trainer.global_rank: problems}
-        for rank, found in by_rank.items():
+        own = [(trainer.global_rank, problems)]
+        for rank, found in enumerate(gather_from_ranks(problems)) if gathers else own:
             if found:
                 place = f"{step.where} on rank {rank}" if trainer.world_size > 1 else step.where
                 self._run.report(place, found)
         if problems == [] and trainer.is_global_zero and not trainer.sanity_checking:
             self._run.log_success(step)
-
-
-def _gather(problems: list[Problem] | None) -> dict[int, list[Problem] | None]:
-    gathered = [problems] * distributed.get_world_size()
-    distributed.all_gather_object(gathered, problems)
-    return dict(enumerate(gathered))
 
 
 def _goes_straight_in(trainer: Trainer) -> bool:
@@ -168,26 +165,20 @@ def _goes_straight_in(trainer: Trainer) -> bool:
     steps = (module.training_step, module.validation_step, module.test_step, module.predict_step)
     hooks = (
         getattr(owner, f"on_{stage}_batch_start")
-        for owner in (module, *trainer.callbacks)  # type: ignore[attr-defined]
+        for owner in (module, *callbacks_of(trainer))
         for stage in ("train", "validation", "test", "predict")
     )
     return is_library_code(*hooks, *steps, module.forward, unwrap(module.model).forward)
 
 
-def _active_loaders(trainer: Trainer) -> Any:
-    stage = "test" if trainer.testing else "predict" if trainer.predicting else "val"
-    evaluating = trainer.evaluating or trainer.sanity_checking or trainer.predicting
-    return getattr(trainer, f"{stage}_dataloaders" if evaluating else "train_dataloader")
-
-
-def _validation_loaders(trainer: Trainer) -> dict[str, Any]:
+def _validation_loaders(trainer: Trainer) -> dict[str, object]:
     if not trainer.training:
         return {}
     loaders = (loader for _, loader in _flatten(trainer.val_dataloaders))
     return {Step("validation", 0, None, key=i).place: loader for i, loader in enumerate(loaders)}
 
 
-def _flatten(loaders: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[Any, Any]]:
+def _flatten(loaders: Any, path: _Path = ()) -> Iterator[tuple[_Path, object]]:
     """Each loader with the keys that lead to it. As in Lightning, a subclass of list and a list of
     plain values are loaders themselves."""
     if type(loaders) in (dict, OrderedDict):
@@ -203,9 +194,9 @@ def _flatten(loaders: Any, path: tuple[Hashable, ...] = ()) -> Iterator[tuple[An
         yield from _flatten(part, (*path, key))
 
 
-def _follow(batch: Any, path: tuple[Hashable, ...]) -> Any:
-    """The whole batch, if a hook has rearranged it."""
-    part = batch
+def _follow(batch: object, path: _Path) -> object:
+    """One loader's part of a combined batch, or all of it if a hook has rearranged it."""
+    part: Any = batch
     try:
         for key in path:
             part = part[key]
@@ -214,5 +205,5 @@ def _follow(batch: Any, path: tuple[Hashable, ...]) -> Any:
     return part
 
 
-def _key(path: tuple[Hashable, ...]) -> Hashable:
+def _key(path: _Path) -> Hashable:
     return path[0] if len(path) == 1 else path

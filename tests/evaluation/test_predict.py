@@ -176,12 +176,11 @@ def test_a_pretrained_model_comes_back_with_no_network(name, monkeypatch):
     assert torch.equal(before, after)
 
 
-def test_a_subclass_may_replace_any_hook_and_use_any_name():
+def test_a_subclass_may_replace_any_hook():
     class Own(lc.DetectionModule):
         def __init__(self, model="fcos_tiny"):
             super().__init__(lc.build_detector(model, 4, 64))
             self.save_hyperparameters()
-            self.classes, self._names = 3, []
 
         def training_step(self, batch, batch_idx):
             return sum(self.detector_adapter.losses(batch).values())
@@ -197,7 +196,7 @@ def test_a_subclass_may_replace_any_hook_and_use_any_name():
     loaded.model.score_thresh = 0
     loaded.model.register_forward_pre_hook(lambda _, given: shapes.append(given[0][0].shape))
     found = loaded.predict(torch.rand(3, 20, 40), 0)
-    assert shapes == [(3, 96, 96)] and found["names"][0] in NAMES and loaded.classes == 3
+    assert shapes == [(3, 96, 96)] and found["names"][0] in NAMES
 
 
 def test_a_compiled_model_comes_back():

@@ -73,7 +73,7 @@ def test_a_stream():
     data = Given(train=Stream(WHOLE), augment=Augment(**MOSAIC, plain_epochs=1))
     trainer(max_epochs=2).fit(model := Recorder(), data)
     assert [batch.mask.shape[1] for batch in model.seen["train"]] == [4, 4, 1, 1]
-    with pytest.warns(DataWarning, match="plain_epochs has no effect"):
+    with pytest.warns(DataWarning, match="transform-undone.*plain_epochs"):
         trainer(max_epochs=-1, max_steps=2).fit(Recorder(), data)
 
 
@@ -101,7 +101,7 @@ def test_it_replaces_the_flip_follows_train_transforms_and_spares_validation():
 
 def test_a_loader_without_its_module_does_not_know_the_last_epoch():
     loader = Given(train=WHOLE, augment=Augment(**MOSAIC, plain_epochs=1)).train_dataloader()
-    with pytest.warns(DataWarning, match="plain_epochs has no effect"):
+    with pytest.warns(DataWarning, match="transform-undone.*plain_epochs"):
         trainer(max_epochs=2).fit(Recorder(), loader)
 
 
@@ -111,14 +111,8 @@ def test_a_transform_that_is_set_later_holds_and_a_checkpoint_says_that_it_lacks
     (run := trainer(max_steps=1)).fit(model := Recorder(), data)
     assert model.seen["train"][0].images[0, 0].unique().numel() == 1
     run.save_checkpoint("last.ckpt")
-    with pytest.warns(DataWarning, match="Pass it to load_from_checkpoint again"):
+    with pytest.warns(DataWarning, match="transform-undone.*load_from_checkpoint"):
         FolderDataModule.load_from_checkpoint("last.ckpt").train_dataloader()
-
-
-def test_a_subclass_with_its_own_attribute_of_that_name():
-    data = Given(train=WHOLE)
-    data.augment = True
-    assert len(list(data.train_dataloader())) == 2
 
 
 def test_the_validator_passes_deliberate_crops_and_finds_a_transform_ahead_of_them(

@@ -100,10 +100,10 @@ def test_a_transform_that_filters_blindly_is_refused():
         return image, {**target, "boxes": target["boxes"][:1], "labels": torch.tensor([1])}
 
     samples = [
-        (image, {**target, "difficult": [0, 1]}) for image, target in painted_samples(2, count=2)
+        (image, {**target, "weight": [0, 1]}) for image, target in painted_samples(2, count=2)
     ]
-    with pytest.raises(BatchError, match="difficult"):
-        list(Given(keep_first, train=samples).train_dataloader())
+    with pytest.raises(BatchError, match="count-mismatch.*weight"):
+        list(Given(keep_first, train=samples, per_box=["weight"]).train_dataloader())
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -202,12 +202,16 @@ class TakesAPath(DetectionDataModule):
 
 def test_checkpoints_load_with_weights_only_and_check_the_classes(tmp_path):
     run = trainer()
-    run.fit(Recorder(), TakesAPath(tmp_path, ["-", "a", "b"]))
+    run.fit(Recorder(), TakesAPath(tmp_path, ["-", "a", "b", "c"]))
     run.save_checkpoint("last.ckpt")
-    assert torch.load("last.ckpt", weights_only=True)["TakesAPath"]["classes"] == ["-", "a", "b"]
-    with pytest.raises(DatasetError, match=r"classes=\['a', 'b'\]"):
+    assert torch.load("last.ckpt", weights_only=True)["TakesAPath"]["classes"][1:] == [
+        "a",
+        "b",
+        "c",
+    ]
+    with pytest.raises(DatasetError, match=r"classes-differ.*classes=\['a', 'b', 'c'\]"):
         trainer(max_epochs=2).fit(
-            Recorder(), TakesAPath(tmp_path, ["-", "b", "a"]), ckpt_path="last.ckpt"
+            Recorder(), TakesAPath(tmp_path, ["-", "b", "a", "c"]), ckpt_path="last.ckpt"
         )
 
 
@@ -242,5 +246,5 @@ def test_a_flip_after_the_data_sets_own_letterbox_hides_no_object_from_detr():
 
 
 def test_a_missing_split_is_named():
-    with pytest.raises(DatasetError, match="'test'"):
+    with pytest.raises(DatasetError, match="missing-split.*'test'"):
         Given(train=painted_samples(2)).test_dataloader()

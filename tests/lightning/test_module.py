@@ -84,3 +84,12 @@ def test_tuners(shapes):
     assert model.lr == finder.suggestion()
     run.fit(model, data)
     assert run.global_step == 8 * len(data.train_dataloader())
+
+
+def test_classes_may_be_set_later():
+    model = module()
+    model.classes = ["a", "b", "c"]
+    assert model.classes == ["__background__", "a", "b", "c"]
+    for wrong in (3, ["a"]):
+        with pytest.raises(ValueError, match="invalid-argument"):
+            model.classes = wrong

@@ -1,44 +1,23 @@
 """Real runs of several processes on the CPU."""
 
-import contextlib
-import json
-import os
-import signal
-import socket
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-from lit_collate import FolderDataModule
+from lit_collate import BatchValidator, FolderDataModule
 from lit_collate.cli import main
 from tests.support.lightning import Given, painted_samples, trainer
-from tests.support.ranks import NearlyRight, fastai_learner
-
-
-def run_ranks(scenario, count=2):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    env = {
-        **os.environ,
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        "WORLD_SIZE": str(count),
-        "NODE_RANK": "0",
-    }
-    command = [sys.executable, "-m", "tests.support.ranks", scenario]
-    with subprocess.Popen(command, env=env, start_new_session=True) as launcher:
-        try:
-            assert launcher.wait(timeout=240) == 0
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(launcher.pid, signal.SIGKILL)
-    return [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(count)]
+from tests.support.ranks import (
+    NearlyRight,
+    cluster,
+    exact,
+    fastai,
+    fastai_learner,
+    fault,
+    run_ranks,
+)
 
 
 def test_two_ranks_are_exact():
-    first, second = run_ranks("exact")
+    first, second = run_ranks(exact)
     assert first["prepared"] and "prepared" not in second
     for name, count in (("odd", 5), ("one", 1), ("stream", 5), ("one in a stream", 1)):
         ours, theirs = first[name], second[name]
@@ -57,9 +36,14 @@ def test_two_ranks_are_exact():
     assert 0.05 < first["map of 7"] < 0.95
 
 
-@pytest.mark.parametrize(("scenario", "words"), [("validator", "label 99"), ("collate", "x2 < x1")])
-def test_one_ranks_fault_stops_both_with_its_message(scenario, words):
-    assert [words in outcome["message"] for outcome in run_ranks(scenario)] == [True, True]
+def test_the_validator_raises_one_ranks_fault_on_both():
+    for outcome in run_ranks(lambda: fault(1, {"labels": [99]}, BatchValidator(4))):
+        assert outcome["code"] == "label-range" and "rank 1" in outcome["message"]
+
+
+def test_a_rank_with_a_bad_batch_raises_and_the_other_does_not_wait():
+    failed, other = run_ranks(lambda: fault(0, {"boxes": [[30, 30, 5, 5]]}))
+    assert failed["code"] == "box-inverted" and other["message"]
 
 
 def joined(outcomes, *keys):
@@ -71,7 +55,7 @@ def joined(outcomes, *keys):
 @pytest.mark.parametrize("count", [2, 3])
 def test_a_cluster_run_in_lightning(count, shapes):
     assert main(["pack", str(shapes), "packed"]) == 0
-    ranks = run_ranks("cluster", count)
+    ranks = run_ranks(cluster, count)
     assert joined(ranks, "direct", "train") == list(range(12))
     assert joined(ranks, "direct", "val") == list(range(7))
     alone, of_folder = (
@@ -90,8 +74,9 @@ def test_a_cluster_run_in_lightning(count, shapes):
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_a_cluster_run_in_fastai(count):
-    ranks, learn = run_ranks("fastai", count), fastai_learner()
-    learn.fit(1)
+    pytest.importorskip("accelerate")  # once, and not on each rank
+    (learn := fastai_learner()).fit(1)
+    ranks = run_ranks(fastai, count)
     assert joined(ranks, "train") == list(range(21))
     for rank in ranks:
         assert rank["ids"] == list(range(9)) and rank["weight"] == ranks[0]["weight"]

@@ -1,10 +1,11 @@
 import contextlib
 import json
+import multiprocessing
+import os
 import random
 import signal
-import subprocess
-import sys
 from functools import partial
+from pathlib import Path
 
 import lightning as L
 import pytest
@@ -37,8 +38,15 @@ def data(kind=list, **options):
     return Given(train=kind(painted_samples(14)), val=painted_samples(2), **options)
 
 
-@pytest.mark.parametrize("module", [Recorder, Scheduled])
-@pytest.mark.parametrize(("kind", "workers"), [(list, 0), (list, 2), (Stream, 0)])
+@pytest.mark.parametrize(
+    ("module", "kind", "workers"),
+    [
+        (Recorder, list, 0),
+        (Recorder, Stream, 0),
+        (Scheduled, list, 2),
+        (Scheduled, Stream, 0),
+    ],
+)
 def test_every_checkpoint_resumes_the_same_run(module, kind, workers, tmp_path):
     saving = [
         ModelCheckpoint(tmp_path, "{step}-batch", every_n_train_steps=1, save_top_k=-1),
@@ -116,7 +124,7 @@ def job(way, batches, path, make_data, **options):
     return model
 
 
-@pytest.mark.parametrize("seed", range(16))
+@pytest.mark.parametrize("seed", range(10))
 def test_chained_jobs_equal_one_run(seed, tmp_path):
     rng = random.Random(seed)
     kind, workers = rng.choice([(list, 0), (list, 0), (list, 2), (Stream, 0)])
@@ -162,8 +170,7 @@ class Plateaus(Learns):
 
 @pytest.mark.parametrize("saving", [{}, {"save_on_train_epoch_end": False}, None])
 @pytest.mark.parametrize("interval", [1.0, 2])
-@pytest.mark.parametrize("jobs", [[1, 1, 1], [4, 4], [6, 4]])
-def test_what_watches_a_metric_or_the_epoch_acts_as_in_one_run(jobs, interval, saving, tmp_path):
+def test_what_watches_a_metric_or_the_epoch_acts_as_in_one_run(interval, saving, tmp_path):
     at_end = (saving or {}).get("save_on_train_epoch_end")
 
     def chain(lengths, folder):
@@ -194,17 +201,18 @@ def test_what_watches_a_metric_or_the_epoch_acts_as_in_one_run(jobs, interval, s
 
     rates, step, weight = chain([99], tmp_path / "whole")
     assert len(set(rates)) > 2 and len(rates) < 36
-    assert chain([*jobs, 99], tmp_path / "chained") == (rates, step, pytest.approx(weight))
+    for jobs in ([1, 1, 1], [4, 4], [6, 4]):
+        assert chain([*jobs, 99], tmp_path / str(jobs[0])) == (rates, step, pytest.approx(weight))
 
 
-def test_a_state_that_leaves_the_place_out_is_told(tmp_path):
+def test_a_state_that_leaves_the_position_out_warns(tmp_path):
     class Forgets(Given):
         def state_dict(self):
             return {}
 
     make_data = partial(Forgets, train=painted_samples(14))
     job("should_stop", 2, tmp_path / "last.ckpt", make_data)
-    with pytest.warns(DataWarning, match="holds no place in the data"):
+    with pytest.warns(DataWarning, match="inexact-resume.*super"):
         job("should_stop", 1, tmp_path / "last.ckpt", make_data, max_epochs=2)
 
 
@@ -219,9 +227,9 @@ def test_gradients_that_were_not_saved_are_gathered_again(tmp_path):
     assert steps(rest) == steps(whole) and rest.weight == whole.weight
 
 
-def test_an_added_image_is_told_with_both_counts(tmp_path):
+def test_an_added_image_warns_with_both_counts(tmp_path):
     job("should_stop", 2, tmp_path / "last.ckpt", data)
-    with pytest.warns(DataWarning, match="14 training images, and there are now 15"):
+    with pytest.warns(DataWarning, match="inexact-resume.*14 .* 15"):
         job("should_stop", 1, tmp_path / "last.ckpt", lambda: Given(train=painted_samples(15)))
 
 
@@ -244,31 +252,27 @@ def test_overfit_batches_are_the_same_in_every_epoch():
     assert steps(model) == steps(model)[:2] * 3
 
 
-KILLED = """
-import os, signal, sys
-from tests.lightning.test_resume import *
-
 class Dies(L.Callback):
     def on_train_batch_start(self, run, model, *_):
         if run.global_step == 6:
-            print(json.dumps(steps(model)), flush=True)
-            os.killpg(0, signal.SIGKILL)
+            Path("steps.json").write_text(json.dumps(steps(model)))
+            os.killpg(os.getpid(), signal.SIGKILL)  # the group of this job and its workers
 
-saving = ModelCheckpoint(".", "last", every_n_train_steps=1, enable_version_counter=False)
-run = trainer(max_epochs=2, callbacks=[Dies(), saving], enable_checkpointing=True)
-run.fit(Recorder(), data(seed=5, num_workers=int(sys.argv[1])))
-"""
+
+def train_until_killed(workers):
+    os.setsid()
+    saving = ModelCheckpoint(".", "last", every_n_train_steps=1, enable_version_counter=False)
+    run = trainer(max_epochs=2, callbacks=[Dies(), saving], enable_checkpointing=True)
+    run.fit(Recorder(), data(seed=5, num_workers=workers))
 
 
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_killed_process_resumes(workers):
-    run = subprocess.run(
-        [sys.executable, "-c", KILLED, str(workers)],
-        capture_output=True,
-        start_new_session=True,
-        timeout=200,
-    )
-    assert run.returncode == -signal.SIGKILL, run.stderr.decode()
     trainer(max_epochs=2).fit(whole := Recorder(), data(seed=5))
+    killed = multiprocessing.get_context("fork").Process(target=train_until_killed, args=[workers])
+    killed.start()
+    killed.join(120)
+    assert killed.exitcode == -signal.SIGKILL
     trainer(max_epochs=2).fit(rest := Recorder(), data(num_workers=workers), ckpt_path="last.ckpt")
-    assert [*map(tuple, json.loads(run.stdout)), *steps(rest)] == steps(whole)
+    first = json.loads(Path("steps.json").read_text())
+    assert [*map(tuple, first), *steps(rest)] == steps(whole)

@@ -1,102 +1,23 @@
-"""A data module's settings, and the record of where its samples came from."""
+"""A data module's settings and hooks are in effect, or are refused."""
 
-import warnings
+import shutil
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from lightning.pytorch.loggers import CSVLogger
+from torchvision.transforms import v2
 
 from lit_collate import (
-    BatchError,
-    BatchValidator,
-    DataWarning,
-    DetectionCollate,
-    DetectionModule,
+    Augment,
+    DatasetError,
+    DetectionDataModule,
     FolderDataModule,
-    build_detector,
+    VOCDataModule,
     read_dataset,
 )
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
-
-
-class FindsWhatItSees(DetectionModule):
-    def __init__(self):
-        super().__init__(build_detector("fcos_tiny", 4, 32))
-
-    def forward(self, batch):
-        _, targets = batch.to_torchvision() if hasattr(batch, "to_torchvision") else batch
-        return [
-            {"boxes": t["boxes"], "labels": t["labels"], "scores": torch.ones(len(t["labels"]))}
-            for t in targets
-        ]
-
-
-def wide_samples():
-    """A centre crop keeps the first box of each, and loses the second."""
-    target = {"boxes": [[130, 10, 170, 50], [5, 10, 45, 50]], "labels": [1, 1]}
-    return [(torch.zeros(3, 100, 300), {**target, "image_id": f"n{i}"}) for i in range(4)]
-
-
-def as_data_module(output):
-    samples = wide_samples()
-    return {"datamodule": Given(val=samples, predict=samples, size=50, mode="crop", output=output)}
-
-
-def as_loader(output, workers=0):
-    collate = DetectionCollate(50, "crop", output=output)
-    return {"dataloaders": DataLoader(wide_samples(), 4, num_workers=workers, collate_fn=collate)}
-
-
-@pytest.mark.parametrize("output", ["padded", "torchvision"])
-@pytest.mark.parametrize("make", [as_data_module, as_loader, lambda output: as_loader(output, 1)])
-def test_results_are_in_original_pixels_with_either_output(make, output):
-    model, run = FindsWhatItSees(), trainer(callbacks=BatchValidator())
-    assert run.validate(model, verbose=False, **make(output))[0]["val_map"] == pytest.approx(6 / 11)
-    (found,) = run.predict(model, **make(output))
-    assert [one["image_id"] for one in found] == ["n0", "n1", "n2", "n3"]
-    assert found[0]["boxes"].tolist() == [[130, 10, 170, 50]]
-
-
-@pytest.mark.parametrize("make", [as_data_module, as_loader])
-def test_a_hook_may_rebuild_and_edit_the_targets(make):
-    class Relabels(FindsWhatItSees):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return batch[0], [{**t, "labels": t["labels"] + 1} for t in batch[1]]
-
-    assert trainer().validate(Relabels(), verbose=False, **make("torchvision"))[0]["val_map"] == 1
-    (found,) = trainer().predict(Relabels(), **make("torchvision"))
-    assert (found[0]["image_id"], found[0]["boxes"].tolist()) == ("n0", [[130, 10, 170, 50]])
-
-
-def test_losing_the_original_pixels_is_said():
-    class Enlarges(FindsWhatItSees):
-        def on_after_batch_transfer(self, batch, dataloader_idx):
-            return [image.repeat(1, 2, 2) for image in batch[0]], batch[1]
-
-    with pytest.warns(DataWarning, match="has resized the batch"):
-        trainer().predict(Enlarges(), **as_data_module("torchvision"))
-    with pytest.warns(DataWarning, match="precision setting"):
-        trainer(precision="bf16-true").predict(FindsWhatItSees(), **as_loader("torchvision"))
-
-
-def test_lightning_infers_the_batch_size_of_torchvision_output():
-    class Logs(Recorder):
-        def validation_step(self, batch, batch_idx):
-            images, targets = batch
-            assert type(batch) is tuple and set(targets[0]) == {"boxes", "labels", "image_id"}
-            self.log("size", float(len(torch.stack(images))), on_epoch=True)
-
-    data = Given(val=painted_samples(10), batch_size=8, output="torchvision")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", ".*infer the `batch_size`")
-        (result,) = trainer().validate(Logs(), data, verbose=False)
-    assert result["size"] == pytest.approx((8 * 8 + 2 * 2) / 10)
-
-
-@pytest.mark.parametrize("output", ["padded", "torchvision"])
-def test_unlabelled_training_images_are_refused(output):
-    with pytest.raises(BatchError, match="unlabelled"):
-        trainer().fit(FindsWhatItSees(), Given(train=[torch.zeros(3, 9, 9)] * 2, output=output))
 
 
 def epoch(data):
@@ -142,8 +63,152 @@ def test_a_batch_knows_its_files(shapes):
     assert [record.path for record in batch.origins] == [dataset.path(i) for i in range(5)]
 
 
-def test_a_subclass_may_have_class_attributes_of_the_same_names():
+def test_a_subclass_may_set_class_attributes():
     class Fixed(Given):
         seed, drop_last = 42, True
 
-    assert len(Fixed(train=painted_samples(6), seed=Fixed.seed).train_dataloader()) == 2
+    data = Fixed(train=painted_samples(6))
+    assert len(data.train_dataloader()) == 1 and data.state_dict()["seed"] == 42
+
+
+def saved_and_loaded(data, model=None, **options):
+    (run := trainer(max_steps=1, limit_val_batches=0, **options)).fit(model or Recorder(), data)
+    run.save_checkpoint("last.ckpt")
+    torch.load("last.ckpt", weights_only=True)
+    return type(data).load_from_checkpoint("last.ckpt")
+
+
+class Corner(DetectionDataModule):
+    """Its one box is at the top left."""
+
+    def build_dataset(self, split):
+        return [(torch.zeros(3, 16, 16), [[0, 0, 4, 4]], [1])] * 2
+
+
+def first_box(loader):
+    return next(iter(loader)).boxes[0, 0].tolist()
+
+
+@pytest.mark.parametrize("when", ["in the class", "before", "after"])
+def test_a_subclass_may_set_augment(when):
+    flip = v2.RandomVerticalFlip(1)
+
+    class Own(Corner):
+        def __init__(self, **options):
+            if when == "before":
+                self.augment = flip
+            super().__init__(16, num_workers=0, **options)
+            if when == "after":
+                self.augment = flip
+
+    if when == "in the class":
+        Own.augment = flip
+    assert first_box(Own().train_dataloader()) == [0, 12, 4, 16]
+    if when != "after":
+        assert first_box(Own(augment=Augment(flip=1)).train_dataloader()) == [12, 0, 16, 4]
+
+
+def test_a_default_does_not_replace_an_earlier_value():
+    class Early(Corner):
+        def __init__(self):
+            self.size, self.classes = 8, ["cat"]
+            super().__init__(num_workers=0)
+
+    data = saved_and_loaded(Early())
+    assert first_box(data.val_dataloader()) == [0, 0, 2, 2] and data.num_classes == 2
+
+
+def test_a_class_attribute_that_conflicts_with_a_default_is_refused():
+    class Fixed(Corner):
+        size = 8
+
+    with pytest.raises(ValueError, match="invalid-argument.*size = 8.*size=320"):
+        Fixed()
+
+
+def test_keys_classes_mean_and_std_may_be_set_later():
+    data = Given(val=[{"px": torch.ones(3, 8, 8), "rects": [[1, 1, 5, 5]], "kinds": ["dog"]}])
+    data.keys = {"image": "px", "boxes": "rects", "labels": "kinds"}
+    data.classes, data.mean, data.std = ["cat", "dog"], np.array([0.5]), 0.25
+    (batch,) = data.val_dataloader()
+    assert (batch.labels.tolist(), batch.images.max(), data.num_classes) == ([[2]], 2, 3)
+    saved = [data.hparams[name] for name in ("keys", "classes", "mean", "std")]
+    assert saved == [data.keys, ["cat", "dog"], [0.5], 0.25]
+
+
+@pytest.mark.parametrize("name", ["augment", "keys", "images", "splits", "encoding"])
+def test_an_attribute_that_cannot_be_the_setting_is_refused(shapes, name):
+    data = FolderDataModule(shapes)
+    setattr(data, name, "own" if name == "encoding" else ["train"])
+    with pytest.raises((TypeError, ValueError), match=f"invalid-argument.*{name}"):
+        data.train_dataloader()
+
+
+@pytest.mark.parametrize("kind", [FolderDataModule, VOCDataModule])
+def test_reading_options_may_be_set_later(shapes, kind):
+    shutil.copytree(shapes, "unsplit", ignore=shutil.ignore_patterns("ImageSets"))
+    data = kind("unsplit", 16, num_workers=0)
+    changes = {"split_seed": 1, "val_share": 0.5, "classes": data.classes[:0:-1]}
+
+    def contents(data):
+        return data.classes, [(b.ids, b.labels.tolist()) for b in data.val_dataloader()]
+
+    given = {}
+    for name, value in changes.items():
+        before, given[name] = contents(data), value
+        setattr(data, name, value)
+        assert before != contents(data) == contents(kind("unsplit", 16, num_workers=0, **given))
+    assert contents(saved_and_loaded(data)) == contents(data)
+
+
+def test_the_root_and_the_years_may_be_set_later(shapes):
+    data = VOCDataModule("nowhere")
+    data.root = str(shapes)
+    assert data.num_classes == 4
+    data.years = 2012
+    assert (data.hparams["root"], data.hparams["years"]) == (str(shapes), 2012)
+    with pytest.raises(DatasetError, match="missing-split.*VOC2012"):
+        data.train_dataloader()
+
+
+class SavesItsOwn(Corner):
+    def __init__(self, folder: Path, size=8, classes=("cat",), augment=None):
+        super().__init__(size, num_workers=0, augment=augment)
+        self.save_hyperparameters()
+        self.classes = ["__background__", *classes]
+
+
+def test_a_subclass_may_save_its_own_arguments(tmp_path):
+    class Sized(Recorder):
+        def __init__(self, size):
+            super().__init__()
+            self.save_hyperparameters()
+
+    data = SavesItsOwn(tmp_path, augment=Augment(flip=1))
+    assert data.hparams.size == 8
+    data.size = 24
+    loaded = saved_and_loaded(data, Sized("large"), logger=CSVLogger(tmp_path))
+    assert (loaded.hparams.folder, loaded.size) == (str(tmp_path), (24, 24))
+    assert (loaded.classes, loaded.augment) == (["__background__", "cat"], Augment(flip=1))
+
+
+def test_a_hook_runs_although_another_method_names_it():
+    class Own(Corner):
+        def val_transforms(self):
+            return v2.Pad([16, 16, 0, 0])
+
+        def describe(self):
+            return "val_transforms", self.val_transforms()
+
+    assert first_box(Own(32, num_workers=0).val_dataloader()) == [16, 16, 20, 20]
+
+
+@pytest.mark.parametrize("name", ["train_transforms", "val_transforms", "sample_weights"])
+def test_a_hook_that_is_no_method_is_refused(name):
+    data = Corner(16, num_workers=0)
+    for value in (v2.Identity(), lambda image, target: (image, target), [1, 2]):
+        setattr(data, name, value)
+        with pytest.raises(TypeError, match=f"invalid-hook.*Corner.{name}"):
+            data.train_dataloader()
+    setattr(data, name, None)
+    assert len(data.train_dataloader()) == 1

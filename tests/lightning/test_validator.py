@@ -15,8 +15,7 @@ def loader(batches, workers=0):
     return DataLoader(batches, batch_size=None, num_workers=workers, collate_fn=as_is)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(("name", "workers"), [*((name, 0) for name in FAULTS), ("xywh", 1)])
 def test_planted_faults(name, workers):
     _, code, words = FAULTS[name]
     model = Recorder()

@@ -95,10 +95,10 @@ def test_classes_given_set_the_order(cats, dogs):
         list(Given(train=cats + dogs, classes=["dog"]).train_dataloader())
 
 
-def test_classes_set_on_the_module_may_rename_the_labels(cats):
-    data = Given(train=cats)
-    data.classes = ["Hintergrund", "Katze"]
-    assert meanings(data.train_dataloader(), data.classes) == {("cat", "Katze")}
+def test_classes_set_later_are_as_if_given(cats, dogs):
+    data = Given(train=cats + dogs)
+    data.classes = ["dog", "bird", "cat"]
+    assert data.num_classes == 4 and meanings(data.train_dataloader(), data.classes) == RIGHT
 
 
 def test_classes_with_no_background_cannot_be_matched(cats):

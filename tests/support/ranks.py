@@ -1,10 +1,9 @@
-"""The program that each rank runs. It writes what it saw to ``rank<n>.json``."""
+"""Scenarios for several ranks, and `run_ranks`, which runs one in real processes."""
 
-import importlib
 import json
 import multiprocessing
 import os
-import sys
+import socket
 from pathlib import Path
 
 import torch
@@ -20,15 +19,14 @@ from lit_collate import (
     build_detector,
     write_coco_results,
 )
-from lit_collate.lightning import datamodule
+from lit_collate.lightning import loaders
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 from tests.support.models import PaintFinder
 
-RANKS = int(os.environ.get("WORLD_SIZE", 1))  # Lightning removes it after a run
-
 
 def on_ranks(**options):
-    return trainer(devices=RANKS, strategy="ddp", num_sanity_val_steps=0, **options)
+    ranks = int(os.environ["TEST_RANKS"])  # Lightning removes WORLD_SIZE after a run
+    return trainer(devices=ranks, strategy="ddp", num_sanity_val_steps=0, **options)
 
 
 class NearlyRight(DetectionModule):
@@ -103,13 +101,13 @@ def cluster():
     write_coco_results(run.predict(NearlyRight(), data.predict_dataloader()), "r.json", range(4))
     results["written"] = [row["image_id"] for row in json.loads(Path("r.json").read_text())]
 
-    datamodule._SHARDED_MODELS = (DDPStrategy,)
+    loaders._SHARDED_MODELS = (DDPStrategy,)
     for kind in (list, Stream):
         even = Given(val=kind(samples[:7]), batch_size=1)
         run.validate(model := Recorder(), even, verbose=False)
         (scores,) = run.validate(NearlyRight(), even, verbose=False)
         results[f"even {kind.__name__}"] = len(model.seen["val"]), scores["val_map"]
-    datamodule._SHARDED_MODELS = ()
+    loaders._SHARDED_MODELS = ()
 
     def packed():
         data = FolderDataModule("packed", 64, 2, seed=1)
@@ -171,33 +169,39 @@ def fastai():
     }
 
 
-def fault(kind):
+def fault(bad_rank, bad_target, *callbacks):
     samples = painted_samples(16, count=1)
-    if os.environ["LOCAL_RANK"] == ("0" if kind == "collate" else "1"):
-        bad = {"labels": [99]} if kind == "validator" else {"boxes": [[30, 30, 5, 5]]}
-        samples = [(image, {**target, **bad}) for image, target in samples]
+    if int(os.environ["LOCAL_RANK"]) == bad_rank:
+        samples = [(image, {**target, **bad_target}) for image, target in samples]
     try:
-        on_ranks(callbacks=[BatchValidator(4)] * (kind == "validator")).fit(
-            Recorder(), Given(train=samples)
-        )
+        on_ranks(callbacks=list(callbacks)).fit(Recorder(), Given(train=samples))
     except Exception as error:
-        return {"message": str(error)}
+        return {"code": getattr(error, "code", None), "message": str(error)}
 
 
-def run_rank(scenario, rank):
-    os.environ["LOCAL_RANK"] = os.environ["RANK"] = str(rank)
+def _run_rank(scenario, rank, count, port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), NODE_RANK="0")
+    os.environ.update(WORLD_SIZE=str(count), TEST_RANKS=str(count))
+    os.environ.update(LOCAL_RANK=str(rank), RANK=str(rank))
     rank_zero_only.rank = rank
-    outcome = fault(scenario) if scenario in ("validator", "collate") else globals()[scenario]()
-    Path(f"rank{rank}.json").write_text(json.dumps(outcome))
+    Path(f"rank{rank}.json").write_text(json.dumps(scenario()))
 
 
-if __name__ == "__main__":  # the ranks are forked, since importing takes longer than a scenario
-    if sys.argv[1] == "fastai":
-        importlib.import_module("fastai_ext")
-    count, context = RANKS, multiprocessing.get_context("fork")
-    ranks = [context.Process(target=run_rank, args=(sys.argv[1], rank)) for rank in range(count)]
-    for rank in ranks:
-        rank.start()
-    for rank in ranks:
-        rank.join()
-    sys.exit(any(rank.exitcode for rank in ranks))
+def run_ranks(scenario, count=2):
+    """What each rank returned. The ranks are forked: importing takes longer than a scenario."""
+    import torch._dynamo  # noqa: F401  (every rank's optimizer would import it)
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    fork = multiprocessing.get_context("fork")
+    ranks = [fork.Process(target=_run_rank, args=(scenario, i, count, port)) for i in range(count)]
+    try:
+        for rank in ranks:
+            rank.start()
+        for rank in ranks:
+            rank.join(120)
+            assert rank.exitcode == 0
+    finally:
+        for rank in ranks:
+            rank.kill()
+    return [json.loads(Path(f"rank{rank}.json").read_text()) for rank in range(count)]

@@ -1,0 +1,101 @@
+"""The names of Lightning that we use and that it does not promise to keep. A test checks each."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
+
+Checkpoint = dict[str, Any]
+
+restricted_classmethod = _restricted_classmethod
+"""A ``classmethod`` that refuses to be called on an instance."""
+
+_STAGES = ("ready", "started", "processed", "completed")
+"""What a loop counts for its batches and epochs, in the order in which they happen."""
+
+
+def callbacks_of(trainer: Trainer) -> list[Callback]:
+    return trainer.callbacks  # type: ignore[attr-defined]
+
+
+def add_callback_once(trainer: Trainer, kind: type[Callback]) -> None:
+    if not any(isinstance(callback, kind) for callback in callbacks_of(trainer)):
+        callbacks_of(trainer).insert(0, kind())
+
+
+def data_module_of(trainer: Trainer) -> LightningDataModule | None:
+    return trainer.datamodule  # type: ignore[attr-defined]
+
+
+def trainer_of(module: LightningModule) -> Trainer | None:
+    """The module's Trainer. Its public property raises where there is none."""
+    return module._trainer
+
+
+def stop_logging_hyperparameters(data: LightningDataModule) -> None:
+    data._log_hyperparams = False
+
+
+def set_logged_batch_size(trainer: Trainer, size: int) -> None:
+    """Set the weight of the values that this step logs."""
+    if trainer._results is not None:
+        trainer._results.batch_size = size
+
+
+def end_restart(trainer: Trainer) -> None:
+    """Tell the fit loop that it has resumed. Until then, it steps no plateau scheduler."""
+    trainer.fit_loop._restarting = False
+
+
+def batches_done(trainer: Trainer) -> int:
+    """How many batches of this epoch have been trained on."""
+    return trainer.fit_loop.epoch_loop.batch_progress.current.processed  # type: ignore[attr-defined]
+
+
+def is_between_batches(trainer: Trainer) -> bool:
+    return batches_done(trainer) >= trainer.fit_loop.epoch_loop.batch_progress.current.ready
+
+
+def is_epoch_open(trainer: Trainer) -> bool:
+    """Whether an epoch has started, and its schedulers have yet to be stepped."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    return epochs.completed < epochs.started  # type: ignore[attr-defined]
+
+
+def validation_was_due(trainer: Trainer) -> bool:
+    """Whether an uninterrupted run would have validated after the last batch."""
+    loop, interval = trainer.fit_loop.epoch_loop, getattr(trainer, "val_check_batch", None)
+    if interval is None:  # it validates by the clock
+        return True
+    batch_idx = loop.total_batch_idx if trainer.check_val_every_n_epoch is None else loop.batch_idx
+    return (batch_idx + 1) % interval == 0
+
+
+def replace_callback_states(checkpoint: Checkpoint, states: Mapping[str, object]) -> None:
+    checkpoint["callbacks"].update(states)
+
+
+def is_mid_epoch(checkpoint: Checkpoint) -> bool:
+    batches = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.batch_progress")
+    return bool(batches and batches["current"]["processed"] and not batches["is_last_batch"])
+
+
+def set_loop_position(checkpoint: Checkpoint, epoch: int, done: int, replayed: int) -> None:
+    """Set a checkpoint's counters to ``done`` batches into ``epoch``. ``replayed`` more batches
+    were trained on, and will be again.
+
+    When ``max_time``, ``should_stop`` or ``max_steps`` ends an epoch early, Lightning counts it as
+    done. The counters also depend on the hook in which the checkpoint was written.
+    """
+    loop = checkpoint.get("loops", {}).get("fit_loop")
+    if loop is None:
+        return
+    epochs, batches = loop["epoch_progress"], loop["epoch_loop.batch_progress"]
+    # An epoch under way is ready but not started, so that on_train_epoch_start runs again.
+    for name in ("total", "current"):
+        epochs[name] = dict.fromkeys(_STAGES, epoch) | {"ready": epoch + 1 if done else epoch}
+    batches["total"] = dict.fromkeys(_STAGES, batches["total"]["processed"] - replayed)
+    batches["current"] = dict.fromkeys(_STAGES, done)
+    batches["is_last_batch"] = False
+    checkpoint["epoch"] = epoch

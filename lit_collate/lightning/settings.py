@@ -1,0 +1,160 @@
+"""A data module's settings: plain attributes, which its hyperparameters follow."""
+
+import inspect
+import os
+from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
+from typing import Any, get_args
+
+import numpy as np
+from lightning.pytorch import LightningDataModule
+from torch import Tensor
+
+from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice, check_count
+from lit_collate.structures.classes import Classes
+from lit_collate.structures.geometry import Mode, SizeLike, as_size
+from lit_collate.structures.normalisation import Normalisation, PerChannel
+from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output
+from lit_collate.transforms.augment import Augment, as_settings
+from lit_collate.transforms.augmentation import AugmentLike, checked_augment
+
+UNSAVED_TRANSFORM = "a transform"
+"""What a checkpoint holds in place of an ``augment`` that is not plain data."""
+_NOT_SAVED = ("seed", "pin_memory", "persistent_workers", "multiprocessing_context", "mirror")
+"""The seed is part of the state, and the others depend on the machine."""
+
+
+class DataSettings(LightningDataModule):
+    """The attributes that `DetectionDataModule` documents. Each is read when it is used."""
+
+    size: SizeLike
+    mode: Mode
+    batch_size: int
+    num_workers: int | None
+    max_boxes: int | None
+    box_format: BoxFormat | None
+    on_bad_box: OnBadBox
+    per_box: Sequence[str]
+    min_box_size: float
+    output: Output
+    cache: bool
+    drop_last: bool | None
+    seed: int | None
+    pin_memory: bool | None
+    persistent_workers: bool
+    multiprocessing_context: str | None
+    stream_shards_itself: bool
+    keys: Mapping[str, str] | None
+    exif: ExifRule
+    skip_none: bool
+    mean: PerChannel | None
+    std: PerChannel | None
+    balance: bool
+    augment: AugmentLike | None
+
+    _given_classes: Sequence[str] | None = None
+    """The setting behind ``classes``, which falls back on the datasets."""
+    _history: Mapping[str, list[object]] = {}
+    """The values that each saved setting has had, starting with the constructor's argument."""
+
+    def _set_arguments(self, constructor: Callable[..., None], **arguments: object) -> None:
+        """Make attributes of a constructor's arguments. Where an argument is left at its default,
+        a value that a subclass has set already stays."""
+        parameters = inspect.signature(constructor).parameters
+        for name, value in arguments.items():
+            is_default = name in parameters and (
+                as_plain(value) in (parameters[name].default, UNSAVED_TRANSFORM)
+            )
+            if is_default and self._keeps_own_value(name, value):
+                value = self._setting(name)
+            else:
+                setattr(self, name, self._convert(name, value))
+            if name not in _NOT_SAVED:
+                values = [as_plain(value), as_plain(self._setting(name))]
+                self._history = {**self._history, name: values}
+                super().hparams[name] = as_plain(value)
+
+    def _convert(self, name: str, value: Any) -> object:
+        """The attribute's value for a constructor's argument."""
+        if name == "augment" and not (isinstance(value, str) and value == UNSAVED_TRANSFORM):
+            return checked_augment(value)
+        return as_size(value) if name == "size" else value
+
+    def _keeps_own_value(self, name: str, default: object) -> bool:
+        if name in vars(self) or not hasattr(type(self), name):
+            return name in vars(self)
+        if default not in (None, UNSAVED_TRANSFORM) and as_plain(self._setting(name)) != default:
+            raise INVALID_ARGUMENT.exception(
+                f"The class {type(self).__name__} defines {name} = {self._setting(name)!r}, and "
+                f"its constructor has {name}={default!r}. Remove the class attribute, and pass "
+                f"{name}= to super().__init__."
+            )
+        return True
+
+    def _setting(self, name: str) -> object:
+        return self._given_classes if name == "classes" else getattr(self, name)
+
+    @property
+    def hparams(self) -> MutableMapping[str, Any]:
+        """The present settings, in a form that loads with ``weights_only=True``.
+
+        :meta private:
+        """
+        hparams = super().hparams
+        for name, value in hparams.items():  # a subclass may have saved its own arguments
+            if name in self._history or isinstance(value, os.PathLike):
+                hparams[name] = as_plain(value)
+        for name, values in self._history.items():
+            if (value := as_plain(self._setting(name))) != values[-1]:
+                values.append(value)
+                # Any other entry is a subclass's argument, from which it derives the setting.
+                if name in hparams and hparams[name] in values:
+                    hparams[name] = as_plain(value)
+        return hparams
+
+    def _check_settings(self) -> None:
+        check_count("batch_size", self.batch_size)
+        check_count("num_workers", self.num_workers, least=0)
+        check_count("seed", self.seed, least=0)
+        check_choice("output", self.output, get_args(Output))
+        if not isinstance(self.keys, Mapping | None):
+            raise INVALID_ARGUMENT.exception(
+                f'keys={self.keys!r} must be a dict such as {{"boxes": "gt.rects"}}. If the '
+                "attribute is your own, rename it."
+            )
+        self._pipeline_options()
+
+    def _pipeline_options(
+        self, classes: Classes | None = None, classes_are_strict: bool = False
+    ) -> PipelineOptions:
+        return PipelineOptions(
+            size=self.size,
+            mode=self.mode,
+            max_boxes=self.max_boxes,
+            box_format=self.box_format,
+            on_bad_box=self.on_bad_box,
+            per_box=self.per_box,
+            min_box_size=self.min_box_size,
+            keys=self.keys,
+            classes=classes,
+            classes_are_strict=classes_are_strict,
+            exif=self.exif,
+            skip_none=self.skip_none,
+            normalisation=Normalisation.of(self.mean, self.std),
+        )
+
+
+def as_plain(value: object) -> object:
+    """A copy of a setting, made of the types that ``torch.load(weights_only=True)`` accepts."""
+    if isinstance(value, Augment):
+        return as_settings(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.ndarray | np.generic | Tensor):
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return {key: as_plain(one) for key, one in value.items()}
+    if isinstance(value, Collection) and not isinstance(value, str) and not callable(value):
+        items = [as_plain(one) for one in value]
+        return tuple(items) if isinstance(value, tuple) else items
+    return UNSAVED_TRANSFORM if callable(value) else value
