@@ -29,7 +29,7 @@ from lit_collate.structures.classes import labels_of_names
 from lit_collate.structures.geometry import Size
 
 if TYPE_CHECKING:
-    from litdata import StreamingDataset
+    from lit_collate.loading.litdata_private import StreamingDataset
 
 _random_access = threading.Lock()
 _NO_ITEM = object()

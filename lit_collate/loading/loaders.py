@@ -149,7 +149,6 @@ def build_loader(
     source: AnyDataset, pipeline: SamplePipeline, options: LoaderOptions
 ) -> ThreadedLoader:
     """Build a `TrainLoader` for training, and otherwise a loader that gives each image once."""
-    arguments: dict[str, Any]
     if is_stream(source):
         arguments, parallelism = _for_stream(cast(Iterable[object], source), pipeline, options)
     else:
@@ -171,7 +170,7 @@ def build_loader(
 
 def _for_dataset(
     source: MapDataset, pipeline: SamplePipeline, options: LoaderOptions
-) -> tuple[dict[str, object], Parallelism]:
+) -> tuple[dict[str, Any], Parallelism]:
     dataset = MappedDataset(source, pipeline, options.draws)
     sampler = _sampler(source, pipeline.training, options)
     if options.num_workers is None:
@@ -205,7 +204,7 @@ def _sampler(
 
 def _for_stream(
     source: Iterable[object], pipeline: SamplePipeline, options: LoaderOptions
-) -> tuple[dict[str, object], Parallelism]:
+) -> tuple[dict[str, Any], Parallelism]:
     workers = options.num_workers or 0
     shards_itself = options.stream_shards_itself or bool(litdata_class_names(source))
     if workers > 1 and not shards_itself:

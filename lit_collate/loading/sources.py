@@ -29,7 +29,7 @@ from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import largest_view
 
 if TYPE_CHECKING:
-    from litdata import StreamingDataset
+    from lit_collate.loading.litdata_private import StreamingDataset
 
 
 class IndexSource:
