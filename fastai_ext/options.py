@@ -95,7 +95,7 @@ def take_augmentations(item_tfms: Transforms) -> tuple[Transforms, list[AugmentL
     """Separate fastai's item transforms from any `Augment` or albumentations pipeline."""
     if isinstance(item_tfms, Pipeline):  # it comes from another loader, which has done this
         return item_tfms, []
-    steps = [item_tfms] if _is_augmentation(item_tfms) else listify(item_tfms)
+    steps: list[Transform] = [item_tfms] if _is_augmentation(item_tfms) else listify(item_tfms)
     fastais = [step for step in steps if not _is_augmentation(step)]
     return fastais, [step for step in steps if _is_augmentation(step)]
 
