@@ -4,7 +4,7 @@ Exported learners pickle the classes and functions of this package by their modu
 those paths stay as they are. ``migrations.py`` serves the few that have moved.
 """
 
-from lit_collate.problems.arguments import import_extra
+from lit_collate.problems import import_extra
 
 import_extra("fastai", "fastai")
 

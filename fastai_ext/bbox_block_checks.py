@@ -18,8 +18,7 @@ from fastai_ext.batches import Item, plain, size_of, to_unit, transforms_of
 from fastai_ext.loader import DetectionDL
 from lit_collate.checks.reloading import Reloader, with_reloader
 from lit_collate.checks.rules import BOXES_LOST
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.messages import plural
+from lit_collate.problems import Problem, plural
 from lit_collate.structures.box_problems import FORMAT_CAUSES
 
 _MAX_ITEMS, _MAX_SECONDS = 48, 0.3

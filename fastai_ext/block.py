@@ -13,7 +13,7 @@ from fastai_ext.items import ids_of_repeated_stems
 from fastai_ext.loader import DetectionDL
 from fastai_ext.weighted import extend_fastai
 from lit_collate.inputs.parse import parse_boxes
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import SampleRef
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import plain_id
 

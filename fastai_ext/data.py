@@ -29,7 +29,7 @@ from lit_collate.io.index.index import Index
 from lit_collate.io.read import PathLike, ReadOptions, read_index
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
+from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.types import BoxFormat, MapDataset
 from lit_collate.transforms.transform_warnings import transform_problems

@@ -24,9 +24,7 @@ from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
 from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.sources import read_labels
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.errors import BatchError
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import BatchError, Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.carrier import RECORD_KEY, attach_records, find_records
 from lit_collate.structures.geometry import resize_geometry

@@ -24,8 +24,7 @@ from lit_collate.models.adapters.base import AdapterOptions, traits_of
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.class_names import check_same_meaning, warn_of_retraining, write_class_names
 from lit_collate.models.predictions import checked_detections, warn_of_dense_images
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
-from lit_collate.problems.codes import Code, error_for, list_problems
+from lit_collate.problems import INVALID_ARGUMENT, Code, check_count, error_for, list_problems
 from lit_collate.structures.types import MetricName, Prediction
 
 UNSUPPORTED_TOOL = Code(

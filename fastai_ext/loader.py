@@ -39,7 +39,7 @@ from lit_collate.loading.samplers import (
     repeat_factors,
 )
 from lit_collate.loading.workers import choose_parallelism, local_ranks
-from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.normalisation import Normalisation, PerChannel

@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import NoReturn
 
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 
 OUTDATED_OBJECT = Code(
     "outdated-object",

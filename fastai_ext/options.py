@@ -17,8 +17,7 @@ from fasttransform import Pipeline, Transform
 from fastai_ext.fastai_private import loader_hook_names
 from lit_collate.inputs.seeding import SampleSeeder, is_albumentations
 from lit_collate.loading.samplers import SeededIndex
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code
+from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.classes import CLASSES_DIFFER, with_background
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.transforms.augment import Augment

@@ -21,9 +21,7 @@ from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import DetectionMetric
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.loading.ranks import gather_from_ranks
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.errors import BatchError
-from lit_collate.problems.messages import SOME_SAMPLE
+from lit_collate.problems import INVALID_ARGUMENT, SOME_SAMPLE, BatchError
 from lit_collate.structures.carrier import find_records
 from lit_collate.structures.pixels import rgb_array
 from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName, Prediction, Target

@@ -21,8 +21,7 @@ from fasttransform import Transform, retain_type
 from PIL import Image
 
 from fastai_ext.batches import plain, size_of
-from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code, check_choice
 from lit_collate.structures.geometry import (
     MODES,
     Geometry,

@@ -17,13 +17,13 @@ from lit_collate.checks.loader_errors import TORCH_FIX, add_cause
 from lit_collate.checks.model_rules import is_library_code
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
-from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.inputs.batch_view import PADDING
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.base import traits_of, unwrap
-from lit_collate.problems.codes import Problem
+from lit_collate.problems import Problem
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.normalisation import IMAGE_RANGE
+from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxFormat, OnProblem
 
 _FASTAI_FIX = "Use SafeBBoxBlock in place of BBoxBlock, with item_tfms=SquareResize(size)"

@@ -13,8 +13,7 @@ from lit_collate.inputs.class_matching import check_against, classes_of_model
 from lit_collate.inputs.datasets import Keys
 from lit_collate.inputs.parse import split_parts
 from lit_collate.inputs.seeding import seeded
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import DatasetError, SampleRef
 from lit_collate.structures.arrays import as_names
 from lit_collate.structures.classes import (
     BACKGROUND,

@@ -15,8 +15,7 @@ from lit_collate.checks.report import Report
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.read import ReadOptions, read_index
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset
 

@@ -15,8 +15,7 @@ from lit_collate.io.index.builder import DAMAGED_ANNOTATIONS, DAMAGED_IMAGES
 from lit_collate.io.index.findings import WRONG_SIZES, Finding, Findings, wrong_size
 from lit_collate.io.index.index import Index
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import Code, DatasetError
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.geometry import Size, resize_geometry
 

@@ -26,9 +26,7 @@ from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.index.findings import Findings
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import open_source
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.errors import BatchError
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import BatchError, Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.boxes import from_xyxy
 

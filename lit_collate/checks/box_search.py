@@ -7,7 +7,7 @@ import numpy as np
 from lit_collate.inputs.annotations import BOXES_NOT_READ
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.seeding import seeded
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import records_of
 from lit_collate.structures.record import BatchRecords, SampleRecord
 

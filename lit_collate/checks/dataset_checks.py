@@ -23,7 +23,7 @@ from lit_collate.io.dataset import index_subset
 from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.mapped import MappedDataset, MappedStream
 from lit_collate.loading.sources import DescribedSource, IndexSource
-from lit_collate.problems.codes import Problem
+from lit_collate.problems import Problem
 from lit_collate.structures.classes import (
     CLASSES_DIFFER,
     UNUSED,

@@ -14,8 +14,7 @@ from typing import Any
 from lit_collate.checks.reloading import run_forked_if_possible
 from lit_collate.inputs.batch_view import IMAGE_SIZE
 from lit_collate.inputs.datasets import is_stream
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.messages import SampleRef, add_to_message
+from lit_collate.problems import Problem, SampleRef, add_to_message
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.sample import NOT_STACKABLE
 

@@ -12,8 +12,7 @@ from lit_collate.checks.sample_rules import BOX_DTYPE
 from lit_collate.inputs.annotations import LABEL_DTYPE
 from lit_collate.inputs.batch_view import BatchView, SampleView
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE, MODEL_SIZE, ModelInputs
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Code, Problem, SampleRef
 from lit_collate.structures.box_problems import BOX_INVERTED, BOX_NORMALISED
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, is_flat, is_normalised

@@ -8,8 +8,7 @@ from torch import nn
 from lit_collate.models.adapters import find_adapter, find_inputs
 from lit_collate.models.adapters.base import ModelInputs, traits_of
 from lit_collate.models.adapters.hugging_face import class_count_inside
-from lit_collate.problems.arguments import check_choice, check_count
-from lit_collate.problems.codes import CODES, Problem, import_all_codes
+from lit_collate.problems import CODES, Problem, check_choice, check_count, import_all_codes
 from lit_collate.structures.box_problems import FORMAT_CAUSES
 from lit_collate.structures.geometry import Size, SizeLike, as_size
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat

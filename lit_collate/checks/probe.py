@@ -19,8 +19,7 @@ from torch.nn.functional import affine_grid, grid_sample, interpolate, pad
 
 from lit_collate.checks.reloading import Reloader
 from lit_collate.inputs.batch_view import SampleView
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Code, Problem, SampleRef
 from lit_collate.structures.pixels import is_channels_last
 
 _MAX_LOADS = 48

@@ -27,7 +27,7 @@ from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.seeding import seeded
 from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.mapped import MappedDataset
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import SampleRef
 from lit_collate.structures.types import BoxFormat
 
 Result = TypeVar("Result")

@@ -3,9 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from lit_collate.problems.arguments import NEWER_FORMAT
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.messages import plural, printable
+from lit_collate.problems import NEWER_FORMAT, Problem, plural, printable
 
 FORMAT_VERSION = 1
 _SHOWN_EXAMPLES = 3

@@ -8,8 +8,7 @@ from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.sample_rules import fitting_formats, image_problems, target_problems
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import BatchView, SampleView
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import plural
+from lit_collate.problems import Code, Problem, plural
 from lit_collate.structures.box_problems import FORMAT_CAUSES
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.normalisation import channel_range, is_flat

@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from lit_collate.checks.options import Expectations
-from lit_collate.inputs.annotations import BOX_SHAPE, COUNT_MISMATCH, LABEL_DTYPE
+from lit_collate.inputs.annotations import BOX_SHAPE, LABEL_DTYPE
 from lit_collate.inputs.batch_view import IMAGE_SIZE, PADDING, SampleView
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.problems import Code, Problem, SampleRef, plural
 from lit_collate.structures.box_problems import (
     STATUS_CODES,
     box_problem,
@@ -22,6 +21,7 @@ from lit_collate.structures.boxes import BoxStatus, classify_boxes, look_normali
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
 from lit_collate.structures.pixels import IMAGE_LAYOUT, is_channels_last
+from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BOX_FORMATS
 
 IMAGE_NOT_FINITE = Code(

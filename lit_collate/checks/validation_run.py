@@ -17,10 +17,18 @@ from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView
-from lit_collate.problems.arguments import check_choice, check_count
-from lit_collate.problems.codes import Code, Problem, error_for, list_problems
-from lit_collate.problems.errors import CodedError, DataWarning
-from lit_collate.problems.messages import add_to_message, plural
+from lit_collate.problems import (
+    Code,
+    CodedError,
+    DataWarning,
+    Problem,
+    add_to_message,
+    check_choice,
+    check_count,
+    error_for,
+    list_problems,
+    plural,
+)
 from lit_collate.structures.types import OnProblem
 
 LOSS_NOT_FINITE = Code(

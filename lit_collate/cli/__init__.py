@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import lit_collate
 from lit_collate.cli import data_commands, model_commands
 from lit_collate.cli.console import NoteHandler, example, print_to_stderr
-from lit_collate.problems.errors import BatchError, DatasetError
+from lit_collate.problems import BatchError, DatasetError
 
 _COMMANDS = (
     data_commands.add_check,

@@ -7,8 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.messages import printable
+from lit_collate.problems import INVALID_ARGUMENT, printable
 
 AddParser = Callable[..., argparse.ArgumentParser]
 """The ``add_parser`` method of argparse's subcommands."""

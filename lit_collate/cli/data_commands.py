@@ -5,9 +5,7 @@ from pathlib import Path
 
 from lit_collate.cli import console
 from lit_collate.cli.console import AddParser, print_to_stdout
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import printable
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, printable
 
 
 def add_check(add_parser: AddParser) -> None:

@@ -9,10 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lit_collate.cli import console
 from lit_collate.cli.console import AddParser, print_to_stderr, print_to_stdout
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import plural, printable
+from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 
 if TYPE_CHECKING:
     from lit_collate import DetectionDataset, DetectionModule
@@ -125,7 +122,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
     dataset = _labelled_split(args, checkpoint.get("datamodule_hyper_parameters", {}))
     module = _load_module(checkpoint, args)
     _compare_classes(dataset.classes, module.classes)
-    found = module.predict(dataset, 0, args.size, batch_size=args.batch_size)  # type: ignore[arg-type]
+    found = module.predict(dataset, 0, args.size, batch_size=args.batch_size)
     if module.classes is not None:
         label_of = {name: label for label, name in enumerate(dataset.classes)}
         for one in found:

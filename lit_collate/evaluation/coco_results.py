@@ -16,8 +16,7 @@ from lit_collate.evaluation.metrics.base import (
 )
 from lit_collate.evaluation.pairing import NestedPredictions, flatten_predictions
 from lit_collate.loading.ranks import all_ranks_arrive, current_shard, gather_from_ranks
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import plural
+from lit_collate.problems import Code, plural
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.types import BoxDict
 

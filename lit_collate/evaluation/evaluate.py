@@ -22,8 +22,7 @@ from lit_collate.evaluation.pairing import (
 from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.models.predictions import warn_of_cap
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import INVALID_ARGUMENT, SampleRef
 from lit_collate.structures.classes import LABEL_RANGE, names_by_label
 from lit_collate.structures.types import BoxDict, MetricName
 

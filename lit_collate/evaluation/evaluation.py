@@ -19,8 +19,7 @@ from lit_collate.evaluation.metrics.voc import (
     rank_detections,
 )
 from lit_collate.io.image_inputs import ImageLike, open_image_input
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
-from lit_collate.problems.messages import plural
+from lit_collate.problems import INVALID_ARGUMENT, check_count, plural
 from lit_collate.structures.classes import BACKGROUND
 from lit_collate.viz import plots
 from lit_collate.viz.drawing import (

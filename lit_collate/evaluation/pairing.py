@@ -10,7 +10,7 @@ from lit_collate.io.dataset import DetectionDataset, index_subset
 from lit_collate.io.images import is_read_upright
 from lit_collate.io.locate.paths import as_posix, stem_of
 from lit_collate.models.class_names import renumbered_class
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 from lit_collate.structures.classes import CLASSES_DIFFER, normalise_name, union_of_classes
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.types import BoxDict

@@ -16,7 +16,7 @@ from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.pixels import as_float

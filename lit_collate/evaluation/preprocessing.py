@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from lit_collate.loading.loaders import pipeline_of
-from lit_collate.problems.codes import Problem
+from lit_collate.problems import Problem
 from lit_collate.structures.geometry import MODES, Mode, Size, as_size, resize_geometry
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.record import BatchRecords

@@ -4,22 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.problems import Code, Problem, SampleRef, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_numbers
 from lit_collate.structures.box_problems import BOX_OUTSIDE
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Size
-from lit_collate.structures.sample import Sample
+from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import BOX_FORMATS
 
-COUNT_MISMATCH = Code(
-    "count-mismatch",
-    "error",
-    meaning="Boxes and their labels or per-box fields differ in number, or images and targets do.",
-    fix="Give one row per box in every field, and filter all fields with the same mask.",
-)
 BOXES_NOT_READ = Code(
     "boxes-not-read",
     "error or warning",

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple, TypeGuard
 
 import torch
 
-from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.inputs.batch_targets import (
     add_one_box_each,
     add_padded_targets,
@@ -37,11 +36,11 @@ from lit_collate.inputs.key_names import (
 )
 from lit_collate.inputs.sample_forms import is_tuple
 from lit_collate.inputs.unread import are_class_scores, no_images_problem, unread_problems
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.carrier import find_records
 from lit_collate.structures.record import plain_id
-from lit_collate.structures.sample import NOT_STACKABLE
+from lit_collate.structures.sample import COUNT_MISMATCH, NOT_STACKABLE
 from lit_collate.structures.types import BoxDict
 
 

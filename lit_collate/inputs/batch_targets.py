@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from lit_collate.inputs.annotations import (
-    COUNT_MISMATCH,
     fractional_labels_problem,
     other_canvas_problem,
     row_count_problem,
@@ -24,8 +23,9 @@ from lit_collate.inputs.batch_view import (
     shape_of,
 )
 from lit_collate.inputs.key_names import BOX_KEYS
-from lit_collate.problems.codes import Problem
+from lit_collate.problems import Problem
 from lit_collate.structures.fields import BOX_FIELDS
+from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BOX_FORMATS, BoxDict
 
 

@@ -10,13 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.inputs.annotations import COUNT_MISMATCH
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Code, Problem, SampleRef
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.pixels import as_chw, is_channels_last
 from lit_collate.structures.record import BatchRecords, SampleRecord
+from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxDict
 
 PADDING = Code(

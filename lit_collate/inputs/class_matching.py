@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from lit_collate.inputs.datasets import Keys, coco_classes, describe_dataset, parts_of
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import DatasetError
 from lit_collate.structures.classes import (
     BACKGROUND,
     CLASSES_DIFFER,

@@ -12,7 +12,7 @@ from lit_collate.inputs.sample_forms import (
     is_tuple,
     split_sample,
 )
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.types import BoxDict
 

@@ -8,20 +8,13 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.inputs.annotations import (
-    COUNT_MISMATCH,
-    parse_boxes,
-    parse_field,
-    parse_labels,
-)
+from lit_collate.inputs.annotations import parse_boxes, parse_field, parse_labels
 from lit_collate.inputs.key_paths import split_by_keys
 from lit_collate.inputs.sample_forms import ImageFile, SampleParts, split_sample
 from lit_collate.inputs.unread import note_unread_boxes
 from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
-from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.problems import Problem, SampleRef, check_choice, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_names
 from lit_collate.structures.carrier import RECORD_KEY, find_record
 from lit_collate.structures.classes import (
@@ -38,7 +31,7 @@ from lit_collate.structures.fields import BOX_FIELDS
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import SampleRecord, plain_id
-from lit_collate.structures.sample import Sample
+from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat, ExifRule
 
 _NEED_PARSING = frozenset((*BOX_FIELDS, RECORD_KEY))

@@ -17,8 +17,7 @@ from lit_collate.inputs.key_names import (
 from lit_collate.io.formats.voc import VOC_NAMES, from_voc_pixels
 from lit_collate.io.pack import PACKED_KEY
 from lit_collate.io.text import parse_flag, parse_number
-from lit_collate.problems.errors import BatchError
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import BatchError, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.carrier import RECORD_KEY, attach_records, find_record

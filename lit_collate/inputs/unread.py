@@ -26,8 +26,7 @@ from lit_collate.inputs.key_names import (
 )
 from lit_collate.inputs.key_paths import describe_keys
 from lit_collate.inputs.sample_forms import is_records
-from lit_collate.problems.codes import Problem
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import SampleRecord

@@ -20,8 +20,7 @@ from torch import Tensor
 
 from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import Code, DatasetError
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.pixels import resample
 

@@ -24,13 +24,12 @@ from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.locate.paths import as_posix, distinct_ids
 from lit_collate.io.splits import canonical_split
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag
-from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.errors import BatchError, DatasetError
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import BatchError, DatasetError, SampleRef, check_choice
 from lit_collate.structures.arrays import as_array, as_names, as_numbers
 from lit_collate.structures.box_problems import box_error
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, to_xyxy
 from lit_collate.structures.geometry import Size
+from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxFormat, OnBadBox
 
 Columns = Mapping[str, str | Sequence[str]]
@@ -147,10 +146,9 @@ class _FrameReader:
             return
         names = self._per_box(row, "labels")
         if boxes.shape[-1:] != (4,) or boxes.ndim > 2 or len(names) != boxes.size // 4:
-            raise BatchError(
+            raise COUNT_MISMATCH.exception(
                 f"it has boxes of shape {boxes.shape} and {len(names)} labels. "
                 "Give four numbers and one label per box.",
-                code="count-mismatch",
             )
         size = self.builder.records[image].declared
         assert size is not None
@@ -164,7 +162,7 @@ class _FrameReader:
         flags = [np.resize(self._per_box(row, name), len(names)) for name in _FLAGS]
         for name, box, *box_flags in zip(names, corners.tolist(), *flags):
             if name == "nan":
-                raise BatchError("a box has no class. Fill it in.", code="count-mismatch")
+                raise COUNT_MISMATCH.exception("a box has no class. Fill it in.")
             is_set = [flag != "nan" and parse_flag(flag) for flag in box_flags]
             self.builder.add_box(image, name, box, flags=is_set)
 

@@ -19,9 +19,7 @@ from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.splits import canonical_split
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError, DataWarning
-from lit_collate.problems.messages import plural, printable
+from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
 from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import BatchRecords, SampleRecord

@@ -14,9 +14,7 @@ from urllib.error import HTTPError
 from filelock import FileLock
 from tqdm.auto import tqdm
 
-from lit_collate.problems.arguments import check_choice
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import Code, DatasetError, check_choice
 
 DOWNLOAD_FAILED = Code(
     "download-failed",

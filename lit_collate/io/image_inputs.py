@@ -12,7 +12,7 @@ from torch.utils.data import Dataset
 from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.images import decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_chw, is_channels_last
 

@@ -16,9 +16,7 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.errors import BatchError, DatasetError
-from lit_collate.problems.messages import SampleRef, printable
+from lit_collate.problems import BatchError, Code, DatasetError, Problem, SampleRef, printable
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.pixels import resample, rgb_array
 from lit_collate.structures.types import ExifRule

@@ -22,8 +22,7 @@ from lit_collate.io.index.builder import OnBadFile
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.splits import canonical_split
-from lit_collate.problems.arguments import INVALID_ARGUMENT, NEWER_FORMAT, import_extra
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample

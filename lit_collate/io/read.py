@@ -38,7 +38,7 @@ from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
 from lit_collate.io.splits import VAL_SHARE
-from lit_collate.problems.arguments import check_choice
+from lit_collate.problems import check_choice
 from lit_collate.structures.types import BoxFormat, ExifRule
 
 PathLike = str | os.PathLike[str]

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageDraw
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 
 _SHAPES = ("ellipse", "rectangle", "triangle")
 _OBJECT = (

@@ -10,8 +10,7 @@ from itertools import islice
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import Code, DatasetError
 
 MAX_TABLE_BYTES = 4 * 2**30
 """A COCO or CSV file. Open Images' largest has 2.2 GB."""

@@ -19,8 +19,7 @@ from lit_collate.lightning.settings import DataSettings
 from lit_collate.loading.litdata import litdata_class_names
 from lit_collate.loading.loaders import ThreadedLoader
 from lit_collate.models.adapters import find_adapter
-from lit_collate.problems.arguments import NEWER_FORMAT
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import NEWER_FORMAT, DatasetError
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import (

@@ -16,8 +16,7 @@ from lit_collate.io.read import ReadOptions, read_images, read_index
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.settings import as_plain
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.classes import BACKGROUND, union_of_classes
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset, ExifRule

@@ -31,9 +31,7 @@ from lit_collate.loading.ranks import Shard
 from lit_collate.loading.samplers import TrainSampler, expected_draws, repeat_factors
 from lit_collate.loading.sources import open_source, read_labels
 from lit_collate.loading.workers import local_ranks
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import plural
+from lit_collate.problems import INVALID_ARGUMENT, Code, plural
 from lit_collate.structures.changes import warn_in_scope
 from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import AnyDataset, MapDataset

@@ -44,13 +44,13 @@ from lit_collate.models.predictions import (
     warn_of_dense_images,
     with_names,
 )
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
-from lit_collate.problems.codes import Code
+from lit_collate.problems import INVALID_ARGUMENT, Code, check_count
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.classes import LABEL_BACKGROUND, names_by_label
 from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import IMAGE_RANGE
-from lit_collate.structures.types import MetricName, Prediction, SampleTransform
+from lit_collate.structures.torch_private import COMPILED_PREFIX
+from lit_collate.structures.types import MapDataset, MetricName, Prediction, SampleTransform
 
 INCOMPLETE_CHECKPOINT = Code(
     "incomplete-checkpoint",
@@ -62,7 +62,6 @@ INCOMPLETE_CHECKPOINT = Code(
 
 _WARM_UP_SHARE = 0.05
 _TRAINED_BACKBONE_SCALE = 0.1
-_COMPILED = "_orig_mod."
 _OUR_OWN_HOOK = "You have overridden `transfer_batch_to_device` in `LightningModule` but"
 _is_loading_checkpoint = ContextVar("is_loading_checkpoint", default=False)
 
@@ -238,7 +237,7 @@ class DetectionModule(RecordedModule):
 
     def predict(
         self,
-        images: ImageLike | Iterable[ImageLike],
+        images: ImageLike | Iterable[ImageLike] | MapDataset,
         min_score: float = 0.5,
         size: SizeLike | None = None,
         *,
@@ -329,10 +328,10 @@ class DetectionModule(RecordedModule):
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
         self.training_record.load(checkpoint)
-        if not any(_COMPILED in key for key in self.state_dict()):
+        if not any(COMPILED_PREFIX in key for key in self.state_dict()):
             weights = checkpoint["state_dict"]
-            for key in [key for key in weights if _COMPILED in key]:
-                weights[key.replace(_COMPILED, "")] = weights.pop(key)
+            for key in [key for key in weights if COMPILED_PREFIX in key]:
+                weights[key.replace(COMPILED_PREFIX, "")] = weights.pop(key)
 
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found, inputs = self(batch), self._unpack(batch)

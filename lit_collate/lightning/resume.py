@@ -12,7 +12,7 @@ from lit_collate.lightning import lightning_private as private
 from lit_collate.lightning.lightning_private import Checkpoint
 from lit_collate.loading.loaders import EpochPosition
 from lit_collate.loading.ranks import fingerprint, require_same_on_all_ranks
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 from lit_collate.structures.types import AnyDataset
 
 INEXACT_RESUME = Code(

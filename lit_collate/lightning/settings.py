@@ -10,7 +10,7 @@ from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
 from lit_collate.loading.pipeline import PipelineOptions
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice, check_count
+from lit_collate.problems import INVALID_ARGUMENT, check_choice, check_count
 from lit_collate.structures.classes import Classes
 from lit_collate.structures.geometry import Mode, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation, PerChannel

@@ -16,8 +16,7 @@ from lit_collate.checks.rules import NO_BOXES
 from lit_collate.inputs.rebatch import batch_of
 from lit_collate.models.adapters.base import DetectorAdapter
 from lit_collate.models.adapters.torchvision import AnyBatch, TorchvisionAdapter
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Code, SampleRef
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
 from lit_collate.structures.types import BoxDict, Target

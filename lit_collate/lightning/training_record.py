@@ -21,7 +21,7 @@ from lit_collate.models.class_names import (
 )
 from lit_collate.models.detectors import describe_model
 from lit_collate.models.predictions import leave_evaluation_mode
-from lit_collate.problems.arguments import NEWER_FORMAT
+from lit_collate.problems import NEWER_FORMAT
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.classes import CLASSES_DIFFER, first_difference, names_by_label
 from lit_collate.structures.record import BatchRecords

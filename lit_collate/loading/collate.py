@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
+from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.geometry import Mode, SizeLike

@@ -7,7 +7,7 @@ import copy
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from litdata import StreamingDataset  # type: ignore[import-untyped]
+    from litdata import StreamingDataset
 
 
 def whole_length(dataset: "StreamingDataset") -> int:

@@ -30,7 +30,7 @@ from lit_collate.loading.ranks import (
 from lit_collate.loading.samplers import EvalSampler, TrainSampler
 from lit_collate.loading.sources import index_sources
 from lit_collate.loading.workers import Parallelism, choose_parallelism, prefetch_map
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import Augment

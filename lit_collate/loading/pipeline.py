@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.inputs.parse import ParseOptions, parse_sample
-from lit_collate.problems.arguments import check_choice, check_count
+from lit_collate.problems import check_choice, check_count
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size

@@ -12,8 +12,7 @@ from torch.utils.data import ConcatDataset, Subset
 
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.io.dataset import index_subset
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import Code, DatasetError
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.torch_private import default_store
 

@@ -10,9 +10,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Dataset, DistributedSampler
 
 from lit_collate.loading.ranks import Shard, current_shard
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError
 
 TOO_FEW_IMAGES = Code(
     "too-few-images",

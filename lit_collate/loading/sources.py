@@ -21,7 +21,7 @@ from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
-from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.classes import Classes, first_difference, is_background
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.sample import Sample

@@ -16,7 +16,7 @@ from torchvision.ops import FrozenBatchNorm2d
 from lit_collate.models.adapters.hugging_face import CONVENTIONS, is_detector
 from lit_collate.models.adapters.torchvision import TorchvisionDetector, add_float32_hooks
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
-from lit_collate.problems.arguments import check_choice, check_count, import_extra
+from lit_collate.problems import check_choice, check_count, import_extra
 from lit_collate.structures.geometry import Size, SizeLike, as_size
 from lit_collate.structures.torch_private import uncompiled
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 from lit_collate.structures.torch_private import tree_map_only
 
 MODEL_PRECISION = Code(

@@ -12,7 +12,7 @@ from lit_collate.models.adapters.base import MODEL_OUTPUT, DetectorAdapter, trai
 from lit_collate.models.adapters.hugging_face import is_detector
 from lit_collate.models.adapters.torchvision import AnyBatch
 from lit_collate.models.precision import MODEL_PRECISION, is_half
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.box_problems import BOX_INVERTED, BOX_NORMALISED
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE

@@ -13,7 +13,7 @@ from torchvision.models.detection.anchor_utils import AnchorGenerator
 from torchvision.models.detection.fcos import FCOSHead
 from torchvision.ops import Conv2dNormActivation, FeaturePyramidNetwork
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT, import_extra
+from lit_collate.problems import INVALID_ARGUMENT, import_extra
 
 _STRIDES = (8, 16, 32)
 

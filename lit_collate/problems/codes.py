@@ -9,7 +9,6 @@ from typing import Literal
 
 from lit_collate.problems.errors import BatchError, CodedError, DatasetError, DataWarning
 from lit_collate.problems.messages import SampleRef, printable
-from lit_collate.problems.problem_table import PROBLEMS
 
 Severity = Literal["error", "warning"]
 
@@ -56,7 +55,7 @@ class Problem:
         :meta private:
         """
         if issubclass(kind, CodedError):
-            text = printable(str(self)) if kind is DatasetError else str(self)  # it quotes files
+            text = printable(str(self)) if issubclass(kind, DatasetError) else str(self)
             return kind(text, code=self.code, sample=self.sample)
         error = kind(str(self))
         vars(error)["code"] = self.code
@@ -116,27 +115,6 @@ def import_all_codes(package: str = "lit_collate") -> dict[str, Code]:
         if not module.name.endswith("__main__"):
             importlib.import_module(module.name)
     return CODES
-
-
-def make_problem(
-    code: str, cause: str = "any", sample: SampleRef | None = None, **facts: object
-) -> Problem:
-    """Fill ``facts`` into a row of the table."""
-    row = PROBLEMS[code][cause]
-    separator = "" if row.message.endswith("\n") else " "
-    text = (row.message + separator + row.fix).format(sample=sample, **facts).rstrip()
-    return Problem(code, row.severity, text, sample=sample, cause=cause)
-
-
-def batch_error(
-    code: str, cause: str = "any", sample: SampleRef | None = None, **facts: object
-) -> BatchError:
-    """The error to raise for a row of the table."""
-    return BatchError(str(make_problem(code, cause, sample, **facts)), code=code, sample=sample)
-
-
-def warn_of(problem: Problem) -> None:
-    warnings.warn(str(problem), DataWarning, stacklevel=2)
 
 
 def list_problems(problems: Sequence[Problem]) -> str:

@@ -5,8 +5,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Code, SampleRef
 
 UNREADABLE_SAMPLE = Code(
     "unreadable-sample",

@@ -9,9 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
-from lit_collate.problems.errors import BatchError
-from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.problems import INVALID_ARGUMENT, BatchError, SampleRef, check_choice, plural
 from lit_collate.structures.carrier import attach_records, find_record
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.classes import CLASSES_DIFFER, LABEL_RANGE, is_background

@@ -5,8 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Code, Problem, SampleRef
 from lit_collate.structures.boxes import (
     BoxStatus,
     classify_boxes,

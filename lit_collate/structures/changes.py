@@ -5,8 +5,7 @@ from dataclasses import replace
 
 from torch.utils.data import get_worker_info
 
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SOME_SAMPLE
+from lit_collate.problems import SOME_SAMPLE, Code, Problem
 from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
 from lit_collate.structures.classes import CLASSES_DIFFER, Classes, first_difference
 from lit_collate.structures.record import BatchRecords

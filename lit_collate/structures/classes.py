@@ -7,9 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import INVALID_ARGUMENT, Code, SampleRef
 
 CLASSES_DIFFER = Code(
     "classes-differ",

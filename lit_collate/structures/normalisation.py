@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code, Problem
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import INVALID_ARGUMENT, Code, Problem, SampleRef
 from lit_collate.structures.pixels import as_float
 
 IMAGE_RANGE = Code(

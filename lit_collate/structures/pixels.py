@@ -9,8 +9,7 @@ from PIL import Image
 from torch import Tensor
 from torch.nn import functional as F
 
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import SOME_SAMPLE, SampleRef
+from lit_collate.problems import SOME_SAMPLE, Code, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.transport import empty_on_huge_pages

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.problems.codes import Problem
+from lit_collate.problems import Problem
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.classes import Classes
 from lit_collate.structures.geometry import Geometry, Size

@@ -5,10 +5,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import Code, SampleRef
 from lit_collate.structures.box_problems import box_error, overshoot_problem
-from lit_collate.structures.boxes import BoxStatus, all_valid, box_areas, classify_boxes, clip_boxes
+from lit_collate.structures.boxes import (
+    BoxStatus,
+    all_valid,
+    box_areas,
+    classify_boxes,
+    clip_boxes,
+)
 from lit_collate.structures.fields import FIELDS_THAT_MOVE, SCORED_FIELDS, Movement, box_field
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.pixels import resize_masks
@@ -21,6 +26,13 @@ NOT_STACKABLE = Code(
     meaning="Samples cannot be put into one batch, since their shapes or types differ.",
     fix="In place of the default collate use `detection_collate`, or in fastai `SafeBBoxBlock` "
     "and `SquareResize`.",
+)
+
+COUNT_MISMATCH = Code(
+    "count-mismatch",
+    "error",
+    meaning="Boxes and their labels or per-box fields differ in number, or images and targets do.",
+    fix="Give one row per box in every field, and filter all fields with the same mask.",
 )
 
 

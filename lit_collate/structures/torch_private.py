@@ -16,6 +16,9 @@ __all__ = [
     "uncompiled",
 ]
 
+COMPILED_PREFIX = "_orig_mod."
+"""What ``torch.compile`` puts into the names of a module's weights."""
+
 
 def new_shared_storage(size: int) -> torch.UntypedStorage:
     """Bytes in shared memory, as torch's own collate makes them in a worker."""

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from lit_collate.inputs.seeding import reseed
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import INVALID_ARGUMENT, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.boxes import ROUNDING
 from lit_collate.structures.pixels import as_chw

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from numbers import Real
 from typing import Any, NoReturn
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_count
+from lit_collate.problems import INVALID_ARGUMENT, check_count
 from lit_collate.structures.geometry import Size, SizeLike, as_size
 
 _HIGHEST = {"rotate": 180.0, "hue": 0.5}

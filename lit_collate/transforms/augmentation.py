@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, Protocol, cast
 
-from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.augment import Augment

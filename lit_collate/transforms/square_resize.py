@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from lit_collate.inputs.parse import ParseOptions, parse_parts
 from lit_collate.inputs.sample_forms import find_form, split_sample
-from lit_collate.problems.arguments import check_choice
+from lit_collate.problems import check_choice
 from lit_collate.structures.carrier import RECORD_KEY
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
 from lit_collate.structures.pixels import resize_to_canvas
@@ -47,6 +47,9 @@ class SquareResize(nn.Module):
         >>> target["boxes"]
         tensor([[10., 10., 30., 40.]])
     """
+
+    classes: Sequence[str] | None = None  # a stored one of format 1 lacks these two
+    exif: ExifRule = "auto"
 
     def __init__(
         self,

@@ -18,16 +18,14 @@ from torch import Tensor
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lit_collate.inputs.annotations import COUNT_MISMATCH
 from lit_collate.inputs.parse import ParseOptions, parse_parts
 from lit_collate.inputs.sample_forms import SampleParts
 from lit_collate.inputs.seeding import seeded
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import SampleRef, plural
+from lit_collate.problems import Code, SampleRef, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.pixels import as_chw
-from lit_collate.structures.sample import Sample
+from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.square_resize import SquareResize
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from lit_collate.problems.codes import Code, Problem
+from lit_collate.problems import Code, Problem
 from lit_collate.structures.sample import Sample
 from lit_collate.transforms.augment import Augment
 

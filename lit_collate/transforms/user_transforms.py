@@ -6,7 +6,7 @@ import numpy as np
 from torchvision.transforms import v2
 
 from lit_collate.inputs.seeding import is_albumentations
-from lit_collate.problems.arguments import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.geometry import resize_geometry
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import SampleTransform

@@ -12,9 +12,7 @@ from PIL import Image, ImageDraw, ImageFont, features
 from torch import Tensor
 
 from lit_collate.io.image_inputs import ImageLike, open_image_input
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import printable
+from lit_collate.problems import INVALID_ARGUMENT, Code, printable
 from lit_collate.structures.classes import names_by_label
 from lit_collate.structures.pixels import as_float, resample
 from lit_collate.structures.types import MIN_SCORE, BoxDict

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from PIL import Image
 
-from lit_collate.problems.messages import printable
+from lit_collate.problems import printable
 
 Rows = Sequence[Sequence[str]]
 

@@ -5,7 +5,7 @@ import ast
 from lit_collate.problems.codes import import_all_codes
 from tests.test_packages import SOURCES
 
-PROTOCOL = {"AttributeError", "NotImplementedError", "SystemExit", "StopIteration"}
+PROTOCOL = {"AttributeError", "NotImplementedError", "SystemExit", "KeyError"}
 """What Python itself asks to be raised, and control flow that users never see."""
 
 

@@ -4,7 +4,7 @@ from typing import get_args
 
 from lit_collate.evaluation.metrics.coco import COCO_MAX_DETECTIONS, COCOMeanAP
 from lit_collate.evaluation.metrics.voc import VOCMeanAP
-from lit_collate.problems.arguments import check_choice
+from lit_collate.problems import check_choice
 from lit_collate.structures.types import MetricName
 
 

@@ -11,14 +11,12 @@ from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
-from lit_collate.inputs.annotations import COUNT_MISMATCH
-from lit_collate.problems.arguments import check_count
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import plural
+from lit_collate.problems import Code, check_count, plural
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import LABEL_RANGE
 from lit_collate.structures.fields import SCORED_FIELDS
 from lit_collate.structures.record import REPEAT_KEY, plain_id
+from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxDict
 
 UNPAIRED_PREDICTIONS = Code(

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from lit_collate.evaluation.metrics.base import Arrays, DetectionMetric, ScoredImage, as_xywh
 from lit_collate.models.predictions import DETECTIONS_CAPPED
-from lit_collate.problems.arguments import check_count, import_extra
+from lit_collate.problems import check_count, import_extra
 
 COCO_MAX_DETECTIONS = 100
 _ALL = slice(None)

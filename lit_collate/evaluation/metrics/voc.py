@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.evaluation.metrics.base import Arrays, DetectionMetric, ScoredImage
-from lit_collate.problems.arguments import check_choice
+from lit_collate.problems import check_choice
 from lit_collate.structures.boxes import box_areas
 
 MISS, HIT, IGNORED = 0, 1, -1

@@ -7,10 +7,7 @@ from collections.abc import Sequence
 from lit_collate.io.index.builder import AMBIGUITIES, MAX_BOXES, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.text import UNREADABLE_ANNOTATION
-from lit_collate.problems.arguments import INVALID_ARGUMENT
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import printable
+from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, printable
 
 Corners = tuple[float, float, float, float]
 

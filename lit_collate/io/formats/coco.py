@@ -24,8 +24,7 @@ from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
 from lit_collate.io.splits import split_of_file
 from lit_collate.io.text import MAX_TABLE_BYTES, UNREADABLE_ANNOTATION, as_number, parse_json
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import printable
+from lit_collate.problems import Code, printable
 from lit_collate.structures.classes import normalise_name
 
 PARENT_CATEGORY = Code(

@@ -38,7 +38,7 @@ from lit_collate.io.text import (
     parse_flag,
     parse_number,
 )
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import DatasetError
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
 _BLANK = ("", "nan", "na", "n/a", "null", "none")

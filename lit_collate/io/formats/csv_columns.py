@@ -12,8 +12,7 @@ from lit_collate.io.images import read_size
 from lit_collate.io.index.builder import AMBIGUITIES, IndexBuilder
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import printable
+from lit_collate.problems import DatasetError, printable
 
 _ALIASES = {  # the first that a file has is taken
     "file": "filename file imagepath imagefile imagefilename imagename filepath path imgpath "

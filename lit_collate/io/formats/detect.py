@@ -18,8 +18,7 @@ from lit_collate.io.formats import (
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import plural, printable
+from lit_collate.problems import DatasetError, plural, printable
 
 log = logging.getLogger("lit_collate")
 

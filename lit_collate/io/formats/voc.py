@@ -34,7 +34,7 @@ from lit_collate.io.text import (
     root_tag,
     tag_of,
 )
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 
 VOC_ORIGIN = Code(
     "voc-origin",

@@ -31,9 +31,7 @@ from lit_collate.io.locate.path_resolver import (
 from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import plural
+from lit_collate.problems import Code, DatasetError, plural
 
 _ROW = re.compile(r"\s*\d+(\.0*)?[\s,;]+[-+.\d]")
 

@@ -22,7 +22,7 @@ from lit_collate.io.locate.path_resolver import AmbiguousNameError, Pairing, fin
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.io.splits import canonical_split, split_of_folder
 from lit_collate.io.text import MAX_DEPTH, MAX_YAML_BYTES, UNREADABLE_ANNOTATION
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import DatasetError
 
 _SPLITS = ("train", "val", "trainval", "test")
 _NAME_LISTS = ("classes.txt", "_darknet.labels", "labels.txt", "names.txt")

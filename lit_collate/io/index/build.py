@@ -21,8 +21,7 @@ from lit_collate.io.index.builder import (
 from lit_collate.io.index.findings import WRONG_SIZES, Finding, wrong_size
 from lit_collate.io.index.identities import make_ids_distinct, note_overlaps
 from lit_collate.io.index.index import Index, PackedNames, note_similar_names
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import Code, DatasetError
 from lit_collate.structures.box_problems import (
     BOX_CLIPPED,
     BOX_EMPTY,

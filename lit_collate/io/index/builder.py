@@ -23,9 +23,7 @@ from lit_collate.io.text import (
     parse_number,
     read_bytes,
 )
-from lit_collate.problems.arguments import INVALID_ARGUMENT, check_choice
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, check_choice
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat, ExifRule
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_collate.problems.codes import Code, Problem, Severity
-from lit_collate.problems.messages import printable
+from lit_collate.problems import Code, Problem, Severity, printable
 from lit_collate.structures.geometry import Size
 
 _MAX_EXAMPLES = 100

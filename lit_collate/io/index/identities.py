@@ -16,8 +16,7 @@ from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, has_other_name
 from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import printable
+from lit_collate.problems import Code, printable
 
 SHARED_ID = Code(
     "shared-id",

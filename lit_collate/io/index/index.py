@@ -19,7 +19,7 @@ from lit_collate.io.images import decode
 from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.locate.paths import join_path
 from lit_collate.io.splits import Splits, complete_splits
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import CLASSES_DIFFER, union_of_classes
 from lit_collate.structures.fields import box_field

@@ -11,8 +11,7 @@ from lit_collate.io.images import are_same_image
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
 from lit_collate.io.splits import split_of_folder
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
+from lit_collate.problems import Code, DatasetError
 
 _SYSTEM_FOLDERS = frozenset(
     ("__macosx", "__pycache__", "$recycle.bin", "system volume information", "@eadir", "lost+found")

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from itertools import takewhile
-from typing import NamedTuple
+from typing import NamedTuple, cast
 from urllib.parse import unquote
 
 from lit_collate.io.locate.paths import (
@@ -21,9 +21,7 @@ from lit_collate.io.locate.paths import (
     stem_of,
 )
 from lit_collate.io.splits import canonical_split, split_of_folder
-from lit_collate.problems.codes import Code
-from lit_collate.problems.errors import DatasetError
-from lit_collate.problems.messages import printable
+from lit_collate.problems import Code, DatasetError
 
 _GENERIC_FOLDERS = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {".."}
 _FEW = 16
@@ -154,7 +152,7 @@ def _ambiguous(name: str, near: str, one: str, other: str) -> AmbiguousNameError
         f"{near}: {name!r} may be {one} or {other}. Remove one, or pass the folder that holds the "
         "right one as images=."
     )
-    error = AmbiguousNameError(printable(str(problem)), code=problem.code)
+    error = cast(AmbiguousNameError, problem.exception(AmbiguousNameError))
     error.paths = one, other
     return error
 

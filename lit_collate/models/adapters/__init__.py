@@ -12,7 +12,7 @@ from lit_collate.models.adapters.base import (
     ModelFamily,
     ModelInputs,
 )
-from lit_collate.problems.arguments import check_count
+from lit_collate.problems import check_count
 
 MODEL_FAMILIES: list[ModelFamily] = [  # the first that matches is used
     own.FAMILY,

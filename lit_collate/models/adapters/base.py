@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_collate.problems.codes import Code
+from lit_collate.problems import Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.torch_private import uncompiled

@@ -29,7 +29,7 @@ from lit_collate.models.precision import (
     widen,
     widen_output,
 )
-from lit_collate.problems.messages import SampleRef
+from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.classes import BACKGROUND, LABEL_RANGE, UNUSED, is_background

@@ -15,8 +15,7 @@ from lit_collate.models.adapters.base import (
     traits_of,
     unwrap,
 )
-from lit_collate.problems.codes import Code
-from lit_collate.problems.messages import plural
+from lit_collate.problems import Code, plural
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.types import Prediction
 
