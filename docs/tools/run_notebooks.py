@@ -22,7 +22,7 @@ def run(path: Path, folder: Path, settings: str = "") -> NotebookNode:
 
 
 def tidy(notebook: NotebookNode, folder: Path) -> None:
-    """Take out logs, this machine's paths, and the further copies of each picture and table."""
+    """Take out logs, this machine's paths, and the further copies of each image and table."""
     for cell in notebook.cells:
         if cell.cell_type != "code":
             continue

@@ -11,8 +11,8 @@ INTRODUCTION = """\
 
 # The command
 
-`lit-collate` exits with 0 on success, 1 on errors in the data, and 2 on wrong usage. Errors and warnings
-start with their [code](codes.md).
+`lit-collate` exits with 0 on success, 1 on errors in the data, and 2 on wrong usage.
+Errors and warnings start with their [code](codes.md).
 
 ```sh
 lit-collate --version
