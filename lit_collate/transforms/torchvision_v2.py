@@ -9,7 +9,7 @@ is checked. Flags that training does not use are taken out afterwards, so it may
 
 import re
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from lit_collate.inputs.parse import ParseOptions, parse_parts
 from lit_collate.inputs.sample_forms import SampleParts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.problems import Code, SampleRef, plural
-from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array, as_numbers
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
@@ -38,6 +38,7 @@ FIELDS_MISALIGNED = Code(
 
 _VISIBILITY = "keypoint_visibility"
 """The third number of each keypoint, as a field of its own: v2 takes only x and y."""
+_MOVED = ("boxes", "masks", "keypoints")
 _READ_LABELS = (v2.Lambda, v2.MixUp, v2.CutMix)
 _NO_BOXES_SUPPORT = re.compile(r"Inputs of type \w+ are not supported by (\w+)")
 _CANVAS_ROUNDING = 2
@@ -55,6 +56,8 @@ class _State:
     rows: np.ndarray | None
     """The row that each box had at the start. None after a user's function."""
     ref: SampleRef
+    v2_values: dict[str, Any] = field(default_factory=dict)
+    """The boxes, masks and keypoints as a function last got them in v2's types."""
 
 
 class V2Transform:
@@ -152,6 +155,7 @@ def _call(step: SampleTransform, image: Any, target: dict[str, Any]) -> tuple[An
 
 
 def _run_torchvision_step(step: SampleTransform, state: _State) -> None:
+    _convert_arrays(state, step)
     labels = as_array(state.target["labels"])
     numbered = {**state.target, "labels": torch.arange(len(labels))}
     state.image, state.target = _call(step, state.image, numbered)
@@ -163,10 +167,25 @@ def _run_torchvision_step(step: SampleTransform, state: _State) -> None:
     state.rows = None if state.rows is None else state.rows[kept]
 
 
+def _convert_arrays(state: _State, step: SampleTransform) -> None:
+    """A function may return arrays and lists, which torchvision's steps would leave behind."""
+    if isinstance(state.image, np.ndarray) and not isinstance(step, v2.ToTensor):
+        state.image = tv_tensors.Image(as_chw(state.image))
+    for name, like in state.v2_values.items():
+        if isinstance(values := state.target.get(name), np.ndarray | list | tuple):
+            tensor = torch.from_numpy(as_numbers(values, name, state.ref).copy())
+            state.target[name] = tensor if len(tensor) else like[:0]
+    if state.v2_values:
+        state.target = _wrap_like(state.target, state.v2_values, state.image)
+
+
 def _run_function(step: SampleTransform, state: _State, per_box: Collection[str]) -> None:
     flags = [name for name in state.fields if box_field(name).is_flag and name not in per_box]
     needed = [name for name in state.fields if name not in flags]
     given = state.target
+    state.v2_values |= {
+        name: given[name] for name in _MOVED if isinstance(given.get(name), tv_tensors.TVTensor)
+    }
     if needed and len(given["boxes"]) > 1:
         image, target = _call_and_check_order(step, state, needed)
     else:
@@ -251,7 +270,7 @@ def _with_fields_left_out(
 
 def _wrap_like(target: dict[str, Any], given: dict[str, Any], image: Any) -> dict[str, Any]:
     """Indexing makes a plain tensor of v2's types, which its next step would leave behind."""
-    for name in ("boxes", "masks", "keypoints"):
+    for name in _MOVED:
         like, values = given.get(name), target.get(name)
         if isinstance(like, tv_tensors.TVTensor) and type(values) is Tensor and values.ndim > 1:
             canvas = {} if name == "masks" else {"canvas_size": tuple(as_chw(image).shape[1:])}

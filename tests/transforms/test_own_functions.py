@@ -129,6 +129,21 @@ def test_v2_moves_the_boxes_that_a_function_has_indexed():
     assert_on_paint(image, target["boxes"], target["labels"])
 
 
+@pytest.mark.parametrize("convert", [np.asarray, lambda values: values.tolist()])
+@pytest.mark.parametrize("rows", [[0, 1], []])
+def test_v2_moves_the_arrays_and_lists_that_a_function_returns(convert, rows):
+    def to_arrays(image, target):
+        kept = {name: convert(target[name][rows]) for name in ("boxes", "labels")}
+        return image.permute(1, 2, 0).numpy(), kept
+
+    given = painted(np.random.default_rng(0), count=2)
+    flip = v2.RandomHorizontalFlip(1)
+    batch = DetectionCollate(augment=v2.Compose([to_arrays, flip]))([given])
+    expected = DetectionCollate(augment=flip)([given])
+    assert torch.equal(batch.images, expected.images)
+    assert torch.equal(batch.boxes[batch.mask], expected.boxes[0, rows])
+
+
 def test_a_function_runs_once_per_sample_without_such_fields():
     calls = []
 
