@@ -163,11 +163,34 @@ class RecordedModule(LightningModule):
 
         :meta private:
         """
-        return records_of(batch) or self._records_before_transfer
+        if records := records_of(batch):
+            return records
+        records = self._records_before_transfer
+        if records and isinstance(batch, tuple | list) and len(batch) == 2:
+            return _in_order_of(batch[1], records)
+        return records
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         # The callback does this too, but Lightning calls none when it saves weights only.
         _add_record(self, checkpoint)
+
+
+def _in_order_of(targets: object, records: BatchRecords) -> BatchRecords:
+    """The records of targets that a hook has copied, and may have reordered.
+
+    Each target finds its record by its values. If one has been edited, the order is kept.
+    """
+    if not isinstance(targets, tuple | list) or len(targets) != len(records):
+        return records
+    if not all(isinstance(target, Mapping) for target in targets):
+        return records
+    left, ordered = list(records), BatchRecords()
+    for target in targets:
+        index = next((i for i, record in enumerate(left) if record.describes(target)), None)
+        if index is None:
+            return records
+        ordered.append(left.pop(index))
+    return ordered
 
 
 def _add_record(module: RecordedModule, checkpoint: Checkpoint) -> None:

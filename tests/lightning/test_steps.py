@@ -66,6 +66,23 @@ def test_a_hook_may_rebuild_and_edit_the_targets(make):
     assert (found[0]["image_id"], found[0]["boxes"].tolist()) == ("n0", [[130, 10, 170, 50]])
 
 
+def test_a_hook_may_rebuild_the_batch_in_another_order():
+    class Reverses(FindsWhatItSees):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            images, targets = batch
+            copies = [{name: t[name].clone() for name in ("boxes", "labels")} for t in targets]
+            return images[::-1], copies[::-1]
+
+    boxes = {"small": [[2, 2, 12, 12]], "large": [[20, 20, 80, 80]]}
+    samples = [
+        (torch.zeros(3, side, side), {"boxes": boxes[name], "labels": [1], "image_id": name})
+        for name, side in (("small", 25), ("large", 100))
+    ]
+    data = Given(predict=samples, size=50, batch_size=2, output="torchvision")
+    (found,) = trainer().predict(Reverses(), datamodule=data)
+    assert {one["image_id"]: one["boxes"].tolist() for one in found} == boxes
+
+
 def test_losing_the_original_pixels_is_said():
     class Enlarges(FindsWhatItSees):
         def on_after_batch_transfer(self, batch, dataloader_idx):
