@@ -1,19 +1,19 @@
 import pytest
 
-from tests.support.frameworks import HOSTS, Ignoring, outcome_of
+from tests.support.frameworks import FRAMEWORKS, Ignoring, outcome_of
 
 
-@pytest.fixture(params=HOSTS)
-def host(request):
-    return HOSTS[request.param]
+@pytest.fixture(params=FRAMEWORKS)
+def framework(request):
+    return FRAMEWORKS[request.param]
 
 
 @pytest.fixture
-def fit(host, capsys):
+def fit(framework, capsys):
     """Train for an epoch with a validator, in each framework."""
 
     def fit(train, valid=None, model=None, **options):
-        return outcome_of(lambda: host(model or Ignoring(), train, valid, options), capsys)
+        return outcome_of(lambda: framework(model or Ignoring(), train, valid, options), capsys)
 
     return fit
 

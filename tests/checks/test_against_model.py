@@ -20,7 +20,7 @@ from lit_collate import (
 )
 from tests.support.datasets import folder_of
 from tests.support.fastai import loaders, painted_items
-from tests.support.faults import sound
+from tests.support.faults import valid_batch
 from tests.support.frameworks import Detecting, Ignoring, batches, outcome_of, unzip
 from tests.support.lightning import Given, painted_samples, trainer
 
@@ -34,7 +34,7 @@ def rcnn(kind=FasterRCNN, num_classes=3, **options):
 
 
 def changed(image=lambda x: x, **fields):
-    images, targets = sound()
+    images, targets = valid_batch()
     targets = [{**t, **{name: fields[name](t[name]) for name in fields}} for t in targets]
     return [image(x) for x in images], targets
 
@@ -189,7 +189,7 @@ def test_a_step_that_converts_the_batch_is_not_stopped(fit):
 
 
 def test_a_stock_detector_that_enlarges_small_images(fit):
-    outcome = fit(batches(sound()), model=rcnn(min_size=256))
+    outcome = fit(batches(valid_batch()), model=rcnn(min_size=256))
     assert "[model-size] the model enlarges images of (64, 128) to (256, 512)" in outcome.warnings
 
 
@@ -202,11 +202,11 @@ def test_a_model_validated_at_another_size_than_it_was_built_for():
 
 def test_training_and_validation_that_differ(fit):
     normalised = changed(lambda x: (x - 0.45) / 0.22)
-    outcome = fit(batches(normalised), batches(sound()))
+    outcome = fit(batches(normalised), batches(valid_batch()))
     assert "[stage-mismatch] pixels are normalised in training and in 0..1" in outcome.warnings
     larger = batches(changed(lambda x: x.repeat(1, 3, 3)))
-    assert "at (192, 384) in validation" in fit(batches(sound()), larger).warnings
-    assert fit(batches(sound()), larger, rcnn()).passed  # it resizes both to one size
+    assert "at (192, 384) in validation" in fit(batches(valid_batch()), larger).warnings
+    assert fit(batches(valid_batch()), larger, rcnn()).passed  # it resizes both to one size
 
 
 class Labelled(torch.utils.data.Dataset):
@@ -260,7 +260,7 @@ def test_a_later_error_gains_the_batchs_ids_and_problems(fit):
     flat = changed(boxes=lambda boxes: boxes[:, [0, 1, 0, 3]])
     words = r"(?s)positive height.*training batch 13\. Its ids are \['id0', 'id1'\].*\[box-empty\]"
     with pytest.raises(AssertionError, match=words):
-        fit(batches(*[sound()] * 13, flat), model=rcnn())
+        fit(batches(*[valid_batch()] * 13, flat), model=rcnn())
 
 
 class Diverging(Ignoring):
@@ -270,9 +270,12 @@ class Diverging(Ignoring):
 
 def test_a_loss_that_stops_being_finite(fit):
     bad = changed(lambda x: x * torch.nan)
-    said = fit(batches(sound(), bad, bad), model=Diverging()).warnings
+    said = fit(batches(valid_batch(), bad, bad), model=Diverging()).warnings
     assert said.count("[loss-not-finite] the loss is nan in training batch 1") == 1
     assert "'id1'" in said and "[image-not-finite]" in said and "batch 2" not in said
-    images, targets = sound()
+    images, targets = valid_batch()
     targets[0]["gain"] = torch.inf
-    assert "learning rate" in fit(batches(sound(), (images, targets)), model=Diverging()).warnings
+    assert (
+        "learning rate"
+        in fit(batches(valid_batch(), (images, targets)), model=Diverging()).warnings
+    )

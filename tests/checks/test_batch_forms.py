@@ -14,7 +14,7 @@ from transformers import BatchFeature
 from lit_collate import BatchError, BatchValidator, build_detector, check_batch
 from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.record import BatchRecords, SampleRecord
-from tests.support.faults import sound
+from tests.support.faults import valid_batch
 from tests.support.frameworks import Detecting, batches
 from tests.support.lightning import Recorder, trainer
 
@@ -110,7 +110,7 @@ def test_a_form_is_counted_and_its_faults_are_found(name, fit):
         ((IMAGES, torch.tensor([[3.0, 1, 4, 1, 5, 9]] * 2)), "images were checked"),
         ((IMAGES, [[{"x1": 1, "y1": 1}]] * 2), "x1"),
         ((IMAGES, dicts(boxes=CORNERS, kind=CLASSES)), "no labels were: they may be under 'kind'"),
-        ((*sound(), *sound()), "part 3 of the batch has boxes too"),
+        ((*valid_batch(), *valid_batch()), "part 3 of the batch has boxes too"),
     ],
 )
 def test_what_cannot_be_read_is_reported(batch, words):
@@ -166,23 +166,23 @@ def test_equally_many_boxes_in_each_image(targets, fit):
 
 
 def test_erasing_with_noise_is_no_normalisation(fit):
-    images, targets = sound()
+    images, targets = valid_batch()
     erase = v2.RandomErasing(1, (0.3, 0.33), value="random")
     model = Detecting(build_detector("fcos_tiny", 3, 64))
-    assert fit(batches(([erase(x) for x in images], targets)), batches(sound()), model).passed
+    assert fit(batches(([erase(x) for x in images], targets)), batches(valid_batch()), model).passed
 
 
 def test_a_list_as_the_loader(capsys):
     class Batches(list):
         pass
 
-    trainer(callbacks=BatchValidator()).fit(Recorder(), Batches([sound(), sound()]))
-    trainer(callbacks=BatchValidator()).fit(Recorder(), {"a": [batches(sound())] * 2})
+    trainer(callbacks=BatchValidator()).fit(Recorder(), Batches([valid_batch(), valid_batch()]))
+    trainer(callbacks=BatchValidator()).fit(Recorder(), {"a": [batches(valid_batch())] * 2})
     assert capsys.readouterr().out.count("(2 images, 4 boxes)") == 2
 
 
-def test_a_list_as_fastais_loader(fit, host):
-    train = [sound()] if "fastai" in host.__name__ else iter([sound()])
+def test_a_list_as_fastais_loader(fit, framework):
+    train = [valid_batch()] if "fastai" in framework.__name__ else iter([valid_batch()])
     assert fit(train).passed
 
 
@@ -198,7 +198,7 @@ def test_a_list_as_fastais_loader(fit, host):
     ],
 )
 def test_a_canvas_or_masks_that_are_not_the_images(fields, code, fit):
-    images, targets = sound()
+    images, targets = valid_batch()
     with pytest.raises(BatchError) as caught:
         fit(batches((images, [{**target, **fields} for target in targets])))
     assert caught.value.code == code
@@ -225,17 +225,17 @@ def test_pixels_where_hugging_face_takes_centres():
 
 
 def test_ignoring_one_code_hides_no_other(fit):
-    images, targets = sound()
+    images, targets = valid_batch()
     targets[0]["boxes"][0, 0] = torch.nan
     with pytest.raises(BatchError, match="box-not-finite"):
         fit(batches(([x * 255 for x in images], targets)), ignore="image-range")
-    assert "Ignored: image-range" in fit(batches(sound()), ignore=["image-range"]).printed
+    assert "Ignored: image-range" in fit(batches(valid_batch()), ignore=["image-range"]).printed
     with pytest.raises(ValueError, match="ignore='image_range' is not one of"):
         BatchValidator(ignore=["image_range"])
 
 
 def test_one_blank_image_leaves_the_verdict_to_the_next(fit):
-    (image, _), (target, _) = sound()
+    (image, _), (target, _) = valid_batch()
     blank, real = ([image * 0], [target]), ([image], [target])
     assert not fit(batches(blank, real)).warnings
     assert "[image-flat]" in fit(batches(blank, blank)).warnings

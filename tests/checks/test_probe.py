@@ -148,10 +148,10 @@ class Summing(Ignoring):
         return super().forward(batch) * float(sum(sum(target["draws"]) for target in batch[1]))
 
 
-def test_training_is_bit_identical(host):
+def test_training_is_bit_identical(framework):
     def weight(options):
         random.seed(0), np.random.seed(0), torch.manual_seed(0)
-        host(model := Summing(), loader(Stateful(), shuffle=True), None, options)
+        framework(model := Summing(), loader(Stateful(), shuffle=True), None, options)
         return model.weight.item(), random.random(), np.random.rand(), torch.rand(1).item()
 
     assert weight(None) == weight({"num_classes": 4})
@@ -176,10 +176,10 @@ class UsedUp(torch.utils.data.Dataset):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_a_dataset_that_changes_itself_trains_the_same(workers, host):
+def test_a_dataset_that_changes_itself_trains_the_same(workers, framework):
     def weight(options):
         torch.manual_seed(0)
-        host(model := Summing(), loader(UsedUp(), num_workers=workers), None, options)
+        framework(model := Summing(), loader(UsedUp(), num_workers=workers), None, options)
         return model.weight.item()
 
     assert weight(None) == weight({"num_classes": 4})
@@ -194,7 +194,7 @@ class Seeing(Ignoring):
         return super().forward(batch)
 
 
-def test_a_transform_that_keeps_past_images_gives_the_same_batches(host):
+def test_a_transform_that_keeps_past_images_gives_the_same_batches(framework):
     def images(options):
         PAST.clear(), torch.manual_seed(0)
         own, rng = [], random.Random(0)
@@ -204,7 +204,7 @@ def test_a_transform_that_keeps_past_images_gives_the_same_batches(host):
             return (rng.choice(own).mean() + rng.choice(PAST).mean() + image) / 3
 
         dataset = Augmented(painted_samples(12, count=2), mix)
-        host(model := Seeing(), loader(dataset), None, options)
+        framework(model := Seeing(), loader(dataset), None, options)
         return torch.cat([image.flatten() for image in model.seen])
 
     assert images(None).equal(images({"num_classes": 4}))

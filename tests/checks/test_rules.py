@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lit_collate import DetectionCollate, check_batch, detection_collate
-from tests.support.faults import BOXES, FAULTS, WARNINGS, planted, sound
+from tests.support.faults import BOXES, FAULTS, WARNINGS, planted, valid_batch
 
 
 def codes(batch, **options):
@@ -20,7 +20,7 @@ def test_one_fault_gives_one_problem_with_its_cause(name):
 
 
 def test_all_problems_come_together_and_name_the_sample():
-    images, targets = sound()
+    images, targets = valid_batch()
     targets[1].update(boxes=targets[1]["boxes"] * 3, labels=torch.tensor([1, 9]))
     problems = check_batch(([images[0] * 255, images[1]], targets), num_classes=3)
     assert [found.code for found in problems] == ["image-range", "label-range", "box-outside"]
@@ -28,7 +28,7 @@ def test_all_problems_come_together_and_name_the_sample():
 
 
 def test_valid_batches_in_every_form():
-    images, targets = sound()
+    images, targets = valid_batch()
     batch = detection_collate([*zip(images, targets), (images[0], {})])
     before = copy.deepcopy(batch)
     forms = [
@@ -58,13 +58,13 @@ def test_normalised_boxes_are_seen_through_a_resize():
 
 
 def test_normalised_boxes_in_one_sample_only():
-    images, targets = sound()
+    images, targets = valid_batch()
     targets[1]["boxes"] /= 128
     assert codes((images, targets)) == ["box-normalised"]
 
 
 def test_a_step_that_moves_the_padding():
-    batch = DetectionCollate(max_boxes=3)(list(zip(*sound())))
+    batch = DetectionCollate(max_boxes=3)(list(zip(*valid_batch())))
     batch.boxes += 1
     assert codes(batch) == ["padding"]
 

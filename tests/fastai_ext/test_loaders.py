@@ -39,7 +39,7 @@ def ids(loader):
 
 
 def own_samples(labels):
-    return [(made.picture(), {"boxes": b, "labels": own}) for b, own in zip(BOXES, labels)]
+    return [(made.plain_image(), {"boxes": b, "labels": own}) for b, own in zip(BOXES, labels)]
 
 
 class FromZero(list):
@@ -80,7 +80,7 @@ def test_from_dsets_trains_exports_and_matches_classes(tmp_path):
 
 def test_from_dsets_refuses_what_it_would_lose():
     with pytest.raises(BatchError, match="'rects'.*keys="):
-        DetectionDataLoaders.from_dsets([(made.picture(), {"rects": BOXES[0]})] * 5)
+        DetectionDataLoaders.from_dsets([(made.plain_image(), {"rects": BOXES[0]})] * 5)
     with pytest.raises(BatchError, match="classes-differ.*label 0"):
         DetectionDataLoaders.from_dsets(own_samples([[0, 1], [], [1]]), classes=["cat", "dog"])
 
@@ -88,7 +88,7 @@ def test_from_dsets_refuses_what_it_would_lose():
 def test_from_dsets_with_keys_and_none():
     samples = [
         None,
-        *({"px": made.picture(), "gt": {"at": b, "is": n}} for b, n in zip(BOXES, NAMES)),
+        *({"px": made.plain_image(), "gt": {"at": b, "is": n}} for b, n in zip(BOXES, NAMES)),
     ]
     keys = {"image": "px", "boxes": "gt.at", "labels": "gt.is"}
     for item_tfms in (None, fa.FlipItem()):

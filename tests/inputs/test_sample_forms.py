@@ -16,7 +16,7 @@ from torchvision.transforms import v2
 
 from lit_collate import BatchError, DataWarning, DetectionCollate, SquareResize, detection_collate
 from tests.support import datasets as made
-from tests.support.datasets import BOXES, NAMES, picture, xywh
+from tests.support.datasets import BOXES, NAMES, plain_image, xywh
 from tests.support.files import put, put_image, voc_xml
 
 
@@ -82,7 +82,7 @@ def test_hugging_face_rows(as_list, view):
 
 
 def test_hugging_face_rows_of_corners():
-    row = {"image": picture(), "objects": {"bbox": [[32, 20, 38, 28]], "category": [0]}}
+    row = {"image": plain_image(), "objects": {"bbox": [[32, 20, 38, 28]], "category": [0]}}
     with pytest.warns(DataWarning, match='read as xywh.*box_format="xyxy"'):
         DetectionCollate()([row])
     assert read([row], box_format="xyxy")[1] == [[[32, 20, 38, 28]]]
@@ -109,7 +109,7 @@ def test_albumentations_output(labels):
         if not labels:
             rows = [[*row, 1 if name == "cat" else 2] for row, name in zip(rows, names)]
         extra = {labels: names} if labels else {}
-        outputs.append(flip(image=np.asarray(picture()), bboxes=rows, **extra))
+        outputs.append(flip(image=np.asarray(plain_image()), bboxes=rows, **extra))
     _, boxes, numbers = read(outputs, box_format="xywh", classes=["cat", "dog"])
     assert np.allclose(boxes[0], [[20, 2, 36, 12], [2, 10, 18, 28]], atol=1e-3)
     assert numbers == [[1, 2], [], [2]]
@@ -141,21 +141,21 @@ TABLE = np.array([[*box, label] for box, label in zip(BOXES[0], (1, 2))])
 @pytest.mark.parametrize(
     ("sample", "keys"),
     [
-        ({"image": picture(), "target": TARGET}, None),
-        ({"image": picture(), "bbox_xyxy": torch.tensor(BOXES[0]), "label": [1, 2]}, None),
-        (pd.Series({"image": picture(), **TARGET}), None),
+        ({"image": plain_image(), "target": TARGET}, None),
+        ({"image": plain_image(), "bbox_xyxy": torch.tensor(BOXES[0]), "label": [1, 2]}, None),
+        (pd.Series({"image": plain_image(), **TARGET}), None),
         (
-            {"px": picture(), "gt": {"rects": BOXES[0], "kind": [1, 2]}},
+            {"px": plain_image(), "gt": {"rects": BOXES[0], "kind": [1, 2]}},
             {"image": "px", "boxes": "gt.rects", "labels": "gt.kind"},
         ),
         (
-            (picture(), {"all": [{"at": box, "is": i + 1} for i, box in enumerate(BOXES[0])]}),
+            (plain_image(), {"all": [{"at": box, "is": i + 1} for i, box in enumerate(BOXES[0])]}),
             {"boxes": "all.at", "labels": "all.is"},
         ),
-        ((picture(), TABLE), {"boxes": "target.:4", "labels": "target.4"}),
-        (("name", [1, 2], picture(), BOXES[0]), {"image": "2", "boxes": "3", "labels": "1"}),
+        ((plain_image(), TABLE), {"boxes": "target.:4", "labels": "target.4"}),
+        (("name", [1, 2], plain_image(), BOXES[0]), {"image": "2", "boxes": "3", "labels": "1"}),
         (
-            {"px": picture(), "objects": {"bbox": [xywh(b) for b in BOXES[0]], "kind": [0, 1]}},
+            {"px": plain_image(), "objects": {"bbox": [xywh(b) for b in BOXES[0]], "kind": [0, 1]}},
             {"image": "px", "labels": "objects.kind"},
         ),
     ],
@@ -167,8 +167,8 @@ def test_nested_forms_and_keys(sample, keys):
 def test_keys_name_a_wrong_path_and_pass_an_unlabelled_sample(tmp_path):
     collate = DetectionCollate(keys={"image": "px", "boxes": "gt.rect", "labels": "gt.kind"})
     with pytest.raises(BatchError, match=r"'gt.rect'.*'gt.rects', 'gt.kind'"):
-        collate([{"px": picture(), "gt": {"rects": [], "kind": []}}])
-    unlabelled = [{"px": put_image(tmp_path / "a.jpg"), "name": "a"}, picture()]
+        collate([{"px": plain_image(), "gt": {"rects": [], "kind": []}}])
+    unlabelled = [{"px": put_image(tmp_path / "a.jpg"), "name": "a"}, plain_image()]
     assert collate(unlabelled).labelled.tolist() == [False, False]
     with pytest.raises(ValueError, match="'bbox'"):
         DetectionCollate(keys={"bbox": "a"})
@@ -177,10 +177,10 @@ def test_keys_name_a_wrong_path_and_pass_an_unlabelled_sample(tmp_path):
 @pytest.mark.parametrize(
     ("sample", "key", "path", "workers"),
     [
-        ((picture(), TABLE), "target", "target", 0),
-        ((picture(), {"rects": BOXES[0]}), "rects", "rects", 1),
+        ((plain_image(), TABLE), "target", "target", 0),
+        ((plain_image(), {"rects": BOXES[0]}), "rects", "rects", 1),
         (
-            {"image": picture(), "things": [{"where": {"xmin": 1, "ymin": 2}}]},
+            {"image": plain_image(), "things": [{"where": {"xmin": 1, "ymin": 2}}]},
             "things",
             "things.where",
             0,
@@ -199,7 +199,7 @@ def test_boxes_under_an_unknown_key_are_kept_with_one_warning(sample, key, path,
 )
 def test_samples_that_are_not_for_detection_collate_quietly(target):
     with warnings.catch_warnings(action="error"):
-        assert not detection_collate([(picture(), target)]).mask.any()
+        assert not detection_collate([(plain_image(), target)]).mask.any()
 
 
 def test_square_resize_takes_the_same_forms(tmp_path):

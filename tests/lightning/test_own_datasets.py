@@ -22,7 +22,7 @@ from tests.support.datasets import (
     folder_of,
     hugging_face,
     named_boxes,
-    picture,
+    plain_image,
 )
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 
@@ -197,7 +197,7 @@ def test_classes_that_clash_behind_a_wrapper(tmp_path):
 
 
 def test_training_that_does_not_name_the_classes_of_validation():
-    data = Given(train=[(picture(), [[1, 1, 9, 9]], [0])], val=hugging_face())
+    data = Given(train=[(plain_image(), [[1, 1, 9, 9]], [0])], val=hugging_face())
     with pytest.warns(DataWarning, match="train does not name its classes"):
         data.val_dataloader()
     with pytest.warns(DataWarning, match="has the label 0"):
@@ -207,11 +207,11 @@ def test_training_that_does_not_name_the_classes_of_validation():
 @pytest.mark.parametrize("label", [0, 3])
 def test_a_label_outside_the_given_classes(label):
     with pytest.raises(BatchError, match=f"label {label}, and classes= names"):
-        DetectionCollate(classes=["cat", "dog"])([(picture(), [[1, 1, 9, 9]], [label])])
+        DetectionCollate(classes=["cat", "dog"])([(plain_image(), [[1, 1, 9, 9]], [label])])
 
 
 def test_names_without_the_background_never_make_a_class_label_0(tmp_path):
-    for val in (folder_of(tmp_path, "cat"), [(picture(), [[1, 1, 9, 9]], ["cat"])]):
+    for val in (folder_of(tmp_path, "cat"), [(plain_image(), [[1, 1, 9, 9]], ["cat"])]):
         data = Given(val=val)
         data.classes = ["cat", "dog"]
         assert next(iter(data.val_dataloader())).labels.unique().tolist() == [1]

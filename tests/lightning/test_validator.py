@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import Resize, v2
 
 from lit_collate import BatchError, BatchValidator, DataWarning, DetectionCollate, build_detector
-from tests.support.faults import FAULTS, WARNINGS, planted, sound
+from tests.support.faults import FAULTS, WARNINGS, planted, valid_batch
 from tests.support.frameworks import as_is
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
 
@@ -41,13 +41,13 @@ def test_boxes_lost():
 def test_true_half_precision_casts_a_tuples_boxes():
     with pytest.raises(BatchError, match="box-dtype"):
         trainer(precision="bf16-true", callbacks=BatchValidator()).fit(
-            Recorder(), loader([sound()])
+            Recorder(), loader([valid_batch()])
         )
 
 
 @pytest.mark.parametrize("stage", ["sanity check", "validation", "test", "prediction"])
 def test_every_stage_and_loader(stage):
-    good, bad = loader([sound()]), loader([planted("xywh")])
+    good, bad = loader([valid_batch()]), loader([planted("xywh")])
     run, model = (
         trainer(callbacks=BatchValidator(), num_sanity_val_steps=int(stage == "sanity check")),
         Recorder(),
@@ -61,12 +61,12 @@ def test_every_stage_and_loader(stage):
 def test_combined_training_loaders():
     with pytest.raises(BatchError, match="loader 'b'"):
         trainer(callbacks=BatchValidator()).fit(
-            Recorder(), {"a": loader([sound()]), "b": loader([planted("xywh")])}
+            Recorder(), {"a": loader([valid_batch()]), "b": loader([planted("xywh")])}
         )
 
 
 def test_watching_and_warning():
-    batches = [sound(), sound(), planted("xywh"), sound(), planted("xywh")]
+    batches = [valid_batch(), valid_batch(), planted("xywh"), valid_batch(), planted("xywh")]
     trainer(callbacks=BatchValidator()).fit(Recorder(), loader(batches))
     with pytest.raises(BatchError, match="batch 2"):
         trainer(callbacks=BatchValidator(every_n_steps=2)).fit(Recorder(), loader(batches))
@@ -173,5 +173,5 @@ def test_the_models_own_stacking_error_is_left_alone():
             torch.stack([torch.zeros(1), torch.zeros(2)])
 
     with pytest.raises(RuntimeError) as caught:
-        trainer(callbacks=BatchValidator()).fit(Stacks(), loader([sound()]))
+        trainer(callbacks=BatchValidator()).fit(Stacks(), loader([valid_batch()]))
     assert "BatchValidator" not in str(caught.value)

@@ -1,4 +1,4 @@
-"""The same three pictures as other libraries' real datasets."""
+"""The same three images as other libraries' real datasets."""
 
 import json
 
@@ -19,7 +19,7 @@ def xywh(box):
     return [box[0], box[1], box[2] - box[0], box[3] - box[1]]
 
 
-def picture():
+def plain_image():
     return Image.fromarray(np.zeros((30, 40, 3), np.uint8))
 
 
@@ -70,7 +70,7 @@ def hugging_face(as_list=False, names=("cat", "dog")):
         rows = [{key: [row[key] for row in one] for key in ("bbox", "category")} for one in rows]
         feature = {"bbox": datasets.Sequence(box), "category": datasets.Sequence(label)}
     features = datasets.Features({"image": datasets.Image(), "objects": feature})
-    return datasets.Dataset.from_dict({"image": [picture()] * 3, "objects": rows}, features)
+    return datasets.Dataset.from_dict({"image": [plain_image()] * 3, "objects": rows}, features)
 
 
 def folder_of(root, *names, count=4):

@@ -1,11 +1,11 @@
-"""A sound batch, and one planted fault for each code and each cause."""
+"""A valid batch, and one planted fault for each code and each cause."""
 
 import torch
 
 BOXES = [[40.0, 30.0, 60.0, 50.0], [70.0, 10.0, 110.0, 20.0]]
 
 
-def sound():
+def valid_batch():
     images = [torch.rand(3, 64, 128) for _ in range(2)]
     return images, [
         {"boxes": torch.tensor(BOXES), "labels": torch.tensor([1, 2]), "image_id": f"id{i}"}
@@ -80,4 +80,4 @@ WARNINGS = ("label-background", "no-boxes", "boxes-lost", "image-flat")
 
 
 def planted(name):
-    return FAULTS[name][0](*sound())
+    return FAULTS[name][0](*valid_batch())

@@ -104,7 +104,7 @@ def fit_fastai(model, train, valid, options):
     learn.fit(1)
 
 
-HOSTS = {"lightning": fit_lightning, "fastai": fit_fastai}
+FRAMEWORKS = {"lightning": fit_lightning, "fastai": fit_fastai}
 
 
 def outcome_of(run, capsys):
