@@ -41,78 +41,75 @@ def example(words: str) -> str:
     return f"example:\n  lit-collate {words}"
 
 
-def add_command(
-    add_parser: AddParser, name: str, summary: str, usage: str
-) -> argparse.ArgumentParser:
-    return add_parser(
-        name,
-        help=summary,
-        description=f"{summary[0].upper()}{summary[1:]}.",
-        epilog=example(f"{name} {usage}"),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+class Command:
+    """One subcommand, to which arguments are added."""
 
+    def __init__(
+        self,
+        add_parser: AddParser,
+        run: Callable[[argparse.Namespace], int],
+        usage: str,
+        summary: str,
+    ) -> None:
+        """``usage`` is an example, which starts with the command's name."""
+        self._parser = add_parser(
+            usage.split()[0],
+            help=summary,
+            description=f"{summary[0].upper()}{summary[1:]}.",
+            epilog=example(usage),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        self._parser.set_defaults(run=run)
 
-def add_dataset(command: argparse.ArgumentParser, val_share: float | None = 0.2) -> None:
-    command.add_argument("path", type=existing, help="a dataset's folder or annotation file")
-    command.add_argument(
-        "--format",
-        type=_format,
-        help="the annotations' format, such as coco (default: detected)",
-    )
-    command.add_argument("--images", type=existing, help="the images' folder, if it is not found")
-    command.add_argument(
-        "--box-format",
-        choices=_BOX_FORMATS,
-        help="what a box's numbers mean, if the file does not say",
-    )
-    command.add_argument(
-        "--val-share",
-        type=_under_one,
-        default=val_share,
-        help="the share of images to validate on, if there is no val split "
-        f"(default: {val_share or 'that of training'})",
-    )
-    command.add_argument("--origin", type=int, choices=(0, 1), help="the number of the first pixel")
-    command.add_argument(
-        "--encoding", type=_encoding, help="the encoding of text files that are not in Unicode"
-    )
-    command.add_argument(
-        "--exif",
-        choices=("auto", "apply", "ignore"),
-        default="auto",
-        help="whether to apply rotation tags (default: auto, which decides by the declared size)",
-    )
+    def add(self, names: str, help: str, **options: Any) -> None:
+        """Add an argument. Its help ends with its default, unless it describes that itself."""
+        if options.get("default") is not None and "(default" not in help:
+            help += f" (default: {options['default']})"
+        self._parser.add_argument(*names.split(), help=help, **options)
+
+    def add_dataset(self, val_share: float | None = 0.2) -> None:
+        self.add("path", "a dataset's folder or annotation file", type=existing)
+        self.add(
+            "--format", "the annotations' format, such as coco (default: detected)", type=_format
+        )
+        self.add("--images", "the images' folder, if it is not found", type=existing)
+        self.add(
+            "--box-format",
+            "what a box's numbers mean, if the file does not say",
+            choices=_BOX_FORMATS,
+        )
+        self.add(
+            "--val-share",
+            "the share of images to validate on, if there is no val split "
+            f"(default: {val_share or 'that of training'})",
+            type=_under_one,
+            default=val_share,
+        )
+        self.add("--origin", "the number of the first pixel", type=int, choices=(0, 1))
+        self.add("--encoding", "the encoding of text files that are not in Unicode", type=_encoding)
+        self.add(
+            "--exif",
+            "whether to apply rotation tags (default: auto, which decides by the declared size)",
+            choices=("auto", "apply", "ignore"),
+            default="auto",
+        )
+
+    def add_model(self) -> None:
+        self.add("checkpoint", "a DetectionModule's checkpoint", type=existing)
+        self.add(
+            "--size", "the image size for the model (default: that of training)", type=positive
+        )
+        self.add("--batch-size", "images per batch", type=positive, default=8)
+        self.add(
+            "--max-detections",
+            "how many detections to keep per image, for dense images",
+            type=positive,
+        )
+        self.add("--device", "where the model runs, such as cuda", default="cpu")
 
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
     return {name: getattr(args, name) for name in _READING}
-
-
-def add_training_size(command: argparse.ArgumentParser) -> None:
-    command.add_argument(
-        "--size", type=positive, default=320, help="the image size of training (default: 320)"
-    )
-
-
-def add_model(command: argparse.ArgumentParser) -> None:
-    command.add_argument("checkpoint", type=existing, help="a DetectionModule's checkpoint")
-    command.add_argument(
-        "--size",
-        type=positive,
-        help="the image size for the model (default: that of training)",
-    )
-    command.add_argument(
-        "--batch-size", type=positive, default=8, help="images per batch (default: 8)"
-    )
-    command.add_argument(
-        "--max-detections",
-        type=positive,
-        help="how many detections to keep per image, for dense images",
-    )
-    command.add_argument(
-        "--device", default="cpu", help="where the model runs, such as cuda (default: cpu)"
-    )
 
 
 def existing(text: str) -> Path:

@@ -4,17 +4,16 @@ import argparse
 from pathlib import Path
 
 from lit_collate.cli import console
-from lit_collate.cli.console import AddParser, print_to_stdout
+from lit_collate.cli.console import AddParser, Command, new_folder, positive, print_to_stdout
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, printable
 
 
 def add_check(add_parser: AddParser) -> None:
     summary = "decode every image and report what is wrong; exit 1 on errors"
-    command = console.add_command(add_parser, "check", summary, "my_dataset --size 640")
-    console.add_dataset(command)
-    console.add_training_size(command)
-    command.add_argument("--json", action="store_true", help="print the report as JSON")
-    command.set_defaults(run=run_check)
+    command = Command(add_parser, run_check, "check my_dataset --size 640", summary)
+    command.add_dataset()
+    command.add("--size", "the image size of training", type=positive, default=320)
+    command.add("--json", "print the report as JSON", action="store_true")
 
 
 def run_check(args: argparse.Namespace) -> int:
@@ -27,30 +26,14 @@ def run_check(args: argparse.Namespace) -> int:
 
 def add_show(add_parser: AddParser) -> None:
     summary = "draw a batch as the model will see it"
-    command = console.add_command(add_parser, "show", summary, "my_dataset --split val -o val.png")
-    console.add_dataset(command)
-    console.add_training_size(command)
-    command.add_argument("--split", help="the split to show (default: all images)")
-    command.add_argument(
-        "--mode",
-        choices=("letterbox", "stretch", "crop"),
-        default="letterbox",
-        help="how images are fitted to the square (default: letterbox)",
-    )
-    command.add_argument(
-        "--batch-size",
-        type=console.positive,
-        default=16,
-        help="how many images to show (default: 16)",
-    )
-    command.add_argument(
-        "-o",
-        "--out",
-        type=_image_file,
-        default="batch.png",
-        help="the file to write (default: batch.png)",
-    )
-    command.set_defaults(run=run_show)
+    command = Command(add_parser, run_show, "show my_dataset --split val -o val.png", summary)
+    command.add_dataset()
+    command.add("--size", "the image size of training", type=positive, default=320)
+    command.add("--split", "the split to show (default: all images)")
+    modes = ("letterbox", "stretch", "crop")
+    command.add("--mode", "how images are fitted to the square", choices=modes, default="letterbox")
+    command.add("--batch-size", "how many images to show", type=positive, default=16)
+    command.add("-o --out", "the file to write", type=_image_file, default="batch.png")
 
 
 def run_show(args: argparse.Namespace) -> int:
@@ -79,11 +62,10 @@ def _image_file(text: str) -> Path:
 
 def add_pack(add_parser: AddParser) -> None:
     summary = "pack a dataset into large files, to stream it through LitData"
-    command = console.add_command(add_parser, "pack", summary, "my_dataset packed")
-    console.add_dataset(command)
-    command.add_argument("out", type=console.new_folder, help="a new folder")
-    command.add_argument("--skip-bad-files", action="store_true", help="leave damaged files out")
-    command.set_defaults(run=run_pack)
+    command = Command(add_parser, run_pack, "pack my_dataset packed", summary)
+    command.add_dataset()
+    command.add("out", "a new folder", type=new_folder)
+    command.add("--skip-bad-files", "leave damaged files out", action="store_true")
 
 
 def run_pack(args: argparse.Namespace) -> int:

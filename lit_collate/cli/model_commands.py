@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lit_collate.cli import console
-from lit_collate.cli.console import AddParser, print_to_stderr, print_to_stdout
+from lit_collate.cli.console import AddParser, Command, new_folder, print_to_stderr, print_to_stdout
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 
 if TYPE_CHECKING:
@@ -38,21 +38,13 @@ _IN_PYTHON = "If you trust it, use DetectionModule.load_from_checkpoint in Pytho
 
 def add_predict(add_parser: AddParser) -> None:
     summary = "find the objects in an image or a folder"
-    example = "last.ckpt photos --pictures results"
-    command = console.add_command(add_parser, "predict", summary, example)
-    console.add_model(command)
-    command.add_argument("path", type=console.existing, help="an image, or a folder of them")
-    command.add_argument(
-        "--min-score",
-        type=console.share,
-        default=0.5,
-        help="the lowest score to keep (default: 0.5)",
-    )
-    command.add_argument("--json", action="store_true", help="print the detections as JSON")
-    command.add_argument(
-        "--pictures", type=console.new_folder, help="draw the detections into this new folder"
-    )
-    command.set_defaults(run=run_predict)
+    usage = "predict last.ckpt photos --pictures results"
+    command = Command(add_parser, run_predict, usage, summary)
+    command.add_model()
+    command.add("path", "an image, or a folder of them", type=console.existing)
+    command.add("--min-score", "the lowest score to keep", type=console.share, default=0.5)
+    command.add("--json", "print the detections as JSON", action="store_true")
+    command.add("--pictures", "draw the detections into this new folder", type=new_folder)
 
 
 def run_predict(args: argparse.Namespace) -> int:
@@ -95,24 +87,14 @@ def _lines(found: "Detections") -> list[str]:
 
 def add_evaluate(add_parser: AddParser) -> None:
     summary = "score a checkpoint on a labelled dataset, class by class"
-    example = "last.ckpt my_dataset --split val --pictures report"
-    command = console.add_command(add_parser, "evaluate", summary, example)
-    console.add_model(command)
-    console.add_dataset(command, val_share=None)
-    command.add_argument(
-        "--split", help="the split to score (default: test, or else val, or else all images)"
-    )
-    command.add_argument(
-        "--metric",
-        choices=("voc07", "area", "coco"),
-        default="voc07",
-        help="the kind of mAP (default: voc07)",
-    )
-    command.add_argument("--json", action="store_true", help="print the evaluation as JSON")
-    command.add_argument(
-        "--pictures", type=console.new_folder, help="draw the plots into this new folder"
-    )
-    command.set_defaults(run=run_evaluate)
+    usage = "evaluate last.ckpt my_dataset --split val --pictures report"
+    command = Command(add_parser, run_evaluate, usage, summary)
+    command.add_model()
+    command.add_dataset(val_share=None)
+    command.add("--split", "the split to score (default: test, or else val, or else all images)")
+    command.add("--metric", "the kind of mAP", choices=("voc07", "area", "coco"), default="voc07")
+    command.add("--json", "print the evaluation as JSON", action="store_true")
+    command.add("--pictures", "draw the plots into this new folder", type=new_folder)
 
 
 def run_evaluate(args: argparse.Namespace) -> int:
