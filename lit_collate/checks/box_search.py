@@ -25,9 +25,6 @@ class BoxSearch:
         self.has_ended = False
         self._seen = 0
 
-    def end(self) -> None:
-        self.has_ended = True
-
     def check(self, records: BatchRecords, loader: object, is_last_batch: bool) -> None:
         if self.has_ended or not records:
             return
@@ -49,12 +46,12 @@ def has_place_for_boxes(record: SampleRecord) -> bool:
 
 
 def no_boxes_error(record: SampleRecord) -> Exception:
-    keys = record.keys_without_boxes or []
+    ref, keys = SampleRef(None, record.id), record.keys_without_boxes or []
     return BOXES_NOT_READ.exception(
         "No boxes were found in the training samples, so the detector would learn nothing. "
-        f"{SampleRef(None, record.id)} has the keys {keys}. Say where the boxes and the labels "
+        f"{ref} has the keys {keys}. Say where the boxes and the labels "
         'are with keys={"boxes": ..., "labels": ...}. Give an image with no objects "boxes": [].',
-        SampleRef(None, record.id),
+        ref,
     )
 
 

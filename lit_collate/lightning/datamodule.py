@@ -18,6 +18,7 @@ from lit_collate.lightning.resume import SPLITS_OF_STAGE, ExactMonitors, ExactRu
 from lit_collate.lightning.settings import DataSettings
 from lit_collate.loading.litdata import litdata_class_names
 from lit_collate.loading.loaders import ThreadedLoader
+from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.models.adapters import find_adapter
 from lit_collate.problems import NEWER_FORMAT, DatasetError
 from lit_collate.structures.batch import DetectionBatch, records_of
@@ -339,7 +340,7 @@ class DetectionDataModule(DataSettings):
         if trainer is None or not trainer.training or self._box_search.has_ended:
             return
         if find_adapter(trainer.lightning_module) is None:
-            self._box_search.end()
+            self._box_search.has_ended = True
         else:
             self._box_search.check(batch.origins, trainer.train_dataloader, trainer.is_last_batch)
 
@@ -371,5 +372,5 @@ class DetectionDataModule(DataSettings):
         is_unlabelled = not strict and splits.own(split) == (BACKGROUND,)
         classes = None if is_unlabelled else splits.to_match(split, self.classes, strict)
         builder = LoaderBuilder(self, self.resume_state, self._warning_scope)
-        options = self._pipeline_options(classes, strict)
+        options = PipelineOptions.of(self, classes=classes, classes_are_strict=strict)
         return builder.build(dataset, options, training=split == "train", preview=preview)

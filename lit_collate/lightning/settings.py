@@ -11,9 +11,8 @@ from torch import Tensor
 
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.problems import INVALID_ARGUMENT, check_choice, check_count
-from lit_collate.structures.classes import Classes
 from lit_collate.structures.geometry import Mode, SizeLike, as_size
-from lit_collate.structures.normalisation import Normalisation, PerChannel
+from lit_collate.structures.normalisation import PerChannel
 from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output
 from lit_collate.transforms.augment import Augment, as_settings
 from lit_collate.transforms.augmentation import AugmentLike, checked_augment
@@ -122,26 +121,7 @@ class DataSettings(LightningDataModule):
                 f'keys={self.keys!r} must be a dict such as {{"boxes": "gt.rects"}}. If the '
                 "attribute is your own, rename it."
             )
-        self._pipeline_options()
-
-    def _pipeline_options(
-        self, classes: Classes | None = None, classes_are_strict: bool = False
-    ) -> PipelineOptions:
-        return PipelineOptions(
-            size=self.size,
-            mode=self.mode,
-            max_boxes=self.max_boxes,
-            box_format=self.box_format,
-            on_bad_box=self.on_bad_box,
-            per_box=self.per_box,
-            min_box_size=self.min_box_size,
-            keys=self.keys,
-            classes=classes,
-            classes_are_strict=classes_are_strict,
-            exif=self.exif,
-            skip_none=self.skip_none,
-            normalisation=Normalisation.of(self.mean, self.std),
-        )
+        PipelineOptions.of(self)
 
 
 def as_plain(value: object) -> object:

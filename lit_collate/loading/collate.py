@@ -12,7 +12,7 @@ from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.geometry import Mode, SizeLike
-from lit_collate.structures.normalisation import Normalisation, PerChannel
+from lit_collate.structures.normalisation import PerChannel
 from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output, Target
 from lit_collate.transforms.augmentation import (
     AugmentLike,
@@ -121,21 +121,7 @@ class DetectionCollate:
             raise INVALID_ARGUMENT.exception(
                 "A collate does not know the epoch. For plain_epochs, use a data module."
             )
-        options = PipelineOptions(
-            size=self.size,
-            mode=self.mode,
-            max_boxes=self.max_boxes,
-            box_format=self.box_format,
-            on_bad_box=self.on_bad_box,
-            per_box=self.per_box,
-            min_box_size=self.min_box_size,
-            keys=self.keys,
-            classes=self.classes,
-            exif=self.exif,
-            skip_none=self.skip_none,
-            normalisation=Normalisation.of(self.mean, self.std),
-            augment=augment,
-        )
+        options = PipelineOptions.of(self, classes=self.classes, augment=augment)
         # Keep the very tuples and dict that the pipeline reads. An edit in place, such as
         # classes.append(name), then raises or takes effect.
         self.size, self.per_box = options.size, options.per_box

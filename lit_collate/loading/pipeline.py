@@ -9,7 +9,7 @@ The collate, the data modules and fastai's loader all go through it.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import get_args
+from typing import Any, Self, get_args
 
 import numpy as np
 import torch
@@ -29,6 +29,9 @@ from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augment_batch import DrawSample, apply_augment
 from lit_collate.transforms.augmentation import PipelineTransform
 from lit_collate.transforms.resize import resize_samples
+
+_BOX_SETTINGS = ("max_boxes", "box_format", "on_bad_box", "per_box", "min_box_size")
+_SETTINGS = ("size", "mode", "keys", "exif", "skip_none", *_BOX_SETTINGS)
 
 
 @dataclass(eq=False)
@@ -50,6 +53,12 @@ class PipelineOptions(ParseOptions):
         check_count("max_boxes", self.max_boxes)
         check_choice("on_bad_box", self.on_bad_box, get_args(OnBadBox))
         self.size = self.canvas
+
+    @classmethod
+    def of(cls, owner: Any, **others: Any) -> Self:
+        """Read the settings that a collate and a data module both have as attributes."""
+        settings = {name: getattr(owner, name) for name in _SETTINGS}
+        return cls(**settings, normalisation=Normalisation.of(owner.mean, owner.std), **others)
 
     @property
     def canvas(self) -> Size | None:
