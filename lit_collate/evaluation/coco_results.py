@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections import ChainMap, Counter
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -93,9 +93,10 @@ def _write_once(own: ByImage, path: str) -> None:
     shards = gather_from_ranks((rank, path, own)) if are_together else [(rank, path, own)]
     shards = [shard for shard in shards if shard[1] == path]
     if rank == shards[0][0]:
-        joined = ChainMap(*(by_image for *_, by_image in shards))
-        in_order = dict.fromkeys(key for *_, by_image in shards for key in by_image)
-        results = [row for key in in_order for row in joined[key]]
+        joined: ByImage = {}
+        for *_, by_image in shards:
+            joined |= {key: rows for key, rows in by_image.items() if key not in joined}
+        results = [row for rows in joined.values() for row in rows]
         Path(path).write_text(json.dumps(results), encoding="utf-8")
     if are_together:
         gather_from_ranks(None)  # no rank goes on before the file is there

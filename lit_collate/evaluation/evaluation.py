@@ -3,7 +3,7 @@
 import html
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -105,7 +105,7 @@ class Evaluation:
         self._scored = [label for label in labels if not math.isnan(scores.ap_by_label[label])]
         self.per_class = {names[label]: scores.ap_by_label[label] for label in self._scored}
         self.curves = {names[label]: self._curve(label) for label in self._scored}
-        self.best_threshold = best_threshold(self._rankings.values())
+        self.best_threshold = best_threshold(list(self._rankings.values()))
         self.confusion = np.zeros((len(self.classes),) * 2, np.int64)
         self._errors = []
         for position, (found, truth, image_id) in enumerate(scores.images):
@@ -148,7 +148,8 @@ class Evaluation:
 
     def plot_curves(self) -> Image.Image:
         """Plot precision against recall, for up to 30 classes: those with the most boxes."""
-        labels = self._most_common()
+        by_count = sorted(self._scored, key=lambda label: -self._rankings[label].to_find)
+        labels = sorted(by_count[:_MAX_PLOTTED])
         captions = captions_for(labels, self._names)
         aps, rankings = self._scores.ap_by_label, self._rankings
         curves = [(captions[k], aps[k], _RECALLS, _best_precision(rankings[k])) for k in labels]
@@ -207,10 +208,6 @@ class Evaluation:
         ranking = self._rankings[label]
         return Curve(ranking.scores, ranking.precision, ranking.recall)
 
-    def _most_common(self) -> list[int]:
-        by_count = sorted(self._scored, key=lambda label: -self._rankings[label].to_find)
-        return sorted(by_count[:_MAX_PLOTTED])
-
     def _image(self, position: int) -> ImageLike:
         if self._load_image is not None:
             return self._load_image(position)
@@ -259,9 +256,8 @@ def _best_precision(ranking: Ranking) -> np.ndarray:
     return np.append(ranking.interpolated_precision, 0)[rows]
 
 
-def best_threshold(rankings: Iterable[Ranking]) -> float:
+def best_threshold(rankings: Sequence[Ranking]) -> float:
     """Find the score from which to keep detections for the best F1 over all classes together."""
-    rankings = list(rankings)
     scores = np.concatenate([ranking.scores for ranking in rankings])
     hits = np.concatenate([ranking.hits for ranking in rankings])
     if not hits.any():

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from lit_collate.models.adapters import BuiltInAdapter
-from lit_collate.models.adapters.base import MODEL_OUTPUT, DetectorAdapter, traits_of
+from lit_collate.models.adapters.base import MODEL_OUTPUT, DetectorAdapter, keeping_modes, traits_of
 from lit_collate.models.adapters.hugging_face import is_detector
 from lit_collate.models.adapters.torchvision import AnyBatch
 from lit_collate.models.precision import MODEL_PRECISION, is_half
@@ -115,15 +115,10 @@ def warn_of_cap(cap: int | None, most_boxes: int) -> None:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run in evaluation mode, then restore each layer's mode: a frozen BatchNorm stays frozen."""
-    modes = {module: module.training for module in model.modules()}
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, was_training in modes.items():
-            module.training = was_training
+    """Run in evaluation mode, without gradients."""
+    with keeping_modes(model), torch.no_grad():
+        model.eval()
+        yield
 
 
 def leave_evaluation_mode(model: nn.Module) -> None:

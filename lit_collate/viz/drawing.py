@@ -90,11 +90,10 @@ def draw_grid(
     tiles = []
     for position, image in enumerate(_displayable(images)):
         tiles.append(tile := as_pil(resample(image, (height, width))))
-        if predictions is None:
-            draw_boxes(tile, targets[position], classes, zoom, min_score)
-        else:
+        if predictions is not None:
             _draw_true_boxes(tile, targets[position], zoom)
-            draw_boxes(tile, predictions[position], classes, zoom, min_score)
+        in_colour = targets if predictions is None else predictions
+        draw_boxes(tile, in_colour[position], classes, zoom, min_score)
     columns = len(tiles) if 0 < len(tiles) <= 4 else max(4, math.ceil(math.sqrt(len(tiles))))
     return _lay_out(tiles, (width, height), columns)
 
@@ -200,8 +199,7 @@ def captions_for(labels: Iterable[int], classes: Sequence[str] | None) -> dict[i
     """Choose each label's text and font. A name that no font can draw becomes the number."""
     captions, legend = {}, []
     for label in sorted(set(labels)):
-        is_named = classes is not None and 0 <= label < len(classes)
-        name = printable(str(classes[label])) if classes and is_named else str(label)
+        name = printable(str(classes[label] if classes and 0 <= label < len(classes) else label))
         if (path := _font_with(name)) is None:
             legend.append(f"{label} = {name}")
             captions[label] = Caption(str(label), default_font())

@@ -1,6 +1,7 @@
 """The interface that training and the validator use for a detector of any family."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import torch
@@ -156,6 +157,17 @@ class ModelFamily(NamedTuple):
     matches: Callable[[nn.Module], bool]
     adapter: Callable[[nn.Module, AdapterOptions], DetectorAdapter]
     inputs: Callable[[nn.Module], ModelInputs | None] = lambda model: None
+
+
+@contextmanager
+def keeping_modes(model: nn.Module) -> Iterator[None]:
+    """Restore each layer's own mode afterwards, so that a frozen BatchNorm stays frozen."""
+    modes = {module: module.training for module in model.modules()}
+    try:
+        yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
 
 
 def unwrap(model: nn.Module) -> nn.Module:

@@ -18,6 +18,7 @@ from lit_collate.models.adapters.base import (
     ModelInputs,
     ModelTraits,
     backbone_first,
+    keeping_modes,
     unwrap,
 )
 from lit_collate.models.precision import float32_coordinates, widen_anchor_inputs, widen_output
@@ -188,18 +189,11 @@ def _loss_mode(model: nn.Module) -> Iterator[None]:
 
     Only containers change their mode, so BatchNorm does not learn from validation images.
     """
-    containers = [
-        module
-        for module in model.modules()
-        if list(module.children()) and not hasattr(module, "running_mean") and not module.training
-    ]
-    for module in containers:
-        module.training = True
-    try:
+    with keeping_modes(model):
+        for module in model.modules():
+            if list(module.children()) and not hasattr(module, "running_mean"):
+                module.training = True
         yield
-    finally:
-        for module in containers:
-            module.training = False
 
 
 FAMILY = ModelFamily(lambda model: _find_detector(model) is not None, TorchvisionAdapter, _inputs)
