@@ -19,7 +19,6 @@ from lit_collate import (
     detection_collate,
     read_dataset,
 )
-from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.io.images import decode
 
@@ -32,7 +31,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
     resize = DetectionCollate(320)
     chunks = [decoded[i : i + 16] for i in range(0, len(decoded), 16)]
     batches = [cast(DetectionBatch, resize(chunk)) for chunk in chunks]
-    validation = ValidationRun(CheckOptions(), None, "raise")
+    validation = ValidationRun(None, None, None, "raise", first_label=1)
 
     def each(work: Callable[[Any], object], items: list[Any]) -> Callable[[], None]:
         return lambda: drain(map(work, items))

@@ -15,7 +15,6 @@ from fastai_ext.batches import Batch, own_loader, transforms_of
 from fastai_ext.bbox_block_checks import has_bbox_block, lost_box_problems, with_bbox_block_fix
 from lit_collate.checks.loader_errors import TORCH_FIX, add_cause
 from lit_collate.checks.model_rules import is_library_code
-from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.inputs.batch_view import PADDING
 from lit_collate.models.adapters import find_adapter
@@ -27,6 +26,7 @@ from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxFormat, OnProblem
 
 _FASTAI_FIX = "Use SafeBBoxBlock in place of BBoxBlock, with item_tfms=SquareResize(size)"
+_BACKGROUND_NAMES = ("#na#", "__background__", "background")
 _CANCELLATIONS = (
     callbacks.CancelBackwardException,
     callbacks.CancelStepException,
@@ -87,7 +87,7 @@ class BatchValidator(callbacks.Callback):
             box_format,
             ignore,
         )
-        self._run = _new_run(*self._arguments)
+        self._run = ValidationRun(*self._arguments)
         self._in_flight: Step | None = None
         self._has_logged = False
 
@@ -101,9 +101,7 @@ class BatchValidator(callbacks.Callback):
         self.__dict__.update(state)
         if "_has_spoken" in state:
             self._has_logged = self.__dict__.pop("_has_spoken")
-        if len(state["_arguments"]) == 5:
-            self._arguments = state["_arguments"] + (None, ())
-        self._run, self._in_flight = _new_run(*self._arguments), None
+        self._run, self._in_flight = ValidationRun(*self._arguments), None
 
     def before_fit(self) -> None:
         learn = self.learn
@@ -171,19 +169,6 @@ class BatchValidator(callbacks.Callback):
             self._run.explain_error(error, step)
 
 
-def _new_run(
-    num_classes: int | None,
-    size: SizeLike | None,
-    every_n_steps: int | None,
-    on_problem: OnProblem,
-    first_label: int,
-    box_format: BoxFormat | None,
-    ignore: Collection[str],
-) -> ValidationRun:
-    options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
-    return ValidationRun(options, every_n_steps, on_problem)
-
-
 def setup_problems(learn: Learner) -> Iterator[Problem]:
     """Check a Learner's blocks and transforms against its current batch and its model."""
     if any(isinstance(part, TensorBBox) for part in learn.xb[1:]):
@@ -193,12 +178,7 @@ def setup_problems(learn: Learner) -> Iterator[Problem]:
         )
     vocab = getattr(learn.dls, "vocab", None)
     has_boxes = any(isinstance(part, TensorBBox) for part in (*learn.xb, *learn.yb))
-    if (
-        has_boxes
-        and vocab is not None
-        and len(vocab)
-        and vocab[0] not in ("#na#", "__background__", "background")
-    ):
+    if has_boxes and vocab is not None and len(vocab) and vocab[0] not in _BACKGROUND_NAMES:
         yield PADDING.error(
             f"padding has the label 0, which is the real class {vocab[0]!r}. Use "
             "BBoxLblBlock(add_na=True), its default."

@@ -54,8 +54,7 @@ def _audit(source: object, checks: CheckOptions, options: dict[str, Any]) -> Rep
         try:
             index = read_index(source, ReadOptions(**{**options, "on_bad_file": "skip"}))
         except DatasetError as error:
-            problem = UNREADABLE_DATASET.error(error.reason)
-            return Report(os.fspath(source), problems=[problem])
+            return Report(os.fspath(source), problems=[UNREADABLE_DATASET.error(error.reason)])
         return audit_index(index, np.arange(len(index)), checks.size)
     if (images := index_subset(source)) is not None:
         _refuse(options, source)

@@ -93,17 +93,17 @@ class _ProblemCollector:
 
 def audit_loader(loader: Any, options: CheckOptions) -> Report:
     collector = _ProblemCollector(options)
-    batches = tqdm(_until_error(loader), "Checking batches", total=_length(loader), leave=False)
-    for number, batch in enumerate(batches):
+    for number, batch in enumerate(
+        _with_progress(_until_error(loader), "Checking batches", loader)
+    ):
         if isinstance(batch, Exception):
             collector.note(find_cause(batch, [loader]) or _as_problem(batch), f"batch {number}: ")
         else:
             collector.add(inspect_batch(batch, options.box_format), f"batch {number}, ")
     collector.probe(make_reloader(loader, options.box_format), loader)
-    problems = name_problems(declared_classes(loader, "the dataset"), options.first_label)
     if not collector.counts.images and not collector.problems:
-        problems.append(NOT_CHECKED.warning("the loader gives no batch, so nothing was checked."))
-    for problem in problems:
+        collector.note(NOT_CHECKED.warning("the loader gives no batch, so nothing was checked."))
+    for problem in name_problems(declared_classes(loader, "the dataset"), options.first_label):
         collector.note(problem)
     return collector.report(loader)
 
@@ -119,8 +119,7 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
         raws = _until_error(source)
     else:
         raws = (_fetch(source, i) for i in range(len(source)))
-    progress = tqdm(raws, "Checking samples", total=_length(dataset), leave=False)
-    for position, raw in enumerate(progress):
+    for position, raw in enumerate(_with_progress(raws, "Checking samples", dataset)):
         if isinstance(raw, Exception):
             ref = SampleRef(position)
             collector.note_unreadable(UNREADABLE_SAMPLE.error(f"{ref} raises {raw!r}.", ref))
@@ -154,11 +153,12 @@ def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
     return BatchView([one], list(sample.record.warnings), sample.record.changes)
 
 
-def _length(source: Any) -> int | None:
+def _with_progress(items: Iterable[object], title: str, source: Any) -> Iterable[object]:
     try:
-        return len(source)
+        total = len(source)
     except TypeError:
-        return None
+        total = None
+    return tqdm(items, title, total=total, leave=False)
 
 
 def _fetch(dataset: Any, i: int) -> object:

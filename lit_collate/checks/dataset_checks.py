@@ -77,11 +77,10 @@ class DatasetChecks:
             reloader.allow(_PROBE_SECONDS * share if probes else 0)
             return too_high, probe(reloader)
 
-        too_high, probed = None, ProbeResult([], 0)
-        if (searches or probes) and (
-            result := with_reloader(loader, self.options.box_format, load_samples)
-        ):
-            too_high, probed = result
+        result = None
+        if searches or probes:
+            result = with_reloader(loader, self.options.box_format, load_samples)
+        too_high, probed = result or (None, ProbeResult([], 0))
         if probes:
             self.probed_images = (self.probed_images or 0) + probed.images
         if too_high is not None:

@@ -44,10 +44,6 @@ def add_cause(
             add_to_message(error, f"BatchValidator: {cause}")
 
 
-def is_stacking_error(error: BaseException) -> bool:
-    return _UNEQUAL_SHAPES.search(str(error)) is not None or _UNSTACKABLE_TYPE in str(error)
-
-
 def find_cause(
     error: BaseException, loaders: Iterable[object], fix: str = TORCH_FIX, is_certain: bool = True
 ) -> Problem | None:
@@ -62,7 +58,7 @@ def find_cause(
     if _UNSTACKABLE_TYPE in str(error):
         message = f"The default collate cannot stack PIL images or objects.\n{fix}."
         return NOT_STACKABLE.error(message)
-    if is_stacking_error(error):
+    if _UNEQUAL_SHAPES.search(str(error)):
         found = _search(partial(_find_unequal_samples, fix=fix), loaders)
         if found is None and (is_certain or _IN_A_WORKER in str(error)):
             message = f"Some images differ in size, or in their number of boxes.\n{fix}."
@@ -116,7 +112,7 @@ def _fails_to_stack(collate: Callable[[list[object]], object], samples: list[obj
     try:
         collate(samples)
     except Exception as error:
-        return is_stacking_error(error)
+        return bool(_UNEQUAL_SHAPES.search(str(error))) or _UNSTACKABLE_TYPE in str(error)
     return False
 
 

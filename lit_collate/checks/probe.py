@@ -42,7 +42,7 @@ _PEAK_IN_PLACE = 0.1
 image is covered."""
 _LEAST_FIT, _LEAST_GAIN = 0.3, 0.15
 _LEAST_BOX_SHIFT = 2.0
-"""In a thumbnail's pixels. A motion blur shifts a image a little."""
+"""In a thumbnail's pixels. A motion blur shifts an image a little."""
 _CLEAR_GAIN, _CLEAR_BOX_SHIFT = 0.45, 4.0
 
 

@@ -43,7 +43,6 @@ class Reloader:
         self._deadline = self._last_duration = 0.0
 
     def allow(self, seconds: float) -> None:
-        """Set the deadline."""
         self._deadline = time.monotonic() + seconds
 
     @property
@@ -187,19 +186,15 @@ def _torch_batch(loader: Any, position: int) -> object:
     # Augment is left out: it moves every box, which would hide that an earlier transform does not.
     if isinstance(loader.dataset, MappedDataset):
         pipeline = loader.dataset.pipeline
-        collate = replace(pipeline, options=_without_augment(pipeline.options)).collate
+        options = copy.copy(pipeline.options)
+        options.augment = None
+        collate = replace(pipeline, options=options).collate
     elif isinstance(collate, DetectionCollate):
         collate = copy.copy(collate)
         collate.output = "padded"
         if collate.pipeline.options.augment is not None:
             collate.augment = None
     return collate(sample if loader.batch_sampler is None else [sample])
-
-
-def _without_augment(options: Any) -> Any:
-    options = copy.copy(options)
-    options.augment, options.output = None, "padded"
-    return options
 
 
 def _fastai_batch(loader: Any, position: int) -> object:

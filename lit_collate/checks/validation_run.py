@@ -4,7 +4,7 @@ import contextlib
 import math
 import warnings
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, get_args
 
@@ -29,7 +29,8 @@ from lit_collate.problems import (
     list_problems,
     plural,
 )
-from lit_collate.structures.types import OnProblem
+from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.types import BoxFormat, OnProblem
 
 LOSS_NOT_FINITE = Code(
     "loss-not-finite",
@@ -89,11 +90,19 @@ class ValidationRun:
     """A validator's state over one fit, test or prediction."""
 
     def __init__(
-        self, options: CheckOptions, every_n_steps: int | None, on_problem: OnProblem
+        self,
+        num_classes: int | None,
+        size: SizeLike | None,
+        every_n_steps: int | None,
+        on_problem: OnProblem,
+        first_label: int,
+        box_format: BoxFormat | None = None,
+        ignore: Collection[str] = (),
     ) -> None:
+        self.options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
         check_count("every_n_steps", every_n_steps)
         check_choice("on_problem", on_problem, get_args(OnProblem))
-        self.options, self.every_n_steps, self.on_problem = options, every_n_steps, on_problem
+        self.every_n_steps, self.on_problem = every_n_steps, on_problem
         self._model_id: int | None = None
         self._training: StageSummary | None = None
         self.start(None)
@@ -169,8 +178,7 @@ class ValidationRun:
 
     def log_success(self, step: Step) -> None:
         """Print one line for the run, if no problem has been found."""
-        state = self._loaders[step.place]
-        counts = state.counts
+        counts = self._loaders[step.place].counts
         if self._logged_success or self._warned or not counts.images:
             return
         if counts.labelled and not counts.boxes:

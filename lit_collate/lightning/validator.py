@@ -9,7 +9,6 @@ from torch import Tensor, distributed
 
 from lit_collate.checks.loader_errors import add_cause
 from lit_collate.checks.model_rules import is_library_code
-from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.lightning.lightning_private import callbacks_of
 from lit_collate.lightning.loaders import active_loaders
@@ -57,8 +56,9 @@ class BatchValidator(Callback):
         box_format: BoxFormat | None = None,
         ignore: Collection[str] = (),
     ) -> None:
-        options = CheckOptions.of(num_classes, size, first_label, box_format, ignore)
-        self._run = ValidationRun(options, every_n_steps, on_problem)
+        self._run = ValidationRun(
+            num_classes, size, every_n_steps, on_problem, first_label, box_format, ignore
+        )
         self._started = False
         self._in_flight: list[Step] = []
 
