@@ -287,7 +287,6 @@ def _follows_paint(
         red, green = as_chw(moved[0]).float()[:2]
         ys, xs = (red - green > (red - green).max() / 2).nonzero().T
         paint = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
-        boxes = to_pixels(plain(moved[1]).clamp(-1, 1), size_of(moved[0])).reshape(-1, 2, 2)
-        ordered = boxes.sort(dim=1).values.reshape(-1, 4)
-        return bool(box_iou(paint[None].float(), ordered).max() > _LEAST_OVERLAP)
+        boxes = to_pixels(plain(moved[1]).clamp(-1, 1), size_of(moved[0])).reshape(-1, 4)
+        return bool(box_iou(paint[None].float(), _in_order(boxes)).max() > _LEAST_OVERLAP)
     return False
