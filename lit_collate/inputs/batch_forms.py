@@ -63,7 +63,8 @@ def inspect_batch(batch: object, box_format: str | None = None) -> BatchView:
             "0..1.",
             cause="format",
         )
-        return BatchView([sample.without_target() for sample in view.samples], [problem])
+        images = [SampleView(one.ref, one.image, image_type=one.image_type) for one in view.samples]
+        return BatchView(images, [problem])
     for sample in view.samples:
         if box_format is not None and not sample.states_format:
             sample.box_format = box_format
@@ -156,8 +157,7 @@ def _is_sample_list(batch: object) -> bool:
 
 
 def _inspect_sample_list(batch: Sequence[object]) -> BatchView | None:
-    images, targets = zip(*map(_parts, batch))
-    view = _view_of((images, targets))
+    view = _view_of(tuple(zip(*map(_parts, batch))))
     if view is not None and not view.has_boxes:
         view.problems = unread_problems(batch, view)
     return view
@@ -253,15 +253,18 @@ def _inspect_target_columns(batch: object) -> BatchView | None:
     if (view := view_images(images)) is None:
         return None
     key = _first_key(targets, BOX_KEYS)
-    boxes = targets[key]
+    boxes, labels = targets[key], _first_value(targets, LABEL_KEYS)
     view.add_ids(targets.get("image_id"))
     view.unsure_of = f"[{key!r}]" if key in KEYS_OF_NO_FORMAT else None
     if shape_of(boxes) == (len(view.samples), 4):
-        add_one_box_each(view, boxes, _first_value(targets, LABEL_KEYS))
+        add_one_box_each(view, boxes, labels)
     elif shape_of(boxes)[2:] == (4,):
-        _add_stacked_columns(view, targets)
+        _add_stacked_columns(view, targets, boxes, labels)
     elif isinstance(boxes, tuple | list) and all(map(_is_rows, boxes)):
-        _add_list_columns(view, targets)
+        add_padded_targets(view, boxes, labels, mask=None)
+        columns = {name: values for name, values in targets.items() if is_tuple(values, len(boxes))}
+        for i, sample in enumerate(view.samples if view.has_boxes else ()):
+            sample.problems += field_problems(sample, {name: columns[name][i] for name in columns})
     else:
         view.problems.append(boxes_not_checked(f"[{key!r}]"))
     return view
@@ -273,17 +276,7 @@ def _is_rows(value: object) -> bool:
     return len(shape) == 2 or shape == (0,)
 
 
-def _add_list_columns(view: BatchView, targets: BoxDict) -> None:
-    boxes = _first_value(targets, BOX_KEYS)
-    add_padded_targets(view, boxes, _first_value(targets, LABEL_KEYS), mask=None)
-    if view.has_boxes:
-        columns = {name: values for name, values in targets.items() if is_tuple(values, len(boxes))}
-        for i, sample in enumerate(view.samples):
-            sample.problems += field_problems(sample, {name: columns[name][i] for name in columns})
-
-
-def _add_stacked_columns(view: BatchView, targets: BoxDict) -> None:
-    boxes, labels = _first_value(targets, BOX_KEYS), _first_value(targets, LABEL_KEYS)
+def _add_stacked_columns(view: BatchView, targets: BoxDict, boxes: Any, labels: Any) -> None:
     shape = shape_of(boxes)
     masks = (targets.get(key) for key in PADDING_MASK_KEYS)
     mask = next((one for one in masks if shape_of(one) == shape[:2]), None)

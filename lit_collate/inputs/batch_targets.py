@@ -38,7 +38,6 @@ class Column(Protocol):
 
 
 def set_boxes(sample: SampleView, boxes: object, labels: object) -> None:
-    """Give one sample its boxes and labels."""
     sample.boxes = as_plain_tensor(boxes)
     sample.labels = None if labels is None else as_plain_tensor(labels)
     if (stated := stated_format(boxes)) is None:

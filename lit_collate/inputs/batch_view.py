@@ -82,9 +82,6 @@ class SampleView:
         numbers = self.box_numbers()
         return None if numbers is None else to_xyxy(numbers, self.box_format, self.size)
 
-    def without_target(self) -> "SampleView":
-        return SampleView(self.ref, self.image, image_type=self.image_type)
-
 
 @dataclass
 class BatchView:
@@ -184,7 +181,7 @@ def view_images(images: object, has_boxes: bool = True) -> BatchView | None:
         images = list(images if isinstance(images, np.ndarray) else as_plain_tensor(images))
     elif not isinstance(images, tuple | list) or not images:
         return None
-    if not all(_is_image(image, least_axes) for image in images):
+    if not all(isinstance(one, Image.Image) or len(shape_of(one)) >= least_axes for one in images):
         return None
     samples = []
     for position, image in enumerate(images):
@@ -193,7 +190,3 @@ def view_images(images: object, has_boxes: bool = True) -> BatchView | None:
             return None
         samples.append(SampleView(SampleRef(position), pixels, image_type=type(image)))
     return BatchView(samples)
-
-
-def _is_image(value: object, least_axes: int) -> bool:
-    return isinstance(value, Image.Image) or len(shape_of(value)) >= least_axes

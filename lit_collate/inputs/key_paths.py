@@ -23,10 +23,8 @@ _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?")
 def split_by_keys(raw: object, keys: Mapping[str, str], position: int | None) -> SampleParts:
     """Split a sample. Parts that ``keys`` does not name are taken from the sample's own form."""
     is_bare_image = hasattr(raw, "shape") and not hasattr(raw, "iloc")
-    if is_bare_image:
-        return split_sample(raw, position)
-    rest = _as_dict(raw)
-    if "image" not in keys and "image" not in rest:
+    rest = {} if is_bare_image else _as_dict(raw)
+    if is_bare_image or ("image" not in keys and "image" not in rest):
         return split_sample(raw, position)
     found, unlabelled = {}, _has_no_annotations(rest, keys.get("image", "image"))
     for name, path in keys.items():
@@ -114,13 +112,11 @@ def _step(value: Any, step: str) -> object:
         return None
     if isinstance(value, Mapping) or hasattr(value, "iloc"):
         return value[step]
-    columns: int | slice | None = None
     if _INDEX.fullmatch(step):
-        columns = int(step)
-    elif bounds := _SLICE.fullmatch(step):
-        columns = slice(*(bound and int(bound) for bound in bounds.groups()))
-    if columns is not None:
-        return [row[columns] for row in value]
+        return [row[int(step)] for row in value]
+    if bounds := _SLICE.fullmatch(step):
+        start, stop = (bound and int(bound) for bound in bounds.groups())
+        return [row[start:stop] for row in value]
     if type(value) in (list, tuple) or is_records(value):
         return [_step(row, step) for row in value]
     return getattr(value, step)

@@ -15,7 +15,7 @@ from lit_collate.inputs.key_names import (
     OBJECTS_LABEL_KEYS,
 )
 from lit_collate.io.formats.voc import VOC_NAMES, from_voc_pixels
-from lit_collate.io.pack import PACKED_KEY
+from lit_collate.io.pack import is_packed_item
 from lit_collate.io.text import parse_flag, parse_number
 from lit_collate.problems import BatchError, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
@@ -96,7 +96,7 @@ def find_form(raw: object, position: int | None = None) -> SampleForm:
 
 def split_sample(raw: object, position: int | None = None) -> SampleParts:
     """Split a sample in any known form. ``position`` names the sample in errors."""
-    if isinstance(raw, Mapping) and PACKED_KEY in raw:
+    if is_packed_item(raw):
         raise _unreadable(
             position,
             "is still packed: its StreamingDataset is inside another dataset or loader. Return the "

@@ -80,11 +80,9 @@ def _looks_like_boxes(value: object, path: str) -> bool:
             shape = as_array(value).shape
         except (TypeError, ValueError):
             return False
-    if not 1 <= len(shape) <= 2 or not shape[0]:
-        return False
-    if len(shape) == 1:
-        return shape[0] == 4 and BOX_WORD_IN_SAMPLE.search(path) is not None
-    return shape[1] in (4, 5, 6)
+    if shape == (4,):
+        return BOX_WORD_IN_SAMPLE.search(path) is not None
+    return len(shape) == 2 and shape[0] > 0 and shape[1] in (4, 5, 6)
 
 
 def unread_problems(batch: object, view: BatchView) -> list[Problem]:
