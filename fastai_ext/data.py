@@ -23,7 +23,7 @@ from fastai_ext.records import Record, RecordSource, names_of, open_image, targe
 from fastai_ext.transforms import SquareResize
 from fastai_ext.vocab import Labelling, find_labelling, require_boxes
 from lit_collate.inputs.datasets import is_stream
-from lit_collate.io.data_frame import read_frame
+from lit_collate.io.data_frame import FrameReader
 from lit_collate.io.dataset import index_subset, select_split
 from lit_collate.io.index.index import Index
 from lit_collate.io.read import PathLike, ReadOptions, read_index
@@ -165,7 +165,7 @@ class DetectionDataLoaders(DataLoaders):
         options = _pop_read_options(kwargs, vocab)
         root = os.path.abspath(os.path.expanduser(options.images or path))
         on_bad_box = kwargs.get("on_bad_box", "raise")
-        index = read_frame(df, root, columns, options, box_format, on_bad_box)
+        index = FrameReader(df, root, columns, options, box_format, on_bad_box).read()
         datasets = _select(index, options, {}, valid_pct, splitter, seed)
         labelling = Labelling(tuple(index.classes))
         return cls._build(datasets, labelling, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)

@@ -61,7 +61,10 @@ class ImageCache:
                     self._open()
         except OSError as error:
             self._pixels = None
-            _warn_not_cached(str(error))
+            CACHE_NOT_USED.warn(
+                f"Images are not cached: {error}. Make room, or set LIT_COLLATE_CACHE to another "
+                "folder."
+            )
 
     @property
     def _damage_mark(self) -> Path:
@@ -111,12 +114,6 @@ class ImageCache:
         self._open()
 
 
-def _warn_not_cached(reason: str) -> None:
-    CACHE_NOT_USED.warn(
-        f"Images are not cached: {reason}. Make room, or set LIT_COLLATE_CACHE to another folder."
-    )
-
-
 def _key(images: IndexSubset, canvas: Size, mode: Mode) -> str:
     index = images.index
     digest = hashlib.sha256(
@@ -163,16 +160,14 @@ def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
     sizes = (_stored_size(images.index.size(row), canvas, mode) for row in images.rows)
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
-        _warn_not_cached(
+        raise OSError(
             f"{path.parent} has {free / 1e9:.1f} GB of free space, and needs {needed / 1e9:.1f}"
         )
-        return
     table = np.zeros((len(images), _COLUMNS), np.int64)
     try:
         with partial.open("wb") as file:
-            for i, (image, original) in enumerate(
-                map_with_progress(resized, range(len(images)), "Caching images")
-            ):
+            results = map_with_progress(resized, range(len(images)), "Caching images")
+            for i, (image, original) in enumerate(results):
                 record = np.zeros(_padded(image.size), np.uint8)
                 record[: image.size].reshape(image.shape)[:] = image
                 table[i] = (file.tell(), *image.shape[1:], *original, _checksum(record))

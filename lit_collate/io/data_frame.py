@@ -28,7 +28,6 @@ from lit_collate.problems import BatchError, DatasetError, SampleRef, check_choi
 from lit_collate.structures.arrays import as_array, as_names, as_numbers
 from lit_collate.structures.box_problems import box_error
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, to_xyxy
-from lit_collate.structures.geometry import Size
 from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxFormat, OnBadBox
 
@@ -52,19 +51,9 @@ class Frame(Protocol):
     def to_dict(self, orient: str) -> list[Row]: ...
 
 
-def read_frame(
-    frame: Frame,
-    root: str,
-    columns: Columns,
-    options: IndexOptions,
-    box_format: BoxFormat | None,
-    on_bad_box: OnBadBox,
-) -> Index:
-    """Index a DataFrame. Columns that ``columns`` does not name are found as in a CSV file."""
-    return _FrameReader(frame, root, columns, options, box_format, on_bad_box).read()
+class FrameReader:
+    """Indexes a DataFrame. Columns that ``columns`` does not name are found as in a CSV file."""
 
-
-class _FrameReader:
     def __init__(
         self,
         frame: Frame,
@@ -158,7 +147,9 @@ class _FrameReader:
             corners[:, :2] -= shift
             if self.box_format != "xyxy":
                 corners[:, 2:] -= shift
-        self._check_boxes(corners, size)
+        statuses = classify_boxes(corners, size)
+        if (worst := BoxStatus(statuses.max())) > BoxStatus.EMPTY and self.on_bad_box == "raise":
+            raise box_error(worst, corners, statuses == worst, size, ref, self.box_format)
         flags = [np.resize(self._per_box(row, name), len(names)) for name in _FLAGS]
         for name, box, *box_flags in zip(names, corners.tolist(), *flags):
             if name == "nan":
@@ -173,13 +164,6 @@ class _FrameReader:
         cell = row[self.columns[part]]
         values = as_names(cell) or as_array([cell]).reshape(-1).tolist()
         return [str(v).removesuffix(".0") if isinstance(v, float) else str(v) for v in values]
-
-    def _check_boxes(self, corners: np.ndarray, size: Size) -> None:
-        statuses = classify_boxes(corners, size)
-        worst = BoxStatus(statuses.max())
-        if worst > BoxStatus.EMPTY and self.on_bad_box == "raise":
-            at_fault = statuses == worst
-            raise box_error(worst, corners, at_fault, size, SampleRef(), self.box_format)
 
 
 def _find_columns(header: list[str], given: Columns) -> tuple[dict[str, Any], str]:

@@ -54,28 +54,23 @@ def _as_unreadable_image(path: str) -> Iterator[None]:
         yield
     except (DatasetError, MemoryError):
         raise
-    except FileNotFoundError:
-        raise UNREADABLE_IMAGE.exception(
-            f"{path} does not exist. Restore it, or correct its name."
-        ) from None
-    except IsADirectoryError:
-        raise UNREADABLE_IMAGE.exception(
-            f"{path} is a folder. Pass it alone, or list its images."
-        ) from None
-    except Image.UnidentifiedImageError:
-        problem = (
-            "is empty" if os.path.isfile(path) and not os.path.getsize(path) else "is not an image"
-        )
-        raise UNREADABLE_IMAGE.exception(f"{path} {problem}. Replace or remove it.") from None
     except Image.DecompressionBombError:
         raise _too_large(path) from None
+    except FileNotFoundError:
+        problem = "does not exist. Restore it, or correct its name."
+    except IsADirectoryError:
+        problem = "is a folder. Pass it alone, or list its images."
+    except Image.UnidentifiedImageError:
+        is_empty = os.path.isfile(path) and not os.path.getsize(path)
+        problem = f"is {'empty' if is_empty else 'not an image'}. Replace or remove it."
     except Exception as error:  # Pillow's plugins raise many types on damaged files
         if re.search("(out of|insufficient|allocate) memory", str(error), re.IGNORECASE):
             message = f"{printable(path)} needs more memory than is free."
             raise UNREADABLE_IMAGE.exception(message, kind=MemoryError) from error
-        raise UNREADABLE_IMAGE.exception(
-            f"{path} cannot be decoded ({error}). Replace or remove it."
-        ) from None
+        problem = f"cannot be decoded ({error}). Replace or remove it."
+    else:
+        return
+    raise UNREADABLE_IMAGE.exception(f"{path} {problem}") from None
 
 
 def _too_large(path: str) -> Exception:
@@ -164,8 +159,9 @@ def decode_bytes(
             factor = 1 if target_size is None else _jpeg_reduction(size, target_size, mode)
             try:
                 pixels = _decode_jpeg(data, stored, factor)
-            except _CorruptJPEGError as error:
-                damage = f"{path} is damaged, and some of its pixels are wrong ({error})."
+            except ValueError as error:  # Pillow is more lenient, and reads the file instead
+                if _spoils_pixels(str(error), data):
+                    damage = f"{path} is damaged, and some of its pixels are wrong ({error})."
         if pixels is None:
             with _open(io.BytesIO(data), path) as image:
                 size, orientation = _upright_size(image, exif, declared)
@@ -200,10 +196,6 @@ def are_same_image(one: str, other: str) -> bool:
     return bool((small[0] - small[1]).abs().max() <= 24)
 
 
-class _CorruptJPEGError(ValueError):
-    """The pixel data is damaged. A lenient decoder gives wrong pixels from there on."""
-
-
 def _plain_jpeg_size(data: bytes) -> Size | None:
     """Read the stored size of a grey or colour JPEG within the limit. None for other files."""
     try:
@@ -227,14 +219,9 @@ def _jpeg_reduction(size: Size, canvas: Size, mode: Mode) -> int:
 
 
 def _decode_jpeg(data: bytes, stored: Size, factor: int) -> np.ndarray | None:
-    """Decode with simplejpeg. None if the file has a harmless flaw, so that Pillow reads it."""
+    """Decode with simplejpeg, which raises ValueError on any flaw. None leaves it to Pillow."""
     height, width = (-(-side // factor) for side in stored)
-    try:
-        pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
-    except ValueError as error:
-        if _spoils_pixels(str(error), data):
-            raise _CorruptJPEGError(str(error)) from None
-        return None
+    pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
     if pixels.shape[:2] != (height, width):  # a tiny image, which it has shrunk further
         return None
     # A last row or column that stands for under half of its pixels would shift the image.

@@ -193,9 +193,8 @@ def _write(index: Index, subsets: dict[str, IndexSubset], folder: Path) -> Manif
 def _write_split(images: IndexSubset, folder: Path, shuffle: bool, bar: tqdm) -> None:
     """Write one split. Training images are shuffled here: a stream only shuffles within chunks."""
     folder.mkdir()
-    cache = import_extra("litdata.streaming", "litdata").Cache(
-        str(folder), chunk_bytes=_CHUNK_BYTES
-    )
+    streaming = import_extra("litdata.streaming", "litdata")
+    cache = streaming.Cache(str(folder), chunk_bytes=_CHUNK_BYTES)
     order = np.random.default_rng(0).permutation(len(images)) if shuffle else range(len(images))
     for position, i in enumerate(map(int, order)):
         declared = images.index.size(images.rows[i])

@@ -23,8 +23,7 @@ def usable_cores(ranks: int = 1) -> int:
     """Count the cores of one of this machine's ``ranks``, by affinity, SLURM and cgroup quota."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
-    per_task = _from_environment("SLURM_CPUS_PER_TASK")
-    if per_task is not None:
+    if (per_task := _from_environment("SLURM_CPUS_PER_TASK")) is not None:
         cores = min(cores, per_task)
     # srun starts each rank as a task with cores of its own. One task's ranks share its cores.
     is_own_task = (
@@ -45,9 +44,8 @@ def _from_environment(name: str) -> int | None:
 def _quota() -> int | None:
     for names in _QUOTA_FILES:
         try:
-            quota, period = map(
-                int, " ".join((_CGROUP / name).read_text() for name in names).split()
-            )
+            content = " ".join((_CGROUP / name).read_text() for name in names)
+            quota, period = map(int, content.split())
         except (OSError, ValueError):  # no such cgroup, or its quota is "max"
             continue
         if quota > 0:

@@ -161,11 +161,8 @@ def _read_files(
     file_index: FileIndex, path: str, options: ReadOptions
 ) -> tuple[IndexBuilder, FileFormat]:
     one_file = not os.path.isdir(path)
-    if one_file:
-        file_format, file = format_of_file(file_index, path, options.format)
-        files = [file]
-    else:
-        file_format, files = format_of_folder(file_index, path, options.format)
+    detect = format_of_file if one_file else format_of_folder
+    file_format, files = detect(file_index, path, options.format)
     builder = IndexBuilder(file_index, options, one_file)
     file_format.read(builder, files)
     return builder, file_format

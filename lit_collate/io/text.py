@@ -162,13 +162,13 @@ def parse_json(content: str, where: str) -> object:
 def as_record(value: object, what: str) -> dict[str, object]:
     """Take a JSON object, with its keys in lower case. ``what`` names it in the error."""
     if not isinstance(value, dict):
-        raise UNREADABLE_ANNOTATION.exception(f"{what} is {_short(value)}, not an object")
+        raise _wrong_type(value, what, "an object")
     return {key.strip().lower(): part for key, part in value.items()}
 
 
 def as_list(value: object, what: str) -> list[object]:
     if not isinstance(value, list):
-        raise UNREADABLE_ANNOTATION.exception(f"{what} is {_short(value)}, not a list")
+        raise _wrong_type(value, what, "a list")
     return value
 
 
@@ -176,7 +176,7 @@ def as_name(value: object, what: str) -> str:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
     if type(value) not in (str, int) or not str(value).strip():
-        raise UNREADABLE_ANNOTATION.exception(f"{what} is {_short(value)}, not a name")
+        raise _wrong_type(value, what, "a name")
     return str(value).strip()
 
 
@@ -184,13 +184,13 @@ def as_number(value: object, what: str) -> float:
     try:
         return parse_number(str(value) if type(value) in (str, int, float) else "")
     except ValueError:
-        raise UNREADABLE_ANNOTATION.exception(f"{what} is {_short(value)}, not a number") from None
+        raise _wrong_type(value, what, "a number") from None
 
 
-def _short(value: object) -> str:
-    if isinstance(value, list | dict):
-        return "a list" if isinstance(value, list) else "an object"
-    return "missing" if value is None else repr(value)[:80]
+def _wrong_type(value: object, what: str, expected: str) -> Exception:
+    in_words = {list: "a list", dict: "an object", type(None): "missing"}
+    found = in_words.get(type(value)) or repr(value)[:80]
+    return UNREADABLE_ANNOTATION.exception(f"{what} is {found}, not {expected}")
 
 
 def root_tag(path: str) -> str | None:

@@ -230,6 +230,7 @@ def test_the_choice_among_formats_is_said(root, caplog):
     put(root / "b.csv", HEADER + "a.jpg,dog,2,3,10,20")
     assert read(root, "a.xml", XML) == {"a": CAT}
     assert 'reading VOC. Or pass format="csv"' in caplog.text
+    assert caplog.messages[0].startswith("[two-readings] ")
     assert read_dataset(root, format="csv").classes[1:] == ["dog"]
 
 

@@ -1,17 +1,15 @@
 """Turn the numbers of a file into upright boxes, and infer a box format that it does not state."""
 
-import logging
 import math
 from collections.abc import Sequence
 
 from lit_collate.io.index.builder import AMBIGUITIES, MAX_BOXES, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.text import UNREADABLE_ANNOTATION
-from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, printable
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 
 Corners = tuple[float, float, float, float]
 
-log = logging.getLogger("lit_collate")
 
 _MEANINGS = {
     "xyxy": "corners",
@@ -21,13 +19,9 @@ _MEANINGS = {
 _UNLIKELY_BY_CHANCE = {"xyxy": 5, "cxcywh": 20}
 """If this many different boxes all fit another format too, that format is always reported."""
 
-UNREAD_VALUES = Code(
-    "unread-values",
-    "warning",
-    meaning="A file holds values that the reader does not use.",
-    fix="Check that no box depends on these values.",
+UNUSED_VALUES = Finding.with_own_code(
+    "unread-values", "Values that are not read", "Check that no box depends on these values."
 )
-UNUSED_VALUES = Finding(UNREAD_VALUES, "Values that are not read")
 
 
 def extent(xs: Sequence[float], ys: Sequence[float]) -> Corners:
@@ -145,7 +139,7 @@ class BoxReader:
         else:
             self.builder.other_readings[message] = self._images
             if other == "xyxy":
-                log.warning("%s.", printable(message))
+                AMBIGUITIES.log(f"{message}.")
 
 
 def _is_possible(layout: str, a: float, b: float, c: float, d: float) -> bool:

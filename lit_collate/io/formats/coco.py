@@ -1,6 +1,5 @@
 """COCO JSON: the official layout, and one file in each split's folder."""
 
-import logging
 import os
 import re
 from contextlib import suppress
@@ -16,7 +15,13 @@ from lit_collate.io.formats import labelme
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS
-from lit_collate.io.index.builder import MAX_CLASSES, ImageRecord, IndexBuilder, too_many_classes
+from lit_collate.io.index.builder import (
+    FILES_LEFT_OUT,
+    MAX_CLASSES,
+    ImageRecord,
+    IndexBuilder,
+    too_many_classes,
+)
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import UNANNOTATED_IMAGES
 from lit_collate.io.locate.file_index import FileIndex
@@ -24,20 +29,15 @@ from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
 from lit_collate.io.splits import split_of_file
 from lit_collate.io.text import MAX_TABLE_BYTES, UNREADABLE_ANNOTATION, as_number, parse_json
-from lit_collate.problems import Code, printable
 from lit_collate.structures.classes import normalise_name
 
-PARENT_CATEGORY = Code(
+PARENT_CATEGORIES = Finding.with_own_code(
     "parent-category",
-    "warning",
-    meaning="A COCO category has no box and is only the others' supercategory, so it is left out.",
-    fix="Name the category in `classes=` to keep it.",
-)
-PARENT_CATEGORIES = Finding(
-    PARENT_CATEGORY, "Categories left out because they only group others", shown=0
+    "Categories left out because they only group others",
+    "Name the category in `classes=` to keep it.",
+    shown=0,
 )
 
-log = logging.getLogger("lit_collate")
 
 _T = TypeVar("_T")
 
@@ -147,13 +147,14 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         if builder.splits.get(split_of_file(file) or "") or (
             builder.records and not builder.splits
         ):
-            log.warning("%s has no boxes, and is left out.", printable(file))
+            FILES_LEFT_OUT.log(f"{file} has no boxes, and is left out.")
         else:
             with builder.reading_table(file):
                 _read_file(builder, file, content, faults)
+    is_alone = len(listings) == len(files)
     for file, listing in listings.items():
-        _read_listing(builder, file, listing, is_alone=len(listings) == len(files))
-        if len(listings) == len(files):
+        _read_listing(builder, file, listing, is_alone)
+        if is_alone:
             categories += listing.categories
     _declare_categories(builder, categories)
 
@@ -244,8 +245,7 @@ def _read_listing(builder: IndexBuilder, file: str, listing: _File, is_alone: bo
         is_for_testing = split == "test" or name.startswith("image_info")
         if not is_for_testing or not found or found & annotated:
             if not name.startswith("image_info"):
-                path = builder.full_path(file)
-                builder.findings.add(UNANNOTATED_IMAGES, f"those in {path}")
+                builder.findings.add(UNANNOTATED_IMAGES, f"those in {builder.full_path(file)}")
             return
     rows = _add_images(builder, file, listing, split, labelled=False)
     has_labelled_test = any(builder.records[row].labelled for row in builder.splits["test"])
@@ -265,9 +265,8 @@ def _add_images(
     first, files = len(builder.records), _files(content)
     if builder.file_index.has_image_folder(stem_of(file)) and own_folders(stem_of(file)):
         files = [builder.in_folder(name, stem_of(file)) for name in files]
-    for record, name, found in zip(
-        content.images, files, builder.file_index.images.exact(files, split)
-    ):
+    paths = builder.file_index.images.exact(files, split)
+    for record, name, found in zip(content.images, files, paths):
         height, width = record.height or 0, record.width or 0
         known = height >= 1 and width >= 1 and height * width <= MAX_PIXELS
         declared = (round(height), round(width)) if known else None
@@ -299,11 +298,8 @@ def _read_file(builder: IndexBuilder, file: str, content: _File, faults: _Faults
     kinds = _look_up(numbers, category_ids)
     for position in np.flatnonzero((owners < 0) | (kinds < 0)).tolist():
         bad = annotations[position]
-        what = (
-            f"image_id {bad.image_id!r}"
-            if owners[position] < 0
-            else f"category_id {bad.category_id!r}"
-        )
+        key = "image_id" if owners[position] < 0 else "category_id"
+        what = f"{key} {getattr(bad, key)!r}"
         message = f"{path}: an annotation has the {what}, which the file does not declare."
         faults.append((bad.image_id, f"{message} Declare it, or remove the annotation."))
     for image_id, message in faults:
@@ -337,9 +333,8 @@ def _apply_rotations(annotations: list[_Annotation], columns: dict[str, np.ndarr
         if isinstance(annotation.attributes, dict) and annotation.attributes.get("rotation"):
             with suppress(ValueError):  # a user's own attribute of that name
                 degrees = as_number(annotation.attributes["rotation"], "rotation")
-                for column, value in zip(
-                    corners, rotated_box_extent([c[row] for c in corners], degrees)
-                ):
+                rotated = rotated_box_extent([column[row] for column in corners], degrees)
+                for column, value in zip(corners, rotated):
                     column[row] = value
 
 

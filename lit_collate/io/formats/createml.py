@@ -7,18 +7,9 @@ from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import around, check_box_count
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.paths import folder_of
+from lit_collate.io.locate.paths import folder_of, name_of
 from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import (
-    MAX_TABLE_BYTES,
-    UNREADABLE_ANNOTATION,
-    as_list,
-    as_name,
-    as_number,
-    as_record,
-    errors_at,
-    parse_json,
-)
+from lit_collate.io.text import UNREADABLE_ANNOTATION
 
 _SIGNS = re.compile(
     r'"annotations?\s*"\s*:\s*\[\s*(\]|\{[^\[\]]{0,400}"coordinates)', re.IGNORECASE
@@ -29,12 +20,12 @@ _IMAGE_KEY = re.compile(r'"image(filename)?\s*"\s*:', re.IGNORECASE)
 def find(file_index: FileIndex) -> list[str]:
     """List CreateML's files. Other JSON named like one, or after an image, counts as damaged."""
     files = file_index.with_suffix("json")
-    known = {file for file in files if _is_createml(text.peek(file_index.full_path(file)))}
-    names = {file.rpartition("/")[2] for file in known}
+    known = {file for file in files if _is_createml(file_index.peek(file))}
+    names = {name_of(file) for file in known}
     return [
         file
         for file in files
-        if file.rpartition("/")[2] in names
+        if name_of(file) in names
         or (known and file in file_index.images)
         or file.lower().endswith(".createml.json")
     ]
@@ -52,30 +43,32 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         split = split_of_folder(folder_of(file)) if is_of_one_image else split_of_file(file)
         with builder.reading_table(file):
             path = builder.full_path(file)
-            entries = parse_json(builder.read_text(file, MAX_TABLE_BYTES), path)
+            entries = text.parse_json(builder.read_text(file, text.MAX_TABLE_BYTES), path)
             if entries == [] and not is_of_one_image:
                 raise UNREADABLE_ANNOTATION.exception(
                     f"{path} lists no images. Export it again, or remove it."
                 )
-            with errors_at(path, "Export it again."):
-                for number, entry in enumerate(as_list(entries, "its content"), 1):
-                    record = as_record(entry, f"entry {number}")
+            with text.errors_at(path, "Export it again."):
+                for number, entry in enumerate(text.as_list(entries, "its content"), 1):
+                    record = text.as_record(entry, f"entry {number}")
                     stated = record.get("image", record.get("imagefilename"))
-                    name = as_name(stated, f"the image of entry {number}")
+                    name = text.as_name(stated, f"the image of entry {number}")
                     _read_boxes(builder, builder.add_named_image(name, file, split), record)
 
 
 def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, object]) -> None:
-    with builder.reading(image), errors_at(builder.where(image), "Fix or remove it."):
-        objects = as_list(record.get("annotations", record.get("annotation")), "annotations")
+    with builder.reading(image), text.errors_at(builder.where(image), "Fix or remove it."):
+        objects = text.as_list(record.get("annotations", record.get("annotation")), "annotations")
         check_box_count(objects)
         largest = 0.0
         for number, entry in enumerate(objects, 1):
-            one = as_record(entry, f"annotation {number}")
-            box = as_record(one.get("coordinates"), f"coordinates of annotation {number}")
+            one = text.as_record(entry, f"annotation {number}")
+            box = text.as_record(one.get("coordinates"), f"coordinates of annotation {number}")
             sides = ("x", "y", "width", "height")
-            values = [as_number(box.get(side), f"{side} of annotation {number}") for side in sides]
-            name = as_name(one.get("label"), f"the label of annotation {number}")
+            values = [
+                text.as_number(box.get(side), f"{side} of annotation {number}") for side in sides
+            ]
+            name = text.as_name(one.get("label"), f"the label of annotation {number}")
             builder.add_box(image, name, around(*values))
             largest = max(largest, *values)
         builder.records[image].normalised = 0 < largest <= 1

@@ -31,13 +31,7 @@ from lit_collate.io.index.builder import (
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import canonical_split, split_of_file
-from lit_collate.io.text import (
-    MAX_TABLE_BYTES,
-    UNREADABLE_ANNOTATION,
-    may_be_thousands,
-    parse_flag,
-    parse_number,
-)
+from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number
 from lit_collate.problems import DatasetError
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
@@ -52,7 +46,7 @@ _CLASS_VALUE = re.compile(r"""["'](?:label|class|category)["']\s*:\s*["']?([^,"'
 def find(file_index: FileIndex) -> list[str]:
     """List the tables of boxes. A file that differs from one only by its split counts too."""
     files = file_index.with_suffix("csv", "tsv")
-    tables = (file for file in files if find_layout(text.peek(file_index.full_path(file))))
+    tables = (file for file in files if find_layout(file_index.peek(file)))
     forms = {_without_split(file) for file in tables}
     return [file for file in files if _without_split(file) in forms]
 
@@ -69,20 +63,16 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             _Table(builder, file, names).read()
 
 
-def _rows(
-    path: str, content: str, separator: str, skip: int = 0
-) -> Iterator[tuple[int, list[str]]]:
-    lines = io.StringIO(content, newline="")
-    for _ in range(skip):
-        lines.readline()
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+def _rows(path: str, content: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
+    lines = islice(io.StringIO(content, newline=""), layout.skip, None)
+    reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=True)
     try:
         for cells in reader:
             if any(cells := [cell.strip() for cell in cells]) and not cells[0].startswith("# "):
-                yield reader.line_num + skip, cells
+                yield reader.line_num + layout.skip, cells
     except csv.Error as error:
         raise UNREADABLE_ANNOTATION.exception(
-            f"{path}, line {reader.line_num + skip}: {error}. Check its quotes."
+            f"{path}, line {reader.line_num + layout.skip}: {error}. Check its quotes."
         ) from None
 
 
@@ -92,7 +82,7 @@ def _class_names(builder: IndexBuilder) -> dict[str, str]:
     for file in builder.file_index.with_suffix("csv"):
         path, name = builder.full_path(file), name_of(file).lower()
         if name == "classes.csv" or "class-descriptions" in name:
-            rows = _rows(path, builder.read_text(file), ",")
+            rows = _rows(path, builder.read_text(file), Layout(",", skip=0, columns={}))
             for first, second in (cells for _, cells in rows if len(cells) == 2):
                 if first.startswith("/"):
                     names[first] = second
@@ -107,14 +97,13 @@ class _Table:
     def __init__(self, builder: IndexBuilder, file: str, names: dict[str, str]) -> None:
         self.builder, self.file, self.names = builder, file, names
         self.path = builder.full_path(file)
-        self.content = builder.read_text(file, MAX_TABLE_BYTES)
-        head = self.content[:_HEAD]
-        if (layout := find_layout(head)) is None:
+        self.content = builder.read_text(file, text.MAX_TABLE_BYTES)
+        if (layout := find_layout(self.content[:_HEAD])) is None:
             raise UNREADABLE_ANNOTATION.exception(
                 f"{self.path} has no header that names an image and a box. "
                 "Name the columns filename, class, xmin, ymin, xmax and ymax."
             )
-        rows = [cells for _, cells in islice(self._rows(layout), _SAMPLED_ROWS)]
+        rows = [cells for _, cells in islice(_rows(self.path, self.content, layout), _SAMPLED_ROWS)]
         self.layout = confirm_layout(builder, file, layout, rows)
         self.box_columns = self.layout.box_columns
         self.boxes = _box_reader(builder, self.path, self.layout, rows)
@@ -123,15 +112,12 @@ class _Table:
         """The first number, such as 1,234, whose separator may stand for thousands."""
         self.decimal_marks: set[str] = set()
 
-    def _rows(self, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-        return _rows(self.path, self.content, layout.separator, layout.skip)
-
     def read(self) -> None:
         builder, layout = self.builder, self.layout
         builder.fields |= set(_FLAGS) & set(layout.columns)
         width = len(layout.header) or len(layout.columns)
         self._check_limits()
-        for line, cells in self._rows(layout):
+        for line, cells in _rows(self.path, self.content, layout):
             surplus = any(cells[width:])
             cells += [""] * (width - len(cells))
             name = cells[layout.columns["file"]]
@@ -213,7 +199,7 @@ class _Table:
         if boxes and not name:
             raise UNREADABLE_ANNOTATION.exception("the box has no class. Fill it in.")
         names = _names_in(name, len(boxes)) if len(box) == 1 else [name]
-        if "name" not in columns and len(inner := _names_beside_boxes(box[0])) == len(boxes):
+        if "name" not in columns and len(inner := _CLASS_VALUE.findall(box[0])) == len(boxes):
             names = inner
         for name, values in zip(names, boxes):
             self.boxes.add(image, self.names.get(name, name), values, line, flags)
@@ -223,7 +209,7 @@ class _Table:
         values = [parse_number(cell) for cell in box]
         for cell in box:
             if not cell.isdecimal():
-                if not may_be_thousands(cell):
+                if not text.may_be_thousands(cell):
                     self.decimal_marks.update(re.findall(r"([.,])\d+$", cell))
                 elif self.unclear is None:
                     self.unclear = line, cell
@@ -242,11 +228,6 @@ class _Table:
             )
 
 
-FORMAT = FileFormat(
-    "csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None, uses_origin=True
-)
-
-
 def _box_reader(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> BoxReader:
     """Choose the box formats that a file's header and its first rows allow."""
     if not layout.header:
@@ -261,7 +242,7 @@ def _box_reader(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) ->
         return BoxReader(builder, path, stated, ("cxcywh",) if stated == "xywh" else (), True)
     may_be_centre = layout.box_format == "xywh" and word in ("x", "bboxx")
     boxes = BoxReader(builder, path, layout.box_format, ("cxcywh",) if may_be_centre else (), True)
-    if layout.is_open_images:
+    if {"imageid", "labelname"} <= set(layout.header):  # Open Images
         boxes.largest_normalised = 2
     return boxes
 
@@ -281,18 +262,11 @@ def _boxes_in(cell: str) -> list[list[float]]:
 
 def _layout_of(cell: str) -> str | None:
     """Infer the box format from the keys in a cell, or from its two pairs of numbers."""
-    if (
-        len(groups := _INNERMOST.findall(cell)) == 2
-        and len(re.split(r"[,\s]+", groups[0].strip())) == 2
-    ):
+    groups = _INNERMOST.findall(cell)
+    if len(groups) == 2 and len(re.split(r"[,\s]+", groups[0].strip())) == 2:
         return "xyxy"  # two corners
     roles = column_roles([key for key, _ in _NAMED_VALUE.findall(cell)])
     return next((name for name, sides in BOX_STYLES.items() if set(sides) <= set(roles)), None)
-
-
-def _names_beside_boxes(cell: str) -> list[str]:
-    """Find the class names that a cell gives among the keys of its boxes."""
-    return _CLASS_VALUE.findall(cell)
 
 
 def _names_in(cell: str, count: int) -> list[str]:
@@ -315,3 +289,8 @@ def _numbers_in(group: str) -> list[float]:
     cells = group.replace(";", " ").split()
     cells = [cell.rstrip(",") for cell in cells] if len(cells) == 4 else group.split(",")
     return [parse_number(cell) for cell in cells]
+
+
+FORMAT = FileFormat(
+    "csv", ("csv", "tsv"), find, read, has_stem_ids=True, box_format=None, uses_origin=True
+)

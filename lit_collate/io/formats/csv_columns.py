@@ -1,7 +1,6 @@
 """Find a CSV file's separator and header, and what each column means."""
 
 import csv
-import logging
 import re
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from lit_collate.io.images import read_size
 from lit_collate.io.index.builder import AMBIGUITIES, IndexBuilder
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
-from lit_collate.problems import DatasetError, printable
+from lit_collate.problems import DatasetError
 
 _ALIASES = {  # the first that a file has is taken
     "file": "filename file imagepath imagefile imagefilename imagename filepath path imgpath "
@@ -52,7 +51,6 @@ _RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
 _IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
 _SEPARATORS = (",", ";", "\t", "|")
 
-log = logging.getLogger("lit_collate")
 
 Rows = list[list[str]]
 
@@ -87,8 +85,8 @@ class Layout:
         return [i for i, word in spare if _CLASS.fullmatch(word) or not _NO_CLASS.search(word)]
 
     @property
-    def is_open_images(self) -> bool:
-        return {"imageid", "labelname"} <= set(self.header)
+    def without_class(self) -> dict[str, int]:
+        return {role: at for role, at in self.columns.items() if role != "name"}
 
 
 def header_words(cells: list[str]) -> tuple[str, ...]:
@@ -157,12 +155,6 @@ def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
     return layout if "name" in columns else _with_class(layout)
 
 
-def _with_file_in(layout: Layout, column: int) -> Layout:
-    """Change a layout whose column ``name`` turns out to hold the file names."""
-    columns = {role: at for role, at in layout.columns.items() if role != "name"}
-    return _with_class(replace(layout, columns={**columns, "file": column}))
-
-
 def _with_class(layout: Layout) -> Layout:
     spare = layout.spare_columns
     named = [i for i in spare if _CLASS.fullmatch(layout.header[i])]
@@ -193,26 +185,25 @@ def confirm_layout(builder: IndexBuilder, file: str, layout: Layout, rows: Rows)
     path = builder.full_path(file)
     if not layout.header:
         return _confirm_bare_rows(builder, file, layout, rows)
-    if angle := next(
-        (word for word in layout.header if re.match("angle|rotation|theta", word)), None
-    ):
+    angles = (word for word in layout.header if word.startswith(("angle", "rotation", "theta")))
+    if angle := next(angles, None):
         builder.findings.add(UNUSED_VALUES, f"{path} has the column {angle!r}; it is not applied")
     if layout.is_in_percent:
         raise UNREADABLE_ANNOTATION.exception(
             f"{path} gives its boxes in percent. Divide them by 100."
         )
-    if "name" in layout.columns and all(
-        _holds_file(row, layout.columns["name"]) for row in rows[:9]
-    ):
-        layout = _with_file_in(layout, layout.columns["name"]) if rows else layout
+    column = layout.columns.get("name")  # it may turn out to hold the file names
+    if column is not None and rows and all(_holds_file(row, column) for row in rows[:9]):
+        columns = {**layout.without_class, "file": column}
+        layout = _with_class(replace(layout, columns=columns, class_is_guessed=False))
     if layout.class_is_guessed:
-        return _confirm_class_column(builder, path, layout, rows)
+        layout = _confirm_class_column(builder, path, layout, rows)
+    elif "name" not in layout.columns and layout.spare_columns and layout.box_format != "cell":
+        raise UNREADABLE_ANNOTATION.exception(
+            f'{path}: it is unclear which column is the class. Name it "class".'
+        )
     if "name" not in layout.columns:
-        if layout.spare_columns and layout.box_format != "cell":
-            raise UNREADABLE_ANNOTATION.exception(
-                f'{path}: it is unclear which column is the class. Name it "class".'
-            )
-        _log_no_class(path)
+        AMBIGUITIES.log(f'{path} has no column "class", so every box is an "object".')
     return layout
 
 
@@ -221,16 +212,11 @@ def _holds_file(row: list[str], column: int) -> bool:
     return bool(dot) and suffix.lower() in IMAGE_SUFFIXES
 
 
-def _log_no_class(path: str) -> None:
-    log.warning('%s has no column "class", so every box is an "object".', printable(path))
-
-
 def _confirm_class_column(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> Layout:
     """Take the one spare column for the class, unless it holds decimal numbers."""
     column = layout.columns["name"]
     if any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", row[column]) for row in rows if len(row) > column):
-        _log_no_class(path)
-        return replace(layout, columns={k: at for k, at in layout.columns.items() if k != "name"})
+        return replace(layout, columns=layout.without_class)
     builder.findings.add(
         AMBIGUITIES,
         f'{path} has no column "class", so {layout.header[column]!r} is read as one. Rename it to '

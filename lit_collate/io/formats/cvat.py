@@ -9,14 +9,7 @@ from lit_collate.io.formats.boxes import Corners, ellipse_extent, extent, rotate
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import (
-    MAX_EMBEDDING_BYTES,
-    UNREADABLE_ANNOTATION,
-    parse_number,
-    parse_xml,
-    root_tag,
-    tag_of,
-)
+from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number, tag_of
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
 _LABELS_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
@@ -28,7 +21,7 @@ def find(file_index: FileIndex) -> list[str]:
         file
         for file in files
         if (len(files) < 100 or file not in file_index.images)  # or they are VOC's
-        and root_tag(file_index.full_path(file)) == "annotations"
+        and text.root_tag(file_index.full_path(file)) == "annotations"
     ]
 
 
@@ -37,8 +30,8 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     for file in files:
         with builder.reading_table(file):
             path = builder.full_path(file)
-            content = text.read_xml(path, builder.options.encoding, MAX_EMBEDDING_BYTES)
-            root = parse_xml(content, path)
+            content = text.read_xml(path, builder.options.encoding, text.MAX_EMBEDDING_BYTES)
+            root = text.parse_xml(content, path)
             if _all(root, "track"):
                 raise UNREADABLE_ANNOTATION.exception(
                     f"{path} is CVAT for video, whose tracks are not read. Export the task as "

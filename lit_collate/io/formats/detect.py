@@ -1,6 +1,5 @@
 """The table of formats, and detecting which of them a folder or a file is in."""
 
-import logging
 import os
 from collections.abc import Sequence
 
@@ -16,11 +15,10 @@ from lit_collate.io.formats import (
     yolo,
 )
 from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.index.builder import AMBIGUITIES
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
 from lit_collate.problems import DatasetError, plural, printable
-
-log = logging.getLogger("lit_collate")
 
 FORMATS: dict[str, FileFormat] = {  # of several in one folder, the first is read
     module.FORMAT.name: module.FORMAT
@@ -54,11 +52,13 @@ def image_folders_beside(folder: str) -> list[str]:
     return [path for path in paths if path != folder and os.path.isdir(path)]
 
 
-def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> tuple[FileFormat, str]:
+def format_of_file(
+    file_index: FileIndex, path: str, asked: str | None
+) -> tuple[FileFormat, list[str]]:
     """Detect a file's format by its suffix, and by its content if formats share the suffix."""
     file = as_posix(os.path.relpath(path, file_index.root))
     if asked:
-        return FORMATS[asked.lower()], file
+        return FORMATS[asked.lower()], [file]
     suffix = path.lower().rpartition(".")[2]
     fitting = [one for one in FORMATS.values() if suffix in one.suffixes]
     found = [one for one in fitting if len(fitting) > 1 and file in one.find(file_index)]
@@ -69,7 +69,7 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> tuple
         raise UNREADABLE_DATASET.exception(
             f"{path} is none of these kinds of file: {kinds}. Pass its folder instead."
         )
-    return (found or fitting)[0], file
+    return (found or fitting)[0], [file]
 
 
 def format_of_folder(
@@ -96,8 +96,9 @@ def format_of_folder(
     chosen, *others = found
     if others:
         options = " or ".join(f'format="{name}"' for name in others)
-        message = "%s holds several formats: reading %s. Or pass %s."
-        log.warning(message, printable(path), chosen.upper(), options)
+        AMBIGUITIES.log(
+            f"{path} holds several formats: reading {chosen.upper()}. Or pass {options}."
+        )
     return FORMATS[chosen], found[chosen]
 
 

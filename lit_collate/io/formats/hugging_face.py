@@ -9,17 +9,7 @@ from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import split_of_file, split_of_folder
-from lit_collate.io.text import (
-    MAX_TABLE_BYTES,
-    UNREADABLE_ANNOTATION,
-    as_list,
-    as_name,
-    as_number,
-    as_record,
-    errors_at,
-    parse_flag,
-    parse_json,
-)
+from lit_collate.io.text import UNREADABLE_ANNOTATION, as_list, as_name, as_number, as_record
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
 _CLASS_KEYS = ("category", "categories", "label", "labels", "category_id", "class", "classes")
@@ -28,7 +18,7 @@ _SIGNS = re.compile(rf'"(objects|{"|".join(_BOX_KEYS)})\s*"\s*:', re.IGNORECASE)
 
 def find(file_index: FileIndex) -> list[str]:
     files = file_index.with_suffix("jsonl")
-    heads = {file: text.peek(file_index.full_path(file)) for file in files}
+    heads = {file: file_index.peek(file) for file in files}
     known = {f for f in files if _SIGNS.search(heads[f]) and "file_name" in heads[f].lower()}
     return [f for f in files if f in known or (known and name_of(f).lower() == "metadata.jsonl")]
 
@@ -38,7 +28,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     for file in files:
         with builder.reading_table(file):
             path = builder.full_path(file)
-            content = builder.read_text(file, MAX_TABLE_BYTES)
+            content = builder.read_text(file, text.MAX_TABLE_BYTES)
             if not content.strip():
                 raise UNREADABLE_ANNOTATION.exception(
                     f"{path} lists no images. Export it again, or remove it."
@@ -46,14 +36,16 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             boxes = BoxReader(builder, path, "xywh", ("xyxy", "cxcywhn"))
             for line, row in enumerate(re.split(r"\r\n|\r|\n", content), 1):
                 if row.strip():
-                    _read_line(builder, boxes, file, line, parse_json(row, f"{path}, line {line}"))
+                    _read_line(
+                        builder, boxes, file, line, text.parse_json(row, f"{path}, line {line}")
+                    )
             boxes.finish()
     _declare_numbered_classes(builder)
 
 
 def _read_line(builder: IndexBuilder, boxes: BoxReader, file: str, line: int, row: object) -> None:
     where = f"{boxes.path}, line {line}"
-    with errors_at(where, "Fix or remove it."):
+    with text.errors_at(where, "Fix or remove it."):
         record = as_record(row, "the line")
         name = as_name(record.get("file_name", record.get("image_file_name")), "file_name")
     split = split_of_folder(str(record.get("split", ""))) or split_of_file(file)
@@ -62,7 +54,7 @@ def _read_line(builder: IndexBuilder, boxes: BoxReader, file: str, line: int, ro
     if objects is None and split == "test":
         builder.records[image].labelled = False
         return
-    with builder.reading(image), errors_at(where, "Fix or remove it."):
+    with builder.reading(image), text.errors_at(where, "Fix or remove it."):
         for number, (box, label, crowd) in enumerate(_each_object(objects), 1):
             values = [as_number(value, f"box {number}") for value in as_list(box, f"box {number}")]
             if len(values) != 4:
@@ -104,18 +96,13 @@ def _each_object(objects: object) -> list[tuple[object, object, object]]:
 
 def _is_crowd(value: object) -> bool:
     try:
-        return parse_flag(str(value))
+        return text.parse_flag(str(value))
     except ValueError:
         raise UNREADABLE_ANNOTATION.exception(f"iscrowd is {value!r:.80}, not 0 or 1") from None
 
 
 def _first(record: dict[str, object], keys: tuple[str, ...]) -> object:
     return next((record[key] for key in keys if key in record), None)
-
-
-FORMAT = FileFormat(
-    "jsonl", ("jsonl",), find, read, has_stem_ids=True, box_format=None, uses_origin=True
-)
 
 
 def _declare_numbered_classes(builder: IndexBuilder) -> None:
@@ -130,3 +117,8 @@ def _declare_numbered_classes(builder: IndexBuilder) -> None:
         names[: len(given)] = given
         builder.names = {names[int(number)]: row for number, row in builder.names.items()}
     builder.categories, builder.ordered = {name: number for number, name in enumerate(names)}, True
+
+
+FORMAT = FileFormat(
+    "jsonl", ("jsonl",), find, read, has_stem_ids=True, box_format=None, uses_origin=True
+)

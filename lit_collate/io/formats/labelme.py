@@ -16,16 +16,7 @@ from lit_collate.io.index.builder import (
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import PathResolver
 from lit_collate.io.locate.paths import as_posix, name_of, stem_of
-from lit_collate.io.text import (
-    MAX_EMBEDDING_BYTES,
-    UNREADABLE_ANNOTATION,
-    as_list,
-    as_name,
-    as_number,
-    as_record,
-    errors_at,
-    parse_json,
-)
+from lit_collate.io.text import UNREADABLE_ANNOTATION
 
 SIGNS = re.compile(r'"(shapes|imagePath|imageData)\s*"\s*:', re.IGNORECASE)
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
@@ -34,7 +25,7 @@ _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "r
 def find(file_index: FileIndex) -> list[str]:
     """List LabelMe's files. Other JSON that is named after an image counts as a damaged one."""
     files = file_index.with_suffix("json")
-    known = {file for file in files if SIGNS.search(text.peek(file_index.full_path(file)))}
+    known = {file for file in files if SIGNS.search(file_index.peek(file))}
     return [file for file in files if file in known or (known and file in file_index.images)]
 
 
@@ -52,15 +43,16 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
 def _read_file(builder: IndexBuilder, image: int) -> str:
     """Add one file's boxes, and return the image name that it states."""
     path = builder.where(image)
-    content = builder.read_text(builder.records[image].source, MAX_EMBEDDING_BYTES)
+    content = builder.read_text(builder.records[image].source, text.MAX_EMBEDDING_BYTES)
     if content.count('"points"') > MAX_BOXES:
         raise too_many_boxes(path)
-    parsed = parse_json(content, path)
-    with errors_at(path, "Save it again in LabelMe."):
-        document = as_record(parsed, "its content")
-        objects = _objects(builder, image, as_list(document.get("shapes"), "shapes"))
-    for name, corners in objects:
-        builder.add_box(image, name, corners)
+    parsed = text.parse_json(content, path)
+    with text.errors_at(path, "Save it again in LabelMe."):
+        document = text.as_record(parsed, "its content")
+        for name, corners in _objects(
+            builder, image, text.as_list(document.get("shapes"), "shapes")
+        ):
+            builder.add_box(image, name, corners)
     size = declared_size(document.get("imageheight"), document.get("imagewidth"))
     builder.records[image].declared = size
     return as_posix(str(document.get("imagepath") or ""))
@@ -70,13 +62,15 @@ def _objects(builder: IndexBuilder, image: int, shapes: list[object]) -> list[tu
     """Read each object's class and box. Polygons of one label and ``group_id`` are one object."""
     objects: dict[object, tuple[str, Corners]] = {}
     for number, entry in enumerate(shapes, 1):
-        shape = as_record(entry, f"shape {number}")
-        name = as_name(shape.get("label"), f"the label of shape {number}")
+        shape = text.as_record(entry, f"shape {number}")
+        name = text.as_name(shape.get("label"), f"the label of shape {number}")
         kind = str(shape.get("shape_type") or "polygon").strip().lower()
         if kind not in _WITH_AREA or name == "__ignore__":
             builder.note_unread_shape(image, f"{kind} {name!r}")
             continue
-        corners = _corners(kind, as_list(shape.get("points"), f"points of shape {number}"), number)
+        corners = _corners(
+            kind, text.as_list(shape.get("points"), f"points of shape {number}"), number
+        )
         is_part = kind == "polygon" and shape.get("group_id") is not None
         key = (name, str(shape["group_id"])) if is_part else number
         if key in objects:
@@ -88,7 +82,9 @@ def _objects(builder: IndexBuilder, image: int, shapes: list[object]) -> list[tu
 
 def _corners(kind: str, points: list[object], number: int) -> Corners:
     what = f"a point of shape {number}"
-    pairs = [[as_number(value, what) for value in as_list(point, what)] for point in points]
+    pairs = [
+        [text.as_number(value, what) for value in text.as_list(point, what)] for point in points
+    ]
     if len(pairs) < 2 or any(len(pair) != 2 for pair in pairs):
         raise UNREADABLE_ANNOTATION.exception(
             f"shape {number} needs two or more points, each with an x and a y"

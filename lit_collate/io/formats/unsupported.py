@@ -30,7 +30,6 @@ _SUFFIXES = {
     "parquet": "Parquet",
     "odgt": "CrowdHuman",
 }
-_PATTERNS = {name: re.compile(sign, re.IGNORECASE) for name, sign in _TEXT_SIGNS.items()}
 _SAMPLED = 50
 _READ = (
     "Pascal VOC, COCO, YOLO, CSV, LabelMe, CVAT for images, CreateML, or Hugging Face's "
@@ -44,7 +43,9 @@ def describe(name: str, path: str) -> str:
 
 def text_format(head: str) -> str | None:
     head = head.lstrip()[:2000]
-    found = next((name for name, pattern in _PATTERNS.items() if pattern.match(head)), None)
+    found = next(
+        (n for n, sign in _TEXT_SIGNS.items() if re.match(sign, head, re.IGNORECASE)), None
+    )
     # YOLO's rows may have commas too. Theirs stay within 0..1.
     is_in_pixels = re.search(r"[, ]\d{2,}", head.partition("\n")[0]) is not None
     return found if is_in_pixels or found not in ("VisDrone", "MOT") else None

@@ -26,23 +26,14 @@ from lit_collate.io.locate.path_resolver import (
 )
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.io.splits import canonical_split, split_of_file
-from lit_collate.io.text import (
-    UNREADABLE_ANNOTATION,
-    parse_flag,
-    parse_number,
-    parse_xml,
-    root_tag,
-    tag_of,
-)
-from lit_collate.problems import Code
+from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number, tag_of
 
-VOC_ORIGIN = Code(
+ZERO_MINIMA = Finding.with_own_code(
     "voc-origin",
-    "warning",
-    meaning="VOC files seem to count pixels from 0.",
-    fix="If your tool counts from 0, pass `origin=0`.",
+    "VOC boxes with a minimum of 0, where VOC counts from 1",
+    "If your tool counts from 0, pass `origin=0`.",
+    shown=0,
 )
-ZERO_MINIMA = Finding(VOC_ORIGIN, "VOC boxes with a minimum of 0, where VOC counts from 1", shown=0)
 
 VOC_NAMES = (
     *("aeroplane", "bicycle", "bird", "boat", "bottle", "bus", "car", "cat", "chair", "cow"),
@@ -74,7 +65,7 @@ def find(file_index: FileIndex) -> list[str]:
 
 
 def _is_voc(path: str) -> bool:
-    return root_tag(path) == "annotation"
+    return text.root_tag(path) == "annotation"
 
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
@@ -113,7 +104,7 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
     content = text.read_xml(path, builder.options.encoding)
     if len(content) > 8 * MAX_BOXES and len(_OBJECT_TAG.findall(content)) > MAX_BOXES:
         raise too_many_boxes(path)
-    root = parse_xml(content, path)
+    root = text.parse_xml(content, path)
     if tag_of(root) != "annotation":
         problem = f"{path} starts with <{root.tag}>, not <annotation>"
         if any(tag_of(element) in ("bndbox", "object") for element in root.iter()):
@@ -178,18 +169,6 @@ def _declared_classes(builder: IndexBuilder) -> Iterator[str]:
             lines = text.numbered_lines(builder.read_text(file))
             names = (line.partition(":")[0] for _, line in lines)
             yield from (name for name in names if name != "background" and name[:1] not in "#")
-
-
-FORMAT = FileFormat(
-    "voc",
-    ("xml",),
-    find,
-    read,
-    has_file_per_image=True,
-    is_own_file=_is_voc,
-    has_stem_ids=True,
-    uses_origin=True,
-)
 
 
 def _read_splits(builder: IndexBuilder, images: dict[str, int]) -> None:
@@ -258,3 +237,15 @@ def _list_files(file_index: FileIndex) -> list[tuple[str, str]]:
         if per_class := [(file, split) for file, split in suffixes.items() if split]:
             return per_class
     return []
+
+
+FORMAT = FileFormat(
+    "voc",
+    ("xml",),
+    find,
+    read,
+    has_file_per_image=True,
+    is_own_file=_is_voc,
+    has_stem_ids=True,
+    uses_origin=True,
+)

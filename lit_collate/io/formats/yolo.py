@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import islice
 
 from lit_collate.io import text
 from lit_collate.io.formats import unsupported
@@ -31,18 +30,15 @@ from lit_collate.io.locate.path_resolver import (
 from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
-from lit_collate.problems import Code, DatasetError, plural
+from lit_collate.problems import DatasetError, plural
 
 _ROW = re.compile(r"\s*\d+(\.0*)?[\s,;]+[-+.\d]")
 
-MISSING_LABEL_FILE = Code(
+MISSING_LABEL_FILES = Finding.with_own_code(
     "missing-label-file",
-    "warning",
-    meaning="A YOLO image has no label file, so it is read as background.",
-    fix="Label the images, or give an empty label file to those that have no objects.",
-)
-MISSING_LABEL_FILES = Finding(
-    MISSING_LABEL_FILE, "Images with no label file, read as having no objects", shown=0
+    "Images with no label file, read as having no objects",
+    "Label the images, or give an empty label file to those that have no objects.",
+    shown=0,
 )
 
 
@@ -51,12 +47,6 @@ class LabelFiles:
     of_image: dict[str, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     """The message for each image whose label file is ambiguous."""
-    copies: set[str] = field(default_factory=set)
-    """Images that are there a second time, under another suffix."""
-
-
-def _looks_like_labels(head: str) -> bool:
-    return _ROW.match(head) is not None
 
 
 def _pair_labels(builder: IndexBuilder) -> LabelFiles:
@@ -72,12 +62,11 @@ def _pair_labels(builder: IndexBuilder) -> LabelFiles:
                 labels.faults |= dict.fromkeys(error.paths, error.reason)
                 labels.of_image |= dict.fromkeys(error.paths, file)
                 del found[file]
-    labels.copies = set(file_index.copies)
     pairings = {f: Pairing(folder_of(f), "", folder_of(path)) for f, path in found.items() if path}
     elsewhere = _folders_of_other_labels(set(pairings.values()))
     others = {pairings[file].near: file for file in pairings if pairings[file] in elsewhere}
     for folder, file in others.items():
-        if unsupported.text_format(_head(builder, file)):
+        if unsupported.text_format(file_index.peek(file)):
             continue  # the annotations from which the set was converted
         path = file_index.full_path(folder)
         builder.findings.add(
@@ -90,7 +79,7 @@ def _pair_labels(builder: IndexBuilder) -> LabelFiles:
             continue
         if image is not None and pairings[file] not in misplaced:
             _claim(builder, labels, image, file)
-        elif name_of(file).lower() != "classes.txt" and _looks_like_labels(_head(builder, file)):
+        elif name_of(file).lower() != "classes.txt" and _ROW.match(file_index.peek(file)):
             builder.findings.add(MISSING_IMAGES, file_index.full_path(file))
     return labels
 
@@ -112,7 +101,7 @@ def _claim(builder: IndexBuilder, labels: LabelFiles, image: str, file: str) -> 
     """Give an image its label file. Of two, one in another format is a leftover, and loses."""
     if (other := labels.of_image.setdefault(image, file)) == file:
         return
-    ours, theirs = _head(builder, file), _head(builder, other)
+    ours, theirs = map(builder.file_index.peek, (file, other))
     if ours.split() == theirs.split() or unsupported.text_format(ours):
         return
     if unsupported.text_format(theirs):
@@ -122,10 +111,6 @@ def _claim(builder: IndexBuilder, labels: LabelFiles, image: str, file: str) -> 
         labels.faults[image] = f"{path} and {file} both label {image}. Remove one."
 
 
-def _head(builder: IndexBuilder, file: str) -> str:
-    return text.peek(builder.full_path(file))
-
-
 def find(file_index: FileIndex) -> list[str]:
     """Find the YAML that describes the dataset, or else one label file to show the format."""
     paired = [file for file in file_index.with_suffix("txt") if file in file_index.images]
@@ -133,14 +118,11 @@ def find(file_index: FileIndex) -> list[str]:
         return []
     if configs := yaml_files(file_index):
         return configs
-    heads = ((file, text.peek(file_index.full_path(file))) for file in paired)
-    labels = (
-        file
-        for file, head in heads
-        if ("labels" in file.lower() or _looks_like_labels(head))
-        and not unsupported.text_format(head)
-    )
-    return list(islice(labels, 1))
+    for file in paired:
+        head = file_index.peek(file)
+        if ("labels" in file.lower() or _ROW.match(head)) and not unsupported.text_format(head):
+            return [file]
+    return []
 
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
@@ -240,7 +222,7 @@ def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[
         builder.findings.add(
             FILES_LEFT_OUT, f"labelled images in {path}, which the YAML does not name"
         )
-    return {path: members[path] for path in sorted(members) if path not in labels.copies}
+    return {path: members[path] for path in sorted(members.keys() - builder.file_index.copies)}
 
 
 def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowReader) -> int:
@@ -259,13 +241,10 @@ def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowRea
                 )
             rows.add(image, config.names.get(number, str(number)), values, line)
         except DatasetError as error:
+            message = f"{builder.where(image, line)}: {row[:80]!r} {error.reason}"
             if other := unsupported.text_format(content):
-                raise UNREADABLE_ANNOTATION.exception(
-                    unsupported.describe(other, builder.where(image))
-                ) from None
-            raise UNREADABLE_ANNOTATION.exception(
-                f"{builder.where(image, line)}: {row[:80]!r} {error.reason}"
-            ) from None
+                message = unsupported.describe(other, builder.where(image))
+            raise UNREADABLE_ANNOTATION.exception(message) from None
     return len(lines)
 
 

@@ -181,8 +181,7 @@ def _read_name_lists(builder: IndexBuilder) -> tuple[str, dict[int, str]]:
         content = builder.read_text(file)
         if text.has_more_lines(content, MAX_CLASSES):
             raise too_many_classes(file_index.full_path(file))
-        lines = text.numbered_lines(content)
-        found[file] = [name for _, name in lines]
+        found[file] = [name for _, name in text.numbered_lines(content)]
     source = max(found, key=lambda file: len(found[file]), default="")
     for file, names in found.items():
         if names != found[source][: len(names)]:
@@ -206,7 +205,7 @@ def _images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> 
     home = os.path.dirname(file_index.full_path(yaml_file))
     stated = next(filter(os.path.exists, _as_stated(place, base, home)), None)
     nearby = next(filter(None, map(file_index.existing, _endings(place, base, home))), None)
-    if stated is None or (nearby and not _holds_files(stated)):
+    if stated is None or (nearby and os.path.isdir(stated) and not os.listdir(stated)):
         stated = nearby
     elif (
         nearby and not _is_within(stated, file_index.root) and not os.path.samefile(stated, nearby)
@@ -229,21 +228,18 @@ def _images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> 
 
 def _listed_images(builder: IndexBuilder, file: str) -> list[str]:
     file_index, path = builder.file_index, builder.full_path(file)
-    lines, found = text.numbered_lines(builder.read_text(file)), []
-    for _, name in lines:
+    entries = []
+    for line, name in text.numbered_lines(builder.read_text(file)):
         try:
-            found.append(file_index.find_image(name, file))
+            image = file_index.find_image(name, file)
         except AmbiguousNameError:
-            found.append(None)
-    pairings = [
-        Pairing("", folder_of(as_posix(name)), folder_of(image or ""))
-        for (_, name), image in zip(lines, found)
-    ]
-    misplaced = find_misplaced(
-        (one for one, image in zip(pairings, found) if image), file_index.images.paths, is_list=True
-    )
+            image = None
+        pairing = Pairing("", folder_of(as_posix(name)), folder_of(image or ""))
+        entries.append((line, name, image, pairing))
+    found = (pairing for *_, image, pairing in entries if image)
+    misplaced = find_misplaced(found, file_index.images.paths, is_list=True)
     images = []
-    for (line, name), image, pairing in zip(lines, found, pairings):
+    for line, name, image, pairing in entries:
         if image is None or pairing in misplaced:
             builder.findings.add(MISSING_IMAGES, f"{path}, line {line}: {name!r}")
         else:
@@ -269,10 +265,6 @@ def _endings(place: str, base: str, home: str) -> Iterator[str]:
         if start > len(parts) - own and split_of_folder(parts[start - 1]):
             return  # "images" alone, cut from "test/images", would be another split's
         yield os.path.join(home, *parts[start:])
-
-
-def _holds_files(path: str) -> bool:
-    return os.path.isfile(path) or bool(os.listdir(path))
 
 
 def _is_within(path: str, folder: str) -> bool:

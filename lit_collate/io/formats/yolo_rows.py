@@ -48,7 +48,6 @@ class RowReader:
         self._as_boxes = array("d")
         """For each long row, its place in the builder and the box that it may start with."""
         self._example = ""
-        self._has_noted_extra_values = False
 
     def add(self, image: int, name: str, values: list[float], line: int) -> None:
         is_box = len(values) < 6 or self.are_boxes
@@ -65,8 +64,18 @@ class RowReader:
             )
         if is_box:
             self.builder.add_box(image, name, around(*values[:4]), line)
-            if len(values) > 4 and not self.are_boxes:
-                self._note_extra_values(image, line, len(values) - 4)
+            if (
+                len(values) > 4
+                and not self.are_boxes
+                and UNUSED_VALUES not in self.builder.findings
+            ):
+                number = "a number, such as a score, a track or an angle"
+                extra = number if len(values) == 5 else "keypoints"
+                self.builder.findings.add(
+                    UNUSED_VALUES,
+                    f"{self.builder.where(image, line)} has {extra} after its box. "
+                    'box_format="cxcywhn" confirms that only the box counts',
+                )
             return
         row = self.builder.add_box(image, name, extent(values[0::2], values[1::2]), line)
         self._lengths.add(len(values))
@@ -92,16 +101,6 @@ class RowReader:
         message = f"{self._example} is read as {readings[0]}, and may be {readings[1]}"
         self.builder.findings.add(AMBIGUITIES, message)
 
-    def _note_extra_values(self, image: int, line: int, count: int) -> None:
-        if not self._has_noted_extra_values:
-            self._has_noted_extra_values = True
-            what = "a number, such as a score, a track or an angle" if count == 1 else "keypoints"
-            self.builder.findings.add(
-                UNUSED_VALUES,
-                f"{self.builder.where(image, line)} has {what} after its box. "
-                'box_format="cxcywhn" confirms that only the box counts',
-            )
-
 
 def _ends_in_keypoints(values: Sequence[float]) -> bool:
     """Whether a row is Ultralytics' pose row: a box, then x, y and visibility for each point."""
@@ -122,11 +121,8 @@ def _reading_of(values: Sequence[float]) -> str:
     is_in_image = _holds((-0.05, -0.05, 1.05, 1.05), around(x, y, width, height))
     if not is_in_image or _is_parallelogram(values) or not all(_holds(room, p) for p in points):
         return "polygon"
-    return (
-        "either"
-        if _holds(around(x, y, 1.3 * width, 1.3 * height), (width, height)) or len(values) < 8
-        else "box"
-    )
+    size_is_a_point = _holds(around(x, y, 1.3 * width, 1.3 * height), (width, height))
+    return "either" if size_is_a_point or len(values) < 8 else "box"
 
 
 def _holds(box: Corners, values: Sequence[float]) -> bool:

@@ -32,14 +32,10 @@ from lit_collate.structures.box_problems import (
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
 from lit_collate.structures.classes import BACKGROUND, is_background, nearest_names, normalise_name
 
-BACKGROUND_CLASS = Code(
+BACKGROUND_CLASSES = Finding.with_own_code(
     "background-class",
-    "warning",
-    meaning="A declared class is named like the background, and has no box.",
-    fix="Pass `classes=` without that class.",
-)
-BACKGROUND_CLASSES = Finding(
-    BACKGROUND_CLASS, "Classes that are named like the background and have no box"
+    "Classes that are named like the background and have no box",
+    "Pass `classes=` without that class.",
 )
 OTHER_CLASS = Code(
     "other-class",
@@ -71,7 +67,9 @@ _MANY_WRONG = 10
 
 def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) -> Index:
     rows = _merge_repeats(builder, builder.box_rows())
-    _check_counts(builder, rows)
+    for image in np.flatnonzero(np.bincount(rows[:, _IMAGE].astype(np.intp)) > MAX_BOXES).tolist():
+        with builder.reading(image):
+            raise too_many_boxes(builder.where(image))
     sizes = _image_sizes(builder, rows)
     classes, category_ids = _class_list(builder)
     rows = select_rows(rows, ~np.isin(rows[:, _IMAGE], list(builder.faults)))
@@ -151,13 +149,6 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _check_counts(builder: IndexBuilder, rows: np.ndarray) -> None:
-    counts = np.bincount(rows[:, _IMAGE].astype(np.intp))
-    for image in np.flatnonzero(counts > MAX_BOXES).tolist():
-        with builder.reading(image):
-            raise too_many_boxes(builder.where(image))
-
-
 def _image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     """Find each image's size. A declared size is checked if a box exceeds it, or if not trusted."""
     sizes = [record.declared or (1, 1) for record in builder.records]
@@ -184,11 +175,8 @@ def _note_rows(builder: IndexBuilder, finding: Finding, rows: np.ndarray) -> Non
     def examples() -> Iterator[str]:
         names = list(builder.names)
         for row in rows:
-            what = (
-                names[int(row[_NAME])]
-                if finding is OTHER_CLASSES
-                else row[_CORNERS].round(2).tolist()
-            )
+            corners = row[_CORNERS].round(2).tolist()
+            what = names[int(row[_NAME])] if finding is OTHER_CLASSES else corners
             yield f"{builder.where(int(row[_IMAGE]), row[_LINE])}: {what!r}"
 
     builder.findings.add_many(finding, rows[:, _IMAGE].astype(np.int64).tolist(), examples())

@@ -37,13 +37,11 @@ COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
 
-UNREAD_SHAPE = Code(
+SKIPPED_SHAPES = Finding.with_own_code(
     "unread-shape",
-    "warning",
-    meaning="A shape has no area, like a point or a line, so it is skipped.",
-    fix="Draw the shapes as boxes to keep them.",
+    "Skipped shapes that have no area, such as points and lines",
+    "Draw the shapes as boxes to keep them.",
 )
-SKIPPED_SHAPES = Finding(UNREAD_SHAPE, "Skipped shapes that have no area, such as points and lines")
 
 DAMAGED_IMAGES = Finding(
     UNREADABLE_IMAGE, "Images that cannot be read", "Replace or remove them.", "error"
@@ -55,13 +53,11 @@ DAMAGED_ANNOTATIONS = Finding(
     UNREADABLE_ANNOTATION, "Annotations that cannot be read", "Fix or remove them.", "error"
 )
 
-LEFT_OUT = Code(
+FILES_LEFT_OUT = Finding.with_own_code(
     "left-out",
-    "warning",
-    meaning="Files or folders below the path were not read.",
-    fix="Move them out of the dataset, or pass one as the path to read it.",
+    "Files and folders left out",
+    "Move them out of the dataset, or pass one as the path to read it.",
 )
-FILES_LEFT_OUT = Finding(LEFT_OUT, "Files and folders left out")
 
 TWO_READINGS = Code(
     "two-readings",
@@ -228,11 +224,9 @@ class IndexBuilder:
     def in_folder(self, name: str, folder: str) -> str:
         """Put ``folder`` before a bare image name, if the dataset has images in such a folder."""
         is_folder_name = "/" not in as_posix(name) and not split_of_folder(folder)
-        return (
-            f"{folder}/{name}"
-            if is_folder_name and self.file_index.has_image_folder(folder)
-            else name
-        )
+        if is_folder_name and self.file_index.has_image_folder(folder):
+            return f"{folder}/{name}"
+        return name
 
     def image_name(self, file: str, stated: str, annotations: PathResolver) -> str:
         """Choose the name of the image that a per-image annotation file belongs to.

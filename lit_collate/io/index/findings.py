@@ -1,5 +1,6 @@
 """Count what is wrong with a dataset, by kind of problem."""
 
+import logging
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ from lit_collate.problems import Code, Problem, Severity, printable
 from lit_collate.structures.geometry import Size
 
 _MAX_EXAMPLES = 100
+
+log = logging.getLogger("lit_collate")
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,15 @@ class Finding:
     fix: str = ""
     severity: Severity = "warning"
     shown: int = 1
+
+    @classmethod
+    def with_own_code(cls, name: str, summary: str, fix: str, shown: int = 1) -> "Finding":
+        """Define a warning's code together with its finding. The summary is also its meaning."""
+        return cls(Code(name, "warning", f"{summary}.", fix), summary, shown=shown)
+
+    def log(self, message: str) -> None:
+        """Log one occurrence, with its code, instead of counting it."""
+        log.warning("[%s] %s", self.code.name, printable(message))
 
 
 class Fault(NamedTuple):

@@ -1,51 +1,36 @@
 """Check which image each record refers to, and give each image a unique id."""
 
-import logging
 import os
 from collections import Counter
 from itertools import combinations
 
 import numpy as np
 
-from lit_collate.io.index.builder import (
-    AMBIGUITIES,
-    MISSING_IMAGES,
-    IndexBuilder,
-)
+from lit_collate.io.index.builder import AMBIGUITIES, FILES_LEFT_OUT, MISSING_IMAGES, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, has_other_name
 from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
-from lit_collate.problems import Code, printable
 
-SHARED_ID = Code(
-    "shared-id",
-    "warning",
-    meaning="Two splits have an image with the same id.",
-    fix="Keep each image in one split.",
+SHARED_IDS = Finding.with_own_code(
+    "shared-id", "Ids shared between splits", "Keep each image in one split."
 )
-SHARED_IDS = Finding(SHARED_ID, "Ids shared between splits")
 
-MISSING_ANNOTATION = Code(
+UNANNOTATED_IMAGES = Finding.with_own_code(
     "missing-annotation",
-    "warning",
-    meaning="An image has no annotation, so it is left out.",
-    fix="Label the images, or give an empty annotation to those that have no objects.",
+    "Images left out for having no annotation",
+    "Label the images, or give an empty annotation to those that have no objects.",
 )
-UNANNOTATED_IMAGES = Finding(MISSING_ANNOTATION, "Images left out for having no annotation")
-
-log = logging.getLogger("lit_collate")
 
 
 def note_unannotated(builder: IndexBuilder) -> None:
     """Note the images that lie beside annotated ones and have no annotation themselves."""
     used = {record.path for record in builder.records if record.path}
-    copies = set(builder.file_index.copies)
     unused = [path for path in builder.file_index.images.paths if path not in used]
     homes = set(map(folder_of, used)) if unused else set()
     for path in unused:
-        if path in copies:
-            log.warning("%s is a copy of an image beside it, and is left out.", printable(path))
+        if path in builder.file_index.copies:
+            FILES_LEFT_OUT.log(f"{path} is a copy of an image beside it, and is left out.")
         elif folder_of(path) in homes:
             builder.findings.add(UNANNOTATED_IMAGES, builder.full_path(path))
 
@@ -91,9 +76,7 @@ def add_linked_splits(builder: IndexBuilder) -> None:
 
 def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
     """Note the images that are in two splits."""
-    names = ["train", "val", "test"]
-    if "train" not in splits:
-        names.append("trainval")
+    names = ["train", "val", "test"] if "train" in splits else ["val", "test", "trainval"]
     ids = {
         name: {builder.records[row].id: row for row in splits[name].tolist()}
         for name in names

@@ -19,20 +19,17 @@ from lit_collate.io.images import decode
 from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.locate.paths import join_path
 from lit_collate.io.splits import Splits, complete_splits
-from lit_collate.problems import Code
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import CLASSES_DIFFER, union_of_classes
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.types import ExifRule
 
-SIMILAR_CLASSES = Code(
+SIMILAR_NAMES = Finding.with_own_code(
     "similar-classes",
-    "warning",
-    meaning="Two class names may be spellings of one class.",
-    fix="Spell the names alike, if they mean one class.",
+    "Class names that are nearly the same",
+    "Spell the names alike, if they mean one class.",
 )
-SIMILAR_NAMES = Finding(SIMILAR_CLASSES, "Class names that are nearly the same")
 
 
 class PackedNames:
@@ -225,10 +222,10 @@ def _category_ids(indexes: Sequence[Index], classes: list[str]) -> list[int | st
 
 
 def _splits(indexes: Sequence[Index], first_rows: list[int]) -> dict[str, np.ndarray]:
-    rows: dict[str, list[np.ndarray]] = {}
+    rows = defaultdict(list)
     for index, first in zip(indexes, first_rows):
         for name in index.split_names:
-            rows.setdefault(name, []).append(first + index.splits[name])
+            rows[name].append(first + index.splits[name])
     return {name: np.concatenate(parts) for name, parts in rows.items()}
 
 

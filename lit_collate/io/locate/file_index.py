@@ -11,6 +11,7 @@ from lit_collate.io.images import are_same_image
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
 from lit_collate.io.splits import split_of_folder
+from lit_collate.io.text import peek
 from lit_collate.problems import Code, DatasetError
 
 _SYSTEM_FOLDERS = frozenset(
@@ -45,7 +46,7 @@ class FileIndex:
         self.root = root
         self.left_out: dict[str, str] = {}
         self.links: dict[str, str] = {}
-        self.copies: list[str] = []
+        self.copies: set[str] = set()
         self._by_suffix: dict[str, list[str]] = defaultdict(list)
         self._walked: dict[str, str] = {}
         """The relative path of each folder, by its real one."""
@@ -147,6 +148,9 @@ class FileIndex:
     def full_path(self, path: str) -> str:
         return join_path(self.root, path)
 
+    def peek(self, file: str) -> str:
+        return peek(self.full_path(file))
+
     def with_suffix(self, *suffixes: str) -> list[str]:
         return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, ()))
 
@@ -198,7 +202,7 @@ class FileIndex:
             is_beside = folder_of(first) == folder_of(second)
             if not is_beside or not are_same_image(*map(self.full_path, error.paths)):
                 raise
-            self.copies.append(first)
+            self.copies.add(first)
             return second
 
 

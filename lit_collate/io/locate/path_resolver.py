@@ -188,13 +188,9 @@ class Pairing(NamedTuple):
 @lru_cache(maxsize=2**16)
 def own_folders(folder: str) -> tuple[str, ...]:
     """Split a path into names, without the generic ones of splits, images and annotations."""
-    usual = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {"", ".", ".."}
     names = (name.strip() for name in folder.lower().split("/"))
-    return tuple(name for name in names if name not in usual and not _is_plain_split(name))
-
-
-def _is_plain_split(name: str) -> bool:
-    return split_of_folder(name) is not None and not re.search(r"\d", name)
+    own = (name for name in names if name not in _GENERIC_FOLDERS and name not in ("", "."))
+    return tuple(name for name in own if not split_of_folder(name) or re.search(r"\d", name))
 
 
 def find_misplaced(
@@ -250,10 +246,6 @@ def _names_other_folder(pairing: Pairing, current: set[str], existing: set[str])
 
 def _is_sibling(pairing: Pairing) -> bool:
     """Whether the two folders are of a series, like ``video1`` and ``video2``, or two splits."""
-    lacking, others = (set(map(_without_numbers, names)) for names in _differences(pairing))
+    lacking, others = ({re.sub(r"\d+", "0", n) for n in names} for names in _differences(pairing))
     splits = {split_of_folder(pairing.named), split_of_folder(pairing.found)} - {None}
     return bool(lacking & others) or (len(splits) == 2 and "trainval" not in splits)
-
-
-def _without_numbers(name: str) -> str:
-    return re.sub(r"\d+", "0", name)
