@@ -9,7 +9,7 @@ from lit_collate import DatasetError, DataWarning, FolderDataModule, read_datase
 from tests.io.codes import raises, warns
 from tests.support.files import (
     WRITERS,
-    Picture,
+    AnnotatedImage,
     annotation_files,
     contents,
     put,
@@ -26,7 +26,7 @@ WITH_FOLDERS = ["voc", "yolo", "coco", "csv-tensorflow", "labelme", "cvat", "cre
 def frames(folders, stems=("0001", "0002")):
     """Each folder's boxes have its name as their class; YOLO's writer knows only three."""
     return [
-        Picture(f"{folder}/{stem}", "train", 40, 30, [(name, [2, 3, 10 + row, 20])])
+        AnnotatedImage(f"{folder}/{stem}", "train", 40, 30, [(name, [2, 3, 10 + row, 20])])
         for row, (folder, name) in enumerate(zip(folders, ["cat"] + ["dog"] * len(folders)))
         for stem in stems
     ]
@@ -63,7 +63,10 @@ def test_repeated_stems_split_and_count_as_distinct_images(tmp_path, layout):
 @pytest.mark.parametrize("layout", WRITERS)
 def test_a_fault_in_one_split_never_blocks_another(tmp_path, layout):
     cat, dog = ([(name, [1, 1, 9, 9])] for name in ("cat", "dog"))
-    images = [Picture("a", "train", 40, 30, cat), Picture("in_val", "val", 40, 30, dog)]
+    images = [
+        AnnotatedImage("a", "train", 40, 30, cat),
+        AnnotatedImage("in_val", "val", 40, 30, dog),
+    ]
     WRITERS[layout](tmp_path, images)
     assert len(read_dataset(tmp_path, "train", classes=["cat"])) == 1
     with raises("other-class", "'dog'"):

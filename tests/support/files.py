@@ -11,7 +11,7 @@ from tests.support.paint import painted
 NAMES = ["cat", "crème brûlée", "dog"]
 
 
-class Picture(NamedTuple):
+class AnnotatedImage(NamedTuple):
     name: str
     split: str
     width: int
@@ -21,7 +21,7 @@ class Picture(NamedTuple):
 
 def random_set(seed, count=7):
     rng = np.random.default_rng(seed)
-    pictures = []
+    images = []
     for i in range(count):
         width, height = rng.integers(30, 90, 2).tolist()
         objects = []
@@ -29,10 +29,10 @@ def random_set(seed, count=7):
             x, y = int(rng.integers(width - 9)), int(rng.integers(height - 9))
             box = [x, y, int(rng.integers(x + 4, width + 1)), int(rng.integers(y + 4, height + 1))]
             objects.append((NAMES[k if i == 0 else rng.integers(3)], box))
-        pictures.append(
-            Picture(f"img {i}.v1", "val" if i % 3 == 1 else "train", width, height, objects)
+        images.append(
+            AnnotatedImage(f"img {i}.v1", "val" if i % 3 == 1 else "train", width, height, objects)
         )
-    return pictures
+    return images
 
 
 def put(path, content):
@@ -61,61 +61,61 @@ def voc_xml(objects, width=40, height=30, filename="a.jpg"):
     return f"<annotation>\n<filename>{filename}</filename>\n{size}\n{boxes}</annotation>\n"
 
 
-def _xml(picture):
-    objects = [(name, (x1 + 1, y1 + 1, x2, y2)) for name, (x1, y1, x2, y2) in picture.objects]
-    return voc_xml(objects, picture.width, picture.height, f"{picture.name}.jpg")
+def _xml(image):
+    objects = [(name, (x1 + 1, y1 + 1, x2, y2)) for name, (x1, y1, x2, y2) in image.objects]
+    return voc_xml(objects, image.width, image.height, f"{image.name}.jpg")
 
 
-def _images(root, pictures, folder):
-    for p in pictures:
+def _put_images(root, images, folder):
+    for p in images:
         put_image(root / folder.format(p.split) / f"{p.name}.jpg", p.width, p.height)
 
 
-def _by_split(pictures):
-    return {s: [p for p in pictures if p.split == s] for s in sorted({p.split for p in pictures})}
+def _by_split(images):
+    return {s: [p for p in images if p.split == s] for s in sorted({p.split for p in images})}
 
 
-def write_voc(root, pictures):
-    _images(root, pictures, "JPEGImages")
-    for split, members in _by_split(pictures).items():
+def write_voc(root, images):
+    _put_images(root, images, "JPEGImages")
+    for split, members in _by_split(images).items():
         put(root / f"ImageSets/Main/{split}.txt", "".join(f"{p.name}\n" for p in members))
         for p in members:
             put(root / f"Annotations/{p.name}.xml", _xml(p))
 
 
-def write_voc_beside(root, pictures):
-    _images(root, pictures, "{}")
-    for p in pictures:
+def write_voc_beside(root, images):
+    _put_images(root, images, "{}")
+    for p in images:
         put(root / p.split / f"{p.name}.xml", _xml(p))
 
 
-def coco_document(pictures):
+def coco_document(images):
     ids = dict(zip(NAMES, (1, 7, 9)))
     return {
         "images": [
             {"id": p.name, "file_name": f"{p.name}.jpg", "width": p.width, "height": p.height}
-            for p in pictures
+            for p in images
         ],
         "annotations": [
             {"image_id": p.name, "category_id": ids[name], "bbox": [x1, y1, x2 - x1, y2 - y1]}
-            for p in pictures
+            for p in images
             for name, (x1, y1, x2, y2) in p.objects
         ],
         "categories": [{"id": key, "name": name} for name, key in ids.items()],
     }
 
 
-def write_coco(root, pictures, folder="{}2017", file="annotations/instances_{}2017.json"):
-    _images(root, pictures, folder)
-    for split, members in _by_split(pictures).items():
+def write_coco(root, images, folder="{}2017", file="annotations/instances_{}2017.json"):
+    _put_images(root, images, folder)
+    for split, members in _by_split(images).items():
         put(
             root / file.format(split),
             json.dumps(coco_document(members), indent=1, ensure_ascii=False),
         )
 
 
-def write_coco_beside(root, pictures):
-    write_coco(root, pictures, "{}", "{}/_annotations.coco.json")
+def write_coco_beside(root, images):
+    write_coco(root, images, "{}", "{}/_annotations.coco.json")
 
 
 def _yolo_rows(p):
@@ -126,27 +126,27 @@ def _yolo_rows(p):
     )
 
 
-def write_yolo(root, pictures):
-    _images(root, pictures, "images/{}")
+def write_yolo(root, images):
+    _put_images(root, images, "images/{}")
     put(root / "data.yaml", f"train: D:\\old\\images\\train\nval: ../images/val\nnames: {NAMES}\n")
-    for p in pictures:
+    for p in images:
         if p.objects:
             put(root / f"labels/{p.split}/{p.name}.txt", _yolo_rows(p))
 
 
-def write_darknet(root, pictures):
-    _images(root, pictures, "obj")
+def write_darknet(root, images):
+    _put_images(root, images, "obj")
     put(root / "obj.names", "\n".join(NAMES))
-    for split, members in _by_split(pictures).items():
+    for split, members in _by_split(images).items():
         put(root / f"{split}.txt", "".join(f"data/obj/{p.name}.jpg\n" for p in members))
         for p in members:
             put(root / f"obj/{p.name}.txt", _yolo_rows(p))
 
 
 def _csv_writer(header, row):
-    def write(root, pictures):
-        _images(root, pictures, "images")
-        for split, members in _by_split(pictures).items():
+    def write(root, images):
+        _put_images(root, images, "images")
+        for split, members in _by_split(images).items():
             rows = [row(p, *one) for p in members for one in p.objects or [("", [""] * 4)]]
             lines = [header] * bool(header) + [",".join(map(str, cells)) for cells in rows]
             put(root / f"{split}_labels.csv", "\n".join(lines) + "\n")
@@ -159,9 +159,9 @@ def _open_images_row(p, name, box):
     return p.name, name, x1, x2, y1, y2, 0
 
 
-def write_labelme(root, pictures):
-    _images(root, pictures, "{}")
-    for p in pictures:
+def write_labelme(root, images):
+    _put_images(root, images, "{}")
+    for p in images:
         shapes = [
             {"label": name, "points": [[x2, y1], [x1, y2]], "shape_type": "rectangle"}
             for name, (x1, y1, x2, y2) in p.objects
@@ -171,10 +171,10 @@ def write_labelme(root, pictures):
         put(root / p.split / f"{p.name}.json", json.dumps(document, indent=1, ensure_ascii=False))
 
 
-def write_cvat(root, pictures):
-    _images(root, pictures, "images")
+def write_cvat(root, images):
+    _put_images(root, images, "images")
     lines = ["<annotations>"]
-    for p in pictures:
+    for p in images:
         size = f'width="{p.width}" height="{p.height}"'
         lines.append(f'<image name="{p.name}.jpg" subset="{p.split.title()}" {size}>')
         for name, (x1, y1, x2, y2) in p.objects:
@@ -183,14 +183,14 @@ def write_cvat(root, pictures):
     put(root / "annotations.xml", "\n".join([*lines, "</annotations>"]))
 
 
-def write_createml(root, pictures):
+def write_createml(root, images):
     def annotation(name, box):
         x1, y1, x2, y2 = box
         centre = {"x": (x1 + x2) / 2, "y": (y1 + y2) / 2}
         return {"label": name, "coordinates": {**centre, "width": x2 - x1, "height": y2 - y1}}
 
-    _images(root, pictures, "{}")
-    for split, members in _by_split(pictures).items():
+    _put_images(root, images, "{}")
+    for split, members in _by_split(images).items():
         entries = [
             {"image": f"{p.name}.jpg", "annotations": [annotation(*one) for one in p.objects]}
             for p in members
@@ -203,14 +203,14 @@ def _xywh(box):
     return [x1, y1, x2 - x1, y2 - y1] if x1 != "" else []
 
 
-def write_jsonl(root, pictures):
+def write_jsonl(root, images):
     def line(p):
         boxes, names = [_xywh(box) for _, box in p.objects], [name for name, _ in p.objects]
         row = {"file_name": f"{p.name}.jpg", "objects": {"bbox": boxes, "category": names}}
         return json.dumps(row, ensure_ascii=False)
 
-    _images(root, pictures, "{}")
-    for split, members in _by_split(pictures).items():
+    _put_images(root, images, "{}")
+    for split, members in _by_split(images).items():
         put(root / split / "metadata.jsonl", "\n".join(map(line, members)))
 
 
@@ -246,7 +246,7 @@ def annotation_files(root):
 
 
 def contents(dataset):
-    """Each image's objects by its id, in the form of `Picture.objects`."""
+    """Each image's objects by its id, in the form of `AnnotatedImage.objects`."""
     return {
         target["image_id"]: [
             (dataset.classes[label], [round(value, 2) for value in box])
