@@ -16,12 +16,14 @@ import numpy as np
 import torch
 from torch import Tensor
 from torchvision import tv_tensors
+from torchvision.ops import box_iou
 from torchvision.transforms import v2
 
+from lit_collate.inputs.annotations import parse_boxes
 from lit_collate.inputs.parse import ParseOptions, parse_parts
 from lit_collate.inputs.sample_forms import SampleParts
 from lit_collate.inputs.seeding import seeded
-from lit_collate.problems import Code, SampleRef, plural
+from lit_collate.problems import SOME_SAMPLE, Code, SampleRef, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array, as_numbers
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.pixels import as_chw
@@ -32,13 +34,16 @@ from lit_collate.transforms.square_resize import SquareResize
 FIELDS_MISALIGNED = Code(
     "fields-misaligned",
     "error",
-    meaning="A transform reorders the boxes, and not their masks, keypoints or other fields.",
-    fix="Index every per-box field of the target as you index the boxes.",
+    meaning="A transform moves or reorders the boxes, and not their masks or other fields.",
+    fix="Move and index every per-box field of the target with the boxes.",
 )
 
 _VISIBILITY = "keypoint_visibility"
 """The third number of each keypoint, as a field of its own: v2 takes only x and y."""
 _MOVED = ("boxes", "masks", "keypoints")
+_GEOMETRIC = ("masks", "keypoints")
+_LEAST_OVERLAP = 0.5
+"""From this IoU on, boxes from two runs of a function are taken for one object."""
 _READ_LABELS = (v2.Lambda, v2.MixUp, v2.CutMix)
 _NO_BOXES_SUPPORT = re.compile(r"Inputs of type \w+ are not supported by (\w+)")
 _CANVAS_ROUNDING = 2
@@ -186,7 +191,7 @@ def _run_function(step: SampleTransform, state: _State, per_box: Collection[str]
     state.v2_values |= {
         name: given[name] for name in _MOVED if isinstance(given.get(name), tv_tensors.TVTensor)
     }
-    if needed and len(given["boxes"]) > 1:
+    if needed and len(given["boxes"]):
         image, target = _call_and_check_order(step, state, needed)
     else:
         image, target = _call(step, state.image, dict(given))
@@ -201,6 +206,8 @@ def _run_function(step: SampleTransform, state: _State, per_box: Collection[str]
                 f'{plural(len(target[name]), "row")} of "{name}". {_index_too(name)}',
                 state.ref,
             )
+        if name in _GEOMETRIC and as_array(given[name]).any():
+            _check_moved(name, given, target, state.ref)
     state.image, state.target, state.rows = image, _wrap_like(target, given, image), None
 
 
@@ -219,7 +226,9 @@ def _call_and_check_order(
         image, target = _call(step, _select(state.image, None), given | copied)
     if target.get("labels") is copied["labels"] and _equal(copied["labels"], given["labels"]):
         return image, target
-    if len(target["boxes"]) != len(given["boxes"]) or _equal(target["boxes"], given["boxes"]):
+    if not 1 < len(target["boxes"]) == len(given["boxes"]) or _equal(
+        target["boxes"], given["boxes"]
+    ):
         return image, target
     order = np.roll(np.arange(len(given["boxes"])), 1)
     reordered = given | {name: _select(given[name], order) for name in copied}
@@ -240,14 +249,33 @@ def _call_and_check_order(
 
 
 def _pair_differently(results: list[dict[str, Any]], name: str) -> bool:
-    """Whether two targets hold the same boxes and the same values of a field, in other pairs."""
-    boxes, values = (
-        [[row.tobytes() for row in as_array(result[key])] for result in results]
-        for key in ("boxes", name)
-    )
-    if sorted(boxes[0]) != sorted(boxes[1]) or sorted(values[0]) != sorted(values[1]):
+    """Whether two targets have the same values of a field, and give them to different objects."""
+    one, other = ([row.tobytes() for row in as_array(result[name])] for result in results)
+    boxes, other_boxes = (torch.tensor(_corners(result)) for result in results)
+    if sorted(one) != sorted(other) or (len(boxes), len(other_boxes)) != (len(one), len(one)):
         return False
-    return sorted(zip(boxes[0], values[0])) != sorted(zip(boxes[1], values[1]))
+    is_same_object = (box_iou(boxes, other_boxes) > _LEAST_OVERLAP).numpy()
+    return any(
+        matches.any() and value not in {other[row] for row in np.flatnonzero(matches)}
+        for value, matches in zip(one, is_same_object)
+    )
+
+
+def _check_moved(name: str, given: dict[str, Any], target: dict[str, Any], ref: SampleRef) -> None:
+    """Refuse masks or keypoints that stayed as they were while a box left its object's centre."""
+    boxes, centres = _corners(target), _corners(given).reshape(-1, 2, 2).mean(axis=1)
+    if len(boxes) != len(centres) or not _equal(target[name], given[name]):
+        return
+    if ((centres < boxes[:, :2]) | (centres > boxes[:, 2:])).any():
+        raise FIELDS_MISALIGNED.exception(
+            f'The transform moves the boxes of {ref}, and not their "{name}". Move and index '
+            f'target["{name}"] with the boxes, or leave it out of what you return.',
+            ref,
+        )
+
+
+def _corners(target: dict[str, Any]) -> np.ndarray:
+    return parse_boxes(target["boxes"], "xyxy", None, SOME_SAMPLE)
 
 
 def _index_too(name: str) -> str:
@@ -261,7 +289,7 @@ def _with_fields_left_out(
     target: dict[str, Any], given: dict[str, Any], needed: list[str]
 ) -> dict[str, Any]:
     """Put back what a function did not return. Masks and keypoints would be in the wrong place."""
-    unmoved = [name for name in needed if name not in ("masks", "keypoints")]
+    unmoved = [name for name in needed if name not in _GEOMETRIC]
     target = {name: given[name] for name in unmoved} | target
     if "keypoints" not in target:
         target.pop(_VISIBILITY, None)

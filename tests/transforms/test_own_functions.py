@@ -45,6 +45,16 @@ def mirror_and_sort(*names):
     return transform
 
 
+def jitter_and_sort(image, target):
+    return mirror_and_sort()(image, target | {"boxes": target["boxes"] + torch.rand(4, 4) / 2})
+
+
+def replace_the_first(image, target):
+    image, target = selecting([1, 2, 3, 0])(image, target)
+    target["boxes"][3] = torch.tensor([0, 40, 10, 50])
+    return image, target
+
+
 def mirror_and_swap_classes(image, target):
     boxes = target["boxes"][:, [2, 1, 0, 3]] * torch.tensor([-1, 1, -1, 1])
     return image.flip(-1), {
@@ -82,6 +92,8 @@ def test_a_field_that_is_kept_in_line_arrives(name):
         (selecting([3, 1, 0, 2]), "fields-misaligned"),
         (selecting([3, 2, 1, 0]), "fields-misaligned"),
         (mirror_and_sort(), "fields-misaligned"),
+        (jitter_and_sort, "fields-misaligned"),
+        (replace_the_first, "fields-misaligned"),
     ],
 )
 @pytest.mark.parametrize("field", ["weight", "masks", "difficult"])
@@ -111,6 +123,19 @@ def test_a_function_may_read_the_flags_and_never_gets_a_crowd():
         return selecting(target["difficult"] == 0)(image, target)
 
     assert rows_of(DetectionCollate(augment=easy)([sample(iscrowd=[1, 0, 0, 0])])) == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "field", [{"masks": torch.ones(4, 80, 80).triu()}, {"keypoints": torch.ones(4, 1, 2)}]
+)
+def test_masks_or_keypoints_that_stay_behind_are_refused(field):
+    def mirror(image, target):
+        image, moved = mirror_and_swap_classes(image, target)
+        return image, target | {"boxes": moved["boxes"]}
+
+    with pytest.raises(BatchError) as caught:
+        DetectionCollate(augment=mirror)([sample(**field)])
+    assert caught.value.code == "fields-misaligned"
 
 
 def test_a_keypoints_visibility_is_a_field():
