@@ -4,6 +4,7 @@ The file is the images, each ``(3, h, w)`` uint8 and padded to 8 bytes; then a t
 per image; then the table's own hash. It is written under another name and renamed when whole.
 """
 
+import errno
 import hashlib
 import mmap
 import os
@@ -161,7 +162,8 @@ def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise OSError(
-            f"{path.parent} has {free / 1e9:.1f} GB of free space, and needs {needed / 1e9:.1f}"
+            errno.ENOSPC,
+            f"{path.parent} has {free / 1e9:.1f} GB of free space, and needs {needed / 1e9:.1f}",
         )
     table = np.zeros((len(images), _COLUMNS), np.int64)
     try:

@@ -139,7 +139,9 @@ class _TorchKernels:
             )
             if placement.spans is None:
                 rotated, inside = _sample_rotated(image, placement)
-                target.copy_(_recolour(rotated, colour).where(inside, target))
+                _signed(target).copy_(
+                    _signed(_recolour(rotated, colour)).where(inside, _signed(target))
+                )
             else:
                 across, down = placement.spans
                 window = image[:, down.source, across.source]
@@ -179,6 +181,9 @@ def _cast_like(values: Tensor, image: Tensor) -> Tensor:
 
 
 def _flip(image: Tensor, axes: list[int]) -> Tensor:
-    if image.dtype == torch.uint16:  # torch cannot flip these
-        return image.view(torch.int16).flip(axes).view(torch.uint16)
-    return image.flip(axes)
+    return _signed(image).flip(axes).view(image.dtype)
+
+
+def _signed(image: Tensor) -> Tensor:
+    """A view that torch can flip and select from, which it cannot do for uint16."""
+    return image.view(torch.int16) if image.dtype == torch.uint16 else image

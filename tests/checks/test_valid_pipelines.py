@@ -85,7 +85,9 @@ def with_processor(kind):
 
     def collate(samples):
         images, targets = unzip(samples)
-        return processor(list(images), list(map(annotations, targets)), return_tensors="pt")
+        return processor(
+            list(images), annotations=list(map(annotations, targets)), return_tensors="pt"
+        )
 
     return collate
 

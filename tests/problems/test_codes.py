@@ -1,6 +1,7 @@
 """Every error and warning of the source has a code, and every code is fully defined."""
 
 import ast
+import re
 
 from lit_collate.problems.codes import import_all_codes
 from tests.test_packages import SOURCES
@@ -29,7 +30,7 @@ def test_nothing_is_raised_or_warned_of_without_a_code():
         if (name.endswith(("Error", "Warning", "rank_zero_warn")) or name == "warnings.warn")
         and name not in PROTOCOL
         and any(isinstance(node, ast.JoinedStr | ast.Constant) for node in ast.walk(call))
-        and "code=" not in ast.unparse(call)
+        and not re.search(r"code=|errno\.", ast.unparse(call))
     ]
     assert uncoded == []
 

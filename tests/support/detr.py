@@ -21,7 +21,10 @@ def tiny_detr(names, family="detr", width=32, **options):
         "id2label": dict(enumerate(names)),
         "label2id": {name: number for number, name in enumerate(names)},
     }
-    config = hf.CONFIG_MAPPING[family](**{**_settings(family, width), **labels, **options})
+    settings = _settings(family, width)
+    if hf.__version__.startswith("4.") and "backbone_config" in settings:
+        settings |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+    config = hf.CONFIG_MAPPING[family](**{**settings, **labels, **options})
     return hf.AutoModelForObjectDetection.from_config(config)
 
 
