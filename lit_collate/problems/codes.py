@@ -73,11 +73,12 @@ class Problem:
 class Code:
     """A kind of problem. The page of codes is written from these definitions.
 
-    A check words its own message, which says where, what was found and the fix.
+    A check words its own message, which says where, what was found and the fix. The severity
+    ``"audit"`` is for what only an audit counts, because correct use has it too.
     """
 
     name: str
-    severity: Literal["error", "warning", "error or warning"]
+    severity: Literal["error", "warning", "audit", "error or warning", "error or audit"]
     meaning: str
     fix: str
     raises: type[Exception] = BatchError

@@ -37,11 +37,16 @@ def test_nothing_is_raised_or_warned_of_without_a_code():
 
 def test_each_code_has_the_severities_with_which_it_is_used():
     codes = {name.upper().replace("-", "_"): code for name, code in all_codes().items()}
-    severities = {"error": "error", "exception": "error", "warning": "warning", "warn": "warning"}
+    severities = {
+        "error": "error",
+        "exception": "error",
+        "warning": "warning|audit",
+        "warn": "warning",
+    }
     for where, name, _ in calls():
         constant, _, method = name.partition(".")
         if constant in codes and method in severities:
-            assert severities[method] in codes[constant].severity, where
+            assert re.search(severities[method], codes[constant].severity), where
 
 
 def test_each_code_has_a_meaning_and_a_fix_in_sentences():
