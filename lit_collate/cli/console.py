@@ -3,7 +3,7 @@
 import argparse
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ AddParser = Callable[..., argparse.ArgumentParser]
 """The ``add_parser`` method of argparse's subcommands."""
 
 _BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn")
-_READING = ("format", "origin", "encoding", "exif", "images", "box_format", "val_share")
+_READING = ("format", "rename", "origin", "encoding", "exif", "images", "box_format", "val_share")
 
 
 def print_to_stdout(text: str) -> None:
@@ -39,6 +39,25 @@ def usage_error(message: str) -> Exception:
 
 def example(words: str) -> str:
     return f"example:\n  lit-collate {words}"
+
+
+class _CollectRenames(argparse.Action):
+    """Gathers the pairs of every ``--rename`` into one dict."""
+
+    def __call__(
+        self,
+        parser: argparse.ArgumentParser,
+        namespace: argparse.Namespace,
+        values: str | Sequence[str] | None,
+        option_string: str | None = None,
+    ) -> None:
+        rename = namespace.rename = namespace.rename or {}
+        for pair in values or ():
+            old, _, new = pair.rpartition("=")
+            if not old or old in rename:
+                error = usage_error(f"{pair!r} must be OLD=NEW, with each OLD given once")
+                raise argparse.ArgumentError(self, str(error))
+            rename[old] = new or None
 
 
 class Command:
@@ -71,6 +90,13 @@ class Command:
         self.add("path", "a dataset's folder or annotation file", type=existing)
         self.add(
             "--format", "the annotations' format, such as coco (default: detected)", type=_format
+        )
+        self.add(
+            "--rename",
+            "rename or merge classes of the files; an empty NEW drops the class",
+            nargs="+",
+            action=_CollectRenames,
+            metavar="OLD=NEW",
         )
         self.add("--images", "the images' folder, if it is not found", type=existing)
         self.add(

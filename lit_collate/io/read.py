@@ -39,6 +39,7 @@ from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.problems import check_choice
+from lit_collate.structures.classes import Rename
 from lit_collate.structures.types import BoxFormat, ExifRule
 
 PathLike = str | os.PathLike[str]
@@ -61,6 +62,7 @@ def read_dataset(
     format: str | None = None,
     classes: Sequence[str] | None = None,
     *,
+    rename: Rename | None = None,
     origin: int | None = None,
     encoding: str | None = None,
     exif: ExifRule = "auto",
@@ -80,6 +82,8 @@ def read_dataset(
         format: ``"voc"``, ``"coco"``, ``"yolo"``, ``"csv"``, ``"labelme"``, ``"cvat"``,
             ``"createml"`` or ``"jsonl"``; detected if None.
         classes: the class names, in the order of the labels from 1.
+        rename: a new name for some of the files' classes, or None to drop one. Classes that get
+            the same name are merged. It applies before ``classes``.
         origin: the number of the first pixel in VOC, COCO, CSV or JSONL files. The default is 1 for
             VOC and 0 for the others.
         encoding: the encoding of every text file that has no byte-order mark. The default is
@@ -105,6 +109,7 @@ def read_dataset(
     options = ReadOptions(
         format=format,
         classes=classes,
+        rename=rename,
         origin=origin,
         encoding=encoding,
         exif=exif,

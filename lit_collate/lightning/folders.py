@@ -118,6 +118,8 @@ class FolderDataModule(DetectionDataModule):
         self._read_with: object = None
         self._cached_index: Index | None = None
 
+    rename = None
+
     def _convert(self, name: str, value: Any) -> object:
         return _as_paths(value) if name == "path" else super()._convert(name, value)
 

@@ -30,7 +30,13 @@ from lit_collate.structures.box_problems import (
     BOX_OUTSIDE,
 )
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
-from lit_collate.structures.classes import BACKGROUND, is_background, nearest_names, normalise_name
+from lit_collate.structures.classes import (
+    BACKGROUND,
+    ClassMap,
+    is_background,
+    nearest_names,
+    normalise_name,
+)
 
 BACKGROUND_CLASSES = Finding.with_own_code(
     "background-class",
@@ -185,7 +191,10 @@ def _note_rows(builder: IndexBuilder, finding: Finding, rows: np.ndarray) -> Non
 def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) -> np.ndarray:
     """Replace each box's name by its label."""
     label_of = {normalise_name(name): label for label, name in enumerate(classes) if label}
-    labels = np.array([label_of.get(normalise_name(name), 0) for name in builder.names], np.int64)
+    rename = builder.options.rename or {}
+    names = [rename.get(name, name) for name in map(normalise_name, builder.names)]
+    rows = rows[np.array([name is not None for name in names], bool)[rows[:, _NAME].astype(int)]]
+    labels = np.array([label_of.get(name or "", 0) for name in names], np.int64)
     labels = labels[rows[:, _NAME].astype(np.intp)]
     if not labels.all():
         others = rows[labels == 0]
@@ -279,6 +288,7 @@ def _class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None
             names = sorted(met | declared.keys())
             if all(name.isdecimal() and len(name) < 19 for name in names):
                 names.sort(key=int)
+        names = ClassMap((BACKGROUND, *names)).renamed(builder.options.rename).classes
     originals = [declared.get(normalise_name(name)) for name in names]
     numbered = [
         label if original is None else original for label, original in enumerate(originals, 1)

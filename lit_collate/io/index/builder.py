@@ -24,6 +24,7 @@ from lit_collate.io.text import (
     read_bytes,
 )
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, check_choice
+from lit_collate.structures.classes import ClassMap, Rename, checked_rename
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat, ExifRule
 
@@ -85,6 +86,7 @@ class IndexOptions:
     """The options of `read_dataset` that apply once the format is known."""
 
     classes: Sequence[str] | None = None
+    rename: Rename | None = None
     origin: int | None = None
     encoding: str | None = None
     exif: ExifRule = "auto"
@@ -106,11 +108,8 @@ class IndexOptions:
                 f"val_share={self.val_share!r} must be from 0 to under 1."
             )
         if self.classes is not None:
-            names = list(self.classes)
-            if isinstance(self.classes, str) or not names or len(set(names)) != len(names):
-                raise INVALID_ARGUMENT.exception(
-                    f"classes={self.classes!r} must be a list of different names."
-                )
+            ClassMap.of(self.classes)
+        object.__setattr__(self, "rename", checked_rename(self.rename))
         try:
             "".encode(self.encoding or "utf-8")
         except LookupError:
@@ -119,12 +118,13 @@ class IndexOptions:
             ) from None
 
     @property
+    def class_map(self) -> ClassMap | None:
+        return None if self.classes is None else ClassMap.of(self.classes)
+
+    @property
     def names(self) -> list[str] | None:
-        """The names in ``classes``, without a leading background (``#na#`` in fastai)."""
-        if self.classes is None:
-            return None
-        names = [str(name).strip() for name in self.classes]
-        return names[1:] if names[0] in ("__background__", "#na#") else names
+        """The names in ``classes``, without the background."""
+        return None if self.class_map is None else list(self.class_map.names[1:])
 
 
 def select_rows(rows: np.ndarray, wanted: np.ndarray) -> np.ndarray:
