@@ -12,18 +12,54 @@ from tqdm.auto import tqdm
 
 from lit_collate.evaluation.preprocessing import Preprocessing
 from lit_collate.inputs.parse import parse_sample
-from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input
+from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input, several_images
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
-from lit_collate.problems import SampleRef
+from lit_collate.models.training_record import TrainingRecord
+from lit_collate.problems import SampleRef, check_count
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import Detections, Prediction, SampleTransform
+from lit_collate.structures.types import (
+    MIN_SCORE,
+    Detections,
+    MapDataset,
+    Prediction,
+    SampleTransform,
+)
 from lit_collate.transforms.val_transforms import ValTransform
+
+
+def predict(
+    detect: Callable[[DetectionBatch], list[Prediction]],
+    record: TrainingRecord,
+    images: ImageLike | Iterable[ImageLike] | MapDataset,
+    min_score: float | None = None,
+    *,
+    size: SizeLike | None = None,
+    batch_size: int = 8,
+    transform: SampleTransform | None = None,
+) -> Detections | list[Detections]:
+    """Detect objects in one image or in several, which are prepared as ``record`` says.
+
+    ``detect`` takes a batch on the CPU, and gives detections in its pixels. The other arguments
+    are those of `DetectionModule.predict`.
+    """
+    check_count("batch_size", batch_size)
+    size = record.size if size is None else as_size(size)
+    given = Preprocessing(size, record.mode, record.normalisation, record.channels)
+    names = record.classes and record.classes.names
+    min_score = MIN_SCORE if min_score is None else min_score
+    predictor = Predictor(
+        detect, given, names, min_score, batch_size, transform or record.transform
+    )
+    if (several := several_images(images)) is None:
+        return predictor([cast(ImageLike, images)])[0]
+    return predictor(several)
 
 
 @dataclass
