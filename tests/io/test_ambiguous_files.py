@@ -180,10 +180,21 @@ def test_yolo_classes(read, tmp_path):
     put(tmp_path / "data.yaml", "nc: 3")
     read("a.txt", "0 .5 .5 .5 .5")
     assert read_dataset(tmp_path).classes[1:] == ["0", "1", "2"]
-    (tmp_path / "data.yaml").unlink()
-    put(tmp_path / "classes.txt", "dog")
-    assert read("a.txt", "1 .5 .5 .5 .5", classes=["cat", "dog"]) == [("dog", BOX)]
-    assert read("a.txt", "0 .5 .5 .5 .5", classes=["cat", "dog"]) == [("dog", BOX)]
+    row = "0 .5 .5 .5 .5"
+    assert read("a.txt", row, classes=["cat", "dog", "fox"]) == [("cat", BOX)]
+    assert read("a.txt", row, classes=["dog", "cat"], rename={"0": "cat"}) == [("cat", BOX)]
+    assert read("a.txt", row, classes=["1", "0"]) == [("0", BOX)]
+    put(tmp_path / "data.yaml", "names: [egg]")
+    assert read("a.txt", "1 .5 .5 .5 .5", classes=["egg", "dog"]) == [("dog", BOX)]
+    assert read("a.txt", "1 .5 .5 .5 .5", rename={"1": "dog"}) == [("dog", BOX)]
+    assert read("a.txt", row, classes=["cat", "egg"]) == [("egg", BOX)]
+    with pytest.raises(DatasetError, match="egg"):
+        read("a.txt", row, classes=["raccoon"])
+
+
+def test_a_class_has_the_coco_id_that_its_annotations_use(read, tmp_path):
+    read("x.json", coco({"bbox": [50, 25, 100, 50]}, ("cat", "dog", "cat")))
+    assert read_dataset(tmp_path).category_ids == [None, 2, 1]
 
 
 def test_messages_stay_short_and_printable(tmp_path):

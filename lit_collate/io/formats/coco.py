@@ -77,7 +77,7 @@ class _Annotation(msgspec.Struct, gc=False):
 class _Category(msgspec.Struct, gc=False):
     id: int | str
     name: str | int
-    supercategory: str | None = None
+    supercategory: str | int | None = None
 
 
 class _File(msgspec.Struct):
@@ -166,10 +166,25 @@ def _declare_categories(builder: IndexBuilder, categories: list[_Category]) -> N
     for category in sorted(categories, key=lambda c: (_order(c.id), str(c.name))):
         only_a_parent = category.name in parents and str(category.name) not in builder.names
         if not only_a_parent:
-            builder.categories.setdefault(normalise_name(str(category.name)), category.id)
+            name = normalise_name(str(category.name))
+            ids = (
+                of_file[name] for of_file in builder.categories_by_file.values() if name in of_file
+            )
+            builder.categories.setdefault(name, min(ids, key=_order, default=category.id))
         elif str(category.name) not in dropped:
             dropped.add(str(category.name))
             builder.findings.add(PARENT_CATEGORIES, f"{category.name!r}, with the id {category.id}")
+
+
+def _category_ids(content: _File) -> dict[str, int | str]:
+    """Give each name's id. Of two, as with Roboflow's dummy 0, it is the one that is in use."""
+    used = set(map(_same_id, {annotation.category_id for annotation in content.annotations}))
+    ids: dict[str, int | str] = {}
+    for category in sorted(content.categories, key=lambda c: _order(c.id)):
+        name = normalise_name(str(category.name))
+        if name not in ids or _same_id(ids[name]) not in used:
+            ids[name] = category.id
+    return ids
 
 
 def _order(key: int | str) -> tuple[int, int | str]:
@@ -260,8 +275,7 @@ def _files(content: _File) -> list[str]:
 def _add_images(
     builder: IndexBuilder, file: str, content: _File, split: str | None, labelled: bool = True
 ) -> range:
-    categories = {normalise_name(str(c.name)): c.id for c in content.categories}
-    builder.categories_by_file[file] = categories
+    builder.categories_by_file[file] = _category_ids(content)
     first, files = len(builder.records), _files(content)
     if builder.file_index.has_image_folder(stem_of(file)) and own_folders(stem_of(file)):
         files = [builder.in_folder(name, stem_of(file)) for name in files]

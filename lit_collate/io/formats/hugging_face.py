@@ -5,11 +5,14 @@ import re
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import BoxReader, check_box_count
+from lit_collate.io.formats.class_numbers import names_of_numbers
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, as_list, as_name, as_number, as_record
+from lit_collate.problems import DatasetError
+from lit_collate.structures.classes import CLASSES_DIFFER
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
 _CLASS_KEYS = ("category", "categories", "label", "labels", "category_id", "class", "classes")
@@ -111,12 +114,17 @@ def _declare_numbered_classes(builder: IndexBuilder) -> None:
         re.fullmatch(r"0|[1-9]\d{0,4}", name) for name in builder.names
     ):
         return
-    names = [str(number) for number in range(max(map(int, builder.names)) + 1)]
-    given = builder.options.names
-    if given and set(given).isdisjoint(names):
-        names[: len(given)] = given
-        builder.names = {names[int(number)]: row for number, row in builder.names.items()}
-    builder.categories, builder.ordered = {name: number for number, name in enumerate(names)}, True
+    used = list(map(int, builder.names))
+    names = names_of_numbers(builder.options, {}, used)
+    if names and max(used) not in names and builder.options.on_other_class == "drop":
+        raise CLASSES_DIFFER.exception(
+            f"{builder.file_index.root} has the class numbers up to {max(used)} and no names, and "
+            f"classes= names only {len(names)}. Name them all, or pick some with rename=.",
+            kind=DatasetError,
+        )
+    names = {number: str(number) for number in range(max(used) + 1)} | names
+    builder.names = {names[int(number)]: row for number, row in builder.names.items()}
+    builder.categories, builder.ordered = {name: number for number, name in names.items()}, True
 
 
 FORMAT = FileFormat(

@@ -1,13 +1,14 @@
 """YOLO: one text file per image, with a class number and a box in 0..1 on each line."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from lit_collate.io import text
 from lit_collate.io.formats import unsupported
 from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.class_numbers import names_of_numbers
 from lit_collate.io.formats.yolo_config import Config, read_config, yaml_files
 from lit_collate.io.formats.yolo_rows import RowReader, parse_row
 from lit_collate.io.index.builder import (
@@ -133,8 +134,9 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             f"{builder.file_index.root} has no YOLO label file that is named after an image. "
             "Pass the folder that holds both the images and the labels, or pass images=."
         )
-    if _classes_name_numbers(builder, config, labels):
-        config.source, config.names = "classes=", dict(enumerate(builder.options.names or ()))
+    used = _class_numbers(builder, labels.of_image.values())
+    if (names := names_of_numbers(builder.options, config.names, used)) != config.names:
+        config.source, config.names = "classes=", names
 
     members, rows = _members(builder, config, labels), RowReader(builder, config.has_keypoints)
     test_has_labels = any("test" in members.get(path, ()) for path in labels.of_image)
@@ -174,26 +176,10 @@ def _replace_missing_splits(builder: IndexBuilder, config: Config) -> None:
             builder.findings.add(AMBIGUITIES, f"{fault} The folder called {split} is read")
 
 
-def _classes_name_numbers(builder: IndexBuilder, config: Config, labels: LabelFiles) -> bool:
-    """Whether ``classes=`` names the files' numbers. Otherwise it is matched to their names."""
-    given, own = builder.options.names, list(config.names.values())
-    if not given or len(given) < len(own):
-        return False
-    if given[: len(own)] == own or set(given).isdisjoint(own):
-        return True
-    if len(given) == len(own):
-        return False
-    used = _class_numbers(builder, labels.of_image.values())
-    return any(number not in config.names for number in used)  # then its names are outdated
-
-
-def _class_numbers(builder: IndexBuilder, files: Iterable[str]) -> set[int]:
-    numbers: set[int] = set()
+def _class_numbers(builder: IndexBuilder, files: Iterable[str]) -> Iterator[int]:
     for file in files:
         with suppress(DatasetError):  # it is reported when the file is read
-            content = builder.read_text(file)
-            numbers.update(map(int, re.findall(r"(?m)^[ \t]*(\d{1,9})\b", content)))
-    return numbers
+            yield from map(int, re.findall(r"(?m)^[ \t]*(\d{1,9})\b", builder.read_text(file)))
 
 
 def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[str, list[str]]:
@@ -234,10 +220,11 @@ def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowRea
     for line, row in lines:
         try:
             number, values = parse_row(row)
-            if config.names and number not in config.names:
+            is_named = number in config.names or str(number) in (builder.options.rename or ())
+            if config.names and not is_named:
                 raise UNREADABLE_ANNOTATION.exception(
                     f"has the class {number}, and {config.source} names classes up to "
-                    f"{max(config.names)}. Add its name, pass classes=, or correct the row."
+                    f"{max(config.names)}. Add its name there or in rename=, or correct the row."
                 )
             rows.add(image, config.names.get(number, str(number)), values, line)
         except DatasetError as error:

@@ -185,7 +185,7 @@ def _read_name_lists(builder: IndexBuilder) -> tuple[str, dict[int, str]]:
     source = max(found, key=lambda file: len(found[file]), default="")
     for file, names in found.items():
         if names != found[source][: len(names)]:
-            if builder.options.classes is not None:
+            if any(set(one) <= set(builder.options.classes or ()) for one in found.values() if one):
                 return "", {}
             raise UNREADABLE_ANNOTATION.exception(
                 f"{file_index.full_path(file)} and {file_index.full_path(source)} list different "
