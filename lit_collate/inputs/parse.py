@@ -29,6 +29,7 @@ from lit_collate.structures.classes import (
 )
 from lit_collate.structures.fields import BOX_FIELDS
 from lit_collate.structures.geometry import Size
+from lit_collate.structures.notes import find_note
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import SampleRecord, plain_id
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
@@ -213,6 +214,7 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     record.id, record.labelled = ref.id, parts.labelled
     if isinstance(parts.image, ImageFile) and not isinstance(parts.image.file, bytes):
         record.path = str(parts.image.file)
+    record.path = record.path or find_note(parts.image, meta.get("boxes")).get("path")
     record.warn(image_warning)
     record.keys_without_boxes = None
     if "boxes" not in meta:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -22,6 +23,7 @@ from lit_collate.io.splits import canonical_split
 from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
 from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.notes import add_note, attach_note, note_classes
 from lit_collate.structures.record import BatchRecords, SampleRecord
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import Target
@@ -100,6 +102,15 @@ class IndexSubset:
         return Sample(image, size, index.boxes[own], index.labels[own], fields, meta, record)
 
 
+class CategoryIds(list[int | str | None]):
+    """The id of each label. It also tells a writer their names, and the files' own image ids."""
+
+    def __init__(self, ids: Iterable[int | str | None] = (), index: Index | None = None) -> None:
+        super().__init__(ids)
+        self.classes = None if index is None else index.classes
+        self.image_ids = index.ids if index is not None and "coco" in index.format else ()
+
+
 class DetectionDataset(Dataset[Any]):
     """Images with their annotations, as `read_dataset` returns them.
 
@@ -122,7 +133,8 @@ class DetectionDataset(Dataset[Any]):
     def __init__(self, index: Index, rows: np.ndarray, skipped: list[str]) -> None:
         self._images = IndexSubset(index, rows)
         self.skipped = skipped
-        self.classes, self.category_ids = list(index.classes), index.category_ids_of(rows)
+        self.classes = list(index.classes)
+        self.category_ids = CategoryIds(index.category_ids_of(rows), index)
 
     @property
     def num_classes(self) -> int:
@@ -143,6 +155,7 @@ class DetectionDataset(Dataset[Any]):
 
     def __getitem__(self, i: int) -> tuple[Tensor, Target] | Tensor:
         image = self._images.decode(i)[0].contiguous()
+        attach_note({"path": self.path(i)}, image)
         if not self._images.index.labelled[self._images.rows[i]]:
             return image
         target = self.target(i)
@@ -167,7 +180,10 @@ class DetectionDataset(Dataset[Any]):
         Args:
             i: the image's position in this split.
         """
-        return self._images.target(i)
+        target = self._images.target(i)
+        add_note(target, {"path": self.path(i)})
+        note_classes(target, self.classes)
+        return target
 
 
 def index_subset(dataset: object) -> IndexSubset | None:

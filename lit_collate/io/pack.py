@@ -89,7 +89,7 @@ def open_split(folder: Path, manifest: Manifest, split: str, names: list[str] | 
         raise OTHER_CLASS.exception(
             f"classes= lacks {missing[:10]}, which {folder} was packed with. Add them."
         )
-    dataset.category_ids = [ids.get(name) for name in dataset.classes]
+    dataset.category_ids[:] = [ids.get(name) for name in dataset.classes]
     return dataset
 
 

@@ -13,6 +13,7 @@ from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.classes import Classes
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.notes import add_note, digests
 from lit_collate.structures.types import BoxDict, BoxFormat, Frame, Prediction, Target
 
 REPEAT_KEY = "is_repeat"
@@ -167,6 +168,9 @@ class BatchRecords(list[SampleRecord]):
         restored = self.restore(predictions)
         for prediction, record in zip(restored, self):
             prediction["image_id"] = record.id
+            add_note(prediction, {"path": record.path})
+            if record.labelled and record.ground_truth:
+                add_note(prediction, {"annotations": digests(record.ground_truth)})
         return [one for one, record in zip(restored, self) if not record.is_repeat]
 
     def original_targets(self) -> list[Target]:
@@ -174,6 +178,7 @@ class BatchRecords(list[SampleRecord]):
         for record in self:
             arrays = record.ground_truth or {}
             tensors = {name: torch.tensor(values) for name, values in arrays.items()}
+            add_note(tensors, {"path": record.path})
             flags = {REPEAT_KEY: True} if record.is_repeat else {}
             targets.append(cast(Target, {**tensors, "image_id": record.id, **flags}))
         return targets

@@ -11,6 +11,7 @@ from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
+from lit_collate.evaluation.weak_detections import with_weak_detections
 from lit_collate.problems import Code, check_count, plural
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import LABEL_RANGE
@@ -89,7 +90,7 @@ class DetectionMetric(Metric):
                 values = truth.get(name, np.zeros(1))
                 truth[name] = values.repeat(len(truth["boxes"])) if len(values) == 1 else values
             target_rows = _as_rows(truth, _TARGET_COLUMNS)
-            found = as_arrays(prediction, PREDICTION_COLUMNS)
+            found = as_arrays(with_weak_detections(prediction), PREDICTION_COLUMNS)
             image_id = json.dumps(plain_id(target.get("image_id")), default=str)
             self.prediction_rows.append(_without_nan(_as_rows(found, PREDICTION_COLUMNS)))
             self.target_rows.append(target_rows)
