@@ -4,54 +4,75 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
+from lit_collate.evaluation.class_matching import labels_in, named_detections
 from lit_collate.evaluation.metrics.base import (
     PREDICTION_COLUMNS,
-    UNPAIRED_PREDICTIONS,
     as_arrays,
     as_xywh,
     finite_rows,
 )
-from lit_collate.evaluation.pairing import NestedPredictions, flatten_predictions
+from lit_collate.evaluation.pairing import (
+    UNPAIRED_PREDICTIONS,
+    NestedPredictions,
+    flatten_predictions,
+)
+from lit_collate.evaluation.weak_detections import with_weak_detections
+from lit_collate.io.dataset import CategoryIds
 from lit_collate.loading.ranks import all_ranks_arrive, current_shard, gather_from_ranks
-from lit_collate.problems import Code, plural
+from lit_collate.problems import INVALID_ARGUMENT, Code
+from lit_collate.structures.arrays import as_array
+from lit_collate.structures.classes import DROPPED, ClassMap, Rename, checked_rename
+from lit_collate.structures.notes import path_of
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.types import BoxDict
 
 RESULTS_INCOMPLETE = Code(
     "results-incomplete",
-    "warning",
-    meaning="A COCO results file lacks some detections: they are not finite, their label has no "
-    "category id, or they are on another rank.",
+    "error",
+    meaning="A COCO results file would lack some detections: they are not finite, their class has "
+    "no category id, or they are on another rank.",
     fix="Pass the `category_ids` of the predicted dataset, and call `write_coco_results` on every "
     "rank.",
 )
 
-ByImage = dict[object, list[dict[str, object]]]
+Row = dict[str, object]
+ByImage = dict[tuple[object, str | None], list[Row]]
+"""The results of each image, by its id and its file."""
 
 _PATIENCE = 60
 """Seconds to wait for the other ranks, since a program may call us on one rank only."""
-_OFFICIAL_NAME = re.compile(r"(?:.*/)?(?:COCO_[a-z]+\d{4}_)?(000\d{9})")
+_OFFICIAL_NAME = re.compile(r"(.*/)?(?:COCO_[a-z]+\d{4}_)?(000\d{9})")
 """COCO names each of its images after its id."""
 
 
 def write_coco_results(
     predictions: NestedPredictions,
     path: str | os.PathLike[str],
-    category_ids: Sequence[int | str | None],
+    category_ids: Sequence[int | str | None] | Mapping[str, int | str],
+    *,
+    rename: Rename | None = None,
+    sync: bool = True,
 ) -> None:
     """Write predictions as COCO results JSON, with the original image and category ids.
 
-    Ids that are COCO's own file names, such as ``"000000000139"``, are written as its numbers.
+    Images without a COCO file that have COCO's own names, such as ``000000000139.jpg``, get its
+    numbers. The weak detections that ``predict`` hides by default are written too.
     On several ranks, call it on all of them: their predictions are joined, and written once.
 
     Args:
         predictions: what ``Trainer.predict`` returns, or the first result of ``get_preds``: dicts
             of ``image_id``, ``boxes`` in original pixels, ``labels`` and ``scores``.
         path: the file to write.
-        category_ids: the original id of each label, such as ``dataset.category_ids``.
+        category_ids: ``dataset.category_ids``, or a dict of each name's id: both are matched with
+            the predictions by name. A plain list has the id of each of the model's labels.
+        rename: new names for the predictions' classes. None leaves a class out.
+        sync: join the predictions of every rank. Pass False if this rank has them all.
 
     Example:
         >>> from pathlib import Path
@@ -62,51 +83,114 @@ def write_coco_results(
         '[{"image_id": 139, "category_id": 18, "bbox": [8.0, 8.0, 32.0, 22.0], "score": 0.5}]'
     """
     by_image: ByImage = {}
-    left_out: Counter[str] = Counter()
+    (ids, classes), rename = _categories(category_ids), checked_rename(rename)
     for found in flatten_predictions(predictions):
-        image_id, arrays = _image_id(found), as_arrays(found, PREDICTION_COLUMNS)
-        results = by_image.setdefault(image_id, [])
-        boxes, scores = as_xywh(arrays["boxes"]).tolist(), arrays["scores"].tolist()
-        labels = arrays["labels"].astype(int).tolist()
-        for is_finite, box, label, score in zip(finite_rows(arrays), boxes, labels, scores):
-            if not is_finite:
-                left_out["with a value that is not finite"] += 1
-            elif category_ids[label] is None:
-                left_out[f"with the label {label}, which has no category id"] += 1
-            else:
-                ids = {"image_id": image_id, "category_id": category_ids[label]}
-                results.append({**ids, "bbox": box, "score": score})
-    for reason, count in left_out.items():
-        RESULTS_INCOMPLETE.warn(f"Left out of the results: {plural(count, 'detection')} {reason}.")
-    _write_once(by_image, os.fspath(path))
+        if (image_id := plain_id(found.get("image_id"))) is None:
+            raise UNPAIRED_PREDICTIONS.exception(
+                'A prediction has no "image_id". Predict on a dataset, whose targets each have one.'
+            )
+        rows, file = _rows(found, ids, classes, rename), path_of(found)
+        # A file that was predicted twice is written once.
+        by_image[image_id, file] = rows if file else by_image.get((image_id, file), []) + rows
+    own_ids = category_ids.image_ids if isinstance(category_ids, CategoryIds) else ()
+    with _joined_over_ranks(by_image, os.fspath(path), sync) as joined:
+        if joined is not None:
+            image_ids = _image_ids(joined, {own_ids[row] for row in range(len(own_ids))})
+            results = [{"image_id": image_ids[key], **row} for key in joined for row in joined[key]]
+            Path(path).write_text(json.dumps(results), encoding="utf-8")
 
 
-def _write_once(own: ByImage, path: str) -> None:
-    """Join the results of the ranks that name the same path, and write each image once."""
+def _categories(
+    category_ids: Sequence[int | str | None] | Mapping[str, int | str],
+) -> tuple[Mapping[object, object], ClassMap | None]:
+    """The id of each label, and the labels' names if those are known."""
+    if not isinstance(category_ids, Mapping):
+        names = category_ids.classes if isinstance(category_ids, CategoryIds) else None
+        return dict(enumerate(category_ids)), ClassMap.by_label(names) if names else None
+    if not all(isinstance(name, str) for name in category_ids):
+        return dict(category_ids.items()), None
+    return dict(enumerate(category_ids.values(), 1)), ClassMap.by_label(["", *category_ids])
+
+
+def _rows(
+    prediction: BoxDict,
+    ids: Mapping[object, object],
+    classes: ClassMap | None,
+    rename: Rename | None,
+) -> list[Row]:
+    whole, own = named_detections(prediction)
+    found, where = as_arrays(whole, PREDICTION_COLUMNS), f"image {prediction['image_id']!r}"
+    if not finite_rows(found).all():
+        raise RESULTS_INCOMPLETE.exception(
+            f"A detection in {where} has a value that is not finite. Check the model's weights, "
+            "or remove such detections first."
+        )
+    if rename and (classes is None or (own is None and len(found["boxes"]))):
+        raise INVALID_ARGUMENT.exception(
+            "rename= needs predictions with names, and dataset.category_ids or a dict of ids."
+        )
+    if own and classes:
+        labels = found["labels"].astype(int)
+        written = labels_in(classes, whole, own, rename)
+        is_class = np.array([own.is_class(label) for label in labels], bool)
+        is_kept = (is_class & (written != DROPPED)) | (labels >= len(own))
+        names = list(map(own.name_of, labels))
+    else:  # by number
+        written = as_array(with_weak_detections(prediction)["labels"]).reshape(-1).astype(int)
+        is_kept, names = np.ones(len(written), bool), list(map(str, written))
+    rows, boxes = [], as_xywh(found["boxes"]).tolist()
+    for row in np.flatnonzero(is_kept):
+        if (category := ids.get(int(written[row]))) is None:
+            raise RESULTS_INCOMPLETE.exception(
+                f"A detection in {where} has the class {names[row]!r}, which has no category id. "
+                "Pass category_ids that have it, or rename or drop it with rename=."
+            )
+        score = float(found["scores"][row])
+        rows.append({"category_id": plain_id(category), "bbox": boxes[row], "score": score})
+    return rows
+
+
+def _image_ids(images: ByImage, own_ids: set[object]) -> dict[tuple[object, str | None], object]:
+    """The id to write for each image. COCO's file names become numbers, if all of them can."""
+    ids = {key: key[0] for key in images}
+    for image_id, count in Counter(ids.values()).most_common(1):
+        if count > 1:
+            raise UNPAIRED_PREDICTIONS.exception(
+                f"{count} files have the image id {image_id!r}, and would be written as one image. "
+                "Write each dataset's results to a file of its own."
+            )
+    matches = {key: match for key in images if (match := _as_file_name(*key, own_ids))}
+    numbers = {key: int(match[2]) for key, match in matches.items()}
+    folders = {match[1] for match in matches.values()}
+    are_distinct = len(set((ids | numbers).values())) == len(ids)
+    return ids | numbers if len(folders) == 1 and are_distinct else ids
+
+
+def _as_file_name(image_id: object, file: str | None, own_ids: set[object]) -> re.Match[str] | None:
+    """Match an id that is only the name of a file which is named as COCO's are."""
+    if not isinstance(image_id, str) or image_id in own_ids:
+        return None
+    is_name = file is None or Path(file).stem == Path(image_id).name
+    return _OFFICIAL_NAME.fullmatch(image_id) if is_name else None
+
+
+@contextmanager
+def _joined_over_ranks(own: ByImage, path: str, sync: bool) -> Iterator[ByImage | None]:
+    """Give the first of the ranks that name the same path all their results, and the rest None."""
     ranks, rank = current_shard()
-    are_together = ranks > 1 and all_ranks_arrive(_PATIENCE)
-    if ranks > 1 and not are_together:
-        RESULTS_INCOMPLETE.warn(
-            f"Only rank {rank} called write_coco_results, so {path} has only its predictions. "
-            "Call it on every rank."
+    if ranks == 1 or not sync:
+        yield own
+        return
+    if not all_ranks_arrive(_PATIENCE):
+        raise RESULTS_INCOMPLETE.exception(
+            f"Only rank {rank} called write_coco_results, so {path} would lack the others' "
+            "predictions. Call it on every rank, or pass sync=False if this rank has them all."
         )
-    shards = gather_from_ranks((rank, path, own)) if are_together else [(rank, path, own)]
-    shards = [shard for shard in shards if shard[1] == path]
-    if rank == shards[0][0]:
-        joined: ByImage = {}
-        for *_, by_image in shards:
-            joined |= {key: rows for key, rows in by_image.items() if key not in joined}
-        results = [row for rows in joined.values() for row in rows]
-        Path(path).write_text(json.dumps(results), encoding="utf-8")
-    if are_together:
+    shards = [shard for shard in gather_from_ranks((rank, path, own)) if shard[1] == path]
+    joined: ByImage = {}
+    for *_, by_image in shards:
+        joined |= {key: rows for key, rows in by_image.items() if key not in joined}
+    try:
+        yield joined if rank == shards[0][0] else None
+    finally:
         gather_from_ranks(None)  # no rank goes on before the file is there
-
-
-def _image_id(found: BoxDict) -> object:
-    if (image_id := plain_id(found.get("image_id"))) is None:
-        raise UNPAIRED_PREDICTIONS.exception(
-            'A prediction has no "image_id". Predict on a dataset, whose targets each have one.'
-        )
-    if isinstance(image_id, str) and (match := _OFFICIAL_NAME.fullmatch(image_id)):
-        return int(match[1])
-    return image_id

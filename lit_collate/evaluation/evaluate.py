@@ -1,32 +1,29 @@
 """Score predictions against their targets."""
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import numpy as np
 from torch.utils.data import Subset
 
-from lit_collate.evaluation.evaluation import Evaluation, Scores
+from lit_collate.evaluation.class_matching import match_classes
+from lit_collate.evaluation.evaluation import Evaluation, Scores, from_threshold
 from lit_collate.evaluation.metrics import make_metric
-from lit_collate.evaluation.metrics.base import ScoredImage
+from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, ScoredImage, as_arrays
 from lit_collate.evaluation.pairing import (
     NOT_SCORABLE,
     NestedPredictions,
     check_frames,
     flatten_predictions,
-    match_names,
     pair_up,
-    targets_of,
 )
+from lit_collate.evaluation.weak_detections import check_not_cut_off
 from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.image_inputs import ImageLike
-from lit_collate.models.predictions import warn_of_cap
 from lit_collate.problems import INVALID_ARGUMENT, SampleRef
-from lit_collate.structures.classes import LABEL_RANGE, names_by_label
+from lit_collate.structures.classes import LABEL_RANGE, ClassMap, Rename, checked_rename
+from lit_collate.structures.notes import note_of, path_of
 from lit_collate.structures.types import BoxDict, MetricName
-
-_USUAL_CAPS = (100, 300)
 
 
 def evaluate(
@@ -39,24 +36,29 @@ def evaluate(
     max_detections: int | None = None,
     first_label: int = 1,
     images: Sequence[ImageLike] | None = None,
+    rename: Rename | None = None,
+    min_score: float | None = None,
 ) -> Evaluation:
     """Score detections, and find where they go wrong.
 
-    Predictions are paired with their targets by ``path`` or ``image_id`` where both have one, and
-    otherwise in order. If their ``names`` show that they number the classes differently, they are
-    matched by name.
+    Predictions are paired with their targets by file, or else by ``image_id``, and in order only
+    if neither is known. Classes are matched by name.
 
     Args:
         predictions: one dict per image, in original pixels: what ``predict`` or ``get_preds``
-            gives. mAP needs the weak detections too, so predict with ``min_score=0``.
+            gives. The weak detections that ``predict`` hides by default are scored too.
         targets: one dict of ``boxes`` and ``labels`` per image, with any flags; or a dataset from
             `read_dataset`, or a Subset of one.
         classes: the class names in the order of the labels, with or without the background.
+            They name the labels that have no names of their own.
         metric: ``"voc07"``, ``"area"`` or ``"coco"``.
         iou_threshold: the overlap from which a detection matches. COCO's AP has its own.
-        max_detections: how many detections of one class COCO's AP counts per image. None is 100.
+        max_detections: how many detections of one class COCO's AP counts per image. None is
+            the model's own, or else as in `COCOMeanAP`.
         first_label: the lowest label that is a class.
         images: the targets' images, for `Evaluation.plot_worst`, if nothing names their files.
+        rename: new names for classes of the targets or of the predictions. None drops a class.
+        min_score: score only the detections from this score up, which lowers mAP.
 
     Example:
         >>> import lit_collate as lc
@@ -70,12 +72,12 @@ def evaluate(
             f"images= has {len(images)} images for {len(targets)} targets. Give one for each."
         )
     load_image: Callable[[int], ImageLike] | None = None if images is None else images.__getitem__
-    names, dataset = names_by_label(classes, first_label), None
+    given, dataset = ClassMap.of(classes, first_label), None
     targets = without_subset(targets)
     if isinstance(targets, DetectionDataset):
         dataset = targets
         load_image = load_image or partial(_image_of, dataset)
-        targets, names = targets_of(dataset, names)
+        targets = [{**dataset.target(i), "path": dataset.path(i)} for i in range(len(dataset))]
     elif isinstance(targets, Mapping) or not all(map(_is_target, targets)):
         raise NOT_SCORABLE.exception(
             "The targets must be a list of dicts with boxes and labels, one per image, or a "
@@ -84,12 +86,21 @@ def evaluate(
     paired = pair_up(list(flatten_predictions(predictions)), targets)
     if dataset is not None:
         check_frames(paired, dataset)
-    matched = match_names(paired, names)
-    scores = score_predictions(
-        matched, targets, len(names), metric, iou_threshold, max_detections, first_label
+    if min_score is None:
+        check_not_cut_off(paired)
+    of_dataset = None if dataset is None else ClassMap.by_label(dataset.classes)
+    found, truths, scored = match_classes(
+        paired, targets, given, of_dataset, checked_rename(rename)
     )
-    paths = [found.get("path") or truth.get("path") for found, truth in zip(paired, targets)]
-    return Evaluation(scores, names, [path and os.fspath(path) for path in paths], load_image)
+    if min_score is not None:
+        found = [from_threshold(as_arrays(one, PREDICTION_COLUMNS), min_score) for one in found]
+    if max_detections is None and paired:
+        max_detections = note_of(paired[0]).get("max_detections")
+    scores = score_predictions(
+        found, truths, len(scored), metric, iou_threshold, max_detections, first_label
+    )
+    paths = [path_of(truth) or path_of(one) for one, truth in zip(paired, targets)]
+    return Evaluation(scores, scored.names, paths, load_image)
 
 
 def _is_target(value: object) -> bool:
@@ -153,9 +164,6 @@ def _check_images(images: Sequence[ScoredImage], first_label: int, num_classes: 
                 "the targets.",
                 ref,
             )
-    most_found = max(len(image.prediction["boxes"]) for image in images)
-    if most_found in _USUAL_CAPS:
-        warn_of_cap(most_found, max(len(image.target["boxes"]) for image in images))
 
 
 def _counted(image: ScoredImage, metric: str, first_label: int) -> ScoredImage:

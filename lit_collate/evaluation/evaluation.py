@@ -3,7 +3,9 @@
 import html
 import json
 import math
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -31,7 +33,9 @@ from lit_collate.viz.drawing import (
 )
 from lit_collate.viz.tables import html_image, html_table, text_table
 
-_JSON_VERSION = 1
+_MOST_DENSE_CLASSES = 1000
+"""With more classes, the JSON is of version 2, which leaves out what is zero."""
+_NO_RANKING = Ranking(np.zeros(0), np.zeros(0, bool), 0)
 _RECALLS = np.linspace(0, 1, 101)
 _MAX_PLOTTED = 30
 
@@ -77,8 +81,6 @@ class Evaluation:
         per_class: the AP of each class that has a box to find, by name.
         curves: the ``scores``, ``precision`` and ``recall`` of each of those classes, by name.
         best_threshold: the ``min_score`` that gives the best F1 over all classes.
-        confusion: counts at that threshold, as ``confusion[true, predicted]``, in the order of
-            ``classes``. Row 0 holds false detections, and column 0 missed objects.
         classes: the class names, with the background first.
 
     Example:
@@ -102,20 +104,34 @@ class Evaluation:
         self.classes = [BACKGROUND, *names[scores.first_label :]]
         self.metrics, self.map = scores.values, scores.values["map"]
         self._rankings = rank_detections(scores.images, labels, scores.iou_threshold)
-        self._scored = [label for label in labels if not math.isnan(scores.ap_by_label[label])]
+        self._scored = [
+            label for label in self._rankings if not math.isnan(scores.ap_by_label[label])
+        ]
         self.per_class = {names[label]: scores.ap_by_label[label] for label in self._scored}
         self.curves = {names[label]: self._curve(label) for label in self._scored}
         self.best_threshold = best_threshold(list(self._rankings.values()))
-        self.confusion = np.zeros((len(self.classes),) * 2, np.int64)
+        self._cells: Counter[tuple[int, int]] = Counter()
         self._errors = []
         for position, (found, truth, image_id) in enumerate(scores.images):
             kept = from_threshold(found, self.best_threshold)
             pairs = label_pairs(kept, truth, scores.iou_threshold)
-            for true, predicted in pairs:
-                self.confusion[self._row(true), self._row(predicted)] += 1
+            self._cells.update(pairs)
             missed = sum(true not in (predicted, NOTHING) for true, predicted in pairs)
             false = sum(predicted not in (true, NOTHING) for true, predicted in pairs)
             self._errors.append(ImageErrors(position, image_id, paths[position], missed, false))
+        self._boxes, self._detections = Counter[int](), Counter[int]()
+        for (true, predicted), count in self._cells.items():
+            self._boxes[true] += count
+            self._detections[predicted] += count
+
+    @cached_property
+    def confusion(self) -> np.ndarray:
+        """Counts at the best threshold, as ``confusion[true, predicted]``.
+
+        They are in the order of ``classes``. Row 0 holds false detections, and column 0 missed
+        objects. The matrix is made on first use, since it grows with the square of the classes.
+        """
+        return self._matrix([NOTHING, *range(self._scores.first_label, len(self._names))])
 
     def worst(self, n: int = 9) -> list[ImageErrors]:
         """List the images with the most errors at the best threshold.
@@ -157,26 +173,33 @@ class Evaluation:
 
     def plot_confusion(self) -> Image.Image:
         """Plot the confusion matrix, for up to 30 classes: those with the highest counts."""
-        counts = self.confusion.sum(axis=0) + self.confusion.sum(axis=1)
-        labels = [label for label in self._rankings if counts[self._row(label)]]
-        labels = sorted(labels, key=lambda label: -counts[self._row(label)])[:_MAX_PLOTTED]
-        captions = {self._row(k): text for k, text in captions_for(labels, self._names).items()}
-        nothing = Caption("(nothing)", default_font())
-        return plots.plot_confusion(self.confusion, {**captions, 0: nothing})
+        counts = self._boxes + self._detections
+        by_count = [label for label, _ in counts.most_common() if label != NOTHING]
+        captions = captions_for(by_count[:_MAX_PLOTTED], self._names)
+        captions[NOTHING] = Caption("(nothing)", default_font())
+        return plots.plot_confusion(self._matrix(list(captions)), list(captions.values()))
 
     def to_json(self) -> str:
-        """Return the results as JSON. A curve is the best precision at each hundredth of recall."""
+        """Return the results as JSON. A curve is the best precision at each hundredth of recall.
+
+        With over 1,000 classes its ``version`` is 2: ``per_class`` has only the classes that occur,
+        and ``confusion_cells`` lists the row, column and count of each cell that is not zero.
+        """
+        labels: Collection[int] = range(self._scores.first_label, len(self._names))
+        if not (is_dense := len(labels) <= _MOST_DENSE_CLASSES):
+            labels = self._rankings
+        cells = sorted([*map(self._row, cell), count] for cell, count in self._cells.items())
         by_class = [
             {
                 "name": self._names[label],
                 "label": label,
                 **self._summary(label),
-                "curve": _best_precision(ranking).round(6).tolist(),
+                "curve": _best_precision(self._rankings.get(label, _NO_RANKING)).round(6).tolist(),
             }
-            for label, ranking in self._rankings.items()
+            for label in labels
         ]
         document = {
-            "version": _JSON_VERSION,
+            "version": 1 if is_dense else 2,
             "metric": self._scores.metric,
             "iou_threshold": self._scores.iou_threshold,
             "images": len(self._errors),
@@ -184,7 +207,7 @@ class Evaluation:
             "best_threshold": self.best_threshold,
             "classes": self.classes,
             "per_class": by_class,
-            "confusion": self.confusion.tolist(),
+            **({"confusion": self.confusion.tolist()} if is_dense else {"confusion_cells": cells}),
             "worst": [image._asdict() for image in self.worst(20)],
         }
         return json.dumps(document, allow_nan=False)
@@ -200,6 +223,14 @@ class Evaluation:
             f"{html_image(self.plot_curves(), 'Precision against recall')}"
             f"{html_image(self.plot_confusion(), 'The confusion matrix')}"
         )
+
+    def _matrix(self, labels: Sequence[int]) -> np.ndarray:
+        row_of = {label: row for row, label in enumerate(labels)}
+        matrix = np.zeros((len(labels), len(labels)), np.int64)
+        for (true, predicted), count in self._cells.items():
+            if true in row_of and predicted in row_of:
+                matrix[row_of[true], row_of[predicted]] = count
+        return matrix
 
     def _row(self, label: int) -> int:
         return 0 if label == NOTHING else label - self._scores.first_label + 1
@@ -221,9 +252,9 @@ class Evaluation:
     def _summary(self, label: int | None) -> dict[str, float | None]:
         """Summarise one class, or all classes for None. A value that is undefined is None."""
         labels = list(self._rankings) if label is None else [label]
-        rows = [self._row(one) for one in labels]
-        hits = int(self.confusion.diagonal()[rows].sum())
-        boxes, detections = int(self.confusion[rows].sum()), int(self.confusion[:, rows].sum())
+        hits = sum(self._cells[one, one] for one in labels)
+        boxes = sum(self._boxes[one] for one in labels)
+        detections = sum(self._detections[one] for one in labels)
         ap = self.map if label is None else self._scores.ap_by_label[label]
         return {
             "boxes": boxes,
@@ -258,6 +289,7 @@ def _best_precision(ranking: Ranking) -> np.ndarray:
 
 def best_threshold(rankings: Sequence[Ranking]) -> float:
     """Find the score from which to keep detections for the best F1 over all classes together."""
+    rankings = [_NO_RANKING, *rankings]
     scores = np.concatenate([ranking.scores for ranking in rankings])
     hits = np.concatenate([ranking.hits for ranking in rankings])
     if not hits.any():

@@ -1,17 +1,15 @@
-"""Pair each target with its prediction, and match their classes by name."""
+"""Pair each target with the prediction for the same image."""
 
+import hashlib
 import os
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 
-import torch
-
-from lit_collate.evaluation.metrics.base import UNPAIRED_PREDICTIONS, check_same_length
 from lit_collate.io.dataset import DetectionDataset, index_subset
 from lit_collate.io.images import is_read_upright
 from lit_collate.io.locate.paths import as_posix, stem_of
-from lit_collate.models.class_names import renumbered_class
-from lit_collate.problems import Code
-from lit_collate.structures.classes import CLASSES_DIFFER, normalise_name, union_of_classes
+from lit_collate.problems import Code, plural
+from lit_collate.structures.notes import digests, find_note, path_of
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.types import BoxDict
 
@@ -21,10 +19,22 @@ NOT_SCORABLE = Code(
     meaning="The predictions or the targets are not a list of dicts, or the targets have no boxes.",
     fix="Pass one dict per image, and use a labelled split.",
 )
+UNPAIRED_PREDICTIONS = Code(
+    "unpaired-predictions",
+    "error",
+    meaning="The predictions and the targets are not of the same images, or a prediction does not "
+    "say which image it is for.",
+    fix="Predict on the dataset that holds the targets.",
+)
 
 NestedPredictions = Iterable["BoxDict | NestedPredictions"]
+Order = Sequence[int]
+"""For each target, the position of its prediction."""
 
-_MAX_LISTED = 25
+_PARTS_OF_MOVED_FILE = 3
+"""A file that has moved is known by this many parts of its path, as in ``val/images/1.jpg``."""
+_ENOUGH_IMAGES = 3
+"""One or two images may differ from their annotations only because a box was clipped."""
 
 
 def flatten_predictions(predictions: NestedPredictions) -> Iterator[BoxDict]:
@@ -38,24 +48,6 @@ def flatten_predictions(predictions: NestedPredictions) -> Iterator[BoxDict]:
                 "Predictions must be a list of dicts, one per image, but they hold a "
                 f"{type(entry).__name__}."
             )
-
-
-def targets_of(dataset: DetectionDataset, classes: list[str]) -> tuple[list[BoxDict], list[str]]:
-    """Return a dataset's targets with their paths, and the class names for their labels.
-
-    If the dataset numbers ``classes`` differently, its labels are mapped by name, and the classes
-    that only it has come last.
-    """
-    own = dataset.classes
-    labels = torch.arange(len(own))
-    if renumbered_class(own, classes):
-        classes = list(union_of_classes([classes, own]))
-        labels = torch.tensor([0, *map(classes.index, own[1:])])
-    targets = (dataset.target(i) for i in range(len(dataset)))
-    return [
-        {**target, "labels": labels[target["labels"]], "path": dataset.path(i)}
-        for i, target in enumerate(targets)
-    ], classes
 
 
 def check_frames(predictions: Sequence[BoxDict], dataset: DetectionDataset) -> None:
@@ -77,95 +69,166 @@ def check_frames(predictions: Sequence[BoxDict], dataset: DetectionDataset) -> N
 
 
 def pair_up(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> list[BoxDict]:
-    """Put the predictions in the targets' order, by file or by id where both have one."""
-    check_same_length(predictions, targets)
-    readings: list[tuple[Callable[[BoxDict], Hashable], Callable[[BoxDict], Hashable]]] = [
-        (_file, _file),
-        (_image_id, _image_id),
-        (_stem, _id_as_stem),
-    ]
-    conflict = None
-    for key_of_prediction, key_of_target in readings:
-        ours, theirs = list(map(key_of_prediction, predictions)), list(map(key_of_target, targets))
-        if None in ours or None in theirs:
-            continue
-        if ours == theirs:
-            return list(predictions)
-        if set(ours) == set(theirs) and len(set(ours)) == len(ours):
-            by_key = dict(zip(ours, predictions))
-            return [by_key[key] for key in theirs]
-        if key_of_prediction is _image_id or set(ours) & set(theirs):
-            conflict = conflict or next(pair for pair in zip(ours, theirs) if pair[0] != pair[1])
-    if conflict is not None:
+    """Put the predictions in the targets' order, by the surest thing that both sides know."""
+    if len(predictions) != len(targets):
         raise UNPAIRED_PREDICTIONS.exception(
-            f"The predictions are not of the targets' images: a prediction is for {conflict[0]!r} "
-            f"and its target for {conflict[1]!r}. Predict on the same split, or remove the ids to "
-            "pair them in order."
+            f"There are {plural(len(predictions), 'prediction')} for "
+            f"{plural(len(targets), 'target')}. Predict on exactly the images of the targets."
         )
-    return list(predictions)
+    order = _by_file(predictions, targets)
+    if order is None:
+        order = (
+            _by_id(predictions, targets)
+            or _by_file_name(predictions, targets)
+            or _by_annotations(predictions, targets)
+            or range(len(targets))
+        )
+        for position, target in zip(order, targets):
+            _check_pair(predictions[position], target)
+        _check_annotations([predictions[position] for position in order], targets)
+    return [predictions[position] for position in order]
+
+
+def _order_of(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> Order | None:
+    """None unless the keys are in the same order, or tell all of the same images apart."""
+    if ours == theirs:
+        return range(len(ours))
+    position_of = {key: position for position, key in enumerate(ours)}
+    if len(position_of) == len(ours) and position_of.keys() == set(theirs):
+        return [position_of[key] for key in theirs]
+    return None
+
+
+def _other_images(ours: Sequence[Hashable], theirs: Sequence[Hashable], key: str) -> Exception:
+    wanted = set(theirs)
+    pairs = [pair for pair in zip(ours, theirs) if pair[0] != pair[1]]
+    one, other = next((pair for pair in pairs if pair[0] not in wanted), pairs[0])
+    return UNPAIRED_PREDICTIONS.exception(
+        f"The predictions cannot be paired with the targets: one is for {one!r}, and the target "
+        f"in its place for {other!r}. Predict on the dataset that holds the targets. If they are "
+        f'the same images, set "{key}" to None in each prediction.'
+    )
+
+
+def _by_file(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> Order | None:
+    ours, theirs = (
+        [path for one in side if (path := path_of(one))] for side in (predictions, targets)
+    )
+    if not len(ours) == len(theirs) == len(targets):
+        return None
+    if ours == theirs and len(set(ours)) == len(ours):
+        return range(len(ours))
+    files = [list(map(os.path.realpath, side)) for side in (ours, theirs)]
+    if set(files[0]) != set(files[1]):  # they may be copies, or may have moved
+        if all(map(os.path.isfile, ours + theirs)):
+            files = [list(map(_content, side)) for side in (ours, theirs)]
+        else:
+            count = min(_PARTS_OF_MOVED_FILE, *(len(_parts(path)) for path in ours + theirs))
+            files = [["/".join(_parts(path)[-count:]) for path in side] for side in (ours, theirs)]
+    if sorted(files[0]) != sorted(files[1]):
+        raise _other_images(ours, theirs, "path")
+    if len(set(files[0])) == len(ours):
+        return _order_of(*files)
+    # Some images share a file, as tiles do, so their ids must tell them apart.
+    keys = [list(zip(names, map(_id, side))) for names, side in zip(files, (predictions, targets))]
+    order = _order_of(*keys) or _by_annotations(predictions, targets) or _order_of(*files)
+    if order is None:
+        raise _other_images(ours, theirs, "path")
+    return order
+
+
+def _by_id(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> Order | None:
+    ours, theirs = list(map(_id, predictions)), list(map(_id, targets))
+    if None in ours or None in theirs or (ours == theirs and len(set(ours)) < len(ours)):
+        return None
+    if (order := _order_of(ours, theirs)) is None:
+        raise _other_images(ours, theirs, "image_id")
+    return order
+
+
+def _by_file_name(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> Order | None:
+    """Pair files with ids that are their names, such as ``"day/0001"`` or COCO's numbers."""
+    paths = [path for one in predictions if (path := path_of(one))]
+    ids = [image_id for one in targets if (image_id := plain_id(one.get("image_id"))) is not None]
+    if not len(paths) == len(ids) == len(targets):
+        return None
+    stems = [[_name(str(text), 1) for text in side] for side in (paths, ids)]
+    if not all(isinstance(image_id, str) for image_id in ids):
+        order = _order_of(*stems)
+        may_be_positions = ids in (list(range(len(ids))), list(range(1, len(ids) + 1)))
+        if may_be_positions and order is not None and stems[0] != stems[1]:
+            raise _other_images(paths, ids, "path")
+        return order
+    count = min(len(_parts(str(text))) for text in (*paths, *ids))
+    order = _order_of(*([_name(str(text), count) for text in side] for side in (paths, ids)))
+    if order is None and set(stems[0]) & set(stems[1]):
+        raise _other_images(paths, ids, "path")
+    return order
+
+
+def _by_annotations(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> Order | None:
+    """Pair by the annotations that came with each predicted image. Equal ones can be swapped."""
+    ours = [known for one in predictions if (known := _annotations(one))]
+    if len(ours) != len(targets):
+        return None
+    theirs = list(map(digests, targets))
+    if sorted(ours) != sorted(theirs):  # the labels may count in another list of classes
+        return _order_of([boxes for boxes, _ in ours], [boxes for boxes, _ in theirs])
+    positions: dict[tuple[str, str], list[int]] = {}
+    for position, key in reversed(list(enumerate(ours))):
+        positions.setdefault(key, []).append(position)
+    return [positions[key].pop() for key in theirs]
+
+
+def _check_pair(found: BoxDict, target: BoxDict) -> None:
+    """Where only some images have a file or an id, those must still agree."""
+    for key, identity in (("path", _file), ("image_id", _id)):
+        ours, theirs = identity(found), identity(target)
+        if ours is not None and theirs is not None and ours != theirs:
+            raise _other_images([ours], [theirs], key)
+
+
+def _check_annotations(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> None:
+    """Refuse pairs in which the predicted images came with other boxes than their targets have."""
+    known = ((_annotations(one), target) for one, target in zip(predictions, targets))
+    pairs = [(ours[0], digests(target)[0]) for ours, target in known if ours and ours[0]]
+    differing = [pair for pair in pairs if pair[0] != pair[1]]
+    are_shuffled = {ours for ours, _ in differing} & {theirs for _, theirs in differing}
+    if are_shuffled or len(differing) == len(pairs) >= _ENOUGH_IMAGES:
+        raise UNPAIRED_PREDICTIONS.exception(
+            f"{len(differing)} of the predicted images came with other boxes than their targets "
+            "have, so they are of another split or in another order. Predict on the dataset that "
+            'holds the targets. If its annotations were changed, give both sides a "path".'
+        )
+
+
+def _annotations(found: BoxDict) -> tuple[str, str] | None:
+    return find_note(found.get("boxes")).get("annotations")
 
 
 def _file(image: BoxDict) -> str | None:
-    return None if image.get("path") is None else os.path.realpath(image["path"])
+    return (path := path_of(image)) and os.path.realpath(path)
 
 
-def _image_id(image: BoxDict) -> str | None:
-    """Return the id as text without leading zeros, since COCO's file names are padded ids."""
+def _content(path: str) -> str:
+    return hashlib.blake2b(Path(path).read_bytes()).hexdigest()
+
+
+def _id(image: BoxDict) -> str | None:
     image_id = plain_id(image.get("image_id"))
     return None if image_id is None else _without_padding(str(image_id))
 
 
-def _stem(image: BoxDict) -> str | None:
-    path = image.get("path")
-    return None if path is None else _without_padding(stem_of(as_posix(os.fspath(path))))
+def _parts(path: str) -> list[str]:
+    return [part for part in as_posix(path).split("/") if part not in ("", ".", "..")] or [""]
 
 
-def _id_as_stem(image: BoxDict) -> str | None:
-    """Return the file's stem, or a text id. A numeric id may be only a position in a dataset."""
-    if image.get("path") is not None:
-        return _stem(image)
-    image_id = image.get("image_id")
-    return _without_padding(stem_of(image_id)) if isinstance(image_id, str) else None
+def _name(path: str, parts: int) -> str:
+    """The last parts of a path, without the extension."""
+    *folders, file = _parts(path)[-parts:]
+    return "/".join([*folders, _without_padding(stem_of(file))])
 
 
 def _without_padding(text: str) -> str:
+    """COCO's file names are ids with leading zeros."""
     return text.lstrip("0") or "0" if text.isdecimal() else text
-
-
-def match_names(predictions: Sequence[BoxDict], classes: Sequence[str]) -> list[BoxDict]:
-    """Relabel the predictions by their ``names``, if they number the classes differently."""
-    if not all(len(one.get("names", ())) == len(one["labels"]) for one in predictions):
-        return list(predictions)
-    label_of = {normalise_name(name): label for label, name in enumerate(classes)}
-    pairs = {pair for one in predictions for pair in zip(_labels(one), _names(one))}
-    unknown = sorted((label, name) for label, name in pairs if name not in label_of)
-    if any(label_of.get(name, label) != label for label, name in pairs):
-        if unknown:
-            names = sorted({name for _, name in unknown})[:_MAX_LISTED]
-            CLASSES_DIFFER.warn(
-                "The predictions number their classes differently, so they are matched by name. "
-                f'These match no class and are left out: {names}. Rename them in "names" if they '
-                "are among the classes."
-            )
-        return [_relabelled(one, label_of) for one in predictions]
-    for label, name in unknown:
-        if name != str(label) and 0 <= label < len(classes):
-            CLASSES_DIFFER.warn(
-                f"The label {label} is {classes[label]!r} in the data and {name!r} in the model. "
-                "If they are not the same class, the scores mean nothing."
-            )
-            break
-    return list(predictions)
-
-
-def _labels(prediction: BoxDict) -> list[int]:
-    return torch.as_tensor(prediction["labels"]).long().tolist()
-
-
-def _names(prediction: BoxDict) -> list[str]:
-    return [normalise_name(str(name)) for name in prediction.get("names", ())]
-
-
-def _relabelled(prediction: BoxDict, label_of: dict[str, int]) -> BoxDict:
-    """Give each detection the label of its name. An unknown name gets -1, which is not scored."""
-    return {**prediction, "labels": [label_of.get(name, -1) for name in _names(prediction)]}

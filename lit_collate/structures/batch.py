@@ -12,9 +12,10 @@ from torch import Tensor
 from lit_collate.problems import INVALID_ARGUMENT, BatchError, SampleRef, check_choice, plural
 from lit_collate.structures.carrier import attach_records, find_record
 from lit_collate.structures.changes import warn_once
-from lit_collate.structures.classes import CLASSES_DIFFER, LABEL_RANGE, is_background
+from lit_collate.structures.classes import LABEL_RANGE, ClassMap
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.notes import note_classes
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.transport import dumps_by_value
@@ -270,6 +271,7 @@ class DetectionBatch:
         targets = self.origins.original_targets()
         for target, image_id in zip(targets, self.ids):
             target["image_id"] = image_id
+            note_classes(target, self.classes)
         return targets
 
     def show(
@@ -284,7 +286,8 @@ class DetectionBatch:
         Args:
             predictions: in the batch's pixels, as the model gives them. They are drawn in colour,
                 over the true boxes in white.
-            classes: the name of each label, background first. None takes the batch's own.
+            classes: the class names, for a batch that has none of its own. They start at the
+                label 1, or at 0 if a box has that label.
             min_score: the lowest score to draw.
         """
         from lit_collate.viz.drawing import draw_grid  # drawing builds on this package
@@ -293,15 +296,12 @@ class DetectionBatch:
         return draw_grid(images, targets, predictions, self._names_to_show(classes), min_score)
 
     def _names_to_show(self, given: Sequence[str] | None) -> Sequence[str] | None:
-        """The collate takes its names without the background, so the same list serves here."""
-        if given is None or (self.classes and list(given) == list(self.classes[1:])):
+        """The batch's own names, unless it has none or only numbers."""
+        own = ClassMap.by_label(self.classes or ())
+        if given is None or not all(map(str.isdecimal, own.classes)):
             return self.classes
-        if len(given) and not is_background(str(given[0])) and not (self.labels == 0).any():
-            CLASSES_DIFFER.warn(
-                f"classes starts with {given[0]!r}, which is drawn for the label 0. If the labels "
-                'start at 1, put "__background__" first.'
-            )
-        return given
+        first_label = 0 if (self.labels == 0).any() else 1
+        return ClassMap.of(given, first_label).names if len(given) else None
 
     def _float_images(self, dtype: torch.dtype | None = None) -> Tensor:
         if self.images.is_floating_point():

@@ -7,12 +7,14 @@ pickling and ``torch.save``, and the dict has only the keys that are documented.
 import hashlib
 import os
 from collections.abc import Sequence
-from typing import TypedDict, cast
+from functools import lru_cache
+from typing import Any, TypedDict, cast
 
 import numpy as np
 from torch import Tensor
 
 from lit_collate.structures.arrays import as_array
+from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.types import BoxDict
 
 COLUMNS = ("boxes", "labels", "scores")
@@ -37,7 +39,7 @@ class Note(TypedDict, total=False):
     classes: Sequence[str] | None
     first_label: int
     max_detections: int | None
-    shown: dict[str, list[object]]
+    shown: dict[str, list[Any]]
     weak: dict[str, Tensor]
 
 
@@ -71,6 +73,17 @@ def note_classes(result: BoxDict, classes: Sequence[str] | None, first_label: in
 def is_unedited(result: BoxDict, column: str) -> bool:
     shown = note_of(result).get("shown", {}).get(column)
     return shown is not None and as_array(result.get(column)).tolist() == shown
+
+
+def classes_of(result: BoxDict) -> ClassMap | None:
+    """What the labels mean, if that was noted and they were not edited since."""
+    note = note_of(result)
+    if not (names := note.get("classes")) or not is_unedited(result, "labels"):
+        return None
+    return _class_map(tuple(names), note["first_label"])
+
+
+_class_map = lru_cache(maxsize=16)(ClassMap.by_label)
 
 
 def path_of(result: BoxDict) -> str | None:

@@ -3,7 +3,7 @@
 import colorsys
 import math
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -13,7 +13,8 @@ from torch import Tensor
 
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.problems import INVALID_ARGUMENT, Code, printable
-from lit_collate.structures.classes import names_by_label
+from lit_collate.structures.classes import ClassMap, Rename, checked_rename
+from lit_collate.structures.notes import classes_of
 from lit_collate.structures.pixels import as_float, resample
 from lit_collate.structures.types import MIN_SCORE, BoxDict
 
@@ -45,7 +46,11 @@ class Comparison(NamedTuple):
 
 
 def draw(
-    image: ImageLike, detections: BoxDict, classes: Sequence[str] | None = None
+    image: ImageLike,
+    detections: BoxDict,
+    classes: Sequence[str] | None = None,
+    *,
+    rename: Rename | None = None,
 ) -> Image.Image:
     """Draw boxes, names and scores on an upright copy of an image, at its own size.
 
@@ -56,7 +61,9 @@ def draw(
         image: a path, bytes, a PIL image, an array or a tensor.
         detections: one image's ``boxes`` in its own pixels, with any of ``labels``, ``names`` and
             ``scores``. A target works too.
-        classes: the class names, in the order of the labels from 1. None takes the ``names``.
+        classes: the class names, in the order of the labels from 1. They are used only for labels
+            that have no names of their own.
+        rename: other names to draw for some classes. None leaves a class out.
 
     Example:
         >>> from PIL import Image
@@ -69,11 +76,9 @@ def draw(
         message = "draw takes one image's detections, as a dict. Call it once for each image."
         raise INVALID_ARGUMENT.exception(message, kind=TypeError)
     canvas = as_pil(open_image_input(image).pixels)
-    names: Sequence[str] | None = None if classes is None else names_by_label(classes)
-    if names is None and "names" in detections:
-        detections, names = _with_own_names(detections)
+    names = None if classes is None else ClassMap.of(classes).names
     font_size = max(11, round(max(canvas.size) / _PIXELS_PER_POINT))
-    draw_boxes(canvas, detections, names, font_size=font_size)
+    draw_boxes(canvas, detections, names, font_size=font_size, rename=checked_rename(rename))
     return canvas
 
 
@@ -127,18 +132,25 @@ def draw_boxes(
     zoom: float = 1,
     min_score: float = -math.inf,
     font_size: int = 11,
+    rename: Rename | None = None,
 ) -> None:
     """Draw each class in its own colour, with captions unless there are many boxes."""
     boxes = torch.as_tensor(found["boxes"]).reshape(-1, 4).tolist()
-    labels = torch.as_tensor(found.get("labels", [0] * len(boxes))).long().tolist()
+    labels, own = _labels_and_classes(found, classes, len(boxes))
+    name_of = {
+        label: (rename or {}).get(own.name_of(label), own.name_of(label)) for label in labels
+    }
     scores = torch.as_tensor(found["scores"]).tolist() if "scores" in found else [None] * len(boxes)
     shown = [
         (box, label, score)
         for box, label, score in zip(boxes, labels, scores)
-        if all(map(math.isfinite, box)) and (score is None or score >= min_score)
+        if name_of[label] is not None
+        and all(map(math.isfinite, box))
+        and (score is None or score >= min_score)
     ]
     has_captions = len(shown) <= _MAX_CAPTIONS
-    captions = captions_for((row[1] for row in shown), classes) if has_captions else {}
+    names = {label: str(name_of[label]) for _, label, _ in shown}
+    captions = _captions(names) if has_captions else {}
     pen, text_height = ImageDraw.Draw(canvas), round(font_size * 1.2)
     for box, label, score in reversed(shown):  # the best score comes first, and ends on top
         red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
@@ -184,22 +196,32 @@ def _corners(box: list[float], zoom: float) -> tuple[float, float, float, float]
     return x1, y1, max(x1, x2 - 1), max(y1, y2 - 1)
 
 
-def _with_own_names(detections: BoxDict) -> tuple[BoxDict, list[str]]:
-    """Make a class list from ``names``. Labels are kept where possible, and so are the colours."""
-    names = list(detections["names"])
-    labels = torch.as_tensor(detections.get("labels", ())).long().tolist()
-    if len(labels) != len(names) or len(set(zip(labels, names))) != len(set(labels)):
+def _labels_and_classes(
+    found: BoxDict, classes: Sequence[str] | None, count: int
+) -> tuple[list[int], ClassMap]:
+    """Prefer the boxes' own names. Labels are kept where possible, and so are the colours."""
+    labels = torch.as_tensor(found.get("labels", [0] * count)).long().tolist()
+    names = list(map(str, found.get("names", ())))
+    if len(names) != count or names == list(map(str, labels)):
+        own = classes_of(found)
+        if own is None or (classes and all(map(str.isdecimal, own.classes))):
+            own = ClassMap(tuple(map(str, classes or ())))
+        return labels, own
+    if len(set(zip(labels, names))) != len(set(labels)) or min(labels) < 0:
         labels = [names.index(name) + 1 for name in names]
     name_of = dict(zip(labels, names))
-    classes = [name_of.get(label, "") for label in range(max(labels, default=0) + 1)]
-    return {**detections, "labels": labels}, classes
+    return labels, ClassMap(tuple(name_of.get(label, "") for label in range(max(labels) + 1)))
 
 
-def captions_for(labels: Iterable[int], classes: Sequence[str] | None) -> dict[int, Caption]:
+def captions_for(labels: Iterable[int], classes: Sequence[str]) -> dict[int, Caption]:
+    return _captions({label: classes[label] for label in labels})
+
+
+def _captions(names: Mapping[int, str]) -> dict[int, Caption]:
     """Choose each label's text and font. A name that no font can draw becomes the number."""
     captions, legend = {}, []
-    for label in sorted(set(labels)):
-        name = printable(str(classes[label] if classes and 0 <= label < len(classes) else label))
+    for label in sorted(names):
+        name = printable(names[label])
         if (path := _font_with(name)) is None:
             legend.append(f"{label} = {name}")
             captions[label] = Caption(str(label), default_font())

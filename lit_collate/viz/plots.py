@@ -1,6 +1,6 @@
 """Plot an evaluation as PIL images, without touching pyplot's state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -31,12 +31,10 @@ def plot_curves(curves: Sequence[tuple[Caption, float, np.ndarray, np.ndarray]])
     return _as_image(axes)
 
 
-def plot_confusion(counts: np.ndarray, captions: Mapping[int, Caption]) -> Image.Image:
-    """Plot the rows and columns in ``captions``. A cell's shade is its share of its row."""
-    rows = list(captions)
-    counts = counts[np.ix_(rows, rows)]
+def plot_confusion(counts: np.ndarray, captions: Sequence[Caption]) -> Image.Image:
+    """Plot a matrix with a caption for each row. A cell's shade is its share of its row."""
     shares = counts / np.maximum(1, counts.sum(axis=1, keepdims=True))
-    side = 3 + 0.3 * len(rows)
+    side = 3 + 0.3 * len(captions)
     axes = _new_axes(side, side)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for row, column in zip(*counts.nonzero()):
@@ -44,9 +42,9 @@ def plot_confusion(counts: np.ndarray, captions: Mapping[int, Caption]) -> Image
         axes.text(column, row, counts[row, column], color=colour, size=7, ha="center", va="center")
     for axis, title in ((axes.xaxis, "predicted"), (axes.yaxis, "true")):
         axis.set_label_text(title)
-        shown = [_shortened(caption) for caption in captions.values()]
-        axis.set_ticks(range(len(rows)), shown, parse_math=False)
-        for text, caption in zip(axis.get_ticklabels(), captions.values()):
+        shown = [_shortened(caption) for caption in captions]
+        axis.set_ticks(range(len(captions)), shown, parse_math=False)
+        for text, caption in zip(axis.get_ticklabels(), captions):
             _write(text, caption)
     axes.tick_params(axis="x", labelrotation=90)
     return _as_image(axes)

@@ -9,8 +9,8 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
 from lit_collate import (
+    BatchError,
     COCOMeanAP,
-    DataWarning,
     DetectionCollate,
     FolderDataModule,
     VOCMeanAP,
@@ -124,17 +124,18 @@ def test_a_detection_that_is_not_finite_never_matches(make, bad, column):
     found = {"boxes": [row[:4]], "labels": [1], "scores": row[4:], "image_id": 1}
     metric.update([found], [{"boxes": [[0, 0, 9, 9]], "labels": [1]}])
     assert metric.compute()["map"] == 0
-    with pytest.warns(DataWarning, match="results-incomplete.*1 detection.*finite"):
+    with pytest.raises(BatchError, match="results-incomplete.*finite"):
         write_coco_results([found], "results.json", [None, 1])
-    assert json.loads(Path("results.json").read_text()) == []
+    assert not Path("results.json").exists()
 
 
 def test_dense_images():
     truth = {"boxes": [[x, 0, x + 9, 9] for x in range(0, 1500, 10)], "labels": [1] * 150}
     found = {**truth, "scores": [0.9] * 150}
-    with pytest.warns(DataWarning, match="detections-capped.*150.*max_detections"):
-        assert evaluate([found], [truth], ["a"], "coco").map < 0.7
-    assert evaluate([found], [truth], ["a"], "coco", max_detections=300).map == 1
+    assert evaluate([found], [truth], ["a"], "coco").map == 1
+    assert evaluate([found], [truth], ["a"], "coco", max_detections=100).map < 0.7
+    last = {name: values[-1:] for name, values in truth.items()}
+    assert evaluate([found], [last], ["a"], "coco").map == 0  # data that fits keeps COCO's 100
 
 
 def put_coco(root, name, folder, image_id, categories, annotated=True):
@@ -174,3 +175,32 @@ def test_results_have_the_ids_of_their_own_file(tmp_path):
         assert written(data.get_dataset("predict"), batch.ids[0]) == (3, 9)
     bare = next(iter(FolderDataModule(tmp_path / "test2017").predict_dataloader()))
     assert written(read_dataset(listing), bare.ids[0]) == (3, 9)
+
+
+def results_of(predictions, category_ids, **options):
+    box = {"boxes": [[1, 1, 9, 9]], "labels": [1], "scores": [1]}
+    write_coco_results([box | one for one in predictions], "results.json", category_ids, **options)
+    rows = json.loads(Path("results.json").read_text())
+    return [(row["image_id"], row["category_id"]) for row in rows]
+
+
+def test_results_go_by_name(tmp_path):
+    ids = read_dataset(put_coco(tmp_path, "a.json", "images", 1, {"cat": 5, "dog": 6})).category_ids
+    dog, fox = ({"image_id": 1, "names": [name]} for name in ("dog", "fox"))
+    assert results_of([dog], ids) == results_of([fox], ids, rename={"fox": "dog"}) == [(1, 6)]
+    assert results_of([fox], ids, rename={"fox": None}) == []
+    assert results_of([fox], {"cat": 5, "fox": 8}) == [(1, 8)]
+    for found, categories in ((fox, ids), ({"image_id": 1}, [None, None]), ({"image_id": 1}, [0])):
+        with pytest.raises(BatchError, match="results-incomplete"):
+            results_of([found], categories)
+
+
+def test_each_image_keeps_an_id_of_its_own(tmp_path):
+    names = ["cam1/000000000001", "cam2/000000000001"]
+    assert results_of([{"image_id": name} for name in names], [0, 1]) == [(one, 1) for one in names]
+    with pytest.raises(BatchError, match="unpaired-predictions"):
+        results_of([{"image_id": 1, "path": name} for name in names], [0, 1])
+    file = put_coco(tmp_path, "a.json", "images", 123, {"cat": 1})
+    file.write_text(file.read_text().replace(": 123,", ': "000000000123",'))
+    dataset = read_dataset(file)
+    assert written(dataset, dataset.target(0)["image_id"]) == ("000000000123", 1)

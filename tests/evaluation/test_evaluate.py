@@ -1,12 +1,21 @@
 import csv
 import json
+import pickle
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
+from lightning import Trainer
 from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision.transforms.v2.functional import to_pil_image
 
 import lit_collate as lc
-from tests.support.files import put_image
+from tests.support.files import painted_folder, put_image
+from tests.support.models import PaintFinder
+from tests.support.paint import painted
 
 A, B, C = [0, 0, 10, 10], [20, 0, 30, 10], [40, 0, 50, 10]
 NAMES = ["cat", "dog", "bird"]
@@ -62,9 +71,103 @@ def test_names_decide_when_the_labels_count_in_another_list():
         {**one, **dict(zip(("labels", "names"), zip(*map(other.get, one["labels"]))))}
         for one in FOUND
     ]
-    with pytest.warns(lc.DataWarning, match=r"classes-differ.*\['kite'\]"):
-        result = lc.evaluate(found, TARGETS, NAMES)
-    assert result.per_class == lc.evaluate(FOUND, TARGETS, NAMES).per_class
+    expected = lc.evaluate(FOUND, TARGETS, NAMES).per_class
+    assert lc.evaluate(found, TARGETS, NAMES).per_class == expected
+
+
+def test_a_dog_is_no_fox():
+    found = [{**FOUND[0], "names": ["cat", "dog"]}]
+
+    def scores(classes, **options):
+        return lc.evaluate(found, TARGETS[:1], classes, **options).per_class
+
+    assert scores(["cat", "fox"]) == {"cat": 1, "fox": 0}
+    assert scores(["cat", "fox"], rename={"fox": "dog"}) == {"cat": 1, "dog": 1}
+    assert scores(["cat", "fox"], rename={"fox": None}) == {"cat": 1}
+    for classes, rename in (["cat", "Dog"], None), (["a", "b"], None), (NAMES, {"cow": "cat"}):
+        with pytest.raises((lc.BatchError, lc.DatasetError), match="classes-differ.*rename="):
+            scores(classes, rename=rename)
+
+
+def test_files_of_one_name_are_told_apart(tmp_path):
+    files = [
+        put_image(tmp_path / name / "0001.png", 60 + len(name), 20) for name in ("day", "night")
+    ]
+    truths = [{"boxes": [box], "labels": [1], "image_id": 0} for box in (A, B)]
+    targets = [{**one, "path": file} for one, file in zip(truths, files)]
+    found = [{**one, "scores": [0.9]} for one in targets]
+    by_name = [{**one, "image_id": f"{name}/0001"} for one, name in zip(truths, ("day", "night"))]
+    without_ids = [{**one, "image_id": None} for one in found]
+    copy = {**found[0], "path": shutil.copy(files[0], tmp_path)}
+    for ours, theirs in (found, targets), (without_ids, by_name), ([copy, found[1]], targets):
+        assert lc.evaluate(ours[::-1], theirs, NAMES).map == 1
+        with pytest.raises(lc.BatchError, match="unpaired-predictions"):
+            lc.evaluate(ours[:1], theirs[1:], NAMES)
+
+
+@pytest.mark.parametrize("has_files", [True, False])
+def test_a_shuffled_loader_without_ids(has_files, tmp_path):
+    samples = [painted(np.random.default_rng(seed), count=2) for seed in range(12)]
+    if has_files:
+        for number, (image, target) in enumerate(samples):
+            to_pil_image(image).save(path := tmp_path / f"{number}.png")
+            samples[number] = path, target
+    loaders = [
+        DataLoader(part, 3, shuffle=True, collate_fn=lc.DetectionCollate(160))
+        for part in (samples[:6], samples[6:])
+    ]
+    trainer = Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
+    found = trainer.predict(lc.DetectionModule(PaintFinder()), loaders[0])
+    own, other = ([t for batch in one for t in batch.original_targets()] for one in loaders)
+    assert lc.evaluate(found, own, NAMES).map == lc.evaluate(found, own[::-1], NAMES).map == 1
+    with pytest.raises(lc.BatchError, match="unpaired-predictions"):
+        lc.evaluate(found, other, NAMES)
+
+
+class Unsure(PaintFinder):
+    """Its scores are on both sides of the default threshold."""
+
+    def detect(self, batch):
+        found = super().detect(batch)
+        for one in found:
+            one["scores"] = one["labels"] * 0.25 + one["boxes"].sum(1) / 1e5
+        return found
+
+
+def test_the_weak_detections_are_hidden_and_scored(tmp_path):
+    val = lc.read_dataset(painted_folder(tmp_path))
+    model = lc.DetectionModule(Unsure(), classes=val.classes)
+    found, everything = model.predict(val), model.predict(val, min_score=0)
+    full = lc.evaluate(everything, val, val.classes).map
+    assert min(score for one in found for score in one["scores"]) >= 0.5 and full == 1
+    torch.save(found, "found.pt")
+    rebuilt = [{name: one[name].cpu() for name in ("boxes", "labels", "scores")} for one in found]
+    for same in (found, rebuilt[::-1], pickle.loads(pickle.dumps(found)), torch.load("found.pt")):
+        assert lc.evaluate(same, val, val.classes).map == full
+    metric = lc.VOCMeanAP(val.num_classes)
+    metric.update(found, [val.target(i) for i in range(len(val))])
+    assert metric.compute()["map"] == full
+    lc.write_coco_results(found, "results.json", {"a": 1, "b": 2, "c": 3})
+    written = json.loads(Path("results.json").read_text())
+    assert len(written) == sum(len(one["boxes"]) for one in everything)
+
+    cut = lc.evaluate(model.predict(val, min_score=0.5), val, val.classes).map
+    assert cut == lc.evaluate(found, val, val.classes, min_score=0.5).map < full
+    edited = [{**one, "boxes": one["boxes"] + 1} for one in found]
+    as_lists = json.loads(json.dumps(found, default=torch.Tensor.tolist))
+    for lost in (edited, as_lists):
+        with pytest.raises(lc.BatchError, match="weak-detections-lost"):
+            lc.evaluate(lost, val, val.classes)
+
+
+@pytest.mark.parametrize("metric", ["voc07", "coco"])
+def test_memory_follows_the_boxes(metric):
+    names = [f"class {number}" for number in range(100_000)]
+    truth = {"boxes": [A, B], "labels": [7, 99_999]}
+    result = lc.evaluate([{**truth, "scores": [0.9, 0.8]}], [truth], names, metric)
+    document = json.loads(result.to_json())
+    assert result.map == 1 and "class 6" in str(result) and document["version"] == 2
+    assert document["confusion_cells"] == [[7, 7, 1], [99_999, 99_999, 1]]
 
 
 @pytest.mark.parametrize(

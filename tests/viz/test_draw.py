@@ -47,13 +47,19 @@ def test_a_batch_is_shown_with_the_collates_names():
     unnamed, named = lc.detection_collate(samples), lc.DetectionCollate(classes=names)(samples)
     expected = unnamed.show(classes=["__background__", *names])
     assert named.show() == named.show(classes=names) == expected != unnamed.show()
-    with pytest.warns(lc.DataWarning, match="classes-differ.*'cat'"):
-        unnamed.show(classes=names)
+    assert unnamed.show(classes=names) == named.show(classes=names[::-1]) == expected
+
+
+def test_a_detections_own_name_is_drawn():
+    image, dog = Image.new("RGB", (1000, 800)), {**FOUND, "names": ["dog"]}
+    assert lc.draw(image, dog, ["cat"]) == lc.draw(image, FOUND, ["dog"])
+    assert lc.draw(image, dog, rename={"dog": "cat"}) == lc.draw(image, FOUND, ["cat"])
+    assert lc.draw(image, dog, rename={"dog": None}) == image
 
 
 def test_a_batch_is_shown_with_its_datasets_names(tmp_path):
     dataset = lc.read_dataset(painted_folder(tmp_path))
     batch = lc.detection_collate([dataset[0], dataset[1]])
-    assert batch.show() == batch.show(classes=dataset.classes) != batch.show(classes=[])
+    assert batch.show() == batch.show(classes=dataset.classes) and batch.classes
     unnamed = torch.zeros(3, 64, 64, dtype=torch.uint8), [[4, 20, 60, 60]], [1]
     assert lc.detection_collate([dataset[0], unnamed]).classes is None

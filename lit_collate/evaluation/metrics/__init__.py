@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from lit_collate.evaluation.metrics.coco import COCO_MAX_DETECTIONS, COCOMeanAP
+from lit_collate.evaluation.metrics.coco import COCOMeanAP
 from lit_collate.evaluation.metrics.voc import VOCMeanAP
 from lit_collate.problems import check_choice
 from lit_collate.structures.types import MetricName
@@ -25,7 +25,7 @@ def make_metric(
             num_classes,
             first_label=first_label,
             sync=sync,
-            max_detections=max_detections or COCO_MAX_DETECTIONS,
+            max_detections=max_detections,
             per_class=per_class,
         )
     return VOCMeanAP(

@@ -11,22 +11,16 @@ from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
-from lit_collate.evaluation.weak_detections import with_weak_detections
-from lit_collate.problems import Code, check_count, plural
+from lit_collate.evaluation.class_matching import check_comparable, labels_in, named_detections
+from lit_collate.evaluation.pairing import pair_up
+from lit_collate.problems import check_count, plural
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import LABEL_RANGE
 from lit_collate.structures.fields import SCORED_FIELDS
+from lit_collate.structures.notes import classes_of
 from lit_collate.structures.record import REPEAT_KEY, plain_id
 from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxDict
-
-UNPAIRED_PREDICTIONS = Code(
-    "unpaired-predictions",
-    "error",
-    meaning="The predictions and the targets are not of the same images, or a prediction does not "
-    "say which image it is for.",
-    fix="Predict on the dataset that holds the targets.",
-)
 
 TORCHMETRICS_PRIVATE = ("_wrap_compute", "_sync_dist", "_apply", "_to_sync", "_should_unsync")
 """The private names of ``Metric`` that `DetectionMetric` overrides or reads. A test checks each."""
@@ -74,8 +68,7 @@ class DetectionMetric(Metric):
             targets: one dict of ``boxes`` and ``labels`` per image, in the same pixels. It may also
                 hold ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
         """
-        check_same_length(preds, targets)
-        for prediction, target in zip(preds, targets):
+        for prediction, target in zip(pair_up(preds, targets), targets):
             if target.get(REPEAT_KEY):
                 continue
             truth = as_arrays(target, _TARGET_COLUMNS)
@@ -90,7 +83,7 @@ class DetectionMetric(Metric):
                 values = truth.get(name, np.zeros(1))
                 truth[name] = values.repeat(len(truth["boxes"])) if len(values) == 1 else values
             target_rows = _as_rows(truth, _TARGET_COLUMNS)
-            found = as_arrays(with_weak_detections(prediction), PREDICTION_COLUMNS)
+            found = _detections_for(target, prediction)
             image_id = json.dumps(plain_id(target.get("image_id")), default=str)
             self.prediction_rows.append(_without_nan(_as_rows(found, PREDICTION_COLUMNS)))
             self.target_rows.append(target_rows)
@@ -138,12 +131,15 @@ class DetectionMetric(Metric):
         return super()._apply(fn, exclude_state=_STATES)
 
 
-def check_same_length(predictions: Sequence[BoxDict], targets: Sequence[BoxDict]) -> None:
-    if len(predictions) != len(targets):
-        raise UNPAIRED_PREDICTIONS.exception(
-            f"There are {plural(len(predictions), 'prediction')} for "
-            f"{plural(len(targets), 'target')}. Predict on exactly the images of the targets."
-        )
+def _detections_for(target: BoxDict, prediction: BoxDict) -> Arrays:
+    """All detections, with the labels of the target's classes if both sides have names."""
+    (whole, own), classes = named_detections(prediction), classes_of(target)
+    found = as_arrays(whole, PREDICTION_COLUMNS)
+    if own and classes and own != classes:
+        if own == classes_of(prediction):  # its names alone are not all of the model's classes
+            check_comparable(own, classes)
+        found["labels"] = labels_in(classes, whole, own).astype(np.float64)
+    return found
 
 
 def as_arrays(values: BoxDict, columns: Sequence[str]) -> Arrays:

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from lit_collate.evaluation.metrics.base import Arrays, DetectionMetric, ScoredImage, as_xywh
-from lit_collate.models.predictions import DETECTIONS_CAPPED
 from lit_collate.problems import check_count, import_extra
 
 COCO_MAX_DETECTIONS = 100
+_CLASSES_AT_ONCE = 100
 _ALL = slice(None)
 _STATS: dict[str, tuple[int | slice, int]] = {  # the IoU threshold and the size range of each
     "map": (_ALL, 0),
@@ -40,7 +40,8 @@ class COCOMeanAP(DetectionMetric):
         num_classes: the number of classes, with the background.
         first_label: the lowest label that is a class.
         sync: gather from every rank in `compute`, which all ranks must then call.
-        max_detections: how many detections of one class count in each image.
+        max_detections: how many detections of one class count in each image. None is COCO's 100,
+            or all of them if an image has more than 100 objects of one class.
         per_class: also give ``map_per_class``, by label, with NaN for classes that have no box.
 
     Example:
@@ -58,7 +59,7 @@ class COCOMeanAP(DetectionMetric):
         *,
         first_label: int = 1,
         sync: bool = True,
-        max_detections: int = COCO_MAX_DETECTIONS,
+        max_detections: int | None = None,
         per_class: bool = False,
     ) -> None:
         super().__init__(num_classes, first_label, sync)
@@ -68,47 +69,48 @@ class COCOMeanAP(DetectionMetric):
 
     def compute(self) -> dict[str, Tensor]:
         """Return ``map``, ``map_50``, ``map_75`` and three size ranges; -1 if there is no box."""
-        precision = self._precision(self.scored_images())
+        labels, aps = self._average_precisions(self.scored_images())
         result = {
-            name: torch.tensor(_mean(precision[iou, :, :, area], -1.0), dtype=torch.float32)
+            name: torch.tensor(_mean(aps[iou, :, area], -1.0), dtype=torch.float32)
             for name, (iou, area) in _STATS.items()
         }
         if self.per_class:
-            by_class = [_mean(values, np.nan) for values in np.moveaxis(precision[..., 0], 2, 0)]
-            by_label = [np.nan] * self.first_label + by_class
+            by_label = np.full(self.num_classes, np.nan)
+            by_label[labels] = [_mean(values, np.nan) for values in aps[..., 0].T]
             result["map_per_class"] = torch.tensor(by_label, dtype=torch.float32)
         return result
 
-    def _precision(self, images: list[ScoredImage]) -> np.ndarray:
-        """Compute precision by IoU threshold, recall, class and size range; -1 without boxes."""
-        labels = range(self.first_label, self.num_classes)
+    def _average_precisions(self, images: list[ScoredImage]) -> tuple[list[int], np.ndarray]:
+        """The labels that have a box, and the AP by IoU threshold, label and size range, or -1."""
+        parts = [np.zeros((10, 0, 4))]
         if not images:
-            return np.full((10, 1, len(labels), 4), -1.0)
+            return [], parts[0]
         with contextlib.suppress(TypeError):  # COCO breaks ties in the order of the ids
             images = sorted(images, key=attrgetter("id"))
-        self._warn_of_cap(images)
-        truths = _table([image.target for image in images], ("area", "iscrowd"), labels)
-        detections = _table([image.prediction for image in images], ("scores",), labels)
-        return coco_precision(len(images), labels, truths, detections, self.max_detections)
-
-    def _warn_of_cap(self, images: Sequence[ScoredImage]) -> None:
-        dense = (one for one in images if len(one.target["labels"]) > self.max_detections)
-        counts = (max(Counter(one.target["labels"]).values()) for one in dense)
-        if (most := max(counts, default=0)) > self.max_detections:
-            DETECTIONS_CAPPED.warn(
-                f"An image has {most} objects of one class, and COCO's mAP counts "
-                f"{self.max_detections} detections of each, which lowers it. Pass a higher "
-                "max_detections."
-            )
+        truths = _table([image.target for image in images], ("area", "iscrowd"))
+        found = _table([image.prediction for image in images], ("scores",))
+        labels = [int(label) for label in np.unique(truths[:, -1]) if label >= self.first_label]
+        cap = self.max_detections or COCO_MAX_DETECTIONS
+        if self.max_detections is None and _most_of_one_class(truths[truths[:, -2] == 0]) > cap:
+            cap = max(cap, _most_of_one_class(found))
+        for start in range(0, len(labels), _CLASSES_AT_ONCE):  # COCO's tables grow with the classes
+            some = labels[start : start + _CLASSES_AT_ONCE]
+            own_truths, own_found = (rows[np.isin(rows[:, -1], some)] for rows in (truths, found))
+            parts.append(coco_precision(some, own_truths, own_found, cap))
+        return labels, np.concatenate(parts, axis=1)
 
 
-def _table(images: Sequence[Arrays], columns: Sequence[str], labels: range) -> np.ndarray:
+def _most_of_one_class(table: np.ndarray) -> int:
+    """The most rows that share an image and a label."""
+    return max(Counter(zip(table[:, 0].tolist(), table[:, -1].tolist())).values(), default=0)
+
+
+def _table(images: Sequence[Arrays], columns: Sequence[str]) -> np.ndarray:
     """One row per box: its image's number, x, y, width, height, the ``columns`` and its label."""
     joined = {name: np.concatenate([one[name] for one in images]) for name in images[0]}
     numbers = np.repeat(np.arange(len(images)), [len(one["boxes"]) for one in images])
     others = [joined[name] for name in (*columns, "labels")]
-    table = np.column_stack([numbers, as_xywh(joined["boxes"]), *others])
-    return table[np.isin(table[:, -1], labels)]
+    return np.column_stack([numbers, as_xywh(joined["boxes"]), *others])
 
 
 def _mean(precision: np.ndarray, if_empty: float) -> float:
@@ -126,9 +128,9 @@ def import_backend() -> tuple[type, type]:
 
 
 def coco_precision(
-    images: int, labels: range, truths: np.ndarray, detections: np.ndarray, max_detections: int
+    labels: list[int], truths: np.ndarray, detections: np.ndarray, max_detections: int
 ) -> np.ndarray:
-    """Run COCO's evaluation, for the precision by IoU threshold, recall, class and size range.
+    """Run COCO's evaluation, for the AP by IoU threshold, class and size range.
 
     A row of ``truths`` is the image's number, x, y, width, height, area, iscrowd and the label.
     One of ``detections`` has the score in place of the area and iscrowd.
@@ -151,7 +153,9 @@ def coco_precision(
         truth = coco_class()
         truth.dataset = {
             "info": {},
-            "images": [{"id": number} for number in range(images)],
+            "images": [
+                {"id": int(number)} for number in np.union1d(truths[:, 0], detections[:, 0])
+            ],
             "categories": [{"id": label, "name": str(label)} for label in labels],
             "annotations": annotations,
         }
@@ -161,4 +165,4 @@ def coco_precision(
         evaluation.params.maxDets = [max_detections]
         evaluation.evaluate()
         evaluation.accumulate()
-    return np.asarray(evaluation.eval["precision"])[..., 0]
+    return np.asarray(evaluation.eval["precision"])[..., 0].mean(axis=1)

@@ -1,5 +1,6 @@
 """Pascal VOC's mean average precision, and its matching of detections to true boxes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -132,19 +133,18 @@ def match_image(
 def rank_detections(
     images: Sequence[ScoredImage], labels: range, iou_threshold: float
 ) -> dict[int, Ranking]:
-    """Match the detections of all images, and rank those of each label."""
+    """Match the detections of all images, and rank those of each label that occurs."""
     detections, to_find = [np.zeros((0, 3))], [np.zeros(0)]
     for found, truth, _ in images:
         outcomes, _ = match_image(found, truth, iou_threshold)
         detections.append(np.stack([found["labels"], found["scores"], outcomes], axis=1))
         to_find.append(truth["labels"][~ignored_rows(truth)])
-    table, true_labels = np.concatenate(detections), np.concatenate(to_find)
+    table, counts = np.concatenate(detections), Counter(np.concatenate(to_find).tolist())
     table = table[table[:, 2] != IGNORED]
-    found_labels, scores, outcomes = table[np.argsort(-table[:, 1], kind="stable")].T
+    found_labels, scores, outcomes = table[np.lexsort((-table[:, 1], table[:, 0]))].T
     rankings = {}
-    for label in labels:
-        rows = found_labels == label
-        rankings[label] = Ranking(
-            scores[rows], outcomes[rows] == HIT, int((true_labels == label).sum())
-        )
+    for label in sorted(map(int, {*found_labels.tolist(), *counts})):
+        if label in labels:
+            rows = slice(*np.searchsorted(found_labels, [label, label + 1]))
+            rankings[label] = Ranking(scores[rows], outcomes[rows] == HIT, counts[label])
     return rankings
