@@ -23,7 +23,7 @@ Named = tuple[BoxDict, ClassMap | None]
 
 
 def named_detections(found: BoxDict) -> Named:
-    """All of a prediction's detections. Its ``names`` decide, unless only its labels were edited."""
+    """All of a prediction's detections. Its names decide, unless only its labels were edited."""
     own, whole = classes_of(found), with_weak_detections(found)
     names, labels = list(map(str, whole.get("names", ()))), _labels(whole).tolist()
     name_of = str if own is None else own.name_of

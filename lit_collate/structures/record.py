@@ -167,6 +167,9 @@ class BatchRecords(list[SampleRecord]):
     def restore_with_ids(self, predictions: Sequence[BoxDict]) -> list[Prediction]:
         restored = self.restore(predictions)
         for prediction, record in zip(restored, self):
+            # Lightning would move them to the CPU next, and the copies would have no note.
+            on_cpu = {k: v.cpu() for k, v in prediction.items() if isinstance(v, Tensor)}
+            prediction.update(cast(Prediction, on_cpu))
             prediction["image_id"] = record.id
             add_note(prediction, {"path": record.path})
             if record.labelled and record.ground_truth:

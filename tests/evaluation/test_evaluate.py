@@ -10,7 +10,6 @@ import torch
 from lightning import Trainer
 from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision.transforms.v2.functional import to_pil_image
 
 import lit_collate as lc
 from tests.support.files import painted_folder, put_image
@@ -107,21 +106,24 @@ def test_files_of_one_name_are_told_apart(tmp_path):
 
 @pytest.mark.parametrize("has_files", [True, False])
 def test_a_shuffled_loader_without_ids(has_files, tmp_path):
-    samples = [painted(np.random.default_rng(seed), count=2) for seed in range(12)]
+    samples = [painted(np.random.default_rng(seed), count=2) for seed in range(10)]
     if has_files:
-        for number, (image, target) in enumerate(samples):
-            to_pil_image(image).save(path := tmp_path / f"{number}.png")
-            samples[number] = path, target
+        dataset = lc.read_dataset(painted_folder(tmp_path))
+        samples = [dataset[number] for number in range(len(dataset))]
+        for _, target in samples:
+            del target["image_id"]
     loaders = [
         DataLoader(part, 3, shuffle=True, collate_fn=lc.DetectionCollate(160))
-        for part in (samples[:6], samples[6:])
+        for part in (samples[:5], samples[5:])
     ]
     trainer = Trainer(logger=False, enable_progress_bar=False, accelerator="cpu")
     found = trainer.predict(lc.DetectionModule(PaintFinder()), loaders[0])
     own, other = ([t for batch in one for t in batch.original_targets()] for one in loaders)
-    assert lc.evaluate(found, own, NAMES).map == lc.evaluate(found, own[::-1], NAMES).map == 1
+    names = ["a", "b", "c"]
+    assert lc.evaluate(found, own, names).map == lc.evaluate(found, own[::-1], names).map == 1
+    assert bool(lc.evaluate(found, own, names).worst(1)[0].path) == has_files
     with pytest.raises(lc.BatchError, match="unpaired-predictions"):
-        lc.evaluate(found, other, NAMES)
+        lc.evaluate(found, other, names)
 
 
 class Unsure(PaintFinder):
