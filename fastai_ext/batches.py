@@ -10,6 +10,7 @@ from typing import Any, Literal
 import torch
 from fastai.data.core import TfmdDL
 from fastai.data.transforms import Normalize
+from fastai.learner import Learner
 from fastai.torch_core import TensorImage, TensorMultiCategory
 from fastai.vision.core import TensorBBox
 from fasttransform import Transform
@@ -67,11 +68,14 @@ def from_fastai(xb: Sequence[Tensor], yb: Sequence[Tensor], loader: TfmdDL) -> D
     """Convert a Learner's inputs and targets to the batch that a `DetectorAdapter` takes."""
     images = plain(xb[0])
     targets = to_targets(yb[0], yb[1], size_of(images)) if yb else []
-    normalisation = None
+    return batch_of(images, targets, find_records(*xb, *yb) or None, normalisation_of(loader))
+
+
+def normalisation_of(loader: TfmdDL) -> Normalisation | None:
     for tfm in transforms_of(loader, "after_batch"):
         if isinstance(tfm, Normalize):
-            normalisation = Normalisation.of(tfm.mean.tolist(), tfm.std.tolist())
-    return batch_of(images, targets, find_records(*xb, *yb) or None, normalisation)
+            return Normalisation.of(tfm.mean.tolist(), tfm.std.tolist())
+    return None
 
 
 def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[Target]:
@@ -89,7 +93,23 @@ def own_loader(loader: TfmdDL) -> TfmdDL:
     return loader.dl if is_distributed(loader) else loader
 
 
-def transforms_of(loader: TfmdDL, hook: Literal["after_item", "after_batch"]) -> list[Transform]:
+class OneBatch(list[Batch]):
+    """Stands in for a loader, to run a Learner on a batch that was prepared as that one's are."""
+
+    def __init__(self, batch: Batch, loader: TfmdDL) -> None:
+        super().__init__([batch])
+        self.loader = loader
+
+
+def loader_of(learn: Learner) -> TfmdDL:
+    """The loader that prepared the current batch."""
+    loader = learn.dls.valid if learn.dl is None else own_loader(learn.dl)
+    return loader.loader if isinstance(loader, OneBatch) else loader
+
+
+def transforms_of(
+    loader: TfmdDL, hook: Literal["after_item", "before_batch", "after_batch"]
+) -> list[Transform]:
     """A loader's item or batch transforms. A loader that is not fastai's has none."""
     return list(getattr(getattr(own_loader(loader), hook, None), "fs", ()))
 

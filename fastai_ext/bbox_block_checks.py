@@ -24,7 +24,6 @@ from lit_collate.structures.box_problems import FORMAT_CAUSES
 _MAX_ITEMS, _MAX_SECONDS = 48, 0.3
 _ENOUGH_TO_TELL = 3
 _LEAST_SHARE = 0.2
-"""A crop that loses fewer boxes is an ordinary augmentation."""
 _CAUSES_AND_FIXES = {
     "inverted": ("it swaps their corners", "Use SafeBBoxBlock, under which it is right."),
     "given": (
@@ -32,8 +31,8 @@ _CAUSES_AND_FIXES = {
         "Give x1, y1, x2, y2 in the pixels of the image as it is opened.",
     ),
     "cut": (
-        "it moves them out of the image or removes them",
-        "If it flips or rotates them, use SafeBBoxBlock. If it crops, crop less.",
+        "it moves them out of the image",
+        "Use SafeBBoxBlock, which gives it boxes in -1..1.",
     ),
 }
 _BATCH_TRANSFORMS_FIX = (
@@ -67,7 +66,7 @@ def with_bbox_block_fix(problem: Problem, loader: TfmdDL) -> Problem:
 
 
 def lost_box_problems(loader: TfmdDL) -> list[Problem]:
-    """A warning about the transform that loses the most boxes, if it loses enough to matter."""
+    """An error for the transform that loses the most boxes, if it loses enough to matter."""
     if (traced := with_reloader(loader, None, partial(_trace_some, loader))) is None:
         return []
     lost, total, images = traced
@@ -78,7 +77,7 @@ def lost_box_problems(loader: TfmdDL) -> list[Problem]:
                 f"{name} loses {count} of {total} boxes in {plural(images, 'image')}: {cause}, and "
                 f"BBoxBlock then drops them in silence. {fix}"
             )
-            return [BOXES_LOST.warning(message)]
+            return [BOXES_LOST.error(message)]
     return []
 
 
@@ -103,10 +102,14 @@ def _trace(loader: TfmdDL, position: int, lost: Counter[tuple[str, str]]) -> int
     kept, inverted = _count(item, is_scaled)
     lost["The block", "given"] += first - kept
     for tfm in loader.after_item.fs:
+        size, rows = size_of(item[0]), len(item[1])
         item = tfm(item, split_idx=loader.after_item.split_idx)
         is_scaled = is_scaled or isinstance(tfm, PointScaler)
         now_kept, now_inverted = _count(item, is_scaled)
-        if now_kept < kept:
+        # A crop or a filter loses boxes on purpose. fastai's own need them scaled for that.
+        is_meant = size_of(item[0]) != size or len(item[1]) < rows
+        is_meant &= is_scaled or not type(tfm).__module__.startswith("fastai.")
+        if now_kept < kept and (now_inverted > inverted or not is_meant):
             name = type(tfm).__name__ if type(tfm).__name__ != "Transform" else tfm.name
             lost[name, "inverted" if now_inverted > inverted else "cut"] += kept - now_kept
         kept, inverted = now_kept, now_inverted

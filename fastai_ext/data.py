@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields, replace
+from dataclasses import asdict, fields, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Self, cast
@@ -29,6 +29,7 @@ from lit_collate.io.index.index import Index
 from lit_collate.io.read import PathLike, ReadOptions, read_index
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
+from lit_collate.models.training_record import READING_OPTIONS
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.types import BoxFormat, MapDataset
@@ -66,7 +67,7 @@ class DetectionDataLoaders(DataLoaders):
     def from_path(
         cls,
         path: PathLike | Sequence[PathLike],
-        size: SizeLike = 320,
+        size: SizeLike | None = None,
         bs: int = 16,
         *,
         mode: Mode = "letterbox",
@@ -85,7 +86,8 @@ class DetectionDataLoaders(DataLoaders):
         Args:
             path: a dataset's folder or annotation file, or a list of them. It is never written to:
                 a Learner saves in the working directory.
-            size: the size of the images, unless ``item_tfms`` has a resize of its own.
+            size: the size of the images, unless ``item_tfms`` has a resize of its own. None is
+                320, or that of the weights that ``learn.load`` loads.
             bs: images per batch.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
             item_tfms: fastai's transforms for each image. Loading is fastest with none.
@@ -104,19 +106,25 @@ class DetectionDataLoaders(DataLoaders):
             check_choice("A key of splits", loader, ("train", "val", "test"))
         for name in ("keys", "per_box"):
             if kwargs.pop(name, None):
-                OPTION_UNUSED.warn(f"{name}= has no effect in from_path, where the files decide.")
+                raise OPTION_UNUSED.exception(
+                    f"{name}= has no effect in from_path, where the files decide. Leave it out."
+                )
         options = _pop_read_options(kwargs, vocab)
         index = read_index(path, options)
         datasets = _select(index, options, splits or {}, valid_pct, splitter, seed)
         labelling = Labelling(tuple(index.classes))
-        return cls._build(datasets, labelling, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+        dls = cls._build(datasets, labelling, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+        if valid_pct is None and splitter is None:
+            given = {**asdict(options), "splits": splits and dict(splits)}
+            dls.reading = {name: given[name] for name in READING_OPTIONS if name in given}
+        return dls
 
     @classmethod
     def from_df(
         cls,
         df: Any,
         path: PathLike = ".",
-        size: SizeLike = 320,
+        size: SizeLike | None = None,
         bs: int = 16,
         *,
         keys: Mapping[str, str | Sequence[str]] | None = None,
@@ -142,7 +150,8 @@ class DetectionDataLoaders(DataLoaders):
         Args:
             df: the annotations.
             path: the folder that holds the images.
-            size: the size of the images, unless ``item_tfms`` has a resize of its own.
+            size: the size of the images, unless ``item_tfms`` has a resize of its own. None is
+                320, or that of the weights that ``learn.load`` loads.
             bs: images per batch.
             keys: the columns of ``"image"``, ``"labels"`` and ``"boxes"``, which may be four.
             fn_col: fastai's name for ``keys["image"]``.
@@ -176,7 +185,7 @@ class DetectionDataLoaders(DataLoaders):
         train: MapDataset,
         valid: MapDataset | None = None,
         *more: MapDataset,
-        size: SizeLike = 320,
+        size: SizeLike | None = None,
         bs: int | None = None,
         mode: Mode = "letterbox",
         item_tfms: Transforms = None,
@@ -196,7 +205,8 @@ class DetectionDataLoaders(DataLoaders):
             train: the training dataset.
             valid: the validation dataset. With none, a fifth of ``train`` is set aside.
             more: datasets for further loaders.
-            size: the size of the images, unless ``item_tfms`` has a resize of its own.
+            size: the size of the images, unless ``item_tfms`` has a resize of its own. None is
+                320, or that of the weights that ``learn.load`` loads.
             bs: images per batch. None is 16.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
             item_tfms: fastai's transforms for each image. Loading is fastest with none.
@@ -232,7 +242,7 @@ class DetectionDataLoaders(DataLoaders):
         cls,
         datasets: Sequence[MapDataset],
         labelling: Labelling,
-        size: SizeLike,
+        size: SizeLike | None,
         bs: int,
         mode: Mode,
         item_tfms: Transforms,
@@ -241,7 +251,9 @@ class DetectionDataLoaders(DataLoaders):
         kwargs: dict[str, Any],
     ) -> Self:
         item_tfms, from_item_tfms = take_augmentations(item_tfms)
-        item_tfms, resize = _with_resize(listify(item_tfms), SquareResize(size, mode))
+        default = SquareResize(320 if size is None else size, mode)
+        default.is_default = size is None
+        item_tfms, resize = _with_resize(listify(item_tfms), default)
         augmentation = Augmentation(*from_item_tfms, kwargs.get("augment"))
         for problem in transform_problems(augmentation.transform, cache):
             problem.warn()

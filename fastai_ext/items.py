@@ -20,6 +20,7 @@ from torch import Tensor
 
 from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels
 from fastai_ext.records import Record, seed_of, target_of, to_pil
+from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
 from lit_collate.loading.pipeline import SamplePipeline
@@ -39,6 +40,7 @@ def prepare_item(
     run_blocks: Callable[[], Item],
     pipeline: SamplePipeline,
     repeated_ids: Mapping[str, str],
+    is_renamed: bool,
 ) -> Item:
     """Make an item with the blocks, and put it through the box rules and ``augment=``."""
     entries, seed = entries_of(dataset), seed_of(position)
@@ -46,10 +48,10 @@ def prepare_item(
         entry = _entry_at(dataset, position)
         ref = SampleRef(position or 0, _id_of(entry, repeated_ids))
         path = os.fspath(entry) if _is_path(entry) else None
-        return _prepare(run_blocks(), pipeline, ref, seed, path)
+        return _prepare(run_blocks(), pipeline, ref, seed, path, is_renamed)
     try:
         ref = SampleRef(id=plain_id(entries.index[position or 0]))
-        return _prepare(run_blocks(), pipeline, ref, seed, path=None)
+        return _prepare(run_blocks(), pipeline, ref, seed, None, is_renamed)
     except BatchError as error:
         message = f"{_describe_row(dataset, position or 0)}: {error.reason}"
         code = error.code or UNREADABLE_SAMPLE.name
@@ -57,7 +59,12 @@ def prepare_item(
 
 
 def _prepare(
-    item: Item, pipeline: SamplePipeline, ref: SampleRef, seed: int | None, path: str | None
+    item: Item,
+    pipeline: SamplePipeline,
+    ref: SampleRef,
+    seed: int | None,
+    path: str | None,
+    is_renamed: bool,
 ) -> Item:
     target, image, warning = _target_from_blocks(item, ref.id), item[0], None
     if isinstance(image, Image.Image):
@@ -68,7 +75,10 @@ def _prepare(
     # Without a transform only the size matters, so a placeholder saves converting the pixels.
     is_transformed = pipeline.transform is not None
     pixels = as_chw(image) if is_transformed else torch.empty(()).expand(1, *size_of(image))
-    sample = pipeline.prepare((pixels, target), ref.position, seed)
+    parsed = parse_sample((pixels, target), pipeline.options, ref.position)
+    if is_renamed:  # the vocab gives a dropped class the label 0
+        parsed.drop_boxes(parsed.labels == 0, "renamed")
+    sample = pipeline.prepare(parsed, ref.position, seed)
     assert isinstance(sample, Sample)
     if is_transformed:
         image = _image_like(image, sample)
@@ -163,7 +173,7 @@ def labels_per_item(dataset: Datasets) -> list[list[int]]:
         return read_labels(source.source if source.is_indexed else source, pipeline)
     if len(dataset.tls) < 3:  # with no block for labels, there is one class
         return [[]] * len(dataset)
-    return [labels.tolist() for labels in dataset.tls[2]]
+    return [list(filter(None, labels.tolist())) for labels in dataset.tls[2]]
 
 
 def identity_of(dataset: Datasets) -> object:

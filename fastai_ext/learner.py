@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NoReturn, Self, TypeAlias
+from dataclasses import replace
+from typing import Any, NoReturn, Self, TypeAlias, cast
 
 import torch
 from fastai.callback import fp16, progress, schedule  # noqa: F401  (they add Learner's methods)
@@ -11,30 +12,45 @@ from fastai.callback.mixup import MixHandler
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
 from fastcore.basics import PrettyString, defaults, listify
-from PIL import Image
 from torch import Tensor, nn
 
-from fastai_ext.batches import Batch, from_fastai, is_instance, own_loader
+from fastai_ext.batches import (
+    Batch,
+    OneBatch,
+    from_fastai,
+    is_instance,
+    loader_of,
+    normalisation_of,
+    own_loader,
+    size_of,
+)
 from fastai_ext.fastai_private import replace_loader_wrapping
 from fastai_ext.loader import DetectionDL
-from fastai_ext.results import GatherDetections, MeanAP, show_results
+from fastai_ext.predicting import UNSUPPORTED_TOOL, ValidationSteps
+from fastai_ext.results import GatherDetections, MeanAP, OneImage, show_results
 from fastai_ext.validator import BatchValidator, setup_problems
-from lit_collate.models.adapters import Detector, adapter_for_training, as_module
-from lit_collate.models.adapters.base import AdapterOptions, traits_of
-from lit_collate.models.adapters.own import warn_of_ungrouped
-from lit_collate.models.class_names import check_same_meaning, warn_of_retraining, write_class_names
-from lit_collate.models.predictions import checked_detections, warn_of_dense_images
-from lit_collate.problems import INVALID_ARGUMENT, Code, check_count, error_for, list_problems
-from lit_collate.structures.types import MetricName, Prediction
-
-UNSUPPORTED_TOOL = Code(
-    "unsupported-tool",
-    "error or warning",
-    meaning="One of fastai's tools, such as `tta`, `MixUp` or `Interpretation`, needs one label "
-    "and one tensor of predictions per image, which a detector does not have.",
-    fix="Use the replacement that the message names.",
-    raises=NotImplementedError,
+from fastai_ext.vocab import Matching, classes_of, has_same_names
+from fastai_ext.weights import (
+    check_classes,
+    check_normalisation,
+    reading_record,
+    storing_record,
+    take_size,
 )
+from lit_collate.evaluation.predict import predict
+from lit_collate.io.image_inputs import ImageLike
+from lit_collate.models.adapters import BuiltInAdapter, Detector, adapter_for_training, as_module
+from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
+from lit_collate.models.adapters.own import warn_of_ungrouped
+from lit_collate.models.class_names import write_class_names
+from lit_collate.models.predictions import checked_detections, warn_of_dense_images
+from lit_collate.models.training_record import TrainingRecord
+from lit_collate.problems import INVALID_ARGUMENT, check_count, error_for, list_problems
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.carrier import attach_records
+from lit_collate.structures.classes import ClassMap
+from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.types import MetricName, Prediction
 
 Callbacks: TypeAlias = Callback | Iterable[Callback] | None
 
@@ -55,7 +71,7 @@ def detection_learner(
             label fewer, or a `lit_collate.DetectorAdapter`.
         metric: the mAP of the progress table: ``"voc07"``, ``"area"``, ``"coco"`` or None. A
             `MeanAP` among ``metrics`` replaces it.
-        max_detections: how many detections to keep and score per image, for dense images.
+        max_detections: how many detections to keep and score per image. None follows the data.
         kwargs: those of ``Learner``. The default ``splitter`` gives the backbone's early half, its
             late half, and the rest.
 
@@ -69,7 +85,7 @@ def detection_learner(
         >>> with learn.no_bar():
         ...     predictions, targets = learn.get_preds()
         >>> sorted(predictions[0])
-        ['boxes', 'image_id', 'labels', 'scores']
+        ['boxes', 'image_id', 'labels', 'names', 'scores']
     """
     check_count("max_detections", max_detections)
     module, adapter_options = as_module(model, AdapterOptions(max_detections=max_detections))
@@ -83,7 +99,10 @@ def detection_learner(
     options.setdefault("lr", min(defaults.lr, traits_of(adapter).lr))
     learn = DetectionLearner(dls, module, **options)
     learn.adapter_options = adapter_options
-    learn.model_classes = traits_of(adapter).classes
+    names = traits_of(adapter).classes
+    learn.trained_on = TrainingRecord(ClassMap.by_label(names) if names else None)
+    learn.trained_on.reading = dict(vars(dls).get("reading", {}))
+    learn.first_classes = names and list(names)
     return learn
 
 
@@ -107,8 +126,41 @@ class DetectionLearner(Learner):
 
     pred: dict[str, Tensor] | list[Prediction]
     adapter_options = AdapterOptions()
-    model_classes: list[str] | None = None
-    """What the model's labels mean: the names that it came with, or was last trained on."""
+    trained_on: TrainingRecord
+    """The part of `training_record` that the loaders cannot tell."""
+    first_classes: list[str] | None = None
+    """The names that the model came with."""
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "trained_on": self.trained_on.to_dict()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Learners of earlier releases hold at most the model's classes, beside their loaders."""
+        saved = state.get("trained_on") or {"classes": state.pop("model_classes", None)}
+        super().__setstate__({**state, "trained_on": TrainingRecord.from_dict(saved)})
+
+    @property
+    def training_record(self) -> TrainingRecord:
+        """What the model was trained on. How images are prepared follows the validation loader."""
+        return self._record_with(ValidationSteps(self._validation_loader))
+
+    @property
+    def _validation_loader(self) -> TfmdDL:
+        return self.dls.loaders[:2][-1]
+
+    @property
+    def _model_classes(self) -> ClassMap | None:
+        return self.trained_on.classes or classes_of(self.dls)
+
+    def _record_with(self, steps: ValidationSteps) -> TrainingRecord:
+        return replace(
+            self.trained_on,
+            classes=self._model_classes,
+            size=steps.size or (self.trained_on.size if steps.rescales else None),
+            mode=steps.mode,
+            normalisation=normalisation_of(steps.loader),
+            channels=1 if steps.is_grey else self.trained_on.channels,
+        )
 
     def add_cb(self, cb: Callback | type[Callback]) -> Self:
         return super().add_cb(_adapt_callback(cb() if isinstance(cb, type) else cb))
@@ -136,13 +188,16 @@ class DetectionLearner(Learner):
                 augmentation.epochs_left = None
 
     def _do_one_batch(self) -> None:
-        detector = adapter_for_training(self.model, self.adapter_options)
-        batch = from_fastai(self.xb, self.yb, self.dl or self.dls.valid)
-        self._check_classes()
+        batch = from_fastai(self.xb, self.yb, loader_of(self))
+        if self.yb:
+            self._note_data(batch)
+        matching = self._matching()
+        batch.labels = matching.to_model(batch.labels)
+        detector = self._detector()
         if self.training:
             self.pred = detector.losses(batch)
         else:
-            self.pred = checked_detections(detector, batch)
+            self.pred = list(map(matching.to_data, checked_detections(detector, batch)))
             warn_of_dense_images(detector, batch.boxes.shape[1])
         self("after_pred")
         if self.yb:
@@ -153,21 +208,57 @@ class DetectionLearner(Learner):
         if self.training and self.yb:
             self._do_grad_opt()
 
-    def _check_classes(self) -> None:
-        vocab = getattr(self.dl, "vocab", None) or getattr(self.dls, "vocab", ())
-        vocab = [str(name) for name in vocab]
-        known = self.model_classes or [str(name) for name in getattr(self.dls, "vocab", ())]
-        if self.training and vocab != self.model_classes:
-            warn_of_retraining(vocab, known)
-            write_class_names(self.model, vocab, self.adapter_options.first_label)
-            self.model_classes = vocab
-        elif self.yb and vocab != known:
-            check_same_meaning(vocab, known)
+    def _detector(self) -> DetectorAdapter:
+        return adapter_for_training(self.model, self.adapter_options)
 
-    def load(self, *args: object, **kwargs: object) -> Self:
-        """Load weights. They hold no class names, so those of the vocab are assumed."""
-        self.model_classes = None
-        return super().load(*args, **kwargs)
+    def _note_data(self, batch: DetectionBatch) -> None:
+        """Keep the record up to date with a labelled batch."""
+        record = self.trained_on
+        record.most_objects = max(record.most_objects, batch.boxes.shape[1])
+        record.channels, record.size = batch.images.shape[1], size_of(batch.images)
+        data, known = self._data_classes(), record.classes
+        if self.training and data is not None and not has_same_names(known, data):
+            record.classes = data  # the model learns these anew
+            write_class_names(self.model, data.names, self.adapter_options.first_label)
+
+    def _data_classes(self) -> ClassMap | None:
+        return classes_of(loader_of(self)) or classes_of(self.dls)
+
+    def _matching(self) -> Matching:
+        return Matching.between(self._model_classes, self._data_classes(), bool(self.yb))
+
+    def save(self, file: object, **kwargs: Any) -> object:
+        """Save the weights with the training record. Plain fastai loads the file too."""
+        with storing_record(self.model, self.training_record):
+            return super().save(file, **kwargs)
+
+    def load(self, file: object, device: object = None, **kwargs: Any) -> Self:
+        """Load weights, whose classes are matched to the vocab by name.
+
+        Weights of other classes are refused, unless ``strict=False``. A file that holds no names
+        is taken to have those of the vocab.
+        """
+        loaded: list[TrainingRecord] = []
+
+        def check(saved: TrainingRecord) -> None:
+            if kwargs.get("strict", True):
+                self._check_fits(saved)
+            loaded.append(saved)
+
+        with reading_record(self.model, check):
+            super().load(file, device, **kwargs)
+        self.trained_on = loaded[0] if loaded else replace(self.trained_on, classes=None)
+        if loaded:
+            take_size(self.dls, self.trained_on)
+        if classes := self.trained_on.classes:
+            write_class_names(self.model, classes.names, self.adapter_options.first_label)
+        return self
+
+    def _check_fits(self, saved: TrainingRecord) -> None:
+        if saved.classes != ClassMap.by_label(self.first_classes or ()):
+            check_classes(saved.classes, classes_of(self.dls))
+        if not isinstance(self._detector(), BuiltInAdapter):  # those undo any normalisation
+            check_normalisation(saved.normalisation, normalisation_of(self._validation_loader))
 
     def validate(
         self, ds_idx: int = 1, dl: TfmdDL | None = None, cbs: Callbacks = None
@@ -209,6 +300,10 @@ class DetectionLearner(Learner):
             )
         dl = self.dls[ds_idx] if dl is None else dl
         gathered = self._gather(_in_order(dl) if reorder else dl, with_input, inner, cbs)
+        classes = Matching.between(
+            self._model_classes, classes_of(dl) or classes_of(self.dls), bool(gathered.targets)
+        ).classes
+        gathered.describe(classes.names if classes else ())
         results: list[object] = [gathered.found, gathered.targets or None]
         if with_input:
             results.insert(0, gathered.images)
@@ -217,16 +312,45 @@ class DetectionLearner(Learner):
         return tuple(results)
 
     def predict(
-        self, item: object, rm_type_tfms: int | None = None, with_input: bool = False
+        self,
+        item: object,
+        rm_type_tfms: int | None = None,
+        with_input: bool = False,
+        *,
+        min_score: float | None = None,
+        size: SizeLike | None = None,
+        batch_size: int = 8,
     ) -> Any:
-        """Return ``boxes`` in the image's own pixels, ``labels`` in ``dls.vocab``, and scores."""
-        if isinstance(item, Image.Image):
-            item.load()  # fastai's PILImage cannot wrap a file that is still unread
-        gathered = self._gather(
-            self.dls.test_dl([item], rm_type_tfms=rm_type_tfms, num_workers=0), with_input
-        )
-        found = {name: values for name, values in gathered.found[0].items() if name != "image_id"}
-        return (gathered.images[0], found) if with_input else found
+        """Detect objects in whole, upright images, as `lit_collate.DetectionModule.predict` does.
+
+        ``item`` is what that method takes, or an item of the DataBlock, or a list of those.
+        ``labels`` count in ``dls.vocab``. ``with_input`` puts the model's input first.
+        """
+        steps, inputs = ValidationSteps(self._validation_loader), []
+        matching = Matching.between(self._model_classes, classes_of(self.dls), is_labelled=False)
+        record = replace(self._record_with(steps), classes=matching.classes, normalisation=None)
+
+        def detect(batch: DetectionBatch) -> list[Prediction]:
+            images = steps.finish(batch.images)
+            attach_records(batch.origins, images)
+            self._do_epoch_validate(dl=OneBatch((images,), steps.loader))
+            inputs.extend(images.cpu() if with_input else ())
+            return cast(list[Prediction], self.pred)
+
+        images = cast(ImageLike, steps.images(item, rm_type_tfms))
+        with self.no_bar(), self.validation_context():
+            found = predict(
+                detect,
+                record,
+                images,
+                min_score,
+                size=size,
+                batch_size=batch_size,
+                transform=steps.transform,
+            )
+        if isinstance(found, list):
+            return (inputs, found) if with_input else found
+        return (inputs[0], OneImage.of(found)) if with_input else OneImage.of(found)
 
     def show_results(
         self,
@@ -239,7 +363,8 @@ class DetectionLearner(Learner):
         """Draw detections from ``min_score`` up in colour, over the true boxes in white."""
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
         batch = dl.one_batch()
-        show_results(dl, batch, self._gather([batch], with_input=True).on_canvas, max_n, **kwargs)
+        gathered = self._gather(OneBatch(batch, dl), with_input=True)
+        show_results(dl, batch, gathered.on_canvas, max_n, **kwargs)
 
     def summary(self) -> str:
         """List the model's parts with their parameters, the optimizer and the callbacks."""
@@ -285,13 +410,9 @@ def _adapt_callback(callback: Callback) -> Callback:
         from fastai_ext.distributed import distribute  # importing it patches every Learner
 
         replace_loader_wrapping(callback, distribute)
-    is_tensorboard = is_instance(callback, "fastai.callback.tensorboard", "TensorBoardCallback")
-    if is_tensorboard and (callback.trace_model or callback.log_preds):
+    if is_instance(callback, "fastai.callback.tensorboard", "TensorBoardCallback"):
+        # It cannot trace a detector or draw boxes, so it logs only the numbers.
         callback.trace_model = callback.log_preds = False
-        UNSUPPORTED_TOOL.warn(
-            f"{name} cannot trace a detector or draw its boxes, so it logs only numbers, as with "
-            "trace_model=False and log_preds=False. For images use learn.show_results()."
-        )
     return callback
 
 

@@ -22,14 +22,14 @@ from fastai_ext.options import (
     OPTION_UNUSED,
     Augmentation,
     check_keywords,
-    set_vocab,
     take_augmentations,
     with_normalize,
 )
 from fastai_ext.pipeline import BoxPipeline
 from fastai_ext.records import direct_batches, prepare_record, seed_of, to_pil
 from fastai_ext.results import show_results
-from fastai_ext.transforms import SquareResize, warn_of_harmful_settings
+from fastai_ext.transforms import SquareResize, warn_of_crops
+from fastai_ext.vocab import match_vocab, set_vocab
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.samplers import (
     draw_images,
@@ -42,13 +42,14 @@ from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.changes import new_warning_scope
+from lit_collate.structures.classes import Rename, checked_rename
 from lit_collate.structures.normalisation import Normalisation, PerChannel
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, OnBadBox
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
 
-_FIXED = ("classes", "mean", "std", "balance", "sample_weights")
+_FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights")
 """The options that take effect while the loaders are made, and so cannot be changed later."""
 _FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none")
 """The same, in `DetectionDataLoaders`, whose datasets parse their own samples."""
@@ -72,6 +73,7 @@ class DetectionDL(TfmdDL):
         keys: where the parts are, as dotted paths. In a DataBlock they lead into the dict that the
             getter of the boxes returns.
         classes: the class names, in the order of the labels from 1.
+        rename: each old class name's new one, or None to drop it. It applies before ``classes``.
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation. ``ImageBlock`` ignores it, so with
             ``"auto"`` a rotated image gives a warning.
         skip_none: leave out, and count, samples that are None.
@@ -97,6 +99,7 @@ class DetectionDL(TfmdDL):
     draws: np.ndarray | None = None
     """How often an epoch is expected to show each image. None is once each."""
     augmentation: Augmentation | None = None
+    _rename: Rename | None = None
     _skipped = 0
     """How many samples have been None since the last batch."""
 
@@ -109,6 +112,7 @@ class DetectionDL(TfmdDL):
         box_format: BoxFormat | None = None,
         keys: Mapping[str, str] | None = None,
         classes: Sequence[str] | None = None,
+        rename: Rename | None = None,
         exif: ExifRule = "auto",
         skip_none: bool = False,
         max_boxes: int | None = None,
@@ -126,8 +130,9 @@ class DetectionDL(TfmdDL):
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)
         if kwargs.get("num_workers") is None and len(args) < 3:
             kwargs["num_workers"] = choose_parallelism(False, False, local_ranks()).workers
-        if classes is not None and do_setup:
-            set_vocab(dataset, classes)
+        self._rename = checked_rename(rename)
+        if (classes is not None or rename) and do_setup:
+            set_vocab(dataset, classes, self._rename)
         super().__init__(dataset, *args, do_setup=False, **kwargs)
         self.on_bad_box, self.box_format, self.keys = on_bad_box, box_format, keys
         self.exif, self.skip_none = exif, skip_none
@@ -145,7 +150,7 @@ class DetectionDL(TfmdDL):
         self._set_weights(balance, sample_weights)
         for pipeline in (self.after_item, self.before_batch, self.after_batch):
             pipeline.setup(self)
-        warn_of_harmful_settings([*self.after_item.fs, *self.after_batch.fs])
+        warn_of_crops([*self.after_item.fs, *self.after_batch.fs])
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Learners from the first release lack most options, and have one other name."""
@@ -175,14 +180,19 @@ class DetectionDL(TfmdDL):
     @augment.setter
     def augment(self, augment: AugmentLike | None) -> None:
         if augment is not None and not self._is_training():
-            OPTION_UNUSED.warn("augment has no effect outside training. Set dls.train.augment.")
+            raise OPTION_UNUSED.exception(
+                "augment has no effect outside training. Set dls.train.augment."
+            )
         self._set_augmentation(Augmentation(augment))
 
     def new(
         self, dataset: Datasets | None = None, cls: type[TfmdDL] | None = None, **kwargs: Any
     ) -> TfmdDL:
         inherited = {name: getattr(self, name) for name in INHERITED_OPTIONS}
+        if dataset is not None and dataset is not self.dataset and not items.record_at(dataset):
+            match_vocab(dataset, self._rename, is_split="rename" in kwargs)
         loader = super().new(dataset, cls, **inherited | kwargs)
+        loader._rename = self._rename  # noqa: SLF001
         loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
         if loader.dataset is self.dataset and isinstance(loader, DetectionDL):
             loader._take_over(self, kwargs)  # noqa: SLF001
@@ -234,7 +244,7 @@ class DetectionDL(TfmdDL):
         run_blocks = partial(super().create_item, s)
         with self._seeded(s):
             return items.prepare_item(
-                self.dataset, s, run_blocks, self._pipeline(), self.repeated_ids
+                self.dataset, s, run_blocks, self._pipeline(), self.repeated_ids, bool(self._rename)
             )
 
     def create_batch(self, b: Sequence[Item]) -> Batch:
@@ -350,7 +360,7 @@ class DetectionDL(TfmdDL):
 
     def _take_over(self, other: "DetectionDL", changes: Mapping[str, Any]) -> None:
         """Take the augmentation and weights of a loader of the same data, unless they change."""
-        for name in changes.keys() & {"classes", *_FIXED_FOR_RECORDS}:
+        for name in changes.keys() & {"classes", "rename", *_FIXED_FOR_RECORDS}:
             self._check_changeable(name)
         self.augmentation = other.augmentation
         if "augment" in changes:
@@ -372,7 +382,7 @@ class DetectionDL(TfmdDL):
         repeats = repeat_factors(items.labels_per_item(self.dataset)) if balance else None
         self._set_draws(expected_draws(len(self.dataset), repeats, sample_weights))
         if self.draws is not None and (self._is_replaced("get_idxs") or not self.shuffle):
-            OPTION_UNUSED.warn(
+            raise OPTION_UNUSED.exception(
                 "balance and sample_weights have no effect with shuffle=False, or in "
                 "weighted_dataloaders and partial_dataloaders. Use one of them alone."
             )

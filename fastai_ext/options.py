@@ -4,13 +4,13 @@ import copy
 import difflib
 import inspect
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import TypeAlias
 
-from fastai.data.core import Datasets, TfmdDL
+from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader
-from fastai.data.transforms import CategoryMap, MultiCategorize, Normalize
+from fastai.data.transforms import Normalize
 from fastcore.basics import listify
 from fasttransform import Pipeline, Transform
 
@@ -18,7 +18,6 @@ from fastai_ext.fastai_private import loader_hook_names
 from lit_collate.inputs.seeding import SampleSeeder, is_albumentations
 from lit_collate.loading.samplers import SeededIndex
 from lit_collate.problems import INVALID_ARGUMENT, Code
-from lit_collate.structures.classes import CLASSES_DIFFER, with_background
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augmentation import AugmentLike, checked_augment, split_transforms
@@ -26,9 +25,10 @@ from lit_collate.transforms.transform_warnings import TRANSFORM_UNDONE, normalis
 
 OPTION_UNUSED = Code(
     "option-unused",
-    "warning",
+    "error",
     meaning="An option of a fastai loader has no effect, because of the data or another option.",
     fix="Remove one of the options that the message names.",
+    raises=ValueError,
 )
 
 Transforms: TypeAlias = Transform | Iterable[Transform] | None
@@ -44,7 +44,16 @@ INHERITED_OPTIONS = (
     "min_box_size",
 )
 """A loader keeps these as attributes, and passes them on to the loaders that are made from it."""
-OPTIONS = (*INHERITED_OPTIONS, "classes", "mean", "std", "balance", "sample_weights", "augment")
+OPTIONS = (
+    *INHERITED_OPTIONS,
+    "classes",
+    "rename",
+    "mean",
+    "std",
+    "balance",
+    "sample_weights",
+    "augment",
+)
 
 _KEYWORDS = {
     *OPTIONS,
@@ -75,19 +84,6 @@ def with_normalize(after_batch: Transforms, normalisation: Normalisation) -> lis
         )
     normalisation.check_scale()
     return [*steps, Normalize.from_stats(normalisation.mean, normalisation.std, cuda=False)]
-
-
-def set_vocab(dataset: Datasets, classes: Sequence[str]) -> None:
-    """Give the block for labels these classes, in this order."""
-    for tfm in (tfm for column in dataset.tls for tfm in column.tfms.fs):
-        if isinstance(tfm, MultiCategorize):
-            names = with_background(classes)[1:]
-            if missing := [name for name in tfm.vocab if name not in ("#na#", *names)]:
-                raise CLASSES_DIFFER.exception(
-                    f"classes= lacks {missing}, which the training items have. Add them.",
-                    kind=ValueError,
-                )
-            tfm.vocab = CategoryMap(list(names), sort=False, add_na=True)
 
 
 def take_augmentations(item_tfms: Transforms) -> tuple[Transforms, list[AugmentLike]]:

@@ -10,19 +10,18 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
 from fastai.torch_core import TensorMultiCategory
 from fastai.vision.augment import AffineCoordTfm, RandomResizedCrop, RandomResizedCropGPU, SpaceTfm
 from fastai.vision.core import BBoxLabeler, TensorBBox, TensorPoint
 from fasttransform import ItemTransform, Pipeline, Transform, retain_type
-from PIL import Image
 from torch import Tensor
 from torchvision.ops import box_iou
 
-from fastai_ext.batches import Item, plain, size_of, to_pixels, to_unit
-from fastai_ext.transforms import SquareResize
+from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels, to_unit
+from fastai_ext.transforms import SquareResize, without_reflection
+from fastai_ext.trials import image_like, measured_frame
 from lit_collate.inputs.seeding import seeded
 from lit_collate.structures.box_problems import BOX_OUTSIDE
 from lit_collate.structures.carrier import attach_records, find_records
@@ -32,7 +31,7 @@ from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import BatchRecords
 from lit_collate.transforms.warp_annotations import corners, visible_bounds
 
-_PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
+PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
 _MOVE_EACH_IMAGE = (AffineCoordTfm, RandomResizedCropGPU)
 _SLIVER = 0.5
 """An object of which an augmentation leaves less than this many pixels has left the image."""
@@ -57,7 +56,7 @@ class BoxPipeline(Pipeline):
         records = find_records(*item)
         item = tuple(item)
         for tfm in self.fs:
-            if isinstance(tfm, _PIXELS_ONLY):
+            if isinstance(tfm, PIXELS_ONLY):
                 image, *rest = tfm((item[0], *item[3:]), split_idx=self.split_idx)
                 item = (image, *item[1:3], *rest)
             elif not getattr(tfm, "moves_boxes", True):
@@ -74,7 +73,9 @@ class BoxPipeline(Pipeline):
         """Run a transform that may move boxes, and note in ``records`` what it did."""
         before = size_of(item[0])
         was_real = _has_area(plain(item[1])) if len(item) > 1 else None
-        item, frame = self._apply(tfm, item)
+        given, (item, frame) = item, self._apply(tfm, item)
+        if self.split_idx != 0 and _is_users(tfm) and size_of(item[0]) != before:
+            frame = _true_frame(tfm, given, size_of(item[0]), frame)
         step = _frame_geometry(frame, before, size_of(item[0]))
         if records and step:
             # Each image of the batch has moved differently, so its padding may now be anywhere.
@@ -96,10 +97,10 @@ class BoxPipeline(Pipeline):
         """Run a transform. A user's is checked when it first moves something, or when it fails."""
         is_one_item = len(item) > 1 and item[1].ndim == 2
         if not (is_one_item and _gets_unit_boxes(tfm)) or any(tfm is t for t in self._checked):
-            return _apply_with_boxes(tfm, item, self.split_idx, getattr(tfm, "pixel_boxes", False))
+            return apply_with_boxes(tfm, item, self.split_idx, getattr(tfm, "pixel_boxes", False))
         before = size_of(item[0]), item[1].tolist()
         try:
-            moved, frame = _apply_with_boxes(tfm, item, self.split_idx)
+            moved, frame = apply_with_boxes(tfm, item, self.split_idx)
         except Exception:
             _check_box_units(tfm, item, self.split_idx)
             raise
@@ -153,7 +154,7 @@ def _clip_boxes(item: Item, was_real: Tensor, sliver: float) -> tuple[Item, Tens
     ), real
 
 
-def _apply_with_boxes(
+def apply_with_boxes(
     tfm: Transform, item: Item, split_idx: int | None, in_pixels: bool = False
 ) -> tuple[Item, Tensor]:
     """Transform an item, and also return where the whole image went, as a box in -1..1.
@@ -161,7 +162,7 @@ def _apply_with_boxes(
     Boxes may come back outside the image, or with their corners swapped by a flip. With
     ``in_pixels`` the transform gets them in pixels; the result is in -1..1 all the same.
     """
-    image = item[0]
+    image, tfm = item[0], without_reflection(tfm)
     batched = isinstance(image, Tensor) and image.ndim == 4
     frame = torch.tensor([[-1.0, -1, 1, 1]], device=image.device if batched else None)
     takes_whole_item = isinstance(tfm, ItemTransform)
@@ -240,10 +241,27 @@ def _crop_window(tfm: Transform, size: Size) -> tuple[list[float], list[float]]:
     return centre * 2, [span / side for span, side in zip(spans, whole)] * 2
 
 
+def _is_users(tfm: Transform) -> bool:
+    return not type(tfm).__module__.startswith(("fastai.", "fastai_ext."))
+
+
 def _gets_unit_boxes(tfm: Transform) -> bool:
-    """Whether it is a user's transform that has not asked for pixels."""
-    is_ours_or_fastais = type(tfm).__module__.startswith(("fastai.", "fastai_ext."))
-    return not is_ours_or_fastais and not getattr(tfm, "pixel_boxes", False)
+    return _is_users(tfm) and not getattr(tfm, "pixel_boxes", False)
+
+
+def _true_frame(tfm: Transform, item: Item, size: Size, frame: Tensor) -> Tensor:
+    """Measure the frame on pixels, if the transform may have clipped that box or never got it."""
+
+    def run(image: AnyImage) -> AnyImage:
+        rest = [part.clone() if isinstance(part, Tensor) else part for part in item[1:]]
+        return apply_with_boxes(tfm, (image, *rest), 1, getattr(tfm, "pixel_boxes", False))[0][0]
+
+    if (frame.abs() <= 1 + 1e-5).all():
+        with contextlib.suppress(Exception):
+            measured = measured_frame(run, item[0])
+            if measured is not None and ((measured - frame).abs() * max(size) > 2).any():
+                return measured  # it is more than a pixel away
+    return frame
 
 
 def _check_box_units(tfm: Transform, item: Item, split_idx: int | None) -> None:
@@ -270,11 +288,10 @@ def _painted_item(item: Item) -> Item:
     height, width = size = size_of(item[0])
     box = (torch.tensor([_PAINTED_BOX]) * torch.tensor([width, height] * 2)).round()
     x1, y1, x2, y2 = box[0].int().tolist()
-    pixels = np.zeros((height, width, 3), np.uint8)
-    pixels[y1:y2, x1:x2, 0] = 255
-    image = as_chw(pixels) if isinstance(item[0], Tensor) else Image.fromarray(pixels)
+    pixels = torch.zeros(3, height, width)
+    pixels[0, y1:y2, x1:x2] = 1
     labels = [TensorMultiCategory([1]) for _ in item[2:3]]
-    return retain_type(image, item[0]), to_unit(box, size), *labels, *item[3:]
+    return image_like(pixels, item[0]), to_unit(box, size), *labels, *item[3:]
 
 
 def _follows_paint(
@@ -283,7 +300,7 @@ def _follows_paint(
     """Whether the box still covers the paint. False if the transform fails, or leaves no paint."""
     image = item[0].clone() if isinstance(item[0], Tensor) else retain_type(item[0].copy(), item[0])
     with contextlib.suppress(Exception), seeded(seed):
-        moved, _ = _apply_with_boxes(tfm, (image, item[1].clone(), *item[2:]), split_idx, in_pixels)
+        moved, _ = apply_with_boxes(tfm, (image, item[1].clone(), *item[2:]), split_idx, in_pixels)
         red, green = as_chw(moved[0]).float()[:2]
         ys, xs = (red - green > (red - green).max() / 2).nonzero().T
         paint = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])

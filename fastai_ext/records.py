@@ -6,6 +6,7 @@ sample, so variables call it ``entry``.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import cast
 
 import torch
@@ -23,6 +24,7 @@ from lit_collate.loading.samplers import SeededIndex
 from lit_collate.loading.sources import index_sources, open_source
 from lit_collate.loading.workers import prefetch_map
 from lit_collate.structures.classes import LABEL_BACKGROUND
+from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import MapDataset
@@ -43,7 +45,8 @@ class RecordSource:
     ) -> None:
         self.dataset, self.options, self.vocab = dataset, options, vocab
         self.counts_from_zero = counts_from_zero
-        self.source = open_source(dataset, options, cache, full_size)
+        self._open = partial(open_source, dataset, cache=cache, full_size=full_size)
+        self.source = self._open(options)
         self.is_indexed = index_sources(self.source) is not None
         self._full_size_source = open_source(dataset, replace(options, size=None))
 
@@ -52,6 +55,10 @@ class RecordSource:
 
     def __getitem__(self, i: int) -> Sample | None:
         return self._parse(self.source[i], i)
+
+    def decode_for(self, size: Size, mode: Mode) -> None:
+        self.options = replace(self.options, size=size, mode=mode)
+        self.source = self._open(self.options)
 
     def original(self, i: int) -> Sample:
         """A sample at its full size, for the getters. A blank one takes the place of None."""

@@ -1,8 +1,8 @@
 """Gather, score and show a Learner's detections."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import ItemsView, Mapping, Sequence
 from functools import cache
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -14,15 +14,18 @@ from matplotlib import pyplot
 from PIL import Image
 from torch import Tensor
 
-from fastai_ext.batches import Batch, is_distributed, plain, size_of, to_targets
+from fastai_ext.batches import Batch, is_distributed, loader_of, plain, size_of, to_targets
+from fastai_ext.vocab import classes_of
 from lit_collate.evaluation.evaluate import score_predictions
 from lit_collate.evaluation.evaluation import Evaluation
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import DetectionMetric
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.loading.ranks import gather_from_ranks
+from lit_collate.models.predictions import with_names
 from lit_collate.problems import INVALID_ARGUMENT, SOME_SAMPLE, BatchError
 from lit_collate.structures.carrier import find_records
+from lit_collate.structures.notes import note_classes
 from lit_collate.structures.pixels import rgb_array
 from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName, Prediction, Target
 from lit_collate.viz.drawing import draw_grid
@@ -39,6 +42,31 @@ def original_results(learn: Learner) -> tuple[list[Prediction], list[Target]]:
     if not learn.yb:  # without SafeBBoxBlock there are no records, so the batch's pixels serve
         return found, []
     return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))
+
+
+class OneImage(dict[str, Any]):
+    """The result of ``learn.predict`` for one image.
+
+    Programs select detections by ``{key: values[rows] for key, values in found.items()}``. So
+    ``names`` takes a tensor as its index, and ``items`` passes over ``path``.
+    """
+
+    @classmethod
+    def of(cls, found: BoxDict) -> Self:
+        return cls(found, names=_Names(found["names"]))
+
+    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
+        return {key: self[key] for key in self if key != "path"}.items()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return dict, (dict(self, names=list(self["names"])),)
+
+
+class _Names(list[str]):
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, Tensor | np.ndarray) and rows.ndim:
+            return [self[row] for row in torch.arange(len(self))[rows].tolist()]
+        return super().__getitem__(rows)
 
 
 class MeanAP(Metric):
@@ -90,7 +118,9 @@ class MeanAP(Metric):
                 kind=TypeError,
             )
         if self._metric is None:
-            num_classes = self.num_classes or len(learn.dls.vocab)
+            num_classes = max(
+                self.num_classes or 0, len(classes_of(loader_of(learn)) or learn.dls.vocab)
+            )
             options = getattr(learn, "adapter_options", None)
             cap = self.max_detections or getattr(options, "max_detections", None)
             self._metric = make_metric(
@@ -123,6 +153,12 @@ class GatherDetections(Callback):
         if self.with_input and found:
             self.images += list(to_cpu(self.learn.xb[0]))
             self.on_canvas += to_cpu(self.learn.pred)
+
+    def describe(self, classes: Sequence[str]) -> None:
+        """Say what the labels mean, so that `lit_collate.evaluate` matches them by name."""
+        self.found = [with_names(found, classes) for found in self.found]
+        for result in (*self.found, *self.targets):
+            note_classes(result, classes or None)
 
     def after_validate(self) -> None:
         """Join the results of all ranks. Their shards are consecutive, so the order is kept."""
@@ -173,7 +209,7 @@ class DetectionInterpretation(Evaluation):
             raise INVALID_ARGUMENT.exception(
                 "The loader has no labels. Make it with with_labels=True."
             )
-        names = [str(name) for name in learn.dls.vocab]
+        names = [str(name) for name in getattr(dl, "vocab", learn.dls.vocab)]
         for one in found:  # a model may have more classes than the data
             one["labels"] = one["labels"].where(one["labels"] < len(names), -1)
         kinds = (one.kind for one in learn.metrics if isinstance(one, MeanAP))

@@ -1,5 +1,6 @@
-"""The square resize as a fastai transform, and warnings about fastai's own transforms."""
+"""The square resize as a fastai transform, and the settings of fastai's own that harm detection."""
 
+import copy
 from collections.abc import Iterable, Iterator
 from functools import partial
 
@@ -35,12 +36,11 @@ from lit_collate.structures.pixels import as_chw, resize_masks, resize_to_canvas
 HARMFUL_TRANSFORM = Code(
     "harmful-transform",
     "warning",
-    meaning="A fastai transform has a setting that suits classification. In detection it crops "
-    "objects out of validation images, or mirrors unlabelled objects into the border.",
-    fix='Use `SquareResize(size)` to resize, and pass `pad_mode="zeros"`.',
+    meaning="A fastai transform crops validation images. The score is true of what the model was "
+    "shown: objects that were cropped out count as missed. `predict` sees the whole image.",
+    fix="Use `SquareResize(size)` to resize.",
 )
 _CROPS = "crops objects out of validation images"
-_MIRRORS = "mirrors unlabelled copies of objects into the border"
 
 
 class SquareResize(Transform):
@@ -59,6 +59,8 @@ class SquareResize(Transform):
     """
 
     order = 2  # after fastai's crops, before ToTensor
+    is_default = False
+    """Whether the user gave no size, so that loaded weights may bring their own."""
 
     def __init__(self, size: SizeLike, mode: Mode = "letterbox") -> None:
         super().__init__()
@@ -91,15 +93,15 @@ def _resize_part(part: object, geometry: Geometry) -> object:
     return part
 
 
-def warn_of_harmful_settings(tfms: Iterable[Transform]) -> None:
-    """Give one warning for all settings that lose or mirror objects, each with its fix."""
-    if found := list(_harmful_settings(tfms)):
+def warn_of_crops(tfms: Iterable[Transform]) -> None:
+    """Give one warning for all settings that crop validation images, each with its fix."""
+    if found := list(_crops(tfms)):
         HARMFUL_TRANSFORM.warn("\n".join(found))
 
 
-def _harmful_settings(tfms: Iterable[Transform]) -> Iterator[str]:
+def _crops(tfms: Iterable[Transform]) -> Iterator[str]:
     for tfm in tfms:
-        name, reflects = type(tfm).__name__, getattr(tfm, "pad_mode", None) == "reflection"
+        name = type(tfm).__name__
         if isinstance(tfm, Resize) and tfm.method == "crop":
             yield f'Resize {_CROPS}. Use SquareResize(size), or Resize(size, method="squish").'
         elif isinstance(tfm, SquareResize) and tfm.mode == "crop":
@@ -110,9 +112,14 @@ def _harmful_settings(tfms: Iterable[Transform]) -> Iterator[str]:
             yield f"{name} {_CROPS}. Pass valid_scale=1."
         elif isinstance(tfm, CropPad | RandomCrop) and tfm.split_idx != 0:
             yield f"{name} {_CROPS} larger than it. Pass split_idx=0, and add SquareResize(size)."
-        if reflects and _shows_border(tfm):
-            name = "aug_transforms" if isinstance(tfm, AffineCoordTfm) else name
-            yield f'Reflection padding in {name} {_MIRRORS}. Pass pad_mode="zeros".'
+
+
+def without_reflection(tfm: Transform) -> Transform:
+    """The transform, or a copy that pads with zeros: a mirrored object would have no box."""
+    if getattr(tfm, "pad_mode", None) == "reflection" and _shows_border(tfm):
+        tfm = copy.copy(tfm)
+        tfm.pad_mode = "zeros"
+    return tfm
 
 
 def _shows_border(tfm: Transform) -> bool:

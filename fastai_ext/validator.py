@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from fastai.callback import core as callbacks
+from fastai.callback.schedule import LRFinder
 from fastai.data.core import TfmdDL
 from fastai.data.load import DataLoader
-from fastai.data.transforms import Normalize
 from fastai.learner import Learner
 from fastai.vision.core import TensorBBox
 
-from fastai_ext.batches import Batch, own_loader, transforms_of
+from fastai_ext.batches import Batch, loader_of, normalisation_of, own_loader
 from fastai_ext.bbox_block_checks import has_bbox_block, lost_box_problems, with_bbox_block_fix
 from lit_collate.checks.loader_errors import TORCH_FIX, add_cause
 from lit_collate.checks.model_rules import is_library_code
@@ -20,13 +20,13 @@ from lit_collate.inputs.batch_view import PADDING
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.base import traits_of, unwrap
 from lit_collate.problems import Problem
+from lit_collate.structures.classes import is_background
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.normalisation import IMAGE_RANGE
 from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxFormat, OnProblem
 
 _FASTAI_FIX = "Use SafeBBoxBlock in place of BBoxBlock, with item_tfms=SquareResize(size)"
-_BACKGROUND_NAMES = ("#na#", "__background__", "background")
 _CANCELLATIONS = (
     callbacks.CancelBackwardException,
     callbacks.CancelStepException,
@@ -136,7 +136,8 @@ class BatchValidator(callbacks.Callback):
         self._in_flight = step
 
     def after_loss(self) -> None:
-        if self.learn.training and self._in_flight is not None:
+        seeks_divergence = any(isinstance(cb, LRFinder) for cb in self.learn.cbs)
+        if self.learn.training and self._in_flight is not None and not seeks_divergence:
             self._run.check_loss(self.learn.loss, [self._in_flight])
 
     def after_batch(self) -> None:
@@ -178,17 +179,15 @@ def setup_problems(learn: Learner) -> Iterator[Problem]:
         )
     vocab = getattr(learn.dls, "vocab", None)
     has_boxes = any(isinstance(part, TensorBBox) for part in (*learn.xb, *learn.yb))
-    if has_boxes and vocab is not None and len(vocab) and vocab[0] not in _BACKGROUND_NAMES:
+    if has_boxes and vocab is not None and len(vocab) and not is_background(str(vocab[0])):
         yield PADDING.error(
             f"padding has the label 0, which is the real class {vocab[0]!r}. Use "
             "BBoxLblBlock(add_na=True), its default."
         )
-    steps = transforms_of(learn.dl, "after_batch")
-    normalises = traits_of(find_adapter(learn.model)).normalises
-    if any(isinstance(tfm, Normalize) for tfm in steps) and normalises:
+    if normalisation_of(loader_of(learn)) and traits_of(find_adapter(learn.model)).normalises:
         yield IMAGE_RANGE.error(
-            "the batch is normalised, and the model normalises it again. Remove Normalize from "
-            "batch_tfms; this model takes 0..1."
+            "the batch is normalised, and the model normalises it again. Remove mean= and "
+            "std=, or Normalize from batch_tfms; this model takes 0..1."
         )
 
 

@@ -2,10 +2,16 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from functools import lru_cache
+from typing import NamedTuple, Self
 
+from fastai.data.core import Datasets
+from fastai.data.transforms import CategoryMap, MultiCategorize
+from fasttransform import Pipeline
+from torch import Tensor
 from tqdm.auto import tqdm
 
+from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.records import RecordSource
 from lit_collate.checks.box_search import has_place_for_boxes, no_boxes_error, spread_positions
 from lit_collate.inputs.annotations import parse_labels
@@ -13,17 +19,22 @@ from lit_collate.inputs.class_matching import check_against, classes_of_model
 from lit_collate.inputs.datasets import Keys
 from lit_collate.inputs.parse import split_parts
 from lit_collate.inputs.seeding import seeded
+from lit_collate.models.predictions import select_rows
 from lit_collate.problems import DatasetError, SampleRef
 from lit_collate.structures.arrays import as_names
 from lit_collate.structures.classes import (
     BACKGROUND,
     CLASSES_DIFFER,
+    UNKNOWN,
     Classes,
+    ClassMap,
+    Rename,
+    check_renamed_exist,
     is_background,
     normalise_name,
     with_background,
 )
-from lit_collate.structures.types import MapDataset
+from lit_collate.structures.types import MapDataset, Prediction
 
 
 class Labelling(NamedTuple):
@@ -41,6 +52,106 @@ class Labelling(NamedTuple):
             for label, name in enumerate(self.classes)
         ]
         return ["#na#", *names[1:]]
+
+
+def set_vocab(train: Datasets, classes: Sequence[str] | None, rename: Rename | None) -> None:
+    """Apply ``rename=`` and ``classes=`` to a DataBlock's labels. A dropped class gets label 0."""
+    if (tfm := _labeller(train)) is None:
+        raise OPTION_UNUSED.exception(
+            "classes= and rename= have no effect without a BBoxLblBlock. Add it, or leave them out."
+        )
+    own = [name for name in tfm.vocab if name != "#na#"]
+    found = ClassMap.by_label([BACKGROUND, *own]).renamed(rename)
+    vocab = found if classes is None else ClassMap.of(classes)
+    tfm.vocab = CategoryMap(Labelling(vocab.names).vocab[1:], sort=False, add_na=True)
+    tfm.vocab.o2i |= {name: _label_of(name, vocab, rename, "training") for name in own}
+    tfm.own_names = own
+
+
+def match_vocab(dataset: Datasets, rename: Rename | None, is_split: bool) -> None:
+    """Give the names of a DataBlock's further items their labels, or refuse them."""
+    if (tfm := _labeller(dataset)) is None or (vocab := classes_of(tfm)) is None:
+        return
+    column = dataset.tls[2]
+    getters = Pipeline(column.tfms.fs[: column.tfms.fs.index(tfm)])
+    entries = getattr(column.items, "iloc", column.items)
+    own = dict.fromkeys(name for i in range(len(column)) for name in getters(entries[i]))
+    for name in own:
+        if rename or name not in tfm.vocab.o2i:
+            tfm.vocab.o2i[name] = _label_of(name, vocab, rename, "validation or test")
+    if rename and is_split:
+        tfm.own_names = [*tfm.own_names, *own]
+        check_renamed_exist(rename, ClassMap.by_label([BACKGROUND, *tfm.own_names]), "the items")
+
+
+def _labeller(dataset: Datasets) -> MultiCategorize | None:
+    steps = (tfm for column in getattr(dataset, "tls", ())[2:3] for tfm in column.tfms.fs)
+    return next((tfm for tfm in steps if isinstance(tfm, MultiCategorize)), None)
+
+
+def _label_of(own: object, vocab: ClassMap, rename: Rename | None, split: str) -> int:
+    name = normalise_name(str(own))
+    if (new := (rename or {}).get(name, name)) is None:
+        return 0
+    if (label := vocab.label_of(new)) is None:
+        raise CLASSES_DIFFER.exception(
+            f"The {split} items have the class {vocab.describe_unknown(new)}", kind=DatasetError
+        )
+    return label
+
+
+def classes_of(loaders: object) -> ClassMap | None:
+    """The vocab of a loader or of ``DataLoaders``, if it has one."""
+    vocab = getattr(loaders, "vocab", None)
+    return _by_label(tuple(vocab)) if vocab is not None and len(vocab) else None
+
+
+_by_label = lru_cache(maxsize=16)(ClassMap.by_label)  # it is asked for at every batch
+
+
+def has_same_names(one: ClassMap | None, other: ClassMap) -> bool:
+    return one is not None and (one == other or set(one.classes) == set(other.classes))
+
+
+class Matching(NamedTuple):
+    """Takes labels between a model and a loader, by name."""
+
+    classes: ClassMap | None
+    """What the labels of the detections mean, after `to_data`."""
+    model: ClassMap | None = None
+    """The model's classes, if they differ from those."""
+
+    @classmethod
+    def between(cls, model: ClassMap | None, data: ClassMap | None, is_labelled: bool) -> Self:
+        """Detections get the loader's labels, unless they are not scored and would lose a class."""
+        if model is None or data is None or model == data:
+            return cls(model or data)
+        if model.first_conflict(data) is None:
+            return cls(max(model, data, key=len))
+        if not is_labelled:
+            return cls(data, model) if set(model.classes) <= set(data.classes) else cls(model)
+        if unknown := [name for name in data.classes if name not in model]:
+            raise CLASSES_DIFFER.exception(
+                f"The data has the class {unknown[0]!r}, and the model's classes are "
+                f"{model.nearest(unknown[0])}. Train the model on it first, or make the loaders "
+                "with rename= to rename or drop it."
+            )
+        return cls(data, model)
+
+    def to_model(self, labels: Tensor) -> Tensor:
+        if self.model is None or self.classes is None:
+            return labels
+        return labels.new_tensor(self.classes.translation(self.model))[labels].where(
+            labels > 0, labels
+        )
+
+    def to_data(self, found: Prediction) -> Prediction:
+        """Detections of a class that the loader lacks are left out."""
+        if self.model is None or self.classes is None:
+            return found
+        table = found["labels"].new_tensor([*self.model.translation(self.classes), UNKNOWN])
+        labels = table[found["labels"].clamp(max=len(self.model))]
+        return select_rows({**found, "labels": labels}, labels > 0)
 
 
 def find_labelling(

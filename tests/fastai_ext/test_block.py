@@ -13,7 +13,7 @@ from lit_collate import BatchError, DataWarning, FolderDataModule, check_batch
 from lit_collate.structures.carrier import find_records
 from lit_collate.transforms.warp_annotations import visible_bounds
 from tests.support.fastai import loaders, painted_items
-from tests.support.paint import assert_on_paint
+from tests.support.paint import assert_all_paint_is_boxed, assert_on_paint
 
 ZEROS = {"pad_mode": "zeros"}
 SQUISH = fa.Resize(96, "squish")
@@ -126,11 +126,7 @@ def test_bad_boxes_raise_or_drop(box, code):
     ("item_tfms", "batch_tfms", "words"),
     [
         (fa.Resize(32), None, "Resize .*SquareResize"),
-        (
-            fa.Resize(32, "pad"),
-            fa.aug_transforms(),
-            '(?s)Resize mirrors.*aug_transforms.*pad_mode="zeros"',
-        ),
+        (fa.Resize(32, "pad"), fa.aug_transforms(), None),
         ([fa.FlipItem(), SquareResize(32)], [fa.Flip()], None),
     ],
 )
@@ -143,6 +139,15 @@ def test_harmful_settings_get_one_warning(item_tfms, batch_tfms, words):
         if w.category is DataWarning and w.message.code == "harmful-transform"
     ]
     assert len(found) == bool(words) and all(fa.re.search(words, text) for text in found)
+
+
+def test_no_object_is_mirrored_into_the_border():
+    zoom = fa.Zoom(0.5, 0.5, p=1)
+    dls = loaders(painted_items(4, size=(40, 80)), fa.Resize(80, "pad"), zoom)
+    for images, boxes, labels in (*dls.train, *dls.valid):
+        for image, target in zip(images, to_targets(boxes, labels, size_of(images))):
+            assert_all_paint_is_boxed(image, target["boxes"], target["labels"])
+    assert zoom.pad_mode == "reflection"
 
 
 def test_stock_blocks_are_left_as_they_are():

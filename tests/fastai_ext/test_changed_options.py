@@ -32,7 +32,7 @@ def test_augment_takes_effect(dls, flip):
     assert boxes_of(dls.train)[:, 0].tolist() == pytest.approx((-before[:, 2]).tolist(), abs=1e-4)
     dls.train.augment = None
     assert boxes_of(dls.train).tolist() == before.tolist()
-    with pytest.warns(DataWarning, match="option-unused.*dls.train"):
+    with pytest.raises(ValueError, match="option-unused.*dls.train"):
         dls.valid.augment = flip
 
 

@@ -88,14 +88,16 @@ def test_it_learns_shows_and_exports(tmp_path):
     learn.export()
     code = (
         "import sys, fastai.learner\n"
-        "print(fastai.learner.load_learner(sys.argv[1]).predict('a.png')['boxes'].tolist())"
+        "learn = fastai.learner.load_learner(sys.argv[1])\n"
+        "print(learn.predict('a.png', min_score=0)['boxes'].tolist())"
     )
     run = subprocess.run(
         [sys.executable, "-c", code, tmp_path / "export.pkl"], capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
     torch.testing.assert_close(
-        torch.tensor(json.loads(run.stdout.splitlines()[-1])), learn.predict("a.png")["boxes"]
+        torch.tensor(json.loads(run.stdout.splitlines()[-1])),
+        learn.predict("a.png", min_score=0)["boxes"],
     )
 
 
@@ -126,7 +128,13 @@ def test_the_usual_methods(shapes):
     assert [one["image_id"] for one in found] == [file.stem for file in files] and targets is None
     unlabelled.show_batch()
     learn.show_results(dl=unlabelled)
-    assert learn.predict(Image.open(files[0])).keys() == {"boxes", "labels", "scores"}
+    assert learn.predict(Image.open(files[0])).keys() == {
+        "boxes",
+        "labels",
+        "scores",
+        "names",
+        "path",
+    }
     learn.export()
     assert fa.load_learner("export.pkl").predict(files[0])["boxes"].shape[1] == 4
 

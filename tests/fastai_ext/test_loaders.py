@@ -164,7 +164,7 @@ def test_from_df_takes_its_cells_and_keys_at_their_word(frame, tmp_path):
 
 
 def test_weights_that_cannot_take_effect(frame, tmp_path):
-    with pytest.warns(DataWarning, match="option-unused.*shuffle=False"):
+    with pytest.raises(ValueError, match="option-unused.*shuffle=False"):
         DetectionDataLoaders.from_df(frame, tmp_path, balance=True, shuffle=False, **QUIET)
 
 

@@ -7,15 +7,12 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from fastai_ext import (
-    DetectionDataLoaders,
     DetectionInterpretation,
     MeanAP,
     SquareResize,
     detection_learner,
 )
-from lit_collate import BatchError
 from tests.support.fastai import loaders, painted_items
-from tests.support.lightning import painted_samples
 from tests.support.models import PaintFinder
 
 
@@ -69,19 +66,8 @@ def test_tools_for_classifiers_name_what_to_use(use, advice):
 
 
 def test_tensorboard_logs_the_numbers(tmp_path):
-    with pytest.warns(UserWarning, match="unsupported-tool.*show_results"):
-        learner().fit(1, cbs=TensorBoardCallback(tmp_path))
+    learner().fit(1, cbs=TensorBoardCallback(tmp_path))
     assert EventAccumulator(str(tmp_path)).Reload().Scalars("mAP")[0].value == 1
-
-
-def test_a_loader_with_another_vocab_is_refused():
-    samples = painted_samples(4, count=3)
-    one, other = (
-        DetectionDataLoaders.from_dsets(samples, samples, size=64, vocab=vocab)
-        for vocab in (["red", "green", "blue"], ["blue", "red", "green"])
-    )
-    with pytest.raises(BatchError, match="'blue' is the label 1 in the data and 3"):
-        detection_learner(one, PaintFinder()).validate(dl=other.valid)
 
 
 def test_a_datablock_predicts_upright_in_every_form(tmp_path):
@@ -89,7 +75,7 @@ def test_a_datablock_predicts_upright_in_every_form(tmp_path):
     exif[0x0112] = 6
     rotated = Image.fromarray(items[0]["image"]).transpose(Image.Transpose.ROTATE_90)
     rotated.save(path := tmp_path / "a.png", exif=exif)
-    learn = detection_learner(loaders(items, SquareResize(90), exif="apply"), PaintFinder())
+    learn = detection_learner(loaders(items, SquareResize(90)), PaintFinder())
     for form in (path, path.read_bytes(), Image.open(path)):
         assert learn.predict(form)["boxes"][0].tolist() == pytest.approx(
             items[0]["boxes"][0], abs=1

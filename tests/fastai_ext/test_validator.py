@@ -84,24 +84,12 @@ def test_boxes_lost():
         fit(loaders(painted_items(8, size=(150, 150), count=3), fa.CropPad(4), bs=8))
 
 
-class KeepsTwo(fa.ItemTransform):
-    def encodes(self, item):
-        return item[0], item[1][:2], item[2][:2]
-
-
-@pytest.mark.parametrize(
-    ("transform", "words"),
-    [
-        (fa.FlipItem(), r"FlipItem loses \d+ of \d+ boxes.*swaps their corners"),
-        (KeepsTwo(), r"KeepsTwo loses \d+ of \d+ boxes"),
-    ],
-)
-def test_a_transform_that_loses_the_stock_blocks_boxes(transform, words, monkeypatch):
+def test_a_transform_that_loses_the_stock_blocks_boxes(monkeypatch):
     monkeypatch.setattr("fastai_ext.bbox_block_checks._MAX_SECONDS", 60)
     items = painted_items(12, count=3)
-    dls = loaders(items, [transform, STOCK["item_tfms"]], block=fa.BBoxBlock)
-    with pytest.warns(DataWarning, match=words):
-        fit(dls, on_problem="warn")
+    dls = loaders(items, [fa.FlipItem(), STOCK["item_tfms"]], block=fa.BBoxBlock)
+    with pytest.raises(BatchError, match=r"boxes-lost.*FlipItem loses"):
+        fit(dls)
 
 
 def test_boxes_that_the_stock_block_is_given_outside_their_image(monkeypatch):
@@ -109,7 +97,7 @@ def test_boxes_that_the_stock_block_is_given_outside_their_image(monkeypatch):
     items = painted_items(8, count=2)
     for item in items:
         item["boxes"][1] = [value + 500 for value in item["boxes"][1]]
-    with pytest.warns(DataWarning, match="loses 8 of 16 boxes.*the getter gives them outside"):
+    with pytest.raises(BatchError, match="loses 8 of 16 boxes.*the getter gives them outside"):
         fit(loaders(items, **STOCK))
 
 

@@ -28,9 +28,12 @@ def load(release, name):
 def test_predict_gives_the_same_boxes(release, name):
     learn, expected = load(release, name)
     assert list(learn.dls.vocab) == ["#na#", *stored.CLASSES]
-    stored.assert_same_detections(learn.predict(stored.IMAGE), expected["image"])
+    assert learn.training_record.classes.classes == list(stored.CLASSES)
+    stored.assert_same_detections(learn.predict(stored.IMAGE, min_score=0), expected["image"])
     with Image.open(stored.narrow_image()) as image:
-        stored.assert_same_detections(learn.predict(image.convert("RGB")), expected["narrow"])
+        stored.assert_same_detections(
+            learn.predict(image.convert("RGB"), min_score=0), expected["narrow"]
+        )
 
 
 @each_learner
@@ -89,5 +92,5 @@ def test_it_can_be_exported_and_loaded_again(release, name):
     learn, expected = load(release, name)
     learn.predict(stored.IMAGE)
     learn.export("again.pkl")
-    found = load_learner("again.pkl").predict(stored.IMAGE)
+    found = load_learner("again.pkl").predict(stored.IMAGE, min_score=0)
     stored.assert_same_detections(found, expected["image"])

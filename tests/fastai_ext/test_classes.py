@@ -1,0 +1,121 @@
+"""Classes are matched by name: between splits, loaders, models and saved weights."""
+
+from operator import itemgetter
+
+import pytest
+import torch
+from fastai.vision import all as fa
+from torch.utils.data import ConcatDataset
+
+from fastai_ext import (
+    BatchValidator,
+    DetectionDataLoaders,
+    DetectionInterpretation,
+    SafeBBoxBlock,
+    SquareResize,
+    detection_learner,
+)
+from lit_collate import BatchError, DatasetError
+from lit_collate.structures.carrier import find_records
+from tests.support.fastai import VOCAB, loaders, painted_items
+from tests.support.models import PaintFinder
+
+ITEMS = painted_items(2, count=3)
+OTHER_ORDER = ["blue", "red", "green"]
+QUIET = {"num_workers": 0, "device": "cpu", "bs": 2}
+
+
+def samples(*names):
+    return [(torch.zeros(3, 16, 16), {"boxes": [[1, 1, 9, 9]], "labels": [n]}) for n in names]
+
+
+def names_in(loader):
+    return [
+        loader.vocab[label] for *_, rows in loader for label in rows.flatten().tolist() if label
+    ]
+
+
+def learner(**options):
+    return detection_learner(loaders(ITEMS, SquareResize(128), bs=2, **options), PaintFinder())
+
+
+def from_block(train, valid, **options):
+    data = fa.DataBlock(
+        (fa.ImageBlock, SafeBBoxBlock, fa.BBoxLblBlock),
+        getters=[lambda _: ITEMS[0]["image"], itemgetter("boxes"), itemgetter("labels")],
+        n_inp=1,
+        splitter=fa.IndexSplitter(range(len(train), len(train + valid))),
+    )
+    return data.dataloaders([target for _, target in train + valid], **options)
+
+
+@pytest.mark.parametrize("make", [from_block, DetectionDataLoaders.from_dsets])
+def test_rename_merges_and_drops(make):
+    train, valid = samples("cat", "kitten", "junk", "dog"), samples("Cat", "junk")
+    rename = {"kitten": "cat", "Cat": "cat", "junk": None}
+    dls = make(train, valid, rename=rename, classes=["dog", "cat"], shuffle=False, **QUIET)
+    assert list(dls.vocab) == ["#na#", "dog", "cat"]
+    assert (names_in(dls.train), names_in(dls.valid)) == (["cat", "cat", "dog"], ["cat"])
+    assert sum(find_records(*dls.valid.one_batch()).changes.values()) == 1
+    for wrong in (None, {**rename, "typo": "cat"}):
+        with pytest.raises(DatasetError, match="classes-differ.*rename="):
+            make(train, valid, rename=wrong, **QUIET)
+
+
+def test_only_a_name_of_the_background_is_the_background():
+    signs = samples("+", "-", "x")
+    dls = DetectionDataLoaders.from_dsets(signs, signs, vocab=["+", "-", "x"], size=16, **QUIET)
+    assert names_in(dls.valid) == ["+", "-", "x"]
+
+
+def test_a_part_with_boxes_under_an_unknown_key_is_refused():
+    unread = [(torch.zeros(3, 16, 16), {"rects": [[1, 1, 9, 9]], "labels": []})]
+    for parts in ([ConcatDataset([samples("a"), unread]), samples("a")], [samples("a"), unread]):
+        with pytest.raises(BatchError, match="rects"):
+            dls = DetectionDataLoaders.from_dsets(*parts, size=16, **QUIET)
+            list(dls.train), list(dls.valid)
+
+
+def test_a_loader_is_scored_by_name():
+    learn, other = learner(), learner(classes=OTHER_ORDER).dls.valid
+    assert learn.validate(dl=other)[1] == 1
+    assert set(DetectionInterpretation.from_learner(learn, dl=other).per_class.values()) == {1}
+    with pytest.raises(BatchError, match="classes-differ.*'fox'"):
+        learn.validate(dl=learner(rename={"blue": "fox"}).dls.valid)
+
+
+def test_weights_are_loaded_by_name():
+    file = learner().save("weights", with_opt=False)
+    fa.load_model(file, PaintFinder(), None, with_opt=False)
+    learn = learner(classes=OTHER_ORDER).load("weights", with_opt=False)
+    learn.fit(1)
+    assert learn.final_record[-1] == 1
+    found = learn.predict(ITEMS[0])
+    assert found["names"] == VOCAB[::-1] == list(learn.dls.vocab[found["labels"].tolist()])
+
+    foxes = learner(rename={"blue": "fox"})
+    with pytest.raises(BatchError, match="classes-differ.*strict=False"):
+        foxes.load("weights", with_opt=False)
+    assert (
+        foxes.load("weights", with_opt=False, strict=False).predict(ITEMS[0])["names"][0] == "blue"
+    )
+    torch.save(PaintFinder().state_dict(), file)
+    assert foxes.load("weights", with_opt=False).predict(ITEMS[0])["names"][0] == "fox"
+
+
+def test_loaders_with_no_size_take_that_of_the_weights(shapes):
+    def make(**options):
+        return detection_learner(DetectionDataLoaders.from_path(shapes, **options), PaintFinder())
+
+    make(size=48, mode="stretch").save("weights", with_opt=False)
+    learn = make().load("weights", with_opt=False)
+    assert learn.dls.valid.one_batch()[0].shape[2:] == (48, 48)
+    assert learn.training_record.mode == "stretch"
+    assert make(size=32).load("weights", with_opt=False).training_record.size == (32, 32)
+
+
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+def test_lr_find_may_diverge_under_the_validator():
+    learn = learner()
+    learn.model.weight.data.fill_(torch.nan)
+    learn.add_cb(BatchValidator()).lr_find(num_it=6, show_plot=False, suggest_funcs=None)
