@@ -16,6 +16,7 @@ from lit_collate.io.dataset import index_subset
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.read import ReadOptions, read_index
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
+from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset
 
@@ -34,8 +35,8 @@ def audit(
         size: count the boxes that fall under 2 px when letterboxed to this size.
         ignore: the codes to leave out of the report.
         options: for a path, those of `read_dataset`. For a Dataset, ``box_format``, ``keys``,
-            ``classes``, ``exif``, ``per_box`` and ``skip_none``, as in the collate. For a
-            DataLoader, ``box_format``. Both also take ``first_label``.
+            ``classes``, ``rename``, ``exif``, ``per_box`` and ``skip_none``, as in the collate.
+            For a DataLoader, ``box_format``. Both also take ``first_label``.
 
     Example:
         >>> import lit_collate as lc
@@ -54,7 +55,8 @@ def _audit(source: object, checks: CheckOptions, options: dict[str, Any]) -> Rep
         try:
             index = read_index(source, ReadOptions(**{**options, "on_bad_file": "skip"}))
         except DatasetError as error:
-            return Report(os.fspath(source), problems=[UNREADABLE_DATASET.error(error.reason)])
+            code = CLASSES_DIFFER if error.code == CLASSES_DIFFER.name else UNREADABLE_DATASET
+            return Report(os.fspath(source), problems=[code.error(error.reason)])
         return audit_index(index, np.arange(len(index)), checks.size)
     if (images := index_subset(source)) is not None:
         _refuse(options, source)
@@ -64,7 +66,7 @@ def _audit(source: object, checks: CheckOptions, options: dict[str, Any]) -> Rep
     if isinstance(source, DataLoader) or hasattr(source, "one_batch"):
         _refuse(options, source)
         return audit_loader(source, checks)
-    _refuse(options.keys() - {"keys", "classes", "exif", "per_box", "skip_none"}, source)
+    _refuse(options.keys() - {"keys", "classes", "rename", "exif", "per_box", "skip_none"}, source)
     return audit_dataset(source, checks, options)
 
 

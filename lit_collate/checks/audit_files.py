@@ -10,8 +10,7 @@ from PIL import Image
 
 from lit_collate.checks.report import Report
 from lit_collate.checks.rules import IMAGE_FLAT
-from lit_collate.io.index.build import OTHER_CLASSES
-from lit_collate.io.index.builder import DAMAGED_ANNOTATIONS, DAMAGED_IMAGES
+from lit_collate.io.index.builder import DAMAGED_IMAGES
 from lit_collate.io.index.findings import WRONG_SIZES, Finding, Findings, wrong_size
 from lit_collate.io.index.index import Index
 from lit_collate.io.parallel import map_with_progress
@@ -21,25 +20,25 @@ from lit_collate.structures.geometry import Size, resize_geometry
 
 WRONG_AREA = Code(
     "wrong-area",
-    "warning",
+    "audit",
     meaning="A COCO `area` does not fit its box.",
     fix="Correct the areas, which decide the size ranges of COCO's metric.",
 )
 SHARED_IMAGE = Code(
     "shared-image",
-    "warning",
+    "audit",
     meaning="Two splits have an image with the same pixels.",
     fix="Keep each image in one split only.",
 )
 DUPLICATE_BOX = Code(
     "duplicate-box",
-    "warning",
+    "audit",
     meaning="An image has the same box twice.",
     fix="Remove the copies.",
 )
 SMALL_BOX = Code(
     "small-box",
-    "warning",
+    "audit",
     meaning="A box would be too small to find after the resize.",
     fix="Train at a larger size.",
 )
@@ -64,7 +63,7 @@ def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
     findings = index.findings.concerning(rows)
     for row in rows[np.isin(rows, list(index.faults))].tolist():
         finding, message = index.faults[row]
-        findings.add(DAMAGED_ANNOTATIONS if finding == OTHER_CLASSES else finding, message)
+        findings.add(finding, message)
     readable = [row for row in rows.tolist() if row not in index.faults]
     counts, by_content = np.zeros(len(index.classes), np.int64), defaultdict(list)
     inspections = map_with_progress(partial(_inspect_image, index), readable, "Checking images")

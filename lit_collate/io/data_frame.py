@@ -18,6 +18,7 @@ from lit_collate.io.index.builder import (
     IndexBuilder,
     IndexOptions,
 )
+from lit_collate.io.index.class_list import check_class_options
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
@@ -65,6 +66,7 @@ class FrameReader:
     ) -> None:
         self.frame, self.root, self.on_bad_box = frame, root, on_bad_box
         self.builder = IndexBuilder(FileIndex(root, within=()), options)
+        self.builder.drops_invalid_boxes = on_bad_box == "drop"
         self.builder.trust_sizes = True  # they are read from the images here
         self.columns, named_format = _find_columns(list(frame.columns), columns)
         self.box_format = box_format or named_format
@@ -92,6 +94,7 @@ class FrameReader:
         ids = distinct_ids([record.path or str(record.id) for record in self.builder.records])
         for record, image_id in zip(self.builder.records, ids):
             record.id = image_id
+        check_class_options([self.builder])
         return build_index(self.builder, "DataFrame")
 
     def _add_image(self, name: str, row: Row, where: str) -> int:

@@ -12,16 +12,23 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
-from lit_collate.io.index.build import OTHER_CLASS, OTHER_CLASSES
 from lit_collate.io.index.builder import DAMAGED_IMAGES, OnBadFile
+from lit_collate.io.index.class_list import (
+    DROPPED_CLASSES,
+    OTHER_CLASS,
+    OTHER_CLASSES,
+    TWO_SPELLINGS,
+)
 from lit_collate.io.index.findings import WRONG_SIZE, Fault, Finding, wrong_size
 from lit_collate.io.index.index import Index
+from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.splits import canonical_split
 from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
 from lit_collate.structures.carrier import attach_records
+from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.notes import add_note, attach_note, note_classes
 from lit_collate.structures.record import BatchRecords, SampleRecord
@@ -36,14 +43,7 @@ MISSING_SPLIT = Code(
     raises=DatasetError,
 )
 MISSING_SPLITS = Finding(
-    MISSING_SPLIT, "Splits that are named but do not exist", "Correct their paths.", "error"
-)
-
-TRAINING_ON_TEST = Code(
-    "training-on-test",
-    "warning",
-    meaning="A dataset has only a test split, so the training images are taken from it.",
-    fix="Test the model on other images, or add a training split.",
+    MISSING_SPLIT, "Splits that are named but do not exist", "Correct their paths.", "error", 0
 )
 
 log = logging.getLogger("lit_collate")
@@ -69,7 +69,7 @@ class IndexSubset:
         mode: Mode = "letterbox",
         strict: bool = False,
     ) -> tuple[Tensor, Size]:
-        """Decode image ``i``, and warn if it is not of its declared size."""
+        """Decode image ``i``, and refuse it if it is not of its declared size."""
         index, row = self.index, self.rows[i]
         if not index.paths.text(row):
             raise MISSING_IMAGE.exception(
@@ -81,9 +81,13 @@ class IndexSubset:
         return image, size
 
     def check_size(self, i: int, size: Size) -> None:
-        if size != (declared := self.index.size(self.rows.item(i))):
-            message = f"{wrong_size(self.path(i), declared, size)}. Its boxes may be misplaced."
-            WRONG_SIZE.warn(message)
+        """Refuse a wrong declared size that the reader, which samples them, did not meet."""
+        declared = self.index.size(self.rows.item(i))
+        if not is_nearly(size, declared) and len(self.target(i)["boxes"]):
+            raise WRONG_SIZE.exception(
+                f"{wrong_size(self.path(i), declared, size)}. Correct the declared size, or pass "
+                'on_bad_file="skip", which checks every size first and scales the boxes if needed.'
+            )
 
     def target(self, i: int) -> Target:
         index, row = self.index, self.rows[i]
@@ -215,6 +219,8 @@ def select_split(
     index: Index, split: str | None, on_bad_file: OnBadFile = "raise"
 ) -> DetectionDataset:
     """Make a dataset of one split. Its faulty files are raised or skipped."""
+    if spellings := index.findings.get(TWO_SPELLINGS):
+        raise CLASSES_DIFFER.exception(spellings.examples[0], kind=DatasetError)
     rows = _rows_of(index, split, on_bad_file)
     faults = {row: index.faults[row] for row in rows[np.isin(rows, list(index.faults))].tolist()}
     for fault in faults.values():
@@ -229,9 +235,24 @@ def select_split(
             message += f" It is one of {len(skipped):,} files at fault."
         if len(rows):
             message += ' Pass on_bad_file="skip" to leave such files out.'
-        raise finding.code.exception(message)
+        raise finding.code.exception(message, kind=DatasetError)
+    if split is None or canonical_split(split).startswith("train"):
+        _refuse_if_all_dropped(index, rows, split)
     _warn_of_findings(index, rows, skipped)
     return DetectionDataset(index, rows, [fault.message for fault in skipped])
+
+
+def _refuse_if_all_dropped(index: Index, rows: np.ndarray, split: str | None) -> None:
+    """Refuse training images that the choice of classes has left with nothing to learn."""
+    if np.diff(index.offsets)[rows].any():
+        return
+    if dropped := index.findings.concerning(rows).get(DROPPED_CLASSES):
+        where = index.root if split is None else f"the split {split} of {index.root}"
+        raise OTHER_CLASS.exception(
+            f"Every box of {where} is dropped for its class ({len(dropped.images):,} in all). "
+            "Check classes= and rename=. To use these images as background, read them together "
+            "with another folder, as a list of paths."
+        )
 
 
 def _warn_of_findings(index: Index, rows: np.ndarray, skipped: list[Fault]) -> None:
@@ -270,12 +291,8 @@ def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndar
     if name not in index.splits:
         raise MISSING_SPLIT.exception(
             f"{index.root} has no split {split!r}. "
-            f"It has {', '.join(index.split_names)}; split=None reads every image."
-        )
-    if index.is_test_only and name != "test":
-        TRAINING_ON_TEST.warn(
-            f"{printable(index.root)} has only a test split, and {name} is taken from it. A model "
-            "that is trained on it must not be tested on it."
+            f"It has {', '.join(index.split_names)}; split=None reads every image. A data module "
+            'takes another split for a loader with splits=, as in {"train": "test"}.'
         )
     if index.has_automatic_val and name == "train":
         log_automatic_val(index)

@@ -17,8 +17,8 @@ from tqdm.auto import tqdm
 
 from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset, select_split
 from lit_collate.io.images import decode_bytes, read_size
-from lit_collate.io.index.build import OTHER_CLASS
 from lit_collate.io.index.builder import OnBadFile
+from lit_collate.io.index.class_list import OTHER_CLASS
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.splits import canonical_split

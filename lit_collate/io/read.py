@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -17,9 +17,9 @@ from lit_collate.io.formats.detect import (
 )
 from lit_collate.io.index.build import build_index
 from lit_collate.io.index.builder import (
-    AMBIGUITIES,
-    FILES_LEFT_OUT,
+    MAX_CLASSES,
     MISSING_IMAGES,
+    PASSED_OVER,
     ImageRecord,
     IndexBuilder,
     IndexOptions,
@@ -28,6 +28,7 @@ from lit_collate.io.index.builder import (
     TooManyClassesError,
     too_many_classes,
 )
+from lit_collate.io.index.class_list import check_class_options, unnamed_numbers
 from lit_collate.io.index.identities import (
     add_linked_splits,
     check_named_folders,
@@ -38,8 +39,8 @@ from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
 from lit_collate.io.splits import VAL_SHARE
-from lit_collate.problems import check_choice
-from lit_collate.structures.classes import Rename
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
+from lit_collate.structures.classes import CLASSES_DIFFER, Rename
 from lit_collate.structures.types import BoxFormat, ExifRule
 
 PathLike = str | os.PathLike[str]
@@ -127,20 +128,60 @@ def read_index(
     path: PathLike | Sequence[PathLike], options: ReadOptions, within: Sequence[str] = ("",)
 ) -> Index:
     """Read the annotations of all splits. Only the folders ``within`` each path are walked."""
-    if isinstance(path, str | os.PathLike):
-        return _read_one(path, options, within)
-    indexes = [_read_one(one, options, within) for one in path]
-    if not indexes:
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not paths:
         raise UNREADABLE_DATASET.exception(
             "The list of paths is empty. Pass at least one dataset's folder."
         )
+    folders = _read_folders(paths, options, within)
+    builders = [builder for builder, _ in folders]
+    _refuse_unused_options(builders)
+    check_class_options(builders)
+    indexes = [_finish(*folder) for folder in folders]
     for index in indexes:
         if index.has_automatic_val and len(indexes) > 1:
             log_automatic_val(index)
     return indexes[0] if len(indexes) == 1 else merge_indexes(indexes)
 
 
-def _read_one(path: PathLike, options: ReadOptions, within: Sequence[str]) -> Index:
+def _read_folders(
+    paths: list[PathLike], options: ReadOptions, within: Sequence[str]
+) -> list[tuple[IndexBuilder, FileFormat]]:
+    """Read each path. ``classes=`` names bare numbers only if no folder has names of its own."""
+    if len(paths) > 1:
+        folders = [_read_one(path, replace(options, classes=None), within) for path in paths]
+        with_boxes = [builder for builder, _ in folders if builder.names]
+        if options.classes is None or not all(map(unnamed_numbers, with_boxes)):
+            for builder, _ in folders:
+                builder.options = options
+                if numbers := [
+                    n for n in unnamed_numbers(builder) if n not in (options.names or ())
+                ]:
+                    raise CLASSES_DIFFER.exception(
+                        f"{builder.file_index.root} has only numbers for its classes, such as "
+                        f"{numbers[:10]}, and folders are joined by name. Name the numbers, as in "
+                        f"rename={{{numbers[0]!r}: 'cat'}}. If they mean the same in every folder, "
+                        "pass classes=.",
+                        kind=DatasetError,
+                    )
+            return folders
+    return [_read_one(path, options, within) for path in paths]
+
+
+def _refuse_unused_options(builders: list[IndexBuilder]) -> None:
+    """Refuse an option that the boxes of no folder obey."""
+    with_boxes = [builder for builder in builders if builder.names]
+    for option, reason in with_boxes[0].unused_options.items() if with_boxes else ():
+        if all(option in builder.unused_options for builder in with_boxes):
+            value = getattr(with_boxes[0].options, option)
+            raise INVALID_ARGUMENT.exception(
+                f"{option}={value!r} cannot apply, since {reason}. Leave it out.", kind=DatasetError
+            )
+
+
+def _read_one(
+    path: PathLike, options: ReadOptions, within: Sequence[str]
+) -> tuple[IndexBuilder, FileFormat]:
     path = _existing(path)
     folder = path if os.path.isdir(path) else os.path.dirname(path)
     images = options.images and os.path.abspath(os.path.expanduser(options.images))
@@ -157,7 +198,7 @@ def _read_one(path: PathLike, options: ReadOptions, within: Sequence[str]) -> In
                 for other in beside:  # the folder's own images were others, such as charts
                     file_index.include(other)
                 builder, file_format = _read_files(file_index, path, options)
-            return _finish(builder, file_format)
+            return builder, file_format
     except TooManyClassesError:
         raise too_many_classes(path) from None
 
@@ -170,17 +211,18 @@ def _read_files(
     file_format, files = detect(file_index, path, options.format)
     builder = IndexBuilder(file_index, options, one_file)
     file_format.read(builder, files)
+    if max(len(builder.names), len(builder.categories)) > MAX_CLASSES:
+        raise TooManyClassesError
+    if file_format.box_format and options.box_format not in (None, file_format.box_format):
+        builder.note_unused_box_format(f"{file_format.name.upper()} has {file_format.box_format}")
+    if options.origin and not file_format.uses_origin:
+        builder.unused_options["origin"] = f"{file_format.name.upper()} counts from 0"
     return builder, file_format
 
 
 def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
     """Note what the reader did not use, and build the index."""
-    file_index, own_format = builder.file_index, file_format.box_format
-    if own_format is not None and builder.options.box_format not in (None, own_format):
-        builder.note_unused_box_format(f"{file_format.name.upper()} has {own_format}")
-    if builder.options.origin and not file_format.uses_origin:
-        unused = f"origin=1 has no effect, since {file_format.name.upper()} counts from 0"
-        builder.findings.add(AMBIGUITIES, unused)
+    file_index = builder.file_index
     check_named_folders(builder)
     add_linked_splits(builder)
     for message in builder.split_faults.values():
@@ -188,10 +230,11 @@ def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
     if not builder.one_file:
         note_unannotated(builder)
         for path, reason in file_index.left_out.items():
-            builder.findings.add(FILES_LEFT_OUT, f"{file_index.full_path(path)}, {reason}")
+            builder.findings.add(PASSED_OVER, f"{file_index.full_path(path)}, {reason}")
     elif file_format.images_optional:
         _allow_no_images(builder)
-    return build_index(builder, file_format.name, file_format.has_stem_ids)
+    with np.errstate(all="ignore"):
+        return build_index(builder, file_format.name, file_format.has_stem_ids)
 
 
 def read_images(path: PathLike, options: ReadOptions) -> Index:

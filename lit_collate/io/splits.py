@@ -48,7 +48,6 @@ class Splits(NamedTuple):
     rows: dict[str, np.ndarray]
     has_automatic_val: bool
     """Whether ``val`` was taken out of the training images, because the files declare none."""
-    is_test_only: bool
 
 
 def complete_splits(
@@ -58,18 +57,23 @@ def complete_splits(
     share: float,
     seed: int,
 ) -> Splits:
-    """Fill in ``train``, ``val`` and ``trainval`` from the rows that are ``labelled``."""
+    """Fill in ``train``, ``val`` and ``trainval`` from the rows that are ``labelled``.
+
+    No row of ``train`` is in ``val`` or ``test``.
+    """
     splits = {name: rows for name, rows in declared.items() if len(rows)}
-    none, is_test_only = np.zeros(0, np.int64), False
+    none = np.zeros(0, np.int64)
+    for name in ("val", "test") if "train" in splits else ():
+        train, held_out = splits["train"], splits.get(name, none)
+        if np.isin(train, held_out).all():  # as in a YAML whose val is its train
+            splits[name] = held_out[~np.isin(held_out, train)]
+        else:
+            splits["train"] = train[~np.isin(train, held_out)]
+    splits = {name: rows for name, rows in splits.items() if len(rows)}
     if "train" not in splits:
         held_out = np.concatenate([splits.get("val", none), splits.get("test", none)])
         pool = splits.get("trainval", labelled)
-        pool = pool[~np.isin(pool, held_out)]
-        if not len(pool) and "val" not in splits:
-            pool = splits.get("test", none)
-            pool = pool[np.isin(pool, labelled)]
-            is_test_only = len(pool) > 0
-        splits["train"] = pool
+        splits["train"] = pool[~np.isin(pool, held_out)]
     if "val" not in splits and "trainval" in splits:
         rest = splits["trainval"][~np.isin(splits["trainval"], splits["train"])]
         if len(rest):
@@ -86,9 +90,7 @@ def complete_splits(
         splits["train"], splits["val"] = pool[~chosen], pool[chosen]
     if "trainval" not in splits:
         splits["trainval"] = np.union1d(splits["train"], splits.get("val", none))
-    return Splits(
-        {name: rows for name, rows in splits.items() if len(rows)}, has_automatic_val, is_test_only
-    )
+    return Splits({name: rows for name, rows in splits.items() if len(rows)}, has_automatic_val)
 
 
 def _names(paths: list[str]) -> list[str]:

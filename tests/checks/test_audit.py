@@ -30,13 +30,13 @@ def test_every_kind_of_fault_in_files(tmp_path):
         box,
         ("Cat", (31, 21, 50, 50)),
         ("cat", (9, 9, 2, 2)),
-        ("cat", (91, 91, 99, 99)),
         ("cat", (5, 5, 5, 9)),
         ("cat", (6, 5, 5, 9)),
     ]
     for name, xml in {
         "boxes": voc_xml(bad),
-        "size": voc_xml([box], 80),
+        "size": voc_xml([box], 41),
+        "outside": voc_xml([("cat", (91, 91, 99, 99))]),
         "cut": voc_xml([]),
         "xml": "<annotation>",
         "both": voc_xml([]),
@@ -69,7 +69,7 @@ def test_every_kind_of_fault_in_files(tmp_path):
         "shared-image",
     ]
     assert counts(report) == dict.fromkeys(kinds, 1)
-    assert not report.ok and report.class_counts == {"Cat": 1, "cat": 4}
+    assert not report.ok and report.class_counts == {"Cat": 1, "cat": 5}
     assert "cut.jpg" in str(report) and Report.from_json(report.to_json()) == report
 
 

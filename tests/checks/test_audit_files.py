@@ -8,7 +8,7 @@ import pytest
 import simplejpeg
 from PIL import Image
 
-from lit_collate import DataWarning, FolderDataModule, audit, read_dataset
+from lit_collate import DatasetError, DataWarning, FolderDataModule, audit, read_dataset
 from tests.support.files import put, put_image, voc_xml
 
 
@@ -86,10 +86,13 @@ def test_what_only_the_audit_mentions(tmp_path, code):
         read_dataset(tmp_path)
 
 
-def test_a_wrong_size_is_warned_of_from_the_cache_too(tmp_path):
-    put_coco(tmp_path, width=80)
+def test_a_wrong_size_that_the_reader_trusted_is_refused_from_the_cache_too(tmp_path, monkeypatch):
+    put_coco(tmp_path, width=80, bbox=[2, 1, 60, 20])
+    target = read_dataset(tmp_path).target(0)
+    assert (target["boxes"].tolist(), target["area"].tolist()) == ([[1, 1, 31, 21]], [600])
+    monkeypatch.setattr("lit_collate.io.index.sizes._declared_sizes_seem_right", lambda _: True)
     for _ in range(2):
-        with pytest.warns(DataWarning, match="declared 80x30"):
+        with pytest.raises(DatasetError, match="wrong-size.*declared 80x30"):
             one_batch(tmp_path, cache=True)
 
 

@@ -134,9 +134,9 @@ def test_a_column_that_is_taken_for_the_class_is_named(read):
         ("a.xml", voc_xml([("cat", (51, 26, 150, 75))], 200, 100)),
     ],
 )
-def test_what_a_file_states_wins_over_the_option(read, name, content):
-    with warns("two-readings", "box_format='xywh'"):
-        assert read(name, content, box_format="xywh") == [("cat", BOX)]
+def test_an_option_that_contradicts_the_file_is_refused(read, name, content):
+    with raises("invalid-argument", "box_format='xywh'"):
+        read(name, content, box_format="xywh")
 
 
 def test_both_frameworks_pass_the_options_on(tmp_path):
@@ -172,8 +172,7 @@ def test_coco_as_other_tools_write_it(read, tmp_path):
     ]
     put(tmp_path / "labels.json", coco({}))
     assert read("x.json", coco(box)) == [("cat", BOX)]
-    with warns("background-class", "'_background_'"):
-        assert read("x.json", coco(box, ("_background_", "cat"))) == [("cat", BOX)]
+    assert read("x.json", coco(box, ("_background_", "cat"))) == [("cat", BOX)]
 
 
 def test_yolo_classes(read, tmp_path):
@@ -213,8 +212,8 @@ def test_an_origin_moves_the_boxes_by_a_pixel_or_says_why_not(tmp_path, name):
         with raises("(invalid-argument|unreadable-annotation)", "origin=1"):
             read_dataset(tmp_path, origin=1)
     elif name in ("labelme", "cvat", "createml", "yolo", "darknet"):
-        with warns("two-readings", "origin=1"):
-            assert contents(read_dataset(tmp_path, origin=1)) == contents(plain)
+        with raises("invalid-argument", "origin=1"):
+            read_dataset(tmp_path, origin=1)
     else:
         with warnings.catch_warnings(action="ignore"):  # COCO's minima of 0 are now clipped
             moved = read_dataset(tmp_path, origin=1).target(0)["boxes"]

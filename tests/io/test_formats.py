@@ -137,6 +137,5 @@ def test_classes_can_be_given(tmp_path, layout):
     assert contents(dataset) == {p.name: p.objects for p in images}
     with raises("other-class", "'cat'"):
         read_dataset(tmp_path, classes=["dog"])
-    with warns("other-class"):
-        dogs = read_dataset(tmp_path, classes=["dog"], on_other_class="drop")
+    dogs = read_dataset(tmp_path, classes=["dog"], on_other_class="drop")
     assert contents(dogs) == {p.name: [o for o in p.objects if o[0] == "dog"] for p in images}

@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from lit_collate import DatasetError, DataWarning, FolderDataModule, read_dataset
+from lit_collate import DatasetError, FolderDataModule, audit, read_dataset
 from tests.io.codes import raises, warns
 from tests.support.files import (
     WRITERS,
@@ -44,7 +44,8 @@ def write(layout, root, images):
 def test_a_missing_frame_does_not_borrow_another_folders(tmp_path, layout, folders, stems):
     write(layout, tmp_path, frames(folders, stems))
     next(tmp_path.rglob(f"{folders[1]}/0002.jpg")).unlink()
-    with pytest.warns(DataWarning, match=folders[1]):
+    assert folders[1] in str(audit(tmp_path).problems)
+    with warnings.catch_warnings(action="ignore"):
         dataset = read_dataset(tmp_path, on_bad_file="skip")
     found = {dataset.path(i): objects for i, objects in enumerate(contents(dataset).values())}
     assert len(found) == 2 * len(stems) - 1
@@ -87,8 +88,8 @@ def test_a_folder_with_only_a_test_split(tmp_path, layout):
     dataset = read_dataset(tmp_path, "test")
     assert (len(dataset), dataset.splits) == (7, ["test"])
     assert len(FolderDataModule(tmp_path).get_dataset("test")) == 7
-    with warns("training-on-test"):
-        assert 3 < len(read_dataset(tmp_path, "train")) < 7
+    with raises("missing-split", "splits="):
+        read_dataset(tmp_path, "train")
 
 
 @pytest.mark.parametrize("layout", ["voc", "yolo"])
@@ -150,8 +151,7 @@ def test_a_yaml_that_names_another_copy_says_so(tmp_path):
 def test_a_split_that_cannot_be_resolved_is_an_error(tmp_path):
     put_yolo(tmp_path, "train/{}/a", "train/{}/b")
     put(tmp_path / "data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [a]")
-    with warns("missing-split", "valid/images"):
-        assert len(read_dataset(tmp_path, "train")) == 2
+    assert len(read_dataset(tmp_path, "train")) == 2
     for split in ("val", None):
         with raises("missing-split", "'../valid/images' for val"):
             read_dataset(tmp_path, split)
@@ -183,7 +183,8 @@ def test_what_does_not_belong_is_left_out_and_mentioned(tmp_path, stray):
     else:
         put(tmp_path / "data.yaml", "train: v3/images/train\nval: v3/images/val\nnames: [a]")
         put_yolo(tmp_path / "coco8", "{}/train/z")
-    with warns("left-out", stray):
+    assert stray in str(audit(tmp_path))
+    with warnings.catch_warnings(action="error" if stray in ("runs", "latest") else "ignore"):
         found = contents(read_dataset(tmp_path))
     assert {key: len(objects) for key, objects in found.items()} == {"a": 1, "b": 1, "c": 0}
 
@@ -194,15 +195,13 @@ def test_folders_that_link_to_each_other_are_walked_once(tmp_path):
         put(tmp_path / f"{i}/{i}.xml", voc_xml([]))
         for other in range(12):
             (tmp_path / f"{i}/to{other}").symlink_to(tmp_path / str(other))
-    with warns("left-out", "link"):
-        assert len(read_dataset(tmp_path)) == 12
+    assert len(read_dataset(tmp_path)) == 12
 
 
 def test_a_link_still_names_a_split(tmp_path):
     WRITERS["voc-beside"](tmp_path, random_set(0))
     (tmp_path / "test").symlink_to("val")
-    with pytest.warns(DataWarning):
-        assert contents(read_dataset(tmp_path, "test")) == contents(read_dataset(tmp_path, "val"))
+    assert contents(read_dataset(tmp_path, "test")) == contents(read_dataset(tmp_path, "val"))
 
 
 def test_a_link_that_gives_a_folder_its_role_keeps_its_name(tmp_path):
@@ -214,8 +213,9 @@ def test_a_link_that_gives_a_folder_its_role_keeps_its_name(tmp_path):
     assert [len(read_dataset(tmp_path, s).target(0)["boxes"]) for s in ("train", "val")] == [1, 2]
 
 
-def test_a_folder_that_was_renamed_whole_is_read_with_a_warning(tmp_path):
+def test_a_folder_that_was_renamed_whole_must_be_named(tmp_path):
     write("coco", tmp_path, frames(["batch1"]))
     (folder := next(tmp_path.rglob("batch1"))).rename(folder.with_name("batch2"))
-    with warns("two-readings", "batch1.*batch2"):
-        assert len(read_dataset(tmp_path)) == 2
+    with raises("missing-image", "batch1.*batch2.*images="):
+        read_dataset(tmp_path)
+    assert len(read_dataset(tmp_path, images=folder.with_name("batch2"))) == 2

@@ -1,6 +1,7 @@
 """What is particular to each format."""
 
 import json
+import warnings
 
 import pytest
 
@@ -46,11 +47,29 @@ def test_voc_origin(root):
     assert read(root, "a.xml", XML, origin=0) == {"a": [("cat", [3, 4, 10, 20])]}
 
 
-def test_voc_findings_come_in_one_warning(root):
-    boxes = [(3, 4, 10, 20), (31, 21, 50, 50), (9, 9, 2, 2), (91, 91, 99, 99)]
-    with warns("wrong-size", r"0x0.*\n.*\[box-inverted\]") as caught:
+def test_boxes_are_clipped_and_ordered_quietly_and_never_lost(root):
+    boxes = [(3, 4, 10, 20), (31, 21, 50, 50), (10, 4, 3, 20), (41, 1, 42, 9)]
+    with warnings.catch_warnings(action="error"):
         found = read(root, "a.xml", voc_xml([("cat", box) for box in boxes], 0, 0))
-    assert len(caught) == 1 and found == {"a": [*CAT, ("cat", [30, 20, 40, 30])]}
+    assert found == {"a": [*CAT, ("cat", [30, 20, 40, 30]), *CAT]}
+    with raises("box-outside", r"a\.xml"):
+        read(root, "a.xml", voc_xml([("cat", (91, 91, 99, 99))]))
+
+
+def test_corners_in_a_coco_file_are_refused(root):
+    boxes = [{"category_id": 1, "bbox": [20, i, 35, 20 + i]} for i in range(10)]
+    with raises("unreadable-annotation", "10 boxes"):
+        read(root, "x.json", coco(boxes, [{"id": 1, "name": "cat"}]))
+
+
+def test_the_boxes_show_which_size_they_refer_to(root):
+    small, large = (voc_xml([("cat", box)], 80, 60) for box in ((5, 7, 20, 24), (5, 7, 20, 40)))
+    with raises("wrong-size", "80x60.*40x30"):
+        read(root, "a.xml", small)
+    put_image(root / "b.jpg")
+    assert read(root, "b.xml", large) == {"a": [("cat", [2, 3, 10, 12])], "b": CAT}
+    with raises("wrong-size", "rotated"):
+        read(root, "b.xml", voc_xml([("cat", (5, 7, 20, 40))], 30, 40))
 
 
 def test_voc_per_class_lists_with_a_class_called_train(tmp_path):
@@ -118,8 +137,7 @@ def test_a_coco_size_that_a_box_does_not_fit_is_looked_up(root):
     document = coco([{"category_id": 1}], [{"id": 1, "name": "cat"}]).replace(
         '"height": 30', '"height": 9'
     )
-    with warns("wrong-size", "40x9"):
-        assert read(root, "x.json", document) == {"007": CAT}
+    assert read(root, "x.json", document) == {"007": CAT}
 
 
 def test_a_coco_file_without_annotations_is_not_background(root):
@@ -129,11 +147,10 @@ def test_a_coco_file_without_annotations_is_not_background(root):
     assert found == {"007": CAT}
 
 
-def test_names_that_differ_in_case_stay_apart_and_are_reported(root):
+def test_names_that_differ_in_case_stay_apart_in_one_split(root):
     names = ["red car", " red\u00a0 car", "Red car"]
     put(root / "a.xml", voc_xml([(name, (3, 4, 10, 20)) for name in names]))
-    with warns("similar-classes", "Red car"):
-        assert read_dataset(root).classes[1:] == ["Red car", "red car"]
+    assert read_dataset(root).classes[1:] == ["Red car", "red car"]
 
 
 def test_two_files_that_disagree_are_an_ambiguity(root):
@@ -212,7 +229,15 @@ def test_a_folder_without_annotations_names_the_formats(root):
 
 
 @pytest.mark.parametrize(
-    "option", [{"format": "x"}, {"val_share": 1}, {"classes": "cat"}, {"encoding": "hex"}]
+    "option",
+    [
+        {"format": "x"},
+        {"val_share": 1},
+        {"classes": "cat"},
+        {"classes": {"a": "b"}},
+        {"rename": ["a"]},
+        {"encoding": "hex"},
+    ],
 )
 def test_bad_options_are_refused(root, option):
     with pytest.raises(ValueError, match=rf"\[invalid-argument\] {next(iter(option))}="):
@@ -223,7 +248,18 @@ def test_a_lone_file_called_test_is_the_whole_dataset(root):
     put_image(root / "b.jpg")
     put(root / "test.csv", HEADER + "a.jpg,cat,2,3,10,20\nb.jpg,cat,2,3,10,20")
     assert read_dataset(root).splits == ["train", "trainval", "val"]
-    assert len(read_dataset(root, "test")) == 2
+    with raises("missing-split", "split=None"):
+        read_dataset(root, "test")
+
+
+def test_no_training_image_is_in_another_split(tmp_path):
+    WRITERS["voc"](tmp_path, random_set(0))
+    train, val = (tmp_path / f"ImageSets/Main/{name}.txt" for name in ("train", "val"))
+    for both in (train.read_text() + val.read_text(),) * 2:
+        put(train, both)
+        one, other = (set(contents(read_dataset(tmp_path, name))) for name in ("train", "val"))
+        assert len(one) + len(other) == len(one | other) == 7
+        put(val, both)
 
 
 def test_the_choice_among_formats_is_said(root, caplog):

@@ -51,8 +51,12 @@ _MEMBERSHIP = re.compile(r"\s{1,9}(-1|0|1)$")
 
 def from_voc_pixels(corners: Sequence[float], origin: int = 1) -> list[float]:
     """Convert VOC's corners, which count from 1 and include the last pixel. A 0 stays 0."""
-    low = [max(value - origin, 0) if value >= 0 else value - origin for value in corners[:2]]
-    return [*low, *corners[2:]]
+    values = list(corners)
+    for axis in (0, 1):
+        low = axis + 2 if corners[axis] - origin > corners[axis + 2] else axis  # drawn backwards
+        value = corners[low]
+        values[low] = max(value - origin, 0) if value >= 0 else value - origin
+    return values
 
 
 class _OtherXMLError(Exception):

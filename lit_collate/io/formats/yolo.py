@@ -16,6 +16,7 @@ from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
     MAX_BOXES,
     MISSING_IMAGES,
+    PASSED_OVER,
     ImageRecord,
     IndexBuilder,
     too_many_boxes,
@@ -70,9 +71,7 @@ def _pair_labels(builder: IndexBuilder) -> LabelFiles:
         if unsupported.text_format(file_index.peek(file)):
             continue  # the annotations from which the set was converted
         path = file_index.full_path(folder)
-        builder.findings.add(
-            FILES_LEFT_OUT, f"{path}, whose images have their own folder of labels"
-        )
+        builder.findings.add(PASSED_OVER, f"{path}, whose images have their own folder of labels")
     kept = [pairing for pairing in pairings.values() if pairing not in elsewhere]
     misplaced = find_misplaced(kept, file_index.images.paths)
     for file, image in found.items():

@@ -1,27 +1,29 @@
 """Turn what a reader found into an index: sizes, classes, box rules and splits."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from lit_collate.io.images import read_size
+from lit_collate.io.index import class_list
 from lit_collate.io.index.builder import (
     AMBIGUITIES,
     COLUMNS,
-    DAMAGED_IMAGES,
+    CORNERS,
+    IMAGE,
+    LINE,
     MAX_BOXES,
-    MAX_CLASSES,
+    NAME,
     IndexBuilder,
-    TooManyClassesError,
     select_rows,
     too_many_boxes,
 )
-from lit_collate.io.index.findings import WRONG_SIZES, Finding, wrong_size
+from lit_collate.io.index.class_list import DROPPED_CLASSES, OTHER_CLASSES
+from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import make_ids_distinct, note_overlaps
-from lit_collate.io.index.index import Index, PackedNames, note_similar_names
-from lit_collate.problems import Code, DatasetError
+from lit_collate.io.index.index import Index, PackedNames
+from lit_collate.io.index.sizes import image_sizes
 from lit_collate.structures.box_problems import (
     BOX_CLIPPED,
     BOX_EMPTY,
@@ -30,55 +32,33 @@ from lit_collate.structures.box_problems import (
     BOX_OUTSIDE,
 )
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
-from lit_collate.structures.classes import (
-    BACKGROUND,
-    ClassMap,
-    is_background,
-    nearest_names,
-    normalise_name,
-)
-
-BACKGROUND_CLASSES = Finding.with_own_code(
-    "background-class",
-    "Classes that are named like the background and have no box",
-    "Pass `classes=` without that class.",
-)
-OTHER_CLASS = Code(
-    "other-class",
-    "error or warning",
-    meaning="A box has a class that is not in `classes=`.",
-    fix='Add the class to `classes=` to keep its boxes. `on_other_class="drop"` drops them.',
-    raises=DatasetError,
-)
-OTHER_CLASSES = Finding(OTHER_CLASS, "Boxes dropped because their class is not in classes=")
+from lit_collate.structures.classes import UNKNOWN, ClassMap, normalise_name
 
 _REDRAW = "Redraw or remove them."
+_SWAPPED = Finding(
+    BOX_INVERTED, "Boxes whose corners were swapped", "Nothing, if they were drawn so.", shown=0
+)
 _BAD_BOXES = {
-    BoxStatus.NOT_FINITE: Finding(BOX_NOT_FINITE, "Boxes dropped as not finite", _REDRAW, "error"),
-    BoxStatus.INVERTED: Finding(
-        BOX_INVERTED, "Boxes dropped for x2 < x1 or y2 < y1", "Swap their corners.", "error"
-    ),
-    BoxStatus.OUTSIDE: Finding(
-        BOX_OUTSIDE, "Boxes dropped as outside their image", _REDRAW, "error"
-    ),
-    BoxStatus.EMPTY: Finding(BOX_EMPTY, "Boxes dropped for zero width or height", _REDRAW),
+    BoxStatus.NOT_FINITE: Finding(BOX_NOT_FINITE, "Boxes that are not finite", _REDRAW, "error"),
+    BoxStatus.OUTSIDE: Finding(BOX_OUTSIDE, "Boxes outside their image", _REDRAW, "error"),
+    BoxStatus.EMPTY: Finding(BOX_EMPTY, "Boxes dropped for zero width or height", _REDRAW, shown=0),
     BoxStatus.EXCEEDS_IMAGE: Finding(
-        BOX_CLIPPED, "Boxes clipped to their image", "Check them if there are many."
+        BOX_CLIPPED, "Boxes clipped to their image", "Check them if there are many.", shown=0
     ),
 }
-
-_IMAGE, _NAME, _CORNERS, _LINE = 0, 1, slice(2, 6), 6
 _MANY_WRONG = 10
 
 
 def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) -> Index:
     rows = _merge_repeats(builder, builder.box_rows())
-    for image in np.flatnonzero(np.bincount(rows[:, _IMAGE].astype(np.intp)) > MAX_BOXES).tolist():
+    for image in np.flatnonzero(np.bincount(rows[:, IMAGE].astype(np.intp)) > MAX_BOXES).tolist():
         with builder.reading(image):
             raise too_many_boxes(builder.where(image))
-    sizes = _image_sizes(builder, rows)
-    classes, category_ids = _class_list(builder)
-    rows = select_rows(rows, ~np.isin(rows[:, _IMAGE], list(builder.faults)))
+    sizes = image_sizes(builder, rows)
+    classes = class_list.final_classes(builder, class_list.own_classes(builder))
+    category_ids = class_list.category_ids(builder, classes)
+    class_list.note_two_spellings(builder, *rows[:, [IMAGE, NAME]].astype(np.intp).T)
+    rows = select_rows(rows, ~np.isin(rows[:, IMAGE], list(builder.faults)))
     rows = _assign_labels(builder, rows, classes)
     rows = _apply_box_rules(builder, rows, sizes)
 
@@ -86,10 +66,11 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     declared = {
         name: np.array(list(dict.fromkeys(ids)), np.int64) for name, ids in builder.splits.items()
     }
+    if builder.is_only_called_test and declared.keys() == {"test"}:
+        declared = {}
     note_overlaps(builder, declared)
     make_ids_distinct(builder, has_stem_ids)
-    _note_background_classes(builder, classes, rows)
-    note_similar_names(builder.findings, builder.names.keys() | builder.categories.keys())
+    class_list.note_odd_names(builder.findings, classes, rows[:, NAME])
     return Index(
         root=builder.file_index.root,
         format=format,
@@ -97,24 +78,23 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
         paths=PackedNames([record.path or "" for record in records]),
         ids=PackedNames([record.id for record in records]),
         sizes=sizes,
-        offsets=np.searchsorted(rows[:, _IMAGE], np.arange(len(records) + 1)),
-        boxes=rows[:, _CORNERS].astype(np.float32, order="C"),
-        labels=rows[:, _NAME].astype(np.int64),
+        offsets=np.searchsorted(rows[:, IMAGE], np.arange(len(records) + 1)),
+        boxes=rows[:, CORNERS].astype(np.float32, order="C"),
+        labels=rows[:, NAME].astype(np.int64),
         fields={
             name: rows[:, COLUMNS.index(name)].astype(np.float32 if name == "area" else bool)
             for name in sorted(builder.fields)
         },
-        classes=classes,
+        classes=list(classes.names),
         category_ids=category_ids,
         declared_splits=declared,
         split_seed=builder.options.split_seed,
-        is_only_called_test=builder.is_only_called_test,
         val_share=builder.options.val_share,
         faults=builder.faults,
         split_faults=builder.split_faults,
         findings=builder.findings,
         labelled=np.array([record.labelled for record in records], bool),
-        own_category_ids=list(_own_category_ids(builder, classes, category_ids)),
+        own_category_ids=list(class_list.category_ids_by_file(builder, classes, category_ids)),
     )
 
 
@@ -128,10 +108,10 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
         if record.path is not None and image not in builder.faults:
             twin[image] = first.setdefault(record.path, image)
     kept = twin == np.arange(len(twin))
-    offsets = np.searchsorted(rows[:, _IMAGE], np.arange(len(twin) + 1))
+    offsets = np.searchsorted(rows[:, IMAGE], np.arange(len(twin) + 1))
     for image in np.flatnonzero(~kept).tolist():
         ours, theirs = (
-            sorted(rows[offsets[i] : offsets[i + 1], _NAME:_LINE].tolist())
+            sorted(rows[offsets[i] : offsets[i + 1], NAME:LINE].tolist())
             for i in (image, twin[image])
         )
         if ours != theirs:
@@ -150,167 +130,124 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     }
     for group in builder.findings.values():
         group.images = array("q", (image if image < 0 else number[image] for image in group.images))
-    rows = rows[kept[rows[:, _IMAGE].astype(np.intp)]]
-    rows[:, _IMAGE] = np.array(number)[rows[:, _IMAGE].astype(np.intp)]
+    rows = rows[kept[rows[:, IMAGE].astype(np.intp)]]
+    rows[:, IMAGE] = np.array(number)[rows[:, IMAGE].astype(np.intp)]
     return rows
 
 
-def _image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
-    """Find each image's size. A declared size is checked if a box exceeds it, or if not trusted."""
-    sizes = [record.declared or (1, 1) for record in builder.records]
-    owners = rows[:, _IMAGE].astype(np.intp)
-    beyond = (rows[:, 4:6] > np.array(sizes).reshape(-1, 2)[owners, ::-1] + 1).any(axis=1)
-    exceeded = set(owners[beyond].tolist())
-    for image, record in enumerate(builder.records):
-        trusted = builder.trust_sizes and record.declared and image not in exceeded
-        if trusted or record.path is None:
-            continue
-        try:
-            size = read_size(builder.full_path(record.path), builder.options.exif, record.declared)
-        except DatasetError as error:
-            builder.add_fault(image, error.reason, DAMAGED_IMAGES)
-            continue
-        sizes[image] = size
-        if record.declared not in (None, size):
-            found = wrong_size(builder.where(image), record.declared, size)
-            builder.findings.add(WRONG_SIZES, found, image)
-    return np.array(sizes, np.int32).reshape(-1, 2)
+def _describe(builder: IndexBuilder, row: np.ndarray) -> str:
+    return f"{builder.where(int(row[IMAGE]), row[LINE])}: {row[CORNERS].round(2).tolist()}"
 
 
 def _note_rows(builder: IndexBuilder, finding: Finding, rows: np.ndarray) -> None:
-    def examples() -> Iterator[str]:
-        names = list(builder.names)
-        for row in rows:
-            corners = row[_CORNERS].round(2).tolist()
-            what = names[int(row[_NAME])] if finding is OTHER_CLASSES else corners
-            yield f"{builder.where(int(row[_IMAGE]), row[_LINE])}: {what!r}"
-
-    builder.findings.add_many(finding, rows[:, _IMAGE].astype(np.int64).tolist(), examples())
+    examples = (_describe(builder, row) for row in rows)
+    builder.findings.add_many(finding, rows[:, IMAGE].astype(np.int64).tolist(), examples)
 
 
-def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) -> np.ndarray:
-    """Replace each box's name by its label."""
-    label_of = {normalise_name(name): label for label, name in enumerate(classes) if label}
-    rename = builder.options.rename or {}
-    names = [rename.get(name, name) for name in map(normalise_name, builder.names)]
-    rows = rows[np.array([name is not None for name in names], bool)[rows[:, _NAME].astype(int)]]
-    labels = np.array([label_of.get(name or "", 0) for name in names], np.int64)
-    labels = labels[rows[:, _NAME].astype(np.intp)]
-    if not labels.all():
-        others = rows[labels == 0]
-        if builder.options.on_other_class == "raise":
-            _add_class_faults(builder, others, classes)
-        else:
-            _note_rows(builder, OTHER_CLASSES, others)
-        rows, labels = rows[labels != 0], labels[labels != 0]
-    rows[:, _NAME] = labels
-    return rows
+def _first_of_each_image(rows: np.ndarray) -> np.ndarray:
+    return rows[np.unique(rows[:, IMAGE], return_index=True)[1]]
 
 
-def _add_class_faults(builder: IndexBuilder, rows: np.ndarray, classes: list[str]) -> None:
-    names = list(builder.names)
-    for count, row in enumerate(rows[np.unique(rows[:, _IMAGE], return_index=True)[1]]):
-        image, name = int(row[_IMAGE]), names[int(row[_NAME])]
+def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: ClassMap) -> np.ndarray:
+    """Replace each box's name by its label. A box that gets none is dropped, or is a fault."""
+    options, own = builder.options, ClassMap.by_label(builder.names, first_label=0)
+    names = [(options.rename or {}).get(name) or name for name in own.names]
+    table = own.translation(classes, options.rename)
+    is_refused = table == UNKNOWN
+    if options.on_other_class == "drop":  # only a name that was taken for the background
+        first = normalise_name(str(next(iter(options.classes or classes.names))))
+        is_refused &= np.array([name == first for name in names], bool)
+    numbers = rows[:, NAME].astype(np.intp)
+    for count, row in enumerate(_first_of_each_image(rows[is_refused[numbers]])):
+        image, name = int(row[IMAGE]), names[int(row[NAME])][:200]
         is_worth_a_search = count < 3 or len(classes) < 100
-        known = nearest_names(name, classes[1:]) if is_worth_a_search else "the classes"
-        builder.add_fault(
-            image,
-            f"{builder.where(image, row[_LINE])}: the class {name[:200]!r} is not among {known}. "
-            'Add it to classes, or pass on_other_class="drop".',
-            OTHER_CLASSES,
-        )
-
-
-def _note_background_classes(builder: IndexBuilder, classes: list[str], rows: np.ndarray) -> None:
-    for label, name in enumerate(classes[1:], 1):
-        if "background" in name.lower() and is_background(name) and label not in rows[:, _NAME]:
-            builder.findings.add(BACKGROUND_CLASSES, f"{name!r} is the label {label}")
+        unknown = classes.describe_unknown(name) if is_worth_a_search else f"{name!r}."
+        message = f"{builder.where(image, row[LINE])} has the class {unknown}"
+        if options.on_other_class == "raise":
+            message += ' on_other_class="drop" drops all classes that are not listed.'
+        builder.add_fault(image, message, OTHER_CLASSES)
+    dropped = rows[((table < 0) & ~is_refused)[numbers]]
+    examples = (
+        f"{builder.where(int(row[IMAGE]), row[LINE])}: {own.names[int(row[NAME])]!r}"
+        for row in dropped
+    )
+    builder.findings.add_many(DROPPED_CLASSES, dropped[:, IMAGE].astype(int).tolist(), examples)
+    rows[:, NAME] = table[numbers]
+    return select_rows(rows, rows[:, NAME] > 0)
 
 
 def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Clip and drop boxes as the collate would, and count each change as a finding."""
-    images, boxes = rows[:, _IMAGE].astype(np.intp), rows[:, _CORNERS]
+    """Order each box's corners, clip it, and drop it if it is empty. Each change is counted.
+
+    A box that is outside its image or not finite is a fault, since its object would be background.
+    """
+    images, boxes = rows[:, IMAGE].astype(np.intp), rows[:, CORNERS]
     frames = sizes.T.take(images, axis=1).T
     normalised = np.array([record.normalised for record in builder.records], bool)[images]
     boxes[normalised] *= np.tile(frames[normalised, ::-1], 2)
     statuses = classify_boxes(boxes, frames)
-    clipped = clip_boxes(boxes, frames).astype(np.float32)
-    vanished = (classify_boxes(clipped, frames) != BoxStatus.VALID) & (
-        statuses <= BoxStatus.EXCEEDS_IMAGE
-    )
-    statuses[vanished] = BoxStatus.EMPTY
-
     for reading, concerned in builder.other_readings.items():
         if (statuses[np.isin(images, list(concerned))] != BoxStatus.VALID).any():
             builder.findings.add(AMBIGUITIES, reading)
-    if builder.options.on_bad_file == "raise":
-        _refuse_mostly_invalid_splits(builder, rows, statuses > BoxStatus.EMPTY)
+    for group in _boxes_by_split(builder, images) if statuses.any() else ():
+        _refuse_misread_boxes(builder, rows[group], frames[group], statuses[group])
+
+    inverted = statuses == BoxStatus.INVERTED
+    _note_rows(builder, _SWAPPED, rows[inverted])
+    boxes[inverted] = np.sort(boxes[inverted].reshape(-1, 2, 2), axis=1).reshape(-1, 4)
+    rows[inverted, COLUMNS.index("area")] = abs(rows[inverted, COLUMNS.index("area")])
+    statuses[inverted] = classify_boxes(boxes[inverted], frames[inverted])
+    clipped = clip_boxes(boxes, frames).astype(np.float32)
+    vanished = np.flatnonzero(classify_boxes(clipped, frames) != BoxStatus.VALID)
+    is_at_border = (abs(boxes[vanished] - clipped[vanished]) <= 2).all(axis=1)
+    statuses[vanished[is_at_border | (statuses[vanished] < BoxStatus.EMPTY)]] = BoxStatus.EMPTY
+
     for status, finding in _BAD_BOXES.items():
-        _note_rows(builder, finding, rows[statuses == status])
-    rows[:, _CORNERS] = clipped
+        if status <= BoxStatus.EMPTY or builder.drops_invalid_boxes:
+            _note_rows(builder, replace(finding, shown=0), rows[statuses == status])
+            continue
+        for row in _first_of_each_image(rows[statuses == status]):
+            height, width = sizes[int(row[IMAGE])]
+            message = f"{_describe(builder, row)} is not in its image of {width}x{height}."
+            builder.add_fault(int(row[IMAGE]), f"{message} Redraw or remove the box.", finding)
+    rows[:, CORNERS] = clipped
     return select_rows(rows, statuses <= BoxStatus.EXCEEDS_IMAGE)
 
 
-def _refuse_mostly_invalid_splits(
-    builder: IndexBuilder, rows: np.ndarray, is_wrong: np.ndarray
+def _boxes_by_split(builder: IndexBuilder, images: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a mask of each split's boxes, and one of those that are in no split."""
+    for members in builder.splits.values():
+        yield np.isin(images, members)
+    yield ~np.isin(images, [image for members in builder.splits.values() for image in members])
+
+
+def _refuse_misread_boxes(
+    builder: IndexBuilder, rows: np.ndarray, frames: np.ndarray, statuses: np.ndarray
 ) -> None:
-    """Refuse a split in which most boxes are invalid, since its numbers mean something else."""
+    """Refuse a split whose numbers mean something else.
+
+    Either most of its boxes are invalid, or many are far off and all fit in another reading.
+    """
+    boxes, is_invalid = rows[:, CORNERS], statuses > BoxStatus.EMPTY
+    overshoot = abs(boxes - clip_boxes(boxes, frames)) / np.tile(frames[:, ::-1], 2)
+    is_wrong = is_invalid | (overshoot > 0.1).any(axis=1)
     if is_wrong.sum() < _MANY_WRONG:
         return
-    images = rows[:, _IMAGE].astype(np.intp)
-    groups = [np.isin(images, members) for members in builder.splits.values()]
-    for group in (*groups, ~np.any([*groups, np.zeros_like(is_wrong)], axis=0)):
-        wrong = is_wrong & group
-        if wrong.sum() >= _MANY_WRONG and wrong.sum() > group.sum() / 2:
-            first = rows[wrong.argmax()]
-            message = (
-                f"{builder.where(int(first[_IMAGE]), first[_LINE])}: "
-                f"{first[_CORNERS].round(2).tolist()} is one of {wrong.sum():,} boxes, out of "
-                f"{group.sum():,}, that are inverted or outside their image. Check the order and "
-                "the meaning of the coordinates, which box_format= sets for a table, and whether "
-                "the images were resized after they were labelled."
-            )
-            for image in np.unique(images[wrong]).tolist():
-                builder.add_fault(image, message)
-
-
-def _class_list(builder: IndexBuilder) -> tuple[list[str], list[int | str | None]]:
-    """Make one class list for all splits, with the background, and give each class's file id."""
-    if max(len(builder.names), len(builder.categories)) > MAX_CLASSES:
-        raise TooManyClassesError
-    declared = {normalise_name(name): original for name, original in builder.categories.items()}
-    names = builder.options.names
-    if names is None:
-        met = set(map(normalise_name, builder.names))
-        if builder.ordered:
-            names = [*declared, *sorted(met - declared.keys())]
-        else:
-            names = sorted(met | declared.keys())
-            if all(name.isdecimal() and len(name) < 19 for name in names):
-                names.sort(key=int)
-        names = ClassMap((BACKGROUND, *names)).renamed(builder.options.rename).classes
-    originals = [declared.get(normalise_name(name)) for name in names]
-    numbered = [
-        label if original is None else original for label, original in enumerate(originals, 1)
-    ]
-    return [BACKGROUND, *names], [None, *numbered]
-
-
-def _own_category_ids(
-    builder: IndexBuilder, classes: list[str], usual: list[int | str | None]
-) -> Iterator[tuple[np.ndarray, list[int | str | None]]]:
-    """Yield the rows and the category ids of each file whose ids are not the ``usual`` ones.
-
-    A class that the file lacks gets None, if the file uses its usual id for another class.
-    """
-    rows_of = defaultdict(list)
-    for row, record in enumerate(builder.records if len(builder.categories_by_file) > 1 else ()):
-        rows_of[record.source].append(row)
-    for file, declared in builder.categories_by_file.items():
-        taken = set(declared.values())
-        ids = [
-            declared.get(normalise_name(name), None if original in taken else original)
-            for name, original in zip(classes, usual)
-        ]
-        if ids != usual and file in rows_of:
-            yield np.array(rows_of[file]), ids
+    readings = (
+        np.hstack([boxes[:, :2], boxes[:, 2:] + boxes[:, :2]]),  # sizes, read as corners
+        np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),  # corners, read as sizes
+        boxes[:, [0, 2, 1, 3]],
+    )
+    has_other_reading = builder.options.box_format is None and any(
+        np.isin(classify_boxes(one, frames, slack=2), (BoxStatus.VALID, BoxStatus.EMPTY)).all()
+        for one in readings
+    )
+    if has_other_reading or is_invalid.mean() > 0.5:
+        message = (
+            f"{_describe(builder, rows[is_wrong.argmax()])} is one of {is_wrong.sum():,} boxes, "
+            f"out of {len(rows):,}, that are inverted or outside their image. Check the order and "
+            "the meaning of the coordinates, which box_format= states, and whether the images "
+            "were resized after they were labelled."
+        )
+        for image in np.unique(rows[:, IMAGE]).astype(int).tolist():
+            builder.add_fault(image, message)

@@ -34,6 +34,7 @@ MAX_CLASSES = 100_000
 
 _FIELDS = ("difficult", "truncated", "iscrowd", "area")
 COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
+IMAGE, NAME, CORNERS, LINE = 0, 1, slice(2, 6), 6
 
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
@@ -60,10 +61,17 @@ FILES_LEFT_OUT = Finding.with_own_code(
     "Move them out of the dataset, or pass one as the path to read it.",
 )
 
+PASSED_OVER = Finding(
+    FILES_LEFT_OUT.code,
+    "Files and folders that are no part of the data",
+    "Nothing, if they are copies, links or a model's output.",
+    shown=0,
+)
+
 TWO_READINGS = Code(
     "two-readings",
     "warning",
-    meaning="A file can be read in two ways, or an option has no effect on it.",
+    meaning="A file can be read in two ways.",
     fix="Pass the option, or make the change, that each example names.",
 )
 AMBIGUITIES = Finding(TWO_READINGS, "Places that can be read in two ways", shown=4)
@@ -138,7 +146,7 @@ def declared_size(height: object, width: object) -> Size | None:
         size = round(parse_number(str(height))), round(parse_number(str(width)))
     except ValueError:
         return None
-    return size if max(map(abs, size)) <= MAX_PIXELS else None
+    return size if min(size) > 0 and max(size) <= MAX_PIXELS else None
 
 
 class TooManyClassesError(Exception):
@@ -191,10 +199,14 @@ class IndexBuilder:
         """Whether ``categories`` fixes the order of the classes; otherwise they are sorted."""
         self.fields: set[str] = set()
         self.trust_sizes = False
-        """Whether declared sizes are taken without opening the images."""
+        """Whether declared sizes are taken after opening only some of the images."""
         self.many_images_per_file = False
         self.is_only_called_test = False
         """A lone ``test.csv`` is often a whole dataset, as BCCD's is."""
+        self.drops_invalid_boxes = False
+        """Whether the user asked to drop boxes that are outside their image or not finite."""
+        self.unused_options: dict[str, str] = {}
+        """The options that have no effect on these files, each with the reason."""
         self._boxes = array("d")
         self._tables: list[np.ndarray] = []
         """A reader adds either single boxes or whole tables."""
@@ -280,18 +292,15 @@ class IndexBuilder:
 
     def add_damaged_file(self, source: str, message: str, split: str | None) -> None:
         """Record damage that belongs to no single image. With no ``split``, it may raise now."""
-        if self.options.on_bad_file == "raise":
-            if split is None:
-                raise UNREADABLE_ANNOTATION.exception(message) from None
-            self.findings.add(FILES_LEFT_OUT, f"{self.full_path(source)}, which is damaged")
+        if self.options.on_bad_file == "raise" and split is None:
+            raise UNREADABLE_ANNOTATION.exception(message) from None
         self.add_fault(self.add_image(ImageRecord(source, source), split), message)
 
     def note_unread_shape(self, image: int, shape: str) -> None:
         self.findings.add(SKIPPED_SHAPES, f"{self.where(image)}: {shape}", image)
 
     def note_unused_box_format(self, reason: str) -> None:
-        unused = f"box_format={self.options.box_format!r} has no effect, since {reason}"
-        self.findings.add(AMBIGUITIES, unused)
+        self.unused_options["box_format"] = reason
 
     def name_number(self, name: str) -> int:
         if len(self.names) > MAX_CLASSES:

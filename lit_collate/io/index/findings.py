@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_collate.problems import Code, Problem, Severity, printable
+from lit_collate.problems import Code, DatasetError, Problem, Severity, printable
 from lit_collate.structures.geometry import Size
 
 _MAX_EXAMPLES = 100
@@ -38,7 +38,8 @@ class Finding:
     @classmethod
     def with_own_code(cls, name: str, summary: str, fix: str, shown: int = 1) -> "Finding":
         """Define a warning's code together with its finding. The summary is also its meaning."""
-        return cls(Code(name, "warning", f"{summary}.", fix), summary, shown=shown)
+        code = Code(name, "warning" if shown else "audit", f"{summary}.", fix)
+        return cls(code, summary, shown=shown)
 
     def log(self, message: str) -> None:
         """Log one occurrence, with its code, instead of counting it."""
@@ -109,11 +110,19 @@ class Findings(dict[Finding, Occurrences]):
 
 WRONG_SIZE = Code(
     "wrong-size",
-    "warning",
-    meaning="An image is not of the size that its annotation declares.",
-    fix="Check that the image was not resized or rotated after it was labelled.",
+    "error or audit",
+    meaning="An image is not of the size that its annotation declares. That is an error unless the "
+    "boxes show which size they refer to.",
+    fix="Restore the image as it was labelled, or correct the declared size.",
+    raises=DatasetError,
 )
-WRONG_SIZES = Finding(WRONG_SIZE, "Images whose declared size is wrong", "Their own size is used.")
+WRONG_SIZES = Finding(
+    WRONG_SIZE,
+    "Images whose declared size is wrong",
+    "Boxes that refer to the declared size are scaled to the image.",
+    shown=0,
+)
+UNCLEAR_SIZES = Finding(WRONG_SIZE, "Images whose boxes may refer to either size", severity="error")
 
 
 def wrong_size(where: str, declared: Size, real: Size) -> str:

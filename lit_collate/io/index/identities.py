@@ -6,14 +6,14 @@ from itertools import combinations
 
 import numpy as np
 
-from lit_collate.io.index.builder import AMBIGUITIES, FILES_LEFT_OUT, MISSING_IMAGES, IndexBuilder
+from lit_collate.io.index.builder import MISSING_IMAGES, PASSED_OVER, IndexBuilder
 from lit_collate.io.index.findings import Finding
-from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, has_other_name
+from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, is_sibling
 from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_of
 from lit_collate.io.splits import split_of_folder
 
 SHARED_IDS = Finding.with_own_code(
-    "shared-id", "Ids shared between splits", "Keep each image in one split."
+    "shared-id", "Ids shared between splits", "Keep each image in one split.", shown=0
 )
 
 UNANNOTATED_IMAGES = Finding.with_own_code(
@@ -30,7 +30,7 @@ def note_unannotated(builder: IndexBuilder) -> None:
     homes = set(map(folder_of, used)) if unused else set()
     for path in unused:
         if path in builder.file_index.copies:
-            FILES_LEFT_OUT.log(f"{path} is a copy of an image beside it, and is left out.")
+            builder.findings.add(PASSED_OVER, f"{builder.full_path(path)}, a copy of an image")
         elif folder_of(path) in homes:
             builder.findings.add(UNANNOTATED_IMAGES, builder.full_path(path))
 
@@ -42,11 +42,11 @@ def check_named_folders(builder: IndexBuilder) -> None:
         for image, record in enumerate(builder.records)
         if record.path is not None
     }
-    distinct = set(pairings.values())
     misplaced = find_misplaced(pairings.values(), builder.file_index.images.paths)
     misplaced = {one for one in misplaced if one.found != builder.file_index.image_folder}
-    renamed = {pairing for pairing in distinct - misplaced if has_other_name(pairing)}
-    for image, pairing in pairings.items() if misplaced or renamed else ():
+    if builder.options.images is None:
+        misplaced |= set(filter(is_sibling, set(pairings.values())))
+    for image, pairing in pairings.items() if misplaced else ():
         record = builder.records[image]
         if pairing in misplaced:
             builder.add_fault(
@@ -57,13 +57,6 @@ def check_named_folders(builder: IndexBuilder) -> None:
                 MISSING_IMAGES,
             )
             record.path = None
-        elif pairing in renamed:
-            renamed.remove(pairing)
-            builder.findings.add(
-                AMBIGUITIES,
-                f"{builder.where(image)} points to the folder {pairing.named or pairing.near}, but "
-                f"{record.path} is taken. If that is wrong, pass the right folder as images=",
-            )
 
 
 def add_linked_splits(builder: IndexBuilder) -> None:

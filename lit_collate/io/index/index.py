@@ -5,10 +5,8 @@ end up copied once per worker. A few large arrays stay shared.
 """
 
 import os
-import re
-import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -16,20 +14,20 @@ import numpy as np
 from torch import Tensor
 
 from lit_collate.io.images import decode
-from lit_collate.io.index.findings import Fault, Finding, Findings
+from lit_collate.io.index.class_list import (
+    BACKGROUND_CLASSES,
+    SIMILAR_NAMES,
+    CategoryIds,
+    note_odd_names,
+)
+from lit_collate.io.index.findings import Fault, Findings
 from lit_collate.io.locate.paths import join_path
 from lit_collate.io.splits import Splits, complete_splits
 from lit_collate.structures.boxes import box_areas
-from lit_collate.structures.classes import CLASSES_DIFFER, union_of_classes
+from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.types import ExifRule
-
-SIMILAR_NAMES = Finding.with_own_code(
-    "similar-classes",
-    "Class names that are nearly the same",
-    "Spell the names alike, if they mean one class.",
-)
 
 
 class PackedNames:
@@ -66,7 +64,7 @@ class Index:
     labels: np.ndarray
     fields: dict[str, np.ndarray]
     classes: list[str]
-    category_ids: list[int | str | None]
+    category_ids: CategoryIds
     declared_splits: dict[str, np.ndarray]
     split_seed: int
     val_share: float
@@ -77,8 +75,7 @@ class Index:
     findings: Findings
     labelled: np.ndarray
     """For each row; False for an image that is only there to be predicted on."""
-    is_only_called_test: bool = False
-    own_category_ids: Sequence[tuple[np.ndarray, list[int | str | None]]] = ()
+    own_category_ids: Sequence[tuple[np.ndarray, CategoryIds]] = ()
     """The rows and the ids of each file that has category ids of its own."""
 
     def __len__(self) -> int:
@@ -103,22 +100,14 @@ class Index:
         return self._splits.has_automatic_val
 
     @property
-    def is_test_only(self) -> bool:
-        """Whether ``train`` had to be taken from ``test``."""
-        return self._splits.is_test_only and not self.is_only_called_test
-
-    @property
     def split_names(self) -> list[str]:
         """The names of the splits that can be read."""
-        if self.is_test_only:
-            return ["test"]
-        return sorted(self.splits.keys() - ({"test"} if self._splits.is_test_only else set()))
+        return sorted(self.splits)
 
     def has_labelled_split(self, name: str) -> bool:
-        is_offered = name in (self.splits if self.is_test_only else self.split_names)
-        return is_offered and bool(self.labelled[self.splits[name]].all())
+        return name in self.splits and bool(self.labelled[self.splits[name]].all())
 
-    def category_ids_of(self, rows: np.ndarray) -> list[int | str | None]:
+    def category_ids_of(self, rows: np.ndarray) -> CategoryIds:
         own = (ids for file_rows, ids in self.own_category_ids if np.isin(rows, file_rows).all())
         return list(next(own, self.category_ids))
 
@@ -142,13 +131,14 @@ class Index:
 
 def merge_indexes(indexes: Sequence[Index]) -> Index:
     """Join datasets, matching classes by name. Each keeps its splits, and the first its labels."""
-    classes = list(union_of_classes([index.classes for index in indexes]))
-    for index in indexes:
-        if index.classes[1:] and all(name.isdecimal() for name in index.classes[1:]):
-            CLASSES_DIFFER.warn(
-                f"{index.root} does not name its classes, so its labels are taken to mean "
-                f"{index.classes[1:]}. If they do not, give it its class names."
-            )
+    maps = [ClassMap.by_label(index.classes) for index in indexes]
+    classes = maps[0]
+    for count, (index, own) in enumerate(zip(indexes, maps)):
+        earlier = " or ".join(one.root for one in indexes[:count])
+        classes = classes.joined(own, (earlier, index.root))
+    labels = np.concatenate(
+        [own.translation(classes)[index.labels] for index, own in zip(indexes, maps)]
+    )
     first_rows = np.cumsum([0, *map(len, indexes)]).tolist()
     box_counts = np.concatenate([np.diff(index.offsets) for index in indexes])
     field_names = sorted({name for index in indexes for name in index.fields})
@@ -161,12 +151,13 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         sizes=np.concatenate([index.sizes for index in indexes]),
         offsets=np.concatenate([[0], box_counts.cumsum()]),
         boxes=np.concatenate([index.boxes for index in indexes]),
-        labels=np.concatenate([_labels(index, classes) for index in indexes]),
+        labels=labels,
         fields={
             name: np.concatenate([_field(index, name) for index in indexes]) for name in field_names
         },
-        classes=classes,
+        classes=list(classes.names),
         category_ids=_category_ids(indexes, classes),
+        own_category_ids=list(_own_category_ids(indexes, first_rows, classes)),
         declared_splits=_splits(indexes, first_rows),
         split_seed=indexes[0].split_seed,
         val_share=indexes[0].val_share,
@@ -176,7 +167,7 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
             for index, first in zip(indexes, first_rows)
             for row, fault in index.faults.items()
         },
-        findings=_findings(indexes, first_rows, classes),
+        findings=_findings(indexes, first_rows, classes, labels),
         labelled=np.concatenate([index.labelled for index in indexes]),
     )
 
@@ -200,11 +191,6 @@ def _distinct_ids(indexes: Sequence[Index]) -> list[str | int]:
     return [f"{number}/{key}" for number, own in enumerate(ids) for key in own]
 
 
-def _labels(index: Index, classes: list[str]) -> np.ndarray:
-    label_of = {name: label for label, name in enumerate(classes)}
-    return np.array([label_of[name] for name in index.classes], np.int64)[index.labels]
-
-
 def _field(index: Index, name: str) -> np.ndarray:
     if name in index.fields:
         return index.fields[name]
@@ -213,12 +199,24 @@ def _field(index: Index, name: str) -> np.ndarray:
     return np.full(len(index.boxes), box_field(name).default)
 
 
-def _category_ids(indexes: Sequence[Index], classes: list[str]) -> list[int | str | None]:
+def _category_ids(indexes: Sequence[Index], classes: ClassMap) -> CategoryIds:
     """Keep the files' category ids if the datasets agree on them. Otherwise use the labels."""
     pairs = {pair for index in indexes for pair in zip(index.classes, index.category_ids)}
-    if len(pairs) == len(classes) == len({original for _, original in pairs}):
-        return [dict(pairs)[name] for name in classes]
+    pairs = {(name, key) for name, key in pairs if key is not None}
+    ids = dict(pairs)
+    if len(pairs) == len(ids) == len(set(ids.values())):
+        return [ids.get(name) for name in classes.names]
     return [None, *range(1, len(classes))]
+
+
+def _own_category_ids(
+    indexes: Sequence[Index], first_rows: list[int], classes: ClassMap
+) -> Iterator[tuple[np.ndarray, CategoryIds]]:
+    """Yield the rows and ids of each COCO file, since results are scored against that file."""
+    for index, first in zip(indexes, first_rows):
+        files = [*index.own_category_ids, (np.arange(len(index)), index.category_ids)]
+        for rows, ids in files if index.format == "coco" else ():
+            yield first + rows, list(map(dict(zip(index.classes, ids)).get, classes.names))
 
 
 def _splits(indexes: Sequence[Index], first_rows: list[int]) -> dict[str, np.ndarray]:
@@ -229,22 +227,14 @@ def _splits(indexes: Sequence[Index], first_rows: list[int]) -> dict[str, np.nda
     return {name: np.concatenate(parts) for name, parts in rows.items()}
 
 
-def _findings(indexes: Sequence[Index], first_rows: list[int], classes: list[str]) -> Findings:
+def _findings(
+    indexes: Sequence[Index], first_rows: list[int], classes: ClassMap, labels: np.ndarray
+) -> Findings:
     findings = Findings()
     for index, first in zip(indexes, first_rows):
         for finding, group in index.findings.items():
             rows = [row if row < 0 else first + row for row in group.images]
-            if finding != SIMILAR_NAMES:
+            if finding not in (SIMILAR_NAMES, BACKGROUND_CLASSES):
                 findings.add_many(finding, rows, group.examples)
-    note_similar_names(findings, classes[1:])
+    note_odd_names(findings, classes, labels)
     return findings
-
-
-def note_similar_names(findings: Findings, names: Iterable[str]) -> None:
-    """Note each group of names that differ only in letter case, spaces or separators."""
-    groups = defaultdict(set)
-    for name in names:
-        groups[re.sub(r"[\s_.-]", "", unicodedata.normalize("NFKC", name)).casefold()].add(name)
-    for group in groups.values():
-        if len(group) > 1:
-            findings.add(SIMILAR_NAMES, " and ".join(map(repr, sorted(group))))

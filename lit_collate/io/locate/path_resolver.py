@@ -209,17 +209,9 @@ def find_misplaced(
     for one, count in counts.items():
         is_whole = is_list or count >= max(2, sizes[one.found] / 2)
         is_renamed = is_whole and claims[one.found] == 1
-        if _names_other_folder(one, current, existing) or (_is_sibling(one) and not is_renamed):
+        if _names_other_folder(one, current, existing) or (is_sibling(one) and not is_renamed):
             misplaced.add(one)
     return misplaced
-
-
-def has_other_name(pairing: Pairing) -> bool:
-    """Whether the image's folder has another name than the annotation gives."""
-    named, found = own_folders(pairing.named), own_folders(pairing.found)
-    is_absolute = pairing.named.startswith("/") or pairing.named[1:2] == ":"
-    is_unrelated = bool(named and found) and not is_absolute and set(named).isdisjoint(found)
-    return is_unrelated or _is_sibling(pairing)
 
 
 def _stated(pairing: Pairing) -> set[str]:
@@ -244,7 +236,7 @@ def _names_other_folder(pairing: Pairing, current: set[str], existing: set[str])
     return bool(lacking and others & current and (named or mirrors_images))
 
 
-def _is_sibling(pairing: Pairing) -> bool:
+def is_sibling(pairing: Pairing) -> bool:
     """Whether the two folders are of a series, like ``video1`` and ``video2``, or two splits."""
     lacking, others = ({re.sub(r"\d+", "0", n) for n in names} for names in _differences(pairing))
     splits = {split_of_folder(pairing.named), split_of_folder(pairing.found)} - {None}
