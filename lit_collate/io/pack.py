@@ -17,12 +17,13 @@ from tqdm.auto import tqdm
 
 from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset, select_split
 from lit_collate.io.images import decode_bytes, read_size
-from lit_collate.io.index.builder import OnBadFile
-from lit_collate.io.index.class_list import OTHER_CLASS
+from lit_collate.io.index.builder import IndexOptions, OnBadFile
+from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.splits import canonical_split
 from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
+from lit_collate.structures.classes import ClassMap, check_renamed_exist
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
@@ -76,20 +77,28 @@ def _from_newer_release(name: Path | str) -> Exception:
     return NEWER_FORMAT.exception(message, kind=DatasetError)
 
 
-def open_split(folder: Path, manifest: Manifest, split: str, names: list[str] | None) -> Any:
-    """Open a split as a ``StreamingDataset``. ``names`` sets the order of its ``classes``."""
+def open_split(folder: Path, manifest: Manifest, split: str, options: IndexOptions) -> Any:
+    """Open a split as a ``StreamingDataset``, whose ``classes`` follow the options.
+
+    Its items keep the names that they were packed with, so the pipeline must apply ``rename=``.
+    """
     if (packed := manifest.splits.get(canonical_split(split))) is None:
         raise MISSING_SPLIT.exception(
             f"{folder} has no split {split!r}. It has {', '.join(manifest.splits)}."
         )
+    own = ClassMap.by_label(manifest.classes)
+    check_renamed_exist(options.rename, own, str(folder))
+    renamed = own.renamed(options.rename)
+    classes = options.class_map or renamed
+    if missing := [name for name in renamed.classes if name not in classes]:
+        raise OTHER_CLASS.exception(
+            f"classes= lacks {missing[:10]}, which {folder} was packed with. Add them, or drop "
+            "them with rename=."
+        )
     dataset = import_extra("litdata", "litdata").StreamingDataset(str(folder / packed.folder))
     ids = dict(zip(manifest.classes, packed.category_ids))
-    dataset.classes = manifest.classes if names is None else [manifest.classes[0], *names]
-    if missing := [name for name in manifest.classes if name not in dataset.classes]:
-        raise OTHER_CLASS.exception(
-            f"classes= lacks {missing[:10]}, which {folder} was packed with. Add them."
-        )
-    dataset.category_ids[:] = [ids.get(name) for name in dataset.classes]
+    dataset.classes = list(classes.names)
+    dataset.category_ids = ids_by_label(ids, classes, options.rename, [None] * len(classes))
     return dataset
 
 

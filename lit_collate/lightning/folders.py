@@ -219,7 +219,7 @@ class FolderDataModule(DetectionDataModule):
                 )
         labelled = [name for name, packed in manifest.splits.items() if packed.labelled]
         name = self._name_of(split, manifest.splits, labelled)
-        return None if name is None else open_split(path, manifest, name, options.names)
+        return None if name is None else open_split(path, manifest, name, options)
 
     def _only_images(self) -> bool:
         try:

@@ -76,7 +76,7 @@ def final_classes(builder: IndexBuilder, own: ClassMap) -> ClassMap:
 def category_ids(builder: IndexBuilder, classes: ClassMap) -> CategoryIds:
     """Give each label's id in the files. A class with no id gets its label, if that is free."""
     labels = [None, *range(1, len(classes))]
-    return _ids_of(builder.categories, classes, builder.options.rename, labels)
+    return ids_by_label(builder.categories, classes, builder.options.rename, labels)
 
 
 def category_ids_by_file(
@@ -87,18 +87,21 @@ def category_ids_by_file(
     for row, record in enumerate(builder.records if len(builder.categories_by_file) > 1 else ()):
         rows_of[record.source].append(row)
     for file, declared in builder.categories_by_file.items():
-        ids = _ids_of(declared, classes, builder.options.rename, usual)
+        ids = ids_by_label(declared, classes, builder.options.rename, usual)
         if ids != usual and file in rows_of:
             yield np.array(rows_of[file]), ids
 
 
-def _ids_of(
+def ids_by_label(
     declared: Mapping[str, int | str | None],
     classes: ClassMap,
     rename: Rename | None,
     defaults: Sequence[int | str | None],
 ) -> CategoryIds:
-    """A merged class has the id of the part that keeps its name, or else of its first part."""
+    """Give each label its ``declared`` id, or its default unless another class has that.
+
+    A merged class has the id of the part that keeps its name, or else of its first part.
+    """
     taken = set(declared.values())
     ids = [None if default in taken else default for default in defaults]
     known = {normalise_name(name): key for name, key in declared.items() if key is not None}
