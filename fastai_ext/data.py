@@ -31,6 +31,7 @@ from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.models.training_record import READING_OPTIONS
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
+from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.types import BoxFormat, MapDataset
 from lit_collate.transforms.transform_warnings import transform_problems
@@ -261,8 +262,7 @@ class DetectionDataLoaders(DataLoaders):
         options = PipelineOptions(
             size=resize.size,
             mode=resize.mode,
-            classes=labelling.classes,
-            classes_are_strict=len(set(labelling.classes)) == len(labelling.classes) > 1,
+            class_map=ClassMap.by_label(labelling.classes),
             **{name: kwargs.pop(name) for name in _PARSE_OPTIONS if name in kwargs},
             **{
                 name: kwargs[name] for name in ("exif", "skip_none", "on_bad_box") if name in kwargs

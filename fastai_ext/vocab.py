@@ -15,7 +15,7 @@ from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.records import RecordSource
 from lit_collate.checks.box_search import has_place_for_boxes, no_boxes_error, spread_positions
 from lit_collate.inputs.annotations import parse_labels
-from lit_collate.inputs.class_matching import check_against, classes_of_model
+from lit_collate.inputs.class_matching import match_classes
 from lit_collate.inputs.datasets import Keys
 from lit_collate.inputs.parse import split_parts
 from lit_collate.inputs.seeding import seeded
@@ -30,9 +30,7 @@ from lit_collate.structures.classes import (
     ClassMap,
     Rename,
     check_renamed_exist,
-    is_background,
     normalise_name,
-    with_background,
 )
 from lit_collate.structures.types import MapDataset, Prediction
 
@@ -158,11 +156,9 @@ def find_labelling(
     splits: Mapping[str, MapDataset], keys: Keys, given: Sequence[str] | None
 ) -> Labelling:
     """Find the classes. The samples are read only if the datasets do not give each one's label."""
-    classes = classes_of_model(splits, keys) if given is None else with_background(given)
-    has_labels = classes is not None and is_background(classes[0])
-    for split, dataset in splits.items():
-        check_against(classes if has_labels else None, split, dataset, keys)
-    return Labelling(classes) if classes and has_labels else _from_samples(splits, keys, classes)
+    stated = None if given is None else ClassMap.of(given)
+    classes = match_classes(splits, keys, stated, from_one=True).classes
+    return Labelling(classes.names) if classes else _from_samples(splits, keys, None)
 
 
 def require_boxes(source: RecordSource) -> None:

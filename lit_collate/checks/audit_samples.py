@@ -20,7 +20,7 @@ from lit_collate.checks.report import Report
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView
-from lit_collate.inputs.class_matching import merge_classes, wrapped_classes
+from lit_collate.inputs.class_matching import listed_classes, match_classes
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.index.findings import Findings
@@ -81,7 +81,7 @@ class _ProblemCollector:
             self.note(problem)
 
     def report(self, source: object, classes: Sequence[str] | None = None) -> Report:
-        names = dict(enumerate(classes or wrapped_classes(source) or ()))
+        names = dict(enumerate(classes or listed_classes(source) or ()))
         counts = {str(names.get(label, label)): n for label, n in sorted(self.labels.items())}
         problems = list(self.problems.values())
         if not has_error(problems):
@@ -112,8 +112,8 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
     collector = _ProblemCollector(checks)
     options = PipelineOptions(box_format=checks.box_format, **parse_options)
     if options.classes is None:
-        options.classes = merge_classes({"the dataset": dataset}, options.keys)
-        options.classes_are_strict = False
+        match = match_classes({"the dataset": dataset}, options.keys, None, options.rename)
+        options = replace(options, class_map=match.classes)
     source = open_source(dataset, options)
     if is_stream(source):
         raws = _until_error(source)

@@ -1,217 +1,255 @@
-"""Making one list of classes for several datasets: the splits, and the parts of each."""
+"""Making one `ClassMap` for several datasets: the splits, and the parts of each."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import combinations
-from typing import Any
+from itertools import combinations, islice
+from typing import Any, NamedTuple
 
-from lit_collate.inputs.datasets import Keys, coco_classes, describe_dataset, parts_of
-from lit_collate.problems import DatasetError
+from tqdm.auto import tqdm
+
+from lit_collate.inputs.annotations import parse_labels
+from lit_collate.inputs.datasets import (
+    DatasetInfo,
+    Keys,
+    coco_classes,
+    describe_dataset,
+    is_stream,
+    parts_of,
+)
+from lit_collate.inputs.labels import NAME_THE_LABELS
+from lit_collate.inputs.parse import recorded_names, split_parts
+from lit_collate.inputs.seeding import seeded
+from lit_collate.problems import DatasetError, SampleRef
+from lit_collate.structures.arrays import as_names
 from lit_collate.structures.classes import (
-    BACKGROUND,
     CLASSES_DIFFER,
-    UNUSED,
-    Classes,
-    first_difference,
+    ClassMap,
+    Rename,
+    check_renamed_exist,
     is_background,
-    union_of_classes,
 )
 
-
-def classes_by_place(splits: Mapping[str, object], keys: Keys) -> dict[str, Classes | None]:
-    """Each part's own classes, under a name for messages such as ``part 1 of train``."""
-    found = {}
-    for split, dataset in splits.items():
-        parts = [] if dataset is None else list(parts_of(dataset))
-        for number, part in enumerate(parts):
-            place = split if len(parts) == 1 else f"part {number} of {split}"
-            found[place] = describe_dataset(part, keys).classes
-    return found
+_MAX_STREAMED = 10_000
+"""How far a stream is searched for a label that shows where its labels start. It may not end."""
 
 
-def merge_classes(splits: Mapping[str, object], keys: Keys) -> Classes | None:
-    """Join the classes of several datasets; None if none names its classes.
+class ClassMatch(NamedTuple):
+    """The classes of several datasets, and how `open_source` is to read the labels of each."""
 
-    The first dataset keeps its labels, and the classes that only later ones have follow.
-    """
-    named = {place: names for place, names in classes_by_place(splits, keys).items() if names}
-    if not named:
-        return None
-    if not _check_matchable(named):
-        return max(named.values(), key=len)
-    first, *others = named.values()
-    return union_of_classes([first, *([n for n in o if not n.startswith(UNUSED)] for o in others)])
-
-
-def classes_of_model(splits: Mapping[str, object], keys: Keys) -> Classes | None:
-    """Like `merge_classes`, but the classes behind a wrapper around the first split come first."""
-    merged, (name, first) = merge_classes(splits, keys), next(iter(splits.items()))
-    if first is None or merge_classes({name: first}, keys):
-        return merged
-    behind = wrapped_classes(first)
-    if not isinstance(behind, list | tuple) or not behind or not is_background(str(behind[0])):
-        return merged
-    return union_of_classes([behind, merged or ()])
-
-
-def check_against(classes: Classes | None, split: str, dataset: object, keys: Keys) -> None:
-    """Raise for a part that cannot be matched to ``classes``, and warn of a doubtful one."""
-    _warn_of_clash_behind_wrappers(split, dataset, keys)
-    if classes is None:
-        return
-    own = classes_by_place({split: dataset}, keys)
-    for place, names in own.items():
-        if names and not is_background(names[0]) and names[0] != classes[0]:
-            _check_matchable({"classes=": classes[1:], place: names})
-        nameless = names is None or all(name.isdecimal() for name in names[1:])
-        if nameless and len(own) > 1 and any(own.values()):
-            shown = list(classes[1:])
-            CLASSES_DIFFER.warn(
-                f"{place} does not name its classes, so its labels are taken to mean {shown}. If "
-                "they do not, give it its class names."
-            )
-
-
-def _warn_of_clash_behind_wrappers(split: str, dataset: object, keys: Keys) -> None:
-    wrappers = [part for part in parts_of(dataset) if not describe_dataset(part, keys).classes]
-    hidden = [names for wrapper in wrappers for names in _classes_behind(wrapper, keys)]
-    for one, other in combinations(dict.fromkeys(hidden), 2):
-        if (label := first_difference(one, other)) is not None:
-            CLASSES_DIFFER.warn(
-                f"The label {label} is {one[label]!r} in one dataset of {split} and "
-                f"{other[label]!r} in another. Your own code gives their samples, so they may not "
-                "be matched by name. Wrap each dataset alone, give each wrapper its classes, "
-                "background first, and join the wrappers with ConcatDataset."
-            )
-            return
-
-
-def _classes_behind(wrapper: Any, keys: Keys) -> Iterator[Classes]:
-    """The classes of each dataset in a wrapper, or of a subclass of ``CocoDetection``."""
-    if getattr(getattr(wrapper, "coco", None), "cats", None):
-        yield coco_classes(wrapper.coco)[0] or ()
-    elif (inner := getattr(wrapper, "dataset", wrapper)) is not wrapper:
-        for part in parts_of(inner):
-            names = describe_dataset(part, keys).classes
-            yield from [names] if names else _classes_behind(part, keys)
-
-
-def _check_matchable(named: Mapping[str, Sequence[str]]) -> bool:
-    """Whether any labels differ in meaning. It raises if those cannot be matched by name."""
-    unclear = [place for place, names in named.items() if not is_background(names[0])]
-    for (one_place, one), (other_place, other) in combinations(named.items(), 2):
-        if (position := first_difference(one, other)) is None:
-            continue
-        if not unclear:
-            return True
-        raise CLASSES_DIFFER.exception(
-            f"Class {position} is {one[position]!r} in {one_place} and {other[position]!r} in "
-            f"{other_place}. They cannot be matched by name, because the classes of {unclear[-1]} "
-            "do not start with the background, so it is unclear which label each has. Give each "
-            'dataset classes that start with "__background__", with labels from 1.',
-            kind=DatasetError,
-        )
-    return False
-
-
-def wrapped_classes(dataset: object) -> Any:
-    """The ``classes`` of the dataset inside a user's wrapper.
-
-    Labels are never matched to these, since the wrapper may have changed the labels.
-    """
-    for part in parts_of(dataset):
-        if (classes := getattr(part, "classes", None)) is not None:
-            return classes
-        if (inner := getattr(part, "dataset", None)) is not None and inner is not part:
-            return merge_classes({"the wrapped dataset": inner}, None) or wrapped_classes(inner)
-    return None
+    classes: ClassMap | None
+    """None if the labels pass unchanged, and nothing says for certain what they mean."""
+    infos: dict[int, DatasetInfo]
+    """By the ``id`` of each part."""
 
 
 @dataclass
-class SplitClasses:
-    """The classes of a data module's splits, which are built only when they are needed."""
+class _Part:
+    place: str
+    dataset: Any
+    info: DatasetInfo
+    behind: list[Sequence[str] | None]
+    """For a user's wrapper, the class list of each dataset in it."""
+    own: ClassMap | None = None
 
-    get_dataset: Callable[[str], object]
-    built: Mapping[str, object]
-    """The datasets that have been built so far, by split."""
-    keys: Keys
+    @property
+    def open_list(self) -> ClassMap | None:
+        """Its classes if they lack the background, so that its labels may count from 0 or 1."""
+        names = self.info.classes
+        return ClassMap.by_label(names, 0) if names and not is_background(names[0]) else None
 
-    def of_model(self) -> Any:
-        """What a model's labels mean: the classes of training, and then any more of validation.
+    @property
+    def wrapped(self) -> list[ClassMap]:
+        """The classes of the datasets in a wrapper, where it is known which label each has."""
+        if hasattr(self.dataset, "coco"):  # a subclass of CocoDetection, which often renumbers
+            return []
+        return [_by_label(names) for names in self.behind if names and is_background(names[0])]
 
-        So training is built even for a test. Where it cannot be, the test's own classes serve.
-        """
-        splits = [split for split, dataset in self.built.items() if dataset is not None]
-        splits = splits or [self._first_split()]
-        for split in splits:
-            if (own := self.own(split)) is not None:
-                return list(self._merged(split) or own)
-        names = wrapped_classes(self.get_dataset(splits[0]))
-        if names is not None and "train" not in self.built:
-            with suppress(Exception):  # it is raised again if training is really needed
-                self.get_dataset("train")
-                return self.of_model()
-        return list(names) if isinstance(names, tuple) else names
 
-    def own(self, split: str) -> Classes | None:
-        return merge_classes({split: self.get_dataset(split)}, self.keys)
+def match_classes(
+    splits: Mapping[str, object],
+    keys: Keys = None,
+    given: ClassMap | None = None,
+    rename: Rename | None = None,
+    *,
+    prefer: ClassMap | None = None,
+    from_one: bool = False,
+    checks_rename: bool = True,
+) -> ClassMatch:
+    """Find the classes of some datasets, by split. A split that is None is passed over.
 
-    def to_match(self, split: str, stated: object, were_given: bool) -> Classes | None:
-        """The classes to match a split's labels to. ``stated`` are the data module's classes."""
-        dataset = self.get_dataset(split)
-        own = None if were_given else self.own(split)
-        classes = tuple(map(str, stated)) if isinstance(stated, list | tuple) else None
-        # Names that were set on the module and are not the dataset's only rename its labels.
-        if own is not None and not set(own[1:]) <= set(classes or ()):
-            classes = self._merged(split, {split: dataset})
-        elif own and classes and is_background(own[0]) and not is_background(classes[0]):
-            classes = (BACKGROUND, *classes)
-        check_against(classes, split, dataset, self.keys)
-        if own is not None and split != "train":
-            self._compare_with_training(split, own)
-        return classes
+    They are ``given``, or else the first part keeps its labels and other classes follow. A model's
+    classes to ``prefer`` set the order if the data has the same ones. With ``from_one``, the labels
+    of a lone dataset that counts from 0 are shifted too. ``checks_rename`` is False where some
+    splits are left out, which may have a class that ``rename`` names.
+    """
+    parts = list(_parts(splits, keys))
+    if given or rename or from_one or not _may_stay_unchanged(parts, keys):
+        _read_open_lists(parts, keys, given)
+    named = [
+        (part.place, own) for part in parts for own in ([part.own] if part.own else part.wrapped)
+    ]
+    if rename and checks_rename and named and all(part.own or part.wrapped for part in parts):
+        names = dict.fromkeys(name for _, own in named for name in own.classes)
+        check_renamed_exist(rename, ClassMap(tuple(names), 0), "the data")
+    classes = given or _joined([(place, own.renamed(rename)) for place, own in named])
+    can_reorder = given is None and all(part.own for part in parts)
+    if prefer and classes and can_reorder and set(prefer.classes) == set(classes.classes):
+        classes = prefer
+    infos = {id(part.dataset): _info(part, parts, classes, given, rename) for part in parts}
+    lists = [names for part in parts for names in (part.info.classes, *part.behind) if names]
+    if classes is None and lists:
+        listed = _by_label(max(lists, key=len)).names
+        infos = {key: info._replace(listed=listed) for key, info in infos.items()}
+    return ClassMatch(classes, infos)
 
-    def are_of_training(self, names: Sequence[str]) -> bool:
-        return "train" in self.built and self.own("train") == tuple(names)
 
-    def _first_split(self) -> str:
-        present = (name for name in ("train", "val", "test") if self.get_dataset(name) is not None)
-        return next(present, "train")
+def listed_classes(dataset: object, keys: Keys = None) -> Sequence[str] | None:
+    """The longest class list in a dataset or behind its wrappers, as it is written there."""
+    lists: list[Sequence[str] | None] = []
+    for part in _parts({"the dataset": dataset}, keys):
+        lists += [part.info.classes, *([] if hasattr(part.dataset, "coco") else part.behind)]
+    return max(filter(None, lists), key=len, default=None)
 
-    def _merged(
-        self, asking_split: str, more: Mapping[str, object] | None = None
-    ) -> Classes | None:
-        datasets = {**self._fitting_splits(asking_split), **(more or {})}
-        return classes_of_model(datasets, self.keys) if datasets else None
 
-    def _fitting_splits(self, asking_split: str) -> dict[str, object]:
-        datasets = {}
-        for name in ("train", "val"):
-            try:
-                datasets[name] = self.get_dataset(name)
-            except Exception as error:  # it is raised again if that split is really needed
-                if name == "train":
-                    CLASSES_DIFFER.warn(
-                        f"The training data cannot be built ({error!r}), so the labels of "
-                        f"{asking_split} follow its own classes. Pass classes= with those that "
-                        "the model was trained on."
-                    )
-        return datasets
+def _parts(splits: Mapping[str, object], keys: Keys) -> Iterator[_Part]:
+    for split, whole in splits.items():
+        datasets = [] if whole is None else list(parts_of(whole))
+        for number, dataset in enumerate(datasets):
+            place = split if len(datasets) == 1 else f"part {number} of {split}"
+            info = describe_dataset(dataset, keys)
+            part = _Part(place, dataset, info, [] if info.classes else list(_behind(dataset, keys)))
+            if info.classes and not part.open_list:
+                part.own = _by_label(info.classes)
+            yield part
 
-    def _compare_with_training(self, split: str, own: Classes) -> None:
-        if (training := self.built.get("train")) is None:
-            return
-        trained = classes_of_model({"train": training}, self.keys)
-        if trained is None:
-            CLASSES_DIFFER.warn(
-                "train does not name its classes, so its labels are taken to mean "
-                f"{list(own[1:])}. If they do not, give it its class names."
+
+def _by_label(names: Sequence[str]) -> ClassMap:
+    """A dataset's list, read from 1 whether or not it starts with the background."""
+    return ClassMap.by_label(names if is_background(names[0]) else ("", *names))
+
+
+def _behind(wrapper: Any, keys: Keys) -> Iterator[Sequence[str] | None]:
+    if getattr(getattr(wrapper, "coco", None), "cats", None):
+        yield coco_classes(wrapper.coco)[0]
+    elif (inner := getattr(wrapper, "dataset", wrapper)) is not wrapper:
+        for part in parts_of(inner):
+            names = describe_dataset(part, keys).classes
+            yield from [names] if names else list(_behind(part, keys)) or [None]
+
+
+def _agree(maps: Sequence[ClassMap]) -> bool:
+    pairs = combinations(dict.fromkeys(maps), 2)
+    return all(one.first_conflict(other) is None for one, other in pairs)
+
+
+def _joined(named: Sequence[tuple[str, ClassMap]]) -> ClassMap | None:
+    if not named:
+        return None
+    first_place, first = named[0]
+    if _agree([own for _, own in named]):  # so every label stays, also after a gap
+        first = max((own for _, own in named), key=len)
+    classes = ClassMap.by_label(("", *first.names[first.first_label :]))
+    for place, own in named:
+        classes = classes.joined(own, (first_place, place))
+    return classes
+
+
+def _may_stay_unchanged(parts: list[_Part], keys: Keys) -> bool:
+    """Whether all of the data has one list without the background, and numbers it in one way."""
+    lists = [part.open_list for part in parts if part.open_list]
+    if any(part.own or part.wrapped for part in parts) or not _agree(lists):
+        return False
+    one_per_type = {type(part.dataset): part for part in parts if part.open_list}.values()
+    if len(one_per_type) < 2:
+        return True
+    return not {0, 1} <= {_first_label(part, keys) for part in one_per_type}
+
+
+def _read_open_lists(parts: list[_Part], keys: Keys, given: ClassMap | None) -> None:
+    """Decide where the labels start of each part whose classes lack the background."""
+    found = [(part, _first_label(part, keys)) for part in parts if part.open_list]
+    for part, first in found:
+        names = part.info.classes or ()
+        alike = {
+            proof
+            for other, proof in found
+            if type(other.dataset) is type(part.dataset) and other.info.classes == names
+        } - {None}
+        if first is None and len(alike) == 1:
+            first = alike.pop()
+        if (
+            first is None
+            and given
+            and given.names[given.first_label :] == _by_label(names).names[1:]
+        ):
+            first = given.first_label
+        if first is None:
+            raise CLASSES_DIFFER.exception(
+                f"The classes of {part.place} are {list(names)}, and its labels fit them when "
+                'counted from 0 and when counted from 1. Start that list with "__background__" and '
+                "number the labels from 1, or pass the same list as classes= if they count from 1.",
+                kind=DatasetError,
             )
-            return
-        names = [name for name in own[1:] if name not in trained and not name.startswith(UNUSED)]
-        if names:
-            CLASSES_DIFFER.warn(
-                f"{split} has classes that training lacks: {names}. They get the labels after "
-                "those of training. If they are other spellings of its classes, spell them alike."
-            )
+        part.own = _by_label(names) if first else part.open_list
+
+
+def _first_label(part: _Part, keys: Keys) -> int | None:
+    """Load samples until a label shows whether they count from 0 or from 1. None if none does."""
+    dataset, count, has_numbers = part.dataset, len(part.info.classes or ()), False
+    if isinstance(dataset, Iterator):  # reading would use it up
+        return None
+    with seeded(0):
+        if is_stream(dataset):
+            samples: Iterator[object] = islice(dataset, _MAX_STREAMED)
+        else:
+            samples = (dataset[i] for i in range(len(dataset)))
+        for i, raw in enumerate(tqdm(samples, "Reading labels", leave=False, delay=1)):
+            if raw is None:
+                continue
+            parts = split_parts(raw, keys, i)
+            values = parts.target.get("labels")
+            if parts.counts_from_zero or as_names(values) or recorded_names(values):
+                return 1
+            labels = parse_labels(values, SampleRef(i))
+            has_numbers = has_numbers or len(labels) > 0
+            if 0 in labels or count in labels:
+                return 0 if 0 in labels else 1
+    return None if has_numbers else 1
+
+
+def _info(
+    part: _Part,
+    parts: list[_Part],
+    classes: ClassMap | None,
+    given: ClassMap | None,
+    rename: Rename | None,
+) -> DatasetInfo:
+    """Say how a part's numbers are read: by its own classes, as they are, or not at all."""
+    if part.info.classes:
+        return part.info._replace(own=part.own)
+    behind = [_by_label(names) for names in part.behind if names]
+    if not behind:
+        named = next((other for other in parts if other.info.classes or other.wrapped), None)
+        if given or named is None:
+            return part.info
+        return part.info._replace(
+            unnamed=f"They are in {part.place}, and {named.place} names its classes. Pass "
+            f"classes=[...] to say what the numbers mean from 1, {NAME_THE_LABELS}."
+        )
+    if part.wrapped and classes:
+        longest = max(behind, key=len)
+        fits = _agree([longest.renamed(rename), classes]) and (given or all(part.behind))
+        # Labels that were passed on unchanged would exceed a shorter classes=, and be refused.
+        is_renumbered = given and not rename and len(given) < len(longest)
+        if _agree(behind) and (fits or is_renumbered):
+            return part.info._replace(own=longest if rename else None)
+    else:
+        lists = [names for one in parts for names in (one.info.classes, *one.behind) if names]
+        others = [] if given else [classes] if classes else map(_by_label, lists)
+        if _agree([*behind, *others]):
+            return part.info
+    return part.info._replace(
+        unnamed=f"They come from your own code in {part.place}, around datasets whose labels are "
+        "not those of the classes in use. Read those datasets with one classes=, "
+        f"{NAME_THE_LABELS}."
+    )

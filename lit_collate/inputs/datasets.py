@@ -13,7 +13,7 @@ from lit_collate.inputs.sample_forms import declared_size
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.formats.voc import VOC_NAMES
 from lit_collate.io.pack import read_manifest
-from lit_collate.structures.classes import BACKGROUND, UNUSED, Classes, normalise_name
+from lit_collate.structures.classes import BACKGROUND, UNUSED, ClassMap, normalise_name
 from lit_collate.structures.geometry import Size
 
 _MAX_CATEGORY_ID = 100_000
@@ -26,18 +26,26 @@ Wrapper = TypeVar("Wrapper")
 class DatasetInfo(NamedTuple):
     """The facts that a dataset knows and that its samples do not state."""
 
-    classes: Classes | None = None
-    """The name of each label, after any shift."""
+    classes: tuple[str, ...] | None = None
+    """The name of each label, after any shift. A user's own list may lack the background."""
     counts_from_zero: bool = False
     ids: Sequence[object] | None = None
     sizes: Sequence[Size | None] | None = None
     """Each image's labelled size, if the dataset's own transform may resize it without boxes."""
+    own: ClassMap | None = None
+    """From `match_classes`: what its numbers mean, if they are to be matched by name."""
+    unnamed: str | None = None
+    """From `match_classes`: why bare numbers are refused, if they are."""
+    listed: tuple[str, ...] | None = None
+    """From `match_classes`: the classes for labels that are names, if no classes are in use."""
 
     def describe(self, raw: object, image_id: object = None, size: Size | None = None) -> object:
         """Add these facts to one of the dataset's samples."""
         if raw is None:
             return None
-        return DatasetSample(raw, self.classes, self.counts_from_zero, image_id, size)
+        return DatasetSample(
+            raw, self.own, self.counts_from_zero, image_id, size, self.unnamed, self.listed
+        )
 
 
 def describe_dataset(dataset: object, keys: Keys = None) -> DatasetInfo:
@@ -87,7 +95,7 @@ def _coco(dataset: Any, keys: Keys) -> DatasetInfo | None:
     return DatasetInfo(classes, counts_from_zero, dataset.ids, sizes)
 
 
-def coco_classes(coco: Any) -> tuple[Classes | None, bool]:
+def coco_classes(coco: Any) -> tuple[tuple[str, ...] | None, bool]:
     """The names in a pycocotools index, and whether its ids count from 0."""
     shift = 1 if coco.catToImgs.get(0) else 0
     names = {key + shift: normalise_name(str(c["name"])) for key, c in coco.cats.items()}

@@ -10,23 +10,15 @@ from torch import Tensor
 
 from lit_collate.inputs.annotations import parse_boxes, parse_field, parse_labels
 from lit_collate.inputs.key_paths import split_by_keys
+from lit_collate.inputs.labels import LabelOptions, drop_renamed, labels_of_names, match_numbers
 from lit_collate.inputs.sample_forms import ImageFile, SampleParts, split_sample
 from lit_collate.inputs.unread import note_unread_boxes
 from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
-from lit_collate.problems import Problem, SampleRef, check_choice, plural
+from lit_collate.problems import BatchError, Problem, SampleRef, check_choice, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_names
 from lit_collate.structures.carrier import RECORD_KEY, find_record
-from lit_collate.structures.classes import (
-    BACKGROUND,
-    CLASSES_DIFFER,
-    UNUSED,
-    Classes,
-    is_background,
-    labels_of_names,
-    relabel,
-    with_background,
-)
+from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import BOX_FIELDS
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.notes import find_note
@@ -40,23 +32,19 @@ _READY_TYPES = (np.dtype(np.float32), np.dtype(np.int64), 1)
 
 
 @dataclass(eq=False, kw_only=True)
-class ParseOptions:
+class ParseOptions(LabelOptions):
     """The options for reading a sample. `DetectionCollate` describes each."""
 
     box_format: BoxFormat | None = None
     per_box: Sequence[str] = ()
     keys: Mapping[str, str] | None = None
-    classes: Sequence[str] | None = None
     exif: ExifRule = "auto"
-    classes_are_strict: bool = True
-    """False for names that were not given as ``classes=``, and may only rename the labels."""
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         check_choice("box_format", self.box_format, (None, *BOX_FORMATS))
         check_choice("exif", self.exif, get_args(ExifRule))
         self.per_box = (self.per_box,) if isinstance(self.per_box, str) else tuple(self.per_box)
-        if self.classes is not None and self.classes_are_strict:
-            self.classes = with_background(self.classes)
         if self.keys is not None:
             self.keys = {name: str(path) for name, path in self.keys.items()}
             parts = ("image", "boxes", "labels", "image_id", *BOX_FIELDS, *self.per_box)
@@ -74,27 +62,48 @@ class DatasetSample:
     """A raw sample, with the facts about it that only its dataset knows."""
 
     raw: object
-    classes: Classes | None = None
+    classes: ClassMap | None = None
     """Its dataset's classes, if its labels are to be matched by name to the classes in use."""
     counts_from_zero: bool = False
     id: object = None
     declared_size: Size | None = None
+    unnamed: str | None = None
+    """Why its labels are refused if they are bare numbers."""
+    listed: tuple[str, ...] | None = None
+    """The classes for labels that are names, if no classes are in use."""
 
 
 def parse_sample(raw: object, options: ParseOptions, position: int | None = None) -> Sample:
     """Read a sample in any known form, or by the paths of ``options.keys``."""
     if isinstance(raw, Sample):
         return raw
-    if isinstance(raw, DatasetSample):
-        return _parse_dataset_sample(raw, options, position)
-    sample = _parse_ready(raw) if options.is_plain else None
+    given = raw if isinstance(raw, DatasetSample) else DatasetSample(raw)
+    sample = given.raw if isinstance(given.raw, Sample) else None
+    if sample is None and options.is_plain and given.id is None and not given.counts_from_zero:
+        sample = _parse_ready(given.raw)
     if sample is None:
-        sample = parse_parts(split_parts(raw, options.keys, position), options, position)
-    own, classes = sample.record.classes, options.classes
-    if own is None or classes is None:
-        _check_labels_have_names(sample, options, position)
-    elif own != classes and (options.classes_are_strict or set(own[1:]) <= set(classes)):
-        _match_classes(sample, own, tuple(classes), position)
+        sample = parse_and_match(
+            _described_parts(given, options, position), options, position, given
+        )
+    elif given.classes is not None or sample is not given.raw:
+        match_numbers(sample, options, sample.ref(position), given.classes, given.unnamed)
+    drop_renamed(sample, options)
+    return sample
+
+
+def parse_and_match(
+    parts: SampleParts,
+    options: ParseOptions,
+    position: int | None = None,
+    given: DatasetSample | None = None,
+) -> Sample:
+    """`parse_parts`, with labels of the classes in use. `drop_renamed` is still to run."""
+    sample = parse_parts(parts, options, position)
+    if as_names(parts.target.get("labels")) is None:
+        stated, unnamed = (given.classes, given.unnamed) if given else (None, None)
+        match_numbers(sample, options, sample.ref(position), stated, unnamed)
+    elif (classes := options.class_map) is not None and classes.first_label == 1:
+        sample.record.classes = classes.names
     return sample
 
 
@@ -108,69 +117,17 @@ def split_parts(raw: object, keys: Mapping[str, str] | None, position: int | Non
     return split_by_keys(raw, keys, position) if keys else split_sample(raw, position)
 
 
-def _parse_dataset_sample(
+def _described_parts(
     given: DatasetSample, options: ParseOptions, position: int | None
-) -> Sample:
-    if isinstance(given.raw, Sample):
-        sample, is_matched = given.raw, False
-    else:
-        parts = split_parts(given.raw, options.keys, position)
-        if given.id is not None:
-            parts.target.setdefault("image_id", given.id)
-        parts.declared_size = parts.declared_size or given.declared_size
-        labels = parts.target.get("labels")
-        is_matched = as_names(labels) is not None
-        if given.counts_from_zero and RECORD_KEY not in parts.target:
-            parts.counts_from_zero = True
-        sample = parse_parts(parts, options, position)
-    if given.classes is not None and options.classes is not None and not is_matched:
-        _match_classes(sample, given.classes, tuple(options.classes), position)
-    elif not isinstance(given.raw, Sample):
-        _check_labels_have_names(sample, options, position)
-    return sample
-
-
-def _check_labels_have_names(sample: Sample, options: ParseOptions, position: int | None) -> None:
-    if not options.classes:
-        return
-    first, top = int(is_background(options.classes[0])), len(options.classes) - 1
-    for label in sample.labels.tolist():
-        if not first <= label <= top:
-            ref = sample.ref(position)
-            if options.classes_are_strict:
-                raise CLASSES_DIFFER.exception(
-                    f"{ref} has the label {label}, and classes= names the labels from 1 to {top}. "
-                    "Number them in that order, or give them as names. In fastai 0 is padding, and "
-                    "elsewhere the background.",
-                    ref,
-                )
-            sample.record.warn(
-                CLASSES_DIFFER.warning(
-                    f"{ref} has the label {label}, and the classes in use name the labels from 1 "
-                    f"to {top}. List the background first, and number the labels of every split "
-                    "from 1.",
-                    ref,
-                    cause="outside the names",
-                )
-            )
-            return
-        if options.classes_are_strict and options.classes[label].startswith(UNUSED):
-            ref, name = sample.ref(position), options.classes[label]
-            raise CLASSES_DIFFER.exception(
-                f"{ref} has the label {label}, which classes= names {name!r}: no class has it. "
-                "classes= seems to be a model's, and not the data's own. A Dataset of your own "
-                "must then give its labels as names, or list their names in its attribute "
-                "classes, background first.",
-                ref,
-            )
-
-
-def _match_classes(sample: Sample, own: Classes, classes: Classes, position: int | None) -> None:
-    record, ref = sample.record, sample.ref(position)
-    sample.labels = relabel(sample.labels, own, classes, ref)
-    record.classes = None
-    if (truth := record.ground_truth) is not None:  # a SquareResize in the dataset has kept it
-        record.ground_truth = {**truth, "labels": relabel(truth["labels"], own, classes, ref)}
+) -> SampleParts:
+    parts = split_parts(given.raw, options.keys, position)
+    if given.id is not None:
+        parts.target.setdefault("image_id", given.id)
+    parts.declared_size = parts.declared_size or given.declared_size
+    parts.classes = parts.classes or given.listed
+    if given.counts_from_zero and RECORD_KEY not in parts.target:
+        parts.counts_from_zero = True
+    return parts
 
 
 def _parse_ready(raw: Any) -> Sample | None:
@@ -195,7 +152,7 @@ def _parse_ready(raw: Any) -> Sample | None:
         and _NEED_PARSING.isdisjoint(meta)
     ):
         record = SampleRecord(plain_id(meta.get("image_id")))
-        record.classes = _classes_of(labels)
+        record.classes = recorded_names(labels)
         return Sample(image, (height, width), box_rows, label_rows, {}, meta, record)
     return None
 
@@ -208,7 +165,7 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     size = image.shape[1], image.shape[2]
     earlier = find_record(meta.pop(RECORD_KEY, None))
     kept_rows = earlier.kept_rows if earlier else None
-    own_classes = _classes_of(meta.get("labels"), earlier)
+    own_classes = recorded_names(meta.get("labels"), earlier)
     record = _continue_record(earlier, size)
     record.classes = own_classes
     record.id, record.labelled = ref.id, parts.labelled
@@ -256,13 +213,18 @@ def _parse_image(
         image, warning = apply_exif_rule(image, exif, parts.declared_size, ref)
     pixels = as_chw(image, ref)
     size = pixels.shape[1], pixels.shape[2]
-    if warning is None and parts.declared_size not in (None, size):
-        warning = WRONG_SIZE.warning(
+    if (
+        warning is None
+        and parts.declared_size not in (None, size)
+        and RECORD_KEY not in parts.target
+    ):
+        raise WRONG_SIZE.exception(
             f"{ref} was labelled at a height and width of {parts.declared_size}, and its image "
             f"has {size}. If the dataset's own transform resizes the image, its boxes stay "
-            "behind: leave the resize to size=.",
+            "behind: leave the resize to size=. If it moves them too, update or remove the "
+            "sample's height and width.",
             ref,
-            cause="sample",
+            BatchError,
         )
     return pixels, warning
 
@@ -278,22 +240,13 @@ def _continue_record(earlier: SampleRecord | None, size: Size) -> SampleRecord:
 def _parse_labels(
     values: object, parts: SampleParts, options: ParseOptions, ref: SampleRef
 ) -> np.ndarray:
-    classes = None if options.classes is None else tuple(options.classes)
     if (names := as_names(values)) is not None:
-        if (classes := classes or parts.classes) is None:
-            raise UNREADABLE_SAMPLE.exception(
-                f"{ref} has labels that are not numbers, e.g. {names[0]!r}. Pass classes=[...] "
-                "with every name, in the order of the labels from 1.",
-                ref,
-            )
-        if not is_background(classes[0]):
-            classes = (BACKGROUND, *classes)
-        return labels_of_names(names, classes, ref)
+        return labels_of_names(names, parts.classes, options, ref)
     labels = parse_labels(values, ref)
     return labels + 1 if parts.counts_from_zero else labels
 
 
-def _classes_of(labels: object, earlier: SampleRecord | None = None) -> Classes | None:
+def recorded_names(labels: object, earlier: SampleRecord | None = None) -> tuple[str, ...] | None:
     """The classes in the labels' record, unless the labels were edited after it was made."""
     record = earlier or find_record(labels)
     return record.classes if record and record.describes({"labels": labels}) else None

@@ -1,8 +1,11 @@
 """The data module to subclass."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Self, cast
 
+import numpy as np
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
@@ -10,24 +13,35 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from lit_collate.checks.box_search import BoxSearch
-from lit_collate.inputs.class_matching import SplitClasses
-from lit_collate.io.dataset import MISSING_SPLIT
+from lit_collate.inputs.class_matching import ClassMatch, listed_classes, match_classes
+from lit_collate.inputs.datasets import parts_of
+from lit_collate.inputs.labels import SeenLabels
+from lit_collate.io.dataset import MISSING_SPLIT, index_subset
 from lit_collate.lightning.lightning_private import add_callback_once, stop_logging_hyperparameters
-from lit_collate.lightning.loaders import LoaderBuilder
+from lit_collate.lightning.loaders import (
+    REBUILD,
+    LoaderBuilder,
+    ScoredLoaders,
+    Stage,
+    record_of,
+    stage_of,
+)
 from lit_collate.lightning.resume import SPLITS_OF_STAGE, ExactMonitors, ExactRuns, ResumeState
 from lit_collate.lightning.settings import DataSettings
 from lit_collate.loading.litdata import litdata_class_names
 from lit_collate.loading.loaders import ThreadedLoader
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.models.adapters import find_adapter
+from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import NEWER_FORMAT, DatasetError
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import (
-    BACKGROUND,
     CLASSES_DIFFER,
-    names_by_label,
-    with_background,
+    ClassMap,
+    Rename,
+    checked_rename,
+    is_background,
 )
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.normalisation import PerChannel
@@ -40,21 +54,24 @@ from lit_collate.structures.types import (
     SampleTransform,
 )
 from lit_collate.transforms.augmentation import AugmentLike
+from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 from lit_collate.transforms.user_transforms import DefaultFlip
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _STATE_VERSION = 1
+_SPLITS = ("train", "val", "test", "predict")
 
 
 class DetectionDataModule(DataSettings):
     """A data module that builds all four loaders from one method: write `build_dataset`.
 
     Every argument is also an attribute. A change to one takes effect in the next loader, and is
-    saved in checkpoints.
+    saved in checkpoints. When a Trainer validates, tests, predicts or resumes with a
+    `DetectionModule`, what you have not given is as in that model's training.
 
     Args:
-        size: an int for a square, or ``(height, width)``.
-        mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
+        size: an int for a square, or ``(height, width)``. None is the model's, or else 320.
+        mode: ``"letterbox"``, which is the default, ``"stretch"`` or ``"crop"``.
         batch_size: images per batch, on each rank.
         num_workers: worker processes. None picks processes or threads to suit the machine.
         max_boxes: pad to exactly this many rows, for fixed shapes.
@@ -77,8 +94,8 @@ class DetectionDataModule(DataSettings):
             ``{"image": "px", "boxes": "gt.rects", "labels": "gt.kind"}``.
         classes: the class names, in the order of the labels from 1. Labels that are names, and
             those of datasets that name their classes, are matched to them.
-        exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images. ``"auto"`` goes by the
-            size that the sample declares, and otherwise warns and leaves the image as it is.
+        exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images. ``"auto"``, the
+            default, is as in `DetectionCollate`.
         skip_none: leave out, and count, samples that are None.
         mean: subtracted from each channel, after the images are made floats in 0..1. Not for
             torchvision's detectors, which normalise their input themselves.
@@ -86,6 +103,8 @@ class DetectionDataModule(DataSettings):
         balance: show images with rare classes more than once in each epoch.
         augment: an `Augment`, or a v2 or albumentations transform. It replaces the default flip,
             and runs after any `train_transforms` of your own.
+        rename: each old class name's new one, or None to drop that class. Classes that get one
+            name are merged. It applies before ``classes``.
 
     Example:
         >>> import torch
@@ -100,11 +119,17 @@ class DetectionDataModule(DataSettings):
 
     _num_classes: int | None = None
     _checkpoint_classes: list[str] | None = None
+    _model_classes: ClassMap | None = None
+    """The model's classes, where they stand in for ``classes=``."""
+    _model_transform: SampleTransform | None = None
+    _followed_run: object = None
+    _reads_files = False
+    _settings_from_model: tuple[str, ...] = ("size", "mode", "mean", "std", "rename")
 
     def __init__(
         self,
-        size: SizeLike = 320,
-        mode: Mode = "letterbox",
+        size: SizeLike | None = None,
+        mode: Mode | None = None,
         batch_size: int = 16,
         num_workers: int | None = None,
         *,
@@ -123,12 +148,13 @@ class DetectionDataModule(DataSettings):
         stream_shards_itself: bool = False,
         keys: Mapping[str, str] | None = None,
         classes: Sequence[str] | None = None,
-        exif: ExifRule = "auto",
+        exif: ExifRule | None = None,
         skip_none: bool = False,
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         balance: bool = False,
         augment: AugmentLike | None = None,
+        rename: Rename | None = None,
     ) -> None:
         super().__init__()
         self._set_arguments(
@@ -158,13 +184,14 @@ class DetectionDataModule(DataSettings):
             std=std,
             balance=balance,
             augment=augment,
+            rename=rename,
         )
         if classes is not None and self._given_classes is None:  # a subclass hides the property
-            self._given_classes, self.classes = classes, list(with_background(classes))
+            self._given_classes, self.classes = classes, list(ClassMap.of(classes).names)
         self.resume_state = ResumeState()
         self._datasets: dict[str, AnyDataset | None] = {}
         self._warning_scope = new_warning_scope()
-        self._box_search = BoxSearch()
+        self._box_search, self._seen_labels = BoxSearch(), SeenLabels()
         self._read_settings()
 
     @property
@@ -177,10 +204,11 @@ class DetectionDataModule(DataSettings):
 
     @trainer.setter
     def trainer(self, trainer: Trainer | None) -> None:
-        vars(self)["trainer"] = trainer
+        vars(self)["trainer"], self._followed_run = trainer, None
         if isinstance(trainer, Trainer):
             add_callback_once(trainer, ExactMonitors)
             add_callback_once(trainer, ExactRuns)
+            add_callback_once(trainer, ScoredLoaders)
             stop_logging_hyperparameters(self)  # a name such as size would clash with the model's
 
     def build_dataset(self, split: str) -> AnyDataset | None:
@@ -205,7 +233,7 @@ class DetectionDataModule(DataSettings):
 
         It may resize, crop and pad: detections are mapped back through that.
         """
-        return None
+        return self._model_transform
 
     def sample_weights(self, dataset: Any) -> Sequence[float] | None:
         """Return a relative weight per training image, for how often it is drawn, or None.
@@ -237,7 +265,7 @@ class DetectionDataModule(DataSettings):
     @classes.setter
     def classes(self, names: Sequence[str] | None) -> None:
         if names is not None:
-            with_background(names)  # it refuses all but a list of different names
+            ClassMap.of(names)  # it refuses all but a list of different names
         self._given_classes = None if names is None else list(names)
 
     @property
@@ -268,6 +296,7 @@ class DetectionDataModule(DataSettings):
         return self._loader("train")
 
     def val_dataloader(self) -> EVAL_DATALOADERS:
+        self._follow_trainer()
         return [] if self.get_dataset("val") is None else self._loader("val")
 
     def test_dataloader(self) -> DataLoader[object]:
@@ -277,11 +306,14 @@ class DetectionDataModule(DataSettings):
         return self._loader("predict")
 
     def setup(self, stage: str | None = None) -> None:
+        self._start_stage(stage)
+        for split in SPLITS_OF_STAGE.get(stage or "", ()):
+            self.get_dataset(split)
+
+    def _start_stage(self, stage: str | None) -> None:
         if stage == "fit":
             self._box_search = BoxSearch()
             self.resume_state.forget_position()  # a checkpoint's is loaded after this
-        for split in SPLITS_OF_STAGE.get(stage or "", ()):
-            self.get_dataset(split)
 
     def on_after_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
         """Make the images float, in the Trainer's precision; then call the model's own hook.
@@ -317,22 +349,38 @@ class DetectionDataModule(DataSettings):
             )
         self._read_settings()  # first, so that the checkpoint's seed is the one that stays
         self.resume_state.load(state_dict["seed"], state_dict["place"])
-        if (saved := state_dict["classes"]) is None:
+        self._checkpoint_classes, self._followed_run = state_dict["classes"], None
+        if not self._follow_trainer():
+            self._take_from_model(None, "resume")
+        if (saved := self._checkpoint_classes) is None or self.classes == saved:
             return
-        if self.classes is None:
-            self._checkpoint_classes = saved
-            return
-        classes = [str(name) for name in self.classes]
-        if classes in (saved, names_by_label(saved)):
-            return
+        trained, classes = _class_map(saved), _class_map(self.classes or saved)
         # Early checkpoints hold the classes of training alone, without those of validation.
-        if saved != classes[: len(saved)] or not self._split_classes().are_of_training(saved):
+        train = self._datasets.get("train")
+        is_early = classes.first_conflict(trained) is None and listed_classes(train) == tuple(saved)
+        if classes != trained and classes != self._model_classes and not is_early:
             raise CLASSES_DIFFER.exception(
                 f"The checkpoint was trained on the classes {saved}, and the data now has "
-                f"{classes}, so labels would change their meaning. "
-                f"Pass classes={saved[1:]}, or load only the weights.",
+                f"{self.classes}, so labels would change their meaning. "
+                f"Pass classes={trained.classes}, or load only the weights.",
                 kind=DatasetError,
             )
+
+    def reading_options(self) -> dict[str, object]:
+        """How the data was read and split, as plain data for a `TrainingRecord`.
+
+        :meta private:
+        """
+        return {"rename": checked_rename(self.rename)}
+
+    def most_objects(self) -> int:
+        """The most objects in a training or validation image; 0 where only loading would tell.
+
+        :meta private:
+        """
+        parts = (part for split in ("train", "val") for part in parts_of(self._datasets.get(split)))
+        subsets = filter(None, map(index_subset, parts))
+        return max((int(np.diff(one.index.offsets)[one.rows].max()) for one in subsets), default=0)
 
     def _require_boxes(self, batch: DetectionBatch) -> None:
         """Refuse to train a detector without boxes. Other models may do without them."""
@@ -344,23 +392,143 @@ class DetectionDataModule(DataSettings):
         else:
             self._box_search.check(batch.origins, trainer.train_dataloader, trainer.is_last_batch)
 
-    def _split_classes(self) -> SplitClasses:
-        return SplitClasses(self.get_dataset, self._datasets, self.keys)
+    def _follow_trainer(self) -> bool:
+        """Take what was not given from the model, once per run. False if no Trainer is running.
 
-    def _find_classes(self) -> list[str] | None:
+        ``setup`` would be too early: Lightning restores a checkpoint after it.
+        """
+        if (trainer := self.trainer) is None or trainer.state.status != "running":
+            return False
+        if (run := (trainer.state.fn, trainer.ckpt_path)) != self._followed_run:
+            self._followed_run = run
+            self._take_from_model(record_of(trainer), stage_of(trainer))
+        return True
+
+    def _take_from_model(self, record: TrainingRecord | None, stage: Stage) -> None:
+        """A new fit takes only the order of the classes. An earlier model's values are given up."""
+        self._fill_in(dict.fromkeys(self._settings_from_model))
+        self._model_classes = self._model_transform = None
+        if record is not None and stage != "fit":
+            self._take_images(record)
+            self._take_reading(record, stage)
+        classes, saved = record and record.classes, self._checkpoint_classes
+        if classes is None and saved and is_background(saved[0]):
+            classes = _class_map(saved)
+        if classes and self._stated_classes() is None and self._can_take(classes, stage):
+            self._model_classes = classes
+
+    def _take_images(self, record: TrainingRecord) -> None:
+        if record.size is not None:
+            self._fill_in({"size": record.size, "mode": record.mode})
+        if (normalisation := record.normalisation) is not None:
+            self._fill_in({"mean": normalisation.mean, "std": normalisation.std})
+        hook = getattr(self.val_transforms, "__func__", None)
+        if record.has_transform and hook is DetectionDataModule.val_transforms:
+            if record.transform is None:
+                raise STAGE_MISMATCH.exception(
+                    "The model was trained with val_transforms, which no checkpoint can hold. Use "
+                    "the data module that defines them, or set data.val_transforms = None to go "
+                    "without."
+                )
+            self._model_transform = record.transform
+
+    def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
+        self._fill_in({"rename": record.reading.get("rename")})
+
+    def _can_take(self, classes: ClassMap, stage: Stage) -> bool:
+        """Whether the data gets a model's labels. In scoring, any other class is then refused."""
+        if stage == "fit":
+            return self._find_classes(prefer=classes) == list(classes.names)
+        if stage == "score":
+            return True
+        found = self._find_classes()
+        return found is None or all(name in classes for name in _class_map(found).classes)
+
+    def _stated_classes(self) -> ClassMap | None:
+        """The classes that the user or the model gave."""
         if self._given_classes is not None:
-            return list(with_background(self._given_classes))
-        return self._split_classes().of_model()
+            return ClassMap.of(self._given_classes)
+        return self._model_classes
 
-    def _has_strict_classes(self) -> bool:
-        """Whether a sample's label must be one of the given classes."""
-        return self._given_classes is not None
+    def _find_classes(self, prefer: ClassMap | None = None) -> list[str] | None:
+        if (stated := self._stated_classes()) is not None:
+            return list(stated.names)
+        built = [name for name in _SPLITS if self._datasets.get(name) is not None]
+        present = (name for name in _SPLITS[:3] if self.get_dataset(name) is not None)
+        split = built[0] if built else next(present, "train")
+        if (classes := self._match(split, None, prefer).classes) is not None and classes.classes:
+            return list(classes.names)
+        names = listed_classes(self.get_dataset(split), self.keys)
+        return None if names is None else list(names)
+
+    def _match(
+        self, split: str, given: ClassMap | None, prefer: ClassMap | None = None
+    ) -> ClassMatch:
+        """Match a split by name to ``given``, or else to the classes of training and validation."""
+        dataset, rename = self.get_dataset(split), self._rename_of_samples()
+        is_named = len(listed_classes(dataset, self.keys) or ()) > 1
+        checks_rename = bool(rename) and not self._is_left_out("rename") and not self._reads_files
+        needs_training = given is None and is_named and split != "predict"
+        if checks_rename or (given is None and (is_named or split == "train")):
+            for name in _SPLITS[:2]:
+                try:
+                    self.get_dataset(name)
+                except Exception as error:  # it is raised again if that split is really needed
+                    checks_rename = False
+                    if name == "train" and needs_training:
+                        raise CLASSES_DIFFER.exception(
+                            f"The training data cannot be built ({error!r}), so it is unknown "
+                            f"which labels the classes of {split} had there. Pass classes= with "
+                            "those that the model was trained on.",
+                            kind=DatasetError,
+                        ) from error
+        splits = {name: self._datasets.get(name) for name in (*_SPLITS[:2], split)}
+        return match_classes(
+            splits, self.keys, given, rename, prefer=prefer, checks_rename=checks_rename
+        )
+
+    def _match_for_loader(self, split: str) -> ClassMatch:
+        given = self._stated_classes()
+        if type(self).classes is not DetectionDataModule.classes and self.classes is not None:
+            given = ClassMap.of(self.classes)  # a subclass hides the property
+        return self._match(split, given)
+
+    def _rename_of_samples(self) -> Rename | None:
+        """The part of ``rename=`` that is left for the pipeline to apply."""
+        return checked_rename(self.rename)
 
     def _read_settings(self) -> None:
         self._check_settings()
         self.resume_state.update_seed(self.seed)
 
     def _loader(self, split: str, preview: bool = False) -> ThreadedLoader:
+        is_running = self._follow_trainer()
+        is_scored = is_running and not preview and cast(Trainer, self.trainer).state.fn != "fit"
+        loader = self._build_loader(split, split == "train" and not is_scored, preview)
+        if not is_running:  # it may be handed to a Trainer without this data module
+            vars(loader)[REBUILD] = partial(_rebuild, self._copy(), split)
+        return loader
+
+    def _loader_for_model(
+        self, split: str, record: TrainingRecord | None, stage: Stage
+    ) -> ThreadedLoader | None:
+        """A loader to score or predict on, in place of an earlier one. None if that one serves."""
+        before = self._taken_settings()
+        self._take_from_model(record, stage)
+        if split != "train" and self._taken_settings() == before:
+            return None
+        return self._build_loader(split, training=False)
+
+    def _copy(self) -> Self:
+        """The data module as it is now, which later changes to the settings do not reach."""
+        data = copy.copy(self)
+        vars(data)["_datasets"] = dict(self._datasets)
+        return data
+
+    def _taken_settings(self) -> list[object]:
+        return [self._left_out, self._model_transform, self.classes]
+
+    def _build_loader(self, split: str, training: bool, preview: bool = False) -> ThreadedLoader:
         self._read_settings()
         dataset = self.get_dataset(split)
         has_length = hasattr(dataset, "__len__") and not litdata_class_names(dataset)
@@ -368,9 +536,19 @@ class DetectionDataModule(DataSettings):
             raise MISSING_SPLIT.exception(
                 f"{type(self).__name__} has no images for the split {split!r}."
             )
-        splits, strict = self._split_classes(), self._has_strict_classes()
-        is_unlabelled = not strict and splits.own(split) == (BACKGROUND,)
-        classes = None if is_unlabelled else splits.to_match(split, self.classes, strict)
+        match, rename = self._match_for_loader(split), self._rename_of_samples()
+        classes = match.classes if match.classes and match.classes.classes else None
+        options = PipelineOptions.of(self, class_map=classes, rename=rename, seen=self._seen_labels)
         builder = LoaderBuilder(self, self.resume_state, self._warning_scope)
-        options = PipelineOptions.of(self, classes=classes, classes_are_strict=strict)
-        return builder.build(dataset, options, training=split == "train", preview=preview)
+        return builder.build(dataset, options, match, training, preview)
+
+
+def _rebuild(
+    data: DetectionDataModule, split: str, record: TrainingRecord | None, stage: Stage
+) -> ThreadedLoader | None:
+    return data._copy()._loader_for_model(split, record, stage)  # noqa: SLF001
+
+
+def _class_map(names: Sequence[str]) -> ClassMap:
+    """From the value of ``classes``, which lacks the background if a dataset's own list does."""
+    return ClassMap.by_label(names if is_background(str(names[0])) else ("", *names))

@@ -1,11 +1,15 @@
 """Data modules for data on disk."""
 
 import os
+import zlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch.utilities.types import EVAL_DATALOADERS
+
+from lit_collate.inputs.class_matching import ClassMatch
 from lit_collate.io.dataset import MISSING_SPLIT, select_split
 from lit_collate.io.download import as_years, download_voc, find_year
 from lit_collate.io.formats.detect import NoAnnotationsError
@@ -13,15 +17,26 @@ from lit_collate.io.index.builder import OnBadFile, OnOtherClass
 from lit_collate.io.index.index import Index
 from lit_collate.io.pack import Manifest, open_split, read_manifest
 from lit_collate.io.read import ReadOptions, read_images, read_index
-from lit_collate.io.splits import VAL_SHARE
+from lit_collate.io.splits import canonical_split
 from lit_collate.lightning.datamodule import DetectionDataModule
+from lit_collate.lightning.loaders import Stage
 from lit_collate.lightning.settings import as_plain
+from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
-from lit_collate.structures.classes import BACKGROUND, union_of_classes
+from lit_collate.structures.classes import (
+    BACKGROUND,
+    CLASSES_DIFFER,
+    ClassMap,
+    Rename,
+    check_renamed_exist,
+)
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset, ExifRule
 
 _FIXED_BY_PACKING = ("split_seed", "val_share", "origin", "box_format", "on_other_class", "images")
+_OF_ANY_FOLDER = ("split_seed", "val_share", "on_other_class")
+_OF_SAME_FOLDER = ("format", "origin", "encoding", "exif", "on_bad_file", "images", "box_format")
+"""The reading options that say how one dataset's files are written, and may not fit another's."""
 
 PathLike = str | os.PathLike[str]
 
@@ -36,12 +51,13 @@ def _as_paths(path: PathLike | Sequence[PathLike]) -> Any:
 class FolderDataModule(DetectionDataModule):
     """A data module for any dataset that `read_dataset` reads.
 
-    Every argument is also an attribute. After a change to one, the files are read again.
+    Every argument is also an attribute. After a change to one, the files are read again. An
+    option that is left at None is as in the model's training, and else as in `read_dataset`.
 
     Args:
         path: a dataset's folder or annotation file, or a list of them; a folder from
             ``lit-collate pack``; or, to predict, a folder of images.
-        size: an int for a square, or ``(height, width)``.
+        size: an int for a square, or ``(height, width)``. None is the model's, or else 320.
         batch_size: images per batch, on each rank.
         cache: keep resized images on disk.
         splits: which split of the files serves which loader, where the names differ, such as
@@ -59,7 +75,8 @@ class FolderDataModule(DetectionDataModule):
         split_seed: picks the automatic validation split, for a dataset that has none.
         images: the folder of the images, if it is not found automatically.
         val_share: the share of the training images that the automatic split takes.
-        kwargs: the other options of `DetectionDataModule`. ``box_format`` goes to the reader.
+        kwargs: the other options of `DetectionDataModule`. ``box_format`` and ``rename`` go to
+            the reader.
 
     Example:
         >>> import lit_collate as lc
@@ -74,11 +91,15 @@ class FolderDataModule(DetectionDataModule):
     predict_path: PathLike | None
 
     _path_argument = "path"
+    _reads_files = True
+    _reading_settings: tuple[str, ...] = ("splits", "rename", *_OF_ANY_FOLDER, *_OF_SAME_FOLDER)
+    _settings_from_model = ("size", "mode", "mean", "std", *_reading_settings)
+    _needs_model_classes = False
 
     def __init__(
         self,
         path: str | Path | Sequence[str | Path],
-        size: SizeLike = 320,
+        size: SizeLike | None = None,
         batch_size: int = 16,
         cache: bool = False,
         *,
@@ -88,12 +109,12 @@ class FolderDataModule(DetectionDataModule):
         classes: Sequence[str] | None = None,
         origin: int | None = None,
         encoding: str | None = None,
-        exif: ExifRule = "auto",
-        on_bad_file: OnBadFile = "raise",
-        on_other_class: OnOtherClass = "raise",
-        split_seed: int = 0,
+        exif: ExifRule | None = None,
+        on_bad_file: OnBadFile | None = None,
+        on_other_class: OnOtherClass | None = None,
+        split_seed: int | None = None,
         images: str | Path | None = None,
-        val_share: float = VAL_SHARE,
+        val_share: float | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -114,11 +135,8 @@ class FolderDataModule(DetectionDataModule):
             val_share=val_share,
         )
         self._read_options()
-        self.splits = dict(self.splits or {})
         self._read_with: object = None
         self._cached_index: Index | None = None
-
-    rename = None
 
     def _convert(self, name: str, value: Any) -> object:
         return _as_paths(value) if name == "path" else super()._convert(name, value)
@@ -139,6 +157,9 @@ class FolderDataModule(DetectionDataModule):
                     kind=TypeError,
                 )
         options: dict[str, Any] = {one.name: self._setting(one.name) for one in fields(ReadOptions)}
+        if options["classes"] is None and self._needs_model_classes and self._model_classes:
+            names = self._model_classes.names
+            options["classes"] = list(dict.fromkeys((BACKGROUND, *names)))
         return ReadOptions(**options)
 
     def _data_sources(self) -> list[object]:
@@ -168,29 +189,138 @@ class FolderDataModule(DetectionDataModule):
         self._forget_outdated_data()
         return super().get_dataset(split)
 
-    def _find_classes(self) -> list[str] | None:
-        names = self._read_options().names
-        if (manifest := read_manifest(_as_paths(self.path))) is not None:
-            return [BACKGROUND, *(names or manifest.classes[1:])]
-        given = None if names is None else [BACKGROUND, *names]
-        if self._only_images():
-            return given
-        if type(self).build_dataset is FolderDataModule.build_dataset:
-            return self._index().classes
-        found = self._split_classes().of_model() or self._index().classes  # a subclass may add some
-        return found if given is None else list(union_of_classes([given, found]))
+    def setup(self, stage: str | None = None) -> None:
+        # A Trainer restores its checkpoint after this, and that may say how the files are read.
+        if self.trainer is None:
+            super().setup(stage)
+        else:
+            self._start_stage(stage)
 
-    def _has_strict_classes(self) -> bool:
-        return False  # the reader has matched the labels to the given classes
+    def val_dataloader(self) -> EVAL_DATALOADERS:
+        loaders, trainer = super().val_dataloader(), self.trainer
+        is_taken = self.splits and self._is_left_out("splits")
+        if loaders == [] and is_taken and trainer and trainer.state.fn == "validate":
+            raise MISSING_SPLIT.exception(
+                f"The model was trained with splits={self.splits}, which leaves no validation "
+                'images. Call trainer.test, or name other images as in splits={"val": "test"}.'
+            )
+        return loaders
+
+    def reading_options(self) -> dict[str, object]:
+        options = {name: as_plain(self._setting(name)) for name in self._reading_settings}
+        has_classes = self._read_options().classes is not None
+        return {**options, "has_classes": has_classes, "paths": self._paths(), "ids": self._ids()}
+
+    def _paths(self) -> list[str]:
+        paths = _as_paths(self.path)
+        return [str(one.resolve()) for one in (paths if isinstance(paths, list) else [paths])]
+
+    def _ids(self) -> int | None:
+        """A hash of the images' ids, by which a copy of the dataset is known."""
+        if read_manifest(_as_paths(self.path)) is not None:
+            return None
+        ids = self._index().ids
+        return zlib.crc32(repr(sorted(map(ids.text, range(len(ids))))).encode())
+
+    def _take_from_model(self, record: TrainingRecord | None, stage: Stage) -> None:
+        self._needs_model_classes = False
+        super()._take_from_model(record, stage)
+        if (classes := self._model_classes) is not None and not self._needs_model_classes:
+            self._needs_model_classes = self._classes_of_files() != list(classes.names)
+
+    def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
+        """Read the files as in training, as far as that fits this folder."""
+        reading, manifest = record.reading, read_manifest(_as_paths(self.path))
+        is_same = _are_same_folders(reading.get("paths") or (), self._paths())
+        names = self._reading_settings if is_same else () if manifest else _OF_ANY_FOLDER
+        self._fill_in({name: reading.get(name) for name in names})
+        drops = self._setting("on_other_class") == "drop"
+        if drops or (is_same and reading.get("has_classes")):
+            self._model_classes, self._needs_model_classes = record.classes, True
+        if is_same or not (reading.get("rename") or reading.get("splits")) or stage == "predict":
+            return
+        if rename := reading.get("rename"):
+            self._take_rename(rename, manifest)
+        if splits := reading.get("splits"):
+            known = manifest.splits if manifest else self._index().split_names
+            is_other_data = reading.get("ids") not in (None, self._ids())
+            if is_other_data and splits.get("train") == "trainval":  # nearly any folder has one
+                splits = {loader: name for loader, name in splits.items() if loader != "train"}
+            fitting = {
+                k: name for k, name in splits.items() if name and canonical_split(name) in known
+            }
+            self._fill_in({"splits": fitting})
+
+    def _take_rename(self, rename: Rename, manifest: Manifest | None) -> None:
+        """Take the entries for the classes that this folder has."""
+        if not self._is_left_out("rename"):
+            return
+        try:
+            self._fill_in({"rename": rename})
+            self._classes_of_files()
+        except DatasetError as error:
+            if error.code != CLASSES_DIFFER.name:
+                raise
+            self._fill_in({"rename": None})
+            plain = replace(self._read_options(), classes=None, on_other_class="raise")
+            own = manifest.classes if manifest else read_index(_as_paths(self.path), plain).classes
+            self._fill_in(
+                {"rename": {old: new for old, new in rename.items() if old in own} or None}
+            )
+
+    def _classes_of_files(self) -> list[str] | None:
+        options = self._read_options()
+        if (manifest := read_manifest(_as_paths(self.path))) is not None:
+            packed = ClassMap.by_label(manifest.classes)
+            check_renamed_exist(options.rename, packed, str(self.path))
+            return list((options.class_map or packed.renamed(options.rename)).names)
+        if self._only_images():
+            return None if options.class_map is None else list(options.class_map.names)
+        return self._index().classes
+
+    def _find_classes(self, prefer: ClassMap | None = None) -> list[str] | None:
+        if self._model_classes is not None and self._given_classes is None:
+            return list(self._model_classes.names)
+        if (names := self._classes_of_files()) is None:
+            return None
+        classes = ClassMap.by_label(names)
+        if self._builds_own_datasets():  # it may add classes
+            found = self._match("train", None, prefer).classes or classes
+            places = ("classes=", "the data")
+            classes = found if self._given_classes is None else classes.joined(found, places)
+        elif prefer is not None and set(prefer.classes) == set(classes.classes):
+            classes = prefer
+        return list(classes.names)
+
+    def _builds_own_datasets(self) -> bool:
+        return type(self).build_dataset is not FolderDataModule.build_dataset
+
+    def _match_for_loader(self, split: str) -> ClassMatch:
+        if self._builds_own_datasets() and self._stated_classes() is None:
+            match = self._match(split, None)
+            if match.classes is not None:
+                return match
+        if self._model_classes is not None and self._given_classes is None:
+            return self._match(split, self._model_classes)
+        names = self._find_classes()
+        return self._match(split, None if names is None else ClassMap.by_label(names))
+
+    def _rename_of_samples(self) -> Rename | None:
+        rename = super()._rename_of_samples()
+        if not rename or read_manifest(_as_paths(self.path)) is not None:
+            return rename
+        if not self._builds_own_datasets():
+            return None  # the reader has applied it
+        return {old: new for old, new in rename.items() if old not in self._index().classes}
 
     def build_dataset(self, split: str) -> Any:
         path, options = _as_paths(self.path), self._read_options()
         if split == "predict" and self.predict_path:
-            return _images_to_predict(self.predict_path, replace(options, images=None))
+            return _images_to_predict(self.predict_path, replace(options, images=None, rename=None))
         if (manifest := read_manifest(path)) is not None:
             return self._packed_dataset(split, path, manifest)
         if split == "predict" and self._only_images():
-            return _images_to_predict(path, options)
+            return _images_to_predict(path, replace(options, rename=None))
         index = self._index()
         labelled = [name for name in index.splits if index.has_labelled_split(name)]
         name = self._name_of(split, index.split_names, [*labelled, *index.split_faults])
@@ -228,6 +358,14 @@ class FolderDataModule(DetectionDataModule):
             return True
 
 
+def _are_same_folders(then: Sequence[str], now: Sequence[str]) -> bool:
+    """Whether the paths are those of training, or have their names where those are gone."""
+    return len(then) == len(now) and all(
+        old == new or (Path(old).name == Path(new).name and not os.path.exists(old))
+        for old, new in zip(then, now)
+    )
+
+
 def _images_to_predict(path: PathLike, options: ReadOptions) -> AnyDataset:
     read = read_index if os.fspath(path).lower().endswith(".json") else read_images
     return select_split(read(path, options), None, options.on_bad_file)
@@ -238,7 +376,7 @@ class VOCDataModule(FolderDataModule):
 
     Args:
         root: the folder around ``VOCdevkit``, that folder, a year's, or any folder of VOC XML.
-        size: an int for a square, or ``(height, width)``.
+        size: an int for a square, or ``(height, width)``. None is the model's, or else 320.
         batch_size: images per batch, on each rank.
         download: fetch the official archives into ``root`` if they are not there. That happens,
             with a log line, when the data or its ``classes`` are first needed.
@@ -257,11 +395,13 @@ class VOCDataModule(FolderDataModule):
     mirror: PathLike | None
 
     _path_argument = "root"
+    _reading_settings = (*FolderDataModule._reading_settings, "years")  # noqa: SLF001
+    _settings_from_model = ("size", "mode", "mean", "std", *_reading_settings)
 
     def __init__(
         self,
         root: str | Path,
-        size: SizeLike = 320,
+        size: SizeLike | None = None,
         batch_size: int = 16,
         download: bool = False,
         *,

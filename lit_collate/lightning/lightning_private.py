@@ -28,6 +28,17 @@ def data_module_of(trainer: Trainer) -> LightningDataModule | None:
     return trainer.datamodule  # type: ignore[attr-defined]
 
 
+def evaluation_source(trainer: Trainer) -> Any:
+    """The holder, as its ``instance``, of the loaders that this run scores or predicts on."""
+    loops = {
+        "validate": trainer.validate_loop,
+        "test": trainer.test_loop,
+        "predict": trainer.predict_loop,
+        "fit": trainer.fit_loop.epoch_loop.val_loop,
+    }
+    return next(loop for fn, loop in loops.items() if trainer.state.fn == fn)._data_source  # type: ignore[attr-defined]
+
+
 def trainer_of(module: LightningModule) -> Trainer | None:
     """The module's Trainer. Its public property raises where there is none."""
     return module._trainer

@@ -2,10 +2,10 @@
 
 import inspect
 import math
-from collections.abc import Sized
+from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, cast
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
@@ -13,8 +13,14 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_collate.inputs.class_matching import ClassMatch
 from lit_collate.inputs.datasets import is_stream
-from lit_collate.lightning.lightning_private import add_callback_once, set_logged_batch_size
+from lit_collate.lightning.lightning_private import (
+    Checkpoint,
+    add_callback_once,
+    evaluation_source,
+    set_logged_batch_size,
+)
 from lit_collate.lightning.resume import ResumeState
 from lit_collate.lightning.settings import UNSAVED_TRANSFORM, DataSettings
 from lit_collate.loading.litdata import LitDataSource
@@ -31,6 +37,7 @@ from lit_collate.loading.ranks import Shard
 from lit_collate.loading.samplers import TrainSampler, expected_draws, repeat_factors
 from lit_collate.loading.sources import open_source, read_labels
 from lit_collate.loading.workers import local_ranks
+from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, Code, plural
 from lit_collate.structures.changes import warn_in_scope
 from lit_collate.structures.torch_private import tree_leaves
@@ -55,6 +62,11 @@ INVALID_HOOK = Code(
 
 _SHARDED_MODELS = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
 """The strategies whose every forward pass waits for all ranks."""
+
+Stage = Literal["fit", "resume", "score", "predict"]
+"""What a Trainer does with a model. ``"fit"`` is a new fit, and ``"score"`` validates or tests."""
+REBUILD = "rebuild_for_model"
+"""The attribute by which a data module's loader is built again for `ScoredLoaders`."""
 
 
 def call_hook(data: DataSettings, name: str, **arguments: object) -> Any:
@@ -88,7 +100,12 @@ class LoaderBuilder:
     warning_scope: str
 
     def build(
-        self, dataset: AnyDataset, options: PipelineOptions, training: bool, preview: bool
+        self,
+        dataset: AnyDataset,
+        options: PipelineOptions,
+        match: ClassMatch,
+        training: bool,
+        preview: bool,
     ) -> ThreadedLoader:
         """A ``preview`` has all of the data, whatever the rank, and loads it in this process."""
         data, trainer = self.data, self.data.trainer
@@ -96,7 +113,7 @@ class LoaderBuilder:
         has_trainer = trainer is not None
         pipeline = SamplePipeline(options, training, transform, self.warning_scope, has_trainer)
         full_size = transform is not None and transform.needs_full_size
-        source = open_source(dataset, options, data.cache, full_size)
+        source = open_source(dataset, options, data.cache, full_size, match)
         if preview:
             return build_loader(source, pipeline, LoaderOptions(data.batch_size, self.resume.seed))
 
@@ -118,13 +135,12 @@ class LoaderBuilder:
                 warn_in_scope(problem, self.warning_scope)
             return None if evaluation is None else ValTransform(evaluation), None
 
-        if was_lost := isinstance(data.augment, str) and data.augment == UNSAVED_TRANSFORM:
-            self._warn_of_no_effect(
+        if isinstance(data.augment, str) and data.augment == UNSAVED_TRANSFORM:
+            raise INVALID_ARGUMENT.exception(
                 "The checkpoint's augment= was a transform, which it could not hold. Pass it to "
-                "load_from_checkpoint again. Until then, training has the default.",
-                cause="not saved",
+                "load_from_checkpoint again, or pass augment=None to train without it."
             )
-        given = None if was_lost else checked_augment(data.augment)
+        given = checked_augment(data.augment)
         transforms, augment = split_transforms(call_hook(data, "train_transforms"), given)
         for problem in (
             *transform_problems(transforms, data.cache),
@@ -211,6 +227,59 @@ class LoaderBuilder:
 
     def _warn_of_no_effect(self, message: str, cause: str) -> None:
         warn_in_scope(TRANSFORM_UNDONE.warning(message, cause=cause), self.warning_scope)
+
+
+def record_of(trainer: Trainer) -> TrainingRecord | None:
+    record = getattr(trainer.lightning_module, "training_record", None)
+    return record if isinstance(record, TrainingRecord) else None
+
+
+def stage_of(trainer: Trainer) -> Stage:
+    if trainer.state.fn != "fit":
+        return "predict" if trainer.state.fn == "predict" else "score"
+    return "resume" if trainer.ckpt_path or trainer.global_step else "fit"
+
+
+class ScoredLoaders(Callback):
+    """Builds anew the data modules' loaders that are handed to a Trainer to score or predict on.
+
+    A training loader then gives every image once and unaugmented, and outside a fit each loader
+    takes from the model what its data module was not given.
+    """
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._given = evaluation_source(trainer).instance
+        self._replace(trainer)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
+        self._replace(trainer)
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._given = None
+
+    def _replace(self, trainer: Trainer) -> None:
+        stage = stage_of(trainer)
+
+        def rebuilt(loader: ThreadedLoader) -> ThreadedLoader:
+            rebuild, is_fitting = vars(loader).get(REBUILD), trainer.state.fn == "fit"
+            if rebuild is None or (is_fitting and not isinstance(loader, TrainLoader)):
+                return loader
+            new = rebuild(None, "fit") if is_fitting else rebuild(record_of(trainer), stage)
+            return loader if new is None else new
+
+        if any(isinstance(one, ThreadedLoader) for one in tree_leaves(self._given)):
+            new = _map_loaders(self._given, rebuilt)
+            evaluation_source(trainer).instance = new
+
+
+def _map_loaders(loaders: object, change: Callable[[ThreadedLoader], object]) -> object:
+    if isinstance(loaders, Mapping):
+        return {name: _map_loaders(one, change) for name, one in loaders.items()}
+    if isinstance(loaders, list | tuple):
+        return [_map_loaders(one, change) for one in loaders]
+    return change(loaders) if isinstance(loaders, ThreadedLoader) else loaders
 
 
 def active_loaders(trainer: Trainer) -> object:

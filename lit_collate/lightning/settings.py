@@ -9,8 +9,10 @@ import numpy as np
 from lightning.pytorch import LightningDataModule
 from torch import Tensor
 
+from lit_collate.io.splits import VAL_SHARE
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.problems import INVALID_ARGUMENT, check_choice, check_count
+from lit_collate.structures.classes import Rename
 from lit_collate.structures.geometry import Mode, SizeLike, as_size
 from lit_collate.structures.normalisation import PerChannel
 from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output
@@ -21,6 +23,17 @@ UNSAVED_TRANSFORM = "a transform"
 """What a checkpoint holds in place of an ``augment`` that is not plain data."""
 _NOT_SAVED = ("seed", "pin_memory", "persistent_workers", "multiprocessing_context", "mirror")
 """The seed is part of the state, and the others depend on the machine."""
+_DEFAULTS = {
+    "size": 320,
+    "mode": "letterbox",
+    "exif": "auto",
+    "splits": {},
+    "on_bad_file": "raise",
+    "on_other_class": "raise",
+    "split_seed": 0,
+    "val_share": VAL_SHARE,
+}
+"""What an argument that is None means, where no model says otherwise."""
 
 
 class DataSettings(LightningDataModule):
@@ -50,11 +63,32 @@ class DataSettings(LightningDataModule):
     std: PerChannel | None
     balance: bool
     augment: AugmentLike | None
+    rename: Rename | None
 
     _given_classes: Sequence[str] | None = None
     """The setting behind ``classes``, which falls back on the datasets."""
     _history: Mapping[str, list[object]] = {}
     """The values that each saved setting has had, starting with the constructor's argument."""
+    _left_out: Mapping[str, object] = {}
+    """The settings that the user has not given, with the values that they have in place."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name in self._left_out:
+            self._left_out = {key: one for key, one in self._left_out.items() if key != name}
+        super().__setattr__(name, value)
+
+    def _is_left_out(self, name: str) -> bool:
+        """Whether no argument, assignment or edit in place has given a setting."""
+        return name in self._left_out and as_plain(self._setting(name)) == self._left_out[name]
+
+    def _fill_in(self, values: Mapping[str, object]) -> None:
+        """Set those of some settings that the user has not given. None is a setting's default."""
+        for name in filter(self._is_left_out, values):
+            self._set_left_out(name, values[name])
+
+    def _set_left_out(self, name: str, value: object) -> None:
+        setattr(self, name, self._convert(name, _DEFAULTS.get(name) if value is None else value))
+        self._left_out = {**self._left_out, name: as_plain(self._setting(name))}
 
     def _set_arguments(self, constructor: Callable[..., None], **arguments: object) -> None:
         """Make attributes of a constructor's arguments. Where an argument is left at its default,
@@ -62,10 +96,14 @@ class DataSettings(LightningDataModule):
         parameters = inspect.signature(constructor).parameters
         for name, value in arguments.items():
             is_default = name in parameters and (
-                as_plain(value) in (parameters[name].default, UNSAVED_TRANSFORM)
+                as_plain(value)
+                in (parameters[name].default, _DEFAULTS.get(name, UNSAVED_TRANSFORM))
             )
             if is_default and self._keeps_own_value(name, value):
                 value = self._setting(name)
+            elif value is None:
+                self._set_left_out(name, None)
+                value = _DEFAULTS.get(name)
             else:
                 setattr(self, name, self._convert(name, value))
             if name not in _NOT_SAVED:
@@ -77,6 +115,8 @@ class DataSettings(LightningDataModule):
         """The attribute's value for a constructor's argument."""
         if name == "augment" and not (isinstance(value, str) and value == UNSAVED_TRANSFORM):
             return checked_augment(value)
+        if name == "splits" and isinstance(value, Mapping):
+            return dict(value)
         return as_size(value) if name == "size" else value
 
     def _keeps_own_value(self, name: str, default: object) -> bool:
@@ -121,7 +161,7 @@ class DataSettings(LightningDataModule):
                 f'keys={self.keys!r} must be a dict such as {{"boxes": "gt.rects"}}. If the '
                 "attribute is your own, rename it."
             )
-        PipelineOptions.of(self)
+        PipelineOptions.of(self, rename=self.rename)
 
 
 def as_plain(value: object) -> object:

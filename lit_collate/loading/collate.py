@@ -2,18 +2,25 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import get_args
+from typing import cast, get_args
 
+import numpy as np
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from lit_collate.inputs.datasets import is_stream, parts_of
+from lit_collate.inputs.labels import SeenLabels
+from lit_collate.inputs.parse import parse_sample
+from lit_collate.inputs.seeding import seeded
+from lit_collate.io.dataset import index_subset
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import new_warning_scope
+from lit_collate.structures.classes import Rename
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.normalisation import PerChannel
-from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output, Target
+from lit_collate.structures.types import BoxFormat, ExifRule, MapDataset, OnBadBox, Output, Target
 from lit_collate.transforms.augmentation import (
     AugmentLike,
     checked_augment,
@@ -57,6 +64,8 @@ class DetectionCollate:
         std: what they are then divided by.
         augment: an `Augment`, or a v2 or albumentations transform, for a training loader. It draws
             from the global generators.
+        rename: each old class name's new one, or None to drop that class. Classes that get one
+            name are merged. It applies before ``classes``.
 
     Example:
         >>> import torch
@@ -85,9 +94,10 @@ class DetectionCollate:
     mean: PerChannel | None = None
     std: PerChannel | None = None
     augment: AugmentLike | None = None
+    rename: Rename | None = None
 
     def __post_init__(self) -> None:
-        self._warning_scope = new_warning_scope()
+        self._warning_scope, self._has_seen_dataset = new_warning_scope(), False
         self._pipeline: SamplePipeline | None = self._build_pipeline()
 
     def __setattr__(self, name: str, value: object) -> None:
@@ -97,6 +107,8 @@ class DetectionCollate:
 
     def __call__(self, samples: Sequence[object]) -> DetectionBatch | ImagesAndTargets:
         batch = self.pipeline(samples)
+        if not self._has_seen_dataset:
+            self._has_seen_dataset = _look_at_other_workers_samples(self.pipeline.options)
         if self.output == "padded":
             return batch
         if get_worker_info() is None:
@@ -121,18 +133,45 @@ class DetectionCollate:
             raise INVALID_ARGUMENT.exception(
                 "A collate does not know the epoch. For plain_epochs, use a data module."
             )
-        options = PipelineOptions.of(self, classes=self.classes, augment=augment)
+        options = PipelineOptions.of(
+            self, classes=self.classes, rename=self.rename, augment=augment, seen=SeenLabels()
+        )
         # Keep the very tuples and dict that the pipeline reads. An edit in place, such as
         # classes.append(name), then raises or takes effect.
         self.size, self.per_box = options.size, options.per_box
-        self.keys, self.classes = options.keys, options.classes
+        self.keys, self.classes, self.rename = options.keys, options.classes, options.rename
         if options.normalisation is not None:
             self.mean, self.std = options.normalisation.mean, options.normalisation.std
         return SamplePipeline(options, transform=transform, warning_scope=self._warning_scope)
 
 
 _SETTINGS = frozenset(field.name for field in fields(DetectionCollate))
-_DEFAULT = SamplePipeline(PipelineOptions())  # every loader shares it, so it has no warning scope
+_LOOKS = 4
+
+
+def _look_at_other_workers_samples(options: PipelineOptions) -> bool:
+    """In one of several workers, compare the classes of a few samples from all over the dataset.
+
+    Each worker may get the batches of one folder only. It returns whether it has looked.
+    """
+    worker = get_worker_info()
+    if worker is None or worker.num_workers < 2 or not (options.seen and options.seen.classes):
+        return False
+    dataset = cast(MapDataset, worker.dataset)
+    is_one_folder = len(parts := list(parts_of(dataset))) == 1 and index_subset(parts[0])
+    if not is_one_folder and not is_stream(dataset) and hasattr(dataset, "__len__"):
+        with seeded(0):
+            for i in np.unique(np.linspace(0, len(dataset) - 1, _LOOKS).astype(int)).tolist():
+                if (raw := _sample_at(dataset, i)) is not None:
+                    parse_sample(raw, options, i)
+    return True
+
+
+def _sample_at(dataset: MapDataset, i: int) -> object:
+    try:
+        return dataset[i]
+    except (LookupError, TypeError):  # its sampler gives other keys than positions
+        return None
 
 
 def detection_collate(samples: Sequence[object]) -> DetectionBatch:
@@ -149,7 +188,8 @@ def detection_collate(samples: Sequence[object]) -> DetectionBatch:
         >>> lc.detection_collate([one_box, no_box])
         DetectionBatch(images=(2, 3, 23, 27) torch.float32, 1 box, extras=[])
     """
-    return _DEFAULT(samples)
+    # Every loader shares this function, so it remembers nothing from one batch to the next.
+    return SamplePipeline(PipelineOptions(seen=SeenLabels()))(samples)
 
 
 class _ConvertsOnArrival:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from lit_collate.inputs.datasets import DatasetInfo
+from lit_collate.inputs.labels import drop_renamed, labels_of_names
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.pack import is_packed_item, unpack_item
 from lit_collate.loading.litdata_private import (
@@ -25,7 +26,6 @@ from lit_collate.loading.litdata_private import (
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.ranks import Shard
 from lit_collate.loading.samplers import TOO_FEW_IMAGES, EvalSampler, SeededIndex, TrainSampler
-from lit_collate.structures.classes import labels_of_names
 from lit_collate.structures.geometry import Size
 
 if TYPE_CHECKING:
@@ -93,9 +93,9 @@ class LitDataSource:
         if not is_packed_item(item):
             return self.info.describe(item)
         sample, names = unpack_item(item, self.target_size, self.options.mode)
-        classes = tuple(self.options.classes or ())
-        if classes and (self.options.classes_are_strict or set(names) <= set(classes)):
-            sample.labels = labels_of_names(names, classes, sample.ref())
+        if self.options.class_map is not None:
+            sample.labels = labels_of_names(names, None, self.options, sample.ref())
+            drop_renamed(sample, self.options)
         return sample
 
 

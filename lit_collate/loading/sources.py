@@ -8,21 +8,21 @@ import torch
 from torch.utils.data import IterableDataset
 from tqdm.auto import tqdm
 
+from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import (
     DatasetInfo,
-    describe_dataset,
     is_stream,
     parts_of,
     replace_parts,
 )
-from lit_collate.inputs.parse import DatasetSample
+from lit_collate.inputs.parse import DatasetSample, parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.problems import INVALID_ARGUMENT
-from lit_collate.structures.classes import Classes, first_difference, is_background
+from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import AnyDataset, MapDataset
@@ -31,11 +31,13 @@ from lit_collate.transforms.augment import largest_view
 if TYPE_CHECKING:
     from lit_collate.loading.litdata_private import StreamingDataset
 
+_MAX_LOOKED_AT = 8
+
 
 class IndexSource:
     """The samples of a dataset from `read_dataset`, cached or decoded at a reduced size."""
 
-    own_classes: Classes | None = None
+    own_classes: ClassMap | None = None
     """Set if its labels are to be matched by name to other classes."""
 
     def __init__(
@@ -85,50 +87,68 @@ class DescribedStream(IterableDataset[object]):
 
 
 def open_source(
-    dataset: AnyDataset, options: PipelineOptions, cache: bool = False, full_size: bool = False
+    dataset: AnyDataset,
+    options: PipelineOptions,
+    cache: bool = False,
+    full_size: bool = False,
+    match: ClassMatch | None = None,
 ) -> Any:
     """Open each part of a dataset on the fastest path that it has.
 
-    Its samples also get what the pipeline needs to match their labels to ``options.classes``.
+    Its samples also get what the pipeline needs to match their labels to the classes in use.
+    ``match`` is that of all splits. Without it, the dataset is matched to ``options.class_map``.
     """
+    is_for_training = match is not None
+    if match is None:
+        splits, given = {"the dataset": dataset}, options.class_map
+        match = match_classes(splits, options.keys, given, options.rename, checks_rename=False)
+    infos = match.infos
     if "StreamingDataset" in litdata_class_names(dataset):
         if cache:
             raise INVALID_ARGUMENT.exception(
                 "A StreamingDataset has its own cache of chunks. Leave cache off."
             )
         stream, target_size = cast("StreamingDataset", dataset), _target_size(options, full_size)
-        return LitDataSource(stream, options, target_size, _info(dataset, options))
+        return LitDataSource(stream, options, target_size, infos[id(dataset)])
     opened: dict[int, object] = {}
 
     def open_once(part: AnyDataset) -> object:  # the folds of one dataset share a part
         if id(part) not in opened:
-            opened[id(part)] = _open_part(part, options, cache, full_size)
+            opened[id(part)] = _open_part(part, infos[id(part)], options, cache, full_size)
+            if is_for_training and isinstance(source := opened[id(part)], DescribedSource):
+                _refuse_bare_numbers(source, options)
         return opened[id(part)]
 
     return replace_parts(dataset, open_once)
 
 
-def _open_part(part: AnyDataset, options: PipelineOptions, cache: bool, full_size: bool) -> object:
-    info = _info(part, options)
+def _open_part(
+    part: AnyDataset, info: DatasetInfo, options: PipelineOptions, cache: bool, full_size: bool
+) -> object:
     if (images := index_subset(part)) is not None and (canvas := options.canvas) is not None:
         source = IndexSource(images, canvas, options.mode, cache, _target_size(options, full_size))
-        source.own_classes = info.classes
+        if options.rename or info.own != options.class_map:
+            source.own_classes = info.own
         return source
+    is_plain = info._replace(classes=None) == DatasetInfo()
     if is_stream(part):
-        return (
-            part if info == DatasetInfo() else DescribedStream(cast(Iterable[object], part), info)
-        )
+        return part if is_plain else DescribedStream(cast(Iterable[object], part), info)
     if cache:
         raise INVALID_ARGUMENT.exception(
             f"cache=True is keyed on image files, and a {type(part).__name__} does not name "
             "them. Return a dataset from read_dataset, or leave the cache off."
         )
-    return part if info == DatasetInfo() else DescribedSource(cast(MapDataset, part), info)
+    return part if is_plain else DescribedSource(cast(MapDataset, part), info)
 
 
-def _info(dataset: object, options: PipelineOptions) -> DatasetInfo:
-    info = describe_dataset(dataset, options.keys)
-    return info if _needs_matching(info.classes, options) else info._replace(classes=None)
+def _refuse_bare_numbers(source: DescribedSource, options: PipelineOptions) -> None:
+    """Parse a part's first sample that has labels, so that it is refused before any training."""
+    if not source.info.unnamed:
+        return
+    with seeded(0):
+        for i in range(min(len(source), _MAX_LOOKED_AT)):
+            if (raw := source[i]) is not None and len(parse_sample(raw, options, i).labels):
+                return
 
 
 def _target_size(options: PipelineOptions, full_size: bool) -> Size | None:
@@ -137,12 +157,6 @@ def _target_size(options: PipelineOptions, full_size: bool) -> Size | None:
     if full_size or canvas is None:
         return None
     return canvas if augment is None else largest_view(augment, canvas)
-
-
-def _needs_matching(own: Classes | None, options: PipelineOptions) -> bool:
-    if own is None or options.classes is None or not is_background(own[0]):
-        return False
-    return len(own) > len(options.classes) or first_difference(own, options.classes) is not None
 
 
 def index_sources(source: object) -> list[IndexSource] | None:

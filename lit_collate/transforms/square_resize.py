@@ -8,10 +8,12 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from lit_collate.inputs.parse import ParseOptions, parse_parts
+from lit_collate.inputs.labels import drop_renamed
+from lit_collate.inputs.parse import ParseOptions, parse_and_match
 from lit_collate.inputs.sample_forms import find_form, split_sample
 from lit_collate.problems import check_choice
 from lit_collate.structures.carrier import RECORD_KEY
+from lit_collate.structures.classes import Rename
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
 from lit_collate.structures.pixels import resize_to_canvas
 from lit_collate.structures.record import SampleRecord
@@ -36,8 +38,9 @@ class SquareResize(nn.Module):
             square, and ``"crop"`` keeps the proportions and the centre.
         box_format: how plain boxes are given; ``BoundingBoxes`` know their own format.
         on_bad_box: ``"raise"`` or ``"drop"``, for non-finite, inverted or outside boxes.
-        classes: the class names from label 1 on, for labels that are names.
+        classes: the class names, in the order of the labels from 1, as in the collate.
         exif: ``"apply"`` or ``"ignore"`` the EXIF rotation of PIL images, as in the collate.
+        rename: each old class name's new one, or None to drop that class. It applies first.
 
     Example:
         >>> import torch
@@ -48,8 +51,9 @@ class SquareResize(nn.Module):
         tensor([[10., 10., 30., 40.]])
     """
 
-    classes: Sequence[str] | None = None  # a stored one of format 1 lacks these two
+    classes: Sequence[str] | None = None  # a stored one of format 1 lacks these
     exif: ExifRule = "auto"
+    rename: Rename | None = None
 
     def __init__(
         self,
@@ -60,27 +64,31 @@ class SquareResize(nn.Module):
         on_bad_box: OnBadBox = "raise",
         classes: Sequence[str] | None = None,
         exif: ExifRule = "auto",
+        rename: Rename | None = None,
     ) -> None:
         super().__init__()
         check_choice("mode", mode, MODES)
         check_choice("on_bad_box", on_bad_box, get_args(OnBadBox))
         self.size, self.mode = as_size(size), mode
         self.box_format, self.on_bad_box = box_format, on_bad_box
-        self.classes, self.exif = classes, exif
+        self.classes, self.exif, self.rename = classes, exif, rename
         self._options()  # checks them
 
     def _options(self) -> ParseOptions:
-        return ParseOptions(box_format=self.box_format, classes=self.classes, exif=self.exif)
+        return ParseOptions(
+            box_format=self.box_format, classes=self.classes, exif=self.exif, rename=self.rename
+        )
 
     def extra_repr(self) -> str:
         return f"size={self.size}, mode={self.mode!r}"
 
     def forward(self, *inputs: object) -> object:
         raw = inputs if len(inputs) > 1 else inputs[0]
-        parts = split_sample(raw)
-        sample = parse_parts(parts, self._options())
+        parts, options = split_sample(raw), self._options()
+        sample = parse_and_match(parts, options)
         first_rows = _row_numbers(parts.target.get(RECORD_KEY), len(sample.boxes))
         sample.fields[_ROWS] = np.arange(len(sample.boxes))
+        drop_renamed(sample, options)
         sample.apply_box_rules(self.on_bad_box)
         geometry = resize_geometry(sample.size, self.size, self.mode)
         image = resize_to_canvas(sample.image, geometry)
