@@ -21,7 +21,7 @@ from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augmentation import AugmentLike, checked_augment, split_transforms
-from lit_collate.transforms.transform_warnings import TRANSFORM_UNDONE, normalising_problems
+from lit_collate.transforms.transform_warnings import TRANSFORM_UNDONE
 
 OPTION_UNUSED = Code(
     "option-unused",
@@ -111,8 +111,6 @@ class Augmentation:
     def __init__(self, *given: AugmentLike | None) -> None:
         self.given = [step for step in given if step is not None]
         self.transform, self._augment = split_transforms(*map(checked_augment, given))
-        for problem in normalising_problems(self.transform):
-            problem.warn()
         self.seeder = SampleSeeder(self.transform)
         self.epochs_left: int | None = None
         self._epoch_seed = 0

@@ -23,12 +23,25 @@ from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView
 from lit_collate.inputs.class_matching import listed_classes, match_classes
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.parse import parse_sample
+from lit_collate.inputs.unread import unread_boxes_problem
 from lit_collate.io.index.findings import Findings
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import open_source
-from lit_collate.problems import BatchError, Problem, SampleRef
+from lit_collate.problems import BatchError, Code, Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
+from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
 from lit_collate.structures.boxes import from_xyxy
+
+BOXES_DROPPED = Code(
+    "boxes-dropped",
+    "audit",
+    meaning="The loader drops some boxes, or samples that are None, for the reason that it gives.",
+    fix="Nothing, if that is what you want. `batch.changes` has the counts.",
+)
+_CHANGES = {
+    "clipped": (BOX_CLIPPED, "Boxes clipped to their image"),
+    "empty": (BOX_EMPTY, "Boxes dropped for zero width or height"),
+}
 
 _MAX_EXAMPLES = 10
 _PROBE_SECONDS = 10.0
@@ -83,6 +96,9 @@ class _ProblemCollector:
     def report(self, source: object, classes: Sequence[str] | None = None) -> Report:
         names = dict(enumerate(classes or listed_classes(source) or ()))
         counts = {str(names.get(label, label)): n for label, n in sorted(self.labels.items())}
+        for reason, count in self.counts.changes.items():
+            code, text = _CHANGES.get(reason, (BOXES_DROPPED, f"Dropped as {reason!r}"))
+            self.note(replace(code.warning(f"{text}: {count:,}."), count=count))
         problems = list(self.problems.values())
         if not has_error(problems):
             problems += self.counts.problems()
@@ -150,7 +166,8 @@ def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
         numbers = from_xyxy(sample.boxes.astype(np.float64), sample.box_format, sample.size)
         one.boxes, one.labels = torch.tensor(numbers), torch.tensor(sample.labels)
         one.box_format = sample.box_format
-    return BatchView([one], list(sample.record.warnings), sample.record.changes)
+    problems = [*sample.record.warnings, unread_boxes_problem(sample, position)]
+    return BatchView([one], list(filter(None, problems)), sample.record.changes)
 
 
 def _with_progress(items: Iterable[object], title: str, source: Any) -> Iterable[object]:

@@ -37,7 +37,7 @@ class BoxSearch:
             self.has_ended = _search_dataset(loader)
             if not self.has_ended:
                 raise no_boxes_error(suspects[0])
-        elif is_last_batch or self._seen >= MAX_SEARCHED or any(map(_has_box_like, suspects)):
+        elif is_last_batch or self._seen >= MAX_SEARCHED:
             raise no_boxes_error(suspects[0])
 
 
@@ -57,10 +57,6 @@ def no_boxes_error(record: SampleRecord) -> Exception:
 
 def spread_positions(length: int) -> list[int]:
     return np.linspace(0, length - 1, min(length, MAX_SEARCHED)).round().astype(int).tolist()
-
-
-def _has_box_like(record: SampleRecord) -> bool:
-    return any(problem.code == BOXES_NOT_READ.name for problem in record.warnings)
 
 
 def _search_dataset(loader: Any) -> bool:

@@ -24,14 +24,7 @@ from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.mapped import MappedDataset, MappedStream
 from lit_collate.loading.sources import DescribedSource, IndexSource
 from lit_collate.problems import Problem
-from lit_collate.structures.classes import (
-    CLASSES_DIFFER,
-    UNUSED,
-    Classes,
-    first_difference,
-    is_background,
-    normalise_name,
-)
+from lit_collate.structures.classes import BACKGROUND, CLASSES_DIFFER, ClassMap, is_background
 
 _PROBE_SECONDS = 1.1
 _SEARCH_SECONDS = 0.3
@@ -47,7 +40,7 @@ class DatasetChecks:
         self.options = options
         self.probed_images: int | None = None
         """None if no loader needed the probe."""
-        self._classes: dict[str, dict[str, Classes]] = {}
+        self._classes: dict[str, dict[str, ClassMap]] = {}
         """What `declared_classes` gave for each loader."""
 
     def check(
@@ -64,7 +57,7 @@ class DatasetChecks:
             problems += self._compare_classes(loaders, expected.first_label)
             num_classes = None if problems else expected.num_classes
             if declared := self._classes[place]:
-                needed = max(map(len, declared.values())) + expected.first_label
+                needed = max(map(len, declared.values())) - 1 + expected.first_label
         may_load = expected.training and BOXES_LEFT_BEHIND.name not in ignore
         searches = num_classes is not None and (needed > num_classes if needed else may_load)
         probes = may_load and not runs_only_our_code(loader)
@@ -85,12 +78,6 @@ class DatasetChecks:
             self.probed_images = (self.probed_images or 0) + probed.images
         if too_high is not None:
             problems.append(too_high)
-        elif num_classes and needed not in (None, num_classes):
-            message = (
-                f"the dataset's class names ask for num_classes={needed}, and the model has "
-                f"{num_classes}. Build the model with {needed}, which counts any background."
-            )
-            problems.append(CLASSES_DIFFER.warning(message))
         return problems + probed.problems
 
     def _compare_classes(self, loaders: Mapping[str, object], first_label: int) -> list[Problem]:
@@ -103,8 +90,8 @@ class DatasetChecks:
         return name_problems(parts, first_label)
 
 
-def declared_classes(loader: object, split: str) -> dict[str, Classes]:
-    """The names that each part of a loader's data gives its labels, without the background."""
+def declared_classes(loader: object, split: str) -> dict[str, ClassMap]:
+    """The names that each part of a loader's data gives its labels."""
     dataset = dataset_of(loader)
     if isinstance(dataset, MappedDataset | MappedStream):
         found = [dataset.pipeline.options.classes]
@@ -116,10 +103,10 @@ def declared_classes(loader: object, split: str) -> dict[str, Classes]:
     declared = {}
     for number, names in enumerate(found):
         if names and all(isinstance(name, str) for name in names):
-            first = 1 if is_background(names[0]) else 0
+            start = () if is_background(names[0]) else (BACKGROUND,)
             place = split if len(found) == 1 else f"part {number} of {split}"
-            declared[place] = tuple(map(normalise_name, names[first:]))
-    return {place: names for place, names in declared.items() if names}
+            declared[place] = ClassMap.by_label((*start, *names))
+    return {place: names for place, names in declared.items() if names.classes}
 
 
 def _classes_of_part(part: object, collate: object) -> Sequence[str] | None:
@@ -129,15 +116,13 @@ def _classes_of_part(part: object, collate: object) -> Sequence[str] | None:
     return given if given and is_matched_by_collate else own
 
 
-def name_problems(declared: Mapping[str, Classes], first_label: int) -> list[Problem]:
+def name_problems(declared: Mapping[str, ClassMap], first_label: int) -> list[Problem]:
     """Report the first label that has two different names."""
     for (one_place, one), (other_place, other) in combinations(declared.items(), 2):
-        in_use = [pair for pair in zip(one, other) if UNUSED not in "".join(pair)]
-        if in_use and (row := first_difference(*zip(*in_use))) is not None:
-            name, other_name = in_use[row]
+        if (label := one.first_conflict(other)) is not None:
             message = (
-                f"the label {one.index(name) + first_label} is {name!r} in {one_place} and "
-                f"{other_name!r} in {other_place}. Number the classes from one list. A "
+                f"the label {label - 1 + first_label} is {one.name_of(label)!r} in {one_place} and "
+                f"{other.name_of(label)!r} in {other_place}. Number the classes from one list. A "
                 "DetectionDataModule matches them by name."
             )
             return [CLASSES_DIFFER.error(message)]

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.checks.options import Expectations
-from lit_collate.checks.sample_rules import BOX_DTYPE
+from lit_collate.checks.sample_rules import BOX_DTYPE, UNLESS_CONVERTED
 from lit_collate.inputs.annotations import LABEL_DTYPE
 from lit_collate.inputs.batch_view import BatchView, SampleView
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE, MODEL_SIZE, ModelInputs
@@ -51,7 +51,7 @@ def input_problems(
     """Check that the detector can take a sample.
 
     If the user's step may convert the batch, what the detector would raise on is reported only once
-    it has raised. What it would misread in silence is reported at once, as a warning.
+    it has raised. What it would misread in silence is reported if it gets that unconverted.
     """
     if (inputs := expected.inputs) is None:
         return
@@ -110,7 +110,7 @@ def _box_format_problems(sample: SampleView, is_certain: bool) -> Iterator[Probl
         yield code.error(f"{message}.", sample.ref)
     elif numbers is not None and len(numbers) and (numbers[:, 2:] > numbers[:, :2]).all():
         # They pass for corners, so the detector would not raise.
-        yield code.warning(f"{message}, unless your own step converts them.", sample.ref)
+        yield code.error(f"{message}.", sample.ref, UNLESS_CONVERTED)
 
 
 def _field_problems(
@@ -185,7 +185,7 @@ class StageSummary(NamedTuple):
 def stage_mismatches(training: StageSummary, other: StageSummary, stage: str) -> Iterator[Problem]:
     """Compare the images of training with those of validation, test or prediction."""
     if training.pixels and other.pixels and training.pixels != other.pixels:
-        yield STAGE_MISMATCH.warning(
+        yield STAGE_MISMATCH.error(
             f"pixels are {training.pixels} in training and {other.pixels} in {stage}. Scale and "
             "normalise every split in the same way."
         )

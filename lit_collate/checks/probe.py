@@ -27,7 +27,7 @@ _LOADS_PER_SAMPLE = 4
 
 BOXES_LEFT_BEHIND = Code(
     "boxes-left-behind",
-    "warning",
+    "error",
     meaning="A random transform moves the image and not its boxes.",
     fix="Transform both together: `image, target = transforms(image, target)`, with the boxes as "
     "`tv_tensors.BoundingBoxes`.",
@@ -72,13 +72,13 @@ def probe(reloader: Reloader) -> ProbeResult:
             if twin is not None and not torch.equal(twin.image, load.image):
                 evidence += _compare(twin.image, load.image, torch.from_numpy(load.boxes))
             if evidence >= Evidence.CLEAR:
-                return ProbeResult([_warning(load.ref)], len(repeated))
+                return ProbeResult([_problem(load.ref)], len(repeated))
             earlier.append(load)
     return ProbeResult([], len(repeated))
 
 
-def _warning(ref: SampleRef) -> Problem:
-    return BOXES_LEFT_BEHIND.warning(
+def _problem(ref: SampleRef) -> Problem:
+    return BOXES_LEFT_BEHIND.error(
         f"{ref} of the dataset was loaded more than once, and its image moved while its boxes did "
         "not. A random flip, crop or rotation is applied to the image alone.\n"
         "Pass the boxes through with it: image, target = transforms(image, target), with the boxes "

@@ -1,7 +1,8 @@
 """Running the rules on a batch, and the rules that need counts over many samples."""
 
+from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from lit_collate.checks.model_rules import input_problems, size_problems
 from lit_collate.checks.options import CheckOptions, Expectations
@@ -23,21 +24,20 @@ NO_BOXES = Code(
 )
 BOXES_LOST = Code(
     "boxes-lost",
-    "warning",
-    meaning="At least half of the boxes were dropped or clipped. With fastai's `BBoxBlock`, an "
+    "error or warning",
+    meaning="At least half of the boxes were dropped as invalid. With fastai's `BBoxBlock`, an "
     "item transform inverts boxes or loses a fifth of them.",
-    fix="Crop less, and resize the boxes with their image. In fastai, use `SafeBBoxBlock`.",
+    fix="Check `box_format`, and resize the boxes with their image. In fastai, use `SafeBBoxBlock`.",
 )
 IMAGE_FLAT = Code(
     "image-flat",
-    "warning",
+    "error or warning",
     meaning="Images have almost no contrast.",
     fix="Look for a failed read, or for pixels that were divided by 255 twice. Stretch 16-bit "
     "images to their whole range.",
 )
 
 _ENOUGH_TO_TELL = 3
-_NOT_LOST = ("clipped", "crowd", "none")
 
 
 def check_batch(
@@ -122,8 +122,7 @@ class BatchCounts:
     labelled: int = 0
     """The images that are labelled for detection, with or without objects."""
     boxes: int = 0
-    lost: int = 0
-    clipped: int = 0
+    changes: Counter[str] = field(default_factory=Counter)
     has_contrast: bool = False
     widest_range: float = 0.0
 
@@ -135,8 +134,7 @@ class BatchCounts:
                 self.boxes += len(boxes)
             if not self.has_contrast:
                 self._add_pixels(sample)
-        self.lost += sum(n for kind, n in batch.changes.items() if kind not in _NOT_LOST)
-        self.clipped += batch.changes.get("clipped", 0)
+        self.changes.update(batch.changes)
 
     @property
     def has_one_blank_image(self) -> bool:
@@ -144,20 +142,13 @@ class BatchCounts:
         return self.images == 1 and not self.has_contrast and not self.widest_range
 
     def problems(self) -> list[Problem]:
-        total = self.boxes + self.lost
-        too_many = max(_ENOUGH_TO_TELL, total / 2)
-        if self.lost >= too_many:
+        invalid = self.changes["invalid"]
+        if invalid >= max(_ENOUGH_TO_TELL, self.boxes):
             message = (
-                f"{self.lost} of {total} boxes were removed on the way to the batch; "
-                'batch.changes says why. Crop less, or use mode="letterbox".'
+                f'on_bad_box="drop" removed {invalid} of {invalid + self.boxes} boxes. Most likely '
+                "box_format= is wrong, or the images were resized without their boxes."
             )
-            return [BOXES_LOST.warning(message)]
-        if self.clipped >= too_many:
-            message = (
-                f"{self.clipped} of {total} boxes exceeded their image and were clipped. Most "
-                "likely the image was resized without its boxes: use SquareResize."
-            )
-            return [BOXES_LOST.warning(message)]
+            return [BOXES_LOST.error(message)]
         problems = []
         if self.labelled and not self.boxes:
             message = (
@@ -172,7 +163,7 @@ class BatchCounts:
     def _flat_images(self) -> Problem:
         images = plural(self.images, "image")
         if self.widest_range:
-            return IMAGE_FLAT.warning(
+            return IMAGE_FLAT.error(
                 f"pixels differ by at most {self.widest_range:.2g} in the {images} checked. Most "
                 "likely they were divided by 255 twice: ToTensor and ToDtype(scale=True) do it."
             )

@@ -38,6 +38,9 @@ BOX_DTYPE = Code(
     fix="Give boxes as float32 tensors. Use mixed precision rather than true half precision.",
 )
 
+UNLESS_CONVERTED = "unless converted"
+"""The cause of an error that holds only if the user's step passes the batch on as it is."""
+
 _SLACK = 1.0
 """Pixels by which a box may exceed its image, as annotations that count from 1 do."""
 
@@ -151,7 +154,7 @@ def _coordinate_problems(
     given, size, record = boxes, sample.size, sample.record
     if record and record.ground_truth and record.geometry:  # a resize would hide boxes in 0..1
         given, size, formats = record.ground_truth["boxes"], record.geometry.original, BOX_FORMATS
-    if look_normalised(given, size):
+    if look_normalised(given, size) and not (record and record.has_stray_speck):
         yield normalised_problem(given, size, sample.ref, formats)
         return
     statuses = classify_boxes(boxes, sample.size, _SLACK)
@@ -182,12 +185,13 @@ def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> I
             ref,
         )
     if low == 0 and expected.inputs is not None and expected.inputs.has_background:
-        unless = "" if expected.goes_straight_in else ", unless your own step does"
-        yield LABEL_BACKGROUND.warning(
-            f"{ref} has a real box with the label 0, which this model learns as background. Add 1 "
-            f"to the labels{unless}, and count the background in num_classes.",
-            ref,
-        )
+        if expected.training or expected.goes_straight_in:
+            yield LABEL_BACKGROUND.error(
+                f"{ref} has a real box with the label 0, which this model learns as background. "
+                "Add 1 to the labels, and count the background in num_classes.",
+                ref,
+                cause=None if expected.goes_straight_in else UNLESS_CONVERTED,
+            )
     elif 0 <= low < expected.first_label:
         yield LABEL_BACKGROUND.warning(
             f"{ref} has a real box with the label {low}, which torchvision's detectors treat as "

@@ -6,15 +6,18 @@ import warnings
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple, get_args
 
 from torch import Tensor, nn
 from torch.utils.data import default_collate
 
 from lit_collate.checks.dataset_checks import DatasetChecks
+from lit_collate.checks.detector_watch import DetectorWatch
 from lit_collate.checks.model_rules import StageSummary, stage_mismatches
 from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
+from lit_collate.checks.sample_rules import UNLESS_CONVERTED
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView
 from lit_collate.problems import (
@@ -105,6 +108,7 @@ class ValidationRun:
         self.every_n_steps, self.on_problem = every_n_steps, on_problem
         self._model_id: int | None = None
         self._training: StageSummary | None = None
+        self._watch = DetectorWatch(None)
         self.start(None)
 
     def start(self, model: nn.Module | None, goes_straight_in: bool = False) -> None:
@@ -114,6 +118,8 @@ class ValidationRun:
             model: the framework's model, with any detector somewhere inside it.
             goes_straight_in: whether the detector is known to get each batch unconverted.
         """
+        self._watch.stop()
+        self._watch = DetectorWatch(model)
         expected = Expectations.of(self.options, model)
         self.expected = replace(expected, goes_straight_in=goes_straight_in)
         if id(model) != self._model_id:
@@ -146,12 +152,15 @@ class ValidationRun:
         expected = self._expected_of(step, view)
         state.counts.add(view)
         problems = self._batch_problems(step, view, expected)
+        if in_doubt := [problem for problem in problems if problem.cause == UNLESS_CONVERTED]:
+            problems = [problem for problem in problems if problem not in in_doubt]
+            self._watch.start(view, in_doubt, partial(self.report, step.where))
         if state.steps == 1:
             problems += self.options.select(self._stage_problems(step, view))
         if has_error(problems):
             return problems
         counted = state.counts.problems()
-        if state.steps < _MAX_EMPTY_BATCHES:
+        if state.steps < _MAX_EMPTY_BATCHES or not expected.training:
             counted = [problem for problem in counted if problem.code != "no-boxes"]
         if view.has_boxes and not state.dataset_is_checked:
             state.dataset_is_checked = True
@@ -161,6 +170,7 @@ class ValidationRun:
 
     def finish(self) -> None:
         """End a run, which may have had too few batches to report ``no-boxes`` on the way."""
+        self._watch.stop()
         counts = [state.counts for state in self._loaders.values() if state.counts.labelled]
         if counts and not any(count.boxes for count in counts):
             self.report("the batches", self.options.select(counts[0].problems()))
@@ -196,6 +206,7 @@ class ValidationRun:
 
     def explain_error(self, error: BaseException, step: Step) -> None:
         """Add the batch's ids and problems to an error of the step. Nothing may hide the error."""
+        self._watch.stop()
         if not isinstance(error, Exception) or isinstance(error, CodedError):
             return
         with contextlib.suppress(Exception):
@@ -206,6 +217,7 @@ class ValidationRun:
 
     def check_loss(self, loss: object, steps: Iterable[Step]) -> None:
         """Warn of the first loss that is not finite."""
+        self._watch.stop()
         code = LOSS_NOT_FINITE.name
         if code in self._warned or code in self.options.ignore:
             return
@@ -260,7 +272,11 @@ class ValidationRun:
         view = inspect_batch(step.batch, self.options.box_format)
         expected = replace(self._expected_of(step, view), has_failed=has_failed)
         found = find_problems(view, expected)
-        problems = [p for p in found if p.code not in self.options.ignore and p.cause != "stacked"]
+        problems = [
+            p
+            for p in found
+            if p.code not in self.options.ignore and p.cause not in ("stacked", UNLESS_CONVERTED)
+        ]
         ids = [sample.ref.id for sample in view.samples]
         if any(image_id is not None for image_id in ids):
             text = f"Its ids are {ids[:_MAX_IDS]}."

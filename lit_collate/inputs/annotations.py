@@ -15,7 +15,7 @@ from lit_collate.structures.types import BOX_FORMATS
 
 BOXES_NOT_READ = Code(
     "boxes-not-read",
-    "error or warning",
+    "error",
     meaning="No boxes were recognised in training, or some are under an unknown key.",
     fix='Put them under `"boxes"` and `"labels"`, or say where they are with `keys=`.',
 )

@@ -28,8 +28,11 @@ from lit_collate.inputs.key_paths import describe_keys
 from lit_collate.inputs.sample_forms import is_records
 from lit_collate.problems import Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
+from lit_collate.structures.boxes import classify_boxes, look_normalised, to_xyxy
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import SampleRecord
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import BOX_FORMATS
 
 _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
 _MAX_DEPTH_IN_SAMPLE = 3
@@ -46,43 +49,71 @@ def note_unread_boxes(target: Mapping[str, object], record: SampleRecord, ref: S
             ref,
         )
     record.keys_without_boxes = describe_keys(target)
-    if path := next(_find_box_like(target), None):
-        record.warn(
-            BOXES_NOT_READ.warning(
-                f"{ref} has what looks like boxes under {path!r}. They are not read as boxes, and "
-                "stay unmoved in batch.meta. Say where the boxes and the labels are with "
-                'keys={"boxes": ..., "labels": ...}.',
-                ref,
-                cause="looks like boxes",
-            )
-        )
 
 
-def _find_box_like(value: object, path: str = "", depth: int = 0) -> Iterator[str]:
+def unread_boxes_problem(sample: Sample, position: int | None) -> Problem | None:
+    """The error for a sample that has no key for boxes, and holds what looks like boxes."""
+    if not sample.record.keys_without_boxes:
+        return None
+    size = sample.record.geometry.original if sample.record.geometry else sample.size
+    if (path := next(_find_box_like(sample.meta, size), None)) is None:
+        return None
+    ref = sample.ref(position)
+    return BOXES_NOT_READ.error(
+        f"{ref} has what looks like boxes under {path!r}. They are not read, so the image would "
+        'count as background. Say where the boxes and the labels are with keys={"boxes": ..., '
+        '"labels": ...}. If they are no boxes, give the sample a dict with "boxes": [].',
+        ref,
+    )
+
+
+def _find_box_like(value: object, size: Size, path: str = "", depth: int = 0) -> Iterator[str]:
     """The dotted path of each value that looks like boxes."""
-    if isinstance(value, Mapping):
-        if any(keys <= value.keys() for keys in CORNER_KEYS):
-            yield path or ", ".join(map(str, value))
-        elif depth < _MAX_DEPTH_IN_SAMPLE:
-            for key, part in value.items():
-                yield from _find_box_like(part, f"{path}.{key}" if path else str(key), depth + 1)
+    if isinstance(value, list | tuple) and value and _fields_of(value[0]):
+        value = value[0]
     elif is_records(value) and len(value):
-        yield from _find_box_like(value[0], path, depth)
-    elif _looks_like_boxes(value, path):
-        yield path
+        value = value[0]
+    if not (fields := _fields_of(value)):
+        if _looks_like_boxes(value, path, size):
+            yield path
+    elif any(keys <= fields.keys() for keys in CORNER_KEYS):
+        yield path or ", ".join(map(str, fields))
+    elif depth < _MAX_DEPTH_IN_SAMPLE:
+        for key, part in fields.items():
+            yield from _find_box_like(part, size, f"{path}.{key}" if path else str(key), depth + 1)
 
 
-def _looks_like_boxes(value: object, path: str) -> bool:
-    """Whether it is rows of four to six numbers, or four numbers under a name for a box."""
-    shape = shape_of(value)
-    if isinstance(value, list | tuple) or getattr(value, "dtype", None) == "object":
-        try:
-            shape = as_array(value).shape
-        except (TypeError, ValueError):
-            return False
-    if shape == (4,):
-        return BOX_WORD_IN_SAMPLE.search(path) is not None
-    return len(shape) == 2 and shape[0] > 0 and shape[1] in (4, 5, 6)
+def _fields_of(value: object) -> Mapping[str, object]:
+    """The parts of a dict, a named tuple or a dataclass. Empty for anything else."""
+    return value if isinstance(value, Mapping) else as_mapping(value)
+
+
+def _looks_like_boxes(value: object, path: str, size: Size) -> bool:
+    """Whether it is rows of four to six numbers that have a name for boxes, or fit as boxes."""
+    if not isinstance(value, list | tuple) and not shape_of(value):
+        return False
+    try:
+        rows = as_array(value)
+    except (TypeError, ValueError, RuntimeError):
+        return False
+    is_named = BOX_WORD_IN_SAMPLE.search(path) is not None
+    if rows.shape == (4,):
+        return is_named
+    if rows.ndim != 2 or not len(rows) or rows.shape[1] not in (4, 5, 6) or rows.shape == size:
+        return False
+    fours = (rows[:, start : start + 4] for start in range(rows.shape[1] - 3))
+    return is_named or any(_fit_as_boxes(numbers, size) for numbers in fours)
+
+
+def _fit_as_boxes(values: np.ndarray, size: Size) -> bool:
+    """Whether most rows are valid boxes of the image in one of the formats."""
+    try:
+        numbers = values.astype(np.float64)
+    except (TypeError, ValueError):
+        return False
+    is_unit = look_normalised(numbers, size)
+    readings = (to_xyxy(numbers, one, size) for one in BOX_FORMATS if one.endswith("n") == is_unit)
+    return any((classify_boxes(boxes, size, slack=1) == 0).mean() > 0.5 for boxes in readings)
 
 
 def unread_problems(batch: object, view: BatchView) -> list[Problem]:

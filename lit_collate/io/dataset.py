@@ -27,6 +27,7 @@ from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.splits import canonical_split
 from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
+from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Mode, Size
@@ -103,7 +104,15 @@ class IndexSubset:
         fields = {name: values[own] for name, values in index.fields.items()}
         record = SampleRecord(index.ids[row], index.path(row), index.labelled.item(row))
         meta: dict[str, object] = {"image_id": record.id}
-        return Sample(image, size, index.boxes[own], index.labels[own], fields, meta, record)
+        if starts_as_speck(boxes := index.boxes[own]):
+            record.has_stray_speck = self.has_ordinary_neighbours(i)
+        return Sample(image, size, boxes, index.labels[own], fields, meta, record)
+
+    def has_ordinary_neighbours(self, i: int) -> bool:
+        """Whether the boxes just before and after those of image ``i`` are not in 0..1."""
+        start, stop = self.index.offsets[self.rows[i] : self.rows[i] + 2]
+        around = np.concatenate([self.index.boxes[:start][-1:], self.index.boxes[stop:][:1]])
+        return len(around) > 0 and bool((around.max(axis=1) > 2).all())
 
 
 class CategoryIds(list[int | str | None]):
@@ -167,6 +176,8 @@ class DetectionDataset(Dataset[Any]):
             # A collate never sees the dataset, so the class names travel with the labels.
             record, labels = SampleRecord(), target["labels"]
             record.classes, record.handed_out = tuple(self.classes), {"labels": labels.clone()}
+            if starts_as_speck(target["boxes"].numpy()):
+                record.has_stray_speck = self._images.has_ordinary_neighbours(i)
             attach_records(BatchRecords([record]), labels)
         return image, target
 

@@ -540,6 +540,7 @@ class DetectionDataModule(DataSettings):
         classes = match.classes if match.classes and match.classes.classes else None
         options = PipelineOptions.of(self, class_map=classes, rename=rename, seen=self._seen_labels)
         builder = LoaderBuilder(self, self.resume_state, self._warning_scope)
+        options.needs_boxes = split != "predict"
         return builder.build(dataset, options, match, training, preview)
 
 

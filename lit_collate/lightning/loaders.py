@@ -46,7 +46,6 @@ from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augmentation import PipelineTransform, checked_augment, split_transforms
 from lit_collate.transforms.transform_warnings import (
     TRANSFORM_UNDONE,
-    normalising_problems,
     transform_problems,
 )
 from lit_collate.transforms.val_transforms import ValTransform
@@ -141,11 +140,10 @@ class LoaderBuilder:
                 "load_from_checkpoint again, or pass augment=None to train without it."
             )
         given = checked_augment(data.augment)
-        transforms, augment = split_transforms(call_hook(data, "train_transforms"), given)
-        for problem in (
-            *transform_problems(transforms, data.cache),
-            *normalising_problems(transforms, evaluation),
-        ):
+        transforms, augment = split_transforms(
+            call_hook(data, "train_transforms"), given, val_transforms=evaluation
+        )
+        for problem in transform_problems(transforms, data.cache):
             warn_in_scope(problem, self.warning_scope)
         return transforms, augment
 

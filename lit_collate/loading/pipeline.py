@@ -15,9 +15,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.inputs.parse import ParseOptions, parse_sample
+from lit_collate.inputs.parse import DatasetSample, ParseOptions, parse_sample
+from lit_collate.inputs.sample_forms import is_tuple
+from lit_collate.inputs.unread import unread_boxes_problem
 from lit_collate.problems import check_choice, check_count
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.boxes import starts_as_speck
+from lit_collate.structures.carrier import find_record
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation
@@ -28,6 +32,7 @@ from lit_collate.structures.types import OnBadBox
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augment_batch import DrawSample, apply_augment
 from lit_collate.transforms.augmentation import PipelineTransform
+from lit_collate.transforms.left_behind import refuse_unfiltered_rows
 from lit_collate.transforms.resize import resize_samples
 
 _BOX_SETTINGS = ("max_boxes", "box_format", "on_bad_box", "per_box", "min_box_size")
@@ -46,6 +51,8 @@ class PipelineOptions(ParseOptions):
     skip_none: bool = False
     normalisation: Normalisation | None = None
     augment: Augment | None = None
+    needs_boxes: bool = True
+    """False for samples to predict on, whose annotations need not be read."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -103,15 +110,20 @@ class SamplePipeline:
         if raw is None and options.skip_none:
             return NoSample.SKIPPED
         sample = parse_sample(raw, options, position)
+        if starts_as_speck(sample.boxes) and not isinstance(raw, Sample):
+            sample.record.has_stray_speck = _has_stray_speck(raw)
+        unread = unread_boxes_problem(sample, position) if options.needs_boxes else None
         sample.apply_box_rules(options.on_bad_box, position)
         if self.training:
             sample.drop_crowds()
         if self.transform is not None:
             sample = self.transform.apply(sample, position, seed or 0, options.per_box)
+        if unread is not None and sample.record.keys_without_boxes:  # a transform may read them
+            raise unread.exception()
         if seed is not None and options.augment is not None:
             sample.record.seed = seed
         if (normalisation := options.normalisation) is not None:
-            sample.record.warn(normalisation.range_problem(sample.image, sample.ref(position)))
+            normalisation.check_range(sample.image, sample.ref(position))
         return sample
 
     def collate(
@@ -147,6 +159,14 @@ class SamplePipeline:
         return batch
 
 
+def _has_stray_speck(raw: object) -> bool:
+    """What `read_dataset` has noted on the labels of its ``(image, target)``."""
+    pair = raw.raw if isinstance(raw, DatasetSample) else raw
+    target = pair[1] if is_tuple(pair, 2) else None
+    record = find_record(target.get("labels")) if isinstance(target, dict) else None
+    return record is not None and record.has_stray_speck
+
+
 def _pad_samples(
     images: Tensor,
     samples: list[Sample],
@@ -160,6 +180,7 @@ def _pad_samples(
         for sample in samples:
             sides = sample.boxes[:, 2:] - sample.boxes[:, :2]
             sample.drop_boxes(sides.min(axis=1) < min_box_size, "small")
+    refuse_unfiltered_rows(samples)
     records = BatchRecords([sample.record for sample in samples])
     records.skipped = skipped
     warn_once(records, warning_scope)

@@ -86,7 +86,7 @@ class DatasetError(CodedError):
 
 
 class DataWarning(UserWarning):
-    """Data was changed or left out, or looks wrong, and the run goes on.
+    """Something looks wrong or has no effect, and the run goes on.
 
     Python's warning filters silence it, or with ``"error"`` make it stop the run.
 
@@ -98,10 +98,12 @@ class DataWarning(UserWarning):
         >>> import torch
         >>> from warnings import catch_warnings
         >>> import lit_collate as lc
-        >>> too_wide = torch.zeros(3, 80, 80), [[10, 10, 90, 40]], [1]
-        >>> with catch_warnings(action="ignore", category=lc.DataWarning):
-        ...     lc.DetectionCollate()([too_wide]).changes
-        {'clipped': 1}
+        >>> points = {"boxes": [[8, 8, 40, 30]], "labels": [1], "keypoints": [[[9, 9, 1]]]}
+        >>> collate = lc.DetectionCollate(augment=lc.Augment(flip=1))
+        >>> with catch_warnings(record=True, action="always", category=lc.DataWarning) as caught:
+        ...     batch = collate([(torch.zeros(3, 80, 80), points)])
+        >>> caught[0].message.code
+        'transform-undone'
     """
 
     def __init__(self, *args: object, code: str | None = None) -> None:

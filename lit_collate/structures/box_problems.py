@@ -8,6 +8,7 @@ import numpy as np
 from lit_collate.problems import Code, Problem, SampleRef
 from lit_collate.structures.boxes import (
     BoxStatus,
+    box_areas,
     classify_boxes,
     clip_boxes,
     from_xyxy,
@@ -32,19 +33,19 @@ BOX_INVERTED = Code(
 BOX_OUTSIDE = Code(
     "box-outside",
     "error",
-    meaning="A box is outside its image: wholly for the collate and the readers, which clip the "
-    "others, and by more than one pixel for the validators.",
+    meaning="A box is outside its image: wholly or by half the image's side for the collate, which "
+    "clips the others, and by more than one pixel for the validators.",
     fix="Check the `box_format`, and that every transform moves the boxes with the image.",
 )
 BOX_EMPTY = Code(
     "box-empty",
-    "error or warning",
+    "error or audit",
     meaning="A box has zero width or height.",
     fix="Redraw or remove it. Our collate and readers drop such boxes, and count them.",
 )
 BOX_CLIPPED = Code(
     "box-clipped",
-    "warning",
+    "audit",
     meaning="A box exceeds its image, and is clipped to it.",
     fix="Nothing, for a few pixels. For more, check the `box_format` and the transforms.",
 )
@@ -69,7 +70,7 @@ _RESIZED_ALONE = (
     "the image was resized or cropped without its boxes: use SquareResize, or wrap them as "
     "tv_tensors.BoundingBoxes so that v2 transforms move them."
 )
-_FAR = 0.5
+_FAR, _FAR_IF_OTHER_FORMAT_FITS = 0.5, 0.25
 """The share of the image's side by which a box must pass the border to be far outside."""
 _READINGS = {
     "xyxy": "corners",
@@ -126,25 +127,34 @@ def box_error(
     return replace(problem, message=f"{problem.message}\n{option}").exception()
 
 
-def overshoot_problem(
-    boxes: np.ndarray, exceeds_image: np.ndarray, size: Size, sample: SampleRef, read_as: str
-) -> Problem | None:
-    """A warning if a box reaches so far past the border that no labelling tool drew it."""
+def refuse_far_outside(boxes: np.ndarray, size: Size, sample: SampleRef, read_as: str) -> None:
+    """Refuse a box that reaches so far past the border that it was most likely misread."""
     height, width = size
-    overshoot = np.abs(boxes - clip_boxes(boxes, size)) / [width, height, width, height]
-    is_far = exceeds_image & (overshoot > _FAR).any(axis=1)
-    if not is_far.any():
-        return None
-    if advice := _advise_on_converted(boxes, size, read_as, BOX_FORMATS):
-        fix = f"Most likely the format is wrong. {advice}"
-    else:
-        fix = "Most likely the box_format is wrong, or the image was resized without its boxes."
-    return BOX_CLIPPED.warning(
-        f"{sample} has a box that reaches far outside its image ({width} wide, {height} high) when "
-        f"read as {read_as}: its corners are {_rounded(boxes[is_far][0])}. It is clipped. {fix}",
-        sample,
-        cause="far, other format" if advice else "far",
-    )
+    overshoot = (np.abs(boxes - clip_boxes(boxes, size)) / [width, height, width, height]).max(1)
+    overshoot[box_areas(boxes) == 0] = 0  # such boxes are dropped
+    if overshoot.max() <= _FAR_IF_OTHER_FORMAT_FITS:
+        return
+    advice = _advise_on_converted(boxes, size, read_as, BOX_FORMATS)
+    if advice or overshoot.max() > _FAR:
+        fix = advice or "Check box_format=, and that the image is not resized without its boxes."
+        raise BOX_OUTSIDE.exception(
+            f"{sample} has a box that reaches far outside its image ({width} wide, {height} high) "
+            f"when read as {read_as}: its corners are {_rounded(boxes[overshoot.argmax()])}.\n"
+            f'{fix}\nIf objects do extend that far, on_bad_box="drop" clips such boxes, and drops '
+            "those that are wholly outside.",
+            sample,
+        )
+
+
+def refuse_normalised(boxes: np.ndarray, size: Size, sample: SampleRef, read_as: str) -> None:
+    """Refuse boxes in 0..1 that were read as pixels.
+
+    A lone box that starts at the very corner passes, since a crop can leave that of an object.
+    """
+    numbers = from_xyxy(boxes, read_as, size)
+    is_left_by_crop = len(boxes) == 1 and not boxes[0, :2].any()
+    if not read_as.endswith("n") and not is_left_by_crop and look_normalised(numbers, size):
+        raise normalised_problem(numbers, size, sample, BOX_FORMATS).exception()
 
 
 def normalised_problem(

@@ -87,6 +87,11 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
+def starts_as_speck(boxes: np.ndarray) -> bool:
+    """The quick test ahead of `look_normalised`, for numbers in 0..1 read in any format."""
+    return len(boxes) > 0 and boxes.item(2) <= 2 + ROUNDING
+
+
 def look_normalised(boxes: np.ndarray, size: Size) -> bool:
     """Whether all boxes lie within the first pixel of an image far larger than that."""
     return len(boxes) > 0 and min(size) > 4 and bool(0 < np.abs(boxes).max() <= 1 + ROUNDING)

@@ -5,15 +5,9 @@ from dataclasses import replace
 
 from torch.utils.data import get_worker_info
 
-from lit_collate.problems import SOME_SAMPLE, Code, Problem
+from lit_collate.problems import SOME_SAMPLE, Problem
 from lit_collate.structures.record import BatchRecords
 
-BOXES_DROPPED = Code(
-    "boxes-dropped",
-    "audit",
-    meaning="The loader drops some boxes, or samples that are None, for the reason that it gives.",
-    fix="Nothing, if that is what you want. `batch.changes` has the counts.",
-)
 _warned: set[tuple[str, str, str | None]] = set()
 
 

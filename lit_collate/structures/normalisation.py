@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.problems import INVALID_ARGUMENT, Code, Problem, SampleRef
-from lit_collate.structures.pixels import as_float
+from lit_collate.problems import INVALID_ARGUMENT, Code, SampleRef
 
 IMAGE_RANGE = Code(
     "image-range",
@@ -23,6 +23,8 @@ _LOWEST, _HIGHEST = -0.2, 1.5
 _MOST_NOISE = 0.3
 """``RandomErasing`` fills up to a third of an image, and half of its noise is out of range."""
 _LIKE_NEIGHBOURS = 0.7
+_PLAINLY_NEGATIVE = -0.6
+_JUDGED_ROWS = 32
 _FLATTEST = 0.02
 """The range of an image that was divided by 255 twice, also if it was normalised after that."""
 
@@ -37,6 +39,17 @@ def is_normalised(image: Tensor) -> bool:
         return False
     like_neighbour = (side == side.roll(1, dims=-1))[outside].float().mean()
     return bool(outside.float().mean() > _MOST_NOISE or like_neighbour > _LIKE_NEIGHBOURS)
+
+
+def other_range(image: Tensor) -> Literal["normalised", "in 0..255"] | None:
+    """The range of an image that is plainly not in 0..1 as floats, judged by some of its rows."""
+    if image.dtype in (torch.uint8, torch.uint16) or not image.numel():
+        return None
+    rows = image.detach()[:, :: max(1, image.shape[1] // _JUDGED_ROWS)].float()
+    low, high = (float(value) for value in rows.aminmax())
+    if low < _PLAINLY_NEGATIVE and is_normalised(rows):
+        return "normalised"
+    return "in 0..255" if high > BRIGHTEST_NORMALISED else None
 
 
 def channel_range(image: Tensor) -> float:
@@ -80,21 +93,15 @@ class Normalisation:
         if not images.is_floating_point():
             self.check_scale()
 
-    def range_problem(self, image: Tensor, sample: SampleRef) -> Problem | None:
-        """Warn if a mean and std for 0..1 meet pixels that are in 0..255 or are normalised."""
+    def check_range(self, image: Tensor, sample: SampleRef) -> None:
+        """Refuse pixels that are in 0..255 or are normalised, if the mean and std are for 0..1."""
         suits_unit_range = all(0.2 < mean < 0.8 for mean in self.mean) and max(self.std) < 1
-        if image.dtype == torch.uint8 or not image.numel() or not suits_unit_range:
-            return None
-        pixels = as_float(image)
-        low, high = (float(value) for value in pixels.aminmax())
-        if high < BRIGHTEST_NORMALISED and not (low < -0.9 and is_normalised(pixels)):
-            return None
-        return IMAGE_RANGE.warning(
-            f"{sample} has float pixels from {low:.3g} to {high:.3g}: mean= and std= are for "
-            "pixels in 0..1. Divide by 255 first, and remove any other Normalize.",
-            sample,
-            cause="not 0..1",
-        )
+        if suits_unit_range and (found := other_range(image)):
+            raise IMAGE_RANGE.exception(
+                f"{sample} has pixels that are {found}, and mean= and std= are for pixels in 0..1. "
+                "Give uint8 pixels or floats in 0..1, and remove any other Normalize.",
+                sample,
+            )
 
     def check_scale(self) -> None:
         if max(self.mean) > 1:

@@ -39,6 +39,7 @@ class SampleRecord:
             per-box fields that only it was told about.
         classes: what its labels mean, where a dataset from `read_dataset` has said that.
         keys_without_boxes: the sample's keys, if no form found a place for boxes among them.
+        has_stray_speck: whether a reader found its boxes tiny, and those around it ordinary.
         seed: of its augmentation. With None, `Augment` draws one from torch's generator.
         cut_on_purpose: how many of the boxes that were cut `Augment` cut. None if it did not run.
         is_repeat: whether it only keeps its rank in step, and is scored on another.
@@ -54,6 +55,7 @@ class SampleRecord:
     seed: int | None = None
     cut_on_purpose: int | None = None
     is_repeat = False
+    has_stray_speck = False
     normalisation: Normalisation | None = None
     handed_out: dict[str, Tensor] | None = None
     warnings: tuple[Problem, ...] = ()

@@ -6,13 +6,14 @@ import numpy as np
 from torch import Tensor
 
 from lit_collate.problems import Code, SampleRef
-from lit_collate.structures.box_problems import box_error, overshoot_problem
+from lit_collate.structures.box_problems import box_error, refuse_far_outside, refuse_normalised
 from lit_collate.structures.boxes import (
     BoxStatus,
     all_valid,
     box_areas,
     classify_boxes,
     clip_boxes,
+    starts_as_speck,
 )
 from lit_collate.structures.fields import FIELDS_THAT_MOVE, SCORED_FIELDS, Movement, box_field
 from lit_collate.structures.geometry import Geometry, Size
@@ -81,21 +82,20 @@ class Sample:
 
     def apply_box_rules(self, on_bad_box: OnBadBox = "raise", position: int | None = None) -> None:
         """Clip boxes to the image, drop empty ones, and raise for or drop invalid ones."""
+        is_known_in_pixels = self.record.has_stray_speck or self.record.geometry is not None
+        if starts_as_speck(self.boxes) and not is_known_in_pixels:
+            refuse_normalised(self.boxes, self.size, self.ref(position), self.box_format)
         if all_valid(self.boxes, self.size):
             return
         statuses = classify_boxes(self.boxes, self.size)
         worst = BoxStatus(statuses.max())
-        if worst > BoxStatus.EMPTY and on_bad_box == "raise":
-            at_fault = statuses == worst
+        if on_bad_box == "raise":
             ref = self.ref(position)
-            raise box_error(worst, self.boxes, at_fault, self.size, ref, self.box_format)
-        exceeds_image = statuses == BoxStatus.EXCEEDS_IMAGE
-        self.record.warn(
-            overshoot_problem(
-                self.boxes, exceeds_image, self.size, self.ref(position), self.box_format
-            )
-        )
-        self.record.count("clipped", exceeds_image.sum())
+            if worst > BoxStatus.EMPTY:
+                at_fault = statuses == worst
+                raise box_error(worst, self.boxes, at_fault, self.size, ref, self.box_format)
+            refuse_far_outside(self.boxes, self.size, ref, self.box_format)
+        self.record.count("clipped", (statuses == BoxStatus.EXCEEDS_IMAGE).sum())
         self.drop_boxes(statuses > BoxStatus.EMPTY, "invalid")
         self._clip_and_drop("empty")
 

@@ -20,9 +20,10 @@ from lit_collate.structures.sample import Sample
 from lit_collate.structures.transport import new_images
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.kernels import Kernels, blend, choose_kernels
+from lit_collate.transforms.left_behind import image_sized, refuse_rows_in_meta, unmoved_error
 from lit_collate.transforms.placement import IMAGES_IN_A_MOSAIC, Placement, lay_out
 from lit_collate.transforms.resize import largest_size, unify_images
-from lit_collate.transforms.transform_warnings import unflipped_problem, unmoved_problem
+from lit_collate.transforms.transform_warnings import unflipped_problem
 from lit_collate.transforms.warp_annotations import annotate
 
 DrawSample = Callable[[random.Random], Sample | None]
@@ -51,7 +52,10 @@ def apply_augment(
     if augment.sizes:
         size = as_size(rng.choice(augment.sizes))
     for sample in samples:
-        sample.record.warn(unmoved_problem(sample))
+        if _moves_pixels(augment) and (name := next(image_sized(sample), None)):
+            raise unmoved_error(sample, name)
+        if augment.mosaic or augment.mixup:
+            refuse_rows_in_meta(sample, samples)
         sample.record.warn(unflipped_problem(sample, augment))
     pool = list(samples)
     if draw_sample is not None and (augment.mosaic or augment.mixup):
@@ -69,6 +73,11 @@ def apply_augment(
     for result, placements in zip(results, canvases):
         result.record = _record_after(placements, len(result.boxes), painter.mode)
     return images, results
+
+
+def _moves_pixels(augment: Augment) -> bool:
+    moves = (augment.flip, augment.vflip, augment.translate, augment.rotate)
+    return any((*moves, augment.mosaic, augment.mixup)) or tuple(augment.scale) != (1, 1)
 
 
 def _record_after(placements: list[Placement], boxes_kept: int, mode: Mode | None) -> SampleRecord:

@@ -39,10 +39,10 @@ def checked_augment(value: object) -> Augment | SampleTransform | None:
 
 
 def split_transforms(
-    *given: Augment | SampleTransform | None,
+    *given: Augment | SampleTransform | None, val_transforms: SampleTransform | None = None
 ) -> tuple[PipelineTransform | None, Augment | None]:
     """What runs on each sample, in the order given, and what runs on the batch. The default flip
-    gives way to any other augmentation."""
+    gives way to any other augmentation. ``val_transforms`` must leave pixels in the same range."""
     steps = [step for step in given if step is not None]
     augments = [step for step in steps if isinstance(step, Augment)]
     if len(augments) > 1:
@@ -50,14 +50,18 @@ def split_transforms(
             "There is an Augment in train_transforms and in augment=. Keep one."
         )
     augment = augments[0] if augments else None
-    if len(steps) == len(augments):
+    if len(steps) == len(augments) and val_transforms is None:
         return None, augment
     from lit_collate.transforms.user_transforms import (
         DefaultFlip,  # torchvision is slow to import
         UserTransforms,
+        range_after,
     )
 
-    if len(steps) == 1 and isinstance(steps[0], DefaultFlip):
-        return steps[0], None
+    val_range = None if val_transforms is None else range_after(val_transforms)
     transforms = [step for step in steps if not isinstance(step, Augment | DefaultFlip)]
-    return UserTransforms(transforms) if transforms else None, augment
+    is_default = len(steps) == 1 and isinstance(steps[0], DefaultFlip)
+    if transforms or val_range == "normalised":
+        own = cast(list[SampleTransform], steps) if is_default else transforms
+        return UserTransforms(own, val_range), augment
+    return cast(DefaultFlip, steps[0]) if is_default else None, augment

@@ -23,20 +23,14 @@ from lit_collate.inputs.annotations import parse_boxes
 from lit_collate.inputs.parse import ParseOptions, parse_parts
 from lit_collate.inputs.sample_forms import SampleParts
 from lit_collate.inputs.seeding import seeded
-from lit_collate.problems import SOME_SAMPLE, Code, SampleRef, plural
+from lit_collate.problems import SOME_SAMPLE, SampleRef, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array, as_numbers
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import SampleTransform
+from lit_collate.transforms.left_behind import FIELDS_MISALIGNED
 from lit_collate.transforms.square_resize import SquareResize
-
-FIELDS_MISALIGNED = Code(
-    "fields-misaligned",
-    "error",
-    meaning="A transform moves or reorders the boxes, and not their masks or other fields.",
-    fix="Move and index every per-box field of the target with the boxes.",
-)
 
 _VISIBILITY = "keypoint_visibility"
 """The third number of each keypoint, as a field of its own: v2 takes only x and y."""

@@ -14,10 +14,9 @@ TRANSFORM_UNDONE = Code(
 )
 STAGE_MISMATCH = Code(
     "stage-mismatch",
-    "warning",
-    meaning="Training and another stage differ in pixel range, or 2 times in size; or the data's "
-    "options are not those that a DetectionModule was trained with; or a scored loader "
-    "augments.",
+    "error or warning",
+    meaning="Images are prepared differently in training and in another stage. Another range of "
+    "pixels is an error, and 2 times the size is a warning.",
     fix="Prepare the images in the same way in every stage.",
 )
 
@@ -45,31 +44,6 @@ def transform_problems(transform: object, is_cached: bool) -> Iterator[Problem]:
                 "translate=), resize first, or leave the cache off.",
                 cause="cache",
             )
-
-
-def normalising_problems(training: object, evaluation: object = None) -> Iterator[Problem]:
-    if "Normalize" in _step_names(training) and "Normalize" not in _step_names(evaluation):
-        yield STAGE_MISMATCH.warning(
-            "The augmentation has a Normalize, and it runs in training only. Take it out. If the "
-            "model needs it, pass mean= and std=, which serve every split.",
-            cause="Normalize",
-        )
-
-
-def unmoved_problem(sample: Sample) -> Problem | None:
-    """For an array in ``meta`` that is of the image's size, or has a row for each box."""
-    for name, value in sample.meta.items():
-        shape = tuple(getattr(value, "shape", ()))
-        is_size = "size" in str(name) or "shape" in str(name)
-        has_rows = len(sample.boxes) > 1 and shape[:1] == (len(sample.boxes),) and not is_size
-        if shape[-2:] == sample.size or has_rows:
-            return TRANSFORM_UNDONE.warning(
-                f"{name!r}, of shape {shape}, stays in batch.meta as it is, and does not follow "
-                "the augmentation. Name a per-box field in per_box=, and give masks under "
-                '"masks", one per box.',
-                cause="unmoved",
-            )
-    return None
 
 
 def unflipped_problem(sample: Sample, augment: Augment) -> Problem | None:

@@ -16,6 +16,7 @@ from lit_collate.transforms.user_transforms import (
     adapt_transform,
     apply_transform,
     fit_frame_to_image,
+    only_filtered,
 )
 
 _GRID = 8
@@ -38,7 +39,7 @@ class ValTransform:
         fit_frame_to_image(sample)
         earlier, identity = sample.record.geometry, Geometry(sample.size, sample.size, sample.size)
         after, rows = self._run(sample, position, per_box)
-        stayed = len(after.boxes) > 0 and _only_filtered(sample, after)
+        stayed = len(after.boxes) > 0 and only_filtered(sample, after)
         step = identity if stayed else self._measure(sample, position)
         after.record.geometry = step if earlier is None else earlier.then(step)
         if rows is None:  # a user's function: the boxes' new places tell their rows
@@ -56,7 +57,7 @@ class ValTransform:
     def _measure(self, sample: Sample, position: int | None) -> Geometry:
         probe = _probe(sample)
         moved, rows = self._run(probe, position)
-        if _only_filtered(probe, moved):
+        if only_filtered(probe, moved):
             return Geometry(probe.size, probe.size, probe.size)
         if rows is None and len(moved.boxes) == len(probe.boxes):
             rows = np.arange(len(probe.boxes))
@@ -84,12 +85,6 @@ def _not_reversible(sample: Sample, position: int | None) -> Exception:
         "the original image. Only resize, crop and pad there, and move the boxes with the image.",
         ref,
     )
-
-
-def _only_filtered(before: Sample, after: Sample) -> bool:
-    """Whether the image has its size, and every box that is left is where it was."""
-    known = set(map(tuple, before.boxes.tolist()))
-    return after.size == before.size and known.issuperset(map(tuple, after.boxes.tolist()))
 
 
 def _match_rows(before: Sample, after: Sample, step: Geometry, position: int | None) -> np.ndarray:
