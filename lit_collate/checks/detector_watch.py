@@ -40,6 +40,10 @@ class DetectorWatch:
             if isinstance(module, GeneralizedRCNNTransform):
                 self._hooks.append(module.register_forward_pre_hook(look))
 
+    @property
+    def is_watching(self) -> bool:
+        return bool(self._hooks)
+
     def stop(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()

@@ -27,7 +27,7 @@ BOXES_LOST = Code(
     "error or warning",
     meaning="At least half of the boxes were dropped as invalid. With fastai's `BBoxBlock`, an "
     "item transform inverts boxes or loses a fifth of them.",
-    fix="Check `box_format`, and resize the boxes with their image. In fastai, use `SafeBBoxBlock`.",
+    fix="Check `box_format`, and resize boxes with their image. In fastai, use `SafeBBoxBlock`.",
 )
 IMAGE_FLAT = Code(
     "image-flat",

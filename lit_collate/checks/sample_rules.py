@@ -184,14 +184,14 @@ def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> I
             "have gaps.",
             ref,
         )
-    if low == 0 and expected.inputs is not None and expected.inputs.has_background:
-        if expected.training or expected.goes_straight_in:
-            yield LABEL_BACKGROUND.error(
-                f"{ref} has a real box with the label 0, which this model learns as background. "
-                "Add 1 to the labels, and count the background in num_classes.",
-                ref,
-                cause=None if expected.goes_straight_in else UNLESS_CONVERTED,
-            )
+    has_background = expected.inputs is not None and expected.inputs.has_background
+    if low == 0 and has_background and (expected.training or expected.goes_straight_in):
+        yield LABEL_BACKGROUND.error(
+            f"{ref} has a real box with the label 0, which this model learns as background. Add 1 "
+            "to the labels, and count the background in num_classes.",
+            ref,
+            cause=None if expected.goes_straight_in else UNLESS_CONVERTED,
+        )
     elif 0 <= low < expected.first_label:
         yield LABEL_BACKGROUND.warning(
             f"{ref} has a real box with the label {low}, which torchvision's detectors treat as "

@@ -189,7 +189,7 @@ class ValidationRun:
     def log_success(self, step: Step) -> None:
         """Print one line for the run, if no problem has been found."""
         counts = self._loaders[step.place].counts
-        if self._logged_success or self._warned or not counts.images:
+        if self._logged_success or self._warned or self._watch.is_watching or not counts.images:
             return
         if counts.labelled and not counts.boxes:
             return

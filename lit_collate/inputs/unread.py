@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from numbers import Number
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -61,17 +62,17 @@ def unread_boxes_problem(sample: Sample, position: int | None) -> Problem | None
     ref = sample.ref(position)
     return BOXES_NOT_READ.error(
         f"{ref} has what looks like boxes under {path!r}. They are not read, so the image would "
-        'count as background. Say where the boxes and the labels are with keys={"boxes": ..., '
-        '"labels": ...}. If they are no boxes, give the sample a dict with "boxes": [].',
+        f"count as background. Its keys are {sample.record.keys_without_boxes}. Say where the "
+        'boxes and the labels are with keys={"boxes": ..., "labels": ...}. If they are no boxes, '
+        'give the sample a dict with "boxes": [].',
         ref,
     )
 
 
-def _find_box_like(value: object, size: Size, path: str = "", depth: int = 0) -> Iterator[str]:
+def _find_box_like(value: Any, size: Size, path: str = "", depth: int = 0) -> Iterator[str]:
     """The dotted path of each value that looks like boxes."""
-    if isinstance(value, list | tuple) and value and _fields_of(value[0]):
-        value = value[0]
-    elif is_records(value) and len(value):
+    is_list = isinstance(value, list | tuple) or is_records(value)
+    if is_list and len(value) and _fields_of(value[0]):
         value = value[0]
     if not (fields := _fields_of(value)):
         if _looks_like_boxes(value, path, size):
@@ -85,7 +86,7 @@ def _find_box_like(value: object, size: Size, path: str = "", depth: int = 0) ->
 
 def _fields_of(value: object) -> Mapping[str, object]:
     """The parts of a dict, a named tuple or a dataclass. Empty for anything else."""
-    return value if isinstance(value, Mapping) else as_mapping(value)
+    return value._asdict() if hasattr(value, "_asdict") else as_mapping(value)
 
 
 def _looks_like_boxes(value: object, path: str, size: Size) -> bool:

@@ -29,7 +29,7 @@ class UserTransforms:
     uses_global_rng = True
     needs_full_size = True
 
-    val_range: str | None = None  # a stored one lacks it
+    val_range: str | None = None  # one that an earlier release stored lacks it
 
     def __init__(self, transforms: Sequence[SampleTransform], val_range: str | None = None) -> None:
         self.val_range = val_range

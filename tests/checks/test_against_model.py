@@ -152,11 +152,19 @@ def test_what_the_model_takes_passes(fit):
     assert fit(batches(changed(lambda x: x * 255)), model=in_255).passed
 
 
-def test_what_the_model_would_misread_in_silence_is_warned_of(fit):
+class ShiftsLabels(Detecting):
+    def forward(self, batch):
+        return super().forward((batch[0], [{**t, "labels": t["labels"] + 1} for t in batch[1]]))
+
+
+def test_what_the_model_would_misread_in_silence_is_refused_if_it_gets_that(fit):
     normalised = changed(boxes=lambda boxes: boxes / 128)
-    assert "[box-normalised]" in fit(batches(normalised), model=rcnn(), box_format="xyxyn").warnings
-    from_zero = changed(labels=lambda labels: labels - 1)
-    assert "[label-background]" in fit(batches(from_zero), model=rcnn(), first_label=0).warnings
+    with pytest.raises(BatchError, match="box-normalised"):
+        fit(batches(normalised), model=rcnn(), box_format="xyxyn")
+    from_zero, model = batches(changed(labels=lambda labels: labels - 1)), rcnn()
+    with pytest.raises(BatchError, match="label-background"):
+        fit(from_zero, model=model, first_label=0)
+    assert not fit(from_zero, model=ShiftsLabels(model.detector)).warnings
 
 
 class ConvertsBoxes(Detecting):
@@ -202,8 +210,8 @@ def test_a_model_validated_at_another_size_than_it_was_built_for():
 
 def test_training_and_validation_that_differ(fit):
     normalised = changed(lambda x: (x - 0.45) / 0.22)
-    outcome = fit(batches(normalised), batches(valid_batch()))
-    assert "[stage-mismatch] pixels are normalised in training and in 0..1" in outcome.warnings
+    with pytest.raises(BatchError, match="stage-mismatch"):
+        fit(batches(normalised), batches(valid_batch()))
     larger = batches(changed(lambda x: x.repeat(1, 3, 3)))
     assert "at (192, 384) in validation" in fit(batches(valid_batch()), larger).warnings
     assert fit(batches(valid_batch()), larger, rcnn()).passed  # it resizes both to one size
@@ -231,9 +239,9 @@ def test_a_label_that_the_model_lacks_stops_the_first_step(classes, fit):
         fit(loader(Labelled([1] * 19 + [3], classes)), model=rcnn())
 
 
-def test_declared_counts_that_differ_only_warn(fit):
+def test_declared_counts_may_differ_from_the_models(fit):
     for classes in (["cat", "dog", "owl"], ["cat"]):
-        assert "[classes-differ]" in fit(loader(Labelled([1] * 4, classes)), model=rcnn()).warnings
+        assert fit(loader(Labelled([1] * 4, classes)), model=rcnn()).passed
 
 
 def test_a_rare_label_is_found_from_the_annotations(tmp_path, monkeypatch, fit):
@@ -244,7 +252,7 @@ def test_a_rare_label_is_found_from_the_annotations(tmp_path, monkeypatch, fit):
     with pytest.raises(BatchError, match=r"sample 4 \(id 'owl9'\)"):
         fit(DataLoader(joined, 2, collate_fn=collate), num_classes=3)
     without = DataLoader(Subset(dataset, range(9)), 2, collate_fn=collate)
-    assert "[classes-differ]" in fit(without, num_classes=3, ignore=["image-flat"]).warnings
+    assert fit(without, num_classes=3, ignore=["image-flat"]).passed
 
 
 def test_a_label_with_two_meanings(fit):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from lit_collate import BatchValidator, DataWarning, audit, read_dataset
+from lit_collate import BatchError, BatchValidator, audit, read_dataset
 from tests.support.frameworks import Ignoring, fit_lightning, outcome_of, unzip
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 
@@ -73,7 +73,8 @@ def loader(dataset, **options):
 
 @pytest.mark.parametrize("name", MOVES)
 def test_a_move_of_the_image_alone_is_found_and_a_joint_one_passes(name, voc_samples, fit):
-    assert "[boxes-left-behind]" in fit(loader(Augmented(voc_samples, MOVES[name]))).warnings
+    with pytest.raises(BatchError, match="boxes-left-behind"):
+        fit(loader(Augmented(voc_samples, MOVES[name])))
     outcome = fit(loader(Augmented(voc_samples, MOVES[name], is_joint=True)))
     assert outcome.passed and "Probed for boxes left behind: 8 images" in outcome.printed
 
@@ -97,7 +98,7 @@ def test_a_data_modules_own_transform():
     def flip(image, target):
         return MOVES["flip"](image), target
 
-    with pytest.warns(DataWarning, match="boxes-left-behind"):
+    with pytest.raises(BatchError, match="boxes-left-behind"):
         data = Given(train=painted_samples(8, count=2), transform=flip)
         trainer(callbacks=BatchValidator()).fit(Recorder(), data)
 
@@ -261,7 +262,8 @@ def test_describing_a_hugging_face_dataset_does_not_run_its_transform_here(fit):
 
 def test_with_workers_it_runs_in_one(fit):
     flipped = Augmented(painted_samples(8, count=2), MOVES["flip"])
-    assert "[boxes-left-behind]" in fit(loader(flipped, num_workers=1)).warnings
+    with pytest.raises(BatchError, match="boxes-left-behind"):
+        fit(loader(flipped, num_workers=1))
 
 
 def test_the_line_says_when_it_could_not_run(fit):

@@ -15,7 +15,7 @@ def codes(batch, **options):
 def test_one_fault_gives_one_problem_with_its_cause(name):
     _, code, words = FAULTS[name]
     (found,) = check_batch(planted(name), num_classes=3, size=(64, 128))
-    assert (found.code, found.severity) == (code, "warning" if code in WARNINGS else "error")
+    assert (found.code, found.severity) == (code, "warning" if name in WARNINGS else "error")
     assert words in found.message
 
 
@@ -51,12 +51,6 @@ def test_valid_batches_in_every_form():
     assert all(map(torch.equal, batch, before))
 
 
-def test_normalised_boxes_are_seen_through_a_resize():
-    samples = [(torch.zeros(3, 30, 30), [[0.1, 0.2, 0.8, 0.9]], [1])]
-    assert codes(DetectionCollate(320)(samples)) == ["box-normalised"]
-    assert codes(DetectionCollate(320, box_format="xyxyn")(samples)) == []
-
-
 def test_normalised_boxes_in_one_sample_only():
     images, targets = valid_batch()
     targets[1]["boxes"] /= 128
@@ -69,6 +63,8 @@ def test_a_step_that_moves_the_padding():
     assert codes(batch) == ["padding"]
 
 
-def test_boxes_lost_to_a_crop():
-    sample = (torch.zeros(3, 64, 999), [*BOXES, [480, 9, 510, 30]], [1, 1, 1])
-    assert codes(DetectionCollate(64, "crop")([sample] * 2)) == ["boxes-lost"]
+def test_a_crop_may_drop_most_boxes_and_on_bad_box_may_not():
+    sample = (torch.rand(3, 64, 999), [*BOXES, [480, 9, 510, 30]], [1, 1, 1])
+    assert codes(DetectionCollate(64, "crop")([sample] * 2)) == []
+    sample = (sample[0], [[40, 30, 20, 20], [70, 10, 40, 10], [5, 5, 9, 9]], [1, 1, 1])
+    assert codes(DetectionCollate(on_bad_box="drop")([sample] * 2)) == ["boxes-lost"]

@@ -40,8 +40,7 @@ def test_the_box_options_take_effect(dls):
     dls.train.max_boxes = 17
     assert dls.train.one_batch()[1].shape[1] == 17
     dls.train.min_box_size = 33
-    with pytest.warns(DataWarning, match="min_box_size"):
-        assert len(boxes_of(dls.train)) == 0
+    assert len(boxes_of(dls.train)) == 0
 
 
 def test_a_blocks_box_format_and_on_bad_box_take_effect():

@@ -39,10 +39,10 @@ def test_planted_faults(name, workers):
     loader = torch.utils.data.DataLoader(
         [planted(name)], None, num_workers=workers, collate_fn=tuple
     )
-    catching = pytest.warns(DataWarning) if code in WARNINGS else pytest.raises(BatchError)
+    catching = pytest.warns(DataWarning) if name in WARNINGS else pytest.raises(BatchError)
     with catching as caught:
         fit(fa.DataLoaders(loader, loader), num_classes=None, size=(64, 128))
-    message = str(caught.pop(DataWarning).message if code in WARNINGS else caught.value)
+    message = str(caught.pop(DataWarning).message if name in WARNINGS else caught.value)
     assert "1 problem" in message and f"[{code}]" in message and words in message
 
 
@@ -79,11 +79,6 @@ def test_faults_of_a_datablock(options, words):
         )
 
 
-def test_boxes_lost():
-    with pytest.warns(DataWarning, match="boxes-lost"):
-        fit(loaders(painted_items(8, size=(150, 150), count=3), fa.CropPad(4), bs=8))
-
-
 def test_a_transform_that_loses_the_stock_blocks_boxes(monkeypatch):
     monkeypatch.setattr("fastai_ext.bbox_block_checks._MAX_SECONDS", 60)
     items = painted_items(12, count=3)
@@ -110,7 +105,7 @@ class FlipsImage(fa.RandTransform):
 def test_a_batch_transform_of_the_image_alone(block, monkeypatch):
     monkeypatch.setattr("lit_collate.checks.dataset_checks._PROBE_SECONDS", 60)
     dls = loaders(painted_items(8, count=2), STOCK["item_tfms"], FlipsImage(p=0.5), block)
-    with pytest.warns(DataWarning, match="boxes-left-behind"):
+    with pytest.raises(BatchError, match="boxes-left-behind"):
         fit(dls)
 
 

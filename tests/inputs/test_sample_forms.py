@@ -83,7 +83,7 @@ def test_hugging_face_rows(as_list, view):
 
 def test_hugging_face_rows_of_corners():
     row = {"image": plain_image(), "objects": {"bbox": [[32, 20, 38, 28]], "category": [0]}}
-    with pytest.warns(DataWarning, match='read as xywh.*box_format="xyxy"'):
+    with pytest.raises(BatchError, match='(?s)box-outside.*box_format="xyxy"'):
         DetectionCollate()([row])
     assert read([row], box_format="xyxy")[1] == [[[32, 20, 38, 28]]]
 
@@ -187,15 +187,15 @@ def test_keys_name_a_wrong_path_and_pass_an_unlabelled_sample(tmp_path):
         ),
     ],
 )
-def test_boxes_under_an_unknown_key_are_kept_with_one_warning(sample, key, path, workers):
+def test_boxes_under_an_unknown_key_are_refused(sample, key, path, workers):
     loader = DataLoader([sample] * 4, 2, num_workers=workers, collate_fn=DetectionCollate(8))
-    with pytest.warns(DataWarning, match=f"boxes-not-read.*'{path}'.*keys=") as caught:
-        batches = list(loader)
-    assert sum(one.category is DataWarning for one in caught) == 1 and key in batches[0].meta
+    with pytest.raises(BatchError, match=f"boxes-not-read.*'{path}'.*keys="):
+        list(loader)
 
 
 @pytest.mark.parametrize(
-    "target", [3, "a caption", ["a", "b"], torch.ones(4), torch.zeros(30, 40), {"label": 3}]
+    "target",
+    [3, "a caption", ["a", "b"], torch.ones(4), torch.zeros(30, 40), {"pose": torch.eye(4)}],
 )
 def test_samples_that_are_not_for_detection_collate_quietly(target):
     with warnings.catch_warnings(action="error"):

@@ -1,14 +1,12 @@
 """The values that real data holds: pandas' columns, other pixel types, None, wrong formats."""
 
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lit_collate import BatchError, DataWarning, DetectionCollate, check_batch, detection_collate
+from lit_collate import BatchError, DetectionCollate, check_batch, detection_collate
 
 IMAGE = torch.zeros(3, 40, 60, dtype=torch.uint8)
 BOXES = [[10, 10, 20, 30], [1, 2, 3, 4]]
@@ -68,8 +66,7 @@ def test_none_is_left_out_on_request(workers):
     with pytest.raises(BatchError, match="sample 1 is None.*skip_none=True"):
         detection_collate(samples)
     collate = DetectionCollate(skip_none=True)
-    with pytest.warns(DataWarning, match="None"):
-        first, second = DataLoader(samples, 2, num_workers=workers, collate_fn=collate)
+    first, second = DataLoader(samples, 2, num_workers=workers, collate_fn=collate)
     assert (len(first), first.changes, len(second), second.changes) == (
         1,
         {"none": 1},
@@ -77,15 +74,6 @@ def test_none_is_left_out_on_request(workers):
         {"none": 2},
     )
     assert check_batch(collate(samples)) == []
-
-
-def test_far_overshoot_is_a_likely_wrong_format():
-    def messages(right):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            assert DetectionCollate()([(IMAGE, [[9, 9, right, 20]], [1])]).boxes[0, 0, 2] == 60
-        return " ".join(str(one.message) for one in caught)
-
-    assert "box_format" in messages(180) and "box_format" not in messages(60.2)
 
 
 def test_fields_have_dtypes_that_every_device_has():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torchvision.transforms import v2
 
-from lit_collate import Augment, BatchValidator, DataWarning, FolderDataModule
+from lit_collate import Augment, BatchError, BatchValidator, DataWarning, FolderDataModule
 from tests.support.files import painted_folder
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 from tests.support.paint import assert_all_paint_is_boxed, random_augment
@@ -125,7 +125,7 @@ def test_the_validator_passes_deliberate_crops_and_finds_a_transform_ahead_of_th
         data = Given(train=samples, val=samples, augment=augment)
         trainer(callbacks=BatchValidator()).fit(Recorder(), data)
     assert "no problems" in capsys.readouterr().out
-    with pytest.warns(DataWarning, match="boxes-left-behind"):
+    with pytest.raises(BatchError, match="boxes-left-behind"):
         flip = v2.RandomHorizontalFlip()
         data = Given(lambda image, target: (flip(image), target), train=samples, augment=augment)
         trainer(callbacks=BatchValidator()).fit(Recorder(), data)

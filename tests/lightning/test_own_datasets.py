@@ -241,5 +241,5 @@ def test_datasets_with_and_without_areas_share_a_batch(tmp_path):
 
 @pytest.mark.parametrize("pixel", [255.0, -2.0])
 def test_mean_and_std_on_pixels_that_are_not_in_0_to_1(pixel):
-    with pytest.warns(DataWarning, match="are for pixels in 0..1"):
+    with pytest.raises(BatchError, match="image-range"):
         DetectionCollate(mean=0.5, std=0.5)([torch.full((3, 8, 8), pixel)])

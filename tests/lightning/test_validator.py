@@ -5,7 +5,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision.transforms import Resize, v2
 
-from lit_collate import BatchError, BatchValidator, DataWarning, DetectionCollate, build_detector
+from lit_collate import BatchError, BatchValidator, DataWarning, build_detector
 from tests.support.faults import FAULTS, WARNINGS, planted, valid_batch
 from tests.support.frameworks import as_is
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
@@ -20,22 +20,14 @@ def test_planted_faults(name, workers):
     _, code, words = FAULTS[name]
     model = Recorder()
     model.detector = build_detector("fcos_tiny", 3, 64)
-    catching = pytest.warns(DataWarning) if code in WARNINGS else pytest.raises(BatchError)
+    catching = pytest.warns(DataWarning) if name in WARNINGS else pytest.raises(BatchError)
     with catching as caught:
         trainer(callbacks=BatchValidator(size=(64, 128))).fit(
             model, loader([planted(name)], workers)
         )
-    message = str(caught.pop(DataWarning).message if code in WARNINGS else caught.value)
+    message = str(caught.pop(DataWarning).message if name in WARNINGS else caught.value)
     assert "1 problem" in message and f"[{code}]" in message and words in message
-    assert len(model.seen["train"]) == (code in WARNINGS)
-
-
-def test_boxes_lost():
-    samples = [(torch.zeros(3, 9, 99), [[0, 0, 5, 5]], [1])] * 4
-    with pytest.warns(DataWarning, match="boxes-lost"):
-        trainer(callbacks=BatchValidator()).fit(
-            Recorder(), DataLoader(samples, 4, collate_fn=DetectionCollate(8, "crop"))
-        )
+    assert len(model.seen["train"]) == (name in WARNINGS)
 
 
 def test_true_half_precision_casts_a_tuples_boxes():

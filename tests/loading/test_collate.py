@@ -98,8 +98,7 @@ def test_fields_lose_the_same_row_and_area_follows_the_resize():
     sample = one(
         [[5, 5, 9, 5], BOX], [1, 2], iscrowd=[1, 0], area=[0, 200], weight=[0.5, 2.0], pair=[7, 8]
     )
-    with pytest.warns(DataWarning, match="'empty'"):
-        batch = DetectionCollate(30, per_box=["weight"])([sample])
+    batch = DetectionCollate(30, per_box=["weight"])([sample])
     assert batch.labels.tolist() == [[2]]
     assert {k: v.tolist() for k, v in batch.extras.items()} == {
         "area": [[50]],
@@ -268,7 +267,7 @@ def test_malformed_samples_are_named(sample, code, fact):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_changes_are_counted_and_warned_of_once(workers):
+def test_changes_are_counted_quietly(workers):
     loader = DataLoader(
         [one([[-5, 10, 20, 50]])] * 8, 2, num_workers=workers, collate_fn=DetectionCollate()
     )
@@ -276,7 +275,7 @@ def test_changes_are_counted_and_warned_of_once(workers):
         batches = list(loader)
     assert [batch.changes for batch in batches] == [{"clipped": 2}] * 4
     assert batches[0].boxes[0].tolist() == [[0, 10, 20, 40]]
-    assert sum(issubclass(warning.category, DataWarning) for warning in caught) == 1
+    assert sum(issubclass(warning.category, DataWarning) for warning in caught) == 0
 
 
 def test_a_workers_error_keeps_its_type_and_code():

@@ -76,7 +76,8 @@ FAULTS = {  # name: the change, the code, and words of the cause
     "label 0": (_field("labels", lambda x: x - 1), "label-background", "background"),
     "nothing": (_no_boxes, "no-boxes", "no box in any"),
 }
-WARNINGS = ("label-background", "no-boxes", "boxes-lost", "image-flat")
+WARNINGS = ("black", "label 0", "nothing")
+"""The faults that are only warned of, if the model is not known."""
 
 
 def planted(name):

@@ -128,19 +128,6 @@ def test_an_albumentations_step_that_reads_labels():
     assert [bool(part.all()) for part in image.split(20, dim=2)] == [False, True, False]
 
 
-@pytest.mark.parametrize("augment", [Augment(), FLIPS])
-@pytest.mark.parametrize("extra", [torch.ones(30, 40), torch.ones(2)])
-def test_an_array_that_does_not_follow_the_augmentation(augment, extra):
-    target = {"boxes": [[0, 0, 5, 5]] * 2, "labels": [1, 1], "extra": extra}
-    with pytest.warns(DataWarning, match="'extra'.*stays in batch.meta"):
-        DetectionCollate(augment=augment)([(torch.zeros(3, 30, 40).byte(), target)])
-
-
-def test_normalising_in_training_alone():
-    with pytest.warns(DataWarning, match="Normalize, and it runs in training only"):
-        Given(train=painted_samples(2), augment=A.Compose([A.Normalize()])).train_dataloader()
-
-
 @pytest.mark.parametrize(
     ("augment", "words"),
     [

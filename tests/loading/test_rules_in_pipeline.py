@@ -1,0 +1,135 @@
+"""What the pipeline refuses with no validator, and the valid samples that look alike."""
+
+import json
+
+import albumentations as A
+import pytest
+import torch
+from torch.utils.data import ConcatDataset, DataLoader
+from torchvision.transforms import v2
+
+import lit_collate as lc
+from fastai_ext import DetectionDataLoaders
+from tests.support.files import put_image
+from tests.support.lightning import Given, painted_samples
+
+IMAGE = (torch.arange(3 * 40 * 60) % 251).reshape(3, 40, 60).byte()
+NORMALISE = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.25])])
+
+
+def sample(*boxes, **others):
+    return IMAGE, {"boxes": list(boxes), "labels": [1] * len(boxes), **others}
+
+
+def in_collate(samples, **options):
+    return list(DataLoader(samples, 2, collate_fn=lc.DetectionCollate(32, **options)))
+
+
+def in_lightning(samples, **options):
+    data = Given(train=samples, val=samples, size=32, batch_size=2, **options)
+    return [*data.train_dataloader(), *data.val_dataloader()]
+
+
+def in_fastai(samples, **options):
+    dls = DetectionDataLoaders.from_dsets(
+        samples, samples, size=32, bs=2, num_workers=0, **options
+    )
+    return [*dls.train, *dls.valid]
+
+
+everywhere = pytest.mark.parametrize("load", [in_collate, in_lightning, in_fastai])
+
+
+def refusal(load, *arguments, **options):
+    with pytest.raises(lc.BatchError) as caught:
+        load(*arguments, **options)
+    return caught.value.code
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("bad", "options", "code"),
+    [
+        (sample([0.1, 0.2, 0.8, 0.9]), {}, "box-normalised"),
+        (sample([0.7, 0.7, 0.5, 0.2]), {"box_format": "xywh"}, "box-normalised"),
+        (sample([0.7, 0.7, 0.5, 0.2]), {"on_bad_box": "drop"}, "box-normalised"),
+        (sample([30, 10, 55, 25]), {"box_format": "xywh"}, "box-outside"),
+        (sample([9, 9, 180, 20]), {}, "box-outside"),
+        ((IMAGE, {"gt": [[1, 5, 5, 20, 20]]}), {}, "boxes-not-read"),
+    ],
+)
+def test_a_misread_part_of_a_joined_dataset_is_refused(load, bad, options, code):
+    joined = ConcatDataset([[sample([5, 5, 20, 20])] * 3, [bad]])
+    assert refusal(load, joined, **options) == code
+
+
+@everywhere
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+def test_valid_samples_that_look_alike_are_quiet(load):
+    left_by_a_crop, background = sample([0, 0, 0.5, 0.7]), (IMAGE, {"image_id": 3})
+    load([left_by_a_crop, background, sample([5, 5, 70, 20]), sample([5, 5, 5, 9])])
+    load([sample([9, 9, 180, 20])] * 2, on_bad_box="drop")
+
+
+@everywhere
+def test_a_reader_may_give_one_speck_but_not_only_specks(load, tmp_path):
+    def read(name, boxes):
+        images = [{"id": i, "file_name": f"{i}.jpg"} for i in range(len(boxes))]
+        rows = [{"id": i, "image_id": i, "category_id": 1, "bbox": b} for i, b in enumerate(boxes)]
+        for image in images:
+            put_image(tmp_path / name / image["file_name"])
+        coco = {"images": images, "annotations": rows, "categories": [{"id": 1, "name": "a"}]}
+        (tmp_path / name / "coco.json").write_text(json.dumps(coco))
+        return lc.read_dataset(tmp_path / name)
+
+    speck = [0.2, 0.2, 0.5, 0.5]
+    load(read("one", [speck, [5, 5, 9, 9]]))
+    with pytest.raises(ValueError, match="box-normalised"):
+        load(read("all", [speck, speck]))
+
+
+def test_samples_to_predict_on_need_no_key_for_boxes():
+    data = Given(predict=[(IMAGE, {"gt": [[5, 5, 20, 20]]})])
+    assert len(next(iter(data.predict_dataloader()))) == 1
+
+
+def by_hand(image, target):
+    return image / 127.5 - 1, target
+
+
+@everywhere
+@pytest.mark.parametrize("augment", [NORMALISE, A.Compose([A.Normalize()]), by_hand])
+def test_normalising_in_training_alone_is_refused(load, augment):
+    assert refusal(load, [sample([5, 5, 20, 20])] * 2, augment=augment) == "stage-mismatch"
+
+
+def test_val_transforms_must_normalise_as_training_does():
+    class Normalising(Given):
+        def val_transforms(self):
+            return NORMALISE
+
+    def first_batch(*arguments, **options):
+        data = Normalising(*arguments, train=painted_samples(2), **options)
+        return next(iter(data.train_dataloader()))
+
+    assert first_batch(NORMALISE).images.min() < 0
+    assert refusal(first_batch) == "stage-mismatch"
+    assert refusal(first_batch, NORMALISE, mean=0.5, std=0.25) == "image-range"
+
+
+@pytest.mark.parametrize(
+    "flip", [lc.Augment(), v2.RandomHorizontalFlip(1), A.Compose([A.HorizontalFlip(p=1)])]
+)
+def test_an_array_of_the_images_size_never_stays_behind(flip):
+    samples = [sample([5, 5, 20, 20], depth=torch.ones(40, 60))] * 2
+    assert refusal(in_collate, samples, augment=flip) == "fields-misaligned"
+    assert refusal(in_lightning, samples) == "fields-misaligned"
+    in_lightning(samples, augment=lc.Augment(flip=0, hue=0.1))
+    in_collate(samples, augment=v2.ColorJitter(0.2))
+
+
+def test_an_array_with_a_row_for_each_box_never_keeps_a_dropped_row():
+    dropping = sample([5, 5, 5, 9], [5, 5, 20, 20], weight=torch.tensor([1.0, 2.0]))
+    assert refusal(in_collate, [dropping]) == "fields-misaligned"
+    assert in_collate([dropping], per_box=["weight"])[0].extras["weight"].tolist() == [[2]]
+    in_collate([dropping, sample([5, 5, 20, 20], weight=torch.ones(2))])  # it is per image
