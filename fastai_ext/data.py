@@ -21,7 +21,8 @@ from fastai_ext.block import SafeBBoxBlock
 from fastai_ext.options import OPTION_UNUSED, OPTIONS, Augmentation, Transforms, take_augmentations
 from fastai_ext.records import Record, RecordSource, names_of, open_image, target_of
 from fastai_ext.transforms import SquareResize
-from fastai_ext.vocab import Labelling, find_labelling, require_boxes
+from fastai_ext.vocab import as_vocab, match_datasets, require_boxes
+from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.io.data_frame import FrameReader
 from lit_collate.io.dataset import index_subset, select_split
@@ -31,14 +32,14 @@ from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.models.training_record import READING_OPTIONS
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
-from lit_collate.structures.classes import ClassMap
+from lit_collate.structures.classes import ClassMap, checked_rename
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.types import BoxFormat, MapDataset
 from lit_collate.transforms.transform_warnings import transform_problems
 
 Splitter = Callable[[Any], Sequence[Sequence[int]]]
 
-_PARSE_OPTIONS = ("box_format", "keys", "per_box")
+_PARSE_OPTIONS = ("box_format", "keys", "per_box", "rename")
 
 
 class DetectionDataLoaders(DataLoaders):
@@ -113,8 +114,8 @@ class DetectionDataLoaders(DataLoaders):
         options = _pop_read_options(kwargs, vocab)
         index = read_index(path, options)
         datasets = _select(index, options, splits or {}, valid_pct, splitter, seed)
-        labelling = Labelling(tuple(index.classes))
-        dls = cls._build(datasets, labelling, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+        match = _match_of(index, datasets)
+        dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
         if valid_pct is None and splitter is None:
             given = {**asdict(options), "splits": splits and dict(splits)}
             dls.reading = {name: given[name] for name in READING_OPTIONS if name in given}
@@ -177,8 +178,8 @@ class DetectionDataLoaders(DataLoaders):
         on_bad_box = kwargs.get("on_bad_box", "raise")
         index = FrameReader(df, root, columns, options, box_format, on_bad_box).read()
         datasets = _select(index, options, {}, valid_pct, splitter, seed)
-        labelling = Labelling(tuple(index.classes))
-        return cls._build(datasets, labelling, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+        match = _match_of(index, datasets)
+        return cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
 
     @classmethod
     def from_dsets(
@@ -217,7 +218,7 @@ class DetectionDataLoaders(DataLoaders):
             valid_pct: with no ``valid``, validate on this random share of ``train``.
             splitter: a fastai splitter, in place of ``valid_pct``.
             seed: the seed of ``valid_pct``. With None, every run has the same split.
-            kwargs: the options of `DetectionDL`.
+            kwargs: the options of `DetectionDL`, such as ``rename``.
         """
         datasets = [train, *([] if valid is None else [valid]), *more]
         if isinstance(train, FilteredBase) or kwargs.keys() & {"dl_type", "after_item"}:
@@ -231,18 +232,19 @@ class DetectionDataLoaders(DataLoaders):
                 "valid_pct and splitter divide train. Pass them or valid, not both."
             )
         by_name = dict(zip(("train", "valid", *map(str, range(2, len(datasets)))), datasets))
-        labelling = find_labelling(by_name, kwargs.get("keys"), kwargs.pop("classes", vocab))
+        rename = kwargs["rename"] = checked_rename(kwargs.get("rename"))
+        match = match_datasets(by_name, kwargs.get("keys"), kwargs.pop("classes", vocab), rename)
         if valid is None:
             datasets = [*_split_dataset(train, valid_pct, splitter, seed or 0), *more]
         return cls._build(
-            datasets, labelling, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs
+            datasets, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs
         )
 
     @classmethod
     def _build(
         cls,
         datasets: Sequence[MapDataset],
-        labelling: Labelling,
+        match: ClassMatch,
         size: SizeLike | None,
         bs: int,
         mode: Mode,
@@ -262,18 +264,18 @@ class DetectionDataLoaders(DataLoaders):
         options = PipelineOptions(
             size=resize.size,
             mode=resize.mode,
-            class_map=ClassMap.by_label(labelling.classes),
+            class_map=match.classes,
             **{name: kwargs.pop(name) for name in _PARSE_OPTIONS if name in kwargs},
             **{
                 name: kwargs[name] for name in ("exif", "skip_none", "on_bad_box") if name in kwargs
             },
         )
-        vocab, shift = labelling.vocab, labelling.counts_from_zero
+        vocab = as_vocab(cast(ClassMap, match.classes))
         training = replace(options, augment=augmentation.augment)
         has_transforms = not is_direct or augmentation.transform is not None
-        sources = [RecordSource(datasets[0], training, vocab, shift, cache, has_transforms)]
+        sources = [RecordSource(datasets[0], training, vocab, match, cache, has_transforms)]
         sources += [
-            RecordSource(one, options, vocab, shift, cache, not is_direct) for one in datasets[1:]
+            RecordSource(one, options, vocab, match, cache, not is_direct) for one in datasets[1:]
         ]
         if not sources[0].is_indexed:
             require_boxes(sources[0])
@@ -309,6 +311,11 @@ def _pop_read_options(kwargs: dict[str, Any], vocab: Sequence[str] | None) -> Re
     names = [field.name for field in fields(ReadOptions) if field.name in kwargs]
     given = {name: kwargs.pop(name) for name in names}
     return ReadOptions(**{"classes": None if vocab is None else list(vocab), **given})
+
+
+def _match_of(index: Index, datasets: Sequence[MapDataset]) -> ClassMatch:
+    splits = {str(number): dataset for number, dataset in enumerate(datasets)}
+    return match_classes(splits, given=ClassMap.by_label(index.classes))
 
 
 def _select(

@@ -214,7 +214,8 @@ class DetectionLearner(Learner):
     def _note_data(self, batch: DetectionBatch) -> None:
         """Keep the record up to date with a labelled batch."""
         record = self.trained_on
-        record.most_objects = max(record.most_objects, batch.boxes.shape[1])
+        if self.training:
+            record.most_objects = max(record.most_objects, batch.boxes.shape[1])
         record.channels, record.size = batch.images.shape[1], size_of(batch.images)
         data, known = self._data_classes(), record.classes
         if self.training and data is not None and not has_same_names(known, data):

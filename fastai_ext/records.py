@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from fastai_ext.batches import Batch, to_fastai
-from lit_collate.inputs.parse import DatasetSample, parse_sample
+from lit_collate.inputs.class_matching import ClassMatch
+from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.samplers import SeededIndex
 from lit_collate.loading.sources import index_sources, open_source
 from lit_collate.loading.workers import prefetch_map
-from lit_collate.structures.classes import LABEL_BACKGROUND
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.sample import Sample
@@ -39,16 +39,15 @@ class RecordSource:
         dataset: MapDataset,
         options: PipelineOptions,
         vocab: list[str],
-        counts_from_zero: bool = False,
+        match: ClassMatch,
         cache: bool = False,
         full_size: bool = False,
     ) -> None:
         self.dataset, self.options, self.vocab = dataset, options, vocab
-        self.counts_from_zero = counts_from_zero
-        self._open = partial(open_source, dataset, cache=cache, full_size=full_size)
+        self._open = partial(open_source, dataset, cache=cache, full_size=full_size, match=match)
         self.source = self._open(options)
         self.is_indexed = index_sources(self.source) is not None
-        self._full_size_source = open_source(dataset, replace(options, size=None))
+        self._full_size_source = open_source(dataset, replace(options, size=None), match=match)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -69,20 +68,7 @@ class RecordSource:
     def _parse(self, raw: object, i: int) -> Sample | None:
         if raw is None and self.options.skip_none:
             return None
-        if self.counts_from_zero:
-            raw = raw if isinstance(raw, DatasetSample) else DatasetSample(raw)
-            raw.counts_from_zero = True
-        sample = parse_sample(raw, self.options, i)
-        if not self.is_indexed:
-            top = len(self.vocab) - 1
-            for label in sample.labels[(sample.labels < 1) | (sample.labels > top)]:
-                raise LABEL_BACKGROUND.exception(
-                    f"{sample.ref(i)} has a box with the label {label}. In fastai the labels run "
-                    f"from 1 to {top} here, and 0 is padding. Number the classes from 1, or give "
-                    "the labels as names.",
-                    sample.ref(i),
-                )
-        return sample
+        return parse_sample(raw, self.options, i)
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -145,8 +131,8 @@ def open_image(entry: object) -> PILImage:
 def target_of(entry: Record) -> dict:
     source = entry.source
     images = index_subset(source.dataset)
-    if images is not None and images.index.classes[1:] == source.vocab[1:]:  # no need to decode
-        return dict(images.target(entry.index))
+    if images and not source.options.rename and images.index.classes[1:] == source.vocab[1:]:
+        return dict(images.target(entry.index))  # no need to decode
     sample = source.original(entry.index)
     arrays = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
     return {name: torch.tensor(v) for name, v in arrays.items()} | {"image_id": sample.record.id}

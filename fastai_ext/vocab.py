@@ -1,4 +1,4 @@
-"""Find the vocab of a user's own datasets. In fastai, label 0 is padding and never a class."""
+"""Turn classes into fastai's vocab, and match it to a model. Label 0 is padding, never a class."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,19 +14,18 @@ from tqdm.auto import tqdm
 from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.records import RecordSource
 from lit_collate.checks.box_search import has_place_for_boxes, no_boxes_error, spread_positions
-from lit_collate.inputs.annotations import parse_labels
-from lit_collate.inputs.class_matching import match_classes
+from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import Keys
-from lit_collate.inputs.parse import split_parts
+from lit_collate.inputs.labels import SeenLabels
+from lit_collate.inputs.parse import ParseOptions, parse_sample, split_parts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.models.predictions import select_rows
-from lit_collate.problems import DatasetError, SampleRef
+from lit_collate.problems import DatasetError
 from lit_collate.structures.arrays import as_names
 from lit_collate.structures.classes import (
     BACKGROUND,
     CLASSES_DIFFER,
     UNKNOWN,
-    Classes,
     ClassMap,
     Rename,
     check_renamed_exist,
@@ -35,21 +34,14 @@ from lit_collate.structures.classes import (
 from lit_collate.structures.types import MapDataset, Prediction
 
 
-class Labelling(NamedTuple):
-    """The classes, background first, and whether the dataset's own labels start at 0."""
-
-    classes: Classes
-    counts_from_zero: bool = False
-
-    @property
-    def vocab(self) -> list[str]:
-        """The classes as fastai's vocab. It would merge equal names, so those get their label."""
-        counts = Counter(self.classes)
-        names = [
-            name if counts[name] == 1 else f"{name} ({label})"
-            for label, name in enumerate(self.classes)
-        ]
-        return ["#na#", *names[1:]]
+def as_vocab(classes: ClassMap) -> list[str]:
+    """fastai would merge equal names, so those get their label."""
+    counts = Counter(classes.names)
+    names = [
+        name if counts[name] == 1 else f"{name} ({label})"
+        for label, name in enumerate(classes.names)
+    ]
+    return ["#na#", *names[1:]]
 
 
 def set_vocab(train: Datasets, classes: Sequence[str] | None, rename: Rename | None) -> None:
@@ -61,7 +53,7 @@ def set_vocab(train: Datasets, classes: Sequence[str] | None, rename: Rename | N
     own = [name for name in tfm.vocab if name != "#na#"]
     found = ClassMap.by_label([BACKGROUND, *own]).renamed(rename)
     vocab = found if classes is None else ClassMap.of(classes)
-    tfm.vocab = CategoryMap(Labelling(vocab.names).vocab[1:], sort=False, add_na=True)
+    tfm.vocab = CategoryMap(as_vocab(vocab)[1:], sort=False, add_na=True)
     tfm.vocab.o2i |= {name: _label_of(name, vocab, rename, "training") for name in own}
     tfm.own_names = own
 
@@ -152,13 +144,27 @@ class Matching(NamedTuple):
         return select_rows({**found, "labels": labels}, labels > 0)
 
 
-def find_labelling(
-    splits: Mapping[str, MapDataset], keys: Keys, given: Sequence[str] | None
-) -> Labelling:
-    """Find the classes. The samples are read only if the datasets do not give each one's label."""
-    stated = None if given is None else ClassMap.of(given)
-    classes = match_classes(splits, keys, stated, from_one=True).classes
-    return Labelling(classes.names) if classes else _from_samples(splits, keys, None)
+def match_datasets(
+    splits: Mapping[str, MapDataset], keys: Keys, given: Sequence[str] | None, rename: Rename | None
+) -> ClassMatch:
+    """Find the classes. fastai needs a vocab, so if no dataset lists any, the samples tell them."""
+    classes = None if given is None else ClassMap.of(given)
+    match = match_classes(splits, keys, classes, rename, from_one=True)
+    if match.classes is not None:
+        return match
+    names, of_numbers = _classes_in_samples(splits, keys)
+    if of_numbers is not None:
+        names = {"the datasets": of_numbers} | names
+    everywhere = tuple(name for own in names.values() for name in own.classes)
+    check_renamed_exist(rename, ClassMap(everywhere, 0), "the datasets")
+    classes = ClassMap((BACKGROUND,))
+    for split, own in names.items():
+        classes = classes.joined(own.renamed(rename), (next(iter(names)), split))
+    if of_numbers is None:
+        return ClassMatch(ClassMap.by_label([BACKGROUND, *sorted(classes.classes)]), match.infos)
+    return ClassMatch(
+        classes, {key: one._replace(own=of_numbers) for key, one in match.infos.items()}
+    )
 
 
 def require_boxes(source: RecordSource) -> None:
@@ -174,33 +180,29 @@ def require_boxes(source: RecordSource) -> None:
         raise no_boxes_error(record)
 
 
-def _from_samples(
-    splits: Mapping[str, MapDataset], keys: Keys, listed: Classes | None
-) -> Labelling:
-    """Find the classes from every sample's labels. ``listed`` are names without the background."""
-    names: set[str] = set()
+def _classes_in_samples(
+    splits: Mapping[str, MapDataset], keys: Keys
+) -> tuple[dict[str, ClassMap], ClassMap | None]:
+    """The names in each split's labels, and what the labels mean that are numbers."""
+    names: dict[str, set[str]] = {split: set() for split in splits}
     numbers: set[int] = set()
+    options = ParseOptions(keys=keys, seen=(seen := SeenLabels()))
     with seeded(0):
-        for dataset in splits.values():
+        for split, dataset in splits.items():
             for i in tqdm(range(len(dataset)), "Reading labels", leave=False, delay=1):
                 if (raw := dataset[i]) is None:
                     continue
-                parts = split_parts(raw, keys, i)
-                labels = parts.target.get("labels")
-                if (own := as_names(labels)) is not None:
-                    names.update(map(normalise_name, own))
+                if (own := as_names(split_parts(raw, keys, i).target.get("labels"))) is not None:
+                    names[split].update(own)
                 else:
-                    shift = 1 if parts.counts_from_zero else 0
-                    numbers.update((parse_labels(labels, SampleRef(i)) + shift).tolist())
-    if not numbers:
-        return Labelling((BACKGROUND, *(listed or sorted(names))))
-    if listed is None:
-        first = 0 if 0 in numbers else 1
-        return Labelling((BACKGROUND, *map(str, range(first, max(numbers) + 1))), first == 0)
-    if 0 in numbers or max(numbers) == len(listed):
-        return Labelling((BACKGROUND, *listed), counts_from_zero=0 in numbers)
-    raise CLASSES_DIFFER.exception(
-        f"The dataset's classes are {list(listed)}, and its labels fit them when counted from 0 "
-        "and when counted from 1. Number the labels from 1, and pass the names as classes=.",
-        kind=DatasetError,
-    )
+                    numbers.update(parse_sample(raw, options, i).labels.tolist())
+    by_split = {split: ClassMap.by_label(sorted(own), 0) for split, own in names.items()}
+    if seen.classes or not numbers:  # samples of read_dataset know their classes
+        return by_split, max(seen.classes, key=len, default=None)
+    if any(names.values()):
+        raise CLASSES_DIFFER.exception(
+            "Some samples give their labels as names, and others as bare numbers. Pass vocab=[...] "
+            "to say what the numbers mean, from 1.",
+            kind=DatasetError,
+        )
+    return by_split, ClassMap.by_label(range(max(numbers) + 1), int(0 not in numbers))

@@ -2,6 +2,7 @@
 
 from operator import itemgetter
 
+import pandas as pd
 import pytest
 import torch
 from fastai.vision import all as fa
@@ -15,9 +16,11 @@ from fastai_ext import (
     SquareResize,
     detection_learner,
 )
-from lit_collate import BatchError, DatasetError
+from lit_collate import BatchError, DatasetError, read_dataset
 from lit_collate.structures.carrier import find_records
+from tests.support.datasets import folder_of
 from tests.support.fastai import VOCAB, loaders, painted_items
+from tests.support.files import put_image
 from tests.support.models import PaintFinder
 
 ITEMS = painted_items(2, count=3)
@@ -60,6 +63,29 @@ def test_rename_merges_and_drops(make):
     for wrong in (None, {**rename, "typo": "cat"}):
         with pytest.raises(DatasetError, match="classes-differ.*rename="):
             make(train, valid, rename=wrong, **QUIET)
+
+
+def test_rename_for_files_and_for_bare_numbers(tmp_path):
+    put_image(tmp_path / "a.jpg")
+    rows = [["a.jpg", name, 1, 1, 9, 9] for name in ("kitten", "junk")]
+    frame = pd.DataFrame(rows, columns=["file", "label", "xmin", "ymin", "xmax", "ymax"])
+    frame.to_csv(tmp_path / "boxes.csv", index=False)
+    options = {"rename": {"kitten": "cat", "junk": None}, "valid_pct": 0, "size": 16, **QUIET}
+    for dls in (
+        DetectionDataLoaders.from_df(frame, tmp_path, **options),
+        DetectionDataLoaders.from_path(tmp_path, **options),
+        DetectionDataLoaders.from_dsets(read_dataset(tmp_path), **options),
+        DetectionDataLoaders.from_dsets(samples(0, 1), **options | {"rename": {0: "cat", 1: None}}),
+    ):
+        assert list(dls.vocab) == ["#na#", "cat"] and names_in(dls.train) == ["cat"]
+
+
+def test_samples_of_two_folders_do_not_share_a_label(tmp_path):
+    both = [folder_of(tmp_path / name, name)[0] for name in ("cat", "dog")]
+    with pytest.raises(BatchError, match="classes-differ"):
+        DetectionDataLoaders.from_dsets(both, both, **QUIET)
+    dls = DetectionDataLoaders.from_dsets(both, both, vocab=["dog", "cat"], size=16, **QUIET)
+    assert names_in(dls.valid) == ["cat", "dog"]
 
 
 def test_only_a_name_of_the_background_is_the_background():
