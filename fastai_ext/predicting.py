@@ -14,6 +14,7 @@ from typing import NamedTuple, cast
 import torch
 from fastai.data.core import TfmdDL
 from fastai.torch_core import TensorImage, TensorImageBase, TensorMultiCategory, to_device
+from fastai.vision import augment
 from fastai.vision.core import PILBase, PILImage, PILImageBW, PointScaler, TensorBBox
 from fasttransform import Transform
 from PIL import Image
@@ -22,6 +23,7 @@ from torch import Tensor
 from fastai_ext.batches import AnyImage, Item, own_loader, plain, size_of, transforms_of
 from fastai_ext.pipeline import PIXELS_ONLY, apply_with_boxes
 from fastai_ext.records import Record, to_pil
+from fastai_ext.transforms import SquareResize
 from fastai_ext.trials import flat_like, is_recoloured
 from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input, several_images
 from lit_collate.problems import Code
@@ -40,6 +42,7 @@ UNSUPPORTED_TOOL = Code(
 _TRIAL_SIZES = ((300, 400), (480, 360))
 _TRIAL_BOX = 0.1
 """Half the side of the centred box with which a transform is tried, in -1..1."""
+_MOVING = (SquareResize, augment.Resize, augment.AffineCoordTfm, augment.RandomResizedCropGPU)
 _OPENERS = ("PILBase.create", "open_image")
 
 
@@ -47,6 +50,8 @@ class _Step(NamedTuple):
     name: str
     run: Callable[[Item], Item]
     is_for_batches: bool = False
+    moves: bool = False
+    """Whether it is known to be a resize, crop or warp, also where it changes nothing."""
 
 
 class _Trial(NamedTuple):
@@ -140,11 +145,11 @@ class ValidationSteps:
 
     def _steps(self) -> Iterator[_Step]:
         for tfm in filter(_may_change_image, transforms_of(self.loader, "after_item")):
-            yield _Step(tfm.name, partial(_call, tfm))
+            yield _Step(tfm.name, partial(_call, tfm), False, isinstance(tfm, _MOVING))
         if any(map(_may_change_image, transforms_of(self.loader, "before_batch"))):
             yield _Step("before_batch", lambda item: self.loader.before_batch([item])[0])
         for tfm in filter(_may_change_image, transforms_of(self.loader, "after_batch")):
-            yield _Step(tfm.name, partial(_call, tfm), is_for_batches=True)
+            yield _Step(tfm.name, partial(_call, tfm), True, isinstance(tfm, _MOVING))
 
     def _try(self, size: Size) -> _Trial:
         image = flat_like(self._as_opened(torch.zeros((3, *size), dtype=torch.uint8)))
@@ -160,7 +165,7 @@ class ValidationSteps:
                 after = step.run(_trial_item(image))
             old, new = (plain(item[1]).cpu().reshape(-1, 4) for item in (before, after))
             is_kept = old.shape == new.shape and torch.allclose(old, new, atol=1e-3)
-            if is_kept and size_of(after[0]) == size_of(image):
+            if is_kept and not step.moves and size_of(after[0]) == size_of(image):
                 is_ahead = isinstance(after[0], Image.Image) and not has_moved
                 (ahead if is_ahead else behind).append(step)
             elif is_recoloured(image, after[0]):

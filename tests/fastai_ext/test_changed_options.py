@@ -5,7 +5,7 @@ from fastai.vision import all as fa
 from torchvision.transforms import v2
 
 from fastai_ext import Augment, DetectionDataLoaders, DetectionDL, SquareResize
-from lit_collate import BatchError, DataWarning
+from lit_collate import BatchError
 from lit_collate.structures.carrier import find_records
 from tests.support.fastai import loaders, painted_items
 
