@@ -38,7 +38,7 @@ from lit_collate.io.index.index import Index, merge_indexes
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
-from lit_collate.io.splits import VAL_SHARE
+from lit_collate.io.splits import VAL_SHARE, split_of_file
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.classes import CLASSES_DIFFER, Rename
 from lit_collate.structures.types import BoxFormat, ExifRule
@@ -154,9 +154,8 @@ def _read_folders(
         if options.classes is None or not all(map(unnamed_numbers, with_boxes)):
             for builder, _ in folders:
                 builder.options = options
-                if numbers := [
-                    n for n in unnamed_numbers(builder) if n not in (options.names or ())
-                ]:
+                given = options.class_map or ()
+                if numbers := [name for name in unnamed_numbers(builder) if name not in given]:
                     raise CLASSES_DIFFER.exception(
                         f"{builder.file_index.root} has only numbers for its classes, such as "
                         f"{numbers[:10]}, and folders are joined by name. Name the numbers, as in "
@@ -223,6 +222,10 @@ def _read_files(
 def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
     """Note what the reader did not use, and build the index."""
     file_index = builder.file_index
+    if builder.is_only_called_test:
+        tables = file_index.with_suffix("csv", "tsv")
+        if not any(split_of_file(file) in ("train", "trainval") for file in tables):
+            builder.splits.pop("test", None)
     check_named_folders(builder)
     add_linked_splits(builder)
     for message in builder.split_faults.values():

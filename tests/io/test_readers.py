@@ -250,6 +250,8 @@ def test_a_lone_file_called_test_is_the_whole_dataset(root):
     assert read_dataset(root).splits == ["train", "trainval", "val"]
     with raises("missing-split", "split=None"):
         read_dataset(root, "test")
+    put(root / "train.csv", HEADER)
+    assert read_dataset(root / "test.csv", "test").splits == ["test"]
 
 
 def test_no_training_image_is_in_another_split(tmp_path):

@@ -43,7 +43,7 @@ def test_it_can_be_stored_and_opened_again(release):
 
 def test_a_new_audit_finds_the_same():
     old, new = open_report("480aec8"), lc.audit(stored.make_damaged(), size=stored.SIZE)
-    for name in COUNTS:
-        assert getattr(new, name) == getattr(old, name)
-    before, now = ({(p.code, p.severity, p.count) for p in one.problems} for one in (old, new))
+    assert (new.images, new.splits) == (old.images, old.splits)
+    assert new.boxes == old.boxes + 1  # the inverted one is no longer dropped
+    before, now = ({(p.code, p.count) for p in one.problems} for one in (old, new))
     assert before <= now

@@ -66,8 +66,6 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     declared = {
         name: np.array(list(dict.fromkeys(ids)), np.int64) for name, ids in builder.splits.items()
     }
-    if builder.is_only_called_test and declared.keys() == {"test"}:
-        declared = {}
     note_overlaps(builder, declared)
     make_ids_distinct(builder, has_stem_ids)
     class_list.note_odd_names(builder.findings, classes, rows[:, NAME])

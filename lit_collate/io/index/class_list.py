@@ -130,8 +130,8 @@ def note_two_spellings(builder: IndexBuilder, images: np.ndarray, numbers: np.nd
     for split, rows in {"train": train, **members}.items():
         used = [names[number] for number in np.unique(numbers[np.isin(images, list(rows))])]
         files = {builder.records[row].source for row in rows} & builder.categories_by_file.keys()
-        lists = [builder.categories_by_file[file] for file in files] or [builder.categories]
-        found = _class_map([*used, *(name for one in lists for name in one)])
+        listed = [name for file in files for name in builder.categories_by_file[file]]
+        found = _class_map([*used, *(listed if files else builder.categories)])
         found = found.renamed(options.rename)
         known = known or found
         try:

@@ -30,7 +30,8 @@ def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
         np.fmax.at(extents[:, axis], owners, column)
     declared = np.array([record.declared or (1, 1) for record in records], np.int32).reshape(-1, 2)
     sizes, unclear = declared.copy(), []
-    is_trusted = (extents <= declared + 1).all(axis=1) & _declared_sizes_seem_right(builder)
+    is_trusted = (extents - declared).max(axis=1) <= 1
+    is_trusted &= _declared_sizes_seem_right(builder)
     for image, record in enumerate(records):
         if record.path is None or (record.declared and is_trusted[image]):
             continue
