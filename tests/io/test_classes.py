@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from lit_collate import audit, read_dataset
+from lit_collate import FolderDataModule, audit, read_dataset
 from lit_collate.cli import main
 from tests.io.codes import raises
 from tests.support.files import contents, put, put_image, voc_xml
@@ -124,3 +124,14 @@ def test_one_class_in_two_spellings(tmp_path, layout):
             read_dataset(path, "train", **options)
     assert names(path, rename={"Cat": "cat"}) == ["cat", "cat"]
     assert names(path, classes=["cat", "Cat"]) == ["cat", "Cat"]
+
+
+def test_a_pack_is_renamed_like_its_folder(tmp_path):
+    voc(tmp_path / "files", val=["a", "b", "junk", "c"])
+    assert main(["pack", str(tmp_path / "files"), str(tmp_path / "pack")]) == 0
+    rename = {"a": "c", "b": "a", "junk": None}
+    for path in ("files", "pack"):
+        data = FolderDataModule(tmp_path / path, 32, rename=rename, num_workers=0)
+        (batch,) = data.val_dataloader()
+        assert [batch.classes[label] for label in batch.labels[0]] == ["c", "a", "c"]
+        assert data.classes == ["__background__", "c", "a"]
