@@ -35,8 +35,8 @@ _MAX_STRAY_BYTES = 16
 
 IMAGE_ROTATED = Code(
     "image-rotated",
-    "warning",
-    meaning="An image has an EXIF rotation, which is not applied.",
+    "error",
+    meaning="An image has an EXIF rotation, and its boxes may be for either orientation.",
     fix='Pass `exif="apply"`, or `exif="ignore"` if the boxes are for the pixels as stored.',
 )
 UNREADABLE_IMAGE = Code(

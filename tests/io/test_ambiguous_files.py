@@ -57,74 +57,82 @@ def test_tables_that_tell_what_they_mean(read, table, name):
     assert read("boxes.csv", table) == [(name, BOX)]
 
 
+def jsonl(box):
+    return json.dumps({"file_name": "a.png", "objects": {"bbox": [box], "category": [0]}})
+
+
 @pytest.mark.parametrize(
-    ("name", "content", "option", "usual", "other"),
+    ("name", "content", "box"),
     [
+        ("b.csv", "file,class,x,y,w,h\na.png,0,150,50,80,20", [110, 40, 190, 60]),
+        ("b.csv", "file,class,x,y,w,h\na.png,0,.9,.5,.2,.2", [160, 40, 200, 60]),
+        ("b.csv", "file,class,x,y,w,h\na.png,0,.05,.5,.2,.2", [10, 50, 50, 70]),
+        ("b.csv", "file,class,bbox\na.png,0,100 20 150 60", [100, 20, 150, 60]),
+        ("b.csv", "a.png,0,10,20,150,75\na.png,,,,,", [10, 20, 150, 75]),
         (
             "b.csv",
-            "file,class,x,y,w,h\na.png,0,.5,.5,.2,.2",
-            "cxcywhn",
-            [100, 50, 140, 70],
-            [80, 40, 120, 60],
+            "file,class,x1,y1,x2,y2,angle\na.png,0,50,25,150,75,0\na.png,-1,-1,-1,-1,-1,",
+            BOX,
         ),
-        (
-            "b.csv",
-            "file,class,x,y,w,h\na.png,0,150,50,80,20",
-            "cxcywh",
-            [150, 50, 200, 70],
-            [110, 40, 190, 60],
-        ),
-        (
-            "b.csv",
-            "file,class,bbox\na.png,0,100 20 150 60",
-            "xyxy",
-            [100, 20, 200, 80],
-            [100, 20, 150, 60],
-        ),
-        (
-            "a.txt",
-            "0 .7 .7 .2 .2 .6 .6 .8 .6 .8 .8 .6 .8",
-            "xyxyn",
-            [120, 60, 160, 80],
-            [40, 20, 160, 80],
-        ),
-        ("a.txt", "0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6", "cxcywhn", [80, 40, 120, 60], BOX),
-        (
-            "a.txt",
-            "0 .7 .7 .2 .2 .65 .65 2 .75 .75 2",
-            "cxcywhn",
-            [120, 60, 160, 80],
-            [120, 60, 160, 80],
-        ),
-        ("a.txt", "0 .5 .5 .5 .5 .98", "cxcywhn", BOX, BOX),
+        ("metadata.jsonl", jsonl([100, 20, 150, 60]), [100, 20, 150, 60]),
+        ("metadata.jsonl", jsonl([50, 25, 100, 50]), BOX),
+        ("a.txt", "0 .7 .7 .2 .2 .6 .6 .8 .6 .8 .8 .6 .8", [120, 60, 160, 80]),
+        ("a.txt", "0 .7 .7 .2 .2 .65 .65 2 .75 .75 2", [120, 60, 160, 80]),
+        ("a.txt", "0 .7 .7 .2 .2 .65 .65 1 .75 .75 1", [120, 60, 160, 80]),
+        ("a.txt", "0 .5 .5 .5 .5 .98", BOX),
+        ("a.txt", "0 .5 .5 .5 .5 .98 7", BOX),
+        ("a.txt", "0 .5 .25 .75 .5 .5 .75 .25 .5", BOX),
+        ("a.txt", "0 0 0 .5 0 1 0 1 .5 1 1 .5 1 0 1 0 0", [0, 0, 200, 100]),
+        ("a.xml", voc_xml([("0", (0, 25, 150, 75))], 200, 100), [0, 25, 150, 75]),
     ],
 )
-def test_two_readings_are_both_named_and_an_option_decides(
-    read, name, content, option, usual, other
-):
-    with warns("(two-readings|unread-values)", f'box_format="{option}"'):
-        assert read(name, content) == [("0", usual)]
-    assert read(name, content, box_format=option) == [("0", other)]
+def test_the_reading_that_fits_is_used_quietly(read, name, content, box):
+    assert read(name, content) == [("0", box)]
 
 
-def test_polygons_are_read_quietly(read):
-    rotated = "0 .5 .25 .75 .5 .5 .75 .25 .5"
-    assert read("a.txt", rotated) == [("0", BOX)]
-    assert len(read("a.txt", f"{rotated}\n0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6")) == 2
+@pytest.mark.parametrize(
+    ("name", "content", "box"),
+    [
+        ("b.csv", "file,class,x,y,w,h\na.png,0,.5,.5,.2,.2", [80, 40, 120, 60]),
+        ("a.txt", "0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6", BOX),
+        ("a.txt", "0 .5 .5 .5 .5 45", BOX),
+    ],
+)
+def test_two_readings_that_fit_are_refused_and_an_option_decides(read, name, content, box):
+    with raises("two-readings", 'box_format="cxcywhn"'):
+        read(name, content)
+    assert read(name, content, box_format="cxcywhn") == [("0", box)]
 
 
-def test_a_class_that_may_stand_second_or_last_is_asked_about(read):
-    with raises("unreadable-annotation", "b.csv has no header"):
-        read("b.csv", "a.png,3,10,20,150,75\na.png,1,30,40,90,80")
-    with warns("two-readings", "b.csv has no header"):
-        assert read("b.csv", "a.png,3,10,20,50,75") == [("75", [3, 10, 20, 50])]
+def test_the_whole_set_decides(read, tmp_path):
+    either = "0 .5 .5 .5 .5 .4 .4 .6 .4 .5 .6"
+    assert ("0", BOX) in read("a.txt", f"{either}\n1 .7 .7 .2 .2 .6 .6 .8 .6 .8 .8")
+    assert ("0", [80, 40, 120, 60]) in read("a.txt", f"{either}\n1 .9 .9 .9 .5 .5 .5")
+    put_image(tmp_path / "b.png", 200, 100)
+    put(tmp_path / "train.csv", "file,class,bbox\na.png,0,100 20 150 60")
+    put(tmp_path / "val.csv", "file,class,bbox\nb.png,0,10 20 50 60")
+    assert contents(read_dataset(tmp_path, "val", "csv")) == {"b": [("0", [10, 20, 50, 60])]}
 
 
-def test_a_column_that_is_taken_for_the_class_is_named(read):
-    with warns("two-readings", "'animal'"):
-        assert (
-            read("b.csv", "file,xmin,ymin,xmax,ymax,animal\na.png,50,25,150,75,cat")[0][0] == "cat"
-        )
+def test_a_class_that_may_stand_second_or_last_is_refused(read):
+    with raises("two-readings", "b.csv.*filename,class,xmin"):
+        read("b.csv", "a.png,3,10,20,50,75")
+
+
+def test_a_spare_column_is_the_class_only_if_that_is_confirmed(read):
+    table = "file,xmin,ymin,xmax,ymax,animal,camera\na.png,50,25,150,75,cat,north"
+    with raises("two-readings", "'animal'.*'camera'.*classes="):
+        read("b.csv", table)
+    assert read("b.csv", table, classes=["cat"]) == [("cat", BOX)]
+    assert read("b.csv", table, classes=["object"]) == [("object", BOX)]
+
+
+def test_a_rotated_box_is_never_read_lying_flat(read, tmp_path):
+    box = "<cx>100</cx><cy>50</cy><w>100</w><h>50</h><angle>1.57079633</angle>"
+    xml = f"<annotation><object><name>cat</name><robndbox>{box}</robndbox></object></annotation>"
+    assert read("a.xml", xml) == [("cat", [75, 0, 125, 100])]
+    with raises("unreadable-annotation", "angle 30"):
+        read("b.csv", "file,class,cx,cy,w,h,angle\na.png,cat,100,50,100,50,30", format="csv")
 
 
 @pytest.mark.parametrize(
@@ -132,6 +140,7 @@ def test_a_column_that_is_taken_for_the_class_is_named(read):
     [
         ("b.csv", "file,class,xmin,ymin,xmax,ymax\na.png,cat,50,25,150,75"),
         ("a.xml", voc_xml([("cat", (51, 26, 150, 75))], 200, 100)),
+        ("a.txt", "0 .5 .5 .5 .5"),
     ],
 )
 def test_an_option_that_contradicts_the_file_is_refused(read, name, content):

@@ -144,7 +144,7 @@ def test_a_yamls_path(tmp_path, where):
 def test_a_yaml_that_names_another_copy_says_so(tmp_path):
     put_yolo(tmp_path, "v1/{}/train/a", "v2/{}/train/b")
     put(tmp_path / "v2/data.yaml", f"path: {tmp_path / 'v1'}\ntrain: images/train\nnames: [a]")
-    with warns("two-readings", "v1/images/train.*v2"):
+    with warns("left-out", "v2.*v1/images/train"):
         assert list(contents(read_dataset(tmp_path / "v2"))) == ["a"]
 
 

@@ -264,11 +264,12 @@ def test_no_training_image_is_in_another_split(tmp_path):
         put(val, both)
 
 
-def test_the_choice_among_formats_is_said(root, caplog):
-    put(root / "b.csv", HEADER + "a.jpg,dog,2,3,10,20")
-    assert read(root, "a.xml", XML) == {"a": CAT}
-    assert 'reading VOC. Or pass format="csv"' in caplog.text
-    assert caplog.messages[0].startswith("[two-readings] ")
+def test_two_formats_in_one_folder_must_agree(root, caplog):
+    put(root / "b.csv", HEADER + "a.jpg,cat,3,4,10,20")
+    assert read(root, "a.xml", XML) == {"a": CAT} and not caplog.messages
+    for row in ("a.jpg,cat,12,3,30,20", "a.jpg,dog,2,3,10,20"):
+        with raises("two-readings", 'format="voc".*format="csv"'):
+            read(root, "b.csv", HEADER + row)
     assert read_dataset(root, format="csv").classes[1:] == ["dog"]
 
 

@@ -1,27 +1,22 @@
 """Turn the numbers of a file into upright boxes, and infer a box format that it does not state."""
 
 import math
+from array import array
+from collections import defaultdict
 from collections.abc import Sequence
 
-from lit_collate.io.index.builder import AMBIGUITIES, MAX_BOXES, IndexBuilder
-from lit_collate.io.index.findings import Finding
+import numpy as np
+
+from lit_collate.io.formats.readings import (
+    choose_reading,
+    labelled_size,
+    reading_of,
+)
+from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 
 Corners = tuple[float, float, float, float]
-
-
-_MEANINGS = {
-    "xyxy": "corners",
-    "xywh": "a top-left corner and a size",
-    "cxcywh": "a centre and a size",
-}
-_UNLIKELY_BY_CHANCE = {"xyxy": 5, "cxcywh": 20}
-"""If this many different boxes all fit another format too, that format is always reported."""
-
-UNUSED_VALUES = Finding.with_own_code(
-    "unread-values", "Values that are not read", "Check that no box depends on these values."
-)
 
 
 def extent(xs: Sequence[float], ys: Sequence[float]) -> Corners:
@@ -64,35 +59,38 @@ def origin_of_normalised_boxes() -> Exception:
     return INVALID_ARGUMENT.exception(message, kind=DatasetError)
 
 
+def corners_of(values: np.ndarray, layout: str, origin: int | None = None) -> np.ndarray:
+    """Convert rows of four numbers. With ``origin=1``, a minimum of 0 stays at the border."""
+    low, rest = values[:, :2], values[:, 2:]
+    if layout == "cxcywh":
+        low = low - rest / 2
+    if origin:
+        low = low - low.clip(0, 1)
+    return np.hstack([low, rest if layout == "xyxy" else low + rest])
+
+
 class BoxReader:
-    """Adds one file's boxes to the builder, and reports other box formats that fit them too."""
+    """One file's boxes, whose format `settle_boxes` finds once all files have been read.
+
+    Args:
+        layouts: the box formats that the file may have, with the usual one first. A third is
+            only tried for boxes in 0..1.
+        is_stated: whether its header rules out all others, even as ``box_format=``.
+        is_usual_if_normalised: whether the first is the convention for boxes in 0..1 too.
+    """
 
     def __init__(
         self,
         builder: IndexBuilder,
         path: str,
-        usual: str,
-        others: Sequence[str] = (),
+        layouts: tuple[str, ...],
         is_stated: bool = False,
+        is_usual_if_normalised: bool = False,
     ) -> None:
-        """Read boxes as ``usual``, unless ``box_format=`` says otherwise.
-
-        ``others`` are the formats that the file may also have. One that ends in n counts only for
-        boxes in 0..1. With ``is_stated``, the file's header rules out all further formats.
-        """
-        self.builder, self.path, self.layout, self.others = builder, path, usual, others
-        self.is_normalised: bool | None = None
+        self.builder, self.path, self.layouts = builder, path, layouts
+        self.is_stated, self.is_usual_if_normalised = is_stated, is_usual_if_normalised
         self.largest_normalised = 1.01
-        self._images: set[int] = set()
-        self._largest = 0.0
-        self._positions: set[tuple[float, float]] = set()
-        if (asked := builder.options.box_format) is None:
-            return
-        if is_stated and asked.removesuffix("n") not in (usual, *others):
-            builder.note_unused_box_format(f"the header of {path} says {_MEANINGS[usual]}")
-        else:
-            self.layout, self.others = asked.removesuffix("n"), ()
-            self.is_normalised = asked.endswith("n") or None
+        self._rows = array("d")
 
     def add(
         self,
@@ -102,47 +100,51 @@ class BoxReader:
         line: int,
         flags: Sequence[bool] = (False, False, False),
     ) -> None:
-        a, b, c, d = values
-        self._images.add(image)
-        self._largest = max(self._largest, a, b, c, d)
-        if self.others:
-            self.others = [other for other in self.others if _is_possible(other, a, b, c, d)]
-            self._positions.add((a, b))
-        if self.layout == "cxcywh":
-            a, b = around(a, b, c, d)[:2]
-        if self.builder.options.origin:
-            a, b = max(a - 1, min(a, 0)), max(b - 1, min(b, 0))
-        if self.layout != "xyxy":
-            c, d = a + c, b + d
-        self.builder.add_box(image, name, (a, b, c, d), line, flags)
+        self._rows.extend((self.builder.add_box(image, name, values, line, flags), image, *values))
 
-    def finish(self) -> None:
-        is_normalised = self.is_normalised or 0 < self._largest <= self.largest_normalised
-        if is_normalised and self.builder.options.origin:
+    @property
+    def table(self) -> np.ndarray:
+        """For each box: its row in the builder, its image, and its four numbers."""
+        return np.frombuffer(self._rows).reshape(-1, 6)
+
+
+def settle_boxes(builder: IndexBuilder, files: Sequence[BoxReader]) -> None:
+    """Turn the files' numbers into corners. Files that leave the same open are decided together."""
+    origin, groups = builder.options.origin, defaultdict(list)
+    for file in (file for file in files if len(file.table)):
+        asked = builder.options.box_format
+        if asked and file.is_stated and asked.removesuffix("n") not in file.layouts:
+            builder.note_unused_box_format(f"the header of {file.path} says {file.layouts[0]}")
+            asked = None
+        layouts = (asked.removesuffix("n"),) if asked else file.layouts
+        is_normalised = 0 < file.table[:, 2:].max() <= file.largest_normalised
+        groups[layouts, is_normalised or (asked or "").endswith("n")].append(file)
+    for (layouts, is_normalised), group in groups.items():
+        if is_normalised and origin:
             raise origin_of_normalised_boxes()
-        for image in self._images:
-            self.builder.records[image].normalised = is_normalised
-        for other in self.others if self._positions else ():
-            if is_normalised or not other.endswith("n"):
-                self._report_other_reading(other.removesuffix("n"), is_normalised)
-
-    def _report_other_reading(self, other: str, is_normalised: bool) -> None:
-        suffix = "n" if is_normalised else ""
-        message = (
-            f"{self.path} is read as {_MEANINGS[self.layout]}, and may hold "
-            f'{_MEANINGS[other]}. Pass box_format="{other}{suffix}" for that, or '
-            f'"{self.layout}{suffix}" to confirm'
-        )
-        is_like_yolo = is_normalised and other == "cxcywh"
-        if is_like_yolo or len(self._positions) >= _UNLIKELY_BY_CHANCE[other]:
-            self.builder.findings.add(AMBIGUITIES, message)
-        else:
-            self.builder.other_readings[message] = self._images
-            if other == "xyxy":
-                AMBIGUITIES.log(f"{message}.")
+        table = np.concatenate([file.table for file in group])
+        for image in np.unique(table[:, 1]).astype(int).tolist():
+            builder.records[image].normalised = is_normalised
+        layout = _choose_layout(group[0], table, is_normalised) if layouts[1:] else layouts[0]
+        if layout != "xyxy" or origin:
+            for row, corners in zip(table[:, 0], corners_of(table[:, 2:], layout, origin)):
+                builder.set_corners(int(row), corners.tolist())
 
 
-def _is_possible(layout: str, a: float, b: float, c: float, d: float) -> bool:
-    if layout == "xyxy":
-        return c > a and d > b
-    return a >= 0.49 * c and b >= 0.49 * d
+def _choose_layout(first: BoxReader, table: np.ndarray, is_normalised: bool) -> str:
+    builder, sizes = first.builder, np.ones((len(table), 2))
+    if not is_normalised:
+        images, owners = np.unique(table[:, 1].astype(int), return_inverse=True)
+        records = (builder.records[image] for image in images)
+        sizes = np.array([labelled_size(builder, one.path, one.declared) for one in records])[
+            owners
+        ]
+    suffix = "n" if is_normalised else ""
+    readings = [
+        reading_of(f'box_format="{layout}{suffix}"', corners_of(table[:, 2:], layout), sizes)
+        for layout in first.layouts
+    ]
+    if not is_normalised:
+        del readings[2:]
+    has_convention = first.is_usual_if_normalised or not is_normalised
+    return first.layouts[choose_reading(first.path, readings, len(table), has_convention)]

@@ -16,8 +16,8 @@ from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import (
-    FILES_LEFT_OUT,
     MAX_CLASSES,
+    PASSED_OVER,
     ImageRecord,
     IndexBuilder,
     too_many_classes,
@@ -147,7 +147,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         if builder.splits.get(split_of_file(file) or "") or (
             builder.records and not builder.splits
         ):
-            FILES_LEFT_OUT.log(f"{file} has no boxes, and is left out.")
+            builder.findings.add(PASSED_OVER, f"{builder.full_path(file)}, which has no boxes")
         else:
             with builder.reading_table(file):
                 _read_file(builder, file, content, faults)

@@ -10,9 +10,10 @@ from itertools import islice
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import BoxReader, extent
+from lit_collate.io.formats.boxes import BoxReader, extent, settle_boxes
 from lit_collate.io.formats.csv_columns import (
     BOX_STYLES,
+    CLASS_VALUE,
     Layout,
     Rows,
     column_roles,
@@ -36,11 +37,12 @@ from lit_collate.problems import DatasetError
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
 _BLANK = ("", "nan", "na", "n/a", "null", "none")
+_ZERO = re.compile(r"-?0([.,]0*)?")
+_FILLER = re.compile(r"(-1|0)([.,]0*)?")
 _HEAD, _SAMPLED_ROWS = 2**16, 200
 
 _INNERMOST = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
 _NAMED_VALUE = re.compile(r"""["']?(\w+)["']?\s*[:=]\s*["']?([^,"'\s]+)""")
-_CLASS_VALUE = re.compile(r"""["'](?:label|class|category)["']\s*:\s*["']?([^,"'}]+)""")
 
 
 def find(file_index: FileIndex) -> list[str]:
@@ -58,9 +60,13 @@ def _without_split(file: str) -> str:
 def read(builder: IndexBuilder, files: list[str]) -> None:
     names = _class_names(builder)
     builder.is_only_called_test = [file.lower() for file in files] in (["test.csv"], ["test.tsv"])
+    readers = []
     for file in files:
         with builder.reading_table(file):
-            _Table(builder, file, names).read()
+            table = _Table(builder, file, names)
+            readers.append(table.boxes)
+            table.read()
+    settle_boxes(builder, readers)
 
 
 def _rows(path: str, content: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:
@@ -106,6 +112,7 @@ class _Table:
         rows = [cells for _, cells in islice(_rows(self.path, self.content, layout), _SAMPLED_ROWS)]
         self.layout = confirm_layout(builder, file, layout, rows)
         self.box_columns = self.layout.box_columns
+        self.angle_columns = self.layout.angle_columns
         self.boxes = _box_reader(builder, self.path, self.layout, rows)
         self.images: dict[tuple[str, str | None], int] = {}
         self.unclear: tuple[int, str] | None = None
@@ -135,7 +142,6 @@ class _Table:
                 except DatasetError as error:
                     builder.add_fault(image, f"{self.path}, line {line}: {error.reason}")
         self._check_separators()
-        self.boxes.finish()
 
     def _check_limits(self) -> None:
         """Count a long file's boxes and classes in a quick pass, before its rows are parsed."""
@@ -185,8 +191,15 @@ class _Table:
     def _add_boxes(self, image: int, line: int, cells: list[str]) -> None:
         columns = self.layout.columns
         box = [cells[column] for column in self.box_columns]
-        if all(cell.lower() in _BLANK for cell in box):
+        if all(cell.lower() in _BLANK for cell in box) or all(map(_FILLER.fullmatch, box)):
             return
+        for column in self.angle_columns:
+            if cells[column].lower() not in _BLANK and not _ZERO.fullmatch(cells[column]):
+                raise UNREADABLE_ANNOTATION.exception(
+                    f"the box has the {self.layout.header[column]} {cells[column][:20]}, whose "
+                    "unit and centre are unknown. Give its corners as x1, y1 to x4, y4, or remove "
+                    "that column if the box already holds the whole object."
+                )
         try:
             boxes = _boxes_in(box[0]) if len(box) == 1 else [self._numbers(box, line)]
             flags = [role in columns and parse_flag(cells[columns[role]]) for role in _FLAGS]
@@ -199,7 +212,7 @@ class _Table:
         if boxes and not name:
             raise UNREADABLE_ANNOTATION.exception("the box has no class. Fill it in.")
         names = _names_in(name, len(boxes)) if len(box) == 1 else [name]
-        if "name" not in columns and len(inner := _CLASS_VALUE.findall(box[0])) == len(boxes):
+        if "name" not in columns and len(inner := CLASS_VALUE.findall(box[0])) == len(boxes):
             names = inner
         for name, values in zip(names, boxes):
             self.boxes.add(image, self.names.get(name, name), values, line, flags)
@@ -231,17 +244,20 @@ class _Table:
 def _box_reader(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> BoxReader:
     """Choose the box formats that a file's header and its first rows allow."""
     if not layout.header:
-        return BoxReader(builder, path, "xyxy")
+        return BoxReader(builder, path, ("xyxy", "xywh"), is_usual_if_normalised=True)
     word = layout.header[layout.box_columns[0]]
     if layout.box_format == "cell":
         cells = (row[layout.box_columns[0]] for row in rows if len(row) > layout.box_columns[0])
         named = word if word in ("xyxy", "xywh", "cxcywh") else None
         stated = named or next(filter(None, map(_layout_of, cells)), None)
         if stated is None:
-            return BoxReader(builder, path, "xywh", ("xyxy", "cxcywhn"))
-        return BoxReader(builder, path, stated, ("cxcywh",) if stated == "xywh" else (), True)
-    may_be_centre = layout.box_format == "xywh" and word in ("x", "bboxx")
-    boxes = BoxReader(builder, path, layout.box_format, ("cxcywh",) if may_be_centre else (), True)
+            return BoxReader(builder, path, ("xywh", "xyxy", "cxcywh"))
+        may_be_centre = stated == "xywh"
+    else:
+        stated = layout.box_format
+        may_be_centre = stated == "xywh" and word in ("x", "bboxx")
+    layouts = (stated, "cxcywh") if may_be_centre else (stated,)
+    boxes = BoxReader(builder, path, layouts, is_stated=True)
     if {"imageid", "labelname"} <= set(layout.header):  # Open Images
         boxes.largest_normalised = 2
     return boxes

@@ -6,12 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
-from lit_collate.io.formats.boxes import UNUSED_VALUES
-from lit_collate.io.images import read_size
-from lit_collate.io.index.builder import AMBIGUITIES, IndexBuilder
+import numpy as np
+
+from lit_collate.io.formats.boxes import corners_of
+from lit_collate.io.formats.readings import choose_reading, labelled_size, reading_of
+from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
 from lit_collate.problems import DatasetError
+from lit_collate.structures.classes import normalise_name
 
 _ALIASES = {  # the first that a file has is taken
     "file": "filename file imagepath imagefile imagefilename imagename filepath path imgpath "
@@ -43,11 +46,14 @@ BOX_STYLES = {
 _QUADS = [[f"{axis}{n}" for n in range(first, first + 4) for axis in "xy"] for first in (1, 0)]
 _NO_CLASS = re.compile(
     r"score|conf|prob|area|source|occlu|track|date|time|angle|rotat|theta|index|unnamed|url|"
-    r"annotator|depth|channels|fold|^(id|idx|no|size|(box|bbox|ann|annotation|object|video)id)$"
+    r"annotator|depth|channels|fold|frame|^(id|idx|no|size|(box|bbox|ann|annotation|object|video)id)$"
 )
 _CLASS = re.compile(r"\w*(class|category|species|label|type)(es|s|name|id|index|idx|number)?")
+_ANGLE = re.compile(r"(b?box)?(angle|rotation|theta)")
 _CLASS_SECOND = {"file": 0, "name": 1, "x1": 2, "y1": 3, "x2": 4, "y2": 5}
 _RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
+CLASS_VALUE = re.compile(r"""["'](?:label|class|category)["']\s*:\s*["']?([^,"'}]+)""")
+_DECIMAL = re.compile(r"-?\d*[.,]\d*[1-9]\d*$")
 _IMAGE_NAME = re.compile(rf"\.({'|'.join(IMAGE_SUFFIXES)})\b", re.IGNORECASE)
 _SEPARATORS = (",", ";", "\t", "|")
 
@@ -64,7 +70,6 @@ class Layout:
     box_format: str = "xyxy"
     """Or ``"cell"``, for a box in one column."""
     header: tuple[str, ...] = ()
-    class_is_guessed: bool = False
     is_in_percent: bool = False
 
     @property
@@ -75,6 +80,12 @@ class Layout:
             if set(quad) <= set(self.header):
                 return [self.header.index(word) for word in quad]
         return [self.columns[role] for role in BOX_STYLES[self.box_format]]
+
+    @property
+    def angle_columns(self) -> list[int]:
+        """The columns that may rotate a box. Four corners are rotated already."""
+        words = enumerate(self.header if len(self.box_columns) < 8 else ())
+        return [i for i, word in words if _ANGLE.match(word)]
 
     @property
     def spare_columns(self) -> list[int]:
@@ -156,13 +167,11 @@ def _from_header(cells: list[str], separator: str, skip: int) -> Layout | None:
 
 
 def _with_class(layout: Layout) -> Layout:
-    spare = layout.spare_columns
-    named = [i for i in spare if _CLASS.fullmatch(layout.header[i])]
-    if len(choice := named or spare) != 1:
+    """Take the one column that is named like a class. That of a "type" must be confirmed."""
+    named = [i for i in layout.spare_columns if _CLASS.fullmatch(layout.header[i])]
+    if len(named) != 1 or layout.header[named[0]].endswith("type"):
         return layout
-    is_plain = bool(named) and not layout.header[choice[0]].endswith("type")
-    columns = {**layout.columns, "name": choice[0]}
-    return replace(layout, columns=columns, class_is_guessed=not is_plain)
+    return replace(layout, columns={**layout.columns, "name": named[0]})
 
 
 def _columns_of_bare_row(cells: list[str]) -> dict[str, int] | None:
@@ -185,9 +194,6 @@ def confirm_layout(builder: IndexBuilder, file: str, layout: Layout, rows: Rows)
     path = builder.full_path(file)
     if not layout.header:
         return _confirm_bare_rows(builder, file, layout, rows)
-    angles = (word for word in layout.header if word.startswith(("angle", "rotation", "theta")))
-    if angle := next(angles, None):
-        builder.findings.add(UNUSED_VALUES, f"{path} has the column {angle!r}; it is not applied")
     if layout.is_in_percent:
         raise UNREADABLE_ANNOTATION.exception(
             f"{path} gives its boxes in percent. Divide them by 100."
@@ -195,16 +201,11 @@ def confirm_layout(builder: IndexBuilder, file: str, layout: Layout, rows: Rows)
     column = layout.columns.get("name")  # it may turn out to hold the file names
     if column is not None and rows and all(_holds_file(row, column) for row in rows[:9]):
         columns = {**layout.without_class, "file": column}
-        layout = _with_class(replace(layout, columns=columns, class_is_guessed=False))
-    if layout.class_is_guessed:
-        layout = _confirm_class_column(builder, path, layout, rows)
-    elif "name" not in layout.columns and layout.spare_columns and layout.box_format != "cell":
-        raise UNREADABLE_ANNOTATION.exception(
-            f'{path}: it is unclear which column is the class. Name it "class".'
-        )
-    if "name" not in layout.columns:
-        AMBIGUITIES.log(f'{path} has no column "class", so every box is an "object".')
-    return layout
+        layout = _with_class(replace(layout, columns=columns))
+    if "name" in layout.columns:
+        return layout
+    column = _spare_class_column(builder, path, layout, rows)
+    return layout if column is None else replace(layout, columns={**layout.columns, "name": column})
 
 
 def _holds_file(row: list[str], column: int) -> bool:
@@ -212,17 +213,31 @@ def _holds_file(row: list[str], column: int) -> bool:
     return bool(dot) and suffix.lower() in IMAGE_SUFFIXES
 
 
-def _confirm_class_column(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> Layout:
-    """Take the one spare column for the class, unless it holds decimal numbers."""
-    column = layout.columns["name"]
-    if any(re.fullmatch(r"-?\d*[.,]\d*[1-9]\d*", row[column]) for row in rows if len(row) > column):
-        return replace(layout, columns=layout.without_class)
-    builder.findings.add(
-        AMBIGUITIES,
-        f'{path} has no column "class", so {layout.header[column]!r} is read as one. Rename it to '
-        "confirm that, or remove it to have one class",
+def _spare_class_column(builder: IndexBuilder, path: str, layout: Layout, rows: Rows) -> int | None:
+    """Find the class in the spare columns. None if there is no class, and each box is an object."""
+    rows = [row for row in rows if len(row) >= len(layout.header)]
+    spare = {i: {normalise_name(row[i]) for row in rows} - {""} for i in layout.spare_columns}
+    spare = {
+        i: cells for i, cells in spare.items() if cells and not any(map(_DECIMAL.match, cells))
+    }
+    asked = {*(builder.options.names or ()), *(builder.options.rename or ())}
+    has_own_class = any(CLASS_VALUE.search(row[layout.box_columns[0]]) for row in rows)
+    if len(named := [i for i, cells in spare.items() if cells & asked]) == 1:
+        return named[0]
+    if not spare or "object" in asked or has_own_class:
+        return None
+    file = layout.columns["file"]
+    image_count = len({row[file] for row in rows})
+    types = [i for i in spare if layout.header[i].endswith("type")]
+    per_box = [i for i in types if len({(row[file], row[i]) for row in rows}) > image_count]
+    if len(per_box) == 1:
+        return per_box[0]
+    found = ", ".join(f"{layout.header[i]!r} with {sorted(spare[i])[:3]}" for i in spare)
+    raise TWO_READINGS.exception(
+        f'{path} has no column "class", and these may be it: {found[:400]}. Name the right one '
+        '"class", or pass its values as classes=. For a single class, pass classes=["object"].',
+        kind=DatasetError,
     )
-    return layout
 
 
 def _confirm_bare_rows(builder: IndexBuilder, file: str, layout: Layout, rows: Rows) -> Layout:
@@ -238,23 +253,28 @@ def _confirm_bare_rows(builder: IndexBuilder, file: str, layout: Layout, rows: R
                 "box. Name the columns filename, class, and xmin, ymin, xmax, ymax or x, y, w, h."
             ) from None
         return replace(layout, columns=_CLASS_SECOND) if is_second else layout
-    fits_second = all(k.is_integer() and x1 < x2 and y1 < y2 for k, x1, y1, x2, y2 in numbers)
-    if not numbers or not fits_second:
+    table = np.array(numbers).reshape(-1, 5)
+    if not numbers or (table[:, 0] % 1).any():
         return layout
-    message = (
-        f"{builder.full_path(file)} has no header, and its class may be the second "
-        "column or the last. Add a first line such as filename,class,xmin,ymin,xmax,ymax"
-    )
-    if not all(_fits(builder, file, row[0], box[:4]) for row, box in zip(filled, numbers)):
-        raise UNREADABLE_ANNOTATION.exception(f"{message}.")
-    builder.findings.add(AMBIGUITIES, f"{message}; the last is read as the class")
-    return layout
+    if (table[:, 4] % 1).any():
+        return replace(layout, columns=_CLASS_SECOND)
+    sizes = np.array([_size_of(builder, file, row[0]) for row in filled])
+    asked = builder.options.box_format
+    for style in (asked.removesuffix("n"),) if asked else ("xyxy", "xywh"):
+        box = "xmin,ymin,xmax,ymax" if style == "xyxy" else "x,y,w,h"
+        headers = {f"{box},class": table[:, :4], f"class,{box}": table[:, 1:]}
+        readings = [
+            reading_of(f"the first line filename,{header}", corners_of(values, style), sizes)
+            for header, values in headers.items()
+        ]
+        if min(reading.misfits for reading in readings) <= len(table) / 2:
+            break
+    where = f"{builder.full_path(file)}, which has no header,"
+    is_second = choose_reading(where, readings, len(table)) == 1
+    return replace(layout, columns=_CLASS_SECOND) if is_second else layout
 
 
-def _fits(builder: IndexBuilder, file: str, name: str, box: list[float]) -> bool:
-    x1, y1, x2, y2 = box
+def _size_of(builder: IndexBuilder, file: str, name: str) -> tuple[int, int]:
     with suppress(DatasetError):  # it is reported when the row is read
-        if image := builder.file_index.find_image(name, file):
-            height, width = read_size(builder.full_path(image))
-            return x1 < x2 <= width + 1 and y1 < y2 <= height + 1
-    return x1 < x2 and y1 < y2
+        return labelled_size(builder, builder.file_index.find_image(name, file))
+    return labelled_size(builder, None)

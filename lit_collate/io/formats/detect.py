@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 
 from lit_collate.io.formats import (
     coco,
@@ -14,13 +15,14 @@ from lit_collate.io.formats import (
     voc,
     yolo,
 )
+from lit_collate.io.formats.agreement import require_agreement
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.index.builder import AMBIGUITIES
+from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
 from lit_collate.problems import DatasetError, plural, printable
 
-FORMATS: dict[str, FileFormat] = {  # of several in one folder, the first is read
+FORMATS: dict[str, FileFormat] = {  # of several that agree, the first is read
     module.FORMAT.name: module.FORMAT
     for module in (voc, coco, yolo, csv, labelme, cvat, createml, hugging_face)
 }
@@ -93,13 +95,13 @@ def format_of_folder(
                 f"one of only {plural(len(files), name.upper() + ' file')}"
             )
             del found[name]
-    chosen, *others = found
-    if others:
-        options = " or ".join(f'format="{name}"' for name in others)
-        AMBIGUITIES.log(
-            f"{path} holds several formats: reading {chosen.upper()}. Or pass {options}."
-        )
-    return FORMATS[chosen], found[chosen]
+    chosen, *others = ((FORMATS[name], files) for name, files in found.items())
+
+    def read_and_compare(builder: IndexBuilder, files: list[str]) -> None:
+        chosen[0].read(builder, files)
+        require_agreement(builder, chosen, others)
+
+    return (replace(chosen[0], read=read_and_compare), chosen[1]) if others else chosen
 
 
 def _are_strays(file_format: FileFormat, files: list[str], file_index: FileIndex) -> bool:

@@ -4,7 +4,7 @@ import re
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import BoxReader, check_box_count
+from lit_collate.io.formats.boxes import BoxReader, check_box_count, settle_boxes
 from lit_collate.io.formats.class_numbers import names_of_numbers
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
@@ -28,6 +28,7 @@ def find(file_index: FileIndex) -> list[str]:
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.many_images_per_file = True
+    readers, layouts = [], ("xywh", "xyxy", "cxcywh")
     for file in files:
         with builder.reading_table(file):
             path = builder.full_path(file)
@@ -36,13 +37,14 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                 raise UNREADABLE_ANNOTATION.exception(
                     f"{path} lists no images. Export it again, or remove it."
                 )
-            boxes = BoxReader(builder, path, "xywh", ("xyxy", "cxcywhn"))
+            boxes = BoxReader(builder, path, layouts, is_usual_if_normalised=True)
+            readers.append(boxes)
             for line, row in enumerate(re.split(r"\r\n|\r|\n", content), 1):
                 if row.strip():
                     _read_line(
                         builder, boxes, file, line, text.parse_json(row, f"{path}, line {line}")
                     )
-            boxes.finish()
+    settle_boxes(builder, readers)
     _declare_numbered_classes(builder)
 
 
@@ -56,6 +58,8 @@ def _read_line(builder: IndexBuilder, boxes: BoxReader, file: str, line: int, ro
     objects = record.get("objects", record if record.keys() & set(_BOX_KEYS) else None)
     if objects is None and split == "test":
         builder.records[image].labelled = False
+        return
+    if objects is None and "objects" in record:
         return
     with builder.reading(image), text.errors_at(where, "Fix or remove it."):
         for number, (box, label, crowd) in enumerate(_each_object(objects), 1):

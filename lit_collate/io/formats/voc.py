@@ -1,13 +1,18 @@
 """Pascal VOC: one XML file per image, in any layout."""
 
+import math
 import re
+from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from xml.etree.ElementTree import Element
 
+import numpy as np
+
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import rotated_box_extent
+from lit_collate.io.formats.boxes import around, rotated_box_extent
+from lit_collate.io.formats.readings import Reading, choose_reading
 from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
     MAX_BOXES,
@@ -31,8 +36,8 @@ from lit_collate.structures.classes import is_background
 
 ZERO_MINIMA = Finding.with_own_code(
     "voc-origin",
-    "VOC boxes with a minimum of 0, where VOC counts from 1",
-    "If your tool counts from 0, pass `origin=0`.",
+    "VOC boxes with a minimum of 0, which show that a set counts from 0",
+    "Pass `origin=0` or `origin=1` to decide that yourself.",
     shown=0,
 )
 
@@ -43,6 +48,8 @@ VOC_NAMES = (
 )
 
 _CORNERS = ("xmin", "ymin", "xmax", "ymax")
+_ROTATED = ("cx", "cy", "w", "h", "angle")
+"""The values of roLabelImg's ``robndbox``, whose angle is in radians."""
 _OBJECT_TAG = re.compile(r"<object\b", re.IGNORECASE)
 
 _STANDARD_SPLITS = ("train", "val", "trainval", "test")
@@ -76,11 +83,12 @@ def _is_voc(path: str) -> bool:
 def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.fields |= {"difficult", "truncated"}
     annotations, images = PathResolver(files), {}
+    boxes = array("d")  # for each: its row in the builder, its corners as given, and its angle
     for file in files:
         image, name = builder.add_image(ImageRecord(stem_of(file), file)), name_of(file)
         try:
             with builder.reading(image):
-                name = builder.image_name(file, _read_file(builder, image), annotations)
+                name = builder.image_name(file, _read_file(builder, image, boxes), annotations)
         except _OtherXMLError as error:
             if len(files) == 1:
                 raise UNREADABLE_ANNOTATION.exception(f"{error}. Export Pascal VOC.") from None
@@ -89,9 +97,24 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             continue
         images[file] = image
         builder.locate(image, name)
+    _set_corners(builder, boxes)
     if not builder.one_file:
         _read_splits(builder, images)
     builder.categories = dict.fromkeys(_declared_classes(builder))
+
+
+def _set_corners(builder: IndexBuilder, boxes: "array[float]") -> None:
+    """Convert the boxes, once the whole set has shown from which pixel it counts."""
+    origin, table = builder.options.origin, np.frombuffer(boxes).reshape(-1, 6)
+    if origin is None:
+        low, high = table[:, 1:3], table[:, 3:5]
+        readings = [
+            Reading("origin=1", int((low == 0).any(axis=1).sum()), ()),
+            Reading("origin=0", int((low == high).any(axis=1).sum()), ()),  # one pixel wide
+        ]
+        origin = (1, 0)[choose_reading("VOC", readings, len(table), has_convention=True)]
+    for row, *corners, degrees in map(np.ndarray.tolist, table):
+        builder.set_corners(int(row), rotated_box_extent(from_voc_pixels(corners, origin), degrees))
 
 
 def _children(element: Element | None) -> dict[str, Element]:
@@ -103,7 +126,7 @@ def _text(children: dict[str, Element], tag: str) -> str:
     return (children[tag].text or "") if tag in children else ""
 
 
-def _read_file(builder: IndexBuilder, image: int) -> str:
+def _read_file(builder: IndexBuilder, image: int, boxes: "array[float]") -> str:
     """Add one file's boxes, and return the image name that it states."""
     path = builder.where(image)
     content = text.read_xml(path, builder.options.encoding)
@@ -118,17 +141,17 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
     top = _children(root)
     size = _children(top.get("size"))
     builder.records[image].declared = declared_size(_text(size, "height"), _text(size, "width"))
-    origin = 1 if builder.options.origin is None else builder.options.origin
     for count, element in enumerate(_objects(root), 1):
         parts = _children(element)
-        box = _children(parts.get("bndbox"))
+        is_rotated = "bndbox" not in parts and "robndbox" in parts
+        box = _children(parts.get("robndbox" if is_rotated else "bndbox"))
         name = _text(parts, "name")
         values, flags = [], []
         tag = "name"  # the tag being read, for the message
         try:
             if not name.strip():
                 raise ValueError
-            for tag in _CORNERS:
+            for tag in _ROTATED if is_rotated else _CORNERS:
                 values.append(parse_number(_text(box, tag)))
             for tag in ("difficult", "truncated"):
                 flags.append(parse_flag(_text(parts, tag)))
@@ -137,10 +160,14 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
                 f"{path}: object {count} has {_text(parts | box, tag)!r} as its <{tag}>. An object "
                 "needs a name, and a bndbox with a number in each of xmin, ymin, xmax and ymax."
             ) from None
+        if is_rotated:
+            corners = rotated_box_extent(around(*values[:4]), math.degrees(values[4]))
+            builder.add_box(image, name, corners, flags=(*flags, False))
+            continue
         if builder.options.origin is None and 0 in values[:2]:
             builder.findings.add(ZERO_MINIMA, f"{path}: {values}", image)
-        corners = rotated_box_extent(from_voc_pixels(values, origin), _rotation(parts))
-        builder.add_box(image, name, corners, flags=(*flags, False))
+        row = builder.add_box(image, name, values, flags=(*flags, False))
+        boxes.extend((row, *values, _rotation(parts)))
     stated = as_posix(_text(top, "filename"))
     has_folder = builder.file_index.has_image_folder(name_of(folder_of(stated)))
     return stated if has_folder else name_of(stated)

@@ -12,7 +12,6 @@ from lit_collate.io.formats.class_numbers import names_of_numbers
 from lit_collate.io.formats.yolo_config import Config, read_config, yaml_files
 from lit_collate.io.formats.yolo_rows import RowReader, parse_row
 from lit_collate.io.index.builder import (
-    AMBIGUITIES,
     FILES_LEFT_OUT,
     MAX_BOXES,
     MISSING_IMAGES,
@@ -171,8 +170,7 @@ def _replace_missing_splits(builder: IndexBuilder, config: Config) -> None:
     """Use the folder that is named like a split, if the YAML's path for it does not exist."""
     for split in list(builder.split_faults):
         if builder.splits.get(split) and split not in config.splits:
-            fault = builder.split_faults.pop(split)
-            builder.findings.add(AMBIGUITIES, f"{fault} The folder called {split} is read")
+            del builder.split_faults[split]
 
 
 def _class_numbers(builder: IndexBuilder, files: Iterable[str]) -> Iterator[int]:

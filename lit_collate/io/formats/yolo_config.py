@@ -11,7 +11,7 @@ import yaml
 from lit_collate.io import text
 from lit_collate.io.dataset import MISSING_SPLIT
 from lit_collate.io.index.builder import (
-    AMBIGUITIES,
+    FILES_LEFT_OUT,
     MAX_CLASSES,
     MISSING_IMAGES,
     IndexBuilder,
@@ -210,11 +210,8 @@ def _images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> 
     elif (
         nearby and not _is_within(stated, file_index.root) and not os.path.samefile(stated, nearby)
     ):
-        builder.findings.add(
-            AMBIGUITIES,
-            f"{file_index.full_path(yaml_file)} names {stated}, which is read, and {nearby} lies "
-            "beside it. Correct the YAML's path to read that",
-        )
+        example = f"{nearby}, since {file_index.full_path(yaml_file)} names {stated}"
+        builder.findings.add(FILES_LEFT_OUT, example)
     if stated is None:
         return []
     if os.path.isfile(stated):

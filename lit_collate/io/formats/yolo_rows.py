@@ -1,17 +1,20 @@
 """Parse a YOLO row, which is a box, a box with keypoints after it, or a polygon."""
 
 from array import array
-from collections import Counter
 from collections.abc import Sequence
 
-from lit_collate.io.formats.boxes import UNUSED_VALUES, Corners, around, extent
-from lit_collate.io.index.builder import AMBIGUITIES, MAX_CLASSES, IndexBuilder
+from lit_collate.io.formats.boxes import Corners, around, extent
+from lit_collate.io.formats.readings import Reading, choose_reading
+from lit_collate.io.index.builder import MAX_CLASSES, TWO_READINGS, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
+from lit_collate.problems import DatasetError
 
 _FAR_OUTSIDE = 2.0
 """A value over this is in pixels. Smaller ones over 1 only exceed the image a little."""
 _MARGIN = 0.5
 """By how much of a box's size a keypoint may lie outside it."""
+_FIRST_TRACKS = range(1, 11)
+"""A tracker counts from 1, so its lowest id is among these."""
 
 
 def parse_row(row: str) -> tuple[int, list[float]]:
@@ -35,25 +38,27 @@ def parse_row(row: str) -> tuple[int, list[float]]:
 
 
 class RowReader:
-    """Adds rows to the builder. Long rows are polygons, unless `finish` finds them to be boxes."""
+    """Adds rows to the builder. A row that may be either is a polygon until `finish` decides."""
 
     def __init__(self, builder: IndexBuilder, has_keypoints: bool) -> None:
         asked = builder.options.box_format
+        if asked not in (None, "cxcywhn", None if has_keypoints else "xyxyn"):
+            builder.note_unused_box_format("YOLO's boxes are a centre and a size, in 0..1")
         self.builder, self.are_polygons = builder, asked == "xyxyn"
         self.are_boxes = has_keypoints or asked == "cxcywhn"
-        if asked not in (None, "xyxyn", "cxcywhn"):
-            builder.note_unused_box_format("YOLO's boxes are a centre and a size, in 0..1")
-        self._votes: Counter[str] = Counter()
         self._lengths: set[int] = set()
+        """The lengths of the long rows."""
+        self._long_rows = self._against_box = self._against_polygon = 0
         self._as_boxes = array("d")
-        """For each long row, its place in the builder and the box that it may start with."""
-        self._example = ""
+        """For each row that may be either, its place in the builder and its first four values."""
+        self._example: tuple[str, list[float]] | None = None
+        self._fifth_values: dict[float, tuple[int, int]] = {}
+        """Each single value that follows a box, with the image and the line that first have it."""
 
     def add(self, image: int, name: str, values: list[float], line: int) -> None:
-        is_box = len(values) < 6 or self.are_boxes
-        if not is_box and not self.are_polygons and _ends_in_keypoints(values):
-            is_box = True
-        elif not is_box and len(values) % 2:
+        is_long = len(values) >= 6 and not self.are_boxes
+        is_box = not is_long or (not self.are_polygons and _is_only_a_box(values))
+        if not is_box and len(values) % 2:
             raise UNREADABLE_ANNOTATION.exception(
                 "is neither a box nor a polygon. If it starts with a box, pass "
                 'box_format="cxcywhn".'
@@ -62,67 +67,94 @@ class RowReader:
             raise UNREADABLE_ANNOTATION.exception(
                 "is not in 0..1. Divide the coordinates by the image's width and height."
             )
-        if is_box:
-            self.builder.add_box(image, name, around(*values[:4]), line)
-            if (
-                len(values) > 4
-                and not self.are_boxes
-                and UNUSED_VALUES not in self.builder.findings
-            ):
-                number = "a number, such as a score, a track or an angle"
-                extra = number if len(values) == 5 else "keypoints"
-                self.builder.findings.add(
-                    UNUSED_VALUES,
-                    f"{self.builder.where(image, line)} has {extra} after its box. "
-                    'box_format="cxcywhn" confirms that only the box counts',
-                )
-            return
-        row = self.builder.add_box(image, name, extent(values[0::2], values[1::2]), line)
-        self._lengths.add(len(values))
-        if len(self._lengths) == 1 and not self.are_polygons:
-            self._example = self._example or self.builder.where(image, line)
-            self._votes[_reading_of(values)] += 1
-            self._as_boxes.extend((row, *around(*values[:4])))
+        corners = around(*values[:4]) if is_box else extent(values[0::2], values[1::2])
+        row = self.builder.add_box(image, name, corners, line)
+        if len(values) == 5 and not self.are_boxes:
+            self._fifth_values.setdefault(values[4], (image, line))
+        if is_long:
+            self._lengths.add(len(values))
+        if is_long and len(self._lengths) == 1 and not self.are_polygons:
+            fits_box, fits_polygon = (True, False) if is_box else _fitting_readings(values)
+            self._long_rows += 1
+            self._against_box += not fits_box
+            self._against_polygon += not fits_polygon
+            if not is_box:
+                self._example = self._example or (self.builder.where(image, line), values)
+                self._as_boxes.extend((row, *values[:4]))
 
     def finish(self) -> None:
         """Decide what the long rows are. Rows of several lengths cannot be keypoints."""
-        votes = self._votes
-        if len(self._lengths) != 1 or not votes or votes["polygon"] > votes["box"]:
+        if self.are_polygons and not self._lengths:
+            self.builder.note_unused_box_format("no YOLO row is a polygon")
+        self._refuse_angles()
+        if len(self._lengths) != 1 or self._example is None:
             return
+        where, values = self._example
+        polygon, box = extent(values[0::2], values[1::2]), around(*values[:4])
         readings = [
-            'a polygon (box_format="xyxyn")',
-            'a box and then points (box_format="cxcywhn")',
+            Reading('box_format="xyxyn", for a polygon,', self._against_polygon, polygon),
+            Reading('box_format="cxcywhn", for a box with more after it,', self._against_box, box),
         ]
-        if votes["box"] > votes["polygon"]:
-            readings.reverse()
+        if choose_reading(where, readings, self._long_rows) == 1:
             for start in range(0, len(self._as_boxes), 5):
-                row, *corners = self._as_boxes[start : start + 5]
-                self.builder.set_corners(int(row), corners)
-        message = f"{self._example} is read as {readings[0]}, and may be {readings[1]}"
-        self.builder.findings.add(AMBIGUITIES, message)
+                row, *numbers = self._as_boxes[start : start + 5]
+                self.builder.set_corners(int(row), around(*numbers))
+
+    def _refuse_angles(self) -> None:
+        """Refuse a value after the box that is neither a score nor a track id."""
+        values = self._fifth_values
+        others = [value for value in values if not 0 <= value <= 1]
+        if others and not (
+            all(value % 1 == 0 for value in values) and min(values) in _FIRST_TRACKS
+        ):
+            raise TWO_READINGS.exception(
+                f"{self.builder.where(*values[others[0]])} has {others[0]:g} after its box, which "
+                "may be an angle. Give a rotated box by its four corners, or pass "
+                'box_format="cxcywhn" if only the box counts.',
+                kind=DatasetError,
+            )
 
 
-def _ends_in_keypoints(values: Sequence[float]) -> bool:
-    """Whether a row is Ultralytics' pose row: a box, then x, y and visibility for each point."""
+def _visibilities(values: Sequence[float]) -> Sequence[float]:
+    """Give the flags of Ultralytics' pose row: a box, then x, y and a flag for each point."""
     flags = values[6::3]
-    if (len(values) - 4) % 3 or not flags or not set(flags) <= {0, 1, 2}:
-        return False
-    return 2 in flags or len(values) % 2 == 1 or len(flags) > 3  # a polygon may touch the border
+    return flags if (len(values) - 4) % 3 == 0 and set(flags) <= {0, 1, 2} else ()
 
 
-def _reading_of(values: Sequence[float]) -> str:
-    """Tell whether a long row looks like a "box" with points, a "polygon", or "either".
+def _is_tracked(values: Sequence[float]) -> bool:
+    """Whether a row may be a tracker's: a box, a score and an id."""
+    return len(values) == 6 and 0 <= values[4] <= 1 <= values[5] and values[5] % 1 == 0
+
+
+def _is_only_a_box(values: Sequence[float]) -> bool:
+    """Whether a long row has flags or a track id that no polygon can have."""
+    if flags := _visibilities(values):
+        return 2 in flags or len(values) % 2 == 1
+    return _is_tracked(values) and values[5] > 1
+
+
+def _fitting_readings(values: Sequence[float]) -> tuple[bool, bool]:
+    """Tell whether a long row fits a box with more after it, and whether it fits a polygon.
 
     Keypoints lie in their box, while its width and height, read as a point, mostly do not.
     """
     x, y, width, height = values[:4]
-    points = [point for point in zip(values[4::2], values[5::2]) if max(point) > 0]  # not hidden
-    room = around(x, y, width * (1 + 2 * _MARGIN), height * (1 + 2 * _MARGIN))
     is_in_image = _holds((-0.05, -0.05, 1.05, 1.05), around(x, y, width, height))
-    if not is_in_image or _is_parallelogram(values) or not all(_holds(room, p) for p in points):
-        return "polygon"
+    if not is_in_image or min(width, height) <= 0 or _is_parallelogram(values):
+        return False, True
+    room, flags = (
+        around(x, y, width * (1 + 2 * _MARGIN), height * (1 + 2 * _MARGIN)),
+        _visibilities(values),
+    )
+
+    def has_points_in_box(step: int) -> bool:
+        points = zip(values[4::step], values[5::step])
+        return all(_holds(room, point) for point in points if max(point) > 0)  # 0, 0 is hidden
+
+    if not (has_points_in_box(2) or (flags and has_points_in_box(3))):
+        return _is_tracked(values), True
     size_is_a_point = _holds(around(x, y, 1.3 * width, 1.3 * height), (width, height))
-    return "either" if size_is_a_point or len(values) < 8 else "box"
+    return True, len(values) == 6 or (size_is_a_point and len(flags) <= 3)
 
 
 def _holds(box: Corners, values: Sequence[float]) -> bool:
