@@ -66,9 +66,9 @@ def _prepare(
     path: str | None,
     is_renamed: bool,
 ) -> Item:
-    target, image, warning = _target_from_blocks(item, ref.id), item[0], None
+    target, image = _target_from_blocks(item, ref.id), item[0]
     if isinstance(image, Image.Image):
-        upright, warning = apply_exif_rule(image, pipeline.options.exif, None, ref)
+        upright = apply_exif_rule(image, pipeline.options.exif, None, ref, target.get("boxes"))
         image = image if upright is image else retain_type(upright, image)
     if len(item) == 1:  # there is no getter of boxes for keys to look into
         pipeline.options.keys = None
@@ -83,7 +83,6 @@ def _prepare(
     if is_transformed:
         image = _image_like(image, sample)
     sample.record.path = path
-    sample.record.warn(warning)
     return sample_to_item(sample, image)[: len(item)] + item[3:]
 
 

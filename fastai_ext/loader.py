@@ -75,7 +75,7 @@ class DetectionDL(TfmdDL):
         classes: the class names, in the order of the labels from 1.
         rename: each old class name's new one, or None to drop it. It applies before ``classes``.
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation. ``ImageBlock`` ignores it, so with
-            ``"auto"`` a rotated image gives a warning.
+            ``"auto"`` a rotated image with boxes is refused.
         skip_none: leave out, and count, samples that are None.
         max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
         min_box_size: drop boxes with a side under this many pixels after the resize.

@@ -243,7 +243,7 @@ def _image_of(dl: TfmdDL, position: int) -> np.ndarray:
     image = dl.dataset[position][0]
     if not isinstance(image, Image.Image):
         return image
-    return rgb_array(apply_exif_rule(image, getattr(dl, "exif", "ignore"), None, SOME_SAMPLE)[0])
+    return rgb_array(apply_exif_rule(image, getattr(dl, "exif", "ignore"), None, SOME_SAMPLE))
 
 
 def show_results(

@@ -120,7 +120,7 @@ class _Inspection(NamedTuple):
 
 def _inspect_image(index: Index, row: int) -> _Inspection | DatasetError:
     try:
-        image, size = index.decode(row, strict=True)
+        image, size = index.decode(row)
     except DatasetError as error:
         return error
     pixels = image.permute(1, 2, 0).numpy()

@@ -15,7 +15,7 @@ from lit_collate.inputs.sample_forms import ImageFile, SampleParts, split_sample
 from lit_collate.inputs.unread import note_unread_boxes
 from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
-from lit_collate.problems import BatchError, Problem, SampleRef, check_choice, plural
+from lit_collate.problems import BatchError, SampleRef, check_choice, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_names
 from lit_collate.structures.carrier import RECORD_KEY, find_record
 from lit_collate.structures.classes import ClassMap
@@ -161,7 +161,7 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     """Convert and check the parts of a sample."""
     meta = dict(parts.target)
     ref = SampleRef(position, plain_id(meta.get("image_id")))
-    image, image_warning = _parse_image(parts, options, ref)
+    image = _parse_image(parts, options, ref)
     size = image.shape[1], image.shape[2]
     earlier = find_record(meta.pop(RECORD_KEY, None))
     kept_rows = earlier.kept_rows if earlier else None
@@ -172,7 +172,6 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     if isinstance(parts.image, ImageFile) and not isinstance(parts.image.file, bytes):
         record.path = str(parts.image.file)
     record.path = record.path or find_note(parts.image, meta.get("boxes")).get("path")
-    record.warn(image_warning)
     record.keys_without_boxes = None
     if "boxes" not in meta:
         note_unread_boxes(meta, record, ref)
@@ -202,22 +201,16 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     return sample
 
 
-def _parse_image(
-    parts: SampleParts, options: ParseOptions, ref: SampleRef
-) -> tuple[Tensor, Problem | None]:
-    image, exif, warning = parts.image, options.exif, None
+def _parse_image(parts: SampleParts, options: ParseOptions, ref: SampleRef) -> Tensor:
+    image, exif = parts.image, options.exif
     if isinstance(image, ImageFile):
         exif = "apply" if image.upright and exif == "auto" else exif
         image = open_file(image.file, ref)
     if isinstance(image, Image.Image):
-        image, warning = apply_exif_rule(image, exif, parts.declared_size, ref)
+        image = apply_exif_rule(image, exif, parts.declared_size, ref, parts.target.get("boxes"))
     pixels = as_chw(image, ref)
     size = pixels.shape[1], pixels.shape[2]
-    if (
-        warning is None
-        and parts.declared_size not in (None, size)
-        and RECORD_KEY not in parts.target
-    ):
+    if parts.declared_size not in (None, size) and RECORD_KEY not in parts.target:
         raise WRONG_SIZE.exception(
             f"{ref} was labelled at a height and width of {parts.declared_size}, and its image "
             f"has {size}. If the dataset's own transform resizes the image, its boxes stay "
@@ -226,7 +219,7 @@ def _parse_image(
             ref,
             BatchError,
         )
-    return pixels, warning
+    return pixels
 
 
 def _continue_record(earlier: SampleRecord | None, size: Size) -> SampleRecord:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.problems import Code, DatasetError
+from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.pixels import resample
 
@@ -94,7 +94,7 @@ class ImageCache:
         if (pixels := self._pixels) is None:
             return None
         offset, height, width, original_height, original_width, checksum = self._table[i].tolist()
-        if not height:  # a corrupt file, which warns whenever it is decoded
+        if not height:  # an earlier release stored a corrupt file so; decoding refuses it
             return None
         if not self._checked[i]:
             if _checksum(pixels.numpy()[offset : offset + _padded(3 * height * width)]) != checksum:
@@ -149,10 +149,7 @@ def _table_hash(table: bytes, pixel_bytes: int) -> bytes:
 
 def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
     def resized(i: int) -> tuple[np.ndarray, Size]:
-        try:
-            image, original = images.decode(i, canvas, mode, strict=True)
-        except DatasetError:
-            return np.zeros((3, 0, 0), np.uint8), images.decode(i, canvas, mode)[1]
+        image, original = images.decode(i, canvas, mode)
         return resample(image, _stored_size(original, canvas, mode)).numpy(), original
 
     partial = path.with_suffix(".partial")

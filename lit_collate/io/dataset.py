@@ -68,7 +68,6 @@ class IndexSubset:
         i: int,
         target_size: Size | None = None,
         mode: Mode = "letterbox",
-        strict: bool = False,
     ) -> tuple[Tensor, Size]:
         """Decode image ``i``, and refuse it if it is not of its declared size."""
         index, row = self.index, self.rows[i]
@@ -77,7 +76,7 @@ class IndexSubset:
                 f"The image with the id {index.ids[row]!r} is not in {index.root}. "
                 "Put the images beside their annotations."
             )
-        image, size = index.decode(row, target_size, mode, strict)
+        image, size = index.decode(row, target_size, mode)
         self.check_size(i, size)
         return image, size
 
@@ -313,7 +312,7 @@ def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndar
 def _decoding_faults(index: Index, rows: list[int]) -> dict[int, Fault]:
     def error_of(row: int) -> str | None:
         try:
-            index.decode(row, strict=True)
+            index.decode(row)
         except DatasetError as error:
             return error.reason
         return None

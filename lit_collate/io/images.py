@@ -6,7 +6,7 @@ simplejpeg decodes plain JPEGs: it is fast, and releases the GIL. Pillow decodes
 import io
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from contextlib import contextmanager, suppress
 
 import numpy as np
@@ -16,7 +16,7 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
-from lit_collate.problems import BatchError, Code, DatasetError, Problem, SampleRef, printable
+from lit_collate.problems import BatchError, Code, DatasetError, SampleRef, printable
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.pixels import resample, rgb_array
 from lit_collate.structures.types import ExifRule
@@ -41,7 +41,7 @@ IMAGE_ROTATED = Code(
 )
 UNREADABLE_IMAGE = Code(
     "unreadable-image",
-    "error or warning",
+    "error",
     meaning="An image is damaged, or its file cannot be opened.",
     fix='Replace or remove the file, or pass `on_bad_file="skip"`.',
     raises=DatasetError,
@@ -127,16 +127,15 @@ def decode(
     declared: Size | None = None,
     target_size: Size | None = None,
     mode: Mode = "letterbox",
-    strict: bool = False,
 ) -> tuple[Tensor, Size]:
     """Decode an image file to a uint8 RGB tensor of ``(3, H, W)``, and give its full size.
 
     If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
-    A corrupt JPEG that can still be decoded gives a warning, or with ``strict`` an error.
+    A corrupt JPEG is refused if it would decode to wrong pixels.
     """
     with _as_unreadable_image(path), open(path, "rb") as file:
         data = file.read()
-    return decode_bytes(data, path, exif, declared, target_size, mode, strict)
+    return decode_bytes(data, path, exif, declared, target_size, mode)
 
 
 def decode_bytes(
@@ -146,11 +145,10 @@ def decode_bytes(
     declared: Size | None = None,
     target_size: Size | None = None,
     mode: Mode = "letterbox",
-    strict: bool = False,
 ) -> tuple[Tensor, Size]:
     """Decode a file's content, as `decode` does. ``path`` names it in errors."""
     with _as_unreadable_image(path):
-        pixels, orientation, damage = None, 1, None
+        pixels, orientation = None, 1
         if stored := _plain_jpeg_size(data):
             size = stored
             if exif != "ignore" and b"Exif\0\0" in data:
@@ -161,16 +159,15 @@ def decode_bytes(
                 pixels = _decode_jpeg(data, stored, factor)
             except ValueError as error:  # Pillow is more lenient, and reads the file instead
                 if _spoils_pixels(str(error), data):
-                    damage = f"{path} is damaged, and some of its pixels are wrong ({error})."
+                    raise UNREADABLE_IMAGE.exception(
+                        f"{path} is damaged, and some of its pixels are wrong ({error}). Replace "
+                        'it, or pass on_bad_file="skip".'
+                    ) from None
         if pixels is None:
             with _open(io.BytesIO(data), path) as image:
                 size, orientation = _upright_size(image, exif, declared)
                 applied = _applied_by_pillow(image)
                 pixels = _upright(rgb_array(image), _INVERSE.get(applied, applied))
-    if damage and strict:
-        raise UNREADABLE_IMAGE.exception(f"{damage} Replace or remove it.")
-    if damage:
-        UNREADABLE_IMAGE.warn(f'{printable(damage)} Replace it, or pass on_bad_file="skip".')
     return torch.from_numpy(_upright(pixels, orientation).transpose(2, 0, 1)), size
 
 
@@ -247,21 +244,26 @@ def orientation_of(image: Image.Image) -> int:
 
 
 def apply_exif_rule(
-    image: Image.Image, exif: ExifRule, declared: Size | None, sample: SampleRef
-) -> tuple[Image.Image, Problem | None]:
-    """Rotate a user's PIL image to match its boxes. Gives a warning if that is undecided."""
+    image: Image.Image,
+    exif: ExifRule,
+    declared: Size | None,
+    sample: SampleRef,
+    boxes: object = None,
+) -> Image.Image:
+    """Rotate a user's PIL image to match its ``boxes``. One with no boxes is made upright."""
     if exif == "ignore" or (orientation := orientation_of(image)) == 1:
-        return image, None
+        return image
     stored = image.height, image.width
     size_decides = orientation >= 5 and stored != stored[::-1]
-    if exif == "apply" or (size_decides and declared == stored[::-1]):
-        return ImageOps.exif_transpose(image), None
-    if size_decides and declared == stored:
-        return image, None
-    return image, IMAGE_ROTATED.warning(
-        f"{sample} has an image with the EXIF orientation {orientation}, which is not applied. "
-        "Most labelling tools apply it, and then its boxes are off their objects. Pass "
-        'exif="apply", or exif="ignore" if the boxes are for the pixels as stored.',
+    if exif == "auto" and size_decides and declared == stored:
+        return image
+    has_boxes = isinstance(boxes, Sized) and len(boxes) > 0
+    if exif == "apply" or not has_boxes or (size_decides and declared == stored[::-1]):
+        return ImageOps.exif_transpose(image)
+    raise IMAGE_ROTATED.exception(
+        f"{sample} has an image with the EXIF orientation {orientation}, and its boxes may be "
+        'for either orientation. Pass exif="apply" if the labelling tool showed it upright, as '
+        'most do, or exif="ignore" if the boxes are for the pixels as stored.',
         sample,
     )
 

@@ -8,7 +8,7 @@ import pytest
 import simplejpeg
 from PIL import Image
 
-from lit_collate import DatasetError, DataWarning, FolderDataModule, audit, read_dataset
+from lit_collate import DatasetError, FolderDataModule, audit, read_dataset
 from tests.support.files import put, put_image, voc_xml
 
 
@@ -34,7 +34,7 @@ def test_corrupt_jpeg_data(tmp_path, damage):
     put(path, damage(path.read_bytes()))
     assert codes(tmp_path) == {"unreadable-image": "error"}
     for cache in (False, True, True):
-        with pytest.warns(DataWarning, match=r"a\.jpg is damaged"):
+        with pytest.raises(DatasetError, match=r"a\.jpg is damaged"):
             one_batch(tmp_path, cache=cache)
 
 

@@ -240,7 +240,7 @@ def test_the_options_reach_a_datablocks_loaders():
 def test_exif_in_a_datablock(tmp_path):
     rotated_jpeg(tmp_path / "a.jpg")
     data = block(get_y=[lambda _: [[0, 0, 10, 10]], lambda _: ["a"]], splitter=lambda _: ([0], [0]))
-    with pytest.warns(DataWarning, match='exif="apply"'):
+    with pytest.raises(BatchError, match=r'\[image-rotated\].*exif="apply"'):
         data.dataloaders([tmp_path / "a.jpg"], bs=1, **QUIET).one_batch()
     with warnings.catch_warnings():
         warnings.simplefilter("error", DataWarning)

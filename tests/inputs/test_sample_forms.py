@@ -224,8 +224,9 @@ def rotated_jpeg(path):
 
 def test_an_exif_rotated_image(tmp_path):
     image, target = rotated_jpeg(tmp_path / "a.jpg"), {"boxes": [[0, 0, 10, 10]], "labels": [1]}
-    with pytest.warns(DataWarning, match='exif="apply"'):
+    with pytest.raises(BatchError, match=r'\[image-rotated\].*exif="apply"'):
         assert DetectionCollate()([(image, target)]).images.shape[2:] == (30, 40)
+    assert read([(image, {"boxes": [], "labels": []})])[0].images.shape[2:] == (40, 30)
     assert read([(image, target)], exif="ignore")[0].images.shape[2:] == (30, 40)
     row = {"image": image, "height": 40, "width": 30, "objects": {"bbox": [], "category": []}}
     for batch in (read([(image, target)], exif="apply")[0], read([row])[0]):

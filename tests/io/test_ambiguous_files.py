@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from lit_collate import DatasetError, FolderDataModule, read_dataset
-from tests.io.codes import raises, warns
+from tests.io.codes import raises
 from tests.support.files import WRITERS, contents, put, put_image, random_set, voc_xml
 
 BOX = [50, 25, 150, 75]
@@ -198,6 +198,14 @@ def test_yolo_classes(read, tmp_path):
     assert read("a.txt", row, classes=["cat", "egg"]) == [("egg", BOX)]
     with pytest.raises(DatasetError, match="egg"):
         read("a.txt", row, classes=["raccoon"])
+
+
+def test_a_tables_numbers_are_named_only_if_they_show_where_they_start(read):
+    table = "file,class,x1,y1,x2,y2\na.png,{},50,25,150,75"
+    assert read("b.csv", table.format(0), classes=["cat", "dog"]) == [("cat", BOX)]
+    assert read("b.csv", table.format(1), rename={"1": "cat"}) == [("cat", BOX)]
+    with pytest.raises(DatasetError, match="'1'"):
+        read("b.csv", table.format(1), classes=["cat", "dog"])
 
 
 def test_a_class_has_the_coco_id_that_its_annotations_use(read, tmp_path):

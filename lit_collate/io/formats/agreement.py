@@ -9,7 +9,8 @@ import numpy as np
 
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.readings import labelled_size
-from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder
+from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder, IndexOptions
+from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import stem_of
 from lit_collate.problems import DatasetError, plural
 from lit_collate.structures.classes import normalise_name
@@ -30,10 +31,8 @@ class _Box(NamedTuple):
 class _Annotations:
     """What one format says of a folder, by the stem of each image."""
 
-    def __init__(self, of: IndexBuilder, found: Found, box_format_applies: bool) -> None:
-        options = replace(of.options, classes=None, rename=None, origin=None)
-        options = options if box_format_applies else replace(options, box_format=None)
-        self.builder = builder = IndexBuilder(deepcopy(of.file_index), options)
+    def __init__(self, file_index: FileIndex, options: IndexOptions, found: Found) -> None:
+        self.builder = builder = IndexBuilder(deepcopy(file_index), options)
         found[0].read(builder, found[1])
         self.table, self.names = builder.box_rows(), list(builder.names)
         self.rows: dict[str, list[int]] = defaultdict(list)
@@ -56,10 +55,11 @@ class _Annotations:
 
 def require_agreement(builder: IndexBuilder, chosen: Found, others: list[Found]) -> None:
     """Refuse a folder if another format has other boxes. It may cover only some of the images."""
-    ours = _Annotations(builder, chosen, box_format_applies=True)
+    ours = _Annotations(builder.file_index, builder.options, chosen)
+    options = replace(builder.options, classes=None, origin=None)
     for other in others:
         try:
-            theirs = _Annotations(builder, other, box_format_applies=False)
+            theirs = _Annotations(builder.file_index, options, other)
         except DatasetError:
             continue  # only one of the two can be read
         stems = sorted(theirs.rows)
@@ -76,8 +76,7 @@ def require_agreement(builder: IndexBuilder, chosen: Found, others: list[Found])
                 f"{builder.file_index.root} holds two formats that disagree: {chosen[1][0]} and "
                 f"{other[1][0]}. Of {plural(compared, 'box')} compared, {len(lone):,} are in only "
                 f"one, such as {box.name or 'the box'} at {np.round(box.corners, 1).tolist()} in "
-                f'{stem}. Pass format="{chosen[0].name}" or format="{other[0].name}".',
-                kind=DatasetError,
+                f'{stem}. Pass format="{chosen[0].name}" or format="{other[0].name}".'
             )
 
 

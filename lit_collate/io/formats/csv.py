@@ -11,6 +11,7 @@ from itertools import islice
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import BoxReader, extent, settle_boxes
+from lit_collate.io.formats.class_numbers import declare_numbered_classes
 from lit_collate.io.formats.csv_columns import (
     BOX_STYLES,
     CLASS_VALUE,
@@ -67,6 +68,9 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             readers.append(table.boxes)
             table.read()
     settle_boxes(builder, readers)
+    # Only a 0 shows where a table's numbers start.
+    if builder.options.classes is not None and "0" in builder.names and not builder.categories:
+        declare_numbered_classes(builder)
 
 
 def _rows(path: str, content: str, layout: Layout) -> Iterator[tuple[int, list[str]]]:

@@ -235,8 +235,7 @@ def _spare_class_column(builder: IndexBuilder, path: str, layout: Layout, rows: 
     found = ", ".join(f"{layout.header[i]!r} with {sorted(spare[i])[:3]}" for i in spare)
     raise TWO_READINGS.exception(
         f'{path} has no column "class", and these may be it: {found[:400]}. Name the right one '
-        '"class", or pass its values as classes=. For a single class, pass classes=["object"].',
-        kind=DatasetError,
+        '"class", or pass its values as classes=. For a single class, pass classes=["object"].'
     )
 
 

@@ -5,14 +5,12 @@ import re
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import BoxReader, check_box_count, settle_boxes
-from lit_collate.io.formats.class_numbers import names_of_numbers
+from lit_collate.io.formats.class_numbers import declare_numbered_classes
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.splits import split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, as_list, as_name, as_number, as_record
-from lit_collate.problems import DatasetError
-from lit_collate.structures.classes import CLASSES_DIFFER
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
 _CLASS_KEYS = ("category", "categories", "label", "labels", "category_id", "class", "classes")
@@ -45,7 +43,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                         builder, boxes, file, line, text.parse_json(row, f"{path}, line {line}")
                     )
     settle_boxes(builder, readers)
-    _declare_numbered_classes(builder)
+    declare_numbered_classes(builder)
 
 
 def _read_line(builder: IndexBuilder, boxes: BoxReader, file: str, line: int, row: object) -> None:
@@ -110,25 +108,6 @@ def _is_crowd(value: object) -> bool:
 
 def _first(record: dict[str, object], keys: tuple[str, ...]) -> object:
     return next((record[key] for key in keys if key in record), None)
-
-
-def _declare_numbered_classes(builder: IndexBuilder) -> None:
-    """If all classes are numbers, declare each from 0 on. ``classes=`` may give their names."""
-    if not builder.names or not all(
-        re.fullmatch(r"0|[1-9]\d{0,4}", name) for name in builder.names
-    ):
-        return
-    used = list(map(int, builder.names))
-    names = names_of_numbers(builder.options, {}, used)
-    if names and max(used) not in names and builder.options.on_other_class == "drop":
-        raise CLASSES_DIFFER.exception(
-            f"{builder.file_index.root} has the class numbers up to {max(used)} and no names, and "
-            f"classes= names only {len(names)}. Name them all, or pick some with rename=.",
-            kind=DatasetError,
-        )
-    names = {number: str(number) for number in range(max(used) + 1)} | names
-    builder.names = {names[int(number)]: row for number, row in builder.names.items()}
-    builder.categories, builder.ordered = {name: number for number, name in names.items()}, True
 
 
 FORMAT = FileFormat(

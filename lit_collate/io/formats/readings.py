@@ -52,8 +52,7 @@ def choose_reading(
     )
     raise TWO_READINGS.exception(
         f"{where} can be read in {len(fitting)} ways. For the corners of its first box, {results}. "
-        "Choose one.",
-        kind=DatasetError,
+        "Choose one."
     )
 
 

@@ -7,7 +7,6 @@ from lit_collate.io.formats.boxes import Corners, around, extent
 from lit_collate.io.formats.readings import Reading, choose_reading
 from lit_collate.io.index.builder import MAX_CLASSES, TWO_READINGS, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
-from lit_collate.problems import DatasetError
 
 _FAR_OUTSIDE = 2.0
 """A value over this is in pixels. Smaller ones over 1 only exceed the image a little."""
@@ -110,8 +109,7 @@ class RowReader:
             raise TWO_READINGS.exception(
                 f"{self.builder.where(*values[others[0]])} has {others[0]:g} after its box, which "
                 "may be an angle. Give a rotated box by its four corners, or pass "
-                'box_format="cxcywhn" if only the box counts.',
-                kind=DatasetError,
+                'box_format="cxcywhn" if only the box counts.'
             )
 
 

@@ -8,7 +8,6 @@ import numpy as np
 
 from lit_collate.io.index import class_list
 from lit_collate.io.index.builder import (
-    AMBIGUITIES,
     COLUMNS,
     CORNERS,
     IMAGE,
@@ -123,9 +122,6 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     builder.records = [record for record, keep in zip(builder.records, kept) if keep]
     builder.faults = {number[image]: fault for image, fault in builder.faults.items()}
     builder.splits = {name: [number[i] for i in images] for name, images in builder.splits.items()}
-    builder.other_readings = {
-        text: {number[i] for i in images} for text, images in builder.other_readings.items()
-    }
     for group in builder.findings.values():
         group.images = array("q", (image if image < 0 else number[image] for image in group.images))
     rows = rows[kept[rows[:, IMAGE].astype(np.intp)]]
@@ -184,9 +180,6 @@ def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray)
     normalised = np.array([record.normalised for record in builder.records], bool)[images]
     boxes[normalised] *= np.tile(frames[normalised, ::-1], 2)
     statuses = classify_boxes(boxes, frames)
-    for reading, concerned in builder.other_readings.items():
-        if (statuses[np.isin(images, list(concerned))] != BoxStatus.VALID).any():
-            builder.findings.add(AMBIGUITIES, reading)
     for group in _boxes_by_split(builder, images) if statuses.any() else ():
         _refuse_misread_boxes(builder, rows[group], frames[group], statuses[group])
 

@@ -70,11 +70,11 @@ PASSED_OVER = Finding(
 
 TWO_READINGS = Code(
     "two-readings",
-    "warning",
-    meaning="A file can be read in two ways.",
-    fix="Pass the option, or make the change, that each example names.",
+    "error",
+    meaning="A file can be read in several ways, or two formats in one folder disagree.",
+    fix="Pass the option, or make the change, that the message names.",
+    raises=DatasetError,
 )
-AMBIGUITIES = Finding(TWO_READINGS, "Places that can be read in two ways", shown=4)
 
 
 def too_many_boxes(where: str) -> Exception:
@@ -187,8 +187,6 @@ class IndexBuilder:
         self.split_faults: dict[str, str] = {}
         """For each split that the files name but that does not exist, the message."""
         self.findings = Findings()
-        self.other_readings: dict[str, set[int]] = {}
-        """Other ways to read a file. Each is reported if a box of its images is not valid."""
         self.names: dict[str, int] = {}
         """The boxes' class names as they are spelled, each with its number in the box rows."""
         self.categories: dict[str, int | str | None] = {}
@@ -288,6 +286,8 @@ class IndexBuilder:
         try:
             yield
         except DatasetError as error:
+            if error.code == TWO_READINGS.name:  # the file is not damaged
+                raise
             self.add_damaged_file(file, error.reason, split_of_file(file))
 
     def add_damaged_file(self, source: str, message: str, split: str | None) -> None:

@@ -123,10 +123,9 @@ class Index:
         row: int,
         target_size: Size | None = None,
         mode: Mode = "letterbox",
-        strict: bool = False,
     ) -> tuple[Tensor, Size]:
         """Decode a row's image and give its full size, as `images.decode` does."""
-        return decode(self.path(row), self.exif, self.size(row), target_size, mode, strict)
+        return decode(self.path(row), self.exif, self.size(row), target_size, mode)
 
 
 def merge_indexes(indexes: Sequence[Index]) -> Index:
