@@ -17,7 +17,7 @@ from lit_collate.inputs.datasets import (
     parts_of,
 )
 from lit_collate.inputs.labels import NAME_THE_LABELS
-from lit_collate.inputs.parse import recorded_names, split_parts
+from lit_collate.inputs.parse import ParseOptions, recorded_names, split_parts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.problems import DatasetError, SampleRef
 from lit_collate.structures.arrays import as_names
@@ -101,6 +101,25 @@ def match_classes(
         listed = _by_label(max(lists, key=len)).names
         infos = {key: info._replace(listed=listed) for key, info in infos.items()}
     return ClassMatch(classes, infos)
+
+
+def check_numbers_agree(datasets: Sequence[object], options: ParseOptions) -> None:
+    """For a collate, which cannot tell a sample's dataset: refuse numbers with two meanings."""
+    lists = filter(None, (describe_dataset(one, options.keys).classes for one in datasets))
+    maps = [_by_label(names) for names in lists if is_background(names[0])]
+    given = options.class_map or ClassMap(())
+    moved = [
+        name
+        for own in maps
+        for name in own.classes
+        if given.label_of(name) not in (None, own.label_of(name))
+    ]
+    if moved or not _agree(maps):
+        raise CLASSES_DIFFER.exception(
+            f"The datasets' own classes are {[own.nearest('') for own in maps[:3]]}, which do not "
+            "have the labels of each other or of classes=, and a collate gets only the numbers. "
+            "Give the labels as names, or use a DetectionDataModule, which matches them by name."
+        )
 
 
 def listed_classes(dataset: object, keys: Keys = None) -> Sequence[str] | None:

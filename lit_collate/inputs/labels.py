@@ -68,7 +68,7 @@ class SeenLabels:
         if in_use is not None and self.bare & self.named:
             raise self._refusal(
                 "classes= gives a dataset's classes other labels, and some of its samples have "
-                f"lost their names in a transform. Read it with that classes=, {NAME_THE_LABELS}.",
+                "lost their names in a transform. Pass the same classes= to read_dataset.",
                 ref,
             )
 

@@ -191,7 +191,8 @@ class DetectionDataModule(DataSettings):
         self.resume_state = ResumeState()
         self._datasets: dict[str, AnyDataset | None] = {}
         self._warning_scope = new_warning_scope()
-        self._box_search, self._seen_labels = BoxSearch(), SeenLabels()
+        self._box_search = BoxSearch()
+        self._seen_labels: dict[ClassMap | None, SeenLabels] = {}
         self._read_settings()
 
     @property
@@ -538,7 +539,8 @@ class DetectionDataModule(DataSettings):
             )
         match, rename = self._match_for_loader(split), self._rename_of_samples()
         classes = match.classes if match.classes and match.classes.classes else None
-        options = PipelineOptions.of(self, class_map=classes, rename=rename, seen=self._seen_labels)
+        seen = self._seen_labels.setdefault(classes, SeenLabels())
+        options = PipelineOptions.of(self, class_map=classes, rename=rename, seen=seen)
         builder = LoaderBuilder(self, self.resume_state, self._warning_scope)
         options.needs_boxes = split != "predict"
         return builder.build(dataset, options, match, training, preview)

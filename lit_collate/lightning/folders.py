@@ -243,12 +243,9 @@ class FolderDataModule(DetectionDataModule):
             self._take_rename(rename, manifest)
         if splits := reading.get("splits"):
             known = manifest.splits if manifest else self._index().split_names
-            is_other_data = reading.get("ids") not in (None, self._ids())
-            if is_other_data and splits.get("train") == "trainval":  # nearly any folder has one
-                splits = {loader: name for loader, name in splits.items() if loader != "train"}
-            fitting = {
-                k: name for k, name in splits.items() if name and canonical_split(name) in known
-            }
+            fitting = {k: v for k, v in splits.items() if v is None or canonical_split(v) in known}
+            if len({reading.get("ids"), self._ids()} - {None}) > 1:  # none of it was trained on
+                fitting = {k: v for k, v in fitting.items() if v not in (None, "trainval")}
             self._fill_in({"splits": fitting})
 
     def _take_rename(self, rename: Rename, manifest: Manifest | None) -> None:

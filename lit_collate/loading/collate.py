@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
-from typing import cast, get_args
+from typing import Any, get_args
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
+from lit_collate.inputs.class_matching import check_numbers_agree
 from lit_collate.inputs.datasets import is_stream, parts_of
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import parse_sample
@@ -107,8 +108,9 @@ class DetectionCollate:
 
     def __call__(self, samples: Sequence[object]) -> DetectionBatch | ImagesAndTargets:
         batch = self.pipeline(samples)
-        if not self._has_seen_dataset:
-            self._has_seen_dataset = _look_at_other_workers_samples(self.pipeline.options)
+        if not self._has_seen_dataset and (worker := get_worker_info()) is not None:
+            options = self.pipeline.options
+            self._has_seen_dataset = _compare_parts(worker.dataset, worker.num_workers, options)
         if self.output == "padded":
             return batch
         if get_worker_info() is None:
@@ -149,17 +151,20 @@ _SETTINGS = frozenset(field.name for field in fields(DetectionCollate))
 _LOOKS = 4
 
 
-def _look_at_other_workers_samples(options: PipelineOptions) -> bool:
-    """In one of several workers, compare the classes of a few samples from all over the dataset.
+def _compare_parts(dataset: Any, workers: int, options: PipelineOptions) -> bool:
+    """In a worker, which sees the whole dataset, refuse parts whose labels disagree.
 
-    Each worker may get the batches of one folder only. It returns whether it has looked.
+    It returns False while no sample has had numeric labels, so that there is nothing to compare.
     """
-    worker = get_worker_info()
-    if worker is None or worker.num_workers < 2 or not (options.seen and options.seen.classes):
+    seen, parts = options.seen, list(parts_of(dataset))
+    if seen is None or not (seen.bare or seen.classes):
         return False
-    dataset = cast(MapDataset, worker.dataset)
-    is_one_folder = len(parts := list(parts_of(dataset))) == 1 and index_subset(parts[0])
-    if not is_one_folder and not is_stream(dataset) and hasattr(dataset, "__len__"):
+    if seen.bare:
+        check_numbers_agree([part for part in parts if not index_subset(part)], options)
+    # Each worker may get the batches of one folder only, so it loads a few of the others' samples.
+    is_one_folder = len(parts) == 1 and index_subset(parts[0]) is not None
+    has_positions = not is_stream(dataset) and hasattr(dataset, "__len__")
+    if seen.classes and workers > 1 and has_positions and not is_one_folder:
         with seeded(0):
             for i in np.unique(np.linspace(0, len(dataset) - 1, _LOOKS).astype(int)).tolist():
                 if (raw := _sample_at(dataset, i)) is not None:

@@ -202,7 +202,7 @@ class TakesAPath(DetectionDataModule):
 
 def test_checkpoints_load_with_weights_only_and_check_the_classes(tmp_path):
     run = trainer()
-    run.fit(Recorder(), TakesAPath(tmp_path, ["-", "a", "b", "c"]))
+    run.fit(Recorder(), TakesAPath(tmp_path, ["bg", "a", "b", "c"]))
     run.save_checkpoint("last.ckpt")
     assert torch.load("last.ckpt", weights_only=True)["TakesAPath"]["classes"][1:] == [
         "a",
@@ -211,7 +211,7 @@ def test_checkpoints_load_with_weights_only_and_check_the_classes(tmp_path):
     ]
     with pytest.raises(DatasetError, match=r"classes-differ.*classes=\['a', 'b', 'c'\]"):
         trainer(max_epochs=2).fit(
-            Recorder(), TakesAPath(tmp_path, ["-", "b", "a", "c"]), ckpt_path="last.ckpt"
+            Recorder(), TakesAPath(tmp_path, ["bg", "b", "a", "c"]), ckpt_path="last.ckpt"
         )
 
 

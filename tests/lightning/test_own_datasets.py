@@ -192,21 +192,13 @@ def test_validation_follows_the_classes_behind_a_training_wrapper(tmp_path):
 def test_classes_that_clash_behind_a_wrapper(tmp_path):
     parts = [coco_detection(tmp_path / "a", (1, 2)), coco_detection(tmp_path / "b", (2, 1))]
     for train in (Wrapper(ConcatDataset(parts)), ConcatDataset(map(Wrapper, parts))):
-        with pytest.warns(DataWarning, match="1 is 'cat' in one dataset of train and 'dog'"):
+        with pytest.raises(BatchError, match="classes-differ"):
             Given(train=train).train_dataloader()
-
-
-def test_training_that_does_not_name_the_classes_of_validation():
-    data = Given(train=[(plain_image(), [[1, 1, 9, 9]], [0])], val=hugging_face())
-    with pytest.warns(DataWarning, match="train does not name its classes"):
-        data.val_dataloader()
-    with pytest.warns(DataWarning, match="has the label 0"):
-        list(data.train_dataloader())
 
 
 @pytest.mark.parametrize("label", [0, 3])
 def test_a_label_outside_the_given_classes(label):
-    with pytest.raises(BatchError, match=f"label {label}, and classes= names"):
+    with pytest.raises(BatchError, match=f"classes-differ.*label {label}"):
         DetectionCollate(classes=["cat", "dog"])([(plain_image(), [[1, 1, 9, 9]], [label])])
 
 
@@ -230,7 +222,7 @@ def test_a_coco_transform_that_resizes_the_image_alone(tmp_path):
         record.update(height=30, width=40)
     dataset.transform = v2.Resize((60, 80))
     dataset.transforms = lambda image, target: (dataset.transform(image), target)
-    with pytest.warns(DataWarning, match="wrong-size"):
+    with pytest.raises(BatchError, match="wrong-size"):
         list(Given(val=dataset).val_dataloader())
 
 

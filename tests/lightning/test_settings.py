@@ -120,9 +120,9 @@ def test_a_default_does_not_replace_an_earlier_value():
 
 def test_a_class_attribute_that_conflicts_with_a_default_is_refused():
     class Fixed(Corner):
-        size = 8
+        batch_size = 8
 
-    with pytest.raises(ValueError, match="invalid-argument.*size = 8.*size=320"):
+    with pytest.raises(ValueError, match="invalid-argument.*batch_size = 8.*batch_size=16"):
         Fixed()
 
 

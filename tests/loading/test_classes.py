@@ -1,19 +1,18 @@
 """Classes are matched by name: across parts, across splits and across paths."""
 
-import warnings
-
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 from torchvision.datasets import wrap_dataset_for_transforms_v2
 
 from lit_collate import (
+    BatchError,
     DatasetError,
-    DataWarning,
     DetectionCollate,
     FolderDataModule,
     SquareResize,
     audit,
+    detection_collate,
     read_dataset,
 )
 from lit_collate.io import cache
@@ -72,20 +71,37 @@ def test_a_test_alone_uses_the_classes_of_training(cats, dogs):
     assert model.seen["test"][0].labels.unique().tolist() == [2]
 
 
-def test_a_wrapper_that_renumbers_by_itself_is_left_alone(cats, dogs):
-    def as_two(sample):
-        sample[1]["labels"] += 1
-        return sample
-
-    data = Given(train=cats + dogs, val=Wrapper(dogs, as_two))
-    assert meanings(data.val_dataloader(), data.classes) == {("dog", "dog")}
+def new_labels(sample):
+    return sample[0], {**sample[1], "labels": sample[1]["labels"].clone()}
 
 
-def test_a_class_that_only_validation_has_is_named(cats, dogs):
+def refused(kind=ValueError):
+    return pytest.raises(kind, match="classes-differ")
+
+
+def test_a_wrapper_that_loses_the_names_must_agree_with_the_classes(cats, dogs):
+    data = Given(train=Wrapper(cats, new_labels), val=dogs)
+    assert meanings(data.train_dataloader(), data.classes) == {("cat", "cat")}
+    for classes in (None, ["cat", "dog"]):
+        with refused():
+            Given(train=Wrapper(cats + dogs, new_labels), classes=classes).train_dataloader()
+    wrapper = Wrapper(dogs, new_labels)
+    wrapper.classes = dogs.classes
+    data = Given(train=cats + wrapper)
+    assert meanings(data.train_dataloader(), data.classes) == RIGHT
+
+
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+def test_a_class_that_only_validation_has_is_named(cats, dogs, tmp_path):
     data = Given(train=cats, val=dogs)
     assert data.classes[1:] == ["cat", "dog"]
-    with pytest.warns(DataWarning, match=r"classes-differ\] val .*\['dog'\]"):
-        assert meanings(data.val_dataloader(), data.classes) == {("dog", "dog")}
+    assert meanings(data.val_dataloader(), data.classes) == {("dog", "dog")}
+    capitals = folder_of(tmp_path / "capitals", "Cat")
+    with pytest.raises(DatasetError, match="classes-differ.*rename="):
+        Given(train=cats, val=capitals).train_dataloader()
+    assert Given(train=cats, val=capitals, rename={"Cat": "cat"}).classes[1:] == ["cat"]
+    with refused():
+        Given(train=cats, val=dogs, rename={"dgo": None}).train_dataloader()
 
 
 def test_classes_given_set_the_order(cats, dogs):
@@ -101,28 +117,88 @@ def test_classes_set_later_are_as_if_given(cats, dogs):
     assert data.num_classes == 4 and meanings(data.train_dataloader(), data.classes) == RIGHT
 
 
-def test_classes_with_no_background_cannot_be_matched(cats):
-    class Own(list):
-        def __init__(self, *classes):
-            super().__init__([(torch.zeros(3, 9, 9), [[1, 1, 5, 5]], [1])])
-            self.classes = classes
-
-    with pytest.raises(DatasetError, match="'dog' in train and 'bird' in val"):
-        Given(train=Own("cat", "dog"), val=Own("cat", "bird")).train_dataloader()
-    assert Given(train=Own("cat", "dog"), val=Own("cat")).classes == ["cat", "dog"]
-    with pytest.warns(DataWarning, match="classes-differ. part 1 of train"):
-        Given(train=ConcatDataset([cats, list(Own())])).train_dataloader()
+class Own(list):
+    def __init__(self, labels, *classes):
+        super().__init__([(torch.zeros(3, 9, 9), [[1, 1, 5, 5]], [label]) for label in labels])
+        self.classes = classes
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_a_plain_loader_says_which_class_differs_or_matches_them(cats, dogs, workers):
-    with pytest.warns(DataWarning, match="label 1 is 'cat' in some samples and 'dog' in others"):
-        list(DataLoader(cats + dogs, 4, num_workers=workers, collate_fn=DetectionCollate()))
+def labels_of(loader):
+    return [label for batch in loader for label in batch.labels[batch.mask].tolist()]
+
+
+def test_the_labels_decide_where_a_list_without_the_background_starts(cats):
+    alone = Given(train=Own([0, 1], "dog", "cat"), val=Own([0, 1], "dog", "cat"))
+    assert (alone.classes, labels_of(alone.val_dataloader())) == (["dog", "cat"], [0, 1])
+    for labels in ([0, 1], [1, 2]):
+        data = Given(train=cats, val=Own(labels, "dog", "cat"))
+        assert (data.classes[1:], labels_of(data.val_dataloader())) == (["cat", "dog"], [2, 1])
+    with refused(DatasetError):
+        Given(train=cats, val=Own([1], "dog", "cat")).val_dataloader()
+    data = Given(val=Own([1], "dog", "cat"), classes=["dog", "cat"])
+    assert labels_of(data.val_dataloader()) == [1]
+    assert labels_of(Given(val=Own(["cat"], "dog", "cat")).val_dataloader()) == [2]
+
+
+def test_bare_numbers_beside_named_classes_need_classes(cats):
+    for splits in ({"train": cats + Own([1])}, {"train": Own([1]), "val": cats}):
+        with refused():
+            Given(**splits).train_dataloader()
+    data = Given(val=cats + Own([1]), classes=["dog", "cat"])
+    assert labels_of(data.val_dataloader()) == [2, 2, 2, 2, 1]
+    with refused():
+        detection_collate([cats[0], Own([1])[0]])
+    assert detection_collate([cats[0], new_labels(cats[1])]).classes is None
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_plain_loader_matches_folders_or_refuses_them(cats, dogs, workers):
+    both = Wrapper(cats + dogs)
+    with refused(BatchError):
+        list(DataLoader(both, 4, num_workers=workers, collate_fn=DetectionCollate()))
     collate = DetectionCollate(classes=["dog", "cat"])
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", DataWarning)
-        loader = DataLoader(cats + dogs, 3, num_workers=workers, collate_fn=collate)
-        assert meanings(loader, collate.classes) == RIGHT
+    loader = DataLoader(both, 4, num_workers=workers, collate_fn=collate)
+    assert meanings(loader, collate.classes) == RIGHT
+    with refused():
+        detection_collate([cats[0], dogs[0]])
+    with refused():
+        collate([cats[0], new_labels(cats[1])])
+
+
+def test_a_worker_holds_a_datasets_own_classes_against_the_collates():
+    collate = DetectionCollate(classes=["cat", "dog"])
+    with refused():
+        list(DataLoader(Own([1], "bg", "dog", "cat"), num_workers=1, collate_fn=collate))
+
+
+@pytest.mark.parametrize("way", ["collate", "resize", "after a resize", "module", "folder"])
+def test_rename_merges_and_drops(tmp_path, way):
+    pets = folder_of(tmp_path / "pets", "cat", "dog", "junk", "pup")
+    rename = {"cat": "dog", "dog": "cat", "junk": None, "pup": "dog"}
+    options = {"rename": rename, "classes": ["cat", "dog"]}
+    if way == "collate":
+        batch = DetectionCollate(**options)(list(pets))
+    elif way == "resize":
+        batch = detection_collate(list(map(SquareResize(16, **options), pets)))
+    elif way == "after a resize":
+        batch = DetectionCollate(**options)(list(map(SquareResize(16), pets)))
+    elif way == "module":
+        (batch,) = Given(val=pets, **options).val_dataloader()
+    else:
+        data = FolderDataModule(tmp_path / "pets", 16, splits={"val": "trainval"}, **options)
+        (batch,) = data.val_dataloader()
+        assert data.hparams["rename"] == rename
+    for targets in (batch.original_targets(), batch.to_torchvision()[1]):
+        names = [[batch.classes[label] for label in target["labels"]] for target in targets]
+        assert names == [["dog"], ["cat"], [], ["dog"]]
+
+
+def test_rename_applies_to_names_and_to_numbers():
+    collate = DetectionCollate(classes=["cat"], rename={"kitten": "cat", "junk": None, 7: "cat"})
+    batch = collate(Own(["kitten", "junk", 7, 1]))
+    assert labels_of([batch]) == [1, 1, 1] and batch.changes == {"renamed": 1}
+    with refused():
+        DetectionCollate(rename={"kitten": "cat"})(Own([1]))
 
 
 def test_the_audit_counts_by_name(cats, dogs):
