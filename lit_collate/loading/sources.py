@@ -132,6 +132,9 @@ def _open_part(
         return source
     is_plain = info._replace(classes=None) == DatasetInfo()
     if is_stream(part):
+        is_plain = is_plain or bool(
+            litdata_class_names(part)
+        )  # its type says that it shards itself
         return part if is_plain else DescribedStream(cast(Iterable[object], part), info)
     if cache:
         raise INVALID_ARGUMENT.exception(
