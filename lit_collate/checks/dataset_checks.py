@@ -111,7 +111,11 @@ def declared_classes(loader: object, split: str) -> dict[str, ClassMap]:
 
 def _classes_of_part(part: object, collate: object) -> Sequence[str] | None:
     own = describe_dataset(part).classes
-    given = collate.pipeline.options.classes if isinstance(collate, DetectionCollate) else None
+    if not isinstance(collate, DetectionCollate):
+        return own
+    given = collate.pipeline.options.classes
+    if collate.pipeline.options.rename:  # its own names no longer hold
+        return given
     is_matched_by_collate = own is None or index_subset(part) is not None
     return given if given and is_matched_by_collate else own
 

@@ -62,6 +62,5 @@ def split_transforms(
     transforms = [step for step in steps if not isinstance(step, Augment | DefaultFlip)]
     is_default = len(steps) == 1 and isinstance(steps[0], DefaultFlip)
     if transforms or val_range == "normalised":
-        own = cast(list[SampleTransform], steps) if is_default else transforms
-        return UserTransforms(own, val_range), augment
+        return UserTransforms(steps if is_default else transforms, val_range), augment
     return cast(DefaultFlip, steps[0]) if is_default else None, augment

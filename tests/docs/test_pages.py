@@ -15,7 +15,7 @@ each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.rel
 
 
 @each_page
-@pytest.mark.filterwarnings("error::lit_collate.DataWarning", "ignore:.*Boxes that a crop")
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
 def test_the_code_runs(page, monkeypatch):
     small = partial(lit_collate.generate_shapes, train=16, val=4, test=4)
     monkeypatch.setattr(lit_collate, "generate_shapes", small)
