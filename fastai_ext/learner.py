@@ -41,9 +41,9 @@ from lit_collate.evaluation.predict import predict
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.models.adapters import BuiltInAdapter, Detector, adapter_for_training, as_module
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
+from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.adapters.own import warn_of_ungrouped
-from lit_collate.models.class_names import write_class_names
-from lit_collate.models.predictions import checked_detections, warn_of_dense_images
+from lit_collate.models.predictions import checked_detections
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, check_count, error_for, list_problems
 from lit_collate.structures.batch import DetectionBatch
@@ -197,8 +197,9 @@ class DetectionLearner(Learner):
         if self.training:
             self.pred = detector.losses(batch)
         else:
-            self.pred = list(map(matching.to_data, checked_detections(detector, batch)))
-            warn_of_dense_images(detector, batch.boxes.shape[1])
+            most_objects, is_learning = self.trained_on.most_objects, bool(self.yb)
+            found = checked_detections(detector, batch, 1, most_objects, is_learning)
+            self.pred = list(map(matching.to_data, found))
         self("after_pred")
         if self.yb:
             parts = self.pred if self.training else detector.losses(batch)
@@ -348,6 +349,7 @@ class DetectionLearner(Learner):
                 size=size,
                 batch_size=batch_size,
                 transform=steps.transform,
+                max_detections=self.adapter_options.max_detections,
             )
         if isinstance(found, list):
             return (inputs, found) if with_input else found

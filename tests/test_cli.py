@@ -128,25 +128,25 @@ def test_evaluate_makes_the_validation_split_of_training(tmp_path, capsys):
     folder = generate_shapes(tmp_path / "data", train=30, val=5, test=5)
     shutil.rmtree(folder / "ImageSets")
 
-    def notes_after_training(*flags, loaders=False, **options):
-        data, run = FolderDataModule(folder, 64, **options), trainer(max_steps=1)
+    def evaluate(*flags):
+        capsys.readouterr()
+        return main(["evaluate", "last.ckpt", str(folder), "--json", *flags]), *capsys.readouterr()
+
+    def train(loaders=False, **options):
+        data, run = FolderDataModule(folder, 64, num_workers=0, **options), trainer(max_steps=1)
         module = DetectionModule(build_detector("fcos_tiny", data.num_classes, 64))
         run.fit(module, data.train_dataloader() if loaders else data)
         run.save_checkpoint("last.ckpt", weights_only=True)
-        capsys.readouterr()
-        assert main(["evaluate", "last.ckpt", str(folder), "--split", "val", "--json", *flags]) == 0
-        return capsys.readouterr().err
 
     options = {"split_seed": 1, "val_share": 0.4}
     choices = [{}, {"split_seed": 1}, {"val_share": 0.4}, options]
     *others, count = (len(read_dataset(folder, "val", **choice)) for choice in choices)
-    notes = notes_after_training(**options)
-    assert (
-        count not in others and f"({count} images)" in notes and "[seen-in-training]" not in notes
-    )
-    assert "[seen-in-training]" in notes_after_training("--val-share", "0.6", **options)
-    assert "[seen-in-training]" in notes_after_training(loaders=True)
-    assert "trainval" in notes_after_training(splits={"train": "trainval"})
+    for loaders in (False, True):
+        train(loaders, **options)
+        assert json.loads(evaluate()[1])["images"] == count not in others
+    assert "[seen-in-training]" in evaluate("--val-share", "0.6")[2]
+    train(splits={"train": "trainval"})
+    assert "[seen-in-training]" in evaluate()[2] and evaluate("--split", "trainval")[0] == 0
 
 
 class RunsCode:

@@ -13,6 +13,8 @@ from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, p
 
 if TYPE_CHECKING:
     from lit_collate import DetectionDataset, DetectionModule
+    from lit_collate.io.index.index import Index
+    from lit_collate.models.training_record import TrainingRecord
     from lit_collate.structures.types import Detections
 
 UNREADABLE_CHECKPOINT = Code(
@@ -25,13 +27,13 @@ UNREADABLE_CHECKPOINT = Code(
 )
 SEEN_IN_TRAINING = Code(
     "seen-in-training",
-    "warning",
-    meaning="The model may have been trained on the images that are scored.",
-    fix="Score the test split, or use the `--val-share` of training.",
+    "error",
+    meaning="The images to score as held out were, or may have been, trained on.",
+    fix="Score other images, or name those that you mean with `--split`.",
+    raises=DatasetError,
 )
 
 _JSON_VERSION = 1
-_MAX_LISTED = 10
 _SETTINGS = ("num_classes", "first_label", "max_detections")
 _IN_PYTHON = "If you trust it, use DetectionModule.load_from_checkpoint in Python"
 
@@ -91,7 +93,7 @@ def add_evaluate(add_parser: AddParser) -> None:
     command = Command(add_parser, run_evaluate, usage, summary)
     command.add_model()
     command.add_dataset(val_share=None)
-    command.add("--split", "the split to score (default: test, or else val, or else all images)")
+    command.add("--split", "the split to score (default: test, or else the val split of training)")
     command.add("--metric", "the kind of mAP", choices=("voc07", "area", "coco"), default="voc07")
     command.add("--json", "print the evaluation as JSON", action="store_true")
     command.add("--pictures", "draw the plots into this new folder", type=new_folder)
@@ -100,17 +102,12 @@ def add_evaluate(add_parser: AddParser) -> None:
 def run_evaluate(args: argparse.Namespace) -> int:
     from lit_collate import evaluate
 
-    checkpoint = _read_checkpoint(args.checkpoint)
-    dataset = _labelled_split(args, checkpoint.get("datamodule_hyper_parameters", {}))
-    module = _load_module(checkpoint, args)
-    _compare_classes(dataset.classes, module.classes)
+    module = _load_module(_read_checkpoint(args.checkpoint), args)
+    dataset = _labelled_split(args, module.training_record)
+    if module.classes is None:
+        _check_class_count(module, dataset)
     found = module.predict(dataset, 0, args.size, batch_size=args.batch_size)
-    if module.classes is not None:
-        label_of = {name: label for label, name in enumerate(dataset.classes)}
-        for one in found:
-            one["labels"] = [label_of.get(name, -1) for name in one.pop("names")]
-    cap = module.hparams.get("max_detections")
-    evaluation = evaluate(found, dataset, dataset.classes, args.metric, max_detections=cap)
+    evaluation = evaluate(found, dataset, dataset.classes, args.metric)
     print_to_stdout(evaluation.to_json() if args.json else str(evaluation))
     if args.pictures:
         args.pictures.mkdir(parents=True, exist_ok=True)
@@ -121,58 +118,65 @@ def run_evaluate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _labelled_split(args: argparse.Namespace, of_training: Mapping[str, Any]) -> "DetectionDataset":
-    """Read the split to score. ``of_training`` has the options of the checkpoint's data module."""
+def _labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "DetectionDataset":
+    """Read the split to score. Options that were not given are those of training."""
+    from lit_collate import FolderDataModule
     from lit_collate.evaluation.pairing import NOT_SCORABLE
     from lit_collate.io.dataset import select_split
-    from lit_collate.io.read import ReadOptions, read_index
-    from lit_collate.io.splits import VAL_SHARE, canonical_split
+    from lit_collate.io.splits import canonical_split
 
-    held_share = of_training.get("val_share", VAL_SHARE)
-    share = held_share if args.val_share is None else args.val_share
-    automatic = {"val_share": share, "split_seed": of_training.get("split_seed", 0)}
-    index = read_index(args.path, ReadOptions(**console.reading_options(args) | automatic))
-    held_out = [name for name in ("test", "val") if index.has_labelled_split(name)]
-    if index.has_automatic_val and "val" in held_out:
-        held_out.remove("val")
-    split = args.split or next(iter(held_out), None)
-    dataset = select_split(index, split)
-    if not index.has_labelled_split(canonical_split(split or "train")):
+    given = {k: one for k, one in console.reading_options(args).items() if one != "auto"}
+    data = FolderDataModule(args.path, **given)
+    index, splits = data.index_for(record), {"train": "train", "val": "val", "test": "test"}
+    splits |= {loader: canonical_split(name or "") for loader, name in (data.splits or {}).items()}
+    held_out = [splits[loader] for loader in ("test", "val")]
+    held_out = [name for name in held_out if index.has_labelled_split(name)]
+    split = canonical_split(args.split or next(iter(held_out), "trainval"))
+    dataset = select_split(index, split, data.on_bad_file)
+    if not index.has_labelled_split(split):
         message = "These images have no labels to score against. Pass another --split."
         raise NOT_SCORABLE.exception(message, kind=DatasetError)
-    if canonical_split(split or "") == "val":
-        may_differ = "split_seed" not in of_training or share > held_share
-        _warn_of_training_images(of_training, index.has_automatic_val and may_differ)
-    which = f"the {split} split" if split else "the whole dataset, with any training images"
-    print_to_stderr(f"note: Scoring {which} ({plural(len(dataset), 'image')}).")
+    if split in ("val", "test") or not args.split:
+        _check_unseen(index, split, splits["train"], record.reading, args.val_share)
+    print_to_stderr(f"note: Scoring the {split} split ({plural(len(dataset), 'image')}).")
     return dataset
 
 
-def _warn_of_training_images(of_training: Mapping[str, Any], may_differ: bool) -> None:
-    if (of_training.get("splits") or {}).get("train") == "trainval":
-        cause = "The model was trained on the trainval split"
-    elif may_differ:
-        cause = "The dataset has no val split, and the automatic split may differ from training's"
+def _check_unseen(
+    index: "Index", split: str, trained_on: str, reading: Mapping[str, Any], share: float | None
+) -> None:
+    """Refuse to score as held out what the model was, or may have been, trained on."""
+    import numpy as np
+
+    is_automatic = index.has_automatic_val and split == "val"
+    if np.isin(index.splits[split], index.splits.get(trained_on, ())).any():
+        cause = f"The model was trained on the {trained_on} split, and {split} is not held out"
+    elif is_automatic and share is None and "split_seed" not in reading:
+        cause = (
+            "The dataset has no val split, and the checkpoint does not say how training made one. "
+            "If it used split_seed=0, pass its --val-share"
+        )
+    elif is_automatic and share is not None and share > (reading.get("val_share") or share):
+        cause = f"Training held out only --val-share {reading['val_share']} of the images"
     else:
         return
-    SEEN_IN_TRAINING.warn(f"{cause}. If the model has seen these images, the score is too high.")
+    raise SEEN_IN_TRAINING.exception(
+        f"{cause}. To score the images whether or not they were trained on, pass --split trainval."
+    )
 
 
-def _compare_classes(of_data: list[str], of_model: list[str] | None) -> None:
+def _check_class_count(module: "DetectionModule", dataset: "DetectionDataset") -> None:
+    """A checkpoint without class names takes the dataset's, if there are as many."""
     from lit_collate.structures.classes import CLASSES_DIFFER
 
-    if of_model is None:
-        CLASSES_DIFFER.warn("The checkpoint has no class names, so the dataset's are assumed.")
-        return
-    unknown = [name for name in of_data[1:] if name not in of_model]
-    if len(unknown) == len(of_data) - 1:
+    if (count := module.class_matcher.num_classes) != dataset.num_classes:
         raise CLASSES_DIFFER.exception(
-            f"The model knows {of_model[1 : _MAX_LISTED + 1]}, and the dataset has "
-            f"{unknown[:_MAX_LISTED]}: no class is in both. Pass the dataset that it is for.",
+            f"The checkpoint has no class names, and its {count} labels are not the dataset's "
+            f"{dataset.num_classes}. Name them in Python: load_from_checkpoint takes classes=.",
             kind=DatasetError,
         )
-    if unknown:
-        CLASSES_DIFFER.warn(f"The model has no class named {unknown[:_MAX_LISTED]}. These score 0.")
+    print_to_stderr("note: The checkpoint has no class names, so its labels are the dataset's.")
+    module.classes = dataset.classes
 
 
 def _read_checkpoint(path: Path) -> dict[str, Any]:

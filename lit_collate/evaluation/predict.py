@@ -1,8 +1,8 @@
-"""Predict on images in any form, one batch at a time."""
+"""Predict on images in any form, for both frameworks and the command."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import cast
 
 import torch
@@ -10,27 +10,23 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 from tqdm.auto import tqdm
 
-from lit_collate.evaluation.preprocessing import Preprocessing
+from lit_collate.evaluation.weak_detections import apply_min_score
 from lit_collate.inputs.parse import parse_sample
+from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
 from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input, several_images
-from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
+from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
 from lit_collate.models.training_record import TrainingRecord
-from lit_collate.problems import SampleRef, check_count
+from lit_collate.problems import INVALID_ARGUMENT, SampleRef, check_count
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
-from lit_collate.structures.record import SampleRecord
+from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import (
-    MIN_SCORE,
-    Detections,
-    MapDataset,
-    Prediction,
-    SampleTransform,
-)
+from lit_collate.structures.types import Detections, MapDataset, Prediction, SampleTransform
 from lit_collate.transforms.val_transforms import ValTransform
 
 
@@ -43,111 +39,133 @@ def predict(
     size: SizeLike | None = None,
     batch_size: int = 8,
     transform: SampleTransform | None = None,
+    max_detections: int | None = None,
 ) -> Detections | list[Detections]:
     """Detect objects in one image or in several, which are prepared as ``record`` says.
 
-    ``detect`` takes a batch on the CPU, and gives detections in its pixels. The other arguments
-    are those of `DetectionModule.predict`.
+    ``detect`` takes a batch on the CPU, and gives detections in its pixels. ``max_detections`` is
+    the cap that the user gave the model. The other arguments are `DetectionModule.predict`'s.
     """
     check_count("batch_size", batch_size)
+    if min_score is not None and min_score > 1:
+        raise INVALID_ARGUMENT.exception(
+            f"min_score={min_score!r} would keep nothing: scores are in 0..1."
+        )
     size = record.size if size is None else as_size(size)
-    given = Preprocessing(size, record.mode, record.normalisation, record.channels)
-    names = record.classes and record.classes.names
-    min_score = MIN_SCORE if min_score is None else min_score
-    predictor = Predictor(
-        detect, given, names, min_score, batch_size, transform or record.transform
-    )
-    if (several := several_images(images)) is None:
-        return predictor([cast(ImageLike, images)])[0]
-    return predictor(several)
+    record = replace(record, size=size, transform=transform or record.transform)
+    record.check_transform(is_given=record.transform is not None)
+    several = several_images(images)
+    given = [cast(ImageLike, images)] if several is None else several
+    total = len(given) if isinstance(given, Sized) else None
+    source = index_subset(without_subset(images)) or given
+    results: list[Detections] = []
+    with tqdm(desc="Predicting", total=total, unit="image", disable=total in (0, 1)) as bar:
+        # Without a size, padding would make a result depend on the rest of its batch.
+        for batch in _batches(source, record, 1 if size is None else batch_size):
+            found = detect(batch)
+            results += as_results(found, batch.origins, record.classes, min_score, max_detections)
+            bar.update(len(batch))
+    for result in results:
+        if result.get("image_id") is None:
+            result.pop("image_id", None)
+    return results[0] if several is None else results
 
 
-@dataclass
-class Predictor:
-    """Prepares images as in training, and returns detections in their original pixels."""
+def as_results(
+    found: Sequence[Prediction],
+    records: BatchRecords | None,
+    classes: ClassMap | None,
+    min_score: float | None,
+    max_detections: int | None,
+) -> list[Detections]:
+    """A batch's detections as users get them: best first, named, and in the images' own pixels.
 
-    detect: Callable[[DetectionBatch], list[Prediction]]
-    """Gives detections in the batch's own pixels."""
-    preprocessing: Preprocessing
-    classes: Sequence[str] | None
-    min_score: float
-    batch_size: int
-    transform: SampleTransform | None = None
+    Without ``records`` they stay in the batch's pixels.
+    """
+    best = list(map(_best_first, found))
+    paths: list[str | None] = [None] * len(best)
+    if records is not None:
+        best = records.restore_with_ids(best)
+        paths = [record.path for record in records if not record.is_repeat]
+    names = classes.names if classes else ()
+    named = [{**with_names(one, names), "path": path} for one, path in zip(best, paths)]
+    return [
+        apply_min_score(cast(Detections, one), min_score, classes, max_detections) for one in named
+    ]
 
-    def __post_init__(self) -> None:
-        given = self.preprocessing
-        options = PipelineOptions(given.size, given.mode, normalisation=given.normalisation)
-        transform = None if self.transform is None else ValTransform(self.transform)
-        self._pipeline = SamplePipeline(options, transform=transform)
-        if given.size is None:  # padding would make a result depend on the rest of its batch
-            self.batch_size = 1
 
-    def __call__(self, images: Iterable[ImageLike | InputImage]) -> list[Detections]:
-        total = len(images) if isinstance(images, Sized) else None
-        is_short = total is not None and total <= 1
-        bar = tqdm(self._each(images), "Predicting", total, unit="image", disable=is_short)
-        return list(bar)
+def _best_first(found: Prediction) -> Prediction:
+    """The finite detections in the order of their scores, on the CPU."""
+    order = found["scores"].argsort(descending=True, stable=True)
+    is_finite = found["scores"].isfinite() & found["boxes"].isfinite().all(dim=1)
+    best = select_rows(found, order[is_finite[order]])
+    return cast(Prediction, {k: v.cpu() if isinstance(v, Tensor) else v for k, v in best.items()})
 
-    def _each(self, images: Iterable[ImageLike | InputImage]) -> Iterator[Detections]:
-        samples = (self._prepare(image, position) for position, image in enumerate(images))
-        while chunk := list(itertools.islice(samples, self.batch_size)):
-            if len({sample.image.dtype for sample in chunk}) > 1:
-                for sample in chunk:
-                    sample.image = as_float(sample.image)
-            batch = self._pipeline.collate(chunk)
-            chunk.clear()
-            best = [self._best(found) for found in self.detect(batch)]
-            for found, record in zip(batch.restore(best), batch.origins):
-                yield self._described(found, record)
 
-    def _prepare(self, image: ImageLike | InputImage, position: int) -> Sample:
-        given = self.preprocessing
-        reduced_for = given.size if self.transform is None else None
-        opened = open_image_input(image, reduced_for, given.mode)
-        sample = parse_sample(self._pixels(opened, position), self._pipeline.options, position)
-        sample.size, sample.record.path = opened.size, opened.path
-        sample.record.id = opened.image_id
-        prepared = self._pipeline.prepare(sample, position)
-        assert not isinstance(prepared, NoSample)
-        return prepared
+def _batches(
+    images: IndexSubset | Iterable[ImageLike | InputImage], record: TrainingRecord, batch_size: int
+) -> Iterator[DetectionBatch]:
+    options = PipelineOptions(record.size, record.mode, normalisation=record.normalisation)
+    transform = None if record.transform is None else ValTransform(record.transform)
+    pipeline = SamplePipeline(options, transform=transform)
+    decoded = enumerate(_samples(images, record, options))
+    samples = (cast(Sample, pipeline.prepare(sample, position)) for position, sample in decoded)
+    while chunk := list(itertools.islice(samples, batch_size)):
+        if len({sample.image.dtype for sample in chunk}) > 1:
+            for sample in chunk:
+                sample.image = as_float(sample.image)
+        batch = pipeline.collate(chunk)
+        chunk.clear()
+        yield batch
 
-    def _pixels(self, opened: InputImage, position: int) -> Tensor:
-        """Convert the pixels to the model's channels, and refuse those whose range is unknown."""
-        pixels, channels, ref = opened.pixels, self.preprocessing.channels, SampleRef(position)
-        if channels == 3 and len(pixels) in (1, 4):
-            pixels = pixels[:3].expand(3, -1, -1)
-        elif channels == 1 and len(pixels) == 3:
-            pixels = rgb_to_grayscale(pixels)
-        if len(pixels) != channels:
-            raise IMAGE_CHANNELS.exception(
-                f"{ref} has an image of {len(pixels)} channels, and the model takes {channels}. "
-                'Open images with .convert("RGB"), or build the model for these channels.',
+
+def _samples(
+    images: IndexSubset | Iterable[ImageLike | InputImage],
+    record: TrainingRecord,
+    options: PipelineOptions,
+) -> Iterator[Sample]:
+    """Decode the images as validation does: at a reduced size, unless a transform comes first."""
+    reduced_for = record.size if record.transform is None else None
+    if isinstance(images, IndexSubset):
+        for position in range(len(images)):
+            pixels, size = images.decode(position, reduced_for, record.mode)
+            pixels = _model_pixels(pixels, record, SampleRef(position))
+            yield images.sample(position, pixels, size)
+        return
+    for position, image in enumerate(images):
+        opened = open_image_input(image, reduced_for, record.mode)
+        pixels = _model_pixels(opened.pixels, record, SampleRef(position))
+        sample = parse_sample(pixels, options, position)
+        sample.size = opened.size
+        sample.record.path, sample.record.id = opened.path, opened.image_id
+        yield sample
+
+
+def _model_pixels(pixels: Tensor, record: TrainingRecord, ref: SampleRef) -> Tensor:
+    """Convert the pixels to the model's channels, and refuse those whose range is unknown."""
+    channels = record.channels
+    if channels == 3 and len(pixels) in (1, 4):
+        pixels = pixels[:3].expand(3, -1, -1)
+    elif channels == 1 and len(pixels) == 3:
+        pixels = rgb_to_grayscale(pixels)
+    if len(pixels) != channels:
+        raise IMAGE_CHANNELS.exception(
+            f"{ref} has an image of {len(pixels)} channels, and the model takes {channels}. "
+            'Open images with .convert("RGB"), or build the model for these channels.',
+            ref,
+        )
+    may_be_raw = record.transform or record.normalisation or channels != 3
+    if pixels.dtype not in (torch.uint8, torch.uint16) and not may_be_raw:
+        if not pixels.is_floating_point():
+            raise IMAGE_DTYPE.exception(
+                f"{ref} has pixels of {pixels.dtype}, whose range is unknown. Cast them to uint8.",
                 ref,
             )
-        may_be_raw = self.transform or self.preprocessing.normalisation or channels != 3
-        if pixels.dtype not in (torch.uint8, torch.uint16) and not may_be_raw:
-            if not pixels.is_floating_point():
-                raise IMAGE_DTYPE.exception(
-                    f"{ref} has pixels of {pixels.dtype}, whose range is unknown. Cast them to "
-                    "uint8.",
-                    ref,
-                )
-            low, high = (float(value) for value in pixels.aminmax())
-            if high > BRIGHTEST_NORMALISED:
-                raise IMAGE_RANGE.exception(
-                    f"{ref} has float pixels from {low:.3g} to {high:.3g}: they look like 0..255. "
-                    "Divide by 255, or use v2.ToDtype(torch.float32, scale=True).",
-                    ref,
-                )
-        return pixels
-
-    def _best(self, found: Prediction) -> Prediction:
-        order = found["scores"].argsort(descending=True, stable=True)
-        is_kept = (found["scores"] >= self.min_score) & found["boxes"].isfinite().all(dim=1)
-        return select_rows(found, order[is_kept[order]])
-
-    def _described(self, found: Prediction, record: SampleRecord) -> Detections:
-        named = with_names(found, self.classes or ())
-        on_cpu = {name: v.cpu() if isinstance(v, Tensor) else v for name, v in named.items()}
-        of_dataset = {} if record.id is None else {"image_id": record.id}
-        return cast(Detections, {**on_cpu, "path": record.path, **of_dataset})
+        low, high = (float(value) for value in pixels.aminmax())
+        if high > BRIGHTEST_NORMALISED:
+            raise IMAGE_RANGE.exception(
+                f"{ref} has float pixels from {low:.3g} to {high:.3g}: they look like 0..255. "
+                "Divide by 255, or use v2.ToDtype(torch.float32, scale=True).",
+                ref,
+            )
+    return pixels

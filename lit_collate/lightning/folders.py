@@ -211,6 +211,14 @@ class FolderDataModule(DetectionDataModule):
         has_classes = self._read_options().classes is not None
         return {**options, "has_classes": has_classes, "paths": self._paths(), "ids": self._ids()}
 
+    def index_for(self, record: TrainingRecord) -> Index:
+        """The files as they are read to score a model, without a Trainer.
+
+        :meta private:
+        """
+        self._take_from_model(record, "score")
+        return self._index()
+
     def _paths(self) -> list[str]:
         paths = _as_paths(self.path)
         return [str(one.resolve()) for one in (paths if isinstance(paths, list) else [paths])]

@@ -15,49 +15,57 @@ from torch.optim.lr_scheduler import LambdaLR
 
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.evaluation.metrics import make_metric
-from lit_collate.evaluation.predict import Predictor
-from lit_collate.evaluation.preprocessing import Preprocessing
-from lit_collate.io.image_inputs import ImageLike, several_images
+from lit_collate.evaluation.predict import as_results, predict
+from lit_collate.io.image_inputs import ImageLike
+from lit_collate.lightning.batch_classes import ClassMatcher, active_loader
 from lit_collate.lightning.lightning_private import (
     Checkpoint,
     add_callback_once,
+    data_module_of,
     restricted_classmethod,
     trainer_of,
 )
 from lit_collate.lightning.steps import (
+    BATCH_MOVED,
     StepInputs,
     for_adapter,
+    is_moved,
     log_predictions,
     pairs_to_score,
     require_labels,
     unpack_batch,
 )
-from lit_collate.lightning.training_record import RecordedModule, RecordKeeper, TrainingRecord
+from lit_collate.lightning.training_record import RecordedModule, RecordKeeper
 from lit_collate.models.adapters import adapter_for_training, as_module, find_inputs
-from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
+from lit_collate.models.adapters.base import (
+    AdapterOptions,
+    AnyBatch,
+    DetectorAdapter,
+    check_labels,
+    traits_of,
+)
 from lit_collate.models.adapters.own import warn_of_ungrouped
-from lit_collate.models.adapters.torchvision import AnyBatch
 from lit_collate.models.detectors import build_model
 from lit_collate.models.predictions import (
     checked_detections,
     evaluating,
-    warn_of_dense_images,
-    with_names,
 )
-from lit_collate.problems import INVALID_ARGUMENT, Code, check_count
-from lit_collate.structures.batch import DetectionBatch, records_of
-from lit_collate.structures.classes import LABEL_BACKGROUND, names_by_label
-from lit_collate.structures.geometry import SizeLike, as_size
-from lit_collate.structures.normalisation import IMAGE_RANGE
+from lit_collate.models.training_record import TrainingRecord
+from lit_collate.problems import INVALID_ARGUMENT, check_count
+from lit_collate.structures.batch import records_of
+from lit_collate.structures.classes import (
+    CLASSES_DIFFER,
+    LABEL_BACKGROUND,
+    ClassMap,
+)
+from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.torch_private import COMPILED_PREFIX
-from lit_collate.structures.types import MapDataset, MetricName, Prediction, SampleTransform
-
-INCOMPLETE_CHECKPOINT = Code(
-    "incomplete-checkpoint",
-    "warning",
-    meaning="A loaded model lacks something that it needs to prepare images as in training.",
-    fix="Pass the data module's `val_transforms()` to `predict` as `transform=`. In your own "
-    "`on_load_checkpoint`, call `super()`.",
+from lit_collate.structures.types import (
+    Detections,
+    MapDataset,
+    MetricName,
+    Prediction,
+    SampleTransform,
 )
 
 _WARM_UP_SHARE = 0.05
@@ -83,7 +91,7 @@ class DetectionModule(RecordedModule):
         metric: ``"voc07"``, ``"area"`` or ``"coco"``.
         first_label: the lowest label that is a class; detections below it are filtered out.
         classes: the class names. None takes those of the training data, or the model's own.
-        max_detections: how many detections to keep and score per image, for dense images.
+        max_detections: how many detections to keep and score per image. None follows the data.
         log_per_class: also log each class's AP, as ``val_ap_cat`` and ``test_ap_cat``.
 
     Example:
@@ -114,25 +122,28 @@ class DetectionModule(RecordedModule):
         if isinstance(model, Mapping):
             model = build_model(model, download=not _is_loading_checkpoint.get())
         self.model, options = as_module(model, AdapterOptions(first_label, max_detections))
-        first_label, max_detections = options
-        self.first_label, self._max_detections = options
+        first_label, max_detections = options.first_label, options.max_detections
+        self.first_label, self._max_detections = first_label, max_detections
         adapter = adapter_for_training(self.model, options)
         if (num_classes := num_classes or adapter.num_classes) is None:
             raise INVALID_ARGUMENT.exception(
                 f"The classes of a {type(model).__name__} are unknown. Pass num_classes."
             )
+        if num_classes > (adapter.num_classes or num_classes):
+            raise _other_class_count(num_classes, adapter)
         if first_label == 0 and (inputs := find_inputs(self.model)) and inputs.has_background:
-            LABEL_BACKGROUND.warn(
+            raise LABEL_BACKGROUND.exception(
                 "first_label is 0, and this model learns the label 0 as background, so it never "
                 "finds that class. Add 1 to the labels, and leave first_label out."
             )
-        self.lr = traits_of(adapter).lr if lr is None else lr
+        traits = traits_of(adapter)
+        self.lr = traits.lr if lr is None else lr
         self.backbone_lr_scale, self.weight_decay = backbone_lr_scale, weight_decay
         self._log_per_class = log_per_class
-        self.training_record = TrainingRecord(num_classes, first_label)
-        self.training_record.classes = traits_of(adapter).classes
+        self.class_matcher = ClassMatcher(num_classes, first_label)
+        self.training_record = TrainingRecord(self.class_matcher.by_label(traits.classes))
         if classes is not None:
-            self._name_labels(names_by_label(classes, first_label))
+            self._name_labels(ClassMap.of(classes, first_label))
         self._box_search = BoxSearch()
         self.metric = make_metric(
             metric, num_classes, first_label, max_detections=max_detections, per_class=log_per_class
@@ -155,7 +166,8 @@ class DetectionModule(RecordedModule):
     @property
     def classes(self) -> list[str] | None:
         """The name of each label, background first. Checkpoints keep them."""
-        return self.training_record.classes
+        classes = self.training_record.classes
+        return None if classes is None else list(classes.names)
 
     @classes.setter
     def classes(self, names: Sequence[str] | None) -> None:
@@ -164,15 +176,26 @@ class DetectionModule(RecordedModule):
                 f"classes={names!r} must be a list of names. If the attribute is your own, "
                 "rename it."
             )
-        self._name_labels(self.training_record.by_label(names))
+        self._name_labels(self.class_matcher.by_label(names))
 
-    def _name_labels(self, names: list[str] | None) -> None:
-        if names is not None and len(names) != self.training_record.num_classes:
+    def _name_labels(self, classes: ClassMap | None) -> None:
+        if classes is not None and len(classes) != self.class_matcher.num_classes:
             raise INVALID_ARGUMENT.exception(
-                f"classes= and the background make {len(names)} classes, and the model has "
-                f"{self.training_record.num_classes}. num_classes counts the background too."
+                f"classes= and the background make {len(classes)} classes, and the model has "
+                f"{self.class_matcher.num_classes}. num_classes counts the background too."
             )
-        self.training_record.classes = names
+        self.training_record.classes, self.class_matcher.are_given = classes, classes is not None
+
+    def _rename_loaded(self, given: ClassMap) -> None:
+        """Give a loaded model new names, unless one of its own would move to another label."""
+        saved = self.training_record.classes or given
+        for label, name in enumerate(given.names):
+            if name in saved and saved.name_of(label) != name:
+                raise CLASSES_DIFFER.exception(
+                    f"classes= makes {name!r} the label {label}, and the checkpoint's weights have "
+                    f"it as {saved.label_of(name)}. Leave classes= out: data is matched by name."
+                )
+        self._name_labels(given)
 
     @property
     def trainer(self) -> Trainer:
@@ -201,7 +224,8 @@ class DetectionModule(RecordedModule):
 
     @property
     def _adapter_options(self) -> AdapterOptions:
-        return AdapterOptions(self.first_label, self._max_detections)
+        normalises_once = not self.training_record.is_normalised_twice
+        return AdapterOptions(self.first_label, self._max_detections, normalises_once)
 
     @restricted_classmethod
     def load_from_checkpoint(cls, *args: Any, **kwargs: Any) -> Self:
@@ -215,15 +239,23 @@ class DetectionModule(RecordedModule):
         token = _is_loading_checkpoint.set(True)
         try:
             module = super().load_from_checkpoint(*args, **kwargs)
-            record = module.training_record
-            record.is_lost = not record.was_loaded
-            return module
         except TypeError as error:
             if "required positional argument: 'model'" in str(error):
                 error.add_note("This checkpoint cannot rebuild its model. Pass one as model=.")
             raise
         finally:
             _is_loading_checkpoint.reset(token)
+        module._check_loaded(kwargs.get("num_classes"), kwargs.get("classes"))  # noqa: SLF001
+        return module
+
+    def _check_loaded(self, num_classes: int | None, classes: Sequence[str] | None) -> None:
+        """Obey the arguments that replace a checkpoint's, or refuse them."""
+        self.has_lost_record, adapter = not self._has_loaded_record, self.detector_adapter
+        counts = (adapter.num_classes, self.classes and len(self.classes))
+        if num_classes is not None and any(counts) and num_classes not in counts:
+            raise _other_class_count(num_classes, adapter)
+        if classes is not None:
+            self._rename_loaded(ClassMap.of(classes, self.first_label))
 
     def forward(self, batch: AnyBatch) -> list[Prediction]:
         """Detect objects in a batch. Boxes are in its pixels, as `DetectionBatch.show` takes them.
@@ -233,12 +265,16 @@ class DetectionModule(RecordedModule):
         """
         adapter = self.detector_adapter
         given = for_adapter(adapter, batch, self._float_dtype, self.records_of(batch))
-        return checked_detections(adapter, given, self.first_label)
+        trainer, most_objects = trainer_of(self), self.training_record.most_objects
+        is_learning = (
+            trainer is not None and trainer.state.fn == "fit" and not trainer.state.finished
+        )
+        return checked_detections(adapter, given, self.first_label, most_objects, is_learning)
 
     def predict(
         self,
         images: ImageLike | Iterable[ImageLike] | MapDataset,
-        min_score: float = 0.5,
+        min_score: float | None = None,
         size: SizeLike | None = None,
         *,
         batch_size: int = 8,
@@ -252,55 +288,33 @@ class DetectionModule(RecordedModule):
         Args:
             images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; a
                 folder, with its subfolders; or a dataset from `read_dataset`, or a Subset of one.
-            min_score: the lowest score to keep.
+            min_score: the lowest score to keep. None is 0.5, and lets `evaluate` see the rest too.
             size: the size to which images are resized. None is that of training.
             batch_size: how many images are held at a time.
             transform: the data module's ``val_transforms()``, which no checkpoint can hold.
         """
-        check_count("batch_size", batch_size)
-        if min_score > 1:
-            raise INVALID_ARGUMENT.exception(
-                f"min_score={min_score!r} would keep nothing: scores are in 0..1."
-            )
-        transform = transform or self.training_record.transform
-        predictor = Predictor(
-            lambda batch: self(batch.to(self.device)),
-            self._preprocessing(size, transform),
-            self.training_record.classes,
-            min_score,
-            batch_size,
-            transform,
-        )
+        self.require_record()
+        record = self.training_record
+        if not record.knows_images:
+            traits = traits_of(self.detector_adapter)
+            record = replace(record, size=traits.size, mode=traits.mode, channels=traits.channels)
         with evaluating(self):
-            if (several := several_images(images)) is None:
-                return predictor([images])[0]  # type: ignore[list-item]
-            return predictor(several)
-
-    def _preprocessing(self, size: SizeLike | None, transform: object) -> Preprocessing:
-        traits = traits_of(self.detector_adapter)
-        known = self.training_record.preprocessing or Preprocessing(traits.size, traits.mode)
-        if self.training_record.is_lost:
-            INCOMPLETE_CHECKPOINT.warn(
-                "The classes and the size of training were not loaded. Call super() in "
-                "on_load_checkpoint."
+            return predict(
+                lambda batch: self(batch.to(self.device)),
+                record,
+                images,
+                min_score,
+                size=size,
+                batch_size=batch_size,
+                transform=transform,
+                max_detections=self._max_detections,
             )
-        if known.has_transform and transform is None:
-            INCOMPLETE_CHECKPOINT.warn(
-                "The model was trained with val_transforms, and predicts without them. "
-                "Pass them as transform=."
-            )
-        return known if size is None else replace(known, size=as_size(size))
 
     def transfer_batch_to_device(
         self, batch: object, device: torch.device, dataloader_idx: int
     ) -> object:
+        batch = self.class_matcher.match(batch, self, dataloader_idx)
         self._records_before_transfer = records_of(batch)
-        is_normalised = isinstance(batch, DetectionBatch) and batch.normalisation
-        if is_normalised and traits_of(self.detector_adapter).normalises:
-            IMAGE_RANGE.warn(
-                "The batch is normalised with mean= and std=, and the model normalises it again. "
-                "Train without them; this model takes 0..1."
-            )
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _unpack(self, batch: AnyBatch) -> StepInputs:
@@ -315,6 +329,7 @@ class DetectionModule(RecordedModule):
             if (trainer := trainer_of(self)) is not None:
                 self._box_search.check(records, trainer.train_dataloader, trainer.is_last_batch)
             require_labels(records)
+        check_labels(batch, self.first_label, self.class_matcher.num_classes)
         adapter = self.detector_adapter
         parts = adapter.losses(for_adapter(adapter, batch, self._float_dtype, records))
         loss = torch.stack(list(parts.values())).sum()
@@ -327,7 +342,7 @@ class DetectionModule(RecordedModule):
         self._box_search = BoxSearch()
 
     def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self.training_record.load(checkpoint)
+        self.load_record(checkpoint)
         if not any(COMPILED_PREFIX in key for key in self.state_dict()):
             weights = checkpoint["state_dict"]
             for key in [key for key in weights if COMPILED_PREFIX in key]:
@@ -335,27 +350,42 @@ class DetectionModule(RecordedModule):
 
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found, inputs = self(batch), self._unpack(batch)
-        most_boxes = max((len(target["boxes"]) for target in inputs.targets), default=0)
-        warn_of_dense_images(self.detector_adapter, most_boxes)
-        self.metric.update(*pairs_to_score(found, inputs))
+        check_labels(batch, self.first_label, self.class_matcher.num_classes)
+        self.metric.update(*pairs_to_score(found, inputs, self._loader(dataloader_idx)))
         trainer = trainer_of(self)
         if batch_idx == 0 and trainer and trainer.is_global_zero and not trainer.sanity_checking:
-            log_predictions(trainer, inputs, found, self.training_record.shown_names(trainer))
+            log_predictions(trainer, inputs, found, self._shown_names(trainer))
 
     def test_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         DetectionModule.validation_step(self, batch, batch_idx, dataloader_idx)
 
     def predict_step(
         self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0
-    ) -> list[Prediction]:
-        """Return one dict per image, with its ``image_id``, ``names`` and original pixels.
+    ) -> list[Detections]:
+        """Return what `predict` does, with every detection and the ``image_id``.
 
         :meta private:
         """
-        found, records = self(batch), self._unpack(batch).records
-        if (classes := self.training_record.classes) is not None:
-            found = [with_names(one, classes) for one in found]
-        return found if records is None else records.restore_with_ids(found)
+        found, inputs = self(batch), self._unpack(batch)
+        if is_moved(inputs, self._loader(dataloader_idx)):
+            raise BATCH_MOVED.exception(
+                "The batch was augmented, or moved or resized after the collate, so its detections "
+                "cannot be mapped back to the original images. Predict with a loader that only "
+                "resizes, by its size=."
+            )
+        classes = self.training_record.classes
+        return as_results(found, inputs.records, classes, -math.inf, self._max_detections)
+
+    def _loader(self, dataloader_idx: int) -> object:
+        return (trainer := trainer_of(self)) and active_loader(trainer, dataloader_idx)
+
+    def _shown_names(self, trainer: Trainer) -> Sequence[str]:
+        """The names for drawings and logs. An untrained model takes those of the data."""
+        of_data = getattr(data_module_of(trainer), "classes", None)
+        classes = self.training_record.classes
+        if classes is None and isinstance(of_data, list | tuple):
+            classes = self.class_matcher.by_label(of_data)
+        return classes.names if classes else ()
 
     def on_validation_start(self) -> None:
         self.metric.reset()
@@ -383,7 +413,7 @@ class DetectionModule(RecordedModule):
         values = self.metric.compute()
         per_class = values.pop("map_per_class", ())
         if self._log_per_class:
-            names = dict(enumerate(self.training_record.shown_names(self.trainer)))
+            names = dict(enumerate(self._shown_names(self.trainer)))
             scored = ((label, ap) for label, ap in enumerate(per_class) if not ap.isnan())
             values |= {f"ap_{names.get(label, label)}": ap for label, ap in scored}
         for name, value in values.items():
@@ -396,6 +426,13 @@ class DetectionModule(RecordedModule):
                     reduce_fx="max",
                 )
         self.metric.reset()
+
+
+def _other_class_count(num_classes: int, adapter: DetectorAdapter) -> Exception:
+    return INVALID_ARGUMENT.exception(
+        f"num_classes={num_classes}, and the model has {adapter.num_classes or 'another number'}, "
+        "with the background. Leave num_classes out, or build a model with that many."
+    )
 
 
 def _build_adamw(

@@ -18,7 +18,7 @@ from lit_collate.structures.types import AnyDataset
 INEXACT_RESUME = Code(
     "inexact-resume",
     "warning",
-    meaning="A resumed run does not get the batches that an uninterrupted run would.",
+    meaning="A run that resumes in the middle of an epoch repeats or misses some of its images.",
     fix="Keep the batch size, the number of ranks and the data. In a data module's own "
     "`state_dict`, `load_state_dict` and `train_dataloader`, call `super()`.",
 )
@@ -106,16 +106,15 @@ class ResumeState:
             return EpochPosition(self._epoch)
         self._epoch = saved["epoch"]
         images_per_step, before = batch_size * trainer.world_size, saved.get("images")
-        effect = "This epoch repeats or misses some" if saved["batches"] else "The order changes"
-        if saved["batches"] and saved["images_a_step"] != images_per_step:
-            INEXACT_RESUME.warn(
-                f"The checkpoint was taken mid-epoch at {saved['images_a_step']} images per step, "
-                f"and this run has {images_per_step}. {effect}."
-            )
+        changes = []
+        if saved["images_a_step"] != images_per_step:
+            changes.append(f"images per step ({saved['images_a_step']}, now {images_per_step})")
         if before is not None and images is not None and before != images:
+            changes.append(f"training images ({before:,}, now {images:,})")
+        if changes and saved["batches"]:
             INEXACT_RESUME.warn(
-                f"The checkpoint was taken with {before:,} training images, and there are now "
-                f"{images:,}. {effect}."
+                "The checkpoint was taken mid-epoch, with another number of "
+                f"{' and '.join(changes)}. This epoch repeats or misses some images."
             )
         return EpochPosition(self._epoch, saved["batches"])
 

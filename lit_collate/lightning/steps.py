@@ -14,21 +14,27 @@ from torch import Tensor
 from lit_collate.checks.box_search import no_boxes_error
 from lit_collate.checks.rules import NO_BOXES
 from lit_collate.inputs.rebatch import batch_of
-from lit_collate.models.adapters.base import DetectorAdapter
-from lit_collate.models.adapters.torchvision import AnyBatch, TorchvisionAdapter
+from lit_collate.loading.loaders import augments
+from lit_collate.models.adapters.base import AnyBatch, DetectorAdapter
+from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.problems import Code, SampleRef
 from lit_collate.structures.batch import DetectionBatch, records_of
+from lit_collate.structures.carrier import attach_records
+from lit_collate.structures.notes import COLUMNS
 from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
 from lit_collate.structures.types import BoxDict, Target
 from lit_collate.viz.drawing import draw_grid
 
-BATCH_RESIZED = Code(
-    "batch-resized",
-    "warning",
-    meaning="A batch was resized after the collate, so detections cannot be mapped back to the "
-    "original images.",
-    fix="Resize with the `size` of the collate or the data module.",
+BATCH_MOVED = Code(
+    "batch-moved",
+    "error",
+    meaning="A batch to predict on was augmented, or resized after the collate, so detections "
+    "cannot be mapped back to the original images.",
+    fix="Leave out `augment=`, and resize with the `size` of the collate or the data module.",
 )
+
+_TOLERANCE = 2.0
+"""Pixels by which a transform may round a box."""
 
 
 class StepInputs(NamedTuple):
@@ -43,13 +49,27 @@ def unpack_batch(batch: AnyBatch, dtype: torch.dtype, records: BatchRecords | No
         batch = batch.to(dtype).to_torchvision()
         records = records_of(batch)  # these also know the targets as they were handed out
     images, targets = batch
-    if records is not None and not _fits(records, images):
-        BATCH_RESIZED.warn(
-            "A step after the collate has resized the batch, so detections stay in the batch's "
-            "pixels and have no ids. Resize with the collate's size."
-        )
-        records = None
     return StepInputs(images, targets, records)
+
+
+def is_moved(inputs: StepInputs, loader: object) -> bool:
+    """Whether the images have moved in a way that their records cannot undo."""
+    images, targets, records = inputs
+    if records is None:
+        return False
+    return augments(loader) or not _fits(records, images) or any(map(_has_left, targets, records))
+
+
+def _has_left(target: BoxDict, record: SampleRecord) -> bool:
+    """Whether a box of the target is no part of an annotated one, as after a hook's flip."""
+    if not record.ground_truth or record.geometry is None or not len(target["boxes"]):
+        return False
+    if record.describes(target) and target["boxes"].dtype != torch.float32:
+        return False  # Lightning's precision has rounded them
+    boxes = target["boxes"].detach().cpu().double().numpy()[:, None]
+    annotated = record.geometry.apply(record.ground_truth["boxes"])
+    margins = np.dstack([boxes[..., :2] - annotated[:, :2], annotated[:, 2:] - boxes[..., 2:]])
+    return not (margins >= -_TOLERANCE).all(axis=2).any(axis=1).all()
 
 
 def for_adapter(
@@ -60,10 +80,12 @@ def for_adapter(
         return batch.to(dtype)
     images, targets = batch
     if isinstance(adapter, TorchvisionAdapter) or not len(images):
+        if records and records.normalisation and not records_of(batch):  # a hook has copied them
+            for target, record in zip(targets, records):
+                attach_records(BatchRecords([record]), target["labels"])
         return cast(DetectionBatch, batch)
-    if records is None or not _fits(records, images):
-        return batch_of(images, targets).to(dtype)
-    return batch_of(images, targets, records, records.normalisation).to(dtype)
+    fitting = records if records and _fits(records, images) else None
+    return batch_of(images, targets, fitting, records.normalisation if records else None).to(dtype)
 
 
 def _fits(records: BatchRecords, images: Sequence[Tensor]) -> bool:
@@ -87,24 +109,23 @@ def require_labels(records: BatchRecords) -> None:
 
 
 def pairs_to_score(
-    found: Sequence[BoxDict], inputs: StepInputs
+    found: Sequence[BoxDict], inputs: StepInputs, loader: object
 ) -> tuple[Sequence[BoxDict], Sequence[BoxDict]]:
     """The detections and the targets for a metric, in the original images' pixels.
 
-    Targets that a hook has edited are scored as edited, in the batch's pixels.
+    A batch that was augmented, resized or edited is scored as it is, in its own pixels.
     """
     _, targets, records = inputs
-    if records is None:
+    if records is None or len(records) != len(targets):
         return found, targets
-    if not all(map(SampleRecord.describes, records, targets)):
-        return found, [{**one, REPEAT_KEY: r.is_repeat} for one, r in zip(targets, records)]
-    # Masks are slow to restore, and the metric does not read them.
-    restored = records.restore(
-        [{name: one[name] for name in ("boxes", "labels", "scores")} for one in found]
-    )
-    truths = records.original_targets()
+    truths: Sequence[BoxDict]
+    if is_moved(inputs, loader) or not all(map(SampleRecord.describes, records, targets)):
+        truths = [{**one, REPEAT_KEY: r.is_repeat} for one, r in zip(targets, records)]
+    else:  # masks are slow to restore, and the metric does not read them
+        found = records.restore([{name: one[name] for name in COLUMNS} for one in found])
+        truths = records.original_targets()
     scored = [position for position, record in enumerate(records) if record.labelled]
-    return [restored[i] for i in scored], [truths[i] for i in scored]
+    return [found[i] for i in scored], [truths[i] for i in scored]
 
 
 def log_predictions(

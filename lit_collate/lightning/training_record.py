@@ -1,154 +1,48 @@
-"""What a model knows of its training data: the classes, and how the images were prepared."""
+"""Keep a module's `TrainingRecord`: learn it in training, store it, and hold later data to it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+import os
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor, nn
 
-from lit_collate.checks.dataset_checks import declared_classes
-from lit_collate.evaluation.preprocessing import Preprocessing
+from lit_collate.io.dataset import index_subset, without_subset
+from lit_collate.lightning.batch_classes import ClassMatcher, active_loader
 from lit_collate.lightning.datamodule import DetectionDataModule
-from lit_collate.lightning.lightning_private import Checkpoint, data_module_of
-from lit_collate.lightning.loaders import active_loaders, call_hook
-from lit_collate.loading.loaders import augments
-from lit_collate.models.class_names import (
-    check_same_meaning,
-    renumbered_class,
-    warn_of_retraining,
-    write_class_names,
-)
+from lit_collate.lightning.lightning_private import Checkpoint, callbacks_of, data_module_of
+from lit_collate.lightning.loaders import call_hook
+from lit_collate.loading.collate import DetectionCollate
+from lit_collate.loading.loaders import pipeline_of
+from lit_collate.loading.mapped import MappedDataset
+from lit_collate.loading.sources import IndexSource
+from lit_collate.models.adapters import find_adapter
+from lit_collate.models.adapters.base import traits_of
+from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.models.detectors import describe_model
 from lit_collate.models.predictions import leave_evaluation_mode
-from lit_collate.problems import NEWER_FORMAT
+from lit_collate.models.training_record import (
+    INCOMPLETE_CHECKPOINT,
+    READING_OPTIONS,
+    TrainingRecord,
+)
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import DetectionBatch, records_of
-from lit_collate.structures.classes import CLASSES_DIFFER, first_difference, names_by_label
+from lit_collate.structures.geometry import MODES, Mode, Size, resize_geometry
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
+from lit_collate.transforms.val_transforms import ValTransform
 
-_KEY, _VERSION = "lit_collate", 1
+_KEY = "lit_collate"
 _DATA_MODULE_KEYS = {"version", "classes", "seed", "place"}
-
-
-class TrainingRecord:
-    """The classes and the preprocessing of a model's training, which checkpoints store."""
-
-    def __init__(self, num_classes: int, first_label: int) -> None:
-        self.num_classes, self.first_label = num_classes, first_label
-        self.classes: list[str] | None = None
-        self.preprocessing: Preprocessing | None = None
-        self.transform: SampleTransform | None = None
-        self.is_lost = False
-        """Whether the module was loaded from a checkpoint, and this record was not."""
-        self.was_loaded = False
-
-    def __getstate__(self) -> dict[str, object]:  # a user's transform may be a lambda
-        return {**vars(self), "transform": None}
-
-    def by_label(self, classes: Sequence[object] | None) -> list[str] | None:
-        """One name for each of the model's labels, from a list that may lack the background."""
-        if classes is None or not len(classes):
-            return None
-        if len(classes) == self.num_classes:
-            return [str(name) for name in classes]
-        return names_by_label(classes, self.first_label)
-
-    def shown_names(self, trainer: Trainer) -> Sequence[str]:
-        """The names for drawings and logs. An untrained model takes those of the data."""
-        of_data = getattr(data_module_of(trainer), "classes", None)
-        return self.classes or (isinstance(of_data, list | tuple) and self.by_label(of_data)) or ()
-
-    def learn_classes(self, trainer: Trainer) -> None:
-        """Take the classes of the training data, whatever the labels meant before."""
-        if (classes := self._classes_of(trainer, trainer.train_dataloader)) is None:
-            return
-        warn_of_retraining(classes, self.classes or ())
-        self.classes = classes
-
-    def check_classes(self, trainer: Trainer, loaders: object) -> None:
-        if self.classes is not None:
-            check_same_meaning(self._classes_of(trainer, loaders) or (), self.classes)
-
-    def warn_of_other_labels(self, trainer: Trainer) -> None:
-        classes = self.classes and self._classes_of(trainer, trainer.predict_dataloaders)
-        if facts := renumbered_class(classes or (), self.classes or ()):
-            CLASSES_DIFFER.warn(
-                f"The class {facts['name']!r} is the label {facts['label']} in the data and "
-                f'{facts["other"]} in the predictions. Go by their "names", or give the data '
-                "classes=model.classes for its category_ids."
-            )
-
-    def check_preprocessing(self, loader: object, records: BatchRecords | None) -> None:
-        if augments(loader):
-            STAGE_MISMATCH.warn(
-                "A loader that is scored or predicted on augments its images. Detections are not "
-                "moved back, so they do not fit the original images. Leave out augment=, or give "
-                "the data module this dataset as its validation split."
-            )
-        if self.preprocessing is None or not records:
-            return
-        if problem := self.preprocessing.compare(loader, records):
-            problem.warn()
-
-    def learn_preprocessing(
-        self, trainer: Trainer, records: BatchRecords | None, channels: int
-    ) -> None:
-        """Note how validation prepares its images. Those of training may be augmented."""
-        loaders = tree_leaves([trainer.val_dataloaders, trainer.train_dataloader])
-        found = next(filter(None, map(Preprocessing.of_loader, loaders)), None)
-        data = data_module_of(trainer)
-        self.transform = None
-        if isinstance(data, DetectionDataModule):
-            self.transform = call_hook(data, "val_transforms")
-        if found is None:
-            found = Preprocessing() if records is None else Preprocessing.of_batch(records)
-        has_transform = self.transform is not None
-        self.preprocessing = replace(found, channels=channels, has_transform=has_transform)
-
-    def save(self, checkpoint: Checkpoint) -> None:
-        preprocessing = self.preprocessing and self.preprocessing.to_dict()
-        checkpoint[_KEY] = {"version": _VERSION, "classes": self.classes, "images": preprocessing}
-
-    def load(self, checkpoint: Checkpoint) -> None:
-        saved = checkpoint.get(_KEY) or _from_data_module(checkpoint)
-        if saved["version"] > _VERSION:
-            raise NEWER_FORMAT.exception(
-                "The checkpoint comes from a newer lit-collate. Upgrade to open it."
-            )
-        self.classes = self.by_label(saved["classes"]) or self.classes
-        self.was_loaded = True
-        if saved["images"]:
-            self.preprocessing = Preprocessing.from_dict(saved["images"])
-
-    def _classes_of(self, trainer: Trainer, loaders: object) -> list[str] | None:
-        data = data_module_of(trainer)
-        if isinstance(data, DetectionDataModule):
-            return self.by_label(data.classes)
-        declared = [
-            names
-            for loader in tree_leaves(loaders)
-            for names in declared_classes(loader, "").values()
-        ]
-        if not declared or any(first_difference(declared[0], one) is not None for one in declared):
-            return None
-        return self.by_label(max(declared, key=len))
-
-
-def _from_data_module(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Make a record for a checkpoint that has none, from the state of its data module."""
-    states = (
-        state
-        for state in checkpoint.values()
-        if isinstance(state, Mapping) and state.keys() >= _DATA_MODULE_KEYS
-    )
-    if (state := next(states, None)) is None:
-        return {"version": _VERSION, "classes": None, "images": None}
-    settings = checkpoint.get("datamodule_hyper_parameters", {})
-    images = {name: settings[name] for name in ("size", "mode") if name in settings}
-    return {"version": _VERSION, "classes": state["classes"], "images": images}
+_FILE_OPTIONS = ("format", "origin", "encoding", "exif", "on_bad_file", "images", "box_format")
+_SCORES = ("val_map", "val_ap_")
+"""How the names start of the logged values of which more is better."""
 
 
 class RecordedModule(LightningModule):
@@ -156,6 +50,9 @@ class RecordedModule(LightningModule):
 
     model: nn.Module
     training_record: TrainingRecord
+    class_matcher: ClassMatcher
+    has_lost_record = False
+    _has_loaded_record = False
     _records_before_transfer: BatchRecords | None = None
 
     def records_of(self, batch: object) -> BatchRecords | None:
@@ -170,9 +67,58 @@ class RecordedModule(LightningModule):
             return _in_order_of(batch[1], records)
         return records
 
+    def load_record(self, checkpoint: Checkpoint) -> None:
+        """Take a checkpoint's record, whose names are those of its weights.
+
+        :meta private:
+        """
+        saved = checkpoint.get(_KEY) or {"version": 0}
+        if is_old := saved["version"] < 2:
+            saved = _old_record(checkpoint, saved)
+        record, before = TrainingRecord.from_dict(saved), self.training_record
+        if is_old:
+            record.classes = self.class_matcher.by_label(saved["classes"])
+            is_torchvision = isinstance(find_adapter(self), TorchvisionAdapter)
+            record.is_normalised_twice = is_torchvision and record.normalisation is not None
+        self.class_matcher.are_given &= record.classes is None
+        record.classes = record.classes or before.classes
+        if record == before:  # as after fit, when the best checkpoint is loaded
+            record.transform = before.transform
+        self.training_record, self._has_loaded_record, self.has_lost_record = record, True, False
+
+    def require_record(self) -> None:
+        """Refuse to predict or score with weights whose record was not loaded.
+
+        :meta private:
+        """
+        if self.has_lost_record:
+            raise INCOMPLETE_CHECKPOINT.exception(
+                "The classes and the size of training were not loaded. Call super() in "
+                "on_load_checkpoint."
+            )
+
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         # The callback does this too, but Lightning calls none when it saves weights only.
-        _add_record(self, checkpoint)
+        checkpoint[_KEY] = self.training_record.to_dict()
+        saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        is_users_own = not isinstance(saved.get("model", {}), Mapping)
+        if not is_users_own and (description := describe_model(self.model)):
+            saved["model"] = description
+
+
+def _old_record(checkpoint: Checkpoint, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """Make a record from what an earlier release stored of the model, or else of the data."""
+    settings = checkpoint.get("datamodule_hyper_parameters", {})
+    classes, images = saved.get("classes"), saved.get("images")
+    for state in checkpoint.values() if not saved["version"] else ():
+        if isinstance(state, Mapping) and state.keys() >= _DATA_MODULE_KEYS:
+            classes = state["classes"]
+            images = {name: settings[name] for name in ("size", "mode") if name in settings}
+    reading = {name: settings[name] for name in READING_OPTIONS + _FILE_OPTIONS if name in settings}
+    if paths := settings.get("path") or settings.get("root"):
+        reading["paths"] = list(map(os.path.realpath, tree_leaves(paths)))
+        reading["has_classes"] = settings.get("classes") is not None
+    return {**(images or {}), "knows_images": bool(images), "classes": classes, "reading": reading}
 
 
 def _in_order_of(targets: object, records: BatchRecords) -> BatchRecords:
@@ -193,15 +139,6 @@ def _in_order_of(targets: object, records: BatchRecords) -> BatchRecords:
     return ordered
 
 
-def _add_record(module: RecordedModule, checkpoint: Checkpoint) -> None:
-    """Store what `predict` needs, and how to build the model again."""
-    module.training_record.save(checkpoint)
-    saved = checkpoint.setdefault(module.CHECKPOINT_HYPER_PARAMS_KEY, {})
-    is_users_own = not isinstance(saved.get("model", {}), Mapping)
-    if not is_users_own and (description := describe_model(module.model)):
-        saved["model"] = description
-
-
 class RecordKeeper(Callback):
     """Keeps a module's record up to date, and checks later data against it.
 
@@ -210,38 +147,47 @@ class RecordKeeper(Callback):
     """
 
     def __init__(self) -> None:
-        self._knows_preprocessing = False
+        self._is_new_epoch = True
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if isinstance(pl_module, RecordedModule):
+            pl_module.class_matcher.start_run()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, RecordedModule):
             leave_evaluation_mode(pl_module.model)
+            _check_monitors(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if isinstance(pl_module, RecordedModule):
             record = pl_module.training_record
-            record.learn_classes(trainer)
-            write_class_names(pl_module.model, record.classes, record.first_label)
+            record.reading = _reading_of(trainer)
+            if isinstance(data := data_module_of(trainer), DetectionDataModule):
+                record.most_objects = max(record.most_objects, data.most_objects())
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._knows_preprocessing = False  # a loader may have been built anew, at another size
+        self._is_new_epoch = True  # a loader may have been built anew, at another size
 
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
-        if isinstance(pl_module, RecordedModule) and not self._knows_preprocessing:
-            records = pl_module.records_of(batch)
-            pl_module.training_record.learn_preprocessing(trainer, records, _channels(batch))
-            self._knows_preprocessing = True
+        if not isinstance(pl_module, RecordedModule):
+            return
+        pl_module.class_matcher.require_matched(batch, pl_module, 0)
+        record, records = pl_module.training_record, pl_module.records_of(batch)
+        record.most_objects = max([record.most_objects, *_object_counts(batch, records)])
+        if self._is_new_epoch and (channels := _channels(batch)):
+            record.channels = channels
+            _learn_images(record, trainer, records)
+            self._is_new_epoch = pl_module.has_lost_record = False
 
-    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, RecordedModule) and trainer.state.fn != "fit":
-            pl_module.training_record.check_classes(trainer, active_loaders(trainer))
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if isinstance(pl_module, RecordedModule) and trainer.world_size > 1:
+            most = torch.tensor(pl_module.training_record.most_objects, device=pl_module.device)
+            most = trainer.strategy.reduce(most, reduce_op="max")
+            pl_module.training_record.most_objects = int(most)
 
-    on_test_start = on_validation_start
-
-    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, RecordedModule):
-            pl_module.training_record.warn_of_other_labels(trainer)
+    on_validation_start = on_train_epoch_end
 
     def on_validation_batch_start(
         self,
@@ -251,9 +197,15 @@ class RecordKeeper(Callback):
         batch_idx: int,
         dataloader_idx: int = 0,
     ) -> None:
-        if isinstance(pl_module, RecordedModule) and batch_idx == 0 and trainer.state.fn != "fit":
-            loader = dict(enumerate(tree_leaves(active_loaders(trainer)))).get(dataloader_idx)
-            pl_module.training_record.check_preprocessing(loader, pl_module.records_of(batch))
+        if not isinstance(pl_module, RecordedModule):
+            return
+        pl_module.class_matcher.require_matched(batch, pl_module, dataloader_idx)
+        if batch_idx == 0 and not trainer.sanity_checking:
+            loader, records = active_loader(trainer, dataloader_idx), pl_module.records_of(batch)
+            _check_normalisation(pl_module, records)
+            if trainer.state.fn != "fit":
+                pl_module.require_record()
+                _check_plain_loader(pl_module.training_record, loader, records)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -261,12 +213,132 @@ class RecordKeeper(Callback):
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
     ) -> None:
         if isinstance(pl_module, RecordedModule):
-            _add_record(pl_module, checkpoint)
+            RecordedModule.on_save_checkpoint(pl_module, checkpoint)
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
+    ) -> None:
+        if isinstance(pl_module, RecordedModule):
+            pl_module.load_record(checkpoint)
 
 
-def _channels(batch: object) -> int:
+def _learn_images(record: TrainingRecord, trainer: Trainer, records: BatchRecords | None) -> None:
+    """Note how validation prepares its images. Those of training may be augmented."""
+    loaders = tree_leaves([trainer.val_dataloaders, trainer.train_dataloader])
+    options = (pipeline.options for pipeline in map(pipeline_of, loaders) if pipeline is not None)
+    if (sized := next((one for one in options if one.canvas), None)) is None:
+        record.size, record.mode = _resize_of(records)
+    else:
+        record.size, record.mode = sized.canvas, sized.mode
+    record.normalisation = records.normalisation if records else sized and sized.normalisation
+    if isinstance(data := data_module_of(trainer), DetectionDataModule):
+        record.transform = call_hook(data, "val_transforms")
+    else:
+        record.transform = next((t for t in map(_transform_of, loaders) if t is not None), None)
+    record.has_transform, record.knows_images = record.transform is not None, True
+
+
+def _resize_of(records: BatchRecords | None) -> tuple[Size | None, Mode]:
+    """Infer the size and the mode of a `SquareResize` that ran before the collate, if any."""
+    geometries = records.geometries if records else []
+    for mode in () if all(one.keeps_pixels for one in geometries) else MODES:
+        if all(one == resize_geometry(one.original, one.canvas, mode) for one in geometries):
+            return geometries[0].canvas, mode
+    return None, "letterbox"
+
+
+def _transform_of(loader: object) -> SampleTransform | None:
+    transform = getattr(pipeline_of(loader), "transform", None)
+    return transform.given if isinstance(transform, ValTransform) else None
+
+
+def _reading_of(trainer: Trainer) -> dict[str, object]:
+    """How the training files were read and split, as far as that can be told."""
+    data = data_module_of(trainer)
+    reading = data.reading_options() if isinstance(data, DetectionDataModule) else {}
+    dataset = getattr(trainer.train_dataloader, "dataset", None)
+    dataset = without_subset(dataset.source if isinstance(dataset, MappedDataset) else dataset)
+    images = dataset.images if isinstance(dataset, IndexSource) else index_subset(dataset)
+    if images is None or "split_seed" in reading:
+        return reading
+    index = images.index
+    seen = [name for name, rows in index.splits.items() if np.isin(rows, images.rows).any()]
+    splits: dict[str, str | None] = {"train": "trainval"} if "val" in seen else {}
+    if "test" in seen:
+        splits["test"] = None
+    automatic = {"split_seed": index.split_seed, "val_share": index.val_share}
+    return {**reading, **automatic, "splits": splits, "paths": [os.path.realpath(index.root)]}
+
+
+def _object_counts(batch: object, records: BatchRecords | None) -> list[int]:
+    """The objects in each image as it was annotated. A mosaic holds those of several."""
+    if records is not None:
+        return [len(one.ground_truth["boxes"]) for one in records if one.ground_truth]
+    targets = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else ()
+    return [len(target.get("boxes", ())) for target in targets if isinstance(target, Mapping)]
+
+
+def _channels(batch: object) -> int | None:
+    """None for a batch without images."""
     if isinstance(batch, DetectionBatch):
-        return batch.images.shape[1] if len(batch) else 3
+        return batch.images.shape[1] if len(batch) else None
     images = batch[0] if isinstance(batch, tuple | list) and len(batch) == 2 else ()
     first = next(iter(images), None)
     return len(first) if isinstance(first, Tensor) and first.ndim == 3 else 3
+
+
+def _check_normalisation(module: RecordedModule, records: BatchRecords | None) -> None:
+    """Refuse another mean and std than in training, unless the adapter undoes them."""
+    record = module.training_record
+    if not record.knows_images or not records or records.normalisation == record.normalisation:
+        return
+    if not traits_of(find_adapter(module)).undoes_normalisation:
+        trained, given = (
+            "no mean= and std=" if one is None else f"mean={list(one.mean)}, std={list(one.std)}"
+            for one in (record.normalisation, records.normalisation)
+        )
+        raise STAGE_MISMATCH.exception(
+            f"The model was trained with {trained}, and this data has {given}. Give the data the "
+            "options of training."
+        )
+
+
+def _check_plain_loader(
+    record: TrainingRecord, loader: object, records: BatchRecords | None
+) -> None:
+    """Refuse a loader that lacks a step of training. A size that it was given is obeyed."""
+    pipeline = pipeline_of(loader)
+    if pipeline and not isinstance(getattr(loader, "collate_fn", None), DetectionCollate):
+        return  # a data module has taken them from the record
+    record.check_transform(is_given=False)
+    if record.size is None or not records:
+        return
+    if pipeline is None or pipeline.options.canvas is None:
+        is_unresized = all(geometry.keeps_pixels for geometry in records.geometries)
+        differs = is_unresized and records.geometries[0].canvas != record.size
+    else:
+        differs = pipeline.options.mode == "letterbox" != record.mode
+    if differs:
+        raise STAGE_MISMATCH.exception(
+            f"The model was trained with size={record.size}, mode={record.mode!r}, and this "
+            "loader's collate lacks them. Pass them to DetectionCollate, or use a data module, "
+            "which takes them from the model unless it is given others."
+        )
+
+
+def _check_monitors(trainer: Trainer) -> None:
+    """Refuse to keep, or to wait for, the lowest mAP."""
+    watchers = [
+        (type(one).__name__, one.monitor, one.mode)
+        for one in callbacks_of(trainer)
+        if isinstance(one, ModelCheckpoint | EarlyStopping)
+    ] + [
+        (type(one.scheduler).__name__, one.monitor, getattr(one.scheduler, "mode", "max"))
+        for one in trainer.lr_scheduler_configs
+    ]
+    for name, monitor, mode in watchers:
+        if mode == "min" and str(monitor).startswith(_SCORES):
+            raise INVALID_ARGUMENT.exception(
+                f'{name} monitors {monitor} with mode="min", so it takes the worst model for the '
+                'best. Pass mode="max".'
+            )

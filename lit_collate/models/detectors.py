@@ -15,6 +15,7 @@ from torchvision.ops import FrozenBatchNorm2d
 
 from lit_collate.models.adapters.hugging_face import CONVENTIONS, is_detector
 from lit_collate.models.adapters.torchvision import TorchvisionDetector, add_float32_hooks
+from lit_collate.models.detector_settings import apply_settings, settings_of
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
 from lit_collate.problems import check_choice, check_count, import_extra
 from lit_collate.structures.geometry import Size, SizeLike, as_size
@@ -36,7 +37,7 @@ _SHORT_NAMES = {
     "ssdlite": "ssdlite320_mobilenet_v3_large",
 }
 
-_CONFIG = "transformers_config"
+_CONFIG, _CHANGES = "transformers_config", "changes"
 
 
 class NormaliseOnly(GeneralizedRCNNTransform):
@@ -95,6 +96,7 @@ def assemble_detector(
         "size": list(size),
         "pretrained": bool(pretrained),
     }
+    model.first_settings = settings_of(model)
     return model
 
 
@@ -138,7 +140,9 @@ def describe_model(model: nn.Module) -> dict[str, Any] | None:
     """Describe the architecture as plain data. None for a model that only its user can build."""
     model = uncompiled(model)
     if arguments := getattr(model, "build_arguments", None):
-        return dict(arguments)
+        first = getattr(model, "first_settings", {})
+        changes = {key: now for key, now in settings_of(model).items() if now != first.get(key)}
+        return {**arguments, _CHANGES: changes} if changes else dict(arguments)
     if is_detector(model) and type(model).__module__.startswith("transformers."):
         config = model.config
         return {_CONFIG: config.to_json_string(use_diff=False), "name": config.name_or_path}
@@ -148,7 +152,11 @@ def describe_model(model: nn.Module) -> dict[str, Any] | None:
 def build_model(description: Mapping[str, Any], download: bool) -> nn.Module:
     """Build the model that `describe_model` described."""
     if _CONFIG not in description:
-        return assemble_detector(**description, download=download)
+        arguments = dict(description)
+        changes = arguments.pop(_CHANGES, {})
+        model = assemble_detector(**arguments, download=download)
+        apply_settings(model, changes)
+        return model
     transformers = import_extra("transformers", "transformers")
     settings = json.loads(description[_CONFIG])
     check_choice("model_type", settings["model_type"], CONVENTIONS)

@@ -1,5 +1,6 @@
 """Run a detector and check its detections, in the same way for Lightning and fastai."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import cast
@@ -8,34 +9,92 @@ import torch
 from torch import Tensor, nn
 
 from lit_collate.models.adapters import BuiltInAdapter
-from lit_collate.models.adapters.base import MODEL_OUTPUT, DetectorAdapter, keeping_modes, traits_of
+from lit_collate.models.adapters.base import (
+    MODEL_OUTPUT,
+    AnyBatch,
+    DetectorAdapter,
+    keeping_modes,
+    traits_of,
+)
 from lit_collate.models.adapters.hugging_face import is_detector
-from lit_collate.models.adapters.torchvision import AnyBatch
 from lit_collate.models.precision import MODEL_PRECISION, is_half
 from lit_collate.problems import Code
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.box_problems import BOX_INVERTED, BOX_NORMALISED
+from lit_collate.structures.box_problems import BOX_NORMALISED
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.types import BoxDict, Prediction
 
 DETECTIONS_CAPPED = Code(
     "detections-capped",
     "warning",
-    meaning="An image has more objects than the model returns, or than COCO's mAP counts.",
-    fix="Pass a higher `max_detections`. A DETR also needs that many queries.",
+    meaning="An image has more objects than a DETR has queries, so it cannot find them all.",
+    fix="Build the model with more queries.",
 )
 
 _FIELDS = ("boxes", "labels", "scores")
+_USUAL_CAP = 100
 _MOST_NORMALISED = 2.0
 """The limit up to which boxes count as normalised. Unclipped ones can exceed 1."""
 
 
 def checked_detections(
-    adapter: DetectorAdapter, batch: AnyBatch, first_label: int = 1
+    adapter: DetectorAdapter,
+    batch: AnyBatch,
+    first_label: int = 1,
+    most_objects: int = 0,
+    is_learning: bool = False,
 ) -> list[Prediction]:
-    """Run ``detect``, check its result and drop the background, which some models detect."""
-    images = len(batch) if isinstance(batch, DetectionBatch) else len(batch[0])
-    found: object = adapter.detect(cast(DetectionBatch, batch)) if images else []
+    """Run ``detect``, check its result and drop the background, which some models detect.
+
+    ``most_objects`` is the most that a training image had. A model that ``is_learning`` may still
+    give any boxes.
+    """
+    if isinstance(batch, DetectionBatch):
+        counts = batch.mask.sum(dim=1).tolist()
+    else:
+        counts = [len(target.get("boxes", ())) for target in batch[1]] or [0] * len(batch[0])
+    # Each image has its own cap, so that no result depends on the rest of its batch.
+    caps = [_cap_for(adapter, max(count, most_objects)) for count in counts]
+    runs = {cap: _detect(_with_cap(adapter, cap), batch, len(caps)) for cap in set(caps)}
+    found = [runs[cap][position] for position, cap in enumerate(caps)]
+    if any(is_half(one["boxes"].dtype) for one in found):
+        MODEL_PRECISION.warn(
+            "The model gives its boxes in half precision, where bfloat16 counts in steps of 4 "
+            "pixels past 512. Cast its head's output with .float() before decoding and NMS."
+        )
+    if found and not isinstance(adapter, BuiltInAdapter):
+        _check_boxes(torch.cat([one["boxes"].reshape(-1, 4) for one in found]), is_learning)
+        _check_labels(torch.cat([one["labels"] for one in found]), first_label, adapter.num_classes)
+    return [select_rows(one, one["labels"] >= first_label) for one in found]
+
+
+def _cap_for(adapter: DetectorAdapter, objects: int) -> int | None:
+    """The number of detections to keep for so many objects. None if the adapter's own stays.
+
+    A cap that the user gave stays, and so does one below the usual, which is the user's too.
+    """
+    if objects <= _USUAL_CAP or not isinstance(adapter, BuiltInAdapter):
+        return None
+    own = adapter.traits.max_detections
+    if adapter.options.max_detections or own is None or not _USUAL_CAP <= own < objects:
+        return None
+    cap = math.ceil(2 * objects / _USUAL_CAP) * _USUAL_CAP
+    if (limit := traits_of(_with_cap(adapter, cap)).max_detections or cap) < objects:
+        DETECTIONS_CAPPED.warn(
+            f"The model has {limit} queries, and the data has images with more objects, so it "
+            "cannot find them all. Build it with more queries."
+        )
+    return cap
+
+
+def _with_cap(adapter: DetectorAdapter, cap: int | None) -> DetectorAdapter:
+    if cap is None or not isinstance(adapter, BuiltInAdapter):
+        return adapter
+    return type(adapter)(adapter.model, adapter.options._replace(max_detections=cap))
+
+
+def _detect(adapter: DetectorAdapter, batch: AnyBatch, images: int) -> Sequence[Prediction]:
+    found: object = adapter.detect(cast(DetectionBatch, batch))
     if (
         not isinstance(found, Sequence)
         or len(found) != images
@@ -45,39 +104,34 @@ def checked_detections(
             f"The model must give a list of {images} dicts, one per image, with boxes, labels and "
             "scores. Give it the members of a DetectorAdapter, and have detect return that."
         )
-    if any(is_half(one["boxes"].dtype) for one in found):
-        MODEL_PRECISION.warn(
-            "The model gives its boxes in half precision, where bfloat16 counts in steps of 4 "
-            "pixels past 512. Cast its head's output with .float() before decoding and NMS."
-        )
-    if found and not isinstance(adapter, BuiltInAdapter):
-        _warn_of_other_conventions(found, first_label, adapter.num_classes)
-    return [select_rows(one, one["labels"] >= first_label) for one in found]
+    return found
 
 
-def _warn_of_other_conventions(
-    found: Sequence[BoxDict], first_label: int, num_classes: int | None
-) -> None:
-    """Warn of a wrong box format or label range, which would otherwise only score low."""
-    boxes = torch.cat([one["boxes"].reshape(-1, 4) for one in found])
+def _check_boxes(boxes: Tensor, is_learning: bool) -> None:
+    """Notice a wrong box format, which would otherwise only score low."""
     if len(boxes) and 0 < boxes.abs().max() <= _MOST_NORMALISED:
-        BOX_NORMALISED.warn(
+        problem = BOX_NORMALISED.error(
             "The model's detect gives boxes that look normalised to 0..1. Give them in the pixels "
             "of batch.images."
         )
+        if not is_learning:
+            raise problem.exception()
+        MODEL_OUTPUT.warn(f"{problem.message} An untrained model may still give such boxes.")
     elif (boxes[:, 2:] < boxes[:, :2]).any():
-        BOX_INVERTED.warn(
+        MODEL_OUTPUT.warn(
             "The model's detect gives boxes with x2 < x1 or y2 < y1, which can match no object. "
             "Give x1, y1, x2, y2. If it does, an untrained model may still give such boxes."
         )
-    if any((one["labels"] < first_label).any() for one in found):
-        LABEL_BACKGROUND.warn(
-            f"The model's detect gives labels below {first_label}, and those detections are left "
-            "out. If its classes count from 0, add 1. If they are background, leave them out in "
-            "detect."
+
+
+def _check_labels(labels: Tensor, first_label: int, num_classes: int | None) -> None:
+    if (labels < first_label).any():
+        raise LABEL_BACKGROUND.exception(
+            f"The model's detect gives labels below {first_label}. If its classes count from 0, "
+            "add 1. If they are background, leave them out in detect."
         )
-    if num_classes is not None and any((one["labels"] >= num_classes).any() for one in found):
-        LABEL_RANGE.warn(
+    if num_classes is not None and (labels >= num_classes).any():
+        raise LABEL_RANGE.exception(
             f"The model's detect gives labels of {num_classes} or more, and "
             f"num_classes={num_classes}. Number its detections as the batch's labels are. "
             "num_classes counts the background."
@@ -99,18 +153,6 @@ def with_names(found: Prediction, classes: Sequence[str]) -> Prediction:
     labels = found["labels"].tolist()
     names = [classes[label] if 0 <= label < len(classes) else str(label) for label in labels]
     return cast(Prediction, {**found, "names": names})
-
-
-def warn_of_dense_images(adapter: DetectorAdapter, most_boxes: int) -> None:
-    warn_of_cap(traits_of(adapter).max_detections, most_boxes)
-
-
-def warn_of_cap(cap: int | None, most_boxes: int) -> None:
-    if cap is not None and most_boxes > cap:
-        DETECTIONS_CAPPED.warn(
-            f"An image has {most_boxes} objects, and the model gives at most {cap} detections, "
-            "which lowers mAP. Pass a higher max_detections. A DETR also needs that many queries."
-        )
 
 
 @contextmanager

@@ -2,6 +2,9 @@
 
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
+PRIVATE_SETTINGS = ("_pre_nms_top_n", "_post_nms_top_n", "_wh_pairs")
+"""Attributes that decide the detections: the RPN's limits, and the shapes of SSD's anchors."""
+
 
 def proposal_limits(rpn: RegionProposalNetwork) -> list[dict[str, int]]:
     """Return the RPN's own limits before and after NMS, each for "training" and "testing"."""

@@ -4,11 +4,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from lit_collate.problems import NEWER_FORMAT
+from lit_collate.problems import NEWER_FORMAT, Code
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, Size, as_size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.types import SampleTransform
+
+INCOMPLETE_CHECKPOINT = Code(
+    "incomplete-checkpoint",
+    "error",
+    meaning="A loaded model lacks something that it had in training: a transform, its record, or "
+    "a part that was replaced.",
+    fix="Pass the data module's `val_transforms()` to `predict` as `transform=`, or a changed "
+    "detector as `model=`. In your own `on_load_checkpoint`, call `super()`.",
+    raises=ValueError,
+)
 
 READING_OPTIONS = ("splits", "split_seed", "val_share", "rename", "on_other_class")
 """The options of the files' reader that decide which images and classes a model has seen."""
@@ -27,8 +37,11 @@ class TrainingRecord:
         channels: of the images.
         has_transform: whether validation had a transform of the user's.
         transform: that transform. It is never stored, so a loaded record lacks it.
-        reading: how the files were read and split: the `READING_OPTIONS` that are known.
+        reading: how the files were read and split, as far as that is known: ``split_seed``,
+            ``val_share``, ``splits``, ``rename`` and the reader's other options.
         most_objects: the most objects that an image had.
+        knows_images: False until training has told how the images are prepared.
+        is_normalised_twice: whether the model normalised them again, as earlier releases let it.
     """
 
     classes: ClassMap | None = None
@@ -40,9 +53,20 @@ class TrainingRecord:
     transform: SampleTransform | None = field(default=None, compare=False)
     reading: dict[str, Any] = field(default_factory=dict)
     most_objects: int = 0
+    knows_images: bool = False
+    is_normalised_twice: bool = False
 
     def __getstate__(self) -> dict[str, object]:  # a user's transform may be a lambda
         return {**vars(self), "transform": None}
+
+    def check_transform(self, is_given: bool) -> None:
+        """Refuse to go on without the transform that validation had."""
+        if self.has_transform and not is_given:
+            raise INCOMPLETE_CHECKPOINT.exception(
+                "The model was trained with val_transforms, which no checkpoint can hold. Pass "
+                "them to predict as transform=, and give a Trainer a data module that has them. "
+                "To do without them, give v2.Identity()."
+            )
 
     def to_dict(self) -> dict[str, Any]:
         """The record as plain data, which ``torch.load(weights_only=True)`` accepts."""
@@ -58,6 +82,8 @@ class TrainingRecord:
             "has_transform": self.has_transform,
             "reading": dict(self.reading),
             "most_objects": self.most_objects,
+            "knows_images": self.knows_images,
+            "is_normalised_twice": self.is_normalised_twice,
         }
 
     @classmethod
@@ -77,4 +103,6 @@ class TrainingRecord:
             has_transform=saved.get("has_transform", False),
             reading=dict(saved.get("reading", {})),
             most_objects=saved.get("most_objects", 0),
+            knows_images=saved.get("knows_images", False),
+            is_normalised_twice=saved.get("is_normalised_twice", False),
         )

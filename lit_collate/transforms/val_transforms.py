@@ -31,7 +31,7 @@ class ValTransform:
     needs_full_size = True
 
     def __init__(self, transform: SampleTransform) -> None:
-        self.transform = adapt_transform(transform)
+        self.given, self.transform = transform, adapt_transform(transform)
 
     def apply(
         self, sample: Sample, position: int | None, seed: int, per_box: Collection[str]

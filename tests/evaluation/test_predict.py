@@ -141,10 +141,10 @@ def test_val_transforms_are_applied_or_asked_for():
     assert_finds(module.predict(samples[0][0]), samples[0][1])
     run.save_checkpoint("last.ckpt")
     loaded = lc.DetectionModule.load_from_checkpoint("last.ckpt", model=PaintFinder())
-    with pytest.warns(lc.DataWarning, match="transform="):
+    with pytest.raises(ValueError, match="transform="):
         loaded.predict(samples[0][0])
     loaded.predict(samples[0][0], transform=v2.Pad(40))
-    assert torch.equal(loaded.model.seen[1], module.model.seen[0])
+    assert torch.equal(loaded.model.seen[0], module.model.seen[0])
 
 
 def test_predicting_leaves_each_layers_mode_alone():
@@ -219,8 +219,7 @@ def test_a_dataset_with_its_classes_in_another_order_is_scored_by_name(tmp_path)
     names = lc.read_dataset(tmp_path).classes
     dataset = lc.read_dataset(tmp_path, classes=names[:0:-1])
     module = lc.DetectionModule(PaintFinder(), classes=names)
-    with pytest.warns(lc.DataWarning, match="classes-differ"):
-        batches = trainer().predict(module, Given(predict=dataset, size=160))
+    batches = trainer().predict(module, Given(predict=dataset, size=160))
     for found in (batches, module.predict(dataset, 0), module.predict(tmp_path, 0)):
         for classes in (names, dataset.classes):
             assert lc.evaluate(found, dataset, classes).map == 1
@@ -251,7 +250,6 @@ def test_a_dataset_of_ones_own_is_sent_to_the_trainer():
         finder().predict(Subset(painted_samples(2), [0]))
 
 
-@pytest.mark.filterwarnings("ignore:.classes-differ")
 def test_the_trainers_predictions_are_scored_by_name():
     samples = [
         (image, {**target, "labels": [NAMES[label - 1] for label in target["labels"]]})
@@ -261,45 +259,6 @@ def test_the_trainers_predictions_are_scored_by_name():
     found = trainer().predict(finder(), data.val_dataloader())
     targets = [target for batch in data.val_dataloader() for target in batch.original_targets()]
     assert lc.evaluate(found, targets, data.classes).map == 1
-
-
-@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
-@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-def test_data_that_is_prepared_otherwise_than_in_training_is_named(stage):
-    samples, options = painted_samples(4, least=24), {"size": 64, "mean": 0.5, "std": 0.25}
-    run = trainer()
-    run.fit(finder(), Given(train=samples, **options))
-    run.save_checkpoint("last.ckpt")
-    module = lc.DetectionModule.load_from_checkpoint("last.ckpt", model=PaintFinder())
-
-    def run_with(**changed):
-        loader = Given(val=samples, **options | changed).val_dataloader()
-        getattr(trainer(), stage)(module, loader)
-
-    run_with()
-    for changed, message in [
-        ({"size": 96}, r"size=\[64, 64\], and this data has size=\[96, 96\]"),
-        ({"mode": "stretch"}, "mode='letterbox', and this data has mode='stretch'"),
-        ({"mean": None, "std": None}, r"std=\[0.25\], and this data has mean=None, std=None"),
-    ]:
-        with pytest.warns(lc.DataWarning, match=message):
-            run_with(**changed)
-    unsized = lc.DetectionCollate(mean=0.5, std=0.25)
-    with pytest.warns(lc.DataWarning, match=r"trained with size=\[64, 64\], and this data"):
-        getattr(trainer(), stage)(module, DataLoader(samples, 2, collate_fn=unsized))
-    resized = [lc.SquareResize(64)(*sample) for sample in samples]
-    getattr(trainer(), stage)(module, DataLoader(resized, 2, collate_fn=unsized))
-
-
-@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
-@pytest.mark.parametrize("stage", ["validate", "test", "predict"])
-def test_a_loader_that_augments_is_named(stage):
-    samples, run = painted_samples(4, least=24), getattr(trainer(), stage)
-    collate = lc.DetectionCollate(64, augment=lc.Augment())
-    for loader in Given(train=samples).train_dataloader(), DataLoader(samples, collate_fn=collate):
-        with pytest.warns(lc.DataWarning, match="augment"):
-            run(finder(), loader)
-    run(finder(), Given(train=samples, augment=lc.Augment(flip=0)).train_dataloader())
 
 
 def test_samples_are_not_taken_for_targets():

@@ -9,7 +9,6 @@ from torch.utils.data import DataLoader
 from lit_collate import (
     BatchError,
     BatchValidator,
-    DataWarning,
     DetectionCollate,
     DetectionModule,
     build_detector,
@@ -83,12 +82,12 @@ def test_a_hook_may_rebuild_the_batch_in_another_order():
     assert {one["image_id"]: one["boxes"].tolist() for one in found} == boxes
 
 
-def test_losing_the_original_pixels_is_said():
+def test_predicting_on_a_resized_batch_is_refused():
     class Enlarges(FindsWhatItSees):
         def on_after_batch_transfer(self, batch, dataloader_idx):
             return [image.repeat(1, 2, 2) for image in batch[0]], batch[1]
 
-    with pytest.warns(DataWarning, match="batch-resized"):
+    with pytest.raises(BatchError, match="batch-moved"):
         trainer().predict(Enlarges(), **as_data_module("torchvision"))
 
 

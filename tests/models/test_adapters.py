@@ -1,5 +1,3 @@
-import warnings
-
 import lightning as L
 import pytest
 import torch
@@ -116,20 +114,6 @@ def test_boxes_in_half_precision_are_warned_of():
         lc.DetectionModule(Careless()).predict(torch.rand(3, 20, 20))
 
 
-def test_dense_images_warn_until_the_cap_is_raised():
-    boxes = [[x, y, x + 4, y + 4] for x in range(0, 60, 4) for y in range(0, 40, 4)]
-    data = Given(val=[(torch.rand(3, 128, 128), {"boxes": boxes, "labels": [1] * 150})], size=128)
-    model = lc.build_detector("fcos_tiny", 2, 128)
-    model.score_thresh, model.nms_thresh = 0, 1
-    with pytest.warns(lc.DataWarning, match="detections-capped.*150.*100"):
-        trainer().validate(lc.DetectionModule(model), data, verbose=False)
-    roomy = lc.DetectionModule(model, metric="coco", max_detections=600)
-    with warnings.catch_warnings(action="error", category=lc.DataWarning):
-        trainer().validate(roomy, data, verbose=False)
-    assert len(roomy.predict(torch.rand(3, 128, 128), 0)["boxes"]) > 150
-    assert model.detections_per_img == 100
-
-
 @pytest.mark.parametrize(
     "name", ["fasterrcnn_mobilenet_v3_large_fpn", "retinanet_resnet50_fpn", "fcos_resnet50_fpn"]
 )
@@ -180,8 +164,15 @@ def test_detections_in_another_convention_are_named(framework, code):
         def detect(self, batch):
             return [found | MISTAKES[code](found) for found in super().detect(batch)]
 
-    with pytest.warns(lc.DataWarning, match=rf"\[{code}\].*detect"):
+    if code.startswith("label"):
+        with pytest.raises(lc.BatchError, match=rf"\[{code}\].*detect"):
+            run_in(framework, Mistaken())
+        return
+    with pytest.warns(lc.DataWarning, match="model-output"):  # an untrained model gives any boxes
         run_in(framework, Mistaken())
+    if code == "box-normalised":
+        with pytest.raises(lc.BatchError, match=code):
+            lc.DetectionModule(Mistaken()).predict(painted_samples(1, least=24)[0][0], size=64)
 
 
 @pytest.mark.parametrize("framework", ["lightning", "fastai"])
@@ -195,18 +186,11 @@ def test_parameters_in_no_group_are_named_unless_frozen(framework):
     run_in(framework, model)
 
 
-def test_first_label_0_cannot_hide_that_a_model_has_a_background():
-    detector = lc.build_detector("ssdlite", 4, 64)
-    with pytest.warns(lc.DataWarning, match="label.*0.*background"):
-        module = lc.DetectionModule(detector, first_label=0)
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+def test_a_model_without_a_background_may_start_at_0():
     samples = [(image, {**one, "labels": one["labels"] - 1}) for image, one in painted_samples(4)]
-    with pytest.warns(lc.DataWarning, match="label-background"):
-        trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
-
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", lc.DataWarning)
-        module = lc.DetectionModule(lc.build_detector("fcos_tiny", 3, 64), first_label=0)
-        trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
+    module = lc.DetectionModule(lc.build_detector("fcos_tiny", 3, 64), first_label=0)
+    trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
 
 
 def test_the_label_0_is_named_behind_a_step_that_may_shift_it():

@@ -195,26 +195,37 @@ def test_what_cannot_work_is_refused():
     batch = lc.DetectionCollate(80)(mixed_samples())
     with pytest.raises(lc.BatchError, match="model-size.* 32"):
         lc.adapt(tiny_detr(NAMES, "d_fine")).losses(batch)
-    with pytest.raises(lc.BatchError, match="label-range.*label 3.*num_labels=2"):
+    with pytest.raises(lc.BatchError, match="label-range.*label 3"):
         lc.adapt(tiny_detr(NAMES[:2])).losses(batch)
+    with pytest.raises(lc.BatchError, match="model-size.*300"):
+        many_queries = tiny_detr(NAMES, "rt_detr", num_queries=300)
+        lc.adapt(many_queries).losses(lc.DetectionCollate(96)(mixed_samples()))
     with pytest.raises(TypeError, match="unsupported-model.*TableTransformer"):
         lc.DetectionModule(tiny_detr(NAMES, "table-transformer"))
     batch.images = (batch.images / 255 - 0.45) / 0.22
-    with pytest.warns(lc.DataWarning, match="image-range.*Normalize"):
+    with pytest.raises(lc.BatchError, match="image-range.*Normalize"):
         lc.adapt(tiny_detr(NAMES)).losses(batch)
 
 
-def test_the_models_own_classes_are_held_against_the_datas():
+def test_a_model_of_four_channels_runs():
+    module, image = (
+        lc.DetectionModule(tiny_detr(NAMES, "yolos", num_channels=4)),
+        torch.rand(4, 64, 64),
+    )
+    trainer().fit(module, Given(train=[(image, [[8, 8, 40, 30]], [1])] * 2))
+    assert len(module.predict(image, 0)["boxes"])
+
+
+def test_the_data_gets_the_labels_of_the_models_own_classes():
     samples, model = mixed_samples(), tiny_detr(["N/A", "green", "N/A", "red", "blue"])
-    module = lc.DetectionModule(model)
-    assert module.classes[1:] == ["unused id 0", "green", "unused id 2", "red", "blue"]
-    with pytest.raises(lc.BatchError, match="classes-differ.*'red'.* 1 .* 4 "):
-        trainer().validate(module, Given(val=samples, classes=NAMES))
-    with pytest.raises(lc.BatchError, match="classes-differ.*'red'.* 1 .* 4 "):
-        detection_learner(loaders(samples), model).validate()
-    with pytest.warns(lc.DataWarning, match="classes-differ.*'red'"):
-        trainer().fit(module, Given(train=samples, classes=NAMES))
-    assert module.classes[1:] == NAMES == list(model.config.id2label.values())[:3]
+    module, names = (
+        lc.DetectionModule(model),
+        ["unused id 0", "green", "unused id 2", "red", "blue"],
+    )
+    trainer().fit(module, Given(train=samples, classes=NAMES))
+    assert module.classes[1:] == names
+    trainer().fit(module, Given(train=samples, classes=["a", "b", "c"]))
+    assert list(model.config.id2label.values()) == ["a", "b", "c", "N/A", "N/A"]
 
 
 def test_the_validator_counts_the_classes_of_a_model_in_a_users_module():

@@ -3,9 +3,10 @@
 import pytest
 import torch
 from torchmetrics import MeanMetric
+from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
 
 from lit_collate.evaluation.metrics.base import TORCHMETRICS_PRIVATE
-from lit_collate.models.torchvision_private import proposal_limits
+from lit_collate.models.torchvision_private import PRIVATE_SETTINGS, proposal_limits
 from lit_collate.structures.torch_private import uncompiled
 from tests.support.models import small_detector
 
@@ -15,6 +16,11 @@ def test_torchvision_keeps_an_rpns_limits_in_two_dicts():
     before_nms, after_nms = proposal_limits(rpn)
     before_nms["testing"], after_nms["testing"] = 7, 3
     assert (rpn.pre_nms_top_n(), rpn.post_nms_top_n()) == (7, 3)
+
+
+def test_torchvision_has_the_private_settings_that_a_checkpoint_keeps():
+    names = {*vars(small_detector("FasterRCNN").rpn), *vars(DefaultBoxGenerator([[2]]))}
+    assert names >= set(PRIVATE_SETTINGS)
 
 
 @pytest.mark.parametrize("name", TORCHMETRICS_PRIVATE)

@@ -51,7 +51,7 @@ def adapt(
             f"{type(model).__name__} is not a torchvision or Hugging Face detector. To be a "
             f"DetectorAdapter it lacks {', '.join(own.missing_members(model))}. Add those to it."
         )
-    return family.adapter(model, AdapterOptions(first_label, max_detections))
+    return family.adapter(model, AdapterOptions(first_label, max_detections, normalises_once=True))
 
 
 def adapter_for_training(model: nn.Module, options: AdapterOptions) -> DetectorAdapter:
@@ -68,6 +68,7 @@ def as_module(model: Detector, options: AdapterOptions) -> tuple[nn.Module, Adap
 
     The options of an adapter from `adapt` are merged into ``options``.
     """
+    options = options._replace(normalises_once=True)
     if isinstance(model, nn.Module):
         return model, options
     if type(model) not in get_args(BuiltInAdapter):  # a subclass has its own methods
@@ -75,7 +76,7 @@ def as_module(model: Detector, options: AdapterOptions) -> tuple[nn.Module, Adap
     ours = cast(BuiltInAdapter, model)
     first_label = min(options.first_label, ours.options.first_label)
     max_detections = options.max_detections or ours.options.max_detections
-    return ours.model, AdapterOptions(first_label, max_detections)
+    return ours.model, options._replace(first_label=first_label, max_detections=max_detections)
 
 
 def find_adapter(model: object) -> DetectorAdapter | None:

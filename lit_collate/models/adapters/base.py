@@ -1,6 +1,6 @@
 """The interface that training and the validator use for a detector of any family."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, Protocol, runtime_checkable
 
@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_collate.problems import Code
+from lit_collate.problems import Code, SampleRef
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.record import plain_id
 from lit_collate.structures.torch_private import uncompiled
-from lit_collate.structures.types import Prediction
+from lit_collate.structures.types import Prediction, Target
 
 UNSUPPORTED_MODEL = Code(
     "unsupported-model",
@@ -24,9 +26,11 @@ UNSUPPORTED_MODEL = Code(
 )
 MODEL_OUTPUT = Code(
     "model-output",
-    "error",
-    meaning="The model does not return detections, or returns them in another form.",
-    fix="Call it in evaluation mode. Return one dict of `boxes`, `labels` and `scores` per image.",
+    "error or warning",
+    meaning="The model does not return detections, or returns them in another form. Odd boxes, "
+    "which an untrained model may give too, are a warning.",
+    fix="Call it in evaluation mode. Return one dict of `boxes`, `labels` and `scores` per image, "
+    "with corners in pixels.",
 )
 MODEL_SIZE = Code(
     "model-size",
@@ -47,6 +51,8 @@ IMAGE_DTYPE = Code(
     meaning="The model cannot take pixels of this dtype.",
     fix="Convert images with `v2.ToImage()` and `v2.ToDtype(torch.float32, scale=True)`.",
 )
+
+AnyBatch = DetectionBatch | tuple[Sequence[Tensor], Sequence[Target]]
 
 
 @runtime_checkable
@@ -103,7 +109,10 @@ class DetectorAdapter(Protocol):
 class AdapterOptions(NamedTuple):
     first_label: int = 1
     max_detections: int | None = None
-    """How many detections to keep per image. None leaves that to the model."""
+    """How many detections to keep per image. None leaves that to the model and the data."""
+    normalises_once: bool = False
+    """Whether to undo the data's ``mean`` and ``std`` ahead of a model that has its own. It is
+    False for the models that earlier releases trained with both."""
 
 
 class ModelTraits(NamedTuple):
@@ -114,17 +123,46 @@ class ModelTraits(NamedTuple):
     has_trained_backbone: bool = False
     normalises: bool = False
     """Whether the model itself subtracts a mean from its images."""
+    undoes_normalisation: bool = False
+    """Whether it gives the same result whatever ``mean`` and ``std`` the data has."""
     max_detections: int | None = None
     classes: list[str] | None = None
     """The name of each label, if the model holds them."""
     size: Size | None = None
     """The size at which to predict when nothing else is known. None is each image's own."""
     mode: Mode = "letterbox"
+    channels: int = 3
 
 
 def traits_of(adapter: DetectorAdapter | None) -> ModelTraits:
     traits = getattr(adapter, "traits", None)
     return traits if isinstance(traits, ModelTraits) else ModelTraits()
+
+
+def check_labels(batch: AnyBatch, first_label: int, num_classes: int | None) -> None:
+    """Refuse a box whose label the model does not have, or takes for the background."""
+    if isinstance(batch, DetectionBatch):
+        rows = batch.labels.masked_fill(~batch.mask, first_label).tolist()
+        ids = batch.ids
+    else:
+        rows = [target["labels"].tolist() if "labels" in target else [] for target in batch[1]]
+        ids = [plain_id(target.get("image_id")) for target in batch[1]]
+    for position, (labels, image_id) in enumerate(zip(rows, ids)):
+        ref = SampleRef(position, image_id)
+        if (label := min(labels, default=first_label)) < first_label:
+            raise (LABEL_RANGE if label < 0 else LABEL_BACKGROUND).exception(
+                f"{ref} has the label {label}, and the model's classes start at {first_label}. If "
+                "yours count from 0, add 1 to the labels. A model that has no background class "
+                "may take first_label=0 instead.",
+                ref,
+            )
+        if num_classes is not None and (label := max(labels, default=0)) >= num_classes:
+            raise LABEL_RANGE.exception(
+                f"{ref} has the label {label}, and the model's end at {num_classes - 1}. Build it "
+                "for every class of the data: num_classes counts the background, and Hugging "
+                "Face's num_labels does not.",
+                ref,
+            )
 
 
 def backbone_first(model: nn.Module, backbone: list[nn.Parameter]) -> list[list[nn.Parameter]]:

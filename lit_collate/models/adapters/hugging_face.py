@@ -1,7 +1,7 @@
 """The adapter for Hugging Face's detectors. It does the work of their image processors."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
@@ -18,6 +18,7 @@ from lit_collate.models.adapters.base import (
     ModelFamily,
     ModelTraits,
     backbone_first,
+    check_labels,
     unwrap,
 )
 from lit_collate.models.precision import (
@@ -32,9 +33,9 @@ from lit_collate.models.precision import (
 from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
 from lit_collate.structures.boxes import to_xyxy
-from lit_collate.structures.classes import BACKGROUND, LABEL_RANGE, UNUSED, is_background
+from lit_collate.structures.classes import BACKGROUND, UNUSED, ClassMap, is_background
 from lit_collate.structures.geometry import Mode, as_size
-from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
+from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
 from lit_collate.structures.types import Frame, Prediction
 
 if TYPE_CHECKING:
@@ -104,10 +105,12 @@ class HuggingFaceAdapter:
         return ModelTraits(
             lr=1e-4,
             has_trained_backbone=bool(self._config.name_or_path),
+            undoes_normalisation=self._channels == 3,
             max_detections=self._max_detections(),
             classes=self._classes(),
             size=as_size(fixed_size or self._conventions.size),
             mode=self._conventions.mode,
+            channels=self._channels,
         )
 
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
@@ -116,7 +119,7 @@ class HuggingFaceAdapter:
             raise MODEL_PRECISION.exception(
                 "D-FINE's loss does not work in float64. Use a precision of 32 or less."
             )
-        self._check_labels(batch)
+        check_labels(batch, self.options.first_label, self.num_classes)
         output = self._run(_unmask_moved_images(batch), with_labels=True)
         parts = {}
         for name in ("loss_ce", "loss_vfl", "loss_bbox", "loss_giou"):
@@ -150,8 +153,7 @@ class HuggingFaceAdapter:
 
     def _run(self, batch: DetectionBatch, with_labels: bool) -> "ModelOutput":
         self._check_images(batch)
-        is_normalised = self._conventions.is_normalised
-        mean, std = (IMAGENET_MEAN, IMAGENET_STD) if is_normalised else ((0, 0, 0), (1, 1, 1))
+        mean, std = self._mean_and_std(batch)
         if not with_labels:
             batch = copy.copy(batch)
             batch.labelled = torch.zeros_like(batch.labelled)
@@ -164,7 +166,16 @@ class HuggingFaceAdapter:
         for target in inputs.get("labels", ()):
             target["boxes"] = target["boxes"].to(torch.promote_types(dtype, torch.float32))
         with float32_coordinates(self.model, partial(_add_hooks, self.model)):
-            return self.model(**inputs, return_dict=True)
+            try:
+                return self.model(**inputs, return_dict=True)
+            except RuntimeError as error:
+                if "k out of range" not in str(error):  # from torch.topk
+                    raise
+                raise MODEL_SIZE.exception(
+                    f"The model picks its {self._queries()} queries from the cells of its feature "
+                    f"maps, and images of {tuple(batch.images.shape[2:])} give fewer. Pass a "
+                    "larger size= to the data, or build the model with fewer queries."
+                ) from error
 
     def _best(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the score, the query and the class of one image's detections, best first."""
@@ -187,36 +198,37 @@ class HuggingFaceAdapter:
     def _max_detections(self) -> int:
         return min(self._top_k(), self._queries())
 
+    @property
+    def _channels(self) -> int:
+        layers = (one for one in self.model.modules() if isinstance(one, nn.Conv2d))
+        return next((layer.in_channels for layer in layers), 3)
+
     def _classes(self) -> list[str] | None:
         names = [str(name) for _, name in sorted(self._config.id2label.items())]
         if all(name.startswith("LABEL_") for name in names):
             return None
         first = self.options.first_label
-        return [BACKGROUND] * first + [
-            f"{UNUSED}{number}" if is_background(name) else name  # COCO's gaps are "N/A"
-            for number, name in enumerate(names)
-        ]
+        marked = [f"{UNUSED}{n}" if _is_unused(n, name) else name for n, name in enumerate(names)]
+        return list(ClassMap.by_label([BACKGROUND] * first + marked, first).names)
 
-    def _check_labels(self, batch: DetectionBatch) -> None:
-        """DETR would learn a label that is one too high as "no object", with no error."""
-        for position, label in enumerate(batch.labels.amax(dim=1).tolist()):
-            if label >= self.num_classes:
-                ref = SampleRef(position, batch.ids[position])
-                raise LABEL_RANGE.exception(
-                    f"{ref} has the label {label}, and the model has "
-                    f"num_labels={self._config.num_labels}. Give the model one label for each "
-                    "class of the data, without the background.",
-                    ref,
-                )
+    def _mean_and_std(self, batch: DetectionBatch) -> tuple[Sequence[float], Sequence[float]]:
+        """The family's for RGB. A model of other channels gets its images as the data made them."""
+        if self._channels == 3:
+            is_normalised = self._conventions.is_normalised
+            return (IMAGENET_MEAN, IMAGENET_STD) if is_normalised else ((0, 0, 0), (1, 1, 1))
+        given = batch.normalisation
+        return ((0,), (1,)) if given is None else (given.mean, given.std)
 
     def _check_images(self, batch: DetectionBatch) -> None:
         images, model = batch.images, type(unwrap(self.model)).__name__
         size, multiple = tuple(images.shape[2:]), self._conventions.size_multiple
-        if images.shape[1] not in (1, 3):
+        channels = self._channels
+        if images.shape[1] != channels and (images.shape[1], channels) != (1, 3):
             ref = SampleRef(0, batch.ids[0])
             raise IMAGE_CHANNELS.exception(
-                f"{ref} has an image of {images.shape[1]} channels, and the model takes 3. Open "
-                'images with .convert("RGB"), or build the model for these channels.',
+                f"{ref} has an image of {images.shape[1]} channels, and the model takes "
+                f'{channels}. Open images with .convert("RGB"), or build the model for these '
+                "channels.",
                 ref,
             )
         if size[0] % multiple or size[1] % multiple:
@@ -230,10 +242,10 @@ class HuggingFaceAdapter:
                 f"{model} has its anchors fixed for images of {tuple(fixed)}, and the batch has "
                 f"{size}. Use that size, or load the model with anchor_image_size=None."
             )
-        if images.is_floating_point() and batch.normalisation is None:
+        if images.is_floating_point() and batch.normalisation is None and channels == 3:
             low, high = (float(value) for value in images.detach().aminmax())
-            if low < -0.5 or high > BRIGHTEST_NORMALISED:
-                IMAGE_RANGE.warn(
+            if high > BRIGHTEST_NORMALISED or (low < -0.5 and any(map(is_normalised, images))):
+                raise IMAGE_RANGE.exception(
                     f"The batch has pixels outside 0..1, and the adapter for {model} expects 0..1. "
                     "Divide by 255, and remove Normalize from the dataset and its transforms."
                 )
@@ -267,6 +279,24 @@ def is_detector(module: nn.Module) -> TypeGuard["PreTrainedModel"]:
     """Whether this is a Hugging Face detector. It does not import transformers."""
     names = {cls.__name__ for cls in type(module).__mro__}
     return "PreTrainedModel" in names and any(name.endswith("ForObjectDetection") for name in names)
+
+
+def _is_unused(number: int, name: str) -> bool:
+    """Whether an entry of ``id2label`` is no class: one of COCO's gaps, or a background."""
+    return name == "N/A" or (number == 0 and is_background(name))
+
+
+def write_class_names(model: nn.Module, classes: Sequence[str] | None, first_label: int) -> None:
+    """Write the class names into a Hugging Face model's config, for ``save_pretrained``."""
+    if not classes or not is_detector(inner := unwrap(model)):
+        return
+    own, names = inner.config.id2label, ClassMap.by_label(classes, first_label)
+    for number, name in sorted(own.items()):
+        if names.is_class(number + first_label):
+            own[number] = names.name_of(number + first_label)
+        elif not _is_unused(number, name):
+            own[number] = "N/A"
+    inner.config.label2id = {name: number for number, name in own.items()}
 
 
 def class_count_inside(model: nn.Module) -> int | None:

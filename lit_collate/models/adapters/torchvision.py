@@ -14,20 +14,22 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from lit_collate.models.adapters.base import (
     MODEL_OUTPUT,
     AdapterOptions,
+    AnyBatch,
     ModelFamily,
     ModelInputs,
     ModelTraits,
     backbone_first,
+    check_labels,
     keeping_modes,
     unwrap,
 )
 from lit_collate.models.precision import float32_coordinates, widen_anchor_inputs, widen_output
 from lit_collate.models.torchvision_private import proposal_limits
-from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.geometry import Size, as_size
+from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.types import BoxDict, Prediction, Target
 
-AnyBatch = DetectionBatch | tuple[Sequence[Tensor], Sequence[Target]]
 TorchvisionDetector: TypeAlias = FasterRCNN | RetinaNet | FCOS | SSD
 
 _MODEL_FIELDS = ("boxes", "labels", "masks", "keypoints")
@@ -63,21 +65,25 @@ class TorchvisionAdapter:
             return ModelTraits()
         arguments = getattr(detector, "build_arguments", None)
         own_cap = getattr(getattr(detector, "roi_heads", detector), "detections_per_img", None)
+        normalises = any(detector.transform.image_mean)
         return ModelTraits(
             has_trained_backbone=arguments["pretrained"] if arguments else _is_trained(detector),
-            normalises=any(detector.transform.image_mean),
+            normalises=normalises,
+            undoes_normalisation=normalises and self.options.normalises_once,
             max_detections=self.options.max_detections or own_cap,
             size=as_size(arguments["size"]) if arguments else None,
+            channels=max(3, len(detector.transform.image_mean)),
         )
 
     def losses(self, batch: AnyBatch) -> dict[str, Tensor]:
-        images, targets = _as_pair(batch)
+        check_labels(batch, int(_has_background(_find_detector(self.model))), self.num_classes)
+        images, targets = self._as_pair(batch)
         mode = nullcontext() if self.model.training else _loss_mode(self.model)
         with mode, float32_coordinates(self.model, partial(add_float32_hooks, self.model)):
             return self.model(list(images), [_training_target(target) for target in targets])
 
     def detect(self, batch: AnyBatch) -> list[Prediction]:
-        images, _ = _as_pair(batch)
+        images, _ = self._as_pair(batch)
         if not len(images):
             return []
         detector = _find_detector(self.model)
@@ -97,6 +103,16 @@ class TorchvisionAdapter:
         inside = list(body.parameters()) if isinstance(body, nn.Module) else []
         return backbone_first(self.model, inside)
 
+    def _as_pair(self, batch: AnyBatch) -> tuple[Sequence[Tensor], Sequence[Target]]:
+        if isinstance(batch, DetectionBatch):
+            given, batch = batch.normalisation, batch.to_torchvision()
+        else:
+            given = (records_of(batch) or BatchRecords()).normalisation
+        images, targets = batch
+        if given and self.traits.undoes_normalisation:
+            return list(map(given.undo, images)), targets
+        return images, targets
+
 
 def add_float32_hooks(model: nn.Module) -> list[RemovableHandle]:
     """Keep anchors and the heads' outputs in float32, and so also decoding, matching and NMS."""
@@ -109,8 +125,8 @@ def add_float32_hooks(model: nn.Module) -> list[RemovableHandle]:
     return handles
 
 
-def _as_pair(batch: AnyBatch) -> tuple[Sequence[Tensor], Sequence[Target]]:
-    return batch.to_torchvision() if isinstance(batch, DetectionBatch) else batch
+def _has_background(detector: TorchvisionDetector | None) -> bool:
+    return hasattr(detector, "roi_heads") or isinstance(detector, SSD)
 
 
 def _is_trained(detector: TorchvisionDetector) -> bool:
@@ -164,7 +180,7 @@ def _inputs(model: nn.Module) -> ModelInputs | None:
         takes_unit_range=max(transform.image_mean) <= 1,
         resize=partial(_resized, transform),
         built_for=None if size is None else as_size(size),
-        has_background=heads is not None or isinstance(detector, SSD),
+        has_background=_has_background(detector),
     )
 
 
