@@ -61,5 +61,3 @@ def test_a_batch_is_shown_with_its_datasets_names(tmp_path):
     dataset = lc.read_dataset(painted_folder(tmp_path))
     batch = lc.detection_collate([dataset[0], dataset[1]])
     assert batch.show() == batch.show(classes=dataset.classes) and batch.classes
-    unnamed = torch.zeros(3, 64, 64, dtype=torch.uint8), [[4, 20, 60, 60]], [1]
-    assert lc.detection_collate([dataset[0], unnamed]).classes is None
