@@ -91,7 +91,7 @@ class LabelOptions:
     def __post_init__(self) -> None:
         if self.class_map is None and self.classes is not None:
             self.class_map = ClassMap.of(self.classes)
-        self.classes = self.class_map and self.class_map.names
+        self.classes = None if self.class_map is None else self.class_map.names
         self.rename = checked_rename(self.rename)
 
 
