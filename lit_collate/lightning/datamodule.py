@@ -54,7 +54,6 @@ from lit_collate.structures.types import (
     SampleTransform,
 )
 from lit_collate.transforms.augmentation import AugmentLike
-from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 from lit_collate.transforms.user_transforms import DefaultFlip
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
@@ -400,9 +399,11 @@ class DetectionDataModule(DataSettings):
         """
         if (trainer := self.trainer) is None or trainer.state.status != "running":
             return False
-        if (run := (trainer.state.fn, trainer.ckpt_path)) != self._followed_run:
+        record = record_of(trainer)
+        is_restored = bool(trainer.ckpt_path and record and record.knows_images)
+        if (run := (trainer.state.fn, is_restored)) != self._followed_run:
             self._followed_run = run
-            self._take_from_model(record_of(trainer), stage_of(trainer))
+            self._take_from_model(record, stage_of(trainer))
         return True
 
     def _take_from_model(self, record: TrainingRecord | None, stage: Stage) -> None:
@@ -425,12 +426,7 @@ class DetectionDataModule(DataSettings):
             self._fill_in({"mean": normalisation.mean, "std": normalisation.std})
         hook = getattr(self.val_transforms, "__func__", None)
         if record.has_transform and hook is DetectionDataModule.val_transforms:
-            if record.transform is None:
-                raise STAGE_MISMATCH.exception(
-                    "The model was trained with val_transforms, which no checkpoint can hold. Use "
-                    "the data module that defines them, or set data.val_transforms = None to go "
-                    "without."
-                )
+            record.check_transform(is_given=record.transform is not None)
             self._model_transform = record.transform
 
     def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
@@ -506,8 +502,7 @@ class DetectionDataModule(DataSettings):
         is_running = self._follow_trainer()
         is_scored = is_running and not preview and cast(Trainer, self.trainer).state.fn != "fit"
         loader = self._build_loader(split, split == "train" and not is_scored, preview)
-        if not is_running:  # it may be handed to a Trainer without this data module
-            vars(loader)[REBUILD] = partial(_rebuild, self._copy(), split)
+        vars(loader)[REBUILD] = partial(_rebuild, self._copy(), split)
         return loader
 
     def _loader_for_model(

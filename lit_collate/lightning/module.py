@@ -25,6 +25,7 @@ from lit_collate.lightning.lightning_private import (
     restricted_classmethod,
     trainer_of,
 )
+from lit_collate.lightning.loaders import ScoredLoaders
 from lit_collate.lightning.steps import (
     BATCH_MOVED,
     StepInputs,
@@ -209,6 +210,7 @@ class DetectionModule(RecordedModule):
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if isinstance(trainer, Trainer):
+            add_callback_once(trainer, ScoredLoaders)
             add_callback_once(trainer, RecordKeeper)
             if type(self).transfer_batch_to_device is DetectionModule.transfer_batch_to_device:
                 warnings.filterwarnings("ignore", _OUR_OWN_HOOK)

@@ -111,7 +111,7 @@ def test_a_transform_that_is_set_later_holds_and_a_checkpoint_says_that_it_lacks
     (run := trainer(max_steps=1)).fit(model := Recorder(), data)
     assert model.seen["train"][0].images[0, 0].unique().numel() == 1
     run.save_checkpoint("last.ckpt")
-    with pytest.warns(DataWarning, match="transform-undone.*load_from_checkpoint"):
+    with pytest.raises(ValueError, match="invalid-argument.*load_from_checkpoint"):
         FolderDataModule.load_from_checkpoint("last.ckpt").train_dataloader()
 
 

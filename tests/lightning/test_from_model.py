@@ -96,6 +96,22 @@ def test_a_training_loader_is_scored_whole_and_unaugmented(trained):
     assert validated(model, data.train_dataloader()) == contents(whole.val_dataloader())
 
 
+def test_a_training_loader_is_predicted_on_once_per_image(trained):
+    data = FolderDataModule(trained[0], batch_size=2, drop_last=True)
+    found = trainer().predict(trained[2], data.train_dataloader())
+    ids = [one["image_id"] for batch in found for one in batch]
+    assert len(set(ids)) == len(ids) == 9 - len(trained[3][0][0])
+
+
+def test_a_model_that_was_trained_on_the_validation_images_is_not_scored_on_them(trained, tmp_path):
+    data = FolderDataModule(trained[0], splits={"train": "trainval"}, **TRAINED_WITH)
+    trainer().fit(model := Watched(), data)
+    with pytest.raises(DatasetError, match="missing-split.*trainval"):
+        validated(model, FolderDataModule(trained[0]))
+    folder_of(tmp_path / "cats", "cat")
+    assert validated(model, FolderDataModule(tmp_path / "cats"))
+
+
 def test_val_transforms_come_from_the_model_or_are_asked_for(trained, tmp_path):
     class Padded(FolderDataModule):
         def val_transforms(self):
@@ -107,5 +123,5 @@ def test_val_transforms_come_from_the_model_or_are_asked_for(trained, tmp_path):
     padded = model.seen[0].images
     validated(model, FolderDataModule(trained[0]))
     assert torch.equal(model.seen[0].images, padded)
-    with pytest.raises(ValueError, match="stage-mismatch"):
+    with pytest.raises(Exception, match="incomplete-checkpoint"):
         validated(Watched(), FolderDataModule(trained[0]), ckpt_path=tmp_path / "padded.ckpt")

@@ -16,6 +16,8 @@ NAMES_ON_THE_TRAINER = [
     "overfit_batches",
     "val_check_batch",
     "_results.batch_size",
+    "validate_loop._data_source.instance",
+    "fit_loop.epoch_loop.val_loop._data_source.instance",
     "fit_loop._restarting",
     "fit_loop.epoch_loop.batch_idx",
     "fit_loop.epoch_loop.total_batch_idx",
