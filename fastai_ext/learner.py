@@ -99,10 +99,13 @@ def detection_learner(
     options.setdefault("lr", min(defaults.lr, traits_of(adapter).lr))
     learn = DetectionLearner(dls, module, **options)
     learn.adapter_options = adapter_options
-    names = traits_of(adapter).classes
-    learn.trained_on = TrainingRecord(ClassMap.by_label(names) if names else None)
-    learn.trained_on.reading = dict(vars(dls).get("reading", {}))
-    learn.first_classes = names and list(names)
+    traits = traits_of(adapter)
+    learn.first_classes = traits.classes and list(traits.classes)
+    learn.trained_on = TrainingRecord(
+        ClassMap.by_label(traits.classes) if traits.classes else None,
+        channels=traits.channels,
+        reading=dict(vars(dls).get("reading", {})),
+    )
     return learn
 
 
@@ -158,6 +161,7 @@ class DetectionLearner(Learner):
             classes=self._model_classes,
             size=steps.size or (self.trained_on.size if steps.rescales else None),
             mode=steps.mode,
+            knows_images=True,
             normalisation=normalisation_of(steps.loader),
             channels=1 if steps.is_grey else self.trained_on.channels,
         )

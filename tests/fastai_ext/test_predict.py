@@ -96,6 +96,18 @@ def test_it_gives_what_lightning_gives(shapes):
         _, _, _ = found
 
 
+def test_the_cap_follows_the_data_into_an_export():
+    boxes = [[x, y, x + 4, y + 4] for x in range(0, 60, 5) for y in range(0, 60, 5)]
+    samples = [(torch.rand(3, 64, 64), boxes, [1] * 144)] * 2
+    dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=2, num_workers=0)
+    model = lc.build_detector("fcos_tiny", 4, 64)
+    model.score_thresh, model.nms_thresh = 0, 1
+    learn = detection_learner(dls, model)
+    learn.fit(1, 0)
+    learn.export()
+    assert len(fa.load_learner("export.pkl").predict(samples[0][0], min_score=0)["boxes"]) >= 144
+
+
 def test_mean_applies_once_in_predict_and_is_undone_for_drawing():
     items, model = painted_items(2, size=(64, 64), count=1), PaintFinder()
     learn = detection_learner(loaders(items, SquareResize(64), mean=0.5, std=0.25, bs=2), model)
