@@ -19,6 +19,7 @@ from fastai.vision.core import PILBase, PILImage, PILImageBW, PointScaler, Tenso
 from fasttransform import Transform
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from fastai_ext.batches import AnyImage, Item, own_loader, plain, size_of, transforms_of
 from fastai_ext.pipeline import PIXELS_ONLY, apply_with_boxes
@@ -90,13 +91,11 @@ class ValidationSteps:
 
     def images(self, given: object, first_step: int | None) -> object:
         """One image or several, for the shared ``predict``. Entries go through their getters."""
-        if self._column is None:
+        if self._column is None or isinstance(given, Dataset):
             return given
         is_entry = type(given) is self._column.types[0] and not isinstance(given, str | os.PathLike)
         if is_entry or hasattr(given, "iloc") or (several := several_images(given)) is None:
             return self._open(given, first_step)
-        if len(self._column.tfms.fs) == 1 and not self.is_grey and not isinstance(given, list):
-            return several
         return (self._open(entry, first_step) for entry in several)
 
     @property
@@ -123,8 +122,6 @@ class ValidationSteps:
 
     def _open(self, entry: object, first_step: int | None) -> ImageLike | InputImage:
         """Run the block's own steps. A plain opening is left to ``predict``, which obeys EXIF."""
-        if isinstance(entry, InputImage):
-            return entry
         steps, path = list(self._column.tfms.fs), None
         if first_step is None:
             first_step = len(steps)

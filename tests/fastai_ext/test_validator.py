@@ -56,7 +56,7 @@ STOCK = {"block": fa.BBoxBlock, "item_tfms": fa.Resize(48, "squish")}
         ({"add_na": False}, r"\[padding\].*real class 'red'"),
         (
             {"batch_tfms": fa.Normalize.from_stats(*fa.imagenet_stats, cuda=False)},
-            r"\[image-range\].*Remove Normalize",
+            r"\[image-range\].*Normalize from batch_tfms",
         ),
         (STOCK, r"\[label-dtype\]"),
         (
