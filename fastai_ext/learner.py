@@ -332,7 +332,8 @@ class DetectionLearner(Learner):
         ``item`` is what that method takes, or an item of the DataBlock, or a list of those.
         ``labels`` count in ``dls.vocab``. ``with_input`` puts the model's input first.
         """
-        steps, inputs = ValidationSteps(self._validation_loader), []
+        steps = ValidationSteps(self._validation_loader)
+        inputs: list[Tensor] = []
         matching = Matching.between(self._model_classes, classes_of(self.dls), is_labelled=False)
         record = replace(self._record_with(steps), classes=matching.classes, normalisation=None)
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple, cast
 
 import torch
-from fastai.data.core import TfmdDL
+from fastai.data.core import TfmdDL, TfmdLists
 from fastai.torch_core import TensorImage, TensorImageBase, TensorMultiCategory, to_device
 from fastai.vision import augment
 from fastai.vision.core import PILBase, PILImage, PILImageBW, PointScaler, TensorBBox
@@ -76,10 +76,10 @@ class ValidationSteps:
 
     def __init__(self, loader: TfmdDL) -> None:
         self.loader = loader = own_loader(loader)
-        self._column = next(iter(getattr(loader.dataset, "tls", ())), None)
-        opened = self._column.types[-1] if getattr(self._column, "types", None) else object
+        self._column: TfmdLists = next(iter(getattr(loader.dataset, "tls", ())), None)
+        opened = (getattr(self._column, "types", None) or [None])[-1]
         is_known = isinstance(opened, type) and issubclass(opened, PILBase | TensorImageBase)
-        self._image_type = opened if is_known else PILImage
+        self._image_type: type[PILBase] = opened if is_known else PILImage
         self.is_grey = issubclass(self._image_type, PILImageBW)
         one, other = map(self._try, _TRIAL_SIZES)
         self._ahead, self._behind = one.ahead, one.behind
@@ -91,7 +91,9 @@ class ValidationSteps:
 
     def images(self, given: object, first_step: int | None) -> object:
         """One image or several, for the shared ``predict``. Entries go through their getters."""
-        if self._column is None or isinstance(given, Dataset):
+        if self._column is None:
+            return given
+        if isinstance(given, Dataset) and self._column.tfms.fs[-1].name in _OPENERS:
             return given
         is_entry = type(given) is self._column.types[0] and not isinstance(given, str | os.PathLike)
         if is_entry or hasattr(given, "iloc") or (several := several_images(given)) is None:
@@ -113,8 +115,8 @@ class ValidationSteps:
         """Run the steps behind the resize on a batch."""
         for_items = [step for step in self._behind if not step.is_for_batches]
         if issubclass(self._image_type, Tensor) or any(s.name != "ToTensor" for s in for_items):
-            done = [_run(for_items, self._as_opened(image)) for image in images]
-            images = type(done[0])(torch.stack([plain(cast(Tensor, one)) for one in done]))
+            done = [cast(Tensor, _run(for_items, self._as_opened(image))) for image in images]
+            images = type(done[0])(torch.stack(list(map(plain, done))))
         else:  # IntToFloatTensor divides any dtype by 255
             images = TensorImage(images if images.dtype == torch.uint8 else as_float(images) * 255)
         images = to_device(images, getattr(self.loader, "device", None) or "cpu")
@@ -122,6 +124,7 @@ class ValidationSteps:
 
     def _open(self, entry: object, first_step: int | None) -> ImageLike | InputImage:
         """Run the block's own steps. A plain opening is left to ``predict``, which obeys EXIF."""
+        entry = entry.path if isinstance(entry, InputImage) else entry
         steps, path = list(self._column.tfms.fs), None
         if first_step is None:
             first_step = len(steps)

@@ -54,8 +54,8 @@ def measured_frame(run: Callable[[AnyImage], AnyImage], like: AnyImage) -> Tenso
     is_image = (moved[-1] - 0.5).abs() < _TOLERANCE / 2  # and not padding
     places = torch.meshgrid(*map(_centres, is_image.shape), indexing="ij")[::-1]
     ends = []
-    for place, source in zip(places, moved):
-        place, source = place[is_image].numpy(), source[is_image].numpy()
+    for axis, channel in zip(places, moved):
+        place, source = axis[is_image].numpy(), channel[is_image].numpy()
         if len(place) < 4 or not np.ptp(place):
             return None
         slope, start = np.polyfit(place, source, 1)
