@@ -132,7 +132,7 @@ def _labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "Dete
     held_out = [splits[loader] for loader in ("test", "val")]
     held_out = [name for name in held_out if index.has_labelled_split(name)]
     split = canonical_split(args.split or next(iter(held_out), "trainval"))
-    dataset = select_split(index, split, data.on_bad_file)
+    dataset = select_split(index, split, record.reading.get("on_bad_file") or "raise")
     if not index.has_labelled_split(split):
         message = "These images have no labels to score against. Pass another --split."
         raise NOT_SCORABLE.exception(message, kind=DatasetError)

@@ -69,7 +69,7 @@ def _has_left(target: BoxDict, record: SampleRecord) -> bool:
     boxes = target["boxes"].detach().cpu().double().numpy()[:, None]
     annotated = record.geometry.apply(record.ground_truth["boxes"])
     margins = np.dstack([boxes[..., :2] - annotated[:, :2], annotated[:, 2:] - boxes[..., 2:]])
-    return not (margins >= -_TOLERANCE).all(axis=2).any(axis=1).all()
+    return bool(margins.min(axis=2).max(axis=1, initial=-np.inf).min() < -_TOLERANCE)
 
 
 def for_adapter(

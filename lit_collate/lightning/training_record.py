@@ -230,7 +230,8 @@ def _learn_images(record: TrainingRecord, trainer: Trainer, records: BatchRecord
         record.size, record.mode = _resize_of(records)
     else:
         record.size, record.mode = sized.canvas, sized.mode
-    record.normalisation = records.normalisation if records else sized and sized.normalisation
+    source = records or sized
+    record.normalisation = None if source is None else source.normalisation
     if isinstance(data := data_module_of(trainer), DetectionDataModule):
         record.transform = call_hook(data, "val_transforms")
     else:

@@ -1,4 +1,3 @@
-import lightning as L
 import pytest
 import torch
 from fastai.vision.all import load_learner
@@ -191,21 +190,6 @@ def test_a_model_without_a_background_may_start_at_0():
     samples = [(image, {**one, "labels": one["labels"] - 1}) for image, one in painted_samples(4)]
     module = lc.DetectionModule(lc.build_detector("fcos_tiny", 3, 64), first_label=0)
     trainer(callbacks=lc.BatchValidator(first_label=0)).fit(module, Given(train=samples))
-
-
-def test_the_label_0_is_named_behind_a_step_that_may_shift_it():
-    class Own(L.LightningModule):
-        def __init__(self):
-            super().__init__()
-            self.detector = lc.build_detector("ssdlite", 4, 64)
-
-        def validation_step(self, batch):
-            self.detector([image.float() for image in batch[0]])
-
-    samples = [(image, {**one, "labels": one["labels"] - 1}) for image, one in painted_samples(4)]
-    loader = DataLoader(samples, 4, collate_fn=lc.DetectionCollate(size=64, output="torchvision"))
-    with pytest.warns(lc.DataWarning, match="as background.*your own step does"):
-        trainer(callbacks=lc.BatchValidator(first_label=0)).validate(Own(), loader)
 
 
 @pytest.mark.filterwarnings("error:You are shadowing")

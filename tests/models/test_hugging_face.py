@@ -257,5 +257,5 @@ def test_a_checkpoint_of_weights_only_predicts_as_a_whole_one():
 def test_the_models_classes_cannot_rename_plain_numbers_to_a_gap():
     module = lc.DetectionModule(tiny_detr(["N/A", "blue", "green", "red"]))
     data = Given(val=mixed_samples(), classes=module.classes)
-    with pytest.raises(lc.BatchError, match="'unused id 0'.*attribute classes"):
+    with pytest.raises(lc.BatchError, match="classes-differ.*label 1"):
         trainer().validate(module, data)
