@@ -13,8 +13,9 @@ INTRODUCTION = """\
 Every error and warning starts with its code in brackets, and holds it as `code`. The message then
 says where, what was found and the fix. One fault gives one problem, under its most specific code.
 
-An error stops a validator and fails an audit, and a warning does neither. What is marked *audit* is only
-counted there, because correct use has it too. Validators and audits take `ignore=["a-code"]`.
+An error stops a validator and fails an audit, and a warning does neither. What is marked *audit*
+is only counted there, because correct use has it too.
+Validators and audits take `ignore=["a-code"]`.
 """
 
 

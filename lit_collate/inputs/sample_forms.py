@@ -21,7 +21,7 @@ from lit_collate.problems import BatchError, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.carrier import RECORD_KEY, attach_records, find_record
-from lit_collate.structures.classes import BACKGROUND, Classes
+from lit_collate.structures.classes import BACKGROUND
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.types import BoxDict, BoxFormat
@@ -44,7 +44,7 @@ class SampleParts:
     """Whether the sample itself states its box format, so that no option overrides it."""
     counts_from_zero: bool = False
     """Whether its first class has the label 0. Such labels are shifted to start at 1."""
-    classes: Classes | None = None
+    classes: tuple[str, ...] | None = None
     """The form's own classes, for labels that are names."""
     declared_size: Size | None = None
     """The size of the image that was labelled, where the sample states it."""

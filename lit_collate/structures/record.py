@@ -10,7 +10,6 @@ from torch import Tensor
 
 from lit_collate.problems import Problem
 from lit_collate.structures.boxes import to_xyxy
-from lit_collate.structures.classes import Classes
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.notes import add_note, digests
@@ -50,7 +49,7 @@ class SampleRecord:
 
     # Most samples have none of these, so they cost nothing until they are set.
     kept_rows: np.ndarray | None = None
-    classes: Classes | None = None
+    classes: tuple[str, ...] | None = None
     keys_without_boxes: list[str] | None = None
     seed: int | None = None
     cut_on_purpose: int | None = None
@@ -134,7 +133,7 @@ class BatchRecords(list[SampleRecord]):
         return self[0].normalisation if self else None
 
     @property
-    def shared_classes(self) -> Classes | None:
+    def shared_classes(self) -> tuple[str, ...] | None:
         """What the labels mean, if the dataset of every sample has said the same."""
         first = self[0].classes if self else None
         return first if all(record.classes == first for record in self) else None

@@ -31,9 +31,7 @@ def in_lightning(samples, **options):
 
 
 def in_fastai(samples, **options):
-    dls = DetectionDataLoaders.from_dsets(
-        samples, samples, size=32, bs=2, num_workers=0, **options
-    )
+    dls = DetectionDataLoaders.from_dsets(samples, samples, size=32, bs=2, num_workers=0, **options)
     return [*dls.train, *dls.valid]
 
 

@@ -62,7 +62,9 @@ def test_inputs_and_losses_equal_the_processors(family):
     assert ("pixel_mask" in ours) == (family in WITH_MASK)
     if "pixel_mask" in ours:  # then boxes are relative to the image, as its post-processing reads
         assert torch.equal(ours["pixel_mask"], theirs["pixel_mask"])
-        alone = (processor(i, a, return_tensors="pt") for i, a in zip(images, annotations))
+        alone = (
+            processor(i, annotations=a, return_tensors="pt") for i, a in zip(images, annotations)
+        )
         theirs["labels"] = [one["labels"][0] for one in alone]
     for one, other in zip(ours["labels"], theirs["labels"], strict=True):
         torch.testing.assert_close(one["boxes"], other["boxes"])

@@ -1,6 +1,5 @@
 """Count what is wrong with a dataset, by kind of problem."""
 
-import logging
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -13,8 +12,6 @@ from lit_collate.problems import Code, DatasetError, Problem, Severity, printabl
 from lit_collate.structures.geometry import Size
 
 _MAX_EXAMPLES = 100
-
-log = logging.getLogger("lit_collate")
 
 
 @dataclass(frozen=True)
@@ -40,10 +37,6 @@ class Finding:
         """Define a warning's code together with its finding. The summary is also its meaning."""
         code = Code(name, "warning" if shown else "audit", f"{summary}.", fix)
         return cls(code, summary, shown=shown)
-
-    def log(self, message: str) -> None:
-        """Log one occurrence, with its code, instead of counting it."""
-        log.warning("[%s] %s", self.code.name, printable(message))
 
 
 class Fault(NamedTuple):
