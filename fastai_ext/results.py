@@ -25,8 +25,8 @@ from lit_collate.loading.ranks import gather_from_ranks
 from lit_collate.models.predictions import with_names
 from lit_collate.problems import INVALID_ARGUMENT, SOME_SAMPLE, BatchError
 from lit_collate.structures.carrier import find_records
-from lit_collate.structures.notes import note_classes
 from lit_collate.structures.pixels import rgb_array
+from lit_collate.structures.results import note_classes, original_predictions, original_targets
 from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName, Prediction, Target
 from lit_collate.viz.drawing import draw_grid
 
@@ -38,7 +38,7 @@ def original_results(learn: Learner) -> tuple[list[Prediction], list[Target]]:
     if records:
         if records[0].is_repeat:  # it only keeps this rank in step
             return [], []
-        return records.restore_with_ids(found), records.original_targets() if learn.yb else []
+        return original_predictions(records, found), original_targets(records) if learn.yb else []
     if not learn.yb:  # without SafeBBoxBlock there are no records, so the batch's pixels serve
         return found, []
     return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))

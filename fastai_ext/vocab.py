@@ -25,7 +25,6 @@ from lit_collate.structures.arrays import as_names
 from lit_collate.structures.classes import (
     BACKGROUND,
     CLASSES_DIFFER,
-    UNKNOWN,
     ClassMap,
     Rename,
     check_renamed_exist,
@@ -131,17 +130,18 @@ class Matching(NamedTuple):
     def to_model(self, labels: Tensor) -> Tensor:
         if self.model is None or self.classes is None:
             return labels
-        return labels.new_tensor(self.classes.translation(self.model))[labels].where(
-            labels > 0, labels
-        )
+        return _relabel(labels, self.classes, self.model).where(labels > 0, labels)
 
     def to_data(self, found: Prediction) -> Prediction:
         """Detections of a class that the loader lacks are left out."""
         if self.model is None or self.classes is None:
             return found
-        table = found["labels"].new_tensor([*self.model.translation(self.classes), UNKNOWN])
-        labels = table[found["labels"].clamp(max=len(self.model))]
+        labels = _relabel(found["labels"], self.model, self.classes)
         return select_rows({**found, "labels": labels}, labels > 0)
+
+
+def _relabel(labels: Tensor, own: ClassMap, to: ClassMap) -> Tensor:
+    return labels.new_tensor(own.relabel(labels.cpu().numpy(), to))
 
 
 def match_datasets(

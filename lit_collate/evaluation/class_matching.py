@@ -1,12 +1,14 @@
 """Give predictions and targets the labels of one list of classes, by name."""
 
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 
 import numpy as np
 
 from lit_collate.evaluation.weak_detections import with_weak_detections
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.arrays import as_array
+from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.classes import (
     CLASSES_DIFFER,
     DROPPED,
@@ -15,38 +17,37 @@ from lit_collate.structures.classes import (
     check_renamed_exist,
 )
 from lit_collate.structures.fields import SCORED_FIELDS
-from lit_collate.structures.notes import classes_of, note_of
+from lit_collate.structures.results import labels_of, noted_classes, own_names
 from lit_collate.structures.types import BoxDict
 
-Named = tuple[BoxDict, ClassMap | None]
-"""A prediction or a target, and what its labels mean if it says so."""
 
+def named_detections(found: BoxDict, given: ClassMap | None) -> tuple[BoxDict, ClassMap | None]:
+    """All of a prediction's detections, and what their labels mean if the prediction says so.
 
-def named_detections(found: BoxDict) -> Named:
-    """All of a prediction's detections. Its names decide, unless only its labels were edited."""
-    own, whole = classes_of(found), with_weak_detections(found)
-    names, labels = list(map(str, whole.get("names", ()))), _labels(whole).tolist()
-    name_of = str if own is None else own.name_of
-    if len(names) != len(labels) or names == list(map(name_of, labels)):
+    If it does not, they are to count in ``given``.
+    """
+    whole = with_weak_detections(found)
+    if whole is not found or (names := own_names(found)) is None:
+        if (own := noted_classes(found)) is None and given is not None:
+            _check_left_over_names(found, given)
         return whole, own
-    if own is None and (noted := note_of(found).get("classes")):
-        before = ClassMap(tuple(noted))
-        if names == [before.name_of(label) for label in note_of(found)["shown"]["labels"]]:
-            return whole, None
     own = ClassMap.by_label(sorted(set(names)), first_label=0)
     labels = [DROPPED if (label := own.label_of(name)) is None else label for name in names]
-    return {**whole, "labels": labels}, own
+    return {**found, "labels": labels}, own
 
 
-def labels_in(
-    classes: ClassMap, result: BoxDict, own: ClassMap, rename: Rename | None = None
-) -> np.ndarray:
-    """The labels in ``classes``. They are negative for what has no class there."""
-    labels = _labels(result)
-    is_known = (labels >= 0) & (labels < len(own))
-    translated = np.full(len(labels), DROPPED)
-    translated[is_known] = own.translation(classes, rename)[labels[is_known]]
-    return translated
+def _check_left_over_names(found: BoxDict, given: ClassMap) -> None:
+    """Refuse filtered detections whose unfiltered ``names`` show that they count differently."""
+    names, labels = list(map(str, found.get("names", ()))), labels_of(found).tolist()
+    if len(names) <= len(labels) or not all(name in given for name in names):
+        return
+    for label in labels:
+        if given.name_of(label) not in names:
+            raise CLASSES_DIFFER.exception(
+                f"A filtered prediction has the label {label}, which would count as "
+                f'{given.name_of(label)!r}, and its "names" are {sorted(set(names))}. '
+                'Filter the "names" too.'
+            )
 
 
 def check_comparable(predicted: ClassMap, annotated: ClassMap) -> None:
@@ -71,8 +72,8 @@ def match_classes(
 
     The classes are the given ones, and then those that only the targets have.
     """
-    found = list(map(named_detections, predictions))
-    truths = [(target, classes_of(target) or of_dataset) for target in targets]
+    found = [named_detections(one, given) for one in predictions]
+    truths = [(target, noted_classes(target) or of_dataset) for target in targets]
     predicted = _union(own or given for one, own in found if own or len(one["labels"]))
     annotated = _union(own or given for _, own in truths)
     check_renamed_exist(rename, _union([given, annotated, predicted]), "the model and the data")
@@ -85,21 +86,19 @@ def match_classes(
     classes = given.renamed(rename).joined(annotated.renamed(rename), ("classes=", "the data"))
     check_comparable(predicted.renamed(rename), annotated.renamed(rename))
 
-    def relabelled(result: BoxDict, own: ClassMap | None) -> np.ndarray:
-        labels, translated = _labels(result), labels_in(classes, result, own or given, rename)
-        is_named = np.array([(own or given).is_class(label) for label in labels.tolist()], bool)
-        return np.where(is_named, translated, labels)  # the metric refuses the others
+    def relabelled(result: BoxDict, own: ClassMap) -> np.ndarray:
+        labels = labels_of(result)
+        is_named = np.array([own.is_class(label) for label in labels.tolist()], bool)
+        return np.where(is_named, own.relabel(labels, classes, rename), labels)
+
+    def detections(one: BoxDict, own: ClassMap | None) -> BoxDict:
+        if own is None:  # the metric refuses a label that has no class
+            return {**one, "labels": relabelled(one, given)}
+        return {**one, "labels": own.relabel(labels_of(one), classes, rename)}
 
     return (
-        [
-            {
-                "boxes": as_array(one["boxes"]),
-                "scores": as_array(one.get("scores")),
-                "labels": labels_in(classes, one, own, rename) if own else relabelled(one, None),
-            }
-            for one, own in found
-        ],
-        [_with_labels(one, relabelled(one, own)) for one, own in truths],
+        [{name: as_array(one.get(name)) for name in COLUMNS} for one in starmap(detections, found)],
+        [_with_labels(one, relabelled(one, own or given)) for one, own in truths],
         classes,
     )
 
@@ -123,10 +122,6 @@ def _with_labels(target: BoxDict, labels: np.ndarray) -> BoxDict:
     """What a metric reads of a target, without the boxes that ``rename=`` drops."""
     columns = {name: as_array(target[name]).reshape(-1) for name in SCORED_FIELDS if name in target}
     columns |= {"boxes": as_array(target["boxes"]).reshape(-1, 4), "labels": labels}
-    is_kept = (labels != DROPPED) | (_labels(target) == DROPPED)
+    is_kept = (labels != DROPPED) | (labels_of(target) == DROPPED)
     kept = {k: rows[is_kept] if len(rows) == len(labels) else rows for k, rows in columns.items()}
     return {**target, **kept}
-
-
-def _labels(result: BoxDict) -> np.ndarray:
-    return as_array(result.get("labels")).reshape(-1).astype(np.int64)

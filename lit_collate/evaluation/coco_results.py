@@ -7,10 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
-from lit_collate.evaluation.class_matching import labels_in, named_detections
+from lit_collate.evaluation.class_matching import named_detections
 from lit_collate.evaluation.metrics.base import (
     PREDICTION_COLUMNS,
     as_arrays,
@@ -26,10 +27,10 @@ from lit_collate.evaluation.weak_detections import with_weak_detections
 from lit_collate.io.dataset import CategoryIds
 from lit_collate.loading.ranks import all_ranks_arrive, current_shard, gather_from_ranks
 from lit_collate.problems import INVALID_ARGUMENT, Code
-from lit_collate.structures.arrays import as_array
-from lit_collate.structures.classes import DROPPED, ClassMap, Rename, checked_rename
-from lit_collate.structures.notes import path_of
+from lit_collate.structures.carrier import SOURCE, path_of
+from lit_collate.structures.classes import CLASSES_DIFFER, DROPPED, ClassMap, Rename, checked_rename
 from lit_collate.structures.record import plain_id
+from lit_collate.structures.results import labels_of, noted_classes
 from lit_collate.structures.types import BoxDict
 
 RESULTS_INCOMPLETE = Code(
@@ -42,8 +43,16 @@ RESULTS_INCOMPLETE = Code(
 )
 
 Row = dict[str, object]
-ByImage = dict[tuple[object, str | None], list[Row]]
-"""The results of each image, by its id and its file."""
+
+
+class ImageKey(NamedTuple):
+    id: object
+    file: str | None
+    has_own_id: bool
+    """Whether a COCO file states the id, which is then written as it is."""
+
+
+ByImage = dict[ImageKey, list[Row]]
 
 _PATIENCE = 60
 """Seconds to wait for the other ranks, since a program may call us on one rank only."""
@@ -83,19 +92,22 @@ def write_coco_results(
         '[{"image_id": 139, "category_id": 18, "bbox": [8.0, 8.0, 32.0, 22.0], "score": 0.5}]'
     """
     by_image: ByImage = {}
+    stated = category_ids.image_ids if isinstance(category_ids, CategoryIds) else ()
+    own_ids = {stated[row] for row in range(len(stated))}
     (ids, classes), rename = _categories(category_ids), checked_rename(rename)
     for found in flatten_predictions(predictions):
         if (image_id := plain_id(found.get("image_id"))) is None:
             raise UNPAIRED_PREDICTIONS.exception(
                 'A prediction has no "image_id". Predict on a dataset, whose targets each have one.'
             )
-        rows, file = _rows(found, ids, classes, rename), path_of(found)
+        has_own_id = bool((source := SOURCE.of(found)) and source["has_own_ids"])
+        key = ImageKey(image_id, path_of(found), has_own_id or image_id in own_ids)
+        rows = _rows(found, ids, classes, rename)
         # A file that was predicted twice is written once.
-        by_image[image_id, file] = rows if file else by_image.get((image_id, file), []) + rows
-    own_ids = category_ids.image_ids if isinstance(category_ids, CategoryIds) else ()
+        by_image[key] = rows if key.file else by_image.get(key, []) + rows
     with _joined_over_ranks(by_image, os.fspath(path), sync) as joined:
         if joined is not None:
-            image_ids = _image_ids(joined, {own_ids[row] for row in range(len(own_ids))})
+            image_ids = _image_ids(joined)
             results = [{"image_id": image_ids[key], **row} for key in joined for row in joined[key]]
             Path(path).write_text(json.dumps(results), encoding="utf-8")
 
@@ -118,7 +130,7 @@ def _rows(
     classes: ClassMap | None,
     rename: Rename | None,
 ) -> list[Row]:
-    whole, own = named_detections(prediction)
+    whole, own = named_detections(prediction, classes)
     found, where = as_arrays(whole, PREDICTION_COLUMNS), f"image {prediction['image_id']!r}"
     if not finite_rows(found).all():
         raise RESULTS_INCOMPLETE.exception(
@@ -130,13 +142,14 @@ def _rows(
             "rename= needs predictions with names, and dataset.category_ids or a dict of ids."
         )
     if own and classes:
-        labels = found["labels"].astype(int)
-        written = labels_in(classes, whole, own, rename)
+        labels = labels_of(whole)
+        written = own.relabel(labels, classes, rename)
         is_class = np.array([own.is_class(label) for label in labels], bool)
         is_kept = (is_class & (written != DROPPED)) | (labels >= len(own))
         names = list(map(own.name_of, labels))
-    else:  # by number
-        written = as_array(with_weak_detections(prediction)["labels"]).reshape(-1).astype(int)
+    else:
+        _check_numbering(prediction, len(ids))
+        written = labels_of(with_weak_detections(prediction))
         is_kept, names = np.ones(len(written), bool), list(map(str, written))
     rows, boxes = [], as_xywh(found["boxes"]).tolist()
     for row in np.flatnonzero(is_kept):
@@ -150,25 +163,40 @@ def _rows(
     return rows
 
 
-def _image_ids(images: ByImage, own_ids: set[object]) -> dict[tuple[object, str | None], object]:
+def _check_numbering(found: BoxDict, count: int) -> None:
+    """Refuse ids without names if they may be the dataset's, which counts differently."""
+    own, source = noted_classes(found), SOURCE.of(found)
+    if own is None or source is None or len(source["classes"]) != count:
+        return
+    of_data = ClassMap.by_label(source["classes"])
+    for name in of_data.classes:
+        if name in own and own.label_of(name) != of_data.label_of(name):
+            raise CLASSES_DIFFER.exception(
+                f"{name!r} is the label {own.label_of(name)} in the model and "
+                f"{of_data.label_of(name)} in the data, and category_ids may follow either. Pass "
+                "dataset.category_ids itself, or a dict of each name's id."
+            )
+
+
+def _image_ids(images: ByImage) -> dict[ImageKey, object]:
     """The id to write for each image. COCO's file names become numbers, if all of them can."""
-    ids = {key: key[0] for key in images}
+    ids = {key: key.id for key in images}
     for image_id, count in Counter(ids.values()).most_common(1):
         if count > 1:
             raise UNPAIRED_PREDICTIONS.exception(
                 f"{count} files have the image id {image_id!r}, and would be written as one image. "
                 "Write each dataset's results to a file of its own."
             )
-    matches = {key: match for key in images if (match := _as_file_name(*key, own_ids))}
+    matches = {key: match for key in images if (match := _as_file_name(*key))}
     numbers = {key: int(match[2]) for key, match in matches.items()}
     folders = {match[1] for match in matches.values()}
     are_distinct = len(set((ids | numbers).values())) == len(ids)
     return ids | numbers if len(folders) == 1 and are_distinct else ids
 
 
-def _as_file_name(image_id: object, file: str | None, own_ids: set[object]) -> re.Match[str] | None:
+def _as_file_name(image_id: object, file: str | None, has_own_id: bool) -> re.Match[str] | None:
     """Match an id that is only the name of a file which is named as COCO's are."""
-    if not isinstance(image_id, str) or image_id in own_ids:
+    if not isinstance(image_id, str) or has_own_id:
         return None
     is_name = file is None or Path(file).stem == Path(image_id).name
     return _OFFICIAL_NAME.fullmatch(image_id) if is_name else None

@@ -17,12 +17,13 @@ from lit_collate.evaluation.pairing import (
     flatten_predictions,
     pair_up,
 )
+from lit_collate.evaluation.predict import MAX_DETECTIONS
 from lit_collate.evaluation.weak_detections import check_not_cut_off
 from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.problems import INVALID_ARGUMENT, SampleRef
+from lit_collate.structures.carrier import path_of
 from lit_collate.structures.classes import LABEL_RANGE, ClassMap, Rename, checked_rename
-from lit_collate.structures.notes import note_of, path_of
 from lit_collate.structures.types import BoxDict, MetricName
 
 
@@ -95,7 +96,7 @@ def evaluate(
     if min_score is not None:
         found = [from_threshold(as_arrays(one, PREDICTION_COLUMNS), min_score) for one in found]
     if max_detections is None and paired:
-        max_detections = note_of(paired[0]).get("max_detections")
+        max_detections = MAX_DETECTIONS.of(paired[0])
     scores = score_predictions(
         found, truths, len(scored), metric, iou_threshold, max_detections, first_label
     )

@@ -9,8 +9,9 @@ from lit_collate.io.dataset import DetectionDataset, index_subset
 from lit_collate.io.images import is_read_upright
 from lit_collate.io.locate.paths import as_posix, stem_of
 from lit_collate.problems import Code, plural
-from lit_collate.structures.notes import digests, find_note, path_of
+from lit_collate.structures.carrier import ANNOTATIONS, path_of
 from lit_collate.structures.record import plain_id
+from lit_collate.structures.results import digests
 from lit_collate.structures.types import BoxDict
 
 NOT_SCORABLE = Code(
@@ -203,7 +204,7 @@ def _check_annotations(predictions: Sequence[BoxDict], targets: Sequence[BoxDict
 
 
 def _annotations(found: BoxDict) -> tuple[str, str] | None:
-    return find_note(found.get("boxes")).get("annotations")
+    return ANNOTATIONS.find(found.get("boxes"))
 
 
 def _file(image: BoxDict) -> str | None:

@@ -3,14 +3,14 @@
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 from tqdm.auto import tqdm
 
-from lit_collate.evaluation.weak_detections import apply_min_score
+from lit_collate.evaluation.weak_detections import hide
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
 from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input, several_images
@@ -20,14 +20,25 @@ from lit_collate.models.predictions import select_rows, with_names
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, SampleRef, check_count
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.carrier import ANNOTATIONS, PATH, SOURCE, Fact, path_of
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.results import note_classes, original_predictions
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import Detections, MapDataset, Prediction, SampleTransform
+from lit_collate.structures.types import (
+    MIN_SCORE,
+    Detections,
+    MapDataset,
+    Prediction,
+    SampleTransform,
+)
 from lit_collate.transforms.val_transforms import ValTransform
+
+MAX_DETECTIONS = Fact[int]("max_detections")
+"""The cap that the user gave the model, which COCO's mAP then takes too."""
 
 
 def predict(
@@ -83,15 +94,26 @@ def as_results(
     Without ``records`` they stay in the batch's pixels.
     """
     best = list(map(_best_first, found))
-    paths: list[str | None] = [None] * len(best)
     if records is not None:
-        best = records.restore_with_ids(best)
-        paths = [record.path for record in records if not record.is_repeat]
-    names = classes.names if classes else ()
-    named = [{**with_names(one, names), "path": path} for one, path in zip(best, paths)]
-    return [
-        apply_min_score(cast(Detections, one), min_score, classes, max_detections) for one in named
-    ]
+        best = original_predictions(records, best)
+    results = [_shown(one, classes, min_score) for one in best]
+    for result in results:
+        MAX_DETECTIONS.put(max_detections, result)
+    return results
+
+
+def _shown(found: Prediction, classes: ClassMap | None, min_score: float | None) -> Detections:
+    """The detections from ``min_score`` up. With None, those below the default are only hidden."""
+    is_shown = found["scores"] >= (MIN_SCORE if min_score is None else min_score)
+    named = with_names(select_rows(found, is_shown), classes.names if classes else ())
+    shown = {**named, "path": path_of(found)}
+    facts: tuple[Fact[Any], ...] = (PATH, SOURCE, ANNOTATIONS)
+    for fact in facts:
+        fact.put(fact.of(found), shown)
+    if classes is not None:
+        note_classes(shown, classes.names, classes.first_label)
+    hide(select_rows(found, ~is_shown & (min_score is None)), shown)
+    return cast(Detections, shown)
 
 
 def _best_first(found: Prediction) -> Prediction:

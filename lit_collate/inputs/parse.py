@@ -17,11 +17,10 @@ from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
 from lit_collate.problems import BatchError, SampleRef, check_choice, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_names
-from lit_collate.structures.carrier import RECORD_KEY, find_record
+from lit_collate.structures.carrier import PATH, RECORD_KEY, SOURCE, find_record
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import BOX_FIELDS
 from lit_collate.structures.geometry import Size
-from lit_collate.structures.notes import find_note
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import SampleRecord, plain_id
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
@@ -171,7 +170,8 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     record.id, record.labelled = ref.id, parts.labelled
     if isinstance(parts.image, ImageFile) and not isinstance(parts.image.file, bytes):
         record.path = str(parts.image.file)
-    record.path = record.path or find_note(parts.image, meta.get("boxes")).get("path")
+    record.path = record.path or PATH.find(parts.image, meta.get("boxes"))
+    record.source = record.source or SOURCE.find(parts.image, meta.get("boxes"), meta.get("labels"))
     record.keys_without_boxes = None
     if "boxes" not in meta:
         note_unread_boxes(meta, record, ref)

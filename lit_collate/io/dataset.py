@@ -2,9 +2,11 @@
 
 import copy
 import logging
+import os
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
@@ -28,11 +30,11 @@ from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.splits import canonical_split
 from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
 from lit_collate.structures.boxes import starts_as_speck
-from lit_collate.structures.carrier import attach_records
+from lit_collate.structures.carrier import PATH, SOURCE, attach_records
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Mode, Size
-from lit_collate.structures.notes import add_note, attach_note, note_classes
-from lit_collate.structures.record import BatchRecords, SampleRecord
+from lit_collate.structures.record import BatchRecords, SampleRecord, Source
+from lit_collate.structures.results import note_classes
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import Target
 
@@ -62,6 +64,17 @@ class IndexSubset:
 
     def path(self, i: int) -> str:
         return self.index.path(self.rows[i])
+
+    @cached_property
+    def source(self) -> Source:
+        index = self.index
+        return {
+            "root": os.path.realpath(index.root),
+            "classes": list(index.classes),
+            "splits": [k for k, rows in index.splits.items() if np.isin(rows, self.rows).any()],
+            "automatic_split": {"split_seed": index.split_seed, "val_share": index.val_share},
+            "has_own_ids": "coco" in index.format,
+        }
 
     def decode(
         self,
@@ -102,6 +115,7 @@ class IndexSubset:
         own = slice(index.offsets.item(row), index.offsets.item(row + 1))
         fields = {name: values[own] for name, values in index.fields.items()}
         record = SampleRecord(index.ids[row], index.path(row), index.labelled.item(row))
+        record.source = self.source
         meta: dict[str, object] = {"image_id": record.id}
         if starts_as_speck(boxes := index.boxes[own]):
             record.has_stray_speck = self.has_ordinary_neighbours(i)
@@ -167,7 +181,8 @@ class DetectionDataset(Dataset[Any]):
 
     def __getitem__(self, i: int) -> tuple[Tensor, Target] | Tensor:
         image = self._images.decode(i)[0].contiguous()
-        attach_note({"path": self.path(i)}, image)
+        PATH.attach(self.path(i), image)
+        SOURCE.attach(self._images.source, image)
         if not self._images.index.labelled[self._images.rows[i]]:
             return image
         target = self.target(i)
@@ -195,7 +210,8 @@ class DetectionDataset(Dataset[Any]):
             i: the image's position in this split.
         """
         target = self._images.target(i)
-        add_note(target, {"path": self.path(i)})
+        PATH.put(self.path(i), target)
+        SOURCE.put(self._images.source, target)
         note_classes(target, self.classes)
         return target
 

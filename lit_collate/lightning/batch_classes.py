@@ -1,9 +1,9 @@
 """Give each batch the labels of the model's classes, by name."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import cast
 
 import numpy as np
 import torch
@@ -13,18 +13,15 @@ from torch import Tensor
 from lit_collate.inputs.datasets import describe_dataset, parts_of
 from lit_collate.io.dataset import index_subset
 from lit_collate.lightning.datamodule import DetectionDataModule
-from lit_collate.lightning.lightning_private import data_module_of, trainer_of
+from lit_collate.lightning.lightning_private import data_module_of
 from lit_collate.lightning.loaders import active_loaders
-from lit_collate.models.adapters.hugging_face import write_class_names
+from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import SampleRef
-from lit_collate.structures.batch import DetectionBatch, records_of
+from lit_collate.structures.batch import DetectionBatch, records_of, targets_of
 from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap, is_background
 from lit_collate.structures.record import BatchRecords, SampleRecord
 from lit_collate.structures.torch_private import tree_leaves
-
-if TYPE_CHECKING:
-    from lit_collate.lightning.training_record import RecordedModule
 
 
 @dataclass
@@ -56,41 +53,40 @@ class ClassMatcher:
             return ClassMap.by_label(names, self.first_label)
         return ClassMap.of(names, self.first_label)
 
-    def match(self, batch: object, module: "RecordedModule", dataloader_idx: int) -> object:
-        """The batch, or a copy with the model's labels. A class that the model lacks is refused."""
-        self._has_matched, trainer = True, trainer_of(module)
-        if trainer is None or not (trainer.training or trainer.validating or trainer.testing):
+    def match(self, batch: object, trainer: Trainer, record: TrainingRecord, index: int) -> object:
+        """The batch of a loader, or a copy with the model's labels.
+
+        A class that the model lacks is refused.
+        """
+        self._has_matched = True
+        if not (trainer.training or trainer.validating or trainer.testing):
             return batch  # also in the sanity check, which comes before the classes are learned
-        of_images = self._classes_of(batch, trainer, dataloader_idx)
-        if (
-            trainer.training
-            and self._may_learn
-            and (of_data := next(filter(None, of_images), None))
-        ):
-            self._learn(of_data, module)
-        if (to := module.training_record.classes) is None:
+        of_images = self._classes_of(batch, trainer, index)
+        of_data = next(filter(None, of_images), None)
+        if of_data and trainer.training and self._may_learn:
+            record.classes, self._may_learn = self._to_train(of_data, record.classes), False
+        if (to := record.classes) is None:
             return batch
         to_match = [one if one and one.names != to.names[: len(one)] else None for one in of_images]
         return _relabelled(batch, to_match, to) if any(to_match) else batch
 
-    def require_matched(self, batch: object, module: "RecordedModule", dataloader_idx: int) -> None:
+    def require_matched(
+        self, batch: object, trainer: Trainer, record: TrainingRecord, index: int
+    ) -> None:
         """Refuse a batch that needed `match`, where a hook of the user's has replaced it."""
-        if not self._has_matched and self.match(batch, module, dataloader_idx) is not batch:
+        if not self._has_matched and self.match(batch, trainer, record, index) is not batch:
             raise CLASSES_DIFFER.exception(
                 "The data numbers its classes differently from the model. Give the data "
                 "classes=model.classes, or leave transfer_batch_to_device to DetectionModule."
             )
         self._has_matched = False
 
-    def _learn(self, of_data: ClassMap, module: "RecordedModule") -> None:
+    def _to_train(self, of_data: ClassMap, own: ClassMap | None) -> ClassMap:
         """A model that has all of the data's classes keeps its labels. Any other starts anew."""
-        record, self._may_learn = module.training_record, False
-        names = (name for name in of_data.classes if not is_background(name))
-        if record.classes is None or not (
-            self.are_given or all(n in record.classes for n in names)
-        ):
-            record.classes = of_data
-        write_class_names(module.model, record.classes.names, self.first_label)
+        if own is None:
+            return of_data
+        has_all = all(name in own or is_background(name) for name in of_data.classes)
+        return own if has_all or self.are_given else of_data
 
     def _classes_of(self, batch: object, trainer: Trainer, index: int) -> list[ClassMap | None]:
         """What each image's labels mean: by the batch, or else by the loader's dataset."""
@@ -98,7 +94,11 @@ class ClassMatcher:
         if isinstance(batch, DetectionBatch):
             lists = [batch.classes or record.classes for record in batch.origins]
         else:
-            lists = [one.classes for one in records] if records else [None] * len(_targets(batch))
+            lists = (
+                [one.classes for one in records]
+                if records
+                else [None] * len(targets_of(batch) or ())
+            )
         if any(lists):
             return [self._class_map(tuple(names)) if names else None for names in lists]
         if (key := (trainer.state.stage, index)) not in self._declared:
@@ -132,14 +132,6 @@ def active_loader(trainer: Trainer, dataloader_idx: int) -> object:
     return dict(enumerate(tree_leaves(active_loaders(trainer)))).get(dataloader_idx)
 
 
-def _targets(batch: object) -> Sequence[Mapping[str, Any]]:
-    """The targets of ``(images, targets)``. A batch in any other form has none."""
-    targets = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
-    is_list = isinstance(targets, tuple | list)
-    fits = is_list and all(isinstance(one, Mapping) and "labels" in one for one in targets or ())
-    return cast(Sequence[Mapping[str, Any]], targets) if fits else ()
-
-
 def _relabelled(batch: object, of_images: Sequence[ClassMap | None], to: ClassMap) -> object:
     if isinstance(batch, DetectionBatch):
         batch = copy.copy(batch)
@@ -149,7 +141,7 @@ def _relabelled(batch: object, of_images: Sequence[ClassMap | None], to: ClassMa
             labels[real] = _translate(labels[real], record, own or to, to, position)
         batch.classes = to.names
         return batch
-    records, targets = records_of(batch), [dict(target) for target in _targets(batch)]
+    records, targets = records_of(batch), [dict(target) for target in targets_of(batch) or ()]
     for position, (own, target) in enumerate(zip(of_images, targets)):
         record = records[position] if records else SampleRecord()
         target["labels"] = _translate(target["labels"], record, own or to, to, position)

@@ -238,7 +238,9 @@ class FolderDataModule(DetectionDataModule):
 
     def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
         """Read the files as in training, as far as that fits this folder."""
-        reading, manifest = record.reading, read_manifest(_as_paths(self.path))
+        parts, manifest = record.reading.get("parts", ()), read_manifest(_as_paths(self.path))
+        own = (one for one in parts if _are_same_folders(one["paths"], self._paths()))
+        reading = record.reading | next(own, {})
         is_same = _are_same_folders(reading.get("paths") or (), self._paths())
         names = self._reading_settings if is_same else () if manifest else _OF_ANY_FOLDER
         self._fill_in({name: reading.get(name) for name in names})

@@ -11,7 +11,6 @@ import torch
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities.types import OptimizerLRScheduler
 from torch import Tensor, nn
-from torch.optim.lr_scheduler import LambdaLR
 
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.evaluation.metrics import make_metric
@@ -26,6 +25,9 @@ from lit_collate.lightning.lightning_private import (
     trainer_of,
 )
 from lit_collate.lightning.loaders import ScoredLoaders
+from lit_collate.lightning.optimizer import build_adamw, warm_up_and_decay
+from lit_collate.lightning.record_keeper import RecordKeeper
+from lit_collate.lightning.recorded_module import RecordedModule
 from lit_collate.lightning.steps import (
     BATCH_MOVED,
     StepInputs,
@@ -36,7 +38,6 @@ from lit_collate.lightning.steps import (
     require_labels,
     unpack_batch,
 )
-from lit_collate.lightning.training_record import RecordedModule, RecordKeeper
 from lit_collate.models.adapters import adapter_for_training, as_module, find_inputs
 from lit_collate.models.adapters.base import (
     AdapterOptions,
@@ -47,18 +48,11 @@ from lit_collate.models.adapters.base import (
 )
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.detectors import build_model
-from lit_collate.models.predictions import (
-    checked_detections,
-    evaluating,
-)
+from lit_collate.models.predictions import checked_detections, evaluating
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, check_count
 from lit_collate.structures.batch import records_of
-from lit_collate.structures.classes import (
-    CLASSES_DIFFER,
-    LABEL_BACKGROUND,
-    ClassMap,
-)
+from lit_collate.structures.classes import LABEL_BACKGROUND, ClassMap
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.torch_private import COMPILED_PREFIX
 from lit_collate.structures.types import (
@@ -69,8 +63,6 @@ from lit_collate.structures.types import (
     SampleTransform,
 )
 
-_WARM_UP_SHARE = 0.05
-_TRAINED_BACKBONE_SCALE = 0.1
 _OUR_OWN_HOOK = "You have overridden `transfer_batch_to_device` in `LightningModule` but"
 _is_loading_checkpoint = ContextVar("is_loading_checkpoint", default=False)
 
@@ -178,25 +170,6 @@ class DetectionModule(RecordedModule):
                 "rename it."
             )
         self._name_labels(self.class_matcher.by_label(names))
-
-    def _name_labels(self, classes: ClassMap | None) -> None:
-        if classes is not None and len(classes) != self.class_matcher.num_classes:
-            raise INVALID_ARGUMENT.exception(
-                f"classes= and the background make {len(classes)} classes, and the model has "
-                f"{self.class_matcher.num_classes}. num_classes counts the background too."
-            )
-        self.training_record.classes, self.class_matcher.are_given = classes, classes is not None
-
-    def _rename_loaded(self, given: ClassMap) -> None:
-        """Give a loaded model new names, unless one of its own would move to another label."""
-        saved = self.training_record.classes or given
-        for label, name in enumerate(given.names):
-            if name in saved and saved.name_of(label) != name:
-                raise CLASSES_DIFFER.exception(
-                    f"classes= makes {name!r} the label {label}, and the checkpoint's weights have "
-                    f"it as {saved.label_of(name)}. Leave classes= out: data is matched by name."
-                )
-        self._name_labels(given)
 
     @property
     def trainer(self) -> Trainer:
@@ -315,7 +288,8 @@ class DetectionModule(RecordedModule):
     def transfer_batch_to_device(
         self, batch: object, device: torch.device, dataloader_idx: int
     ) -> object:
-        batch = self.class_matcher.match(batch, self, dataloader_idx)
+        if (trainer := trainer_of(self)) is not None:
+            batch = self.class_matcher.match(batch, trainer, self.training_record, dataloader_idx)
         self._records_before_transfer = records_of(batch)
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
@@ -404,8 +378,8 @@ class DetectionModule(RecordedModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         adapter = self.detector_adapter
         warn_of_ungrouped(self.model, adapter.parameter_groups())
-        optimizer = _build_adamw(adapter, self.lr, self.backbone_lr_scale, self.weight_decay)
-        scheduler = _warm_up_and_decay(optimizer, self.trainer.estimated_stepping_batches)
+        optimizer = build_adamw(adapter, self.lr, self.backbone_lr_scale, self.weight_decay)
+        scheduler = warm_up_and_decay(optimizer, self.trainer.estimated_stepping_batches)
         return {
             "optimizer": optimizer,
             "lr_scheduler": {"scheduler": scheduler, "interval": "step"},
@@ -435,38 +409,3 @@ def _other_class_count(num_classes: int, adapter: DetectorAdapter) -> Exception:
         f"num_classes={num_classes}, and the model has {adapter.num_classes or 'another number'}, "
         "with the background. Leave num_classes out, or build a model with that many."
     )
-
-
-def _build_adamw(
-    adapter: DetectorAdapter, lr: float, backbone_lr_scale: float | None, weight_decay: float
-) -> torch.optim.AdamW:
-    *stages, rest = (list(group) for group in adapter.parameter_groups())
-    backbone = [parameter for stage in stages for parameter in stage]
-    if any(parameter.dtype == torch.float16 for parameter in rest):
-        raise INVALID_ARGUMENT.exception(
-            "AdamW cannot train float16 weights: its epsilon rounds to 0, and they become NaN. "
-            'Use precision="16-mixed" or "bf16-mixed".'
-        )
-    if backbone_lr_scale is None:
-        is_frozen_in_part = not all(parameter.requires_grad for parameter in backbone)
-        is_trained = is_frozen_in_part or traits_of(adapter).has_trained_backbone
-        backbone_lr_scale = _TRAINED_BACKBONE_SCALE if is_trained else 1.0
-    groups = []
-    for parameters, group_lr in ((rest, lr), (backbone, lr * backbone_lr_scale)):
-        trained = [parameter for parameter in parameters if parameter.requires_grad]
-        weights = [parameter for parameter in trained if parameter.ndim > 1]
-        biases_and_norms = [parameter for parameter in trained if parameter.ndim <= 1]
-        for chosen, decay in ((weights, weight_decay), (biases_and_norms, 0.0)):
-            if chosen:
-                groups.append({"params": chosen, "lr": group_lr, "weight_decay": decay})
-    return torch.optim.AdamW(groups)
-
-
-def _warm_up_and_decay(optimizer: torch.optim.Optimizer, steps: float) -> LambdaLR:
-    def share(step: int) -> float:
-        if not 0 < steps < math.inf:  # a stream of unknown length
-            return min(1.0, (step + 1) / 100)
-        decay = (1 + math.cos(math.pi * min(step / steps, 1))) / 2
-        return min((step + 1) / (_WARM_UP_SHARE * steps), decay)
-
-    return LambdaLR(optimizer, share)

@@ -19,9 +19,9 @@ from lit_collate.models.adapters.base import AnyBatch, DetectorAdapter
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.problems import Code, SampleRef
 from lit_collate.structures.batch import DetectionBatch, records_of
-from lit_collate.structures.carrier import attach_records
-from lit_collate.structures.notes import COLUMNS
+from lit_collate.structures.carrier import COLUMNS, attach_records
 from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
+from lit_collate.structures.results import original_targets
 from lit_collate.structures.types import BoxDict, Target
 from lit_collate.viz.drawing import draw_grid
 
@@ -123,7 +123,7 @@ def pairs_to_score(
         truths = [{**one, REPEAT_KEY: r.is_repeat} for one, r in zip(targets, records)]
     else:  # masks are slow to restore, and the metric does not read them
         found = records.restore([{name: one[name] for name in COLUMNS} for one in found])
-        truths = records.original_targets()
+        truths = original_targets(records)
     scored = [position for position, record in enumerate(records) if record.labelled]
     return [found[i] for i in scored], [truths[i] for i in scored]
 

@@ -1,34 +1,20 @@
-"""The settings of a torchvision detector that its weights do not hold: anchors, thresholds, means.
+"""What a detector's weights do not hold: its anchors, thresholds, means and kinds of layers.
 
 A checkpoint stores those that were changed after `build_detector`.
 """
 
 from collections.abc import Iterator, Mapping
-from operator import attrgetter
 
 import torch
 from torch import nn
 
 from lit_collate.models.torchvision_private import PRIVATE_SETTINGS
 from lit_collate.models.training_record import INCOMPLETE_CHECKPOINT
-from lit_collate.structures.torch_private import uncompiled
 
-_PARTS = (
-    "transform",
-    "anchor_generator",
-    "box_coder",
-    "proposal_matcher",
-    "rpn",
-    "rpn.anchor_generator",
-    "rpn.box_coder",
-    "rpn.proposal_matcher",
-    "rpn.fg_bg_sampler",
-    "roi_heads",
-    "roi_heads.box_roi_pool",
-    "roi_heads.box_coder",
-    "roi_heads.proposal_matcher",
-    "roi_heads.fg_bg_sampler",
-)
+_HELPERS = ("box_coder", "proposal_matcher", "fg_bg_sampler")
+"""The parts that are not modules."""
+_BATCH_NORMS = ("SyncBatchNorm", "FrozenBatchNorm2d")
+"""With the same weights, these detect as BatchNorm2d does."""
 _NOT_SETTINGS = ("training", "build_arguments", "first_settings", "map_levels")
 _TYPE = "type"
 
@@ -37,12 +23,20 @@ def settings_of(model: nn.Module) -> dict[str, object]:
     """Each setting as plain data, by its dotted path. A part's class counts as a setting too."""
     settings: dict[str, object] = {}
     for prefix, part in _parts(model):
-        settings[prefix + _TYPE] = type(part).__name__
+        kind = type(part).__name__
+        settings[prefix + _TYPE] = "BatchNorm2d" if kind in _BATCH_NORMS else kind
         for name, value in vars(part).items():
             is_setting = name in PRIVATE_SETTINGS or not name.startswith("_")
             if is_setting and name not in _NOT_SETTINGS and (plain := _plain(value)) is not None:
                 settings[prefix + name] = plain
     return settings
+
+
+def changed_settings(model: nn.Module) -> dict[str, object]:
+    """The settings that were changed after `build_detector`. A part that is gone has no class."""
+    first, now = getattr(model, "first_settings", {}), settings_of(model)
+    gone = {key: None for key in first.keys() - now.keys() if key.endswith(f".{_TYPE}")}
+    return {key: value for key, value in now.items() if value != first.get(key)} | gone
 
 
 def apply_settings(model: nn.Module, changes: Mapping[str, object]) -> None:
@@ -61,17 +55,19 @@ def apply_settings(model: nn.Module, changes: Mapping[str, object]) -> None:
         old = getattr(part, name)
         if isinstance(value, list) and isinstance(old, list) and any(map(torch.is_tensor, old)):
             value = list(map(torch.tensor, value))
-        setattr(part, name, value)
+        is_tuple = isinstance(old, tuple) and isinstance(value, list)
+        setattr(part, name, tuple(value) if is_tuple else value)
 
 
 def _parts(model: nn.Module) -> Iterator[tuple[str, object]]:
-    yield "", model
-    for path in _PARTS:
-        try:
-            part = attrgetter(path)(model)
-        except AttributeError:  # each family has some of them
-            continue
-        yield f"{path}.", uncompiled(part) if isinstance(part, nn.Module) else part
+    """Each layer and helper. A wrapper, as of ``torch.compile``, gives way to what it holds."""
+    layers = {}
+    for path, layer in model.named_modules(remove_duplicate=False):
+        steps = (step for step in path.split(".") if step and not step.startswith("_"))
+        layers["".join(f"{step}." for step in steps)] = layer
+    for prefix, layer in layers.items():
+        yield prefix, layer
+        yield from ((f"{prefix}{k}.", part) for k, part in vars(layer).items() if k in _HELPERS)
 
 
 def _plain(value: object) -> object:

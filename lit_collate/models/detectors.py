@@ -13,9 +13,14 @@ from torchvision.models.detection.backbone_utils import mobilenet_backbone, resn
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import FrozenBatchNorm2d
 
+from lit_collate.models.adapters.base import AdapterOptions
 from lit_collate.models.adapters.hugging_face import CONVENTIONS, is_detector
-from lit_collate.models.adapters.torchvision import TorchvisionDetector, add_float32_hooks
-from lit_collate.models.detector_settings import apply_settings, settings_of
+from lit_collate.models.adapters.torchvision import (
+    TorchvisionAdapter,
+    TorchvisionDetector,
+    add_float32_hooks,
+)
+from lit_collate.models.detector_settings import apply_settings, changed_settings, settings_of
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
 from lit_collate.problems import check_choice, check_count, import_extra
 from lit_collate.structures.geometry import Size, SizeLike, as_size
@@ -140,9 +145,11 @@ def describe_model(model: nn.Module) -> dict[str, Any] | None:
     """Describe the architecture as plain data. None for a model that only its user can build."""
     model = uncompiled(model)
     if arguments := getattr(model, "build_arguments", None):
-        first = getattr(model, "first_settings", {})
-        changes = {key: now for key, now in settings_of(model).items() if now != first.get(key)}
-        return {**arguments, _CHANGES: changes} if changes else dict(arguments)
+        # The head may have been replaced.
+        num_classes = TorchvisionAdapter(model, AdapterOptions()).num_classes
+        arguments = {**arguments, "num_classes": num_classes or arguments["num_classes"]}
+        changes = changed_settings(model)
+        return {**arguments, _CHANGES: changes} if changes else arguments
     if is_detector(model) and type(model).__module__.startswith("transformers."):
         config = model.config
         return {_CONFIG: config.to_json_string(use_diff=False), "name": config.name_or_path}

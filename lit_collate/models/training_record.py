@@ -38,7 +38,8 @@ class TrainingRecord:
         has_transform: whether validation had a transform of the user's.
         transform: that transform. It is never stored, so a loaded record lacks it.
         reading: how the files were read and split, as far as that is known: ``split_seed``,
-            ``val_share``, ``splits``, ``rename`` and the reader's other options.
+            ``val_share``, ``splits``, ``rename`` and the reader's other options. For a joined
+            dataset, ``parts`` has them for each folder.
         most_objects: the most objects that an image had.
         knows_images: False until training has told how the images are prepared.
         is_normalised_twice: whether the model normalised them again, as earlier releases let it.

@@ -15,9 +15,9 @@ from lit_collate.structures.changes import warn_once
 from lit_collate.structures.classes import LABEL_RANGE, ClassMap
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
-from lit_collate.structures.notes import note_classes
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.results import note_classes, original_targets
 from lit_collate.structures.transport import dumps_by_value
 from lit_collate.structures.types import (
     BOX_FORMATS,
@@ -268,7 +268,7 @@ class DetectionBatch:
 
     def original_targets(self) -> list[Target]:
         """The annotations in original pixels, before any crop: the targets for a metric."""
-        targets = self.origins.original_targets()
+        targets = original_targets(self.origins)
         for target, image_id in zip(targets, self.ids):
             target["image_id"] = image_id
             note_classes(target, self.classes)
@@ -345,16 +345,23 @@ class DetectionBatch:
         warn_once(self.origins, self._warning_scope)
 
 
+def targets_of(batch: object) -> Sequence[BoxDict] | None:
+    """The targets of ``(images, targets)``. None for a batch in any other form."""
+    targets = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
+    if not isinstance(targets, tuple | list):
+        return None
+    return targets if all(isinstance(one, Mapping) and "labels" in one for one in targets) else None
+
+
 def records_of(batch: object) -> BatchRecords | None:
     """The records of a `DetectionBatch`, or of the ``(images, targets)`` that one gave."""
     if isinstance(batch, DetectionBatch):
         return batch.origins
-    targets = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
-    if not isinstance(targets, tuple | list):
+    if (targets := targets_of(batch)) is None:
         return None
     records = BatchRecords()
     for target in targets:
-        record = find_record(target.get("labels")) if isinstance(target, Mapping) else None
+        record = find_record(target["labels"])
         if record is None or record.geometry is None:  # it has not been through our collate
             return None
         records.append(record)

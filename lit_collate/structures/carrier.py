@@ -1,25 +1,64 @@
-"""How a `SampleRecord` travels through code that knows only tensors, tuples and dicts.
+"""How facts about an image travel through code that knows only tensors, tuples and dicts.
 
-Inside the pipeline a record is a field of the `Sample` or of the `DetectionBatch`. Outside it, as
-in torchvision's targets and fastai's tuples, it is attached to the tensors, where no model or
-loop sees it. Only `SquareResize` stores it under `RECORD_KEY`, where the sample has a dict: the
-transforms that follow it may replace every tensor.
+Inside the pipeline a `SampleRecord` is a field of the `Sample` or of the `DetectionBatch`. Outside
+it, as in targets, predictions and fastai's tuples, each `Fact` is attached to the tensors, where no
+model or loop sees it. Only `SquareResize` stores the record under `RECORD_KEY`, where the sample
+has a dict: the transforms that follow it may replace every tensor.
 """
 
-from lit_collate.structures.record import BatchRecords, SampleRecord
+import os
+from collections.abc import Sequence
+from typing import Any, Generic, TypeVar, cast
+
+from torch import Tensor
+
+from lit_collate.structures.record import BatchRecords, SampleRecord, Source
+from lit_collate.structures.types import BoxDict
 
 RECORD_KEY = "square_resize"
-_ATTRIBUTE = "lit_collate_records"
+COLUMNS = ("boxes", "labels", "scores")
+
+T = TypeVar("T")
+
+
+class Fact(Generic[T]):
+    """One thing that a tensor knows about its image.
+
+    Its value is plain data, so it outlives a rebuilt dict, pickling and ``torch.load``. It is
+    attached to several tensors, so it also outlives a step that replaces one of them.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._attribute = f"lit_collate_{name}"
+
+    def attach(self, value: T | None, *holders: object) -> None:
+        for holder in holders:
+            setattr(holder, self._attribute, value)
+
+    def find(self, *holders: object) -> T | None:
+        values = (getattr(holder, self._attribute, None) for holder in holders)
+        return cast(T | None, next((value for value in values if value is not None), None))
+
+    def put(self, value: T | None, result: BoxDict) -> None:
+        """Attach it to a prediction or a target, whose tensors must be its own."""
+        columns = map(result.get, COLUMNS)
+        self.attach(value, *(column for column in columns if isinstance(column, Tensor)))
+
+    def of(self, result: BoxDict) -> T | None:
+        return self.find(*map(result.get, COLUMNS))
+
+
+PATH = Fact[str]("path")
+SOURCE = Fact[Source]("source")
+ANNOTATIONS = Fact[tuple[str, str]]("annotations")
+"""Hashes of the annotations that came with a predicted image."""
+CLASSES = Fact[tuple[Sequence[str], int, list[int]]]("classes")
+"""The name of each label, the first label, and the labels as they were handed out."""
+_RECORDS = Fact[tuple[int, list[dict[str, Any]]]]("records")
 
 
 def attach_records(records: BatchRecords, *holders: object) -> None:
-    """Attach the records to each tensor or image, so that they outlive a step that replaces one.
-
-    They are attached as plain data, which ``torch.load`` accepts in a sample that was saved.
-    """
-    state = records.skipped, [vars(record) for record in records]
-    for holder in holders:
-        setattr(holder, _ATTRIBUTE, state)
+    _RECORDS.attach((records.skipped, [vars(record) for record in records]), *holders)
 
 
 def find_records(*values: object) -> BatchRecords:
@@ -27,7 +66,7 @@ def find_records(*values: object) -> BatchRecords:
     for value in values:
         if isinstance(value, SampleRecord):
             return BatchRecords([value.copy()])
-        if (state := getattr(value, _ATTRIBUTE, None)) is not None:
+        if (state := _RECORDS.find(value)) is not None:
             records = BatchRecords(map(SampleRecord.from_fields, state[1]))
             records.skipped = state[0]
             return records
@@ -38,3 +77,9 @@ def find_record(*values: object) -> SampleRecord | None:
     """`find_records` for the parts of one sample."""
     records = find_records(*values)
     return records[0] if records else None
+
+
+def path_of(result: BoxDict) -> str | None:
+    """The file of a prediction or a target. A ``"path"`` key decides, also if it is None."""
+    path = result["path"] if "path" in result else PATH.of(result)
+    return None if path is None else os.fspath(path)

@@ -145,6 +145,15 @@ class ClassMap:
         """For each label here, the label of that class in ``to``; or `DROPPED`, or `UNKNOWN`."""
         return _translation(self, to, tuple((rename or {}).items()))
 
+    def relabel(
+        self, labels: np.ndarray, to: "ClassMap", rename: Rename | None = None
+    ) -> np.ndarray:
+        """The labels in ``to``; or `DROPPED`, or `UNKNOWN`. Nothing is refused."""
+        is_named = (labels >= 0) & (labels < len(self))
+        relabelled = np.full(labels.shape, UNKNOWN)
+        relabelled[is_named] = self.translation(to, rename)[labels[is_named]]
+        return relabelled
+
     def translate(
         self, labels: np.ndarray, to: "ClassMap", sample: SampleRef, rename: Rename | None = None
     ) -> np.ndarray:
@@ -156,7 +165,7 @@ class ClassMap:
                     f"Its labels run from {self.first_label} to {len(self) - 1}.",
                     sample,
                 )
-        translated = self.translation(to, rename)[labels]
+        translated = self.relabel(labels, to, rename)
         for label in labels[translated == UNKNOWN]:
             name = (rename or {}).get(self.names[label]) or self.names[label]
             raise CLASSES_DIFFER.exception(

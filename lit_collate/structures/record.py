@@ -2,7 +2,7 @@
 gives to the original image."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self, TypedDict, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,6 @@ from lit_collate.problems import Problem
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
-from lit_collate.structures.notes import add_note, digests
 from lit_collate.structures.types import BoxDict, BoxFormat, Frame, Prediction, Target
 
 REPEAT_KEY = "is_repeat"
@@ -20,6 +19,19 @@ REPEAT_KEY = "is_repeat"
 
 GroundTruth = dict[str, np.ndarray]
 """Boxes, labels and flags in the original image's pixels: what a metric is measured against."""
+
+
+class Source(TypedDict):
+    """The dataset from `read_dataset` that a sample is of."""
+
+    root: str
+    classes: list[str]
+    splits: list[str]
+    """The splits of the files that it has images of."""
+    automatic_split: dict[str, float]
+    """The ``split_seed`` and ``val_share`` with which they were read."""
+    has_own_ids: bool
+    """Whether the files state the images' ids, as COCO's do."""
 
 
 class SampleRecord:
@@ -37,6 +49,7 @@ class SampleRecord:
         kept_rows: which of a target's rows a `SquareResize` kept. The collate needs them for
             per-box fields that only it was told about.
         classes: what its labels mean, where a dataset from `read_dataset` has said that.
+        source: the dataset that it is of, also behind a wrapper of the user's.
         keys_without_boxes: the sample's keys, if no form found a place for boxes among them.
         has_stray_speck: whether a reader found its boxes tiny, and those around it ordinary.
         seed: of its augmentation. With None, `Augment` draws one from torch's generator.
@@ -50,6 +63,7 @@ class SampleRecord:
     # Most samples have none of these, so they cost nothing until they are set.
     kept_rows: np.ndarray | None = None
     classes: tuple[str, ...] | None = None
+    source: Source | None = None
     keys_without_boxes: list[str] | None = None
     seed: int | None = None
     cut_on_purpose: int | None = None
@@ -165,24 +179,11 @@ class BatchRecords(list[SampleRecord]):
             for prediction, geometry in zip(predictions, self.geometries)
         ]
 
-    def restore_with_ids(self, predictions: Sequence[BoxDict]) -> list[Prediction]:
-        restored = self.restore(predictions)
-        for prediction, record in zip(restored, self):
-            # Lightning would move them to the CPU next, and the copies would have no note.
-            on_cpu = {k: v.cpu() for k, v in prediction.items() if isinstance(v, Tensor)}
-            prediction.update(cast(Prediction, on_cpu))
-            prediction["image_id"] = record.id
-            add_note(prediction, {"path": record.path})
-            if record.labelled and record.ground_truth:
-                add_note(prediction, {"annotations": digests(record.ground_truth)})
-        return [one for one, record in zip(restored, self) if not record.is_repeat]
-
     def original_targets(self) -> list[Target]:
         targets = []
         for record in self:
             arrays = record.ground_truth or {}
             tensors = {name: torch.tensor(values) for name, values in arrays.items()}
-            add_note(tensors, {"path": record.path})
             flags = {REPEAT_KEY: True} if record.is_repeat else {}
             targets.append(cast(Target, {**tensors, "image_id": record.id, **flags}))
         return targets

@@ -14,8 +14,8 @@ from torch import Tensor
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.problems import INVALID_ARGUMENT, Code, printable
 from lit_collate.structures.classes import ClassMap, Rename, checked_rename
-from lit_collate.structures.notes import classes_of
 from lit_collate.structures.pixels import as_float, resample
+from lit_collate.structures.results import noted_classes, own_names
 from lit_collate.structures.types import MIN_SCORE, BoxDict
 
 MISSING_FONT = Code(
@@ -201,9 +201,8 @@ def _labels_and_classes(
 ) -> tuple[list[int], ClassMap]:
     """Prefer the boxes' own names. Labels are kept where possible, and so are the colours."""
     labels = torch.as_tensor(found.get("labels", [0] * count)).long().tolist()
-    names = list(map(str, found.get("names", ())))
-    if len(names) != count or names == list(map(str, labels)):
-        own = classes_of(found)
+    if (names := own_names(found)) is None or not count:
+        own = noted_classes(found)
         if own is None or (classes and all(map(str.isdecimal, own.classes))):
             own = ClassMap(tuple(map(str, classes or ())))
         return labels, own

@@ -12,8 +12,10 @@ from lit_collate import (
     BatchError,
     COCOMeanAP,
     DetectionCollate,
+    DetectionModule,
     FolderDataModule,
     VOCMeanAP,
+    build_detector,
     evaluate,
     read_dataset,
     write_coco_results,
@@ -204,3 +206,17 @@ def test_each_image_keeps_an_id_of_its_own(tmp_path):
     file.write_text(file.read_text().replace(": 123,", ': "000000000123",'))
     dataset = read_dataset(file)
     assert written(dataset, dataset.target(0)["image_id"]) == ("000000000123", 1)
+
+
+def test_a_plain_list_of_ids_is_right_or_refused(tmp_path):
+    file = put_coco(tmp_path, "a.json", "images", 123, {"cat": 5, "dog": 6})
+    file.write_text(file.read_text().replace(": 123,", ': "000000000123",'))
+    dataset, detector = read_dataset(file), build_detector("fcos_tiny", 3, 32)
+    detector.score_thresh, ids = 0, list(dataset.category_ids)
+    same, other = (
+        DetectionModule(detector, classes=names).predict(dataset)
+        for names in (["cat", "dog"], ["dog", "cat"])
+    )
+    assert {image_id for image_id, _ in results_of(same, ids)} == {"000000000123"}
+    with pytest.raises(BatchError, match="classes-differ"):
+        results_of(other, ids)

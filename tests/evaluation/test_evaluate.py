@@ -162,6 +162,20 @@ def test_the_weak_detections_are_hidden_and_scored(tmp_path):
             lc.evaluate(lost, val, val.classes)
 
 
+def test_a_filter_that_leaves_the_names_is_obeyed_unless_they_show_other_classes(tmp_path):
+    val = lc.read_dataset(painted_folder(tmp_path))
+    everything = lc.DetectionModule(Unsure(), classes=val.classes).predict(val, min_score=0)
+    kept = [
+        one | {name: one[name][one["scores"] >= 0.5] for name in ("boxes", "labels", "scores")}
+        for one in everything
+    ]
+    expected = lc.evaluate(everything, val, val.classes, min_score=0.5).map
+    assert lc.evaluate(kept, val, val.classes).map == expected
+    found = {"boxes": [A], "labels": [1], "scores": [0.9], "names": ["dog", "dog"]}
+    with pytest.raises(lc.BatchError, match="classes-differ"):
+        lc.evaluate([found], [{"boxes": [A], "labels": [2]}], ["cat", "dog"])
+
+
 @pytest.mark.parametrize("metric", ["voc07", "coco"])
 def test_memory_follows_the_boxes(metric):
     names = [f"class {number}" for number in range(100_000)]

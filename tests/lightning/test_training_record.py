@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 from torchvision.models.detection.anchor_utils import AnchorGenerator
 
 import lit_collate as lc
+from tests.support.files import painted_folder
 from tests.support.lightning import Given, painted_samples, trainer
 from tests.support.models import PaintFinder, small_detector
 
@@ -158,6 +159,32 @@ def test_changed_settings_of_a_detector_come_back():
     module.model.anchor_generator.__class__ = OwnAnchors
     with pytest.raises(ValueError, match="incomplete-checkpoint.*model="):
         lc.DetectionModule.load_from_checkpoint(saved(module))
+
+
+def test_a_swapped_layer_is_noticed_and_a_new_head_comes_back():
+    module = tiny()
+    module.model.head = lc.build_detector("fcos_tiny", 3, 64).head
+    path = saved(
+        lc.DetectionModule(module.model), loader(named(["a", "b", "b"]), classes=["a", "b"])
+    )
+    assert lc.DetectionModule.load_from_checkpoint(path).classes[1:] == ["a", "b"]
+    module = tiny()
+    name = next(k for k, one in module.named_modules() if isinstance(one, torch.nn.ReLU))
+    module.set_submodule(name, torch.nn.GELU())
+    with pytest.raises(ValueError, match="incomplete-checkpoint.*GELU"):
+        lc.DetectionModule.load_from_checkpoint(saved(module))
+
+
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_the_split_of_each_part_of_a_plain_loader_is_recorded(is_wrapped, tmp_path):
+    one, other = (painted_folder(tmp_path / name) for name in "ab")
+    dataset = lc.read_dataset(other, "trainval") + lc.read_dataset(one, "train", split_seed=3)
+    module, data = finder(), lc.FolderDataModule(one, num_workers=0)
+    trainer().fit(module, loader(list(dataset) if is_wrapped else dataset))
+    score(module, data)
+    assert data.split_seed == 3
+    with pytest.raises(lc.DatasetError, match="missing-split"):
+        score(module, lc.FolderDataModule(other, num_workers=0))
 
 
 @pytest.mark.parametrize("kind", [ModelCheckpoint, EarlyStopping])

@@ -11,14 +11,14 @@ from torch import Tensor, distributed, nn
 from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
-from lit_collate.evaluation.class_matching import check_comparable, labels_in, named_detections
+from lit_collate.evaluation.class_matching import check_comparable, named_detections
 from lit_collate.evaluation.pairing import pair_up
 from lit_collate.problems import check_count, plural
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import LABEL_RANGE
 from lit_collate.structures.fields import SCORED_FIELDS
-from lit_collate.structures.notes import classes_of
 from lit_collate.structures.record import REPEAT_KEY, plain_id
+from lit_collate.structures.results import labels_of, noted_classes
 from lit_collate.structures.sample import COUNT_MISMATCH
 from lit_collate.structures.types import BoxDict
 
@@ -133,12 +133,13 @@ class DetectionMetric(Metric):
 
 def _detections_for(target: BoxDict, prediction: BoxDict) -> Arrays:
     """All detections, with the labels of the target's classes if both sides have names."""
-    (whole, own), classes = named_detections(prediction), classes_of(target)
+    classes = noted_classes(target)
+    whole, own = named_detections(prediction, classes)
     found = as_arrays(whole, PREDICTION_COLUMNS)
     if own and classes and own != classes:
-        if own == classes_of(prediction):  # its names alone are not all of the model's classes
+        if own == noted_classes(prediction):  # its names alone are not all of the model's classes
             check_comparable(own, classes)
-        found["labels"] = labels_in(classes, whole, own).astype(np.float64)
+        found["labels"] = own.relabel(labels_of(whole), classes).astype(np.float64)
     return found
 
 

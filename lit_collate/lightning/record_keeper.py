@@ -1,142 +1,41 @@
-"""Keep a module's `TrainingRecord`: learn it in training, store it, and hold later data to it."""
+"""The callback that fills in a module's `TrainingRecord`, and checks later data against it."""
 
-import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
-from torch import Tensor, nn
+from torch import Tensor
 
+from lit_collate.inputs.datasets import parts_of
 from lit_collate.io.dataset import index_subset, without_subset
-from lit_collate.lightning.batch_classes import ClassMatcher, active_loader
+from lit_collate.lightning.batch_classes import active_loader
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.lightning_private import Checkpoint, callbacks_of, data_module_of
 from lit_collate.lightning.loaders import call_hook
+from lit_collate.lightning.recorded_module import RecordedModule
 from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.loaders import pipeline_of
 from lit_collate.loading.mapped import MappedDataset
 from lit_collate.loading.sources import IndexSource
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.base import traits_of
-from lit_collate.models.adapters.torchvision import TorchvisionAdapter
-from lit_collate.models.detectors import describe_model
+from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.predictions import leave_evaluation_mode
 from lit_collate.models.training_record import (
-    INCOMPLETE_CHECKPOINT,
-    READING_OPTIONS,
     TrainingRecord,
 )
 from lit_collate.problems import INVALID_ARGUMENT
-from lit_collate.structures.batch import DetectionBatch, records_of
+from lit_collate.structures.batch import DetectionBatch, targets_of
 from lit_collate.structures.geometry import MODES, Mode, Size, resize_geometry
-from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.record import BatchRecords, Source
 from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 from lit_collate.transforms.val_transforms import ValTransform
 
-_KEY = "lit_collate"
-_DATA_MODULE_KEYS = {"version", "classes", "seed", "place"}
-_FILE_OPTIONS = ("format", "origin", "encoding", "exif", "on_bad_file", "images", "box_format")
 _SCORES = ("val_map", "val_ap_")
 """How the names start of the logged values of which more is better."""
-
-
-class RecordedModule(LightningModule):
-    """A module with a `TrainingRecord`, which `RecordKeeper` fills in."""
-
-    model: nn.Module
-    training_record: TrainingRecord
-    class_matcher: ClassMatcher
-    has_lost_record = False
-    _has_loaded_record = False
-    _records_before_transfer: BatchRecords | None = None
-
-    def records_of(self, batch: object) -> BatchRecords | None:
-        """The records of the batch in flight, also if a transfer or a hook has replaced its labels.
-
-        :meta private:
-        """
-        if records := records_of(batch):
-            return records
-        records = self._records_before_transfer
-        if records and isinstance(batch, tuple | list) and len(batch) == 2:
-            return _in_order_of(batch[1], records)
-        return records
-
-    def load_record(self, checkpoint: Checkpoint) -> None:
-        """Take a checkpoint's record, whose names are those of its weights.
-
-        :meta private:
-        """
-        saved = checkpoint.get(_KEY) or {"version": 0}
-        if is_old := saved["version"] < 2:
-            saved = _old_record(checkpoint, saved)
-        record, before = TrainingRecord.from_dict(saved), self.training_record
-        if is_old:
-            record.classes = self.class_matcher.by_label(saved["classes"])
-            is_torchvision = isinstance(find_adapter(self), TorchvisionAdapter)
-            record.is_normalised_twice = is_torchvision and record.normalisation is not None
-        self.class_matcher.are_given &= record.classes is None
-        record.classes = record.classes or before.classes
-        if record == before:  # as after fit, when the best checkpoint is loaded
-            record.transform = before.transform
-        self.training_record, self._has_loaded_record, self.has_lost_record = record, True, False
-
-    def require_record(self) -> None:
-        """Refuse to predict or score with weights whose record was not loaded.
-
-        :meta private:
-        """
-        if self.has_lost_record:
-            raise INCOMPLETE_CHECKPOINT.exception(
-                "The classes and the size of training were not loaded. Call super() in "
-                "on_load_checkpoint."
-            )
-
-    def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        # The callback does this too, but Lightning calls none when it saves weights only.
-        checkpoint[_KEY] = self.training_record.to_dict()
-        saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
-        is_users_own = not isinstance(saved.get("model", {}), Mapping)
-        if not is_users_own and (description := describe_model(self.model)):
-            saved["model"] = description
-
-
-def _old_record(checkpoint: Checkpoint, saved: Mapping[str, Any]) -> dict[str, Any]:
-    """Make a record from what an earlier release stored of the model, or else of the data."""
-    settings = checkpoint.get("datamodule_hyper_parameters", {})
-    classes, images = saved.get("classes"), saved.get("images")
-    for state in checkpoint.values() if not saved["version"] else ():
-        if isinstance(state, Mapping) and state.keys() >= _DATA_MODULE_KEYS:
-            classes = state["classes"]
-            images = {name: settings[name] for name in ("size", "mode") if name in settings}
-    reading = {name: settings[name] for name in READING_OPTIONS + _FILE_OPTIONS if name in settings}
-    if paths := settings.get("path") or settings.get("root"):
-        reading["paths"] = list(map(os.path.realpath, tree_leaves(paths)))
-        reading["has_classes"] = settings.get("classes") is not None
-    return {**(images or {}), "knows_images": bool(images), "classes": classes, "reading": reading}
-
-
-def _in_order_of(targets: object, records: BatchRecords) -> BatchRecords:
-    """The records of targets that a hook has copied, and may have reordered.
-
-    Each target finds its record by its values. If one has been edited, the order is kept.
-    """
-    if not isinstance(targets, tuple | list) or len(targets) != len(records):
-        return records
-    if not all(isinstance(target, Mapping) for target in targets):
-        return records
-    left, ordered = list(records), BatchRecords()
-    for target in targets:
-        index = next((i for i, record in enumerate(left) if record.describes(target)), None)
-        if index is None:
-            return records
-        ordered.append(left.pop(index))
-    return ordered
 
 
 class RecordKeeper(Callback):
@@ -148,6 +47,8 @@ class RecordKeeper(Callback):
 
     def __init__(self) -> None:
         self._is_new_epoch = True
+        self._is_split_known = False
+        self._sources: list[Source] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(pl_module, RecordedModule):
@@ -159,11 +60,24 @@ class RecordKeeper(Callback):
             _check_monitors(trainer)
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if isinstance(pl_module, RecordedModule):
-            record = pl_module.training_record
-            record.reading = _reading_of(trainer)
-            if isinstance(data := data_module_of(trainer), DetectionDataModule):
-                record.most_objects = max(record.most_objects, data.most_objects())
+        if not isinstance(pl_module, RecordedModule):
+            return
+        record = pl_module.training_record
+        record.reading = {}
+        if isinstance(data := data_module_of(trainer), DetectionDataModule):
+            record.reading = data.reading_options()
+            record.most_objects = max(record.most_objects, data.most_objects())
+        self._is_split_known, self._sources = "split_seed" in record.reading, []
+        for source in _sources_of(trainer.train_dataloader):
+            self._learn_split(record, source)
+
+    def _learn_split(self, record: TrainingRecord, source: Source) -> None:
+        """Note a dataset that is trained on, unless a data module has told how it was split."""
+        if not self._is_split_known and source not in self._sources:
+            self._sources.append(source)
+            roots = dict.fromkeys(one["root"] for one in self._sources)
+            parts = [[one for one in self._sources if one["root"] == root] for root in roots]
+            record.reading |= _reading_of(self._sources) | {"parts": list(map(_reading_of, parts))}
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_new_epoch = True  # a loader may have been built anew, at another size
@@ -173,12 +87,16 @@ class RecordKeeper(Callback):
     ) -> None:
         if not isinstance(pl_module, RecordedModule):
             return
-        pl_module.class_matcher.require_matched(batch, pl_module, 0)
         record, records = pl_module.training_record, pl_module.records_of(batch)
+        pl_module.class_matcher.require_matched(batch, trainer, record, 0)
+        for source in filter(None, (one.source for one in records or ())):
+            self._learn_split(record, source)
         record.most_objects = max([record.most_objects, *_object_counts(batch, records)])
         if self._is_new_epoch and (channels := _channels(batch)):
             record.channels = channels
             _learn_images(record, trainer, records)
+            if classes := record.classes:
+                write_class_names(pl_module.model, classes.names, classes.first_label)
             self._is_new_epoch = pl_module.has_lost_record = False
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -199,13 +117,14 @@ class RecordKeeper(Callback):
     ) -> None:
         if not isinstance(pl_module, RecordedModule):
             return
-        pl_module.class_matcher.require_matched(batch, pl_module, dataloader_idx)
+        record = pl_module.training_record
+        pl_module.class_matcher.require_matched(batch, trainer, record, dataloader_idx)
         if batch_idx == 0 and not trainer.sanity_checking:
             loader, records = active_loader(trainer, dataloader_idx), pl_module.records_of(batch)
             _check_normalisation(pl_module, records)
             if trainer.state.fn != "fit":
                 pl_module.require_record()
-                _check_plain_loader(pl_module.training_record, loader, records)
+                _check_plain_loader(record, loader, records)
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -253,30 +172,32 @@ def _transform_of(loader: object) -> SampleTransform | None:
     return transform.given if isinstance(transform, ValTransform) else None
 
 
-def _reading_of(trainer: Trainer) -> dict[str, object]:
-    """How the training files were read and split, as far as that can be told."""
-    data = data_module_of(trainer)
-    reading = data.reading_options() if isinstance(data, DetectionDataModule) else {}
-    dataset = getattr(trainer.train_dataloader, "dataset", None)
-    dataset = without_subset(dataset.source if isinstance(dataset, MappedDataset) else dataset)
-    images = dataset.images if isinstance(dataset, IndexSource) else index_subset(dataset)
-    if images is None or "split_seed" in reading:
-        return reading
-    index = images.index
-    seen = [name for name, rows in index.splits.items() if np.isin(rows, images.rows).any()]
+def _sources_of(loaders: object) -> Iterator[Source]:
+    """The datasets from `read_dataset` that loaders read. Behind a wrapper, only samples tell."""
+    for loader in tree_leaves(loaders):
+        dataset = getattr(loader, "dataset", None)
+        dataset = dataset.source if isinstance(dataset, MappedDataset) else dataset
+        for part in parts_of(without_subset(dataset)):
+            images = part.images if isinstance(part, IndexSource) else index_subset(part)
+            if images is not None:
+                yield images.source
+
+
+def _reading_of(sources: Sequence[Source]) -> dict[str, object]:
+    """The options with which a data module would hold out none of these datasets' images."""
+    seen = {split for source in sources for split in source["splits"]}
     splits: dict[str, str | None] = {"train": "trainval"} if "val" in seen else {}
     if "test" in seen:
         splits["test"] = None
-    automatic = {"split_seed": index.split_seed, "val_share": index.val_share}
-    return {**reading, **automatic, "splits": splits, "paths": [os.path.realpath(index.root)]}
+    paths = list(dict.fromkeys(source["root"] for source in sources))
+    return {**sources[0]["automatic_split"], "splits": splits, "paths": paths}
 
 
 def _object_counts(batch: object, records: BatchRecords | None) -> list[int]:
     """The objects in each image as it was annotated. A mosaic holds those of several."""
     if records is not None:
         return [len(one.ground_truth["boxes"]) for one in records if one.ground_truth]
-    targets = batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else ()
-    return [len(target.get("boxes", ())) for target in targets if isinstance(target, Mapping)]
+    return [len(target["labels"]) for target in targets_of(batch) or ()]
 
 
 def _channels(batch: object) -> int | None:

@@ -1,0 +1,78 @@
+"""Predictions and targets as users get them: which image each is of, and what its labels mean."""
+
+import hashlib
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import cast
+
+import numpy as np
+from torch import Tensor
+
+from lit_collate.structures.arrays import as_array
+from lit_collate.structures.carrier import ANNOTATIONS, CLASSES, PATH, SOURCE
+from lit_collate.structures.classes import ClassMap
+from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.types import BoxDict, Prediction, Target
+
+_class_map = lru_cache(maxsize=16)(ClassMap.by_label)
+
+
+def original_predictions(records: BatchRecords, found: Sequence[BoxDict]) -> list[Prediction]:
+    """A batch's predictions in original pixels, on the CPU, each with its image's identity."""
+    restored = records.restore(found)
+    for prediction, record in zip(restored, records):
+        # Lightning would move them to the CPU next, and the copies would carry nothing.
+        on_cpu = {k: v.cpu() for k, v in prediction.items() if isinstance(v, Tensor)}
+        prediction.update(cast(Prediction, on_cpu))
+        prediction["image_id"] = record.id
+        PATH.put(record.path, prediction)
+        SOURCE.put(record.source, prediction)
+        if record.labelled and record.ground_truth:
+            ANNOTATIONS.put(digests(record.ground_truth), prediction)
+    return [one for one, record in zip(restored, records) if not record.is_repeat]
+
+
+def original_targets(records: BatchRecords) -> list[Target]:
+    """A batch's annotations in original pixels, each with its image's file."""
+    targets = records.original_targets()
+    for target, record in zip(targets, records):
+        PATH.put(record.path, target)
+    return targets
+
+
+def digests(target: BoxDict) -> tuple[str, str]:
+    """A hash of an image's boxes, and one of its boxes and labels. Empty if it has no box."""
+    boxes, labels = (as_array(target.get(name)).astype(np.float32) for name in ("boxes", "labels"))
+    if not boxes.size:
+        return "", ""
+    of_boxes = hashlib.blake2b(boxes.round(1).tobytes(), digest_size=8).hexdigest()
+    return of_boxes, of_boxes + hashlib.blake2b(labels.tobytes(), digest_size=8).hexdigest()
+
+
+def labels_of(result: BoxDict) -> np.ndarray:
+    return as_array(result.get("labels")).reshape(-1).astype(np.int64)
+
+
+def note_classes(result: BoxDict, classes: Sequence[str] | None, first_label: int = 1) -> None:
+    """Note what the labels mean. That holds for as long as they are not edited."""
+    CLASSES.put((classes, first_label, labels_of(result).tolist()) if classes else None, result)
+
+
+def noted_classes(result: BoxDict) -> ClassMap | None:
+    """What the labels mean, if that was noted and they were not edited since."""
+    noted = CLASSES.of(result)
+    if noted is None or noted[2] != labels_of(result).tolist():
+        return None
+    return _class_map(tuple(noted[0]), noted[1])
+
+
+def own_names(result: BoxDict) -> list[str] | None:
+    """The ``names`` of the boxes, if they say more than the labels and their noted classes do.
+
+    Names that are still as they were handed out do not, and neither do the labels' own numbers.
+    """
+    names, labels = list(map(str, result.get("names", ()))), labels_of(result).tolist()
+    classes, _, handed_out = CLASSES.of(result) or ((), 1, labels)
+    if names == [ClassMap(tuple(classes)).name_of(label) for label in handed_out]:
+        return None
+    return names if len(names) == len(as_array(result["boxes"]).reshape(-1, 4)) else None
