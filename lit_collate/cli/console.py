@@ -13,7 +13,10 @@ AddParser = Callable[..., argparse.ArgumentParser]
 """The ``add_parser`` method of argparse's subcommands."""
 
 _BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn")
-_READING = ("format", "rename", "origin", "encoding", "exif", "images", "box_format", "val_share")
+_READING = (
+    *("format", "rename", "origin", "encoding", "exif"),
+    *("images", "box_format", "on_wrong_size", "val_share"),
+)
 
 
 def print_to_stdout(text: str) -> None:
@@ -103,6 +106,13 @@ class Command:
             "--box-format",
             "what a box's numbers mean, if the file does not say",
             choices=_BOX_FORMATS,
+        )
+        self.add(
+            "--on-wrong-size",
+            "whether to scale the boxes of an image that is not of its declared size "
+            "(default: auto, which decides by the boxes)",
+            choices=("auto", "scale", "keep"),
+            default="auto",
         )
         self.add(
             "--val-share",

@@ -37,11 +37,13 @@ def add_show(add_parser: AddParser) -> None:
 
 
 def run_show(args: argparse.Namespace) -> int:
-    from lit_collate import read_dataset
+    from lit_collate.io.dataset import select_split
+    from lit_collate.io.read import ReadOptions, read_index
     from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 
-    dataset = read_dataset(args.path, args.split, **console.reading_options(args))
-    paths = (Path(dataset.path(i)).resolve() for i in range(len(dataset)))
+    index = read_index(args.path, ReadOptions(**console.reading_options(args)))
+    dataset = select_split(index, args.split)
+    paths = (Path(index.path(row)).resolve() for row in range(len(index)))
     if args.out.exists() and args.out.resolve() in paths:
         message = f"{args.out} is one of the dataset's images. Pass another --out."
         raise INVALID_ARGUMENT.exception(message, kind=DatasetError)

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from lit_collate.io.formats.boxes import origin_of_normalised_boxes
-from lit_collate.io.formats.csv_columns import BOX_STYLES, column_roles
+from lit_collate.io.formats.csv_columns import BOX_STYLES, angle_columns, column_roles, refuse_angle
 from lit_collate.io.images import UNREADABLE_IMAGE, read_size
 from lit_collate.io.index.build import build_index
 from lit_collate.io.index.builder import (
@@ -68,7 +68,9 @@ class FrameReader:
         self.builder = IndexBuilder(FileIndex(root, within=()), options)
         self.builder.drops_invalid_boxes = on_bad_box == "drop"
         self.builder.trust_sizes = True  # they are read from the images here
-        self.columns, named_format = _find_columns(list(frame.columns), columns)
+        header = list(frame.columns)
+        self.columns, named_format = _find_columns(header, columns)
+        self.angles = [header[i] for i in angle_columns([str(name) for name in header])]
         self.box_format = box_format or named_format
         if options.origin and self.box_format.endswith("n"):
             raise origin_of_normalised_boxes()
@@ -136,6 +138,8 @@ class FrameReader:
         boxes = as_numbers(cells, "boxes", ref).astype(np.float64)
         if np.isnan(boxes).all():  # an image with no objects
             return
+        for column in self.angles:
+            refuse_angle(column, str(row[column]), BatchError)
         names = self._per_box(row, "labels")
         if boxes.shape[-1:] != (4,) or boxes.ndim > 2 or len(names) != boxes.size // 4:
             raise COUNT_MISMATCH.exception(

@@ -21,7 +21,7 @@ from lit_collate.io.index.class_list import (
     OTHER_CLASSES,
     TWO_SPELLINGS,
 )
-from lit_collate.io.index.findings import WRONG_SIZE, Fault, Finding, wrong_size
+from lit_collate.io.index.findings import WRONG_SIZE, WRONG_SIZE_ADVICE, Fault, Finding, wrong_size
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
@@ -97,10 +97,8 @@ class IndexSubset:
         """Refuse a wrong declared size that the reader, which samples them, did not meet."""
         declared = self.index.size(self.rows.item(i))
         if not is_nearly(size, declared) and len(self.target(i)["boxes"]):
-            raise WRONG_SIZE.exception(
-                f"{wrong_size(self.path(i), declared, size)}. Correct the declared size, or pass "
-                'on_bad_file="skip", which checks every size first and scales the boxes if needed.'
-            )
+            found = wrong_size(self.path(i), declared, size)
+            raise WRONG_SIZE.exception(f"{found}. {WRONG_SIZE_ADVICE}")
 
     def target(self, i: int) -> Target:
         index, row = self.index, self.rows[i]

@@ -57,7 +57,7 @@ def map_with_progress(
     work: Callable[[Item], Result], items: Sequence[Item], title: str
 ) -> Iterator[Result]:
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS), thread_name_prefix="lit-collate")
-    with pool, tqdm(desc=title, total=len(items), leave=False, unit="image") as bar:
+    with pool, tqdm(desc=title, total=len(items), leave=False, unit="image", disable=None) as bar:
         for start in range(0, len(items), _CHUNK):
             for result in pool.map(work, items[start : start + _CHUNK]):
                 bar.update()

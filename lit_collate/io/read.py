@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from lit_collate.io.dataset import MISSING_SPLITS, DetectionDataset, log_automatic_val, select_split
+from lit_collate.io.formats.agreement import require_agreement
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.detect import (
     FORMATS,
     format_of_file,
-    format_of_folder,
+    formats_of_folder,
     image_folders_beside,
     index_files,
 )
@@ -25,6 +26,7 @@ from lit_collate.io.index.builder import (
     IndexOptions,
     OnBadFile,
     OnOtherClass,
+    OnWrongSize,
     TooManyClassesError,
     too_many_classes,
 )
@@ -69,6 +71,7 @@ def read_dataset(
     exif: ExifRule = "auto",
     on_bad_file: OnBadFile = "raise",
     on_other_class: OnOtherClass = "raise",
+    on_wrong_size: OnWrongSize = "auto",
     split_seed: int = 0,
     images: PathLike | None = None,
     box_format: BoxFormat | None = None,
@@ -94,6 +97,8 @@ def read_dataset(
         on_bad_file: ``"raise"``, or ``"skip"`` to decode every image once and leave out, and
             count, whatever is damaged.
         on_other_class: ``"raise"`` or ``"drop"``, for boxes whose class is not in ``classes``.
+        on_wrong_size: for an image that is not of its declared size, ``"scale"`` its boxes or
+            ``"keep"`` them. ``"auto"`` decides by the boxes, and raises if they do not show it.
         split_seed: picks the validation split where the dataset has none.
         images: the folder of the images, if they are neither with the annotations nor in a
             folder ``images`` beside theirs.
@@ -116,6 +121,7 @@ def read_dataset(
         exif=exif,
         on_bad_file=on_bad_file,
         on_other_class=on_other_class,
+        on_wrong_size=on_wrong_size,
         split_seed=split_seed,
         images=images,
         box_format=box_format,
@@ -135,7 +141,7 @@ def read_index(
         )
     folders = _read_folders(paths, options, within)
     builders = [builder for builder, _ in folders]
-    _refuse_unused_options(builders)
+    _refuse_unused_options(builders, options)
     check_class_options(builders)
     indexes = [_finish(*folder) for folder in folders]
     for index in indexes:
@@ -148,33 +154,35 @@ def _read_folders(
     paths: list[PathLike], options: ReadOptions, within: Sequence[str]
 ) -> list[tuple[IndexBuilder, FileFormat]]:
     """Read each path. ``classes=`` names bare numbers only if no folder has names of its own."""
-    if len(paths) > 1:
-        folders = [_read_one(path, replace(options, classes=None), within) for path in paths]
-        with_boxes = [builder for builder, _ in folders if builder.names]
-        if options.classes is None or not all(map(unnamed_numbers, with_boxes)):
-            for builder, _ in folders:
-                builder.options = options
-                given = options.class_map or ()
-                if numbers := [name for name in unnamed_numbers(builder) if name not in given]:
-                    raise CLASSES_DIFFER.exception(
-                        f"{builder.file_index.root} has only numbers for its classes, such as "
-                        f"{numbers[:10]}, and folders are joined by name. Name the numbers, as in "
-                        f"rename={{{numbers[0]!r}: 'cat'}}. If they mean the same in every folder, "
-                        "pass classes=.",
-                        kind=DatasetError,
-                    )
-            return folders
-    return [_read_one(path, options, within) for path in paths]
+    if len(paths) == 1:
+        return [_read_one(paths[0], options, within)]
+    folders = [_read_one(path, replace(options, classes=None), within) for path in paths]
+    with_boxes = [builder for builder, _ in folders if builder.names]
+    if options.classes is not None and all(map(unnamed_numbers, with_boxes)):
+        return [_read_one(path, options, within) for path in paths]
+    given = options.class_map or ()
+    for builder, _ in folders:
+        builder.options = options
+        if numbers := [name for name in unnamed_numbers(builder) if name not in given]:
+            raise CLASSES_DIFFER.exception(
+                f"{builder.file_index.root} has only numbers for its classes, such as "
+                f"{numbers[:10]}, and folders are joined by name. Name the numbers, as in "
+                f"rename={{{numbers[0]!r}: 'cat'}}. If they mean the same in every folder, "
+                "pass classes=.",
+                kind=DatasetError,
+            )
+    return folders
 
 
-def _refuse_unused_options(builders: list[IndexBuilder]) -> None:
+def _refuse_unused_options(builders: list[IndexBuilder], options: ReadOptions) -> None:
     """Refuse an option that the boxes of no folder obey."""
-    with_boxes = [builder for builder in builders if builder.names]
-    for option, reason in with_boxes[0].unused_options.items() if with_boxes else ():
-        if all(option in builder.unused_options for builder in with_boxes):
-            value = getattr(with_boxes[0].options, option)
+    unused = [builder.unused_options for builder in builders if builder.names]
+    for option in ("box_format", "origin"):
+        if unused and all(option in reasons for reasons in unused):
             raise INVALID_ARGUMENT.exception(
-                f"{option}={value!r} cannot apply, since {reason}. Leave it out.", kind=DatasetError
+                f"{option}={getattr(options, option)!r} cannot apply, since {unused[0][option]}. "
+                "Leave it out.",
+                kind=DatasetError,
             )
 
 
@@ -206,12 +214,17 @@ def _read_files(
     file_index: FileIndex, path: str, options: ReadOptions
 ) -> tuple[IndexBuilder, FileFormat]:
     one_file = not os.path.isdir(path)
-    detect = format_of_file if one_file else format_of_folder
-    file_format, files = detect(file_index, path, options.format)
+    if one_file:
+        found = [format_of_file(file_index, path, options.format)]
+    else:
+        found = formats_of_folder(file_index, path, options.format)
+    file_format, files = found[0]
     builder = IndexBuilder(file_index, options, one_file)
     file_format.read(builder, files)
     if max(len(builder.names), len(builder.categories)) > MAX_CLASSES:
         raise TooManyClassesError
+    if len(found) > 1:
+        require_agreement(builder, found[0], found[1:])
     if file_format.box_format and options.box_format not in (None, file_format.box_format):
         builder.note_unused_box_format(f"{file_format.name.upper()} has {file_format.box_format}")
     if options.origin and not file_format.uses_origin:

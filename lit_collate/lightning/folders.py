@@ -13,7 +13,7 @@ from lit_collate.inputs.class_matching import ClassMatch
 from lit_collate.io.dataset import MISSING_SPLIT, select_split
 from lit_collate.io.download import as_years, download_voc, find_year
 from lit_collate.io.formats.detect import NoAnnotationsError
-from lit_collate.io.index.builder import OnBadFile, OnOtherClass
+from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
 from lit_collate.io.pack import Manifest, open_split, read_manifest
 from lit_collate.io.read import ReadOptions, read_images, read_index
@@ -33,9 +33,26 @@ from lit_collate.structures.classes import (
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset, ExifRule
 
-_FIXED_BY_PACKING = ("split_seed", "val_share", "origin", "box_format", "on_other_class", "images")
+_FIXED_BY_PACKING = (
+    "split_seed",
+    "val_share",
+    "origin",
+    "box_format",
+    "on_other_class",
+    "on_wrong_size",
+    "images",
+)
 _OF_ANY_FOLDER = ("split_seed", "val_share", "on_other_class")
-_OF_SAME_FOLDER = ("format", "origin", "encoding", "exif", "on_bad_file", "images", "box_format")
+_OF_SAME_FOLDER = (
+    "format",
+    "origin",
+    "encoding",
+    "exif",
+    "on_bad_file",
+    "images",
+    "box_format",
+    "on_wrong_size",
+)
 """The reading options that say how one dataset's files are written, and may not fit another's."""
 
 PathLike = str | os.PathLike[str]
@@ -72,6 +89,8 @@ class FolderDataModule(DetectionDataModule):
         exif: ``"apply"`` or ``"ignore"`` EXIF rotation; ``"auto"`` goes by the declared size.
         on_bad_file: ``"raise"``, or ``"skip"`` to leave out and count whatever is damaged.
         on_other_class: ``"raise"`` or ``"drop"``, for boxes whose class is not in ``classes``.
+        on_wrong_size: ``"scale"`` or ``"keep"`` the boxes of an image that is not of its declared
+            size. By default the boxes decide.
         split_seed: picks the automatic validation split, for a dataset that has none.
         images: the folder of the images, if it is not found automatically.
         val_share: the share of the training images that the automatic split takes.
@@ -112,6 +131,7 @@ class FolderDataModule(DetectionDataModule):
         exif: ExifRule | None = None,
         on_bad_file: OnBadFile | None = None,
         on_other_class: OnOtherClass | None = None,
+        on_wrong_size: OnWrongSize | None = None,
         split_seed: int | None = None,
         images: str | Path | None = None,
         val_share: float | None = None,
@@ -130,6 +150,7 @@ class FolderDataModule(DetectionDataModule):
             encoding=encoding,
             on_bad_file=on_bad_file,
             on_other_class=on_other_class,
+            on_wrong_size=on_wrong_size,
             split_seed=split_seed,
             images=images,
             val_share=val_share,

@@ -30,6 +30,7 @@ _DEFAULTS = {
     "splits": {},
     "on_bad_file": "raise",
     "on_other_class": "raise",
+    "on_wrong_size": "auto",
     "split_seed": 0,
     "val_share": VAL_SHARE,
 }

@@ -88,7 +88,7 @@ def test_what_only_the_audit_mentions(tmp_path, code):
 
 def test_a_wrong_size_that_the_reader_trusted_is_refused_from_the_cache_too(tmp_path, monkeypatch):
     put_coco(tmp_path, width=80, bbox=[2, 1, 60, 20])
-    target = read_dataset(tmp_path).target(0)
+    target = read_dataset(tmp_path, on_wrong_size="scale").target(0)
     assert (target["boxes"].tolist(), target["area"].tolist()) == ([[1, 1, 31, 21]], [600])
     monkeypatch.setattr("lit_collate.io.index.sizes._declared_sizes_seem_right", lambda _: True)
     for _ in range(2):

@@ -190,6 +190,12 @@ def test_a_bad_row_is_named_by_its_index_and_file(frame, tmp_path, column, value
         DetectionDataLoaders.from_df(frame, tmp_path)
 
 
+def test_a_row_with_an_angle_is_refused(frame, tmp_path):
+    DetectionDataLoaders.from_df(frame.assign(angle=0.0), tmp_path, size=32, bs=2)
+    with pytest.raises(ValueError, match="unreadable-annotation.*angle 30"):
+        DetectionDataLoaders.from_df(frame.assign(angle=30), tmp_path, size=32, bs=2)
+
+
 def test_a_missing_image_is_named_by_its_row(frame, tmp_path):
     frame.loc[103, "filename"] = "gone.jpg"
     with pytest.raises(ValueError, match="Row 103 of the DataFrame, for gone.jpg"):

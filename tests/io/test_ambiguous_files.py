@@ -79,7 +79,10 @@ def jsonl(box):
         ("a.txt", "0 .7 .7 .2 .2 .6 .6 .8 .6 .8 .8 .6 .8", [120, 60, 160, 80]),
         ("a.txt", "0 .7 .7 .2 .2 .65 .65 2 .75 .75 2", [120, 60, 160, 80]),
         ("a.txt", "0 .7 .7 .2 .2 .65 .65 1 .75 .75 1", [120, 60, 160, 80]),
+        ("metadata.jsonl", jsonl([50, 25, 160, 50]), [50, 25, 200, 75]),
+        ("b.csv", "file,class,x1,y1,x2,y2,rotation_y,angle\na.png,0,50,25,150,75,1.5,side", BOX),
         ("a.txt", "0 .5 .5 .5 .5 .98", BOX),
+        ("a.txt", "0 .5 .5 .5 .5 2", BOX),
         ("a.txt", "0 .5 .5 .5 .5 .98 7", BOX),
         ("a.txt", "0 .5 .25 .75 .5 .5 .75 .25 .5", BOX),
         ("a.txt", "0 0 0 .5 0 1 0 1 .5 1 1 .5 1 0 1 0 0", [0, 0, 200, 100]),
@@ -102,6 +105,22 @@ def test_two_readings_that_fit_are_refused_and_an_option_decides(read, name, con
     with raises("two-readings", 'box_format="cxcywhn"'):
         read(name, content)
     assert read(name, content, box_format="cxcywhn") == [("0", box)]
+
+
+def test_one_box_that_the_border_cuts_off_does_not_decide(read):
+    table = "file,class,x,y,w,h\na.png,0,50,25,100,50\na.png,0,150,50,80,20"
+    assert read("b.csv", table) == [("0", BOX), ("0", [150, 50, 200, 70])]
+
+
+@pytest.mark.parametrize("values", [(5, 45, 90), (3, 3), (0, 2)])
+def test_whole_angles_are_no_track_ids(read, values):
+    with raises("two-readings", "angle"):
+        read("a.txt", "\n".join(f"0 .5 .5 .5 .5 {value}" for value in values))
+
+
+def test_corners_in_a_yolo_file_are_refused(read):
+    with raises("unreadable-annotation", "two corners"):
+        read("a.txt", "0 .1 .1 .6 .5\n0 .2 .1 .9 .7\n0 .1 .3 .5 .9")
 
 
 def test_the_whole_set_decides(read, tmp_path):

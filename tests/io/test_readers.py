@@ -5,7 +5,7 @@ import warnings
 
 import pytest
 
-from lit_collate import read_dataset
+from lit_collate import FolderDataModule, audit, read_dataset
 from tests.io.codes import raises, warns
 from tests.support.files import WRITERS, contents, put, put_image, random_set, voc_xml
 
@@ -47,29 +47,49 @@ def test_voc_origin(root):
     assert read(root, "a.xml", XML, origin=0) == {"a": [("cat", [3, 4, 10, 20])]}
 
 
-def test_boxes_are_clipped_and_ordered_quietly_and_never_lost(root):
-    boxes = [(3, 4, 10, 20), (31, 21, 50, 50), (10, 4, 3, 20), (41, 1, 42, 9)]
+def test_boxes_are_clipped_and_ordered_quietly_and_a_lost_one_is_told(root):
+    boxes = [("cat", box) for box in ((3, 4, 10, 20), (31, 21, 50, 50), (10, 4, 3, 20))]
     with warnings.catch_warnings(action="error"):
-        found = read(root, "a.xml", voc_xml([("cat", box) for box in boxes], 0, 0))
+        found = read(root, "a.xml", voc_xml(boxes, 0, 0))
     assert found == {"a": [*CAT, ("cat", [30, 20, 40, 30]), *CAT]}
-    with raises("box-outside", r"a\.xml"):
-        read(root, "a.xml", voc_xml([("cat", (91, 91, 99, 99))]))
+    with warns("box-outside", r"a\.xml"):
+        assert read(root, "a.xml", voc_xml([*boxes, ("cat", (91, 91, 99, 99))])) == found
 
 
-def test_corners_in_a_coco_file_are_refused(root):
-    boxes = [{"category_id": 1, "bbox": [20, i, 35, 20 + i]} for i in range(10)]
-    with raises("unreadable-annotation", "10 boxes"):
+def test_corners_in_a_coco_file_are_refused_unless_confirmed(root):
+    boxes = [{"category_id": 1, "bbox": [20, i, 35, 20 + i]} for i in range(3)]
+    with raises("unreadable-annotation", "3 boxes.*corner"):
         read(root, "x.json", coco(boxes, [{"id": 1, "name": "cat"}]))
+    assert len(read_dataset(root, box_format="xywh").target(0)["boxes"]) == 3
 
 
 def test_the_boxes_show_which_size_they_refer_to(root):
     small, large = (voc_xml([("cat", box)], 80, 60) for box in ((5, 7, 20, 24), (5, 7, 20, 40)))
-    with raises("wrong-size", "80x60.*40x30"):
+    with raises("wrong-size", "80x60.*40x30.*on_wrong_size="):
         read(root, "a.xml", small)
+    for choice, box in (("scale", [2, 3, 10, 12]), ("keep", [4, 6, 20, 24])):
+        data = FolderDataModule(root, on_wrong_size=choice, val_share=0)
+        assert contents(data.get_dataset("train")) == {"a": [("cat", box)]}
     put_image(root / "b.jpg")
     assert read(root, "b.xml", large) == {"a": [("cat", [2, 3, 10, 12])], "b": CAT}
-    with raises("wrong-size", "rotated"):
-        read(root, "b.xml", voc_xml([("cat", (5, 7, 20, 40))], 30, 40))
+    for other_shape in ((30, 40), (40, 60)):
+        with raises("wrong-size", "cropped"):
+            read(root, "b.xml", voc_xml([("cat", (5, 7, 20, 40))], *other_shape))
+
+
+def test_a_copy_of_a_training_image_in_val_is_told(tmp_path):
+    for split in ("train", "val"):
+        put(put_image(tmp_path / f"{split}/a.jpg").with_suffix(".xml"), XML)
+    with warns("shared-id", "'a' is in train and val"):
+        read_dataset(tmp_path, "val")
+
+
+def test_a_declared_background_keeps_its_label_and_is_in_the_audit(root):
+    put(root / "labelmap.txt", "background:0,0,0::\n_background_:0,0,0::\ncat:9,9,9::")
+    put(root / "a.xml", XML)
+    report = audit(root)
+    assert report.class_counts == {"_background_": 0, "cat": 1}
+    assert [problem.code for problem in report.problems] == ["background-class"]
 
 
 def test_voc_per_class_lists_with_a_class_called_train(tmp_path):

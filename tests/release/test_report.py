@@ -1,5 +1,8 @@
 """Audit reports that earlier releases wrote."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 import lit_collate as lc
@@ -43,7 +46,10 @@ def test_it_can_be_stored_and_opened_again(release):
 
 def test_a_new_audit_finds_the_same():
     old, new = open_report("480aec8"), lc.audit(stored.make_damaged(), size=stored.SIZE)
-    assert (new.images, new.splits) == (old.images, old.splits)
-    assert new.boxes == old.boxes + 1  # the inverted one is no longer dropped
-    before, now = ({(p.code, p.count) for p in one.problems} for one in (old, new))
-    assert before <= now
+    assert (new.ok, new.images, new.splits) == (old.ok, old.images, old.splits)
+    # The inverted box was dropped, as an error. Now its corners are swapped.
+    swapped = re.search("<name>(.*?)<", Path("damaged/Annotations/train_0009.xml").read_text())[1]
+    assert new.boxes == old.boxes + 1
+    assert new.class_counts == {**old.class_counts, swapped: old.class_counts[swapped] + 1}
+    before, now = ({(p.code, p.severity, p.count) for p in one.problems} for one in (old, new))
+    assert before - now == {("box-inverted", "error", 1)} and ("box-inverted", "warning", 1) in now

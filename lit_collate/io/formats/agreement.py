@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.base import Found
 from lit_collate.io.formats.readings import labelled_size
-from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder, IndexOptions
-from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder
 from lit_collate.io.locate.paths import stem_of
 from lit_collate.problems import DatasetError, plural
 from lit_collate.structures.classes import normalise_name
@@ -18,8 +17,6 @@ from lit_collate.structures.classes import normalise_name
 _COMPARED_IMAGES, _COMPARED_BOXES = 200, 200
 _PLAIN_SHARE = 0.1
 """If more than this share of the boxes is in only one of two formats, they plainly disagree."""
-
-Found = tuple[FileFormat, list[str]]
 
 
 class _Box(NamedTuple):
@@ -31,9 +28,8 @@ class _Box(NamedTuple):
 class _Annotations:
     """What one format says of a folder, by the stem of each image."""
 
-    def __init__(self, file_index: FileIndex, options: IndexOptions, found: Found) -> None:
-        self.builder = builder = IndexBuilder(deepcopy(file_index), options)
-        found[0].read(builder, found[1])
+    def __init__(self, builder: IndexBuilder) -> None:
+        self.builder = builder
         self.table, self.names = builder.box_rows(), list(builder.names)
         self.rows: dict[str, list[int]] = defaultdict(list)
         for row, image in enumerate(self.table[:, 0].astype(int).tolist()):
@@ -54,14 +50,18 @@ class _Annotations:
 
 
 def require_agreement(builder: IndexBuilder, chosen: Found, others: list[Found]) -> None:
-    """Refuse a folder if another format has other boxes. It may cover only some of the images."""
-    ours = _Annotations(builder.file_index, builder.options, chosen)
-    options = replace(builder.options, classes=None, origin=None)
-    for other in others:
+    """Refuse a folder if another format has other boxes than ``builder`` has read of ``chosen``.
+
+    The other may cover only some of the images.
+    """
+    ours, options = _Annotations(builder), replace(builder.options, classes=None, origin=None)
+    for other, files in others:
+        second = IndexBuilder(deepcopy(builder.file_index), options)
         try:
-            theirs = _Annotations(builder.file_index, options, other)
+            other.read(second, files)
         except DatasetError:
             continue  # only one of the two can be read
+        theirs = _Annotations(second)
         stems = sorted(theirs.rows)
         compared, lone = 0, list[tuple[str, _Box]]()
         for stem in stems[:: max(1, len(stems) // _COMPARED_IMAGES)]:
@@ -74,9 +74,9 @@ def require_agreement(builder: IndexBuilder, chosen: Found, others: list[Found])
             stem, box = lone[0]
             raise TWO_READINGS.exception(
                 f"{builder.file_index.root} holds two formats that disagree: {chosen[1][0]} and "
-                f"{other[1][0]}. Of {plural(compared, 'box')} compared, {len(lone):,} are in only "
+                f"{files[0]}. Of {plural(compared, 'box')} compared, {len(lone):,} are in only "
                 f"one, such as {box.name or 'the box'} at {np.round(box.corners, 1).tolist()} in "
-                f'{stem}. Pass format="{chosen[0].name}" or format="{other[0].name}".'
+                f'{stem}. Pass format="{chosen[0].name}" or format="{other.name}".'
             )
 
 

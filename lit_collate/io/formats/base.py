@@ -32,3 +32,7 @@ class FileFormat:
     """How the format gives its boxes. None if ``read`` uses the option of that name."""
     uses_origin: bool = False
     """Whether ``read`` uses the option ``origin``. Other formats always count from 0."""
+
+
+Found = tuple[FileFormat, list[str]]
+"""A format, and a dataset's annotation files in it."""

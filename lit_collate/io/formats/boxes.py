@@ -7,11 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lit_collate.io.formats.readings import (
-    choose_reading,
-    labelled_size,
-    reading_of,
-)
+from lit_collate.io.formats.readings import MAX_MISTAKES, choose_reading, labelled_size, reading_of
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
@@ -109,7 +105,7 @@ class BoxReader:
 
 
 def settle_boxes(builder: IndexBuilder, files: Sequence[BoxReader]) -> None:
-    """Turn the files' numbers into corners. Files that leave the same open are decided together."""
+    """Turn the files' numbers into corners. Files with the same layouts are decided together."""
     origin, groups = builder.options.origin, defaultdict(list)
     for file in (file for file in files if len(file.table)):
         asked = builder.options.box_format
@@ -132,19 +128,24 @@ def settle_boxes(builder: IndexBuilder, files: Sequence[BoxReader]) -> None:
 
 
 def _choose_layout(first: BoxReader, table: np.ndarray, is_normalised: bool) -> str:
-    builder, sizes = first.builder, np.ones((len(table), 2))
-    if not is_normalised:
-        images, owners = np.unique(table[:, 1].astype(int), return_inverse=True)
-        records = (builder.records[image] for image in images)
-        sizes = np.array([labelled_size(builder, one.path, one.declared) for one in records])[
-            owners
-        ]
-    suffix = "n" if is_normalised else ""
+    """Choose among the layouts of ``first``, for the boxes of all files that are like it."""
+    if is_normalised:
+        layouts, suffix, sizes = first.layouts, "n", np.ones((len(table), 2))
+    else:
+        layouts, suffix, sizes = first.layouts[:2], "", _image_sizes(first.builder, table[:, 1])
     readings = [
         reading_of(f'box_format="{layout}{suffix}"', corners_of(table[:, 2:], layout), sizes)
-        for layout in first.layouts
+        for layout in layouts
     ]
-    if not is_normalised:
-        del readings[2:]
+    # Most valid boxes fit as centres too, so a few that are cut off by the border prove nothing.
+    has_few_misfits = readings[0].misfits <= min(MAX_MISTAKES, len(table) // 2)
+    if not is_normalised and layouts[1] == "cxcywh" and has_few_misfits:
+        return layouts[0]
     has_convention = first.is_usual_if_normalised or not is_normalised
-    return first.layouts[choose_reading(first.path, readings, len(table), has_convention)]
+    return layouts[choose_reading(first.path, readings, len(table), has_convention)]
+
+
+def _image_sizes(builder: IndexBuilder, images: np.ndarray) -> np.ndarray:
+    distinct, positions = np.unique(images.astype(int), return_inverse=True)
+    records = (builder.records[image] for image in distinct)
+    return np.array([labelled_size(builder, one.path, one.declared) for one in records])[positions]

@@ -21,6 +21,7 @@ from lit_collate.io.formats.csv_columns import (
     confirm_layout,
     find_layout,
     header_words,
+    refuse_angle,
 )
 from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import (
@@ -38,7 +39,6 @@ from lit_collate.problems import DatasetError
 
 _FLAGS = ("difficult", "truncated", "iscrowd")
 _BLANK = ("", "nan", "na", "n/a", "null", "none")
-_ZERO = re.compile(r"-?0([.,]0*)?")
 _FILLER = re.compile(r"(-1|0)([.,]0*)?")
 _HEAD, _SAMPLED_ROWS = 2**16, 200
 
@@ -198,12 +198,7 @@ class _Table:
         if all(cell.lower() in _BLANK for cell in box) or all(map(_FILLER.fullmatch, box)):
             return
         for column in self.angle_columns:
-            if cells[column].lower() not in _BLANK and not _ZERO.fullmatch(cells[column]):
-                raise UNREADABLE_ANNOTATION.exception(
-                    f"the box has the {self.layout.header[column]} {cells[column][:20]}, whose "
-                    "unit and centre are unknown. Give its corners as x1, y1 to x4, y4, or remove "
-                    "that column if the box already holds the whole object."
-                )
+            refuse_angle(self.layout.header[column], cells[column])
         try:
             boxes = _boxes_in(box[0]) if len(box) == 1 else [self._numbers(box, line)]
             flags = [role in columns and parse_flag(cells[columns[role]]) for role in _FLAGS]

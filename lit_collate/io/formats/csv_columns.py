@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -49,7 +50,7 @@ _NO_CLASS = re.compile(
     r"annotator|depth|channels|fold|frame|^(id|idx|no|size|(box|bbox|ann|annotation|object|video)id)$"
 )
 _CLASS = re.compile(r"\w*(class|category|species|label|type)(es|s|name|id|index|idx|number)?")
-_ANGLE = re.compile(r"(b?box)?(angle|rotation|theta)")
+_ANGLE = re.compile(r"(b?box|rot|rotation)?(angle|rotation|theta)(in)?(deg(rees?)?|rad(ians?)?)?")
 _CLASS_SECOND = {"file": 0, "name": 1, "x1": 2, "y1": 3, "x2": 4, "y2": 5}
 _RETINANET = {"file": 0, "x1": 1, "y1": 2, "x2": 3, "y2": 4, "name": 5}
 CLASS_VALUE = re.compile(r"""["'](?:label|class|category)["']\s*:\s*["']?([^,"'}]+)""")
@@ -84,8 +85,7 @@ class Layout:
     @property
     def angle_columns(self) -> list[int]:
         """The columns that may rotate a box. Four corners are rotated already."""
-        words = enumerate(self.header if len(self.box_columns) < 8 else ())
-        return [i for i, word in words if _ANGLE.match(word)]
+        return angle_columns(self.header) if len(self.box_columns) < 8 else []
 
     @property
     def spare_columns(self) -> list[int]:
@@ -100,7 +100,21 @@ class Layout:
         return {role: at for role, at in self.columns.items() if role != "name"}
 
 
-def header_words(cells: list[str]) -> tuple[str, ...]:
+def angle_columns(header: Sequence[str]) -> list[int]:
+    return [i for i, word in enumerate(header_words(header)) if _ANGLE.fullmatch(word)]
+
+
+def refuse_angle(column: str, cell: str, kind: type[Exception] = DatasetError) -> None:
+    """Refuse a row whose box is rotated, as a cell in one of the `angle_columns` shows."""
+    if re.search(r"[1-9]", cell):
+        raise UNREADABLE_ANNOTATION.exception(
+            f"the box has the {column} {cell[:20]}, whose unit and centre are unknown. Give the "
+            "upright box around the object, and remove that column.",
+            kind=kind,
+        )
+
+
+def header_words(cells: Sequence[str]) -> tuple[str, ...]:
     """Normalise a header, so that ``X-Min (px)`` and ``x_min`` are both ``xmin``."""
     return tuple(map(_header_word, cells))
 

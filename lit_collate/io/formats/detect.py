@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
 
 from lit_collate.io.formats import (
     coco,
@@ -15,9 +14,7 @@ from lit_collate.io.formats import (
     voc,
     yolo,
 )
-from lit_collate.io.formats.agreement import require_agreement
-from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.index.builder import IndexBuilder
+from lit_collate.io.formats.base import FileFormat, Found
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
 from lit_collate.problems import DatasetError, plural, printable
@@ -54,9 +51,7 @@ def image_folders_beside(folder: str) -> list[str]:
     return [path for path in paths if path != folder and os.path.isdir(path)]
 
 
-def format_of_file(
-    file_index: FileIndex, path: str, asked: str | None
-) -> tuple[FileFormat, list[str]]:
+def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> Found:
     """Detect a file's format by its suffix, and by its content if formats share the suffix."""
     file = as_posix(os.path.relpath(path, file_index.root))
     if asked:
@@ -74,10 +69,8 @@ def format_of_file(
     return (found or fitting)[0], [file]
 
 
-def format_of_folder(
-    file_index: FileIndex, path: str, asked: str | None
-) -> tuple[FileFormat, list[str]]:
-    """Find the first format of the table that the folder holds, and its annotation files."""
+def formats_of_folder(file_index: FileIndex, path: str, asked: str | None) -> list[Found]:
+    """List the formats that a folder holds, in the order of the table, with their files."""
     names = [asked.lower()] if asked else list(FORMATS)
     inside = "" if path == file_index.root else f"{os.path.basename(path)}/"
     found = {}
@@ -95,13 +88,7 @@ def format_of_folder(
                 f"one of only {plural(len(files), name.upper() + ' file')}"
             )
             del found[name]
-    chosen, *others = ((FORMATS[name], files) for name, files in found.items())
-
-    def read_and_compare(builder: IndexBuilder, files: list[str]) -> None:
-        chosen[0].read(builder, files)
-        require_agreement(builder, chosen, others)
-
-    return (replace(chosen[0], read=read_and_compare), chosen[1]) if others else chosen
+    return [(FORMATS[name], files) for name, files in found.items()]
 
 
 def _are_strays(file_format: FileFormat, files: list[str], file_index: FileIndex) -> bool:

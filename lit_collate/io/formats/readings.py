@@ -15,10 +15,8 @@ from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder
 from lit_collate.problems import DatasetError
 from lit_collate.structures.geometry import Size
 
-_MAX_MISTAKES = 3
-"""So many boxes of a large set may be the labeller's mistakes, and rule out no reading."""
-_MARGIN = 0.02
-"""By this share of the image's side, a box that fits may exceed it."""
+MAX_MISTAKES = 3
+"""So many boxes may be the labeller's mistakes, and need not rule out a reading."""
 
 
 class Reading(NamedTuple):
@@ -40,7 +38,7 @@ def choose_reading(
     If none fits, it is the first, whose boxes the box rules then report.
     """
     fewest = min(reading.misfits for reading in readings)
-    allowed = 2 * fewest + min(box_count // 50, _MAX_MISTAKES)
+    allowed = 2 * fewest + min(box_count // 50, MAX_MISTAKES)
     fitting = [at for at, reading in enumerate(readings) if reading.misfits <= allowed]
     if fewest > box_count / 2 or (has_convention and 0 in fitting):
         return 0
@@ -57,11 +55,16 @@ def choose_reading(
 
 
 def reading_of(choice: str, corners: np.ndarray, sizes: np.ndarray) -> Reading:
-    """Count the boxes that have no area or exceed their image, whose ``sizes`` are (H, W)."""
+    """Count the boxes that have no area or exceed their image, whose ``sizes`` are (H, W).
+
+    Any box may exceed it by 2% of a side. A few may by 10%, if that is a small part of the box.
+    """
     low, high, sides = corners[:, :2], corners[:, 2:], sizes[:, ::-1]
-    margin = _MARGIN * sides
-    fits = (high > low) & (low >= -margin) & (high <= sides + margin)
-    return Reading(choice, int((~fits.all(axis=1)).sum()), corners[0].tolist())
+    excess = np.maximum(-low, high - sides)
+    fits = ((high > low) & (excess <= 0.02 * sides)).all(axis=1)
+    is_near = ((high > low) & (excess < np.minimum(0.1 * sides, (high - low) / 4))).all(axis=1)
+    mistakes = min(int((is_near & ~fits).sum()), MAX_MISTAKES)
+    return Reading(choice, int((~fits).sum()) - mistakes, corners[0].tolist())
 
 
 def labelled_size(builder: IndexBuilder, path: str | None, declared: Size | None = None) -> Size:

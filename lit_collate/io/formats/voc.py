@@ -32,7 +32,6 @@ from lit_collate.io.locate.path_resolver import (
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
 from lit_collate.io.splits import canonical_split, split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number, tag_of
-from lit_collate.structures.classes import is_background
 
 ZERO_MINIMA = Finding.with_own_code(
     "voc-origin",
@@ -200,7 +199,7 @@ def _declared_classes(builder: IndexBuilder) -> Iterator[str]:
         if name_of(file).lower() == "labelmap.txt":
             lines = text.numbered_lines(builder.read_text(file))
             names = (line.partition(":")[0] for _, line in lines)
-            yield from (name for name in names if not is_background(name) and name[:1] not in "#")
+            yield from (name for name in names if name != "background" and name[:1] not in "#")
 
 
 def _read_splits(builder: IndexBuilder, images: dict[str, int]) -> None:

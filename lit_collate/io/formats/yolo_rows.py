@@ -3,6 +3,8 @@
 from array import array
 from collections.abc import Sequence
 
+import numpy as np
+
 from lit_collate.io.formats.boxes import Corners, around, extent
 from lit_collate.io.formats.readings import Reading, choose_reading
 from lit_collate.io.index.builder import MAX_CLASSES, TWO_READINGS, IndexBuilder
@@ -12,8 +14,6 @@ _FAR_OUTSIDE = 2.0
 """A value over this is in pixels. Smaller ones over 1 only exceed the image a little."""
 _MARGIN = 0.5
 """By how much of a box's size a keypoint may lie outside it."""
-_FIRST_TRACKS = range(1, 11)
-"""A tracker counts from 1, so its lowest id is among these."""
 
 
 def parse_row(row: str) -> tuple[int, list[float]]:
@@ -51,8 +51,8 @@ class RowReader:
         self._as_boxes = array("d")
         """For each row that may be either, its place in the builder and its first four values."""
         self._example: tuple[str, list[float]] | None = None
-        self._fifth_values: dict[float, tuple[int, int]] = {}
-        """Each single value that follows a box, with the image and the line that first have it."""
+        self._extras = array("d")
+        """For each row with a single value after its box: that value, its image and its line."""
 
     def add(self, image: int, name: str, values: list[float], line: int) -> None:
         is_long = len(values) >= 6 and not self.are_boxes
@@ -69,7 +69,7 @@ class RowReader:
         corners = around(*values[:4]) if is_box else extent(values[0::2], values[1::2])
         row = self.builder.add_box(image, name, corners, line)
         if len(values) == 5 and not self.are_boxes:
-            self._fifth_values.setdefault(values[4], (image, line))
+            self._extras.extend((values[4], image, line))
         if is_long:
             self._lengths.add(len(values))
         if is_long and len(self._lengths) == 1 and not self.are_polygons:
@@ -101,16 +101,22 @@ class RowReader:
 
     def _refuse_angles(self) -> None:
         """Refuse a value after the box that is neither a score nor a track id."""
-        values = self._fifth_values
-        others = [value for value in values if not 0 <= value <= 1]
-        if others and not (
-            all(value % 1 == 0 for value in values) and min(values) in _FIRST_TRACKS
-        ):
+        table = np.frombuffer(self._extras).reshape(-1, 3)
+        others = table[(table[:, 0] < 0) | (table[:, 0] > 1)]
+        if len(others) and not _are_track_ids(table[:, 0], table[:, 1]):
+            value, image, line = others[0]
             raise TWO_READINGS.exception(
-                f"{self.builder.where(*values[others[0]])} has {others[0]:g} after its box, which "
+                f"{self.builder.where(int(image), line)} has {value:g} after its box, which "
                 "may be an angle. Give a rotated box by its four corners, or pass "
                 'box_format="cxcywhn" if only the box counts.'
             )
+
+
+def _are_track_ids(values: np.ndarray, images: np.ndarray) -> bool:
+    """Whether values count up from 1 with few gaps, and no image has one of them twice."""
+    ids = np.unique(values)
+    is_count = ids[0] >= 1 and ids[-1] <= 10 + 2 * len(ids) and not (ids % 1).any()
+    return is_count and len(set(zip(values, images))) == len(values)
 
 
 def _visibilities(values: Sequence[float]) -> Sequence[float]:

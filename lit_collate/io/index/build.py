@@ -1,12 +1,11 @@
 """Turn what a reader found into an index: sizes, classes, box rules and splits."""
 
 from array import array
-from collections.abc import Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from lit_collate.io.index import class_list
+from lit_collate.io.index.box_rules import apply_box_rules
 from lit_collate.io.index.builder import (
     COLUMNS,
     CORNERS,
@@ -19,33 +18,10 @@ from lit_collate.io.index.builder import (
     too_many_boxes,
 )
 from lit_collate.io.index.class_list import DROPPED_CLASSES, OTHER_CLASSES
-from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import make_ids_distinct, note_overlaps
 from lit_collate.io.index.index import Index, PackedNames
 from lit_collate.io.index.sizes import image_sizes
-from lit_collate.structures.box_problems import (
-    BOX_CLIPPED,
-    BOX_EMPTY,
-    BOX_INVERTED,
-    BOX_NOT_FINITE,
-    BOX_OUTSIDE,
-)
-from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
 from lit_collate.structures.classes import UNKNOWN, ClassMap, normalise_name
-
-_REDRAW = "Redraw or remove them."
-_SWAPPED = Finding(
-    BOX_INVERTED, "Boxes whose corners were swapped", "Nothing, if they were drawn so.", shown=0
-)
-_BAD_BOXES = {
-    BoxStatus.NOT_FINITE: Finding(BOX_NOT_FINITE, "Boxes that are not finite", _REDRAW, "error"),
-    BoxStatus.OUTSIDE: Finding(BOX_OUTSIDE, "Boxes outside their image", _REDRAW, "error"),
-    BoxStatus.EMPTY: Finding(BOX_EMPTY, "Boxes dropped for zero width or height", _REDRAW, shown=0),
-    BoxStatus.EXCEEDS_IMAGE: Finding(
-        BOX_CLIPPED, "Boxes clipped to their image", "Check them if there are many.", shown=0
-    ),
-}
-_MANY_WRONG = 10
 
 
 def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) -> Index:
@@ -59,7 +35,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     class_list.note_two_spellings(builder, *rows[:, [IMAGE, NAME]].astype(np.intp).T)
     rows = select_rows(rows, ~np.isin(rows[:, IMAGE], list(builder.faults)))
     rows = _assign_labels(builder, rows, classes)
-    rows = _apply_box_rules(builder, rows, sizes)
+    rows = apply_box_rules(builder, rows, sizes)
 
     records = builder.records
     declared = {
@@ -129,19 +105,6 @@ def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     return rows
 
 
-def _describe(builder: IndexBuilder, row: np.ndarray) -> str:
-    return f"{builder.where(int(row[IMAGE]), row[LINE])}: {row[CORNERS].round(2).tolist()}"
-
-
-def _note_rows(builder: IndexBuilder, finding: Finding, rows: np.ndarray) -> None:
-    examples = (_describe(builder, row) for row in rows)
-    builder.findings.add_many(finding, rows[:, IMAGE].astype(np.int64).tolist(), examples)
-
-
-def _first_of_each_image(rows: np.ndarray) -> np.ndarray:
-    return rows[np.unique(rows[:, IMAGE], return_index=True)[1]]
-
-
 def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: ClassMap) -> np.ndarray:
     """Replace each box's name by its label. A box that gets none is dropped, or is a fault."""
     options, own = builder.options, ClassMap.by_label(builder.names, first_label=0)
@@ -152,7 +115,8 @@ def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: ClassMap) -
         first = normalise_name(str(next(iter(options.classes or classes.names))))
         is_refused &= np.array([name == first for name in names], bool)
     numbers = rows[:, NAME].astype(np.intp)
-    for count, row in enumerate(_first_of_each_image(rows[is_refused[numbers]])):
+    refused = rows[is_refused[numbers]]
+    for count, row in enumerate(refused[np.unique(refused[:, IMAGE], return_index=True)[1]]):
         image, name = int(row[IMAGE]), names[int(row[NAME])][:200]
         is_worth_a_search = count < 3 or len(classes) < 100
         unknown = classes.describe_unknown(name) if is_worth_a_search else f"{name!r}."
@@ -168,77 +132,3 @@ def _assign_labels(builder: IndexBuilder, rows: np.ndarray, classes: ClassMap) -
     builder.findings.add_many(DROPPED_CLASSES, dropped[:, IMAGE].astype(int).tolist(), examples)
     rows[:, NAME] = table[numbers]
     return select_rows(rows, rows[:, NAME] > 0)
-
-
-def _apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Order each box's corners, clip it, and drop it if it is empty. Each change is counted.
-
-    A box that is outside its image or not finite is a fault, since its object would be background.
-    """
-    images, boxes = rows[:, IMAGE].astype(np.intp), rows[:, CORNERS]
-    frames = sizes.T.take(images, axis=1).T
-    normalised = np.array([record.normalised for record in builder.records], bool)[images]
-    boxes[normalised] *= np.tile(frames[normalised, ::-1], 2)
-    statuses = classify_boxes(boxes, frames)
-    for group in _boxes_by_split(builder, images) if statuses.any() else ():
-        _refuse_misread_boxes(builder, rows[group], frames[group], statuses[group])
-
-    inverted = statuses == BoxStatus.INVERTED
-    _note_rows(builder, _SWAPPED, rows[inverted])
-    boxes[inverted] = np.sort(boxes[inverted].reshape(-1, 2, 2), axis=1).reshape(-1, 4)
-    rows[inverted, COLUMNS.index("area")] = abs(rows[inverted, COLUMNS.index("area")])
-    statuses[inverted] = classify_boxes(boxes[inverted], frames[inverted])
-    clipped = clip_boxes(boxes, frames).astype(np.float32)
-    vanished = np.flatnonzero(classify_boxes(clipped, frames) != BoxStatus.VALID)
-    is_at_border = (abs(boxes[vanished] - clipped[vanished]) <= 2).all(axis=1)
-    statuses[vanished[is_at_border | (statuses[vanished] < BoxStatus.EMPTY)]] = BoxStatus.EMPTY
-
-    for status, finding in _BAD_BOXES.items():
-        if status <= BoxStatus.EMPTY or builder.drops_invalid_boxes:
-            _note_rows(builder, replace(finding, shown=0), rows[statuses == status])
-            continue
-        for row in _first_of_each_image(rows[statuses == status]):
-            height, width = sizes[int(row[IMAGE])]
-            message = f"{_describe(builder, row)} is not in its image of {width}x{height}."
-            builder.add_fault(int(row[IMAGE]), f"{message} Redraw or remove the box.", finding)
-    rows[:, CORNERS] = clipped
-    return select_rows(rows, statuses <= BoxStatus.EXCEEDS_IMAGE)
-
-
-def _boxes_by_split(builder: IndexBuilder, images: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield a mask of each split's boxes, and one of those that are in no split."""
-    for members in builder.splits.values():
-        yield np.isin(images, members)
-    yield ~np.isin(images, [image for members in builder.splits.values() for image in members])
-
-
-def _refuse_misread_boxes(
-    builder: IndexBuilder, rows: np.ndarray, frames: np.ndarray, statuses: np.ndarray
-) -> None:
-    """Refuse a split whose numbers mean something else.
-
-    Either most of its boxes are invalid, or many are far off and all fit in another reading.
-    """
-    boxes, is_invalid = rows[:, CORNERS], statuses > BoxStatus.EMPTY
-    overshoot = abs(boxes - clip_boxes(boxes, frames)) / np.tile(frames[:, ::-1], 2)
-    is_wrong = is_invalid | (overshoot > 0.1).any(axis=1)
-    if is_wrong.sum() < _MANY_WRONG:
-        return
-    readings = (
-        np.hstack([boxes[:, :2], boxes[:, 2:] + boxes[:, :2]]),  # sizes, read as corners
-        np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]]),  # corners, read as sizes
-        boxes[:, [0, 2, 1, 3]],
-    )
-    has_other_reading = builder.options.box_format is None and any(
-        np.isin(classify_boxes(one, frames, slack=2), (BoxStatus.VALID, BoxStatus.EMPTY)).all()
-        for one in readings
-    )
-    if has_other_reading or is_invalid.mean() > 0.5:
-        message = (
-            f"{_describe(builder, rows[is_wrong.argmax()])} is one of {is_wrong.sum():,} boxes, "
-            f"out of {len(rows):,}, that are inverted or outside their image. Check the order and "
-            "the meaning of the coordinates, which box_format= states, and whether the images "
-            "were resized after they were labelled."
-        )
-        for image in np.unique(rows[:, IMAGE]).astype(int).tolist():
-            builder.add_fault(image, message)

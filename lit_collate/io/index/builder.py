@@ -34,10 +34,11 @@ MAX_CLASSES = 100_000
 
 _FIELDS = ("difficult", "truncated", "iscrowd", "area")
 COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
-IMAGE, NAME, CORNERS, LINE = 0, 1, slice(2, 6), 6
+IMAGE, NAME, CORNERS, LINE, AREA = 0, 1, slice(2, 6), 6, COLUMNS.index("area")
 
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
+OnWrongSize = Literal["auto", "scale", "keep"]
 
 SKIPPED_SHAPES = Finding.with_own_code(
     "unread-shape",
@@ -100,6 +101,7 @@ class IndexOptions:
     exif: ExifRule = "auto"
     on_bad_file: OnBadFile = "raise"
     on_other_class: OnOtherClass = "raise"
+    on_wrong_size: OnWrongSize = "auto"
     split_seed: int = 0
     images: str | os.PathLike[str] | None = None
     box_format: BoxFormat | None = None
@@ -110,6 +112,7 @@ class IndexOptions:
         check_choice("exif", self.exif, get_args(ExifRule))
         check_choice("on_bad_file", self.on_bad_file, get_args(OnBadFile))
         check_choice("on_other_class", self.on_other_class, get_args(OnOtherClass))
+        check_choice("on_wrong_size", self.on_wrong_size, get_args(OnWrongSize))
         check_choice("box_format", self.box_format, (None, *BOX_FORMATS))
         if not isinstance(self.val_share, int | float) or not 0 <= self.val_share < 1:
             raise INVALID_ARGUMENT.exception(
@@ -202,7 +205,7 @@ class IndexBuilder:
         self.is_only_called_test = False
         """A lone ``test.csv`` is often a whole dataset, as BCCD's is."""
         self.drops_invalid_boxes = False
-        """Whether the user asked to drop boxes that are outside their image or not finite."""
+        """Whether the user asked to drop invalid boxes, so that they need no warning."""
         self.unused_options: dict[str, str] = {}
         """The options that have no effect on these files, each with the reason."""
         self._boxes = array("d")
@@ -334,7 +337,7 @@ class IndexBuilder:
         """Give all boxes as a table of `COLUMNS`, sorted by image and then in the files' order."""
         tables = self._tables or [np.frombuffer(self._boxes).reshape(-1, len(COLUMNS))]
         rows = tables[0] if len(tables) == 1 else np.concatenate(tables)
-        self._tables = []
+        self._tables = [rows]
         if (np.diff(rows[:, 0]) < 0).any():
             order = np.argsort(rows[:, 0], kind="stable")
             for column in rows.T:

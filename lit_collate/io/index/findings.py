@@ -106,7 +106,7 @@ WRONG_SIZE = Code(
     "error or audit",
     meaning="An image is not of the size that its annotation declares. That is an error unless the "
     "boxes show which size they refer to.",
-    fix="Restore the image as it was labelled, or correct the declared size.",
+    fix='Pass `on_wrong_size="scale"` or `"keep"`, or restore the image as it was labelled.',
     raises=DatasetError,
 )
 WRONG_SIZES = Finding(
@@ -116,6 +116,10 @@ WRONG_SIZES = Finding(
     shown=0,
 )
 UNCLEAR_SIZES = Finding(WRONG_SIZE, "Images whose boxes may refer to either size", severity="error")
+WRONG_SIZE_ADVICE = (
+    'Pass on_wrong_size="scale" if the image was resized after it was labelled, or "keep" if only '
+    "the declared size is wrong. If it was cropped, padded or rotated (see exif=), restore it."
+)
 
 
 def wrong_size(where: str, declared: Size, real: Size) -> str:

@@ -13,8 +13,9 @@ from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_o
 from lit_collate.io.splits import split_of_folder
 
 SHARED_IDS = Finding.with_own_code(
-    "shared-id", "Ids shared between splits", "Keep each image in one split.", shown=0
+    "shared-id", "Ids shared between splits", "Keep each image in one split."
 )
+LISTED_TWICE = Finding(SHARED_IDS.code, "Files that two splits list", shown=0)
 
 UNANNOTATED_IMAGES = Finding.with_own_code(
     "missing-annotation",
@@ -76,14 +77,13 @@ def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
         if name in splits
     }
     for one, other in combinations(ids, 2):
-        shared = [
-            (key, row)
-            for key, row in ids[other].items()
-            if key in ids[one] and _may_be_same(builder, row, ids[one][key])
-        ]
-        if {one, other} != {"val", "trainval"}:
-            examples = (f"{key!r} is in {one} and {other}" for key, _ in shared)
-            builder.findings.add_many(SHARED_IDS, [row for _, row in shared], examples)
+        if {one, other} == {"val", "trainval"}:
+            continue
+        for key, row in ids[other].items():
+            if (twin := ids[one].get(key)) is not None and _may_be_same(builder, row, twin):
+                # One file in two splits is left out of train. A copy of it is still trained on.
+                finding = LISTED_TWICE if row == twin and other != "trainval" else SHARED_IDS
+                builder.findings.add(finding, f"{key!r} is in {one} and {other}", row)
 
 
 def _may_be_same(builder: IndexBuilder, *images: int) -> bool:

@@ -5,8 +5,8 @@ from contextlib import suppress
 import numpy as np
 
 from lit_collate.io.images import read_size
-from lit_collate.io.index.builder import COLUMNS, CORNERS, DAMAGED_IMAGES, IMAGE, IndexBuilder
-from lit_collate.io.index.findings import UNCLEAR_SIZES, WRONG_SIZES, wrong_size
+from lit_collate.io.index.builder import AREA, CORNERS, DAMAGED_IMAGES, IMAGE, IndexBuilder
+from lit_collate.io.index.findings import UNCLEAR_SIZES, WRONG_SIZE_ADVICE, WRONG_SIZES, wrong_size
 from lit_collate.problems import DatasetError
 from lit_collate.structures.geometry import Size
 
@@ -55,18 +55,19 @@ def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
             builder, unclear, extents[unclear], declared[unclear], sizes[unclear]
         )
         rows[:, CORNERS] *= np.tile(scales[owners, ::-1], 2)
-        rows[:, COLUMNS.index("area")] *= scales.prod(axis=1)[owners]
+        rows[:, AREA] *= scales.prod(axis=1)[owners]
     return sizes
 
 
 def _declared_sizes_seem_right(builder: IndexBuilder) -> bool:
-    if not builder.trust_sizes or builder.options.on_bad_file == "skip":
+    options = builder.options
+    if not builder.trust_sizes or options.on_bad_file == "skip" or options.on_wrong_size != "auto":
         return False
     for record in builder.records[:: 1 + len(builder.records) // _SAMPLED]:
         if record.path and record.declared:
             with suppress(DatasetError):  # it is reported when the image is decoded
                 path = builder.full_path(record.path)
-                if read_size(path, builder.options.exif, record.declared) != record.declared:
+                if read_size(path, options.exif, record.declared) != record.declared:
                     return False
     return True
 
@@ -79,20 +80,18 @@ def _scales(
     real: np.ndarray,
 ) -> np.ndarray:
     """Give the scale of each image's boxes. An image for which nothing decides gets a fault."""
+    if builder.options.on_wrong_size != "auto":
+        return real / declared if builder.options.on_wrong_size == "scale" else np.ones(real.shape)
     in_declared, in_real = _evidence(
         ((extents - 1) / declared).max(axis=1), ((extents - 1) / real).max(axis=1)
     )
-    is_rotated = np.sign(np.diff(declared)[:, 0]) * np.sign(np.diff(real)[:, 0]) < 0
-    for i in np.flatnonzero(~in_real & (is_rotated | ~in_declared)).tolist():
+    # An image of another shape may have been stretched, cropped, padded or rotated.
+    resized = declared * (real.max(axis=1) / declared.max(axis=1))[:, None]
+    is_resized = in_declared & np.isclose(resized, real, rtol=0.01, atol=1).all(axis=1)
+    for i in np.flatnonzero(~in_real & ~is_resized).tolist():
         found = wrong_size(builder.where(images[i]), tuple(declared[i]), tuple(real[i]))
-        cause = "rotated (see exif=)" if is_rotated[i] else "resized"
-        builder.add_fault(
-            images[i],
-            f"{found}. Either the image was {cause} after it was labelled, or the declared size is "
-            "wrong. Restore the original image, or declare the real size if the boxes fit it.",
-            UNCLEAR_SIZES,
-        )
-    return np.where(in_declared[:, None], real / declared, 1)
+        builder.add_fault(images[i], f"{found}. {WRONG_SIZE_ADVICE}", UNCLEAR_SIZES)
+    return np.where(is_resized[:, None], real / declared, 1)
 
 
 def _evidence(of_declared: np.ndarray, of_real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
