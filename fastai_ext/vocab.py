@@ -13,12 +13,13 @@ from tqdm.auto import tqdm
 
 from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.records import RecordSource
-from lit_collate.checks.box_search import has_place_for_boxes, no_boxes_error, spread_positions
+from lit_collate.checks.box_search import no_boxes_error, spread_positions
 from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import Keys
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import ParseOptions, parse_sample, split_parts
 from lit_collate.inputs.seeding import seeded
+from lit_collate.inputs.unread import has_place_for_boxes
 from lit_collate.models.predictions import select_rows
 from lit_collate.problems import DatasetError
 from lit_collate.structures.arrays import as_names

@@ -22,15 +22,17 @@ from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView
 from lit_collate.inputs.class_matching import listed_classes, match_classes
 from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.unread import unread_boxes_problem
 from lit_collate.io.index.findings import Findings
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import open_source
-from lit_collate.problems import BatchError, Code, Problem, SampleRef
+from lit_collate.problems import BatchError, Code, DatasetError, Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
 from lit_collate.structures.boxes import from_xyxy
+from lit_collate.structures.classes import CLASSES_DIFFER
 
 BOXES_DROPPED = Code(
     "boxes-dropped",
@@ -126,11 +128,15 @@ def audit_loader(loader: Any, options: CheckOptions) -> Report:
 
 def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str, Any]) -> Report:
     collector = _ProblemCollector(checks)
-    options = PipelineOptions(box_format=checks.box_format, **parse_options)
-    if options.classes is None:
-        match = match_classes({"the dataset": dataset}, options.keys, None, options.rename)
+    options = PipelineOptions(box_format=checks.box_format, seen=SeenLabels(), **parse_options)
+    try:
+        splits = {"the dataset": dataset}
+        match = match_classes(splits, options.keys, options.class_map, options.rename)
         options = replace(options, class_map=match.classes)
-    source = open_source(dataset, options)
+        source = open_source(dataset, options, match=match)
+    except (BatchError, DatasetError) as error:
+        collector.note(Problem(error.code or CLASSES_DIFFER.name, "error", error.reason))
+        return collector.report(dataset)
     if is_stream(source):
         raws = _until_error(source)
     else:
@@ -166,7 +172,10 @@ def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
         numbers = from_xyxy(sample.boxes.astype(np.float64), sample.box_format, sample.size)
         one.boxes, one.labels = torch.tensor(numbers), torch.tensor(sample.labels)
         one.box_format = sample.box_format
-    problems = [*sample.record.warnings, unread_boxes_problem(sample, position)]
+    problems = [
+        *sample.record.warnings,
+        unread_boxes_problem(sample, position, bool(options.classes)),
+    ]
     return BatchView([one], list(filter(None, problems)), sample.record.changes)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from lit_collate.inputs.annotations import BOXES_NOT_READ
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.seeding import seeded
+from lit_collate.inputs.unread import has_place_for_boxes
 from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import records_of
 from lit_collate.structures.record import BatchRecords, SampleRecord
@@ -39,10 +40,6 @@ class BoxSearch:
                 raise no_boxes_error(suspects[0])
         elif is_last_batch or self._seen >= MAX_SEARCHED:
             raise no_boxes_error(suspects[0])
-
-
-def has_place_for_boxes(record: SampleRecord) -> bool:
-    return record.labelled and record.keys_without_boxes is None
 
 
 def no_boxes_error(record: SampleRecord) -> Exception:

@@ -24,7 +24,7 @@ from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.mapped import MappedDataset, MappedStream
 from lit_collate.loading.sources import DescribedSource, IndexSource
 from lit_collate.problems import Problem
-from lit_collate.structures.classes import BACKGROUND, CLASSES_DIFFER, ClassMap, is_background
+from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap
 
 _PROBE_SECONDS = 1.1
 _SEARCH_SECONDS = 0.3
@@ -103,9 +103,8 @@ def declared_classes(loader: object, split: str) -> dict[str, ClassMap]:
     declared = {}
     for number, names in enumerate(found):
         if names and all(isinstance(name, str) for name in names):
-            start = () if is_background(names[0]) else (BACKGROUND,)
             place = split if len(found) == 1 else f"part {number} of {split}"
-            declared[place] = ClassMap.by_label((*start, *names))
+            declared[place] = ClassMap.from_one(names)
     return {place: names for place, names in declared.items() if names.classes}
 
 

@@ -17,7 +17,7 @@ from lit_collate.inputs.datasets import (
     parts_of,
 )
 from lit_collate.inputs.labels import NAME_THE_LABELS
-from lit_collate.inputs.parse import ParseOptions, recorded_names, split_parts
+from lit_collate.inputs.parse import ParseOptions, noted_facts, split_parts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.problems import DatasetError, SampleRef
 from lit_collate.structures.arrays import as_names
@@ -27,6 +27,7 @@ from lit_collate.structures.classes import (
     Rename,
     check_renamed_exist,
     is_background,
+    normalise_name,
 )
 
 _MAX_STREAMED = 10_000
@@ -62,7 +63,9 @@ class _Part:
         """The classes of the datasets in a wrapper, where it is known which label each has."""
         if hasattr(self.dataset, "coco"):  # a subclass of CocoDetection, which often renumbers
             return []
-        return [_by_label(names) for names in self.behind if names and is_background(names[0])]
+        return [
+            ClassMap.from_one(names) for names in self.behind if names and is_background(names[0])
+        ]
 
 
 def match_classes(
@@ -98,7 +101,7 @@ def match_classes(
     infos = {id(part.dataset): _info(part, parts, classes, given, rename) for part in parts}
     lists = [names for part in parts for names in (part.info.classes, *part.behind) if names]
     if classes is None and lists:
-        listed = _by_label(max(lists, key=len)).names
+        listed = ClassMap.from_one(max(lists, key=len)).names
         infos = {key: info._replace(listed=listed) for key, info in infos.items()}
     return ClassMatch(classes, infos)
 
@@ -106,7 +109,7 @@ def match_classes(
 def check_numbers_agree(datasets: Sequence[object], options: ParseOptions) -> None:
     """For a collate, which cannot tell a sample's dataset: refuse numbers with two meanings."""
     lists = filter(None, (describe_dataset(one, options.keys).classes for one in datasets))
-    maps = [_by_label(names) for names in lists if is_background(names[0])]
+    maps = [ClassMap.from_one(names) for names in lists if is_background(names[0])]
     given = options.class_map or ClassMap(())
     moved = [
         name
@@ -138,13 +141,8 @@ def _parts(splits: Mapping[str, object], keys: Keys) -> Iterator[_Part]:
             info = describe_dataset(dataset, keys)
             part = _Part(place, dataset, info, [] if info.classes else list(_behind(dataset, keys)))
             if info.classes and not part.open_list:
-                part.own = _by_label(info.classes)
+                part.own = ClassMap.from_one(info.classes)
             yield part
-
-
-def _by_label(names: Sequence[str]) -> ClassMap:
-    """A dataset's list, read from 1 whether or not it starts with the background."""
-    return ClassMap.by_label(names if is_background(names[0]) else ("", *names))
 
 
 def _behind(wrapper: Any, keys: Keys) -> Iterator[Sequence[str] | None]:
@@ -196,11 +194,7 @@ def _read_open_lists(parts: list[_Part], keys: Keys, given: ClassMap | None) -> 
         } - {None}
         if first is None and len(alike) == 1:
             first = alike.pop()
-        if (
-            first is None
-            and given
-            and given.names[given.first_label :] == _by_label(names).names[1:]
-        ):
+        if first is None and given and given.classes == list(map(normalise_name, names)):
             first = given.first_label
         if first is None:
             raise CLASSES_DIFFER.exception(
@@ -209,7 +203,7 @@ def _read_open_lists(parts: list[_Part], keys: Keys, given: ClassMap | None) -> 
                 "number the labels from 1, or pass the same list as classes= if they count from 1.",
                 kind=DatasetError,
             )
-        part.own = _by_label(names) if first else part.open_list
+        part.own = ClassMap.from_one(names) if first else part.open_list
 
 
 def _first_label(part: _Part, keys: Keys) -> int | None:
@@ -227,7 +221,7 @@ def _first_label(part: _Part, keys: Keys) -> int | None:
                 continue
             parts = split_parts(raw, keys, i)
             values = parts.target.get("labels")
-            if parts.counts_from_zero or as_names(values) or recorded_names(values):
+            if parts.counts_from_zero or as_names(values) or noted_facts(values)[0]:
                 return 1
             labels = parse_labels(values, SampleRef(i))
             has_numbers = has_numbers or len(labels) > 0
@@ -246,7 +240,7 @@ def _info(
     """Say how a part's numbers are read: by its own classes, as they are, or not at all."""
     if part.info.classes:
         return part.info._replace(own=part.own)
-    behind = [_by_label(names) for names in part.behind if names]
+    behind = [ClassMap.from_one(names) for names in part.behind if names]
     if not behind:
         named = next((other for other in parts if other.info.classes or other.wrapped), None)
         if given or named is None:
@@ -264,7 +258,7 @@ def _info(
             return part.info._replace(own=longest if rename else None)
     else:
         lists = [names for one in parts for names in (one.info.classes, *one.behind) if names]
-        others = [] if given else [classes] if classes else map(_by_label, lists)
+        others = [] if given else [classes] if classes else map(ClassMap.from_one, lists)
         if _agree([*behind, *others]):
             return part.info
     return part.info._replace(

@@ -37,6 +37,7 @@ class SeenLabels:
     classes: set[ClassMap] = field(default_factory=set)
     named: set[_Form] = field(default_factory=set)
     bare: set[_Form] = field(default_factory=set)
+    before_rename: set[ClassMap] = field(default_factory=set)
 
     def add(
         self, sample: Sample, own: ClassMap | None, in_use: ClassMap | None, ref: SampleRef
@@ -71,6 +72,17 @@ class SeenLabels:
                 "lost their names in a transform. Pass the same classes= to read_dataset.",
                 ref,
             )
+
+    def check_rename(self, rename: Rename) -> None:
+        """Refuse an old name that none of the samples' class lists has."""
+        found = ClassMap(tuple({name for own in self.before_rename for name in own.classes}), 0)
+        for name in rename if self.before_rename else ():
+            if name not in found:
+                raise CLASSES_DIFFER.exception(
+                    f"rename= has {name!r}, and the samples' classes are "
+                    f"{sorted(found.nearest(name))}. Correct it. If a later dataset has that "
+                    "class, pass classes= too."
+                )
 
     def _refusal(self, message: str, ref: SampleRef) -> Exception:
         self.classes, self.named, self.bare = set(), set(), set()  # the data may be corrected
@@ -131,6 +143,8 @@ def match_numbers(
     own = _recorded_classes(record.classes, stated) or stated
     if stated is None and options.seen is not None:
         options.seen.add(sample, own and own.renamed(rename), classes, ref)
+        if own is not None and rename:
+            options.seen.before_rename.add(own)
     if own is None and unnamed and len(sample.labels):
         raise CLASSES_DIFFER.exception(f"{ref} has labels that are bare numbers. {unnamed}", ref)
     if classes is None and own is not None:

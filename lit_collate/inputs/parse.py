@@ -15,6 +15,7 @@ from lit_collate.inputs.sample_forms import ImageFile, SampleParts, split_sample
 from lit_collate.inputs.unread import note_unread_boxes
 from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
+from lit_collate.io.index.sizes import is_nearly
 from lit_collate.problems import BatchError, SampleRef, check_choice, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_names
 from lit_collate.structures.carrier import PATH, RECORD_KEY, SOURCE, find_record
@@ -27,6 +28,8 @@ from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat, ExifRule
 
 _NEED_PARSING = frozenset((*BOX_FIELDS, RECORD_KEY))
+_OVERHANG = 1.05
+"""How far a box may reach, in sides of its image, and still be taken for that image's."""
 _READY_TYPES = (np.dtype(np.float32), np.dtype(np.int64), 1)
 
 
@@ -122,7 +125,8 @@ def _described_parts(
     parts = split_parts(given.raw, options.keys, position)
     if given.id is not None:
         parts.target.setdefault("image_id", given.id)
-    parts.declared_size = parts.declared_size or given.declared_size
+    if given.declared_size is not None:
+        parts.declared_size, parts.has_boxes_as_labelled = given.declared_size, True
     parts.classes = parts.classes or given.listed
     if given.counts_from_zero and RECORD_KEY not in parts.target:
         parts.counts_from_zero = True
@@ -151,7 +155,7 @@ def _parse_ready(raw: Any) -> Sample | None:
         and _NEED_PARSING.isdisjoint(meta)
     ):
         record = SampleRecord(plain_id(meta.get("image_id")))
-        record.classes = recorded_names(labels)
+        record.classes, record.has_stray_speck = noted_facts(labels)
         return Sample(image, (height, width), box_rows, label_rows, {}, meta, record)
     return None
 
@@ -164,9 +168,9 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     size = image.shape[1], image.shape[2]
     earlier = find_record(meta.pop(RECORD_KEY, None))
     kept_rows = earlier.kept_rows if earlier else None
-    own_classes = recorded_names(meta.get("labels"), earlier)
+    facts = noted_facts(meta.get("labels"), earlier)
     record = _continue_record(earlier, size)
-    record.classes = own_classes
+    record.classes, record.has_stray_speck = facts
     record.id, record.labelled = ref.id, parts.labelled
     if isinstance(parts.image, ImageFile) and not isinstance(parts.image.file, bytes):
         record.path = str(parts.image.file)
@@ -180,6 +184,8 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     if earlier is not None:  # a SquareResize has converted them to corners
         box_format = "xyxy"
     boxes = parse_boxes(meta.pop("boxes", None), box_format, size, ref)
+    if earlier is None:
+        _check_declared_size(parts, boxes, size, ref)
     labels = _parse_labels(meta.pop("labels", None), parts, options, ref)
     if len(labels) != len(boxes):
         by_keys = 'or say where they are with keys={"boxes": ..., "labels": ...}'
@@ -208,18 +214,27 @@ def _parse_image(parts: SampleParts, options: ParseOptions, ref: SampleRef) -> T
         image = open_file(image.file, ref)
     if isinstance(image, Image.Image):
         image = apply_exif_rule(image, exif, parts.declared_size, ref, parts.target.get("boxes"))
-    pixels = as_chw(image, ref)
-    size = pixels.shape[1], pixels.shape[2]
-    if parts.declared_size not in (None, size) and RECORD_KEY not in parts.target:
+    return as_chw(image, ref)
+
+
+def _check_declared_size(parts: SampleParts, boxes: np.ndarray, size: Size, ref: SampleRef) -> None:
+    """Refuse boxes that stayed behind when the dataset resized the image.
+
+    A dataset that moves its boxes too rarely updates the size, so the size alone proves nothing.
+    """
+    declared = parts.declared_size
+    if declared is None or is_nearly(declared, size) or not len(boxes):
+        return
+    reach = boxes[:, [3, 2]].max(axis=0)
+    fit_only_declared = (reach > np.multiply(size, _OVERHANG)).any() and (reach <= declared).all()
+    if parts.has_boxes_as_labelled or fit_only_declared:
         raise WRONG_SIZE.exception(
-            f"{ref} was labelled at a height and width of {parts.declared_size}, and its image "
-            f"has {size}. If the dataset's own transform resizes the image, its boxes stay "
-            "behind: leave the resize to size=. If it moves them too, update or remove the "
-            "sample's height and width.",
+            f"{ref} has boxes for a height and width of {declared}, and its image has {size}. If "
+            "the dataset's own transform resizes the image, its boxes stay behind: leave the "
+            "resize to size=. Otherwise correct or remove the sample's height and width.",
             ref,
             BatchError,
         )
-    return pixels
 
 
 def _continue_record(earlier: SampleRecord | None, size: Size) -> SampleRecord:
@@ -239,7 +254,11 @@ def _parse_labels(
     return labels + 1 if parts.counts_from_zero else labels
 
 
-def recorded_names(labels: object, earlier: SampleRecord | None = None) -> tuple[str, ...] | None:
-    """The classes in the labels' record, unless the labels were edited after it was made."""
+def noted_facts(
+    labels: object, earlier: SampleRecord | None = None
+) -> tuple[tuple[str, ...] | None, bool]:
+    """The ``classes`` and ``has_stray_speck`` of the labels' record, unless they were edited."""
     record = earlier or find_record(labels)
-    return record.classes if record and record.describes({"labels": labels}) else None
+    if record is None or not record.describes({"labels": labels}):
+        return None, False
+    return record.classes, record.has_stray_speck

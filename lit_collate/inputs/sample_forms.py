@@ -48,6 +48,8 @@ class SampleParts:
     """The form's own classes, for labels that are names."""
     declared_size: Size | None = None
     """The size of the image that was labelled, where the sample states it."""
+    has_boxes_as_labelled: bool = False
+    """Whether it is certain that no transform has moved the boxes."""
     columns: Mapping[str, object] = field(default_factory=dict)
     """The form's other per-box values, which ``per_box=`` may name."""
 
@@ -242,7 +244,9 @@ def _split_voc(raw: object) -> SampleParts:
         target.setdefault("image_id", PureWindowsPath(name).stem)
     size = declared_size(annotation.get("size") or {})
     classes = (BACKGROUND, *VOC_NAMES)
-    return SampleParts(image, target, states_format=True, classes=classes, declared_size=size)
+    parts = SampleParts(image, target, states_format=True, classes=classes, declared_size=size)
+    parts.has_boxes_as_labelled = all(isinstance(one["bndbox"]["xmax"], str) for one in objects)
+    return parts
 
 
 # A record in Detectron2's standard format, which names its image file
@@ -263,7 +267,9 @@ def _split_detectron2(raw: BoxDict) -> SampleParts:
     target["boxes"] = [_detectron2_corners(row, size) for row in rows]
     target["labels"] = [row["category_id"] for row in rows]
     target["iscrowd"] = [bool(row.get("iscrowd")) for row in rows]
-    return SampleParts(image, target, states_format=True, counts_from_zero=True, declared_size=size)
+    parts = SampleParts(image, target, states_format=True, counts_from_zero=True)
+    parts.declared_size, parts.has_boxes_as_labelled = size, isinstance(image, ImageFile)
+    return parts
 
 
 def _detectron2_corners(row: BoxDict, size: Size | None) -> np.ndarray:

@@ -1,7 +1,8 @@
 """Noticing boxes that no form has read, in a sample or in a batch."""
 
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sized
 from numbers import Number
 from typing import Any
 
@@ -39,6 +40,7 @@ _PLAIN = (str, bytes, Number, np.generic, os.PathLike, type(None))
 _MAX_DEPTH_IN_SAMPLE = 3
 _MAX_DEPTH, _MAX_ITEMS, _MAX_NAMED = 5, 32, 3
 _SMALLEST_IMAGE_SIDE = 16
+_COORDINATES_IN_TEXT = re.compile(r"(?:\b\d+(?:\.\d+)?[\s,;]+){3}\d|<xmin>")
 
 
 def note_unread_boxes(target: Mapping[str, object], record: SampleRecord, ref: SampleRef) -> None:
@@ -52,16 +54,28 @@ def note_unread_boxes(target: Mapping[str, object], record: SampleRecord, ref: S
     record.keys_without_boxes = describe_keys(target)
 
 
-def unread_boxes_problem(sample: Sample, position: int | None) -> Problem | None:
-    """The error for a sample that has no key for boxes, and holds what looks like boxes."""
+def has_place_for_boxes(record: SampleRecord) -> bool:
+    return record.labelled and record.keys_without_boxes is None
+
+
+def unread_boxes_problem(
+    sample: Sample, position: int | None, is_detection: bool = False
+) -> Problem | None:
+    """The error for a sample that has no key for boxes, and holds what looks like boxes.
+
+    Where the task ``is_detection``, polygons and coordinates in text count too.
+    """
     if not sample.record.keys_without_boxes:
         return None
     size = sample.record.geometry.original if sample.record.geometry else sample.size
-    if (path := next(_find_box_like(sample.meta, size), None)) is None:
+    for path, value in _values(sample.meta):
+        if _looks_like_boxes(value, path, size) or (is_detection and _is_outline(value, size)):
+            break
+    else:
         return None
     ref = sample.ref(position)
     return BOXES_NOT_READ.error(
-        f"{ref} has what looks like boxes under {path!r}. They are not read, so the image would "
+        f"{ref} has what looks like objects under {path!r}. They are not read, so the image would "
         f"count as background. Its keys are {sample.record.keys_without_boxes}. Say where the "
         'boxes and the labels are with keys={"boxes": ..., "labels": ...}. If they are no boxes, '
         'give the sample a dict with "boxes": [].',
@@ -69,19 +83,16 @@ def unread_boxes_problem(sample: Sample, position: int | None) -> Problem | None
     )
 
 
-def _find_box_like(value: Any, size: Size, path: str = "", depth: int = 0) -> Iterator[str]:
-    """The dotted path of each value that looks like boxes."""
+def _values(value: Any, path: str = "", depth: int = 0) -> Iterator[tuple[str, object]]:
+    """Each value in a target, with its dotted path. A list of records is known by its first."""
     is_list = isinstance(value, list | tuple) or is_records(value)
     if is_list and len(value) and _fields_of(value[0]):
         value = value[0]
-    if not (fields := _fields_of(value)):
-        if _looks_like_boxes(value, path, size):
-            yield path
-    elif any(keys <= fields.keys() for keys in CORNER_KEYS):
-        yield path or ", ".join(map(str, fields))
-    elif depth < _MAX_DEPTH_IN_SAMPLE:
+    fields = _fields_of(value)
+    yield path or ", ".join(map(str, fields)), value
+    if depth < _MAX_DEPTH_IN_SAMPLE:
         for key, part in fields.items():
-            yield from _find_box_like(part, size, f"{path}.{key}" if path else str(key), depth + 1)
+            yield from _values(part, f"{path}.{key}" if path else str(key), depth + 1)
 
 
 def _fields_of(value: object) -> Mapping[str, object]:
@@ -90,7 +101,9 @@ def _fields_of(value: object) -> Mapping[str, object]:
 
 
 def _looks_like_boxes(value: object, path: str, size: Size) -> bool:
-    """Whether it is rows of four to six numbers that have a name for boxes, or fit as boxes."""
+    """Whether it has keys for corners, or is rows that have a name for boxes or fit as boxes."""
+    if fields := _fields_of(value):
+        return any(keys <= fields.keys() for keys in CORNER_KEYS)
     if not isinstance(value, list | tuple) and not shape_of(value):
         return False
     try:
@@ -115,6 +128,25 @@ def _fit_as_boxes(values: np.ndarray, size: Size) -> bool:
     is_unit = look_normalised(numbers, size)
     readings = (to_xyxy(numbers, one, size) for one in BOX_FORMATS if one.endswith("n") == is_unit)
     return any((classify_boxes(boxes, size, slack=1) == 0).mean() > 0.5 for boxes in readings)
+
+
+def _is_outline(value: Any, size: Size, is_listed: bool = False) -> bool:
+    """Whether it is a polygon in the image, or coordinates as text, or a list that starts so."""
+    if isinstance(value, str):
+        return _COORDINATES_IN_TEXT.search(value) is not None
+    shape = shape_of(value)
+    if not (isinstance(value, list | tuple) or shape) or not len(value) or shape[-2:] == size:
+        return False
+    first = value[0] if isinstance(value, list | tuple | np.ndarray | Tensor) else None
+    is_flat = isinstance(first, Number) or len(shape) == 1
+    is_points = not is_flat and isinstance(first, Sized) and len(first) == 2 and len(value) >= 3
+    if not (is_points or (is_flat and is_listed)):
+        return _is_outline(first, size, is_listed=True)
+    try:
+        points = as_array(value).astype(np.float64).reshape(-1, 2)
+    except (TypeError, ValueError):
+        return False
+    return len(points) >= 3 and bool(((points >= 0) & (points <= size[::-1])).all())
 
 
 def unread_problems(batch: object, view: BatchView) -> list[Problem]:

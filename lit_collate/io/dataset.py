@@ -33,6 +33,7 @@ from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.carrier import PATH, SOURCE, attach_records
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.reads import note_read
 from lit_collate.structures.record import BatchRecords, SampleRecord, Source
 from lit_collate.structures.results import note_classes
 from lit_collate.structures.sample import Sample
@@ -185,6 +186,7 @@ class DetectionDataset(Dataset[Any]):
             return image
         target = self.target(i)
         if type(self).target is DetectionDataset.target:
+            note_read(self.classes)
             # A collate never sees the dataset, so the class names travel with the labels.
             record, labels = SampleRecord(), target["labels"]
             record.classes, record.handed_out = tuple(self.classes), {"labels": labels.clone()}

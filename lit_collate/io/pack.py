@@ -23,6 +23,7 @@ from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.splits import canonical_split
 from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
+from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.classes import ClassMap, check_renamed_exist
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import SampleRecord
@@ -105,6 +106,7 @@ def open_split(folder: Path, manifest: Manifest, split: str, options: IndexOptio
 def pack_item(images: IndexSubset, i: int) -> dict[str, bytes | str]:
     index, row, target = images.index, images.rows[i], dict[str, Any](images.target(i))
     image_id, labels = target.pop("image_id"), target.pop("labels").tolist()
+    is_speck = starts_as_speck(target["boxes"].numpy())
     annotations = {
         "version": VERSION,
         "id": image_id,
@@ -116,6 +118,7 @@ def pack_item(images: IndexSubset, i: int) -> dict[str, bytes | str]:
         "names": [index.classes[label] for label in labels],
         "boxes": target.pop("boxes").tolist(),
         "fields": {name: values.tolist() for name, values in target.items()},
+        "has_stray_speck": is_speck and images.has_ordinary_neighbours(i),
     }
     return {"image": Path(images.path(i)).read_bytes(), PACKED_KEY: json.dumps(annotations)}
 
@@ -140,6 +143,7 @@ def unpack_item(item: Any, target_size: Size | None, mode: Mode) -> tuple[Sample
     }
     boxes = np.array(known["boxes"], np.float32).reshape(-1, 4)
     record = SampleRecord(known["id"], None, known["labelled"])
+    record.has_stray_speck = known.get("has_stray_speck", False)
     labels, meta = np.array(known["labels"], np.int64), {"image_id": record.id}
     return Sample(image, size, boxes, labels, fields, meta, record), known["names"]
 

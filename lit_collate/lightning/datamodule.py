@@ -354,7 +354,7 @@ class DetectionDataModule(DataSettings):
             self._take_from_model(None, "resume")
         if (saved := self._checkpoint_classes) is None or self.classes == saved:
             return
-        trained, classes = _class_map(saved), _class_map(self.classes or saved)
+        trained, classes = ClassMap.from_one(saved), ClassMap.from_one(self.classes or saved)
         # Early checkpoints hold the classes of training alone, without those of validation.
         train = self._datasets.get("train")
         is_early = classes.first_conflict(trained) is None and listed_classes(train) == tuple(saved)
@@ -415,7 +415,7 @@ class DetectionDataModule(DataSettings):
             self._take_reading(record, stage)
         classes, saved = record and record.classes, self._checkpoint_classes
         if classes is None and saved and is_background(saved[0]):
-            classes = _class_map(saved)
+            classes = ClassMap.from_one(saved)
         if classes and self._stated_classes() is None and self._can_take(classes, stage):
             self._model_classes = classes
 
@@ -439,7 +439,7 @@ class DetectionDataModule(DataSettings):
         if stage == "score":
             return True
         found = self._find_classes()
-        return found is None or all(name in classes for name in _class_map(found).classes)
+        return found is None or all(name in classes for name in ClassMap.from_one(found).classes)
 
     def _stated_classes(self) -> ClassMap | None:
         """The classes that the user or the model gave."""
@@ -538,6 +538,8 @@ class DetectionDataModule(DataSettings):
         options = PipelineOptions.of(self, class_map=classes, rename=rename, seen=seen)
         builder = LoaderBuilder(self, self.resume_state, self._warning_scope)
         options.needs_boxes = split != "predict"
+        model = self.trainer and self.trainer.lightning_module
+        options.is_for_detector = model is not None and find_adapter(model) is not None
         return builder.build(dataset, options, match, training, preview)
 
 
@@ -545,8 +547,3 @@ def _rebuild(
     data: DetectionDataModule, split: str, record: TrainingRecord | None, stage: Stage
 ) -> ThreadedLoader | None:
     return data._copy()._loader_for_model(split, record, stage)  # noqa: SLF001
-
-
-def _class_map(names: Sequence[str]) -> ClassMap:
-    """From the value of ``classes``, which lacks the background if a dataset's own list does."""
-    return ClassMap.by_label(names if is_background(str(names[0])) else ("", *names))

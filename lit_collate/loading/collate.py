@@ -107,10 +107,11 @@ class DetectionCollate:
             self._pipeline = None
 
     def __call__(self, samples: Sequence[object]) -> DetectionBatch | ImagesAndTargets:
-        batch = self.pipeline(samples)
+        batch, options = self.pipeline(samples), self.pipeline.options
         if not self._has_seen_dataset and (worker := get_worker_info()) is not None:
-            options = self.pipeline.options
             self._has_seen_dataset = _compare_parts(worker.dataset, worker.num_workers, options)
+        if options.rename and options.seen and options.class_map is None:
+            options.seen.check_rename(options.rename)  # classes= refuses what is not renamed
         if self.output == "padded":
             return batch
         if get_worker_info() is None:

@@ -7,7 +7,7 @@ The collate, the data modules and fastai's loader all go through it.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Self, get_args
 
@@ -15,13 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.inputs.parse import DatasetSample, ParseOptions, parse_sample
-from lit_collate.inputs.sample_forms import is_tuple
-from lit_collate.inputs.unread import unread_boxes_problem
+from lit_collate.inputs.parse import ParseOptions, parse_sample
+from lit_collate.inputs.unread import has_place_for_boxes, unread_boxes_problem
 from lit_collate.problems import check_choice, check_count
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.boxes import starts_as_speck
-from lit_collate.structures.carrier import find_record
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation
@@ -32,7 +29,7 @@ from lit_collate.structures.types import OnBadBox
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augment_batch import DrawSample, apply_augment
 from lit_collate.transforms.augmentation import PipelineTransform
-from lit_collate.transforms.left_behind import refuse_unfiltered_rows
+from lit_collate.transforms.left_behind import RowWatch
 from lit_collate.transforms.resize import resize_samples
 
 _BOX_SETTINGS = ("max_boxes", "box_format", "on_bad_box", "per_box", "min_box_size")
@@ -53,6 +50,8 @@ class PipelineOptions(ParseOptions):
     augment: Augment | None = None
     needs_boxes: bool = True
     """False for samples to predict on, whose annotations need not be read."""
+    is_for_detector: bool = False
+    """Whether the model is known to be a detector. Other models may take other annotations."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,6 +90,8 @@ class SamplePipeline:
     """Pipelines with the same scope warn of each kind of change once between them."""
     converts_on_device: bool = False
     """Whether the framework converts images to floats, and normalises them, on the device."""
+    _rows: RowWatch = field(default_factory=RowWatch, init=False, repr=False, compare=False)
+    _has_seen_boxes: bool = field(default=False, init=False, repr=False, compare=False)
 
     @property
     def uses_global_rng(self) -> bool:
@@ -110,9 +111,12 @@ class SamplePipeline:
         if raw is None and options.skip_none:
             return NoSample.SKIPPED
         sample = parse_sample(raw, options, position)
-        if starts_as_speck(sample.boxes) and not isinstance(raw, Sample):
-            sample.record.has_stray_speck = _has_stray_speck(raw)
-        unread = unread_boxes_problem(sample, position) if options.needs_boxes else None
+        unread = None
+        if has_place_for_boxes(sample.record):
+            self._has_seen_boxes = True
+        elif options.needs_boxes:
+            is_detection = self._has_seen_boxes or options.is_for_detector or bool(options.classes)
+            unread = unread_boxes_problem(sample, position, is_detection)
         sample.apply_box_rules(options.on_bad_box, position)
         if self.training:
             sample.drop_crowds()
@@ -135,19 +139,20 @@ class SamplePipeline:
         """
         options, canvas = self.options, self.options.canvas
         samples = [sample for sample in prepared if isinstance(sample, Sample)]
+        for sample in samples:
+            self._rows.add(sample)
         if options.augment is not None and samples:
             augment = options.augment
             images, samples = apply_augment(samples, augment, canvas, options.mode, draw_sample)
         else:
             images = resize_samples(samples, canvas, options.mode)
-        batch = _pad_samples(
-            images,
-            samples,
-            options.max_boxes,
-            options.min_box_size,
-            self.warning_scope,
-            skipped=sum(sample is NoSample.SKIPPED for sample in prepared),
-        )
+        for sample in samples:
+            if options.min_box_size:
+                sides = sample.boxes[:, 2:] - sample.boxes[:, :2]
+                sample.drop_boxes(sides.min(axis=1) < options.min_box_size, "small")
+            self._rows.check(sample)
+        skipped = sum(sample is NoSample.SKIPPED for sample in prepared)
+        batch = _pad_samples(images, samples, options.max_boxes, self.warning_scope, skipped)
         batch.classes = options.classes or batch.origins.shared_classes
         if (normalisation := options.normalisation) is not None:
             normalisation.check(batch.images)
@@ -159,28 +164,14 @@ class SamplePipeline:
         return batch
 
 
-def _has_stray_speck(raw: object) -> bool:
-    """What `read_dataset` has noted on the labels of its ``(image, target)``."""
-    pair = raw.raw if isinstance(raw, DatasetSample) else raw
-    target = pair[1] if is_tuple(pair, 2) else None
-    record = find_record(target.get("labels")) if isinstance(target, dict) else None
-    return record is not None and record.has_stray_speck
-
-
 def _pad_samples(
     images: Tensor,
     samples: list[Sample],
     max_boxes: int | None,
-    min_box_size: float,
     warning_scope: str | None,
-    skipped: int = 0,
+    skipped: int,
 ) -> DetectionBatch:
     """Make the batch from stacked images, and from samples whose boxes are on that canvas."""
-    if min_box_size:
-        for sample in samples:
-            sides = sample.boxes[:, 2:] - sample.boxes[:, :2]
-            sample.drop_boxes(sides.min(axis=1) < min_box_size, "small")
-    refuse_unfiltered_rows(samples)
     records = BatchRecords([sample.record for sample in samples])
     records.skipped = skipped
     warn_once(records, warning_scope)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -24,6 +25,7 @@ from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.reads import watch_reads
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import largest_view
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from lit_collate.loading.litdata_private import StreamingDataset
 
 _MAX_LOOKED_AT = 8
+_class_map = lru_cache(maxsize=16)(ClassMap.by_label)
 
 
 class IndexSource:
@@ -65,6 +68,7 @@ class DescribedSource:
 
     dataset: MapDataset
     info: DatasetInfo
+    options: PipelineOptions
 
     def __len__(self) -> int:
         return len(self.dataset)
@@ -72,7 +76,15 @@ class DescribedSource:
     def __getitem__(self, i: int) -> object:
         ids, sizes = self.info.ids, self.info.sizes
         image_id, size = ids[i] if ids else None, sizes[i] if sizes else None
-        return self.info.describe(self.dataset[i], image_id, size)
+        with watch_reads() as class_lists:
+            raw = self.dataset[i]
+        info = self.info
+        if info.unnamed and len(class_lists) == 1:
+            # A wrapper has replaced a folder's labels. They hold if no class changes its label.
+            own, in_use = _class_map(class_lists.pop()), self.options.class_map
+            if in_use and own.renamed(self.options.rename).first_conflict(in_use) is None:
+                info = info._replace(own=own)
+        return info.describe(raw, image_id, size)
 
 
 @dataclass(eq=False, repr=False)
@@ -98,7 +110,7 @@ def open_source(
     Its samples also get what the pipeline needs to match their labels to the classes in use.
     ``match`` is that of all splits. Without it, the dataset is matched to ``options.class_map``.
     """
-    is_for_training = match is not None
+    refuses_early = match is not None
     if match is None:
         splits, given = {"the dataset": dataset}, options.class_map
         match = match_classes(splits, options.keys, given, options.rename, checks_rename=False)
@@ -115,7 +127,7 @@ def open_source(
     def open_once(part: AnyDataset) -> object:  # the folds of one dataset share a part
         if id(part) not in opened:
             opened[id(part)] = _open_part(part, infos[id(part)], options, cache, full_size)
-            if is_for_training and isinstance(source := opened[id(part)], DescribedSource):
+            if refuses_early and isinstance(source := opened[id(part)], DescribedSource):
                 _refuse_bare_numbers(source, options)
         return opened[id(part)]
 
@@ -132,26 +144,25 @@ def _open_part(
         return source
     is_plain = info._replace(classes=None) == DatasetInfo()
     if is_stream(part):
-        is_plain = is_plain or bool(
-            litdata_class_names(part)
-        )  # its type says that it shards itself
-        return part if is_plain else DescribedStream(cast(Iterable[object], part), info)
+        if is_plain or litdata_class_names(part):  # LitData's type says that it shards itself
+            return part
+        return DescribedStream(cast(Iterable[object], part), info)
     if cache:
         raise INVALID_ARGUMENT.exception(
             f"cache=True is keyed on image files, and a {type(part).__name__} does not name "
             "them. Return a dataset from read_dataset, or leave the cache off."
         )
-    return part if is_plain else DescribedSource(cast(MapDataset, part), info)
+    return part if is_plain else DescribedSource(cast(MapDataset, part), info, options)
 
 
 def _refuse_bare_numbers(source: DescribedSource, options: PipelineOptions) -> None:
-    """Parse a part's first sample that has labels, so that it is refused before any training."""
+    """Parse a few samples of a part that may be refused, so that this comes before any training."""
     if not source.info.unnamed:
         return
     with seeded(0):
-        for i in range(min(len(source), _MAX_LOOKED_AT)):
-            if (raw := source[i]) is not None and len(parse_sample(raw, options, i).labels):
-                return
+        for i in range(len(source) - 1, -1, -max(1, len(source) // _MAX_LOOKED_AT)):
+            if (raw := source[i]) is not None:
+                parse_sample(raw, options, i)
 
 
 def _target_size(options: PipelineOptions, full_size: bool) -> Size | None:

@@ -146,14 +146,15 @@ def refuse_far_outside(boxes: np.ndarray, size: Size, sample: SampleRef, read_as
         )
 
 
-def refuse_normalised(boxes: np.ndarray, size: Size, sample: SampleRef, read_as: str) -> None:
-    """Refuse boxes in 0..1 that were read as pixels.
+def are_normalised(numbers: np.ndarray, size: Size) -> bool:
+    """`look_normalised`, except for boxes at the very corner, which a crop may leave of objects."""
+    return look_normalised(numbers, size) and bool(numbers[:, :2].any())
 
-    A lone box that starts at the very corner passes, since a crop can leave that of an object.
-    """
+
+def refuse_normalised(boxes: np.ndarray, size: Size, sample: SampleRef, read_as: str) -> None:
+    """Refuse boxes in 0..1 that were read as pixels."""
     numbers = from_xyxy(boxes, read_as, size)
-    is_left_by_crop = len(boxes) == 1 and not boxes[0, :2].any()
-    if not read_as.endswith("n") and not is_left_by_crop and look_normalised(numbers, size):
+    if not read_as.endswith("n") and are_normalised(numbers, size):
         raise normalised_problem(numbers, size, sample, BOX_FORMATS).exception()
 
 

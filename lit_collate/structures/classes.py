@@ -2,7 +2,7 @@
 
 import difflib
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Self
@@ -76,6 +76,11 @@ class ClassMap:
         """From a list that is known to have one name for each label, such as a stored one."""
         classes = [normalise_name(str(name)) for name in names][first_label:]
         return cls((BACKGROUND,) * first_label + tuple(classes), first_label)
+
+    @classmethod
+    def from_one(cls, names: Sequence[object]) -> Self:
+        """From a dataset's list. Its first class gets the label 1, with or without a background."""
+        return cls.by_label(names if is_background(str(names[0])) else (BACKGROUND, *names))
 
     def __len__(self) -> int:
         return len(self.names)

@@ -20,7 +20,7 @@ from lit_collate.structures.sample import Sample
 from lit_collate.structures.transport import new_images
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.kernels import Kernels, blend, choose_kernels
-from lit_collate.transforms.left_behind import image_sized, refuse_rows_in_meta, unmoved_error
+from lit_collate.transforms.left_behind import image_sized, unmoved_error
 from lit_collate.transforms.placement import IMAGES_IN_A_MOSAIC, Placement, lay_out
 from lit_collate.transforms.resize import largest_size, unify_images
 from lit_collate.transforms.transform_warnings import unflipped_problem
@@ -54,8 +54,6 @@ def apply_augment(
     for sample in samples:
         if _moves_pixels(augment) and (name := next(image_sized(sample), None)):
             raise unmoved_error(sample, name)
-        if augment.mosaic or augment.mixup:
-            refuse_rows_in_meta(sample, samples)
         sample.record.warn(unflipped_problem(sample, augment))
     pool = list(samples)
     if draw_sample is not None and (augment.mosaic or augment.mixup):

@@ -52,15 +52,15 @@ def split_transforms(
     augment = augments[0] if augments else None
     if len(steps) == len(augments) and val_transforms is None:
         return None, augment
-    from lit_collate.transforms.user_transforms import (
-        DefaultFlip,  # torchvision is slow to import
-        UserTransforms,
-        range_after,
-    )
+    # torchvision is slow to import
+    from lit_collate.transforms.pixel_range import RangeCheck
+    from lit_collate.transforms.user_transforms import DefaultFlip, UserTransforms, adapt_transform
 
-    val_range = None if val_transforms is None else range_after(val_transforms)
     transforms = [step for step in steps if not isinstance(step, Augment | DefaultFlip)]
     is_default = len(steps) == 1 and isinstance(steps[0], DefaultFlip)
-    if transforms or val_range == "normalised":
-        return UserTransforms(steps if is_default else transforms, val_range), augment
+    own = UserTransforms(steps if is_default else transforms)
+    validation = [] if val_transforms is None else [adapt_transform(val_transforms)]
+    own.range_check = RangeCheck.of(own.transforms if transforms else [], validation)
+    if transforms or own.range_check.validation_rescales:
+        return own, augment
     return cast(DefaultFlip, steps[0]) if is_default else None, augment

@@ -1,6 +1,6 @@
 """Refusing arrays in a target that should have followed the image or the boxes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from lit_collate.inputs.key_names import BOX_KEYS, LABEL_KEYS
 from lit_collate.problems import Code
@@ -21,11 +21,7 @@ _KEEP = "To keep it as it is, wrap it in a list."
 
 def image_sized(sample: Sample) -> Iterator[str]:
     """The names in ``meta`` of arrays that have a value for each pixel."""
-    for name, value in sample.meta.items():
-        shape = tuple(getattr(value, "shape", ()))
-        is_read = name in _READ_BY_FORMS or (name == "mask" and "masks" in sample.fields)
-        if sample.size in (shape[-2:], shape[:2]) and not is_read:
-            yield name
+    return (name for name, shape in _arrays(sample) if sample.size in (shape[-2:], shape[:2]))
 
 
 def unmoved_error(sample: Sample, name: str) -> Exception:
@@ -38,31 +34,43 @@ def unmoved_error(sample: Sample, name: str) -> Exception:
     )
 
 
-def refuse_unfiltered_rows(samples: Sequence[Sample]) -> None:
-    """Refuse an array with a row for each box, if boxes were dropped and its rows were not."""
-    for sample in samples:
-        if sample.record.changes and _given_boxes(sample) != len(sample.boxes):
-            refuse_rows_in_meta(sample, samples)
+class RowWatch:
+    """Finds the arrays in ``meta`` that have a row for each box, over all batches of a loader.
+
+    One sample cannot show that: a size or a scale is as long as the boxes of many images. So an
+    array counts once it has been as long as the boxes in every sample, at two different lengths.
+    """
+
+    def __init__(self) -> None:
+        self._lengths: dict[str, set[int]] = {}
+        self._per_image: set[str] = set()
+
+    def add(self, sample: Sample) -> None:
+        for name, shape in _arrays(sample):
+            if shape[0] == _given_boxes(sample):
+                self._lengths.setdefault(name, set()).add(shape[0])
+            else:
+                self._per_image.add(name)
+
+    def check(self, sample: Sample) -> None:
+        """Refuse such an array if boxes were dropped or added, and its rows were not."""
+        for name, shape in _arrays(sample):
+            is_per_box = name not in self._per_image and len(self._lengths.get(name, ())) > 1
+            if is_per_box and shape[0] != len(sample.boxes):
+                ref = sample.ref()
+                raise FIELDS_MISALIGNED.exception(
+                    f"{ref} has {name!r}, with a row for each box, which does not follow when "
+                    f"boxes are dropped or added. Pass per_box=[{name!r}]. {_KEEP}",
+                    ref,
+                )
 
 
-def refuse_rows_in_meta(sample: Sample, batch: Sequence[Sample]) -> None:
-    """Refuse an array in ``meta`` that has a row for each box, in every sample that has it."""
-    for name in sample.meta if _given_boxes(sample) > 1 else ():
-        if name in _READ_BY_FORMS or "size" in str(name) or "shape" in str(name):
-            continue
-        if name == "mask" and "masks" in sample.fields:
-            continue
-        if all(_has_row_per_box(one, name) for one in batch if name in one.meta):
-            ref = sample.ref()
-            raise FIELDS_MISALIGNED.exception(
-                f"{ref} has {name!r}, with a row for each box, which would not follow when boxes "
-                f"are dropped or added. Pass per_box=[{name!r}]. {_KEEP}",
-                ref,
-            )
-
-
-def _has_row_per_box(sample: Sample, name: str) -> bool:
-    return tuple(getattr(sample.meta[name], "shape", ()))[:1] == (_given_boxes(sample),)
+def _arrays(sample: Sample) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """The name and shape of each array in ``meta`` that the sample's form has not read."""
+    for name, value in sample.meta.items():
+        is_read = name in _READ_BY_FORMS or (name == "mask" and "masks" in sample.fields)
+        if (shape := getattr(value, "shape", ())) and not is_read:
+            yield name, tuple(shape)
 
 
 def _given_boxes(sample: Sample) -> int:

@@ -1,25 +1,21 @@
 """Running a user's transforms, whichever library they are written for."""
 
-import contextlib
 from collections.abc import Collection, Sequence
 
 import numpy as np
-import torch
 from torchvision.transforms import v2
 
-from lit_collate.inputs.seeding import is_albumentations, seeded
-from lit_collate.problems import INVALID_ARGUMENT, SampleRef
+from lit_collate.inputs.seeding import is_albumentations
+from lit_collate.problems import INVALID_ARGUMENT
+from lit_collate.structures.box_problems import BOX_NORMALISED, are_normalised
 from lit_collate.structures.geometry import resize_geometry
-from lit_collate.structures.normalisation import other_range
-from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.albumentations import AlbumentationsTransform
 from lit_collate.transforms.left_behind import image_sized, unmoved_error
+from lit_collate.transforms.pixel_range import Adapted, RangeCheck
 from lit_collate.transforms.torchvision_v2 import V2Transform
-from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 
-Adapted = AlbumentationsTransform | V2Transform
 _ROWS = "rows after the transform"
 
 
@@ -29,11 +25,9 @@ class UserTransforms:
     uses_global_rng = True
     needs_full_size = True
 
-    val_range: str | None = None  # one that an earlier release stored lacks it
+    range_check = RangeCheck()  # one that an earlier release stored lacks it
 
-    def __init__(self, transforms: Sequence[SampleTransform], val_range: str | None = None) -> None:
-        self.val_range = val_range
-        """What `range_after` gave for ``val_transforms``."""
+    def __init__(self, transforms: Sequence[SampleTransform]) -> None:
         self.transforms = [adapt_transform(transform) for transform in transforms]
         self.own_code = [transform for transform in transforms if not is_albumentations(transform)]
         """Where a `SampleSeeder` finds the albumentations pipelines that they hold."""
@@ -50,34 +44,8 @@ class UserTransforms:
             for name in image_sized(before):
                 if sample.meta.get(name) is before.meta[name] and not only_filtered(before, sample):
                     raise unmoved_error(before, name)
-        self._check_range(given, sample.image, sample.ref(position))
+        self.range_check.check(given, sample.image, sample.ref(position))
         return sample
-
-    def _check_range(self, given: torch.Tensor, result: torch.Tensor, ref: SampleRef) -> None:
-        """Refuse to give training another range of pixels than validation gets."""
-        if self.val_range is None and (found := other_range(result)) and not other_range(given):
-            fault = f"The augmentation leaves the pixels of {ref} {found}, in training only."
-        elif self.val_range == "normalised" and result.dtype == torch.uint8:
-            fault = f"val_transforms normalises the pixels, and those of {ref} in training are not."
-        else:
-            return
-        raise STAGE_MISMATCH.exception(
-            f"{fault} Take out Normalize, and leave pixels as uint8 or in 0..1. If the model needs "
-            "normalised input, pass mean= and std=, which serve every split.",
-            ref,
-        )
-
-
-def range_after(transform: SampleTransform) -> str | None:
-    """The `other_range` of what a transform makes of a black and white image."""
-    image = torch.zeros((3, 64, 64), dtype=torch.uint8)
-    image[..., 32:] = 255
-    boxes, labels = np.array([[16, 16, 48, 48]], np.float32), np.ones(1, np.int64)
-    for pixels in (image, image / 255):
-        sample = Sample(pixels, (64, 64), boxes, labels, {}, {}, SampleRecord())
-        with contextlib.suppress(Exception), seeded(0):
-            return other_range(adapt_transform(transform).apply(sample, None, ())[0].image)
-    return "unknown"
 
 
 def only_filtered(before: Sample, after: Sample) -> bool:
@@ -111,6 +79,18 @@ def apply_transform(
 ) -> tuple[Sample, np.ndarray | None]:
     """What a transform leaves of a valid sample, and the rows that it kept, if those are known."""
     after, rows = transform.apply(sample, position, per_box)
+    ran_own_function = rows is None
+    if (
+        ran_own_function
+        and not sample.record.has_stray_speck
+        and are_normalised(after.boxes, after.size)
+    ):
+        ref = sample.ref(position)
+        raise BOX_NORMALISED.exception(
+            f"The transform returns boxes in 0..1 for {ref}. Return corners in pixels. "
+            "batch.to_detr() gives normalised boxes to a model that needs them.",
+            ref,
+        )
     _carry_record_over(sample, after)
     after.fields[_ROWS] = np.arange(len(after.boxes))
     after.clip_to_image()
@@ -148,12 +128,7 @@ class DefaultFlip(v2.RandomHorizontalFlip):
     def apply(
         self, sample: Sample, position: int | None, seed: int, per_box: Collection[str]
     ) -> Sample:
-        # A flip turns left elbows into right ones, and only the user knows which those are.
-        if "keypoints" in sample.fields:
-            return sample
-        if name := next(image_sized(sample), None):
-            if sample.record.keys_without_boxes is None:
-                raise unmoved_error(sample, name)
-        elif seed % 2:  # a sample for segmentation is left as it is
+        # Only the user knows which keypoints swap sides, and how their own arrays are flipped.
+        if seed % 2 and "keypoints" not in sample.fields and not any(image_sized(sample)):
             sample.flip_horizontally()
         return sample

@@ -45,7 +45,7 @@ def test_voc_detection(tmp_path):
 
 def test_a_dataset_that_resizes_only_the_image_is_named(tmp_path):
     dataset = made.voc_detection(tmp_path, transform=v2.Resize((60, 80)))
-    with pytest.warns(DataWarning, match=r"wrong-size.*\(30, 40\).*\(60, 80\)"):
+    with pytest.raises(BatchError, match=r"wrong-size.*\(30, 40\).*\(60, 80\)"):
         detection_collate([dataset[0]])
 
 

@@ -69,6 +69,14 @@ def test_a_resumed_fit_is_as_in_training_and_a_new_one_is_not(trained):
     assert (data.split_seed, data.mode, data.classes[1:]) == (0, "letterbox", ["dog", "cat"])
 
 
+def test_mean_and_std_are_as_in_training(trained):
+    run, model = trainer(num_sanity_val_steps=0), Watched()
+    run.fit(model, FolderDataModule(trained[0], mean=0.4, std=0.2, **TRAINED_WITH))
+    normalised = model.seen[0].images
+    validated(model, FolderDataModule(trained[0]))
+    assert normalised.min() < 0 and torch.equal(model.seen[0].images, normalised)
+
+
 def test_what_was_given_is_kept(trained):
     path, _, model, _ = trained
     assigned = FolderDataModule(path)

@@ -91,6 +91,17 @@ def test_a_wrapper_that_loses_the_names_must_agree_with_the_classes(cats, dogs):
     assert meanings(data.train_dataloader(), data.classes) == RIGHT
 
 
+def test_a_wrapper_may_keep_its_dataset_under_any_name(cats, dogs):
+    def hidden(dataset):
+        return Wrapper(range(len(dataset)), lambda i: new_labels(dataset[i]))
+
+    train, val = random_split(cats, [2, 2])
+    data = Given(train=hidden(train), val=val)
+    assert meanings(data.train_dataloader(), data.classes) == {("cat", "cat")}
+    with refused():
+        Given(train=hidden(dogs), val=cats).train_dataloader()
+
+
 @pytest.mark.filterwarnings("error::lit_collate.DataWarning")
 def test_a_class_that_only_validation_has_is_named(cats, dogs, tmp_path):
     data = Given(train=cats, val=dogs)
@@ -203,6 +214,13 @@ def test_rename_applies_to_names_and_to_numbers():
 
 def test_the_audit_counts_by_name(cats, dogs):
     assert audit(cats + dogs).class_counts == {"cat": 4, "dog": 4}
+    assert [problem.code for problem in audit(cats + Own([1])).problems] == ["classes-differ"]
+
+
+def test_a_collate_refuses_to_rename_a_class_that_its_samples_lack(cats):
+    with refused():
+        DetectionCollate(rename={"cta": "pet"})(list(cats))
+    assert DetectionCollate(rename={"cat": "pet"})(list(cats)).classes[1] == "pet"
 
 
 def test_several_paths_are_one_dataset(cats, dogs, tmp_path):

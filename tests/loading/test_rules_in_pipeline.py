@@ -10,11 +10,15 @@ from torchvision.transforms import v2
 
 import lit_collate as lc
 from fastai_ext import DetectionDataLoaders
+from lit_collate.io.dataset import index_subset
+from lit_collate.io.pack import pack_item, unpack_item
 from tests.support.files import put_image
 from tests.support.lightning import Given, painted_samples
 
 IMAGE = (torch.arange(3 * 40 * 60) % 251).reshape(3, 40, 60).byte()
+SPECK = [0.2, 0.2, 0.5, 0.5]
 NORMALISE = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.5], [0.25])])
+MILD = v2.Compose([v2.ToDtype(torch.float32, scale=True), v2.Normalize([0.2], [1])])
 
 
 def sample(*boxes, **others):
@@ -26,7 +30,7 @@ def in_collate(samples, **options):
 
 
 def in_lightning(samples, **options):
-    data = Given(train=samples, val=samples, size=32, batch_size=2, **options)
+    data = Given(train=samples, val=samples, **{"size": 32, "batch_size": 2, **options})
     return [*data.train_dataloader(), *data.val_dataloader()]
 
 
@@ -69,21 +73,26 @@ def test_valid_samples_that_look_alike_are_quiet(load):
     load([sample([9, 9, 180, 20])] * 2, on_bad_box="drop")
 
 
+def with_boxes(root, boxes):
+    images = [{"id": i, "file_name": f"{i}.jpg"} for i in range(len(boxes))]
+    rows = [{"id": i, "image_id": i, "category_id": 1, "bbox": b} for i, b in enumerate(boxes)]
+    for image in images:
+        put_image(root / image["file_name"])
+    coco = {"images": images, "annotations": rows, "categories": [{"id": 1, "name": "a"}]}
+    (root / "coco.json").write_text(json.dumps(coco))
+    return lc.read_dataset(root)
+
+
 @everywhere
 def test_a_reader_may_give_one_speck_but_not_only_specks(load, tmp_path):
-    def read(name, boxes):
-        images = [{"id": i, "file_name": f"{i}.jpg"} for i in range(len(boxes))]
-        rows = [{"id": i, "image_id": i, "category_id": 1, "bbox": b} for i, b in enumerate(boxes)]
-        for image in images:
-            put_image(tmp_path / name / image["file_name"])
-        coco = {"images": images, "annotations": rows, "categories": [{"id": 1, "name": "a"}]}
-        (tmp_path / name / "coco.json").write_text(json.dumps(coco))
-        return lc.read_dataset(tmp_path / name)
-
-    speck = [0.2, 0.2, 0.5, 0.5]
-    load(read("one", [speck, [5, 5, 9, 9]]))
+    load(with_boxes(tmp_path / "one", [SPECK, [5, 5, 9, 9]]))
     with pytest.raises(ValueError, match="box-normalised"):
-        load(read("all", [speck, speck]))
+        load(with_boxes(tmp_path / "all", [SPECK, SPECK]))
+
+
+def test_a_pack_keeps_a_readers_speck(tmp_path):
+    images = index_subset(with_boxes(tmp_path, [SPECK, [5, 5, 9, 9]]))
+    unpack_item(pack_item(images, 0), None, "letterbox")[0].apply_box_rules()
 
 
 def test_samples_to_predict_on_need_no_key_for_boxes():
@@ -96,7 +105,7 @@ def by_hand(image, target):
 
 
 @everywhere
-@pytest.mark.parametrize("augment", [NORMALISE, A.Compose([A.Normalize()]), by_hand])
+@pytest.mark.parametrize("augment", [NORMALISE, MILD, A.Compose([A.Normalize()]), by_hand])
 def test_normalising_in_training_alone_is_refused(load, augment):
     assert refusal(load, [sample([5, 5, 20, 20])] * 2, augment=augment) == "stage-mismatch"
 
@@ -113,6 +122,9 @@ def test_val_transforms_must_normalise_as_training_does():
     assert first_batch(NORMALISE).images.min() < 0
     assert refusal(first_batch) == "stage-mismatch"
     assert refusal(first_batch, NORMALISE, mean=0.5, std=0.25) == "image-range"
+    assert refusal(first_batch, v2.ToDtype(torch.float32, scale=True)) == "stage-mismatch"
+    assert refusal(first_batch, MILD) == "stage-mismatch"
+    first_batch(v2.Compose([v2.ColorJitter(0.4, 0.4), NORMALISE, v2.RandomErasing(1)]))
 
 
 @pytest.mark.parametrize(
@@ -121,13 +133,47 @@ def test_val_transforms_must_normalise_as_training_does():
 def test_an_array_of_the_images_size_never_stays_behind(flip):
     samples = [sample([5, 5, 20, 20], depth=torch.ones(40, 60))] * 2
     assert refusal(in_collate, samples, augment=flip) == "fields-misaligned"
-    assert refusal(in_lightning, samples) == "fields-misaligned"
+    (batch, _) = in_lightning(samples * 4, batch_size=8)  # the default flip passes over them
+    assert len(batch.boxes.unique(dim=0)) == 1
     in_lightning(samples, augment=lc.Augment(flip=0, hue=0.1))
     in_collate(samples, augment=v2.ColorJitter(0.2))
 
 
-def test_an_array_with_a_row_for_each_box_never_keeps_a_dropped_row():
+@everywhere
+def test_an_array_with_a_row_for_each_box_never_keeps_a_dropped_row(load):
     dropping = sample([5, 5, 5, 9], [5, 5, 20, 20], weight=torch.tensor([1.0, 2.0]))
-    assert refusal(in_collate, [dropping]) == "fields-misaligned"
+    assert (
+        refusal(load, [dropping, sample([5, 5, 9, 9], weight=torch.ones(1))]) == "fields-misaligned"
+    )
     assert in_collate([dropping], per_box=["weight"])[0].extras["weight"].tolist() == [[2]]
-    in_collate([dropping, sample([5, 5, 20, 20], weight=torch.ones(2))])  # it is per image
+    load([dropping] * 2, augment=lc.Augment(mosaic=1))  # it may be per image, as a scale is
+
+
+@everywhere
+def test_a_transform_must_return_boxes_in_pixels(load):
+    def to_unit(image, target):
+        return image, {**target, "boxes": target["boxes"] / torch.tensor([60, 40] * 2)}
+
+    assert refusal(load, [sample([5, 5, 20, 20])] * 2, augment=to_unit) == "box-normalised"
+
+
+@pytest.mark.parametrize(
+    "objects",
+    [[[5, 5, 20, 5, 20, 20, 9, 9]], [[(5, 5), (20, 5), (9, 9)]], "1 0.5 0.5 0.2 0.2", ["5,5,9,9"]],
+)
+def test_polygons_and_text_are_no_background(objects):
+    other = IMAGE, {"shapes": objects}
+    assert refusal(in_collate, [sample([5, 5, 20, 20]), other]) == "boxes-not-read"
+    assert refusal(in_lightning, [other] * 2, classes=["cat"]) == "boxes-not-read"
+    in_collate([other])  # it may be for another task
+    plain = {"embedding": torch.rand(8), "taken": "2020-01-02 10:20:30", "camera": torch.eye(3)}
+    in_collate([sample([5, 5, 20, 20]), (IMAGE, plain)])
+
+
+def test_a_stale_declared_size_is_refused_only_if_the_boxes_stayed_behind():
+    def row(box):
+        objects = {"bbox": [box], "category": [0]}
+        return {"image": IMAGE, "height": 80, "width": 120, "objects": objects}
+
+    in_collate([row([30, 20, 31, 20])])
+    assert refusal(in_collate, [row([30, 20, 40, 30])]) == "wrong-size"
