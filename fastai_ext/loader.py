@@ -329,7 +329,8 @@ class DetectionDL(TfmdDL):
     def _options(self) -> PipelineOptions:
         augmentation = self._active_augmentation()
         inherited = {name: getattr(self, name) for name in INHERITED_OPTIONS}
-        return PipelineOptions(**inherited, augment=augmentation.augment if augmentation else None)
+        augment = augmentation.augment if augmentation else None
+        return PipelineOptions(**inherited, augment=augment, is_for_detector=True)
 
     def _pipeline(self) -> SamplePipeline:
         augmentation = self._active_augmentation()

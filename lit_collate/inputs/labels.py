@@ -63,7 +63,8 @@ class SeenLabels:
         if in_use is None and self.named and self.bare - self.named:
             raise self._refusal(
                 "Some samples name their classes, and the labels of others are bare numbers. Pass "
-                "classes=[...] to say what those numbers mean, from 1.",
+                "classes=[...] to say what those numbers mean, from 1. If a transform of yours "
+                "only rebuilds the targets of one folder, that is classes=dataset.classes.",
                 ref,
             )
         if in_use is not None and self.bare & self.named:

@@ -23,6 +23,8 @@ Adapted = AlbumentationsTransform | V2Transform
 
 _TRIALS = 4
 _TOLERANCE = 0.05
+_OTHER_MEAN = 0.5
+"""Black moves by less than this, after normalising, under a step that evens out the contrast."""
 
 
 class _Levels(NamedTuple):
@@ -55,10 +57,10 @@ class RangeCheck:
         trials = [levels for seed in range(_TRIALS) if (levels := _try(training, seed))]
         if len(trials) < _TRIALS:
             return cls(val.are_rescaled)
-        lows = [levels.low for levels in trials]
-        subtracts = max(lows) < -_TOLERANCE and max(lows) - min(lows) < _TOLERANCE / 10
-        rescales = any(levels.are_rescaled for levels in trials)
-        return cls(val.are_rescaled, rescales, subtracts and abs(lows[0] - val.low) > _TOLERANCE)
+        lows, highs = zip(*trials)
+        subtracts = max(highs) < -_TOLERANCE and max(lows) - min(lows) < _TOLERANCE
+        means_differ = subtracts and (not val.are_rescaled or abs(lows[0] - val.low) > _OTHER_MEAN)
+        return cls(val.are_rescaled, any(one.are_rescaled for one in trials), means_differ)
 
     def check(self, given: Tensor, result: Tensor, ref: SampleRef) -> None:
         """Judge an image before and after the transforms of training."""

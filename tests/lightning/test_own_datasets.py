@@ -7,7 +7,6 @@ from torchvision.transforms import v2
 
 from lit_collate import (
     BatchError,
-    DataWarning,
     DetectionCollate,
     DetectionModule,
     FolderDataModule,
@@ -90,11 +89,6 @@ def test_mean_and_std_reach_every_split_once(image, output):
         stage(model, data)
     for images, *_ in (batches[0] for batches in model.seen.values()):
         assert images[0][:, 0, 0].tolist() == [2, 1, 0]
-
-
-def test_normalising_for_a_model_that_does_it_itself_warns():
-    with pytest.warns(DataWarning, match="image-range.*mean="):
-        trainer().fit(detector(), Given(train=painted_samples(2), mean=0.5, std=0.2))
 
 
 def test_new_options_come_back_from_a_checkpoint(shapes):

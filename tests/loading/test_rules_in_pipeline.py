@@ -164,7 +164,8 @@ def test_a_transform_must_return_boxes_in_pixels(load):
 def test_polygons_and_text_are_no_background(objects):
     other = IMAGE, {"shapes": objects}
     assert refusal(in_collate, [sample([5, 5, 20, 20]), other]) == "boxes-not-read"
-    assert refusal(in_lightning, [other] * 2, classes=["cat"]) == "boxes-not-read"
+    for load in (in_lightning, in_fastai):
+        assert refusal(load, [other, sample([5, 5, 20, 20])], classes=["cat"]) == "boxes-not-read"
     in_collate([other])  # it may be for another task
     plain = {"embedding": torch.rand(8), "taken": "2020-01-02 10:20:30", "camera": torch.eye(3)}
     in_collate([sample([5, 5, 20, 20]), (IMAGE, plain)])
