@@ -93,6 +93,8 @@ def as_results(
 
     Without ``records`` they stay in the batch's pixels.
     """
+    if classes is not None:  # a model may have more labels than its data had classes
+        found = [select_rows(one, one["labels"] < len(classes)) for one in found]
     best = list(map(_best_first, found))
     if records is not None:
         best = original_predictions(records, best)

@@ -21,7 +21,7 @@ WEAK_DETECTIONS_LOST = Code(
 
 _WEAK = Fact[tuple[dict[str, Tensor], dict[str, list[Any]]]]("weak")
 """The columns of the hidden detections, and those of the others as they were handed out."""
-_ENOUGH_SCORES, _JUST_ABOVE = 10, 0.05
+_ENOUGH_SCORES, _NEAR = 10, 0.05
 
 
 def hide(weak: BoxDict, shown: BoxDict) -> None:
@@ -58,9 +58,10 @@ def check_not_cut_off(predictions: Sequence[BoxDict]) -> None:
     if any(len(one["names"]) > len(one["scores"]) for one in copies):
         return
     scores = {score for one in copies for score in as_array(one["scores"]).tolist()}
-    if len(scores) >= _ENOUGH_SCORES and 0 <= min(scores) - MIN_SCORE < _JUST_ABOVE:
+    are_all_lost = not scores and 0 < len(copies) == len(predictions)
+    if are_all_lost or (len(scores) >= _ENOUGH_SCORES and 0 <= min(scores) - MIN_SCORE < _NEAR):
         raise WEAK_DETECTIONS_LOST.exception(
-            f"The scores end at {min(scores):.3f}, so the detections below predict's default of "
-            f"{MIN_SCORE} are missing, and mAP would be too low. Predict with min_score=0. To "
-            f"score only these, pass min_score={MIN_SCORE} to evaluate."
+            f"The predictions are copies that have no score below {MIN_SCORE}, predict's default, "
+            "so the weak detections are missing, and mAP would be too low. Predict with "
+            f"min_score=0. To score only these, pass min_score={MIN_SCORE} to evaluate."
         )

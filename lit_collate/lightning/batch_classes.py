@@ -21,6 +21,7 @@ from lit_collate.structures.batch import DetectionBatch, records_of, targets_of
 from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap, is_background
 from lit_collate.structures.record import BatchRecords, SampleRecord
+from lit_collate.structures.results import class_map
 from lit_collate.structures.torch_private import tree_leaves
 
 
@@ -39,7 +40,6 @@ class ClassMatcher:
     are_given: bool = False
     _may_learn: bool = True
     _has_matched: bool = False
-    _known: dict[tuple[str, ...], ClassMap] = field(default_factory=dict)
     _declared: dict[tuple[object, int], ClassMap | None] = field(default_factory=dict)
 
     def start_run(self) -> None:
@@ -100,15 +100,10 @@ class ClassMatcher:
                 else [None] * len(targets_of(batch) or ())
             )
         if any(lists):
-            return [self._class_map(tuple(names)) if names else None for names in lists]
+            return [class_map(tuple(one), self.first_label) if one else None for one in lists]
         if (key := (trainer.state.stage, index)) not in self._declared:
             self._declared[key] = self._declared_by(trainer, index, records is not None)
         return [self._declared[key]] * len(lists)
-
-    def _class_map(self, names: tuple[str, ...]) -> ClassMap:
-        if names not in self._known:
-            self._known[names] = ClassMap.by_label(names, self.first_label)
-        return self._known[names]
 
     def _declared_by(self, trainer: Trainer, index: int, has_records: bool) -> ClassMap | None:
         if isinstance(data := data_module_of(trainer), DetectionDataModule):

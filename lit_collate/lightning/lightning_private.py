@@ -5,6 +5,7 @@ from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
+from torch.utils.data import BatchSampler, DataLoader
 
 Checkpoint = dict[str, Any]
 
@@ -42,6 +43,20 @@ def evaluation_source(trainer: Trainer) -> Any:
 def trainer_of(module: LightningModule) -> Trainer | None:
     """The module's Trainer. Its public property raises where there is none."""
     return module._trainer
+
+
+def unpatch_loaders() -> None:
+    """Undo Lightning's patch around a ``*_dataloader`` hook, which it leaves if the hook raises.
+
+    With the patch, ``Trainer.predict`` fails on any later ``DataLoader(dataset, 4)``.
+    """
+    kinds: list[type] = [DataLoader, BatchSampler]
+    while kinds:
+        kinds += (kind := kinds.pop()).__subclasses__()
+        for name in ("__init__", "__setattr__", "__delattr__"):
+            if (original := vars(kind).get(f"__old{name}")) is not None:
+                setattr(kind, name, original)
+                delattr(kind, f"__old{name}")
 
 
 def stop_logging_hyperparameters(data: LightningDataModule) -> None:

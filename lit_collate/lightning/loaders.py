@@ -20,6 +20,7 @@ from lit_collate.lightning.lightning_private import (
     add_callback_once,
     evaluation_source,
     set_logged_batch_size,
+    unpatch_loaders,
 )
 from lit_collate.lightning.resume import ResumeState
 from lit_collate.lightning.settings import UNSAVED_TRANSFORM, DataSettings
@@ -256,6 +257,11 @@ class ScoredLoaders(Callback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._given = None
+
+    def on_exception(
+        self, trainer: Trainer, pl_module: LightningModule, exception: BaseException
+    ) -> None:
+        unpatch_loaders()
 
     def _replace(self, trainer: Trainer) -> None:
         stage = stage_of(trainer)

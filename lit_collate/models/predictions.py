@@ -21,6 +21,7 @@ from lit_collate.models.precision import MODEL_PRECISION, is_half
 from lit_collate.problems import Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.box_problems import BOX_NORMALISED
+from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.types import BoxDict, Prediction
 
@@ -31,7 +32,6 @@ DETECTIONS_CAPPED = Code(
     fix="Build the model with more queries.",
 )
 
-_FIELDS = ("boxes", "labels", "scores")
 _USUAL_CAP = 100
 _MOST_NORMALISED = 2.0
 """The limit up to which boxes count as normalised. Unclipped ones can exceed 1."""
@@ -98,7 +98,7 @@ def _detect(adapter: DetectorAdapter, batch: AnyBatch, images: int) -> Sequence[
     if (
         not isinstance(found, Sequence)
         or len(found) != images
-        or not all(isinstance(one, Mapping) and one.keys() >= set(_FIELDS) for one in found)
+        or not all(isinstance(one, Mapping) and one.keys() >= set(COLUMNS) for one in found)
     ):
         raise MODEL_OUTPUT.exception(
             f"The model must give a list of {images} dicts, one per image, with boxes, labels and "

@@ -14,7 +14,8 @@ from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.types import BoxDict, Prediction, Target
 
-_class_map = lru_cache(maxsize=16)(ClassMap.by_label)
+class_map = lru_cache(maxsize=16)(ClassMap.by_label)
+"""`ClassMap.by_label` for the names that every image of a run repeats."""
 
 
 def original_predictions(records: BatchRecords, found: Sequence[BoxDict]) -> list[Prediction]:
@@ -63,7 +64,7 @@ def noted_classes(result: BoxDict) -> ClassMap | None:
     noted = CLASSES.of(result)
     if noted is None or noted[2] != labels_of(result).tolist():
         return None
-    return _class_map(tuple(noted[0]), noted[1])
+    return class_map(tuple(noted[0]), noted[1])
 
 
 def own_names(result: BoxDict) -> list[str] | None:

@@ -157,7 +157,8 @@ def test_the_weak_detections_are_hidden_and_scored(tmp_path):
     assert cut == lc.evaluate(found, val, val.classes, min_score=0.5).map < full
     edited = [{**one, "boxes": one["boxes"] + 1} for one in found]
     as_lists = json.loads(json.dumps(found, default=torch.Tensor.tolist))
-    for lost in (edited, as_lists):
+    all_hidden = [one | dict.fromkeys(("boxes", "labels", "scores", "names"), ()) for one in found]
+    for lost in (edited, as_lists, all_hidden):
         with pytest.raises(lc.BatchError, match="weak-detections-lost"):
             lc.evaluate(lost, val, val.classes)
 

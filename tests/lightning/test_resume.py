@@ -229,7 +229,7 @@ def test_gradients_that_were_not_saved_are_gathered_again(tmp_path):
 
 def test_an_added_image_warns_with_both_counts(tmp_path):
     job("should_stop", 2, tmp_path / "last.ckpt", data)
-    with pytest.warns(DataWarning, match="inexact-resume.*14 .* 15"):
+    with pytest.warns(DataWarning, match="inexact-resume.*14.*15"):
         job("should_stop", 1, tmp_path / "last.ckpt", lambda: Given(train=painted_samples(15)))
 
 

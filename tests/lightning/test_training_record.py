@@ -175,6 +175,13 @@ def test_a_swapped_layer_is_noticed_and_a_new_head_comes_back():
         lc.DetectionModule.load_from_checkpoint(saved(module))
 
 
+def test_a_model_that_is_trained_on_fewer_classes_finds_only_those():
+    module = lc.DetectionModule.load_from_checkpoint(saved(tiny()))
+    saved(module, loader(named(["fox"] * 3), classes=["fox"]))
+    module.model.score_thresh = 0
+    assert set(module.predict(torch.rand(3, 64, 64), 0)["names"]) == {"fox"}
+
+
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_the_split_of_each_part_of_a_plain_loader_is_recorded(is_wrapped, tmp_path):
     one, other = (painted_folder(tmp_path / name) for name in "ab")
@@ -185,6 +192,7 @@ def test_the_split_of_each_part_of_a_plain_loader_is_recorded(is_wrapped, tmp_pa
     assert data.split_seed == 3
     with pytest.raises(lc.DatasetError, match="missing-split"):
         score(module, lc.FolderDataModule(other, num_workers=0))
+    assert trainer().predict(module, loader(painted_samples(1)))  # the refusal left no patch
 
 
 @pytest.mark.parametrize("kind", [ModelCheckpoint, EarlyStopping])
