@@ -77,7 +77,7 @@ def match_classes(
     predicted = _union(own or given for one, own in found if own or len(one["labels"]))
     annotated = _union(own or given for _, own in truths)
     check_renamed_exist(rename, _union([given, annotated, predicted]), "the model and the data")
-    if rename and any(new in rename and rename[new] != new for new in rename.values()):
+    if rename and any(new and rename.get(new, new) != new for new in rename.values()):
         raise INVALID_ARGUMENT.exception(
             f"rename={rename!r} has a name both as old and as new, and evaluate renames the "
             "predictions too. To rename only the targets, pass it to read_dataset."

@@ -55,8 +55,9 @@ def apply_settings(model: nn.Module, changes: Mapping[str, object]) -> None:
         old = getattr(part, name)
         if isinstance(value, list) and isinstance(old, list) and any(map(torch.is_tensor, old)):
             value = list(map(torch.tensor, value))
-        is_tuple = isinstance(old, tuple) and isinstance(value, list)
-        setattr(part, name, tuple(value) if is_tuple else value)
+        elif isinstance(value, list) and isinstance(old, tuple):
+            value = tuple(value)
+        setattr(part, name, value)
 
 
 def _parts(model: nn.Module) -> Iterator[tuple[str, object]]:
