@@ -52,6 +52,12 @@ def to_pixels(boxes: Tensor, size: Size) -> Tensor:
     return (boxes + 1) * boxes.new_tensor(size[::-1] * 2) / 2
 
 
+def in_order(boxes: Tensor) -> Tensor:
+    """Swap back the corners that a flip has swapped."""
+    low, high = boxes[..., :2], boxes[..., 2:]
+    return torch.cat([low.minimum(high), low.maximum(high)], dim=-1)
+
+
 def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> Batch:
     images = image_type(batch.images)
     attach_records(batch.origins, images)

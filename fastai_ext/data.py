@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import fields, replace
 from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, Self, cast
@@ -116,9 +116,9 @@ class DetectionDataLoaders(DataLoaders):
         datasets = _select(index, options, splits or {}, valid_pct, splitter, seed)
         match = _match_of(index, datasets)
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
-        if valid_pct is None and splitter is None:
-            given = {**asdict(options), "splits": splits and dict(splits)}
-            dls.reading = {name: given[name] for name in READING_OPTIONS if name in given}
+        dls.reading = _reading(
+            options, splits=splits and dict(splits), valid_pct=valid_pct, seed=seed
+        )
         return dls
 
     @classmethod
@@ -179,7 +179,9 @@ class DetectionDataLoaders(DataLoaders):
         index = FrameReader(df, root, columns, options, box_format, on_bad_box).read()
         datasets = _select(index, options, {}, valid_pct, splitter, seed)
         match = _match_of(index, datasets)
-        return cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+        dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+        dls.reading = _reading(options, valid_pct=valid_pct, seed=seed)
+        return dls
 
     @classmethod
     def from_dsets(
@@ -236,9 +238,10 @@ class DetectionDataLoaders(DataLoaders):
         match = match_datasets(by_name, kwargs.get("keys"), kwargs.pop("classes", vocab), rename)
         if valid is None:
             datasets = [*_split_dataset(train, valid_pct, splitter, seed or 0), *more]
-        return cls._build(
-            datasets, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs
-        )
+        bs = bs or 16
+        dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
+        dls.reading = _reading(None, valid_pct=valid_pct, seed=seed, rename=rename)
+        return dls
 
     @classmethod
     def _build(
@@ -311,6 +314,16 @@ def _pop_read_options(kwargs: dict[str, Any], vocab: Sequence[str] | None) -> Re
     names = [field.name for field in fields(ReadOptions) if field.name in kwargs]
     given = {name: kwargs.pop(name) for name in names}
     return ReadOptions(**{"classes": None if vocab is None else list(vocab), **given})
+
+
+def _reading(options: ReadOptions | None, **others: object) -> dict[str, object]:
+    """The options that chose the images and classes, as plain data for the training record."""
+    given = {name: getattr(options, name, None) for name in READING_OPTIONS} | others
+    return {
+        name: value.item() if isinstance(value, np.generic) else value
+        for name, value in given.items()
+        if value is not None
+    }
 
 
 def _match_of(index: Index, datasets: Sequence[MapDataset]) -> ClassMatch:

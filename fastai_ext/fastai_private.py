@@ -13,6 +13,7 @@ PRIVATE_NAMES = {
         "_component_attr_filter",
         "_do_epoch_train",
         "_do_epoch_validate",
+        "_do_fit",
         "_do_grad_opt",
         "_do_one_batch",
         "_split",

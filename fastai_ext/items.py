@@ -6,14 +6,16 @@ item, to learn its types.
 """
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import torch
 from fastai.data.core import Datasets
 from fastai.torch_core import TensorMultiCategory
 from fastai.vision.core import TensorBBox
+from fastcore.imports import noop
 from fasttransform import retain_type
 from PIL import Image
 from torch import Tensor
@@ -209,11 +211,26 @@ def _id_of(entry: object, repeated_ids: Mapping[str, str]) -> object:
 
 def _describe_row(dataset: Datasets, position: int) -> str:
     """Name a DataFrame's row by its index, and by the file that the image's getter gives."""
-    where, value = f"Row {dataset.items.index.tolist()[position]!r}", dataset.items.iloc[position]
-    for step in dataset.tls[0].tfms.fs:
-        if _is_path(value := step(value)):
-            return f"{where} of the DataFrame, for {value}"
-    return f"{where} of the DataFrame"
+    where = f"Row {dataset.items.index.tolist()[position]!r} of the DataFrame"
+    path = _file_of(dataset, dataset.items.iloc[position])
+    return where if path is None else f"{where}, for {path}"
+
+
+def files_of(dataset: Datasets) -> Iterator[str]:
+    """The image files of a DataBlock, as far as its getters give files."""
+    entries = entries_of(dataset) if isinstance(dataset, Datasets) else ()
+    rows = getattr(entries, "iloc", entries)
+    paths = (_file_of(dataset, rows[i]) for i in range(len(entries)))
+    return cast(Iterator[str], takewhile(bool, paths))
+
+
+def _file_of(dataset: Datasets, entry: object) -> str | None:
+    """The last path that an entry becomes before its image is opened."""
+    path = None
+    for step in (noop, *dataset.tls[0].tfms.fs[:-1]):
+        entry = step(entry)
+        path = os.fspath(entry) if _is_path(entry) else path
+    return path
 
 
 def _entry_at(dataset: Datasets, position: int | None) -> object:

@@ -1,6 +1,6 @@
 """A Learner for detectors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeAlias, cast
@@ -14,6 +14,7 @@ from fastai.learner import Learner
 from fastcore.basics import PrettyString, defaults, listify
 from torch import Tensor, nn
 
+from fastai_ext import weights
 from fastai_ext.batches import (
     Batch,
     OneBatch,
@@ -26,20 +27,15 @@ from fastai_ext.batches import (
 )
 from fastai_ext.fastai_private import replace_loader_wrapping
 from fastai_ext.loader import DetectionDL
-from fastai_ext.predicting import UNSUPPORTED_TOOL, ValidationSteps
-from fastai_ext.results import GatherDetections, MeanAP, OneImage, show_results
+from fastai_ext.predicting import UNSUPPORTED_TOOL, ValidationSteps, as_columns
+from fastai_ext.results import GatherDetections, MeanAP, show_results
+from fastai_ext.seen_images import check_held_out, images_of
+from fastai_ext.summary import summary_of
 from fastai_ext.validator import BatchValidator, setup_problems
 from fastai_ext.vocab import Matching, classes_of, has_same_names
-from fastai_ext.weights import (
-    check_classes,
-    check_normalisation,
-    reading_record,
-    storing_record,
-    take_size,
-)
 from lit_collate.evaluation.predict import predict
 from lit_collate.io.image_inputs import ImageLike
-from lit_collate.models.adapters import BuiltInAdapter, Detector, adapter_for_training, as_module
+from lit_collate.models.adapters import Detector, adapter_for_training, as_module
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
 from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.adapters.own import warn_of_ungrouped
@@ -100,12 +96,8 @@ def detection_learner(
     learn = DetectionLearner(dls, module, **options)
     learn.adapter_options = adapter_options
     traits = traits_of(adapter)
-    learn.first_classes = traits.classes and list(traits.classes)
-    learn.trained_on = TrainingRecord(
-        ClassMap.by_label(traits.classes) if traits.classes else None,
-        channels=traits.channels,
-        reading=dict(vars(dls).get("reading", {})),
-    )
+    learn.first_classes = ClassMap.by_label(traits.classes) if traits.classes else None
+    learn.trained_on = TrainingRecord(learn.first_classes, channels=traits.channels)
     return learn
 
 
@@ -131,8 +123,10 @@ class DetectionLearner(Learner):
     adapter_options = AdapterOptions()
     trained_on: TrainingRecord
     """The part of `training_record` that the loaders cannot tell."""
-    first_classes: list[str] | None = None
-    """The names that the model came with."""
+    trained_images: frozenset[int] = frozenset()
+    """The `images_of` training, without any that validation had too."""
+    first_classes: ClassMap | None = None
+    """The names that the model came with, which training replaces."""
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "trained_on": self.trained_on.to_dict()}
@@ -141,6 +135,10 @@ class DetectionLearner(Learner):
         """Learners of earlier releases hold at most the model's classes, beside their loaders."""
         saved = state.get("trained_on") or {"classes": state.pop("model_classes", None)}
         super().__setstate__({**state, "trained_on": TrainingRecord.from_dict(saved)})
+
+    @property
+    def detector_adapter(self) -> DetectorAdapter:
+        return adapter_for_training(self.model, self.adapter_options)
 
     @property
     def training_record(self) -> TrainingRecord:
@@ -179,6 +177,17 @@ class DetectionLearner(Learner):
         if self.iter == 0 and not has_validator and (problems := list(setup_problems(self))):
             raise error_for(problems, list_problems(problems))
 
+    def _do_fit(self) -> None:
+        self._check_held_out(self._validation_loader)
+        self.trained_images |= images_of(self.dls.train) - images_of(self._validation_loader)
+        self.trained_on.reading = dict(vars(self.dls).get("reading", {}))
+        super()._do_fit()
+
+    def _check_held_out(self, dl: TfmdDL) -> None:
+        """Only the validation images are checked. Any others were asked for by name."""
+        if len(self.dls.loaders) > 1 and getattr(dl, "dataset", None) is self.dls.valid.dataset:
+            check_held_out(dl, self.trained_images, self.trained_on.reading)
+
     def _do_epoch_train(self) -> None:
         """Tell the loader's augmentation how many epochs are left, for ``plain_epochs``."""
         loader = own_loader(self.dls.train)
@@ -197,7 +206,7 @@ class DetectionLearner(Learner):
             self._note_data(batch)
         matching = self._matching()
         batch.labels = matching.to_model(batch.labels)
-        detector = self._detector()
+        detector = self.detector_adapter
         if self.training:
             self.pred = detector.losses(batch)
         else:
@@ -212,9 +221,6 @@ class DetectionLearner(Learner):
         self("after_loss")
         if self.training and self.yb:
             self._do_grad_opt()
-
-    def _detector(self) -> DetectorAdapter:
-        return adapter_for_training(self.model, self.adapter_options)
 
     def _note_data(self, batch: DetectionBatch) -> None:
         """Keep the record up to date with a labelled batch."""
@@ -235,7 +241,8 @@ class DetectionLearner(Learner):
 
     def save(self, file: object, **kwargs: Any) -> object:
         """Save the weights with the training record. Plain fastai loads the file too."""
-        with storing_record(self.model, self.training_record):
+        saved = self.training_record.to_dict() | {"trained_images": sorted(self.trained_images)}
+        with weights.storing(self.model, saved):
             return super().save(file, **kwargs)
 
     def load(self, file: object, device: object = None, **kwargs: Any) -> Self:
@@ -244,33 +251,37 @@ class DetectionLearner(Learner):
         Weights of other classes are refused, unless ``strict=False``. A file that holds no names
         is taken to have those of the vocab.
         """
-        loaded: list[TrainingRecord] = []
+        saved: dict[str, Any] = {}
+        needs_same_pixels = not traits_of(self.detector_adapter).undoes_normalisation
 
-        def check(saved: TrainingRecord) -> None:
-            if kwargs.get("strict", True):
-                self._check_fits(saved)
-            loaded.append(saved)
+        def check(stored: dict[str, Any]) -> None:
+            saved.update(stored)
+            record = TrainingRecord.from_dict(stored)
+            if kwargs.get("strict", True) and record.classes != self.first_classes:
+                weights.check_classes(record.classes, classes_of(self.dls))
+            if kwargs.get("strict", True) and needs_same_pixels:
+                weights.check_normalisation(record.normalisation, self.dls)
 
-        with reading_record(self.model, check):
+        with weights.reading(self.model, check):
             super().load(file, device, **kwargs)
-        self.trained_on = loaded[0] if loaded else replace(self.trained_on, classes=None)
-        if loaded:
-            take_size(self.dls, self.trained_on)
-        if classes := self.trained_on.classes:
-            write_class_names(self.model, classes.names, self.adapter_options.first_label)
+        self.trained_images = frozenset(saved.get("trained_images", ()))
+        if not saved:
+            self.trained_on.classes = None
+            return self
+        record = self.trained_on = TrainingRecord.from_dict(saved)
+        weights.take_size(record, self.dls)
+        if needs_same_pixels:
+            weights.take_normalisation(record.normalisation, self.dls)
+        if record.classes:
+            write_class_names(self.model, record.classes.names, self.adapter_options.first_label)
         return self
-
-    def _check_fits(self, saved: TrainingRecord) -> None:
-        if saved.classes != ClassMap.by_label(self.first_classes or ()):
-            check_classes(saved.classes, classes_of(self.dls))
-        if not isinstance(self._detector(), BuiltInAdapter):  # those undo any normalisation
-            check_normalisation(saved.normalisation, normalisation_of(self._validation_loader))
 
     def validate(
         self, ds_idx: int = 1, dl: TfmdDL | None = None, cbs: Callbacks = None
     ) -> list[float | None]:
         """Score every image once, with no random augmentation, even for ``ds_idx=0``."""
         dl = self.dls[ds_idx] if dl is None else dl
+        self._check_held_out(dl)
         with _as_validation(dl):
             return super().validate(ds_idx, _in_order(dl), cbs)
 
@@ -305,6 +316,7 @@ class DetectionLearner(Learner):
                 f"get_preds of a detector does not take {', '.join(unknown)}.", kind=TypeError
             )
         dl = self.dls[ds_idx] if dl is None else dl
+        self._check_held_out(dl)
         gathered = self._gather(_in_order(dl) if reorder else dl, with_input, inner, cbs)
         classes = Matching.between(
             self._model_classes, classes_of(dl) or classes_of(self.dls), bool(gathered.targets)
@@ -330,7 +342,8 @@ class DetectionLearner(Learner):
         """Detect objects in whole, upright images, as `lit_collate.DetectionModule.predict` does.
 
         ``item`` is what that method takes, or an item of the DataBlock, or a list of those.
-        ``labels`` count in ``dls.vocab``. ``with_input`` puts the model's input first.
+        ``labels`` count in ``dls.vocab``. ``with_input`` puts the model's input first. The result
+        for one image has no ``path``, so that each of its values has one row per detection.
         """
         steps = ValidationSteps(self._validation_loader)
         inputs: list[Tensor] = []
@@ -358,7 +371,7 @@ class DetectionLearner(Learner):
             )
         if isinstance(found, list):
             return (inputs, found) if with_input else found
-        return (inputs[0], OneImage.of(found)) if with_input else OneImage.of(found)
+        return (inputs[0], as_columns(found)) if with_input else as_columns(found)
 
     def show_results(
         self,
@@ -376,13 +389,7 @@ class DetectionLearner(Learner):
 
     def summary(self) -> str:
         """List the model's parts with their parameters, the optimizer and the callbacks."""
-        lines = [_model_table(self.model, tuple(self.dls.train.one_batch()[0].shape)), ""]
-        lines += [f"Optimizer used: {self.opt_func}", f"Loss function: {self.loss_func}", ""]
-        if self.opt is not None and self.opt.frozen_idx:
-            lines += [f"Model frozen up to parameter group #{self.opt.frozen_idx}", ""]
-        return PrettyString(
-            "\n".join([*lines, "Callbacks:", *(f"  - {cb}" for cb in self.cbs.sorted("order"))])
-        )
+        return PrettyString(summary_of(self))
 
     def _gather(
         self, dl: TfmdDL, with_input: bool, inner: bool = False, cbs: Callbacks = None
@@ -422,34 +429,3 @@ def _adapt_callback(callback: Callback) -> Callback:
         # It cannot trace a detector or draw boxes, so it logs only the numbers.
         callback.trace_model = callback.log_preds = False
     return callback
-
-
-def _model_table(model: nn.Module, input_shape: tuple[int, ...]) -> str:
-    """List a detector's parts. fastai's own table needs every layer to return a tensor."""
-
-    def counts(module: nn.Module) -> tuple[int, int]:
-        sizes = [(parameter.numel(), parameter.requires_grad) for parameter in module.parameters()]
-        return sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
-
-    def rows(module: nn.Module, depth: int) -> Iterator[str]:
-        for name, child in module.named_children():
-            total, trainable = counts(child)
-            if total:
-                title, kind = "  " * depth + name, type(child).__name__[:26]
-                yield f"{title:<26}{kind:<28}{total:>11,}{trainable:>11,}"
-                if depth < 2:
-                    yield from rows(child, depth + 1)
-
-    total, trainable = counts(model)
-    lines = [
-        f"{type(model).__name__} (Input shape: {' x '.join(map(str, input_shape))})",
-        "=" * 76,
-        f"{'Layer':<26}{'Type':<28}{'Params':>11}{'Trainable':>11}",
-        "=" * 76,
-        *rows(model, 0),
-        "_" * 76,
-        f"Total params: {total:,}",
-        f"Total trainable params: {trainable:,}",
-        f"Total non-trainable params: {total - trainable:,}",
-    ]
-    return "\n".join(lines)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from fastai.data.core import Datasets, TfmdDL
 from fastai.data.load import SkipItemException, fa_collate
-from fastai.data.transforms import ToTensor
+from fastai.data.transforms import Normalize, ToTensor
 from fastai.vision.core import BBoxLabeler
 from torch import Tensor
 
@@ -79,8 +79,8 @@ class DetectionDL(TfmdDL):
         skip_none: leave out, and count, samples that are None.
         max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
         min_box_size: drop boxes with a side under this many pixels after the resize.
-        mean: subtracted from each channel, after the images are made floats in 0..1. Not for
-            torchvision's detectors, which normalise their input themselves.
+        mean: subtracted from each channel, after the images are made floats in 0..1. It is
+            undone ahead of a detector that normalises its input itself.
         std: what they are then divided by.
         balance: show images with rare classes more than once in each epoch.
         sample_weights: one relative weight per training image, for how often it is drawn.
@@ -148,6 +148,9 @@ class DetectionDL(TfmdDL):
         else:
             self._set_augmentation(Augmentation(*augmentations, augment))
         self._set_weights(balance, sample_weights)
+        self.has_own_normalisation = any(  # a bare Normalize() measures one batch
+            isinstance(tfm, Normalize) and tfm.mean is not None for tfm in self.after_batch.fs
+        )
         for pipeline in (self.after_item, self.before_batch, self.after_batch):
             pipeline.setup(self)
         warn_of_crops([*self.after_item.fs, *self.after_batch.fs])

@@ -6,6 +6,7 @@ must not grow back over the padding that the next transform adds.
 
 import contextlib
 import copy
+import random
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -15,19 +16,17 @@ from fastai.data.transforms import IntToFloatTensor, Normalize, ToTensor
 from fastai.torch_core import TensorMultiCategory
 from fastai.vision.augment import AffineCoordTfm, RandomResizedCrop, RandomResizedCropGPU, SpaceTfm
 from fastai.vision.core import BBoxLabeler, TensorBBox, TensorPoint
-from fasttransform import ItemTransform, Pipeline, Transform, retain_type
+from fasttransform import ItemTransform, Pipeline, Transform
 from torch import Tensor
-from torchvision.ops import box_iou
 
-from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels, to_unit
+from fastai_ext.batches import Item, in_order, plain, size_of, to_pixels, to_unit
 from fastai_ext.transforms import SquareResize, without_reflection
-from fastai_ext.trials import image_like, measured_frame
-from lit_collate.inputs.seeding import seeded
+from fastai_ext.trials import copy_of, find_frame, follows_paint
+from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.structures.box_problems import BOX_OUTSIDE
 from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import Geometry, Size
-from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import BatchRecords
 from lit_collate.transforms.warp_annotations import corners, visible_bounds
 
@@ -36,10 +35,7 @@ _MOVE_EACH_IMAGE = (AffineCoordTfm, RandomResizedCropGPU)
 _SLIVER = 0.5
 """An object of which an augmentation leaves less than this many pixels has left the image."""
 
-_PAINTED_BOX = (0.15, 0.3, 0.55, 0.85)
-"""Where a transform is tried, in 0..1. It is not centred, so that any flip moves it."""
 _TRIALS = 8
-_LEAST_OVERLAP = 0.8
 
 
 class BoxPipeline(Pipeline):
@@ -73,10 +69,13 @@ class BoxPipeline(Pipeline):
         """Run a transform that may move boxes, and note in ``records`` what it did."""
         before = size_of(item[0])
         was_real = _has_area(plain(item[1])) if len(item) > 1 else None
-        given, (item, frame) = item, self._apply(tfm, item)
-        if self.split_idx != 0 and _is_users(tfm) and size_of(item[0]) != before:
-            frame = _true_frame(tfm, given, size_of(item[0]), frame)
-        step = _frame_geometry(frame, before, size_of(item[0]))
+        if records and self.split_idx != 0 and _is_users(tfm):
+            item, frame = self._apply_and_follow(tfm, item)
+        else:
+            item, frame = self._apply(tfm, item)
+        step = None if frame is None else _frame_geometry(frame, before, size_of(item[0]))
+        for record in records if frame is None else ():
+            record.irreversible_step = tfm.name
         if records and step:
             # Each image of the batch has moved differently, so its padding may now be anywhere.
             fills_canvas = self.split_idx == 0 and isinstance(tfm, _MOVE_EACH_IMAGE)
@@ -93,11 +92,23 @@ class BoxPipeline(Pipeline):
                 record.count("cut", count)
         return item
 
+    def _apply_and_follow(self, tfm: Transform, item: Item) -> tuple[Item, Tensor | None]:
+        """Run a user's transform, and find by trials where it has put the image."""
+        seeded, seed = SampleSeeder(tfm), random.getrandbits(31)
+
+        def run(trial: Item) -> Item:
+            with seeded(seed):
+                return apply_with_boxes(tfm, trial, self.split_idx)[0]
+
+        with seeded(seed):
+            result, claimed = self._apply(tfm, copy_of(item))
+        return result, find_frame(run, item, result, claimed.cpu())
+
     def _apply(self, tfm: Transform, item: Item) -> tuple[Item, Tensor]:
         """Run a transform. A user's is checked when it first moves something, or when it fails."""
         is_one_item = len(item) > 1 and item[1].ndim == 2
         if not (is_one_item and _gets_unit_boxes(tfm)) or any(tfm is t for t in self._checked):
-            return apply_with_boxes(tfm, item, self.split_idx, getattr(tfm, "pixel_boxes", False))
+            return apply_with_boxes(tfm, item, self.split_idx)
         before = size_of(item[0]), item[1].tolist()
         try:
             moved, frame = apply_with_boxes(tfm, item, self.split_idx)
@@ -114,14 +125,9 @@ def _has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2:] != boxes[..., :2]).all(dim=-1)
 
 
-def _in_order(boxes: Tensor) -> Tensor:
-    low, high = boxes[..., :2], boxes[..., 2:]
-    return torch.cat([low.minimum(high), low.maximum(high)], dim=-1)
-
-
 def _frame_geometry(frame: Tensor, before: Size, after: Size) -> Geometry | None:
     """The scale and shift that take the whole image to the box ``frame``."""
-    x1, y1, x2, y2 = to_pixels(_in_order(frame), after).tolist()
+    x1, y1, x2, y2 = to_pixels(in_order(frame), after).tolist()
     if not (x2 > x1 and y2 > y1):
         return None
     return Geometry(before, after, after, ((x2 - x1) / before[1], (y2 - y1) / before[0]), (x1, y1))
@@ -130,7 +136,7 @@ def _frame_geometry(frame: Tensor, before: Size, after: Size) -> Geometry | None
 def _clip_boxes(item: Item, was_real: Tensor, sliver: float) -> tuple[Item, Tensor]:
     """Clip the boxes. Those that left the image are removed, or in a batch become padding."""
     image, size = item[0], size_of(item[0])
-    boxes = _in_order(plain(item[1]).float()).clamp(-1, 1)
+    boxes = in_order(plain(item[1]).float()).clamp(-1, 1)
     pixels = to_pixels(boxes, size)
     at_border = (boxes[..., :2] <= -1 + 1e-5) | (boxes[..., 2:] >= 1 - 1e-5)
     least_side = torch.where(at_border, sliver, 0)
@@ -160,13 +166,13 @@ def apply_with_boxes(
     """Transform an item, and also return where the whole image went, as a box in -1..1.
 
     Boxes may come back outside the image, or with their corners swapped by a flip. With
-    ``in_pixels`` the transform gets them in pixels; the result is in -1..1 all the same.
+    ``in_pixels``, or if it has ``pixel_boxes``, the transform gets them in pixels.
     """
     image, tfm = item[0], without_reflection(tfm)
     batched = isinstance(image, Tensor) and image.ndim == 4
     frame = torch.tensor([[-1.0, -1, 1, 1]], device=image.device if batched else None)
     takes_whole_item = isinstance(tfm, ItemTransform)
-    if in_pixels:
+    if in_pixels or getattr(tfm, "pixel_boxes", False):
         tfm = partial(_call_in_pixels, tfm)
     if takes_whole_item:  # it unpacks the tuple, so nothing can be added to it
         return tuple(tfm(item, split_idx=split_idx)), frame[0]
@@ -249,61 +255,22 @@ def _gets_unit_boxes(tfm: Transform) -> bool:
     return _is_users(tfm) and not getattr(tfm, "pixel_boxes", False)
 
 
-def _true_frame(tfm: Transform, item: Item, size: Size, frame: Tensor) -> Tensor:
-    """Measure the frame on pixels, if the transform may have clipped that box or never got it."""
-
-    def run(image: AnyImage) -> AnyImage:
-        rest = [part.clone() if isinstance(part, Tensor) else part for part in item[1:]]
-        return apply_with_boxes(tfm, (image, *rest), 1, getattr(tfm, "pixel_boxes", False))[0][0]
-
-    if (frame.abs() <= 1 + 1e-5).all():
-        with contextlib.suppress(Exception):
-            measured = measured_frame(run, item[0])
-            if measured is not None and ((measured - frame).abs() * max(size) > 2).any():
-                return measured  # it is more than a pixel away
-    return frame
-
-
 def _check_box_units(tfm: Transform, item: Item, split_idx: int | None) -> None:
     """Refuse a transform that was written for boxes in pixels, as ``BBoxBlock`` gives them.
 
     On boxes in -1..1 its results may be valid and still wrong. So it is tried on a painted
     rectangle in both units, and refused if the box follows the paint only in pixels.
     """
-    painted = _painted_item(item)
     with contextlib.suppress(Exception):  # the original serves, if it cannot be copied
         tfm = copy.deepcopy(tfm)  # it may keep the images that it sees
-    for seed in range(_TRIALS):
-        if _follows_paint(tfm, painted, split_idx, seed, in_pixels=False):
-            continue
-        if _follows_paint(tfm, painted, split_idx, seed, in_pixels=True):
-            raise BOX_OUTSIDE.exception(
-                f"The transform {tfm.name} is written for boxes in pixels, and SafeBBoxBlock "
-                "gives it -1..1, so the boxes would leave their objects. Set pixel_boxes = True "
-                "on the transform or in its class, and it gets pixels."
-            )
 
+    def suits(in_pixels: bool, seed: int) -> bool:
+        run = partial(apply_with_boxes, tfm, split_idx=split_idx, in_pixels=in_pixels)
+        return follows_paint(lambda painted: run(painted)[0], item, seed)
 
-def _painted_item(item: Item) -> Item:
-    height, width = size = size_of(item[0])
-    box = (torch.tensor([_PAINTED_BOX]) * torch.tensor([width, height] * 2)).round()
-    x1, y1, x2, y2 = box[0].int().tolist()
-    pixels = torch.zeros(3, height, width)
-    pixels[0, y1:y2, x1:x2] = 1
-    labels = [TensorMultiCategory([1]) for _ in item[2:3]]
-    return image_like(pixels, item[0]), to_unit(box, size), *labels, *item[3:]
-
-
-def _follows_paint(
-    tfm: Transform, item: Item, split_idx: int | None, seed: int, in_pixels: bool
-) -> bool:
-    """Whether the box still covers the paint. False if the transform fails, or leaves no paint."""
-    image = item[0].clone() if isinstance(item[0], Tensor) else retain_type(item[0].copy(), item[0])
-    with contextlib.suppress(Exception), seeded(seed):
-        moved, _ = apply_with_boxes(tfm, (image, item[1].clone(), *item[2:]), split_idx, in_pixels)
-        red, green = as_chw(moved[0]).float()[:2]
-        ys, xs = (red - green > (red - green).max() / 2).nonzero().T
-        paint = torch.stack([xs.min(), ys.min(), xs.max() + 1, ys.max() + 1])
-        boxes = to_pixels(plain(moved[1]).clamp(-1, 1), size_of(moved[0])).reshape(-1, 4)
-        return bool(box_iou(paint[None].float(), _in_order(boxes)).max() > _LEAST_OVERLAP)
-    return False
+    if any(not suits(False, seed) and suits(True, seed) for seed in range(_TRIALS)):
+        raise BOX_OUTSIDE.exception(
+            f"The transform {tfm.name} is written for boxes in pixels, and SafeBBoxBlock gives it "
+            "-1..1, so the boxes would leave their objects. Set pixel_boxes = True on the "
+            "transform or in its class, and it gets pixels."
+        )

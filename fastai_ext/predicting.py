@@ -9,13 +9,14 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
+import numpy as np
 import torch
 from fastai.data.core import TfmdDL, TfmdLists
-from fastai.torch_core import TensorImage, TensorImageBase, TensorMultiCategory, to_device
+from fastai.torch_core import TensorImage, TensorImageBase, to_device
 from fastai.vision import augment
-from fastai.vision.core import PILBase, PILImage, PILImageBW, PointScaler, TensorBBox
+from fastai.vision.core import PILBase, PILImage, PILImageBW, PointScaler
 from fasttransform import Transform
 from PIL import Image
 from torch import Tensor
@@ -25,31 +26,40 @@ from fastai_ext.batches import AnyImage, Item, own_loader, plain, size_of, trans
 from fastai_ext.pipeline import PIXELS_ONLY, apply_with_boxes
 from fastai_ext.records import Record, to_pil
 from fastai_ext.transforms import SquareResize
-from fastai_ext.trials import flat_like, is_recoloured
+from fastai_ext.trials import (
+    Run,
+    copy_of,
+    flat_like,
+    frame_of_trial,
+    is_recoloured,
+    keeps_boxes,
+    with_trial_boxes,
+)
+from lit_collate.inputs.seeding import seeded
 from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input, several_images
 from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_chw, as_float
+from lit_collate.structures.types import Detections
 
 UNSUPPORTED_TOOL = Code(
     "unsupported-tool",
     "error",
     meaning="One of fastai's tools does not suit a detector. `tta`, `MixUp` and `Interpretation` "
-    "need one label per image, and `predict` cannot split a transform that moves and recolours.",
+    "need one label per image. `predict` cannot split a transform that moves and recolours, and "
+    "detections cannot be mapped back through one that flips or rotates validation images.",
     fix="Use the replacement that the message names.",
     raises=NotImplementedError,
 )
 
 _TRIAL_SIZES = ((300, 400), (480, 360))
-_TRIAL_BOX = 0.1
-"""Half the side of the centred box with which a transform is tried, in -1..1."""
 _MOVING = (SquareResize, augment.Resize, augment.AffineCoordTfm, augment.RandomResizedCropGPU)
 _OPENERS = ("PILBase.create", "open_image")
 
 
 class _Step(NamedTuple):
     name: str
-    run: Callable[[Item], Item]
+    run: Run
     is_for_batches: bool = False
     moves: bool = False
     """Whether it is known to be a resize, crop or warp, also where it changes nothing."""
@@ -63,7 +73,8 @@ class _Trial(NamedTuple):
     ahead: list[_Step]
     """The steps that leave the pixels in place, and get the image before anything resizes it."""
     behind: list[_Step]
-    """The other steps that leave the pixels in place."""
+    """The other steps that may change pixel values. They get the resized image, and are refused
+    if they move it further."""
 
 
 class ValidationSteps:
@@ -77,11 +88,13 @@ class ValidationSteps:
     def __init__(self, loader: TfmdDL) -> None:
         self.loader = loader = own_loader(loader)
         self._column: TfmdLists = next(iter(getattr(loader.dataset, "tls", ())), None)
+        self._device = getattr(loader, "device", None) or "cpu"
         opened = (getattr(self._column, "types", None) or [None])[-1]
         is_known = isinstance(opened, type) and issubclass(opened, PILBase | TensorImageBase)
         self._image_type: type[PILBase] = opened if is_known else PILImage
         self.is_grey = issubclass(self._image_type, PILImageBW)
-        one, other = map(self._try, _TRIAL_SIZES)
+        with seeded(0):
+            one, other = map(self._try, _TRIAL_SIZES)
         self._ahead, self._behind = one.ahead, one.behind
         keeps_scale = all(math.isclose(scale, 1, rel_tol=0.01) for scale in one.scale + other.scale)
         self.rescales = not keeps_scale
@@ -119,7 +132,7 @@ class ValidationSteps:
             images = type(done[0])(torch.stack(list(map(plain, done))))
         else:  # IntToFloatTensor divides any dtype by 255
             images = TensorImage(images if images.dtype == torch.uint8 else as_float(images) * 255)
-        images = to_device(images, getattr(self.loader, "device", None) or "cpu")
+        images = to_device(images, self._device)
         return cast(Tensor, _run([step for step in self._behind if step.is_for_batches], images))
 
     def _open(self, entry: object, first_step: int | None) -> ImageLike | InputImage:
@@ -158,25 +171,42 @@ class ValidationSteps:
         behind: list[_Step] = []
         for step in self._steps():
             if step.is_for_batches and (isinstance(image, Image.Image) or image.ndim == 3):
-                image = TensorImage(as_chw(image)[None])
-                image = to_device(image, getattr(self.loader, "device", None) or "cpu")
-            before, after = _trial_item(image), _trial_item(image)
+                image = to_device(TensorImage(as_chw(image)[None]), self._device)
+            item = result = with_trial_boxes(image)
             with suppress(Exception):  # it may need other channels, and is judged when it runs
-                after = step.run(_trial_item(image))
-            old, new = (plain(item[1]).cpu().reshape(-1, 4) for item in (before, after))
-            is_kept = old.shape == new.shape and torch.allclose(old, new, atol=1e-3)
-            if is_kept and not step.moves and size_of(after[0]) == size_of(image):
-                is_ahead = isinstance(after[0], Image.Image) and not has_moved
+                result = step.run(copy_of(item))
+            if not step.moves and _is_in_place(item, result):
+                is_ahead = isinstance(result[0], Image.Image) and not has_moved
                 (ahead if is_ahead else behind).append(step)
-            elif is_recoloured(image, after[0]):
-                raise _not_separable(step)
             else:
                 has_moved = True
-                if len(new) == 1 and new.abs().max() < 1:  # a crop has not cut the box
-                    growth = torch.tensor(size_of(after[0])) / torch.tensor(size_of(image))
-                    scale *= ((new[0, 2:] - new[0, :2]) / (2 * _TRIAL_BOX)).abs() * growth.flip(0)
-            image = after[0]
+                behind += [step] if is_recoloured(image, result[0]) else []
+                if (frame := frame_of_trial(result)) is not None:
+                    growth = torch.tensor(size_of(result[0])) / torch.tensor(size_of(image))
+                    scale *= (frame[2:] - frame[:2]) / 2 * growth.flip(0)
+            image = result[0]
         return _Trial(size_of(image), (float(scale[0]), float(scale[1])), ahead, behind)
+
+
+class _Names(list[str]):
+    """A list whose rows a tensor can select, like those of the boxes beside it."""
+
+    def __getitem__(self, rows: Any) -> Any:
+        if isinstance(rows, Tensor | np.ndarray) and rows.ndim:
+            return [self[row] for row in torch.arange(len(self))[rows].tolist()]
+        return super().__getitem__(rows)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return list, (list(self),)
+
+
+def as_columns(found: Detections) -> dict[str, object]:
+    """One image's result with one row per detection in every value, as fastai's users filter it.
+
+    Its file has no key, and travels with its tensors, as in ``get_preds``.
+    """
+    columns = {key: values for key, values in found.items() if key not in ("path", "image_id")}
+    return columns | {"names": _Names(found["names"])}
 
 
 def _may_change_image(tfm: Transform) -> bool:
@@ -187,29 +217,21 @@ def _may_change_image(tfm: Transform) -> bool:
 def _call(tfm: Transform, item: Item) -> Item:
     if isinstance(tfm, PIXELS_ONLY):
         return *tfm(item[:1], split_idx=1), *item[1:]
-    return apply_with_boxes(tfm, item, 1, getattr(tfm, "pixel_boxes", False))[0]
+    return apply_with_boxes(tfm, item, 1)[0]
 
 
-def _trial_item(image: AnyImage) -> Item:
-    """The image with a box and a label, since a transform may unpack all three."""
-    rows = (len(image), 1) if isinstance(image, Tensor) and image.ndim == 4 else (1,)
-    device = image.device if isinstance(image, Tensor) else None
-    box = torch.tensor([-1.0, -1, 1, 1], device=device).repeat(*rows, 1) * _TRIAL_BOX
-    labels = torch.ones(rows, dtype=torch.int64, device=device)
-    return image, TensorBBox(box, img_size=size_of(image)[::-1]), TensorMultiCategory(labels)
+def _is_in_place(item: Item, result: Item) -> bool:
+    return size_of(item[0]) == size_of(result[0]) and keeps_boxes(item, result)
 
 
 def _run(steps: Iterable[_Step], image: AnyImage) -> AnyImage:
-    size = size_of(image)
     for step in steps:
-        if size_of(image := step.run(_trial_item(image))[0]) != size:
-            raise _not_separable(step)
+        result = step.run(with_trial_boxes(image))
+        if not _is_in_place(with_trial_boxes(image), result):
+            raise UNSUPPORTED_TOOL.exception(
+                f"The transform {step.name} moves pixels and may change their values, so predict "
+                "cannot show the model the whole image with the values of validation. Make two "
+                "transforms of it, or, if it is an augmentation, set split_idx = 0 in its class."
+            )
+        image = result[0]
     return image
-
-
-def _not_separable(step: _Step) -> Exception:
-    return UNSUPPORTED_TOOL.exception(
-        f"The transform {step.name} moves pixels and may change their values, so predict cannot "
-        "show the model the whole image with the values of validation. Make two transforms of it, "
-        "or use learn.get_preds(dl=learn.dls.test_dl(images))."
-    )

@@ -56,8 +56,9 @@ class RecordSource:
         return self._parse(self.source[i], i)
 
     def decode_for(self, size: Size, mode: Mode) -> None:
-        self.options = replace(self.options, size=size, mode=mode)
-        self.source = self._open(self.options)
+        if (size, mode) != (self.options.size, self.options.mode):
+            self.options = replace(self.options, size=size, mode=mode)
+            self.source = self._open(self.options)
 
     def original(self, i: int) -> Sample:
         """A sample at its full size, for the getters. A blank one takes the place of None."""

@@ -1,8 +1,8 @@
 """Gather, score and show a Learner's detections."""
 
-from collections.abc import ItemsView, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, Self, cast
+from typing import Self, cast
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from fastai_ext.batches import Batch, is_distributed, loader_of, plain, size_of, to_targets
+from fastai_ext.predicting import UNSUPPORTED_TOOL
 from fastai_ext.vocab import classes_of
 from lit_collate.evaluation.evaluate import score_predictions
 from lit_collate.evaluation.evaluation import Evaluation
@@ -38,35 +39,17 @@ def original_results(learn: Learner) -> tuple[list[Prediction], list[Target]]:
     if records:
         if records[0].is_repeat:  # it only keeps this rank in step
             return [], []
+        if name := next(filter(None, (one.irreversible_step for one in records)), None):
+            raise UNSUPPORTED_TOOL.exception(
+                f"The transform {name} does more than to resize, crop and pad the validation "
+                "images, so detections cannot be mapped back to the annotations. If it is an "
+                "augmentation, set split_idx = 0 in its class. If it also changes the colours, "
+                "make two transforms of it."
+            )
         return original_predictions(records, found), original_targets(records) if learn.yb else []
     if not learn.yb:  # without SafeBBoxBlock there are no records, so the batch's pixels serve
         return found, []
     return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))
-
-
-class OneImage(dict[str, Any]):
-    """The result of ``learn.predict`` for one image.
-
-    Programs select detections by ``{key: values[rows] for key, values in found.items()}``. So
-    ``names`` takes a tensor as its index, and ``items`` passes over ``path``.
-    """
-
-    @classmethod
-    def of(cls, found: BoxDict) -> Self:
-        return cls(found, names=_Names(found["names"]))
-
-    def items(self) -> ItemsView[str, Any]:  # type: ignore[override]
-        return {key: self[key] for key in self if key != "path"}.items()
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return dict, (dict(self, names=list(self["names"])),)
-
-
-class _Names(list[str]):
-    def __getitem__(self, rows: Any) -> Any:
-        if isinstance(rows, Tensor | np.ndarray) and rows.ndim:
-            return [self[row] for row in torch.arange(len(self))[rows].tolist()]
-        return super().__getitem__(rows)
 
 
 class MeanAP(Metric):

@@ -1,7 +1,7 @@
 """The validator as a fastai callback."""
 
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fastai.callback import core as callbacks
@@ -43,8 +43,8 @@ class BatchValidator(callbacks.Callback):
     """Check the first batch of every loader before the model sees it, in any Learner.
 
     The rules and messages are those of `lit_collate.BatchValidator`. It also names a forgotten
-    ``n_inp=1``, a padding label that is a real class, a ``Normalize`` ahead of a model that
-    normalises, and a transform that loses the boxes of fastai's own ``BBoxBlock``.
+    ``n_inp=1``, a padding label that is a real class, a ``Normalize`` that the model
+    repeats, and a transform that loses the boxes of fastai's own ``BBoxBlock``.
 
     Args:
         num_classes: with the background. None takes it from a torchvision detector.
@@ -125,6 +125,8 @@ class BatchValidator(callbacks.Callback):
         parts = (*learn.xb, *learn.yb)
         step = Step(stage, learn.iter, parts[0] if len(parts) == 1 else parts, loader)
         is_first = self._run.is_first(step)
+        if is_first and _undoes_normalisation(learn):
+            self._run.expected = replace(self._run.expected, normalises=False)
         problems = self._run.check(step, {"validation": validation} if learn.training else {})
         if is_first:
             problems = self._with_causes(step, problems or [])
@@ -184,11 +186,18 @@ def setup_problems(learn: Learner) -> Iterator[Problem]:
             f"padding has the label 0, which is the real class {vocab[0]!r}. Use "
             "BBoxLblBlock(add_na=True), its default."
         )
-    if normalisation_of(loader_of(learn)) and traits_of(find_adapter(learn.model)).normalises:
+    normalises = traits_of(find_adapter(learn.model)).normalises
+    if normalises and normalisation_of(loader_of(learn)) and not _undoes_normalisation(learn):
         yield IMAGE_RANGE.error(
             "the batch is normalised, and the model normalises it again. Remove mean= and "
             "std=, or Normalize from batch_tfms; this model takes 0..1."
         )
+
+
+def _undoes_normalisation(learn: Learner) -> bool:
+    """Whether the batch is normalised, and a `detection_learner` undoes that for its model."""
+    traits = traits_of(getattr(learn, "detector_adapter", None))
+    return traits.undoes_normalisation and normalisation_of(loader_of(learn)) is not None
 
 
 def _add_error_hooks(learn: Learner, explain: Callable[[Exception], None]) -> None:

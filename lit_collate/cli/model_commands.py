@@ -25,13 +25,6 @@ UNREADABLE_CHECKPOINT = Code(
     fix="If you trust the file, load it in Python with `DetectionModule.load_from_checkpoint`.",
     raises=DatasetError,
 )
-SEEN_IN_TRAINING = Code(
-    "seen-in-training",
-    "error",
-    meaning="The images to score as held out were, or may have been, trained on.",
-    fix="Score other images, or name those that you mean with `--split`.",
-    raises=DatasetError,
-)
 
 _JSON_VERSION = 1
 _SETTINGS = ("num_classes", "first_label", "max_detections")
@@ -147,6 +140,8 @@ def _check_unseen(
 ) -> None:
     """Refuse to score as held out what the model was, or may have been, trained on."""
     import numpy as np
+
+    from lit_collate.io.splits import SEEN_IN_TRAINING
 
     is_automatic = index.has_automatic_val and split == "val"
     if np.isin(index.splits[split], index.splits.get(trained_on, ())).any():

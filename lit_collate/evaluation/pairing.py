@@ -57,7 +57,7 @@ def check_frames(predictions: Sequence[BoxDict], dataset: DetectionDataset) -> N
         return
     for position, found in enumerate(predictions):
         path, size = images.path(position), images.index.size(images.rows[position])
-        is_from_file = found.get("path") is not None and found.get("image_id") is None
+        is_from_file = path_of(found) is not None and found.get("image_id") is None
         if (
             is_from_file
             and os.path.isfile(path)

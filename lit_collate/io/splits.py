@@ -10,6 +10,15 @@ from typing import NamedTuple
 import numpy as np
 
 from lit_collate.io.locate.paths import folder_of, stem_of
+from lit_collate.problems import Code, DatasetError
+
+SEEN_IN_TRAINING = Code(
+    "seen-in-training",
+    "error",
+    meaning="The images to score as held out were, or may have been, trained on.",
+    fix="Split the images as in training. The command scores any that you name with `--split`.",
+    raises=DatasetError,
+)
 
 _WORD = r"(train[-_ ]?val(?:id(?:ation)?)?|train(?:ing)?|val(?:id(?:ation)?)?|test(?:ing)?)"
 _ROLE = r"(?:obj|images?|imgs?|labels?|annotations?|anns?|data(?:set)?|set|coco|xmls?)"

@@ -56,6 +56,7 @@ class SampleRecord:
         cut_on_purpose: how many of the boxes that were cut `Augment` cut. None if it did not run.
         is_repeat: whether it only keeps its rank in step, and is scored on another.
         normalisation: the ``mean`` and ``std`` that its image has as floats.
+        irreversible_step: a transform that moved it in a way that ``geometry`` cannot hold.
         handed_out: its boxes or labels as they left the pipeline, to notice later edits.
         warnings: what looked wrong with it. A worker cannot warn once, so its batch does.
     """
@@ -70,6 +71,7 @@ class SampleRecord:
     is_repeat = False
     has_stray_speck = False
     normalisation: Normalisation | None = None
+    irreversible_step: str | None = None
     handed_out: dict[str, Tensor] | None = None
     warnings: tuple[Problem, ...] = ()
 

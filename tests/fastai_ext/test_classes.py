@@ -140,6 +140,30 @@ def test_loaders_with_no_size_take_that_of_the_weights(shapes):
     assert make(size=32).load("weights", with_opt=False).training_record.size == (32, 32)
 
 
+def test_the_mean_of_the_weights_is_taken_or_must_be_the_same():
+    learner(mean=0.5, std=0.25).save("weights", with_opt=False)
+    for options in ({}, {"batch_tfms": fa.Normalize()}, {"mean": 0.5, "std": 0.25}):
+        learn = learner(**options).load("weights", with_opt=False)
+        assert learn.training_record.normalisation.std == (0.25,)
+    with pytest.raises(BatchError, match="image-range.*0.25"):
+        learner(mean=0.5, std=0.5).load("weights", with_opt=False)
+
+
+def test_another_split_does_not_score_the_images_of_training(shapes):
+    def make(seed):
+        dls = DetectionDataLoaders.from_path(shapes, 16, valid_pct=0.5, seed=seed, device="cpu")
+        return detection_learner(dls, PaintFinder())
+
+    learn = make(1)
+    learn.fit(1)
+    learn.save("weights")
+    assert make(1).load("weights").validate()
+    other = make(2).load("weights")
+    for score in (other.validate, other.get_preds, lambda: other.fit(1)):
+        with pytest.raises(DatasetError, match="seen-in-training.*seed=1"):
+            score()
+
+
 @pytest.mark.filterwarnings("error::lit_collate.DataWarning")
 def test_lr_find_may_diverge_under_the_validator():
     learn = learner()

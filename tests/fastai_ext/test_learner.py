@@ -128,13 +128,7 @@ def test_the_usual_methods(shapes):
     assert [one["image_id"] for one in found] == [file.stem for file in files] and targets is None
     unlabelled.show_batch()
     learn.show_results(dl=unlabelled)
-    assert learn.predict(Image.open(files[0])).keys() == {
-        "boxes",
-        "labels",
-        "scores",
-        "names",
-        "path",
-    }
+    assert learn.predict(Image.open(files[0])).keys() == {"boxes", "labels", "scores", "names"}
     learn.export()
     assert fa.load_learner("export.pkl").predict(files[0])["boxes"].shape[1] == 4
 

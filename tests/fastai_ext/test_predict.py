@@ -3,10 +3,11 @@
 import pytest
 import torch
 from fastai.vision import all as fa
-from PIL import Image
+from PIL import Image, ImageChops, ImageOps
 
 import lit_collate as lc
 from fastai_ext import BatchValidator, DetectionDataLoaders, SquareResize, detection_learner
+from lit_collate.structures.carrier import path_of
 from tests.support.fastai import loaders, painted_items
 from tests.support.models import PaintFinder
 
@@ -43,11 +44,37 @@ class SwapAndShrink(Swap):
         return Swap()(image).resize((60, 60))
 
 
+class CropAndDim(Crop):
+    def encodes(self, item):
+        image, *rest = Crop()(item)
+        return fa.PILImage(image.point(lambda value: value * 0.9)), *rest
+
+
+class CropImageOnly(fa.Transform):
+    def encodes(self, image: fa.PILImage):
+        return image.crop((30, 5, 90, 55))
+
+
+class Shift(Crop):
+    def encodes(self, item):
+        image, boxes, labels = item
+        return fa.PILImage(ImageChops.offset(image, 9, 4)), boxes + torch.tensor([9, 4] * 2), labels
+
+
+class Mirror(fa.ItemTransform):
+    def encodes(self, item):
+        image, boxes, labels = item
+        mirrored = boxes[:, [2, 1, 0, 3]] * torch.tensor([-1, 1] * 2)
+        return fa.PILImage(ImageOps.mirror(image)), mirrored, labels
+
+
 @pytest.mark.parametrize(
     ("item_tfms", "batch_tfms", "name"),
     [
         (fa.Resize(128), None, "red"),
         (Crop(), None, "red"),
+        (SwapAndShrink(), None, "green"),
+        (Mirror(), None, "red"),
         ([Crop(), SquareResize(128)], None, "red"),
         ([Swap(), fa.Resize(128)], None, "green"),
         (fa.Resize(128, "squish"), SwapBatch(), "green"),
@@ -61,16 +88,24 @@ def test_it_sees_the_whole_image_with_the_colours_of_validation(item_tfms, batch
         assert found["boxes"][0].tolist() == pytest.approx(BOX, abs=1)
 
 
-def test_a_transform_that_moves_and_recolours_is_refused():
+def test_a_transform_that_crops_and_recolours_is_refused():
     items = items_with(BOX)
-    learn = detection_learner(loaders(items, SwapAndShrink(), bs=2), PaintFinder())
-    with pytest.raises(NotImplementedError, match="unsupported-tool.*SwapAndShrink"):
+    learn = detection_learner(loaders(items, CropAndDim(), bs=2), PaintFinder())
+    learn.save("weights")
+    with pytest.raises(NotImplementedError, match="unsupported-tool.*CropAndDim"):
         learn.predict(items[0])
 
 
-def test_scores_are_true_under_an_own_crop():
+def test_scores_under_a_flip_in_validation_are_refused():
+    learn = detection_learner(loaders(items_with(BOX), Mirror(), bs=2), PaintFinder())
+    with pytest.raises(NotImplementedError, match="unsupported-tool.*Mirror.*split_idx"):
+        learn.validate()
+
+
+@pytest.mark.parametrize("kind", [Crop, CropAndDim, CropImageOnly, Shift])
+def test_scores_are_true_under_an_own_transform(kind):
     box = [40, 10, 60, 40]
-    learn = detection_learner(loaders(items_with(box), Crop(), bs=2), PaintFinder())
+    learn = detection_learner(loaders(items_with(box), kind(), bs=2), PaintFinder())
     found, targets = learn.get_preds()
     assert found[0]["boxes"][0].tolist() == pytest.approx(box, abs=0.5)
     assert lc.evaluate(found, targets, ["blue", "red"]).per_class["red"] == 1
@@ -91,7 +126,7 @@ def test_it_gives_what_lightning_gives(shapes):
     image, found = learn.predict(val.path(0), with_input=True, min_score=0)
     rows = found["labels"] == 1
     assert {key: v[rows] for key, v in found.items()}["names"] == ["ellipse"] * int(rows.sum())
-    assert image.shape == (3, 64, 64) and found["path"] == val.path(0)
+    assert image.shape == (3, 64, 64) and path_of(found) == val.path(0)
     with pytest.raises(ValueError, match="unpack"):
         _, _, _ = found
 
@@ -118,6 +153,12 @@ def test_mean_applies_once_in_predict_and_is_undone_for_drawing():
         detection_learner(dls, model).show_results(shuffle=False, min_score=1)
         drawn.append(torch.tensor(fa.plt.gcf().axes[0].images[0].get_array()).float())
     torch.testing.assert_close(*drawn, atol=1, rtol=0)
-    twice = detection_learner(learn.dls, lc.build_detector("fcos_tiny", 4, 64))
-    with pytest.raises(lc.BatchError, match="image-range"):
-        twice.predict(items[0])
+
+
+def test_mean_is_undone_for_a_detector_that_normalises():
+    items, model = painted_items(2, size=(64, 64), count=1), lc.build_detector("fcos_tiny", 4, 64)
+    model.score_thresh, results = 0, []
+    for options in ({}, {"mean": 0.5, "std": 0.25}):
+        learn = detection_learner(loaders(items, bs=2, **options), model, cbs=BatchValidator())
+        results.append((learn.validate()[0], learn.predict(items[0], min_score=0)["scores"][0]))
+    torch.testing.assert_close(*results)
