@@ -133,7 +133,7 @@ def test_it_gives_what_lightning_gives(shapes):
 
 def test_the_cap_follows_the_data_into_an_export():
     boxes = [[x, y, x + 4, y + 4] for x in range(0, 60, 5) for y in range(0, 60, 5)]
-    samples = [(torch.rand(3, 64, 64), boxes, [1] * 144)] * 2
+    samples = [(torch.rand(3, 64, 64), boxes, [1, 2, 3] * 48)] * 2
     dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=2, num_workers=0)
     model = lc.build_detector("fcos_tiny", 4, 64)
     model.score_thresh, model.nms_thresh = 0, 1
