@@ -24,7 +24,7 @@ NO_BOXES = Code(
 )
 BOXES_LOST = Code(
     "boxes-lost",
-    "error or warning",
+    "error",
     meaning="At least half of the boxes were dropped as invalid. With fastai's `BBoxBlock`, an "
     "item transform inverts boxes or loses a fifth of them.",
     fix="Check `box_format`, and resize boxes with their image. In fastai, use `SafeBBoxBlock`.",

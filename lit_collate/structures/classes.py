@@ -13,13 +13,13 @@ from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, SampleRef
 
 CLASSES_DIFFER = Code(
     "classes-differ",
-    "error or warning",
+    "error",
     meaning="A label has two meanings or no name, or the model lacks it.",
     fix="Pass the same `classes=` wherever the data is read and the model is built.",
 )
 LABEL_RANGE = Code(
     "label-range",
-    "error or warning",
+    "error",
     meaning="A label is negative, or at or above the class count.",
     fix="Build the model with `num_classes` one above the highest label.",
 )

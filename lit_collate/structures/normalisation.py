@@ -12,7 +12,7 @@ from lit_collate.problems import INVALID_ARGUMENT, Code, SampleRef
 
 IMAGE_RANGE = Code(
     "image-range",
-    "error or warning",
+    "error",
     meaning="Pixels are not in the range that the model takes.",
     fix="Give uint8 pixels or floats in 0..1, and normalise them in one place only.",
 )

@@ -58,7 +58,7 @@ DAMAGED_ANNOTATIONS = Finding(
 
 FILES_LEFT_OUT = Finding.with_own_code(
     "left-out",
-    "Files and folders left out",
+    "Files and folders below the path that were not read",
     "Move them out of the dataset, or pass one as the path to read it.",
 )
 

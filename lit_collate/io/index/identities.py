@@ -1,5 +1,6 @@
 """Check which image each record refers to, and give each image a unique id."""
 
+import filecmp
 import os
 from collections import Counter
 from itertools import combinations
@@ -9,13 +10,12 @@ import numpy as np
 from lit_collate.io.index.builder import MISSING_IMAGES, PASSED_OVER, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, is_sibling
-from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of, stem_of
+from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of
 from lit_collate.io.splits import split_of_folder
 
 SHARED_IDS = Finding.with_own_code(
-    "shared-id", "Ids shared between splits", "Keep each image in one split."
+    "shared-id", "Images that are in two splits", "Keep each image in one split.", shown=0
 )
-LISTED_TWICE = Finding(SHARED_IDS.code, "Files that two splits list", shown=0)
 
 UNANNOTATED_IMAGES = Finding.with_own_code(
     "missing-annotation",
@@ -69,7 +69,10 @@ def add_linked_splits(builder: IndexBuilder) -> None:
 
 
 def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
-    """Note the images that are in two splits."""
+    """Count the images that are in two splits.
+
+    A copy in ``train`` is made the same row as its original, so that it is left out of training.
+    """
     names = ["train", "val", "test"] if "train" in splits else ["val", "test", "trainval"]
     ids = {
         name: {builder.records[row].id: row for row in splits[name].tolist()}
@@ -80,19 +83,18 @@ def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
         if {one, other} == {"val", "trainval"}:
             continue
         for key, row in ids[other].items():
-            if (twin := ids[one].get(key)) is not None and _may_be_same(builder, row, twin):
-                # One file in two splits is left out of train. A copy of it is still trained on.
-                finding = LISTED_TWICE if row == twin and other != "trainval" else SHARED_IDS
-                builder.findings.add(finding, f"{key!r} is in {one} and {other}", row)
+            if (twin := ids[one].get(key)) is not None and _is_same_image(builder, row, twin):
+                builder.findings.add(SHARED_IDS, f"{key!r} is in {one} and {other}", row)
+                if one == "train" and twin != row:
+                    splits["train"][splits["train"] == twin] = row
 
 
-def _may_be_same(builder: IndexBuilder, *images: int) -> bool:
-    """Whether two files have the same stem and length. An id alone may repeat in each split."""
-    one, other = (builder.records[image].path or "" for image in images)
-    if stem_of(one) != stem_of(other):
-        return False
-    paths = (builder.full_path(path) for path in (one, other))
-    return len({os.path.getsize(path) if os.path.isfile(path) else None for path in paths}) == 1
+def _is_same_image(builder: IndexBuilder, *images: int) -> bool:
+    """Whether two records name one file, or copies of it. An id alone may repeat in each split."""
+    one, other = (builder.full_path(builder.records[image].path or "") for image in images)
+    if one == other:
+        return True
+    return os.path.isfile(one) and os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
 
 
 def make_ids_distinct(builder: IndexBuilder, has_stem_ids: bool) -> None:
