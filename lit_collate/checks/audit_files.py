@@ -102,6 +102,8 @@ def _note_shared_images(findings: Findings, index: Index, groups: list[list[int]
         for name in ("train", "val", "test")
         if name in index.split_names
     }
+    in_a_split = set().union(*members.values())
+    members["left out"] = {row for twins in groups for row in twins} - in_a_split
     for twins in groups:
         homes = {name: row for name in members for row in twins if row in members[name]}
         if len(set(homes.values())) > 1:

@@ -1,6 +1,6 @@
 """The callback that fills in a module's `TrainingRecord`, and checks later data against it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -197,7 +197,8 @@ def _object_counts(batch: object, records: BatchRecords | None) -> list[int]:
     """The objects in each image as it was annotated. A mosaic holds those of several."""
     if records is not None:
         return [len(one.ground_truth["boxes"]) for one in records if one.ground_truth]
-    return [len(target["labels"]) for target in targets_of(batch) or ()]
+    labels = (target.get("labels") for target in targets_of(batch) or ())
+    return [len(values) for values in labels if isinstance(values, Sized)]
 
 
 def _channels(batch: object) -> int | None:

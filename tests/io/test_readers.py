@@ -1,6 +1,7 @@
 """What is particular to each format."""
 
 import json
+import shutil
 import warnings
 
 import pytest
@@ -77,11 +78,13 @@ def test_the_boxes_show_which_size_they_refer_to(root):
             read(root, "b.xml", voc_xml([("cat", (5, 7, 20, 40))], *other_shape))
 
 
-def test_a_copy_of_a_training_image_in_val_is_told(tmp_path):
-    for split in ("train", "val"):
-        put(put_image(tmp_path / f"{split}/a.jpg").with_suffix(".xml"), XML)
-    with warns("shared-id", "'a' is in train and val"):
-        read_dataset(tmp_path, "val")
+def test_a_copy_of_a_validation_image_is_left_out_of_training(tmp_path):
+    for name in ("train/a", "train/b", "val/a"):
+        put(put_image(tmp_path / f"{name}.jpg").with_suffix(".xml"), XML)
+    shutil.copy(tmp_path / "train/a.jpg", tmp_path / "val")
+    train, val = (read_dataset(tmp_path, split) for split in ("train", "val"))
+    assert [train.path(i) for i in range(len(train))] == [str(tmp_path / "train/b.jpg")]
+    assert val.path(0) == str(tmp_path / "val/a.jpg")
 
 
 def test_a_declared_background_keeps_its_label_and_is_in_the_audit(root):
