@@ -17,8 +17,15 @@ from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
 from lit_collate.io.index.sizes import is_nearly
 from lit_collate.problems import BatchError, SampleRef, check_choice, plural
-from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_names
-from lit_collate.structures.carrier import PATH, RECORD_KEY, SOURCE, find_record
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array, as_names
+from lit_collate.structures.carrier import (
+    CLASSES,
+    PATH,
+    RECORD_KEY,
+    SOURCE,
+    STRAY_SPECK,
+    find_record,
+)
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import BOX_FIELDS
 from lit_collate.structures.geometry import Size
@@ -257,8 +264,15 @@ def _parse_labels(
 def noted_facts(
     labels: object, earlier: SampleRecord | None = None
 ) -> tuple[tuple[str, ...] | None, bool]:
-    """The ``classes`` and ``has_stray_speck`` of the labels' record, unless they were edited."""
-    record = earlier or find_record(labels)
-    if record is None or not record.describes({"labels": labels}):
-        return None, False
-    return record.classes, record.has_stray_speck
+    """The class names and ``has_stray_speck`` that came with the labels, unless they were edited.
+
+    ``earlier`` is the record of a `SquareResize`, which has replaced the labels.
+    """
+    if earlier is not None:
+        if earlier.describes({"labels": labels}):
+            return earlier.classes, earlier.has_stray_speck
+    elif (noted := CLASSES.find(labels)) is not None:
+        names, first_label, values = noted
+        if first_label == 1 and values == as_array(labels).tolist():
+            return tuple(names), bool(STRAY_SPECK.find(labels))
+    return None, False

@@ -30,11 +30,11 @@ from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.splits import canonical_split
 from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
 from lit_collate.structures.boxes import starts_as_speck
-from lit_collate.structures.carrier import PATH, SOURCE, attach_records
+from lit_collate.structures.carrier import CLASSES, PATH, SOURCE, STRAY_SPECK
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.reads import note_read
-from lit_collate.structures.record import BatchRecords, SampleRecord, Source
+from lit_collate.structures.record import SampleRecord, Source
 from lit_collate.structures.results import note_classes
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import Target
@@ -187,12 +187,10 @@ class DetectionDataset(Dataset[Any]):
         target = self.target(i)
         if type(self).target is DetectionDataset.target:
             note_read(self.classes)
-            # A collate never sees the dataset, so the class names travel with the labels.
-            record, labels = SampleRecord(), target["labels"]
-            record.classes, record.handed_out = tuple(self.classes), {"labels": labels.clone()}
             if starts_as_speck(target["boxes"].numpy()):
-                record.has_stray_speck = self._images.has_ordinary_neighbours(i)
-            attach_records(BatchRecords([record]), labels)
+                STRAY_SPECK.put(self._images.has_ordinary_neighbours(i), target)
+        else:  # the subclass may have given the labels another meaning
+            CLASSES.put(None, target)
         return image, target
 
     def path(self, i: int) -> str:

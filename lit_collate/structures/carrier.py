@@ -8,7 +8,7 @@ has a dict: the transforms that follow it may replace every tensor.
 
 import os
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
@@ -36,13 +36,16 @@ class Fact(Generic[T]):
             setattr(holder, self._attribute, value)
 
     def find(self, *holders: object) -> T | None:
-        values = (getattr(holder, self._attribute, None) for holder in holders)
-        return cast(T | None, next((value for value in values if value is not None), None))
+        for holder in holders:
+            if (value := getattr(holder, self._attribute, None)) is not None:
+                return value
+        return None
 
     def put(self, value: T | None, result: BoxDict) -> None:
         """Attach it to a prediction or a target, whose tensors must be its own."""
-        columns = map(result.get, COLUMNS)
-        self.attach(value, *(column for column in columns if isinstance(column, Tensor)))
+        for name in COLUMNS:
+            if isinstance(column := result.get(name), Tensor):
+                setattr(column, self._attribute, value)
 
     def of(self, result: BoxDict) -> T | None:
         return self.find(*map(result.get, COLUMNS))
@@ -54,6 +57,8 @@ ANNOTATIONS = Fact[tuple[str, str]]("annotations")
 """Hashes of the annotations that came with a predicted image."""
 CLASSES = Fact[tuple[Sequence[str], int, list[int]]]("classes")
 """The name of each label, the first label, and the labels as they were handed out."""
+STRAY_SPECK = Fact[bool]("stray_speck")
+"""Whether a box in the first pixel comes from a dataset whose other boxes are ordinary."""
 _RECORDS = Fact[tuple[int, list[dict[str, Any]]]]("records")
 
 

@@ -170,6 +170,8 @@ class ClassMap:
                     f"Its labels run from {self.first_label} to {len(self) - 1}.",
                     sample,
                 )
+        if to is self and not rename:
+            return labels
         translated = self.relabel(labels, to, rename)
         for label in labels[translated == UNKNOWN]:
             name = (rename or {}).get(self.names[label]) or self.names[label]
