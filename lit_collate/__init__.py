@@ -21,9 +21,10 @@ if TYPE_CHECKING:
     from lit_collate.io.read import read_dataset
     from lit_collate.io.synthetic import generate_shapes
     from lit_collate.lightning.datamodule import DetectionDataModule
-    from lit_collate.lightning.folders import FolderDataModule, VOCDataModule
+    from lit_collate.lightning.folders import FolderDataModule
     from lit_collate.lightning.module import DetectionModule
     from lit_collate.lightning.validator import BatchValidator
+    from lit_collate.lightning.voc import VOCDataModule
     from lit_collate.loading.collate import DetectionCollate, detection_collate
     from lit_collate.models.adapters import adapt
     from lit_collate.models.adapters.base import DetectorAdapter
@@ -58,7 +59,7 @@ _MODULES = {
     "Report": "checks.report",
     "SquareResize": "transforms.square_resize",
     "Target": "structures.types",
-    "VOCDataModule": "lightning.folders",
+    "VOCDataModule": "lightning.voc",
     "VOCMeanAP": "evaluation.metrics.voc",
     "adapt": "models.adapters",
     "audit": "checks.audit",

@@ -11,7 +11,6 @@ from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 
 from lit_collate.inputs.class_matching import ClassMatch
 from lit_collate.io.dataset import MISSING_SPLIT, select_split
-from lit_collate.io.download import as_years, download_voc, find_year
 from lit_collate.io.formats.detect import NoAnnotationsError
 from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
@@ -397,77 +396,3 @@ def _are_same_folders(then: Sequence[str], now: Sequence[str]) -> bool:
 def _images_to_predict(path: PathLike, options: ReadOptions) -> AnyDataset:
     read = read_index if os.fspath(path).lower().endswith(".json") else read_images
     return select_split(read(path, options), None, options.on_bad_file)
-
-
-class VOCDataModule(FolderDataModule):
-    """A data module for Pascal VOC's official years, or for any dataset in its layout.
-
-    Args:
-        root: the folder around ``VOCdevkit``, that folder, a year's, or any folder of VOC XML.
-        size: an int for a square, or ``(height, width)``. None is the model's, or else 320.
-        batch_size: images per batch, on each rank.
-        download: fetch the official archives into ``root`` if they are not there. That happens,
-            with a log line, when the data or its ``classes`` are first needed.
-        years: ``"2007"``, ``"2012"`` or both. None reads all there is, and downloads 2007.
-        mirror: where to download from instead: a URL, a local folder or an archive.
-        kwargs: the other options of `FolderDataModule`.
-
-    Example:
-        >>> import lit_collate as lc
-        >>> splits = {"train": "trainval", "val": "test"}
-        >>> data = lc.VOCDataModule("data", download=True, years=(2007, 2012), splits=splits)
-    """
-
-    download: bool
-    years: str | int | Sequence[str | int] | None
-    mirror: PathLike | None
-
-    _path_argument = "root"
-    _reading_settings = (*FolderDataModule._reading_settings, "years")  # noqa: SLF001
-    _settings_from_model = ("size", "mode", "mean", "std", *_reading_settings)
-
-    def __init__(
-        self,
-        root: str | Path,
-        size: SizeLike | None = None,
-        batch_size: int = 16,
-        download: bool = False,
-        *,
-        years: str | int | Sequence[str | int] | None = None,
-        mirror: str | Path | None = None,
-        **kwargs: Any,
-    ) -> None:
-        check_choice("format", kwargs.pop("format", None), (None, "voc"))
-        super().__init__(root, size, batch_size, format="voc", **kwargs)
-        self._set_arguments(VOCDataModule.__init__, download=download, years=years, mirror=mirror)
-        self._years()
-
-    @property
-    def root(self) -> PathLike | Sequence[PathLike]:
-        """Another name for ``path``."""
-        return self.path
-
-    @root.setter
-    def root(self, root: PathLike) -> None:
-        self.path = _as_paths(root)
-
-    def prepare_data(self) -> None:
-        if self.download:
-            download_voc(_as_paths(self.path), self._years() or "2007", mirror=self.mirror)
-
-    def _years(self) -> list[str]:
-        return [] if self.years is None else as_years(self.years)
-
-    def _data_sources(self) -> list[object]:
-        return [*super()._data_sources(), self.years]
-
-    def _read_index(self) -> Index:
-        self.prepare_data()  # classes are needed to build the model, before any Trainer runs
-        root, within = _as_paths(self.path), []
-        for year in self._years():
-            if (folder := find_year(root, year)) is None:
-                raise MISSING_SPLIT.exception(
-                    f"{root} does not hold VOC{year}. Pass download=True."
-                )
-            within.append("/".join(folder.relative_to(root).parts))
-        return read_index(root, self._read_options(), within or [""])
