@@ -97,7 +97,7 @@ def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
 
 
 def _note_shared_images(findings: Findings, index: Index, groups: list[list[int]]) -> None:
-    members = {
+    members: dict[str, set[int]] = {
         name: set(index.splits[name].tolist())
         for name in ("train", "val", "test")
         if name in index.split_names

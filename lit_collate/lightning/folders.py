@@ -57,7 +57,7 @@ _OF_SAME_FOLDER = (
 PathLike = str | os.PathLike[str]
 
 
-def _as_paths(path: PathLike | Sequence[PathLike]) -> Any:
+def as_paths(path: PathLike | Sequence[PathLike]) -> Any:
     """A ``Path``, or a list of them."""
     if isinstance(path, str | os.PathLike):
         return Path(path).expanduser()
@@ -159,7 +159,7 @@ class FolderDataModule(DetectionDataModule):
         self._cached_index: Index | None = None
 
     def _convert(self, name: str, value: Any) -> object:
-        return _as_paths(value) if name == "path" else super()._convert(name, value)
+        return as_paths(value) if name == "path" else super()._convert(name, value)
 
     def _read_options(self) -> ReadOptions:
         """Check the settings that say how to read the files, and collect the reader's."""
@@ -198,7 +198,7 @@ class FolderDataModule(DetectionDataModule):
         return self._cached_index
 
     def _read_index(self) -> Index:
-        return read_index(_as_paths(self.path), self._read_options())
+        return read_index(as_paths(self.path), self._read_options())
 
     def get_dataset(self, split: str) -> Any:
         """Get the dataset of a split. It is read on first use, and after a change of settings.
@@ -240,12 +240,12 @@ class FolderDataModule(DetectionDataModule):
         return self._index()
 
     def _paths(self) -> list[str]:
-        paths = _as_paths(self.path)
+        paths = as_paths(self.path)
         return [str(one.resolve()) for one in (paths if isinstance(paths, list) else [paths])]
 
     def _ids(self) -> int | None:
         """A hash of the images' ids, by which a copy of the dataset is known."""
-        if read_manifest(_as_paths(self.path)) is not None:
+        if read_manifest(as_paths(self.path)) is not None:
             return None
         ids = self._index().ids
         return zlib.crc32(repr(sorted(map(ids.text, range(len(ids))))).encode())
@@ -258,7 +258,7 @@ class FolderDataModule(DetectionDataModule):
 
     def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
         """Read the files as in training, as far as that fits this folder."""
-        parts, manifest = record.reading.get("parts", ()), read_manifest(_as_paths(self.path))
+        parts, manifest = record.reading.get("parts", ()), read_manifest(as_paths(self.path))
         own = (one for one in parts if _are_same_folders(one["paths"], self._paths()))
         reading = record.reading | next(own, {})
         is_same = _are_same_folders(reading.get("paths") or (), self._paths())
@@ -290,14 +290,14 @@ class FolderDataModule(DetectionDataModule):
                 raise
             self._fill_in({"rename": None})
             plain = replace(self._read_options(), classes=None, on_other_class="raise")
-            own = manifest.classes if manifest else read_index(_as_paths(self.path), plain).classes
+            own = manifest.classes if manifest else read_index(as_paths(self.path), plain).classes
             self._fill_in(
                 {"rename": {old: new for old, new in rename.items() if old in own} or None}
             )
 
     def _classes_of_files(self) -> list[str] | None:
         options = self._read_options()
-        if (manifest := read_manifest(_as_paths(self.path))) is not None:
+        if (manifest := read_manifest(as_paths(self.path))) is not None:
             packed = ClassMap.by_label(manifest.classes)
             check_renamed_exist(options.rename, packed, str(self.path))
             return list((options.class_map or packed.renamed(options.rename)).names)
@@ -334,14 +334,14 @@ class FolderDataModule(DetectionDataModule):
 
     def _rename_of_samples(self) -> Rename | None:
         rename = super()._rename_of_samples()
-        if not rename or read_manifest(_as_paths(self.path)) is not None:
+        if not rename or read_manifest(as_paths(self.path)) is not None:
             return rename
         if not self._builds_own_datasets():
             return None  # the reader has applied it
         return {old: new for old, new in rename.items() if old not in self._index().classes}
 
     def build_dataset(self, split: str) -> Any:
-        path, options = _as_paths(self.path), self._read_options()
+        path, options = as_paths(self.path), self._read_options()
         if split == "predict" and self.predict_path:
             return _images_to_predict(self.predict_path, replace(options, images=None, rename=None))
         if (manifest := read_manifest(path)) is not None:

@@ -8,7 +8,7 @@ from lit_collate.io.dataset import MISSING_SPLIT
 from lit_collate.io.download import as_years, download_voc, find_year
 from lit_collate.io.index.index import Index
 from lit_collate.io.read import read_index
-from lit_collate.lightning.folders import FolderDataModule, PathLike
+from lit_collate.lightning.folders import FolderDataModule, PathLike, as_paths
 from lit_collate.problems import check_choice
 from lit_collate.structures.geometry import SizeLike
 
@@ -63,11 +63,11 @@ class VOCDataModule(FolderDataModule):
 
     @root.setter
     def root(self, root: PathLike) -> None:
-        self.path = _as_paths(root)
+        self.path = as_paths(root)
 
     def prepare_data(self) -> None:
         if self.download:
-            download_voc(_as_paths(self.path), self._years() or "2007", mirror=self.mirror)
+            download_voc(as_paths(self.path), self._years() or "2007", mirror=self.mirror)
 
     def _years(self) -> list[str]:
         return [] if self.years is None else as_years(self.years)
@@ -77,7 +77,7 @@ class VOCDataModule(FolderDataModule):
 
     def _read_index(self) -> Index:
         self.prepare_data()  # classes are needed to build the model, before any Trainer runs
-        root, within = _as_paths(self.path), []
+        root, within = as_paths(self.path), []
         for year in self._years():
             if (folder := find_year(root, year)) is None:
                 raise MISSING_SPLIT.exception(
