@@ -54,6 +54,8 @@ class RowWatch:
 
     def check(self, sample: Sample) -> None:
         """Refuse such an array if boxes were dropped or added, and its rows were not."""
+        if not self._lengths:
+            return
         for name, shape in _arrays(sample):
             is_per_box = name not in self._per_image and len(self._lengths.get(name, ())) > 1
             if is_per_box and shape[0] != len(sample.boxes):
@@ -68,8 +70,9 @@ class RowWatch:
 def _arrays(sample: Sample) -> Iterator[tuple[str, tuple[int, ...]]]:
     """The name and shape of each array in ``meta`` that the sample's form has not read."""
     for name, value in sample.meta.items():
-        is_read = name in _READ_BY_FORMS or (name == "mask" and "masks" in sample.fields)
-        if (shape := getattr(value, "shape", ())) and not is_read:
+        if not (shape := getattr(value, "shape", ())):
+            continue
+        if name not in _READ_BY_FORMS and not (name == "mask" and "masks" in sample.fields):
             yield name, tuple(shape)
 
 
