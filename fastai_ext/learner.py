@@ -11,6 +11,7 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import MixHandler
 from fastai.data.core import DataLoaders, TfmdDL
 from fastai.learner import Learner
+from fastai.torch_core import get_model
 from fastcore.basics import PrettyString, defaults, listify
 from torch import Tensor, nn
 
@@ -39,6 +40,7 @@ from lit_collate.models.adapters import Detector, adapter_for_training, as_modul
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
 from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.adapters.own import warn_of_ungrouped
+from lit_collate.models.detectors import settings_to_save, take_saved_settings
 from lit_collate.models.predictions import checked_detections
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, check_count, error_for, list_problems
@@ -242,7 +244,7 @@ class DetectionLearner(Learner):
     def save(self, file: object, **kwargs: Any) -> object:
         """Save the weights with the training record. Plain fastai loads the file too."""
         saved = self.training_record.to_dict() | {"trained_images": sorted(self.trained_images)}
-        with weights.storing(self.model, saved):
+        with weights.storing(self.model, saved | settings_to_save(get_model(self.model))):
             return super().save(file, **kwargs)
 
     def load(self, file: object, device: object = None, **kwargs: Any) -> Self:
@@ -261,6 +263,7 @@ class DetectionLearner(Learner):
                 weights.check_classes(record.classes, classes_of(self.dls))
             if kwargs.get("strict", True) and needs_same_pixels:
                 weights.check_normalisation(record.normalisation, self.dls)
+            take_saved_settings(get_model(self.model), stored)
 
         with weights.reading(self.model, check):
             super().load(file, device, **kwargs)

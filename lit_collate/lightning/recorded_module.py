@@ -11,7 +11,7 @@ from lit_collate.lightning.batch_classes import ClassMatcher
 from lit_collate.lightning.lightning_private import Checkpoint
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
-from lit_collate.models.detectors import describe_model
+from lit_collate.models.detectors import describe_model, settings_to_save, take_saved_settings
 from lit_collate.models.training_record import (
     INCOMPLETE_CHECKPOINT,
     READING_OPTIONS,
@@ -76,6 +76,7 @@ class RecordedModule(LightningModule):
         saved = checkpoint.get(_KEY) or {"version": 0}
         if is_old := saved["version"] < 2:
             saved = _old_record(checkpoint, saved)
+        take_saved_settings(self.model, saved)
         record, before = TrainingRecord.from_dict(saved), self.training_record
         if is_old:
             record.classes = self.class_matcher.by_label(saved["classes"])
@@ -100,7 +101,7 @@ class RecordedModule(LightningModule):
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         # The callback does this too, but Lightning calls none when it saves weights only.
-        checkpoint[_KEY] = self.training_record.to_dict()
+        checkpoint[_KEY] = self.training_record.to_dict() | settings_to_save(self.model)
         saved = checkpoint.setdefault(self.CHECKPOINT_HYPER_PARAMS_KEY, {})
         is_users_own = not isinstance(saved.get("model", {}), Mapping)
         if not is_users_own and (description := describe_model(self.model)):

@@ -48,7 +48,8 @@ def apply_settings(model: nn.Module, changes: Mapping[str, object]) -> None:
         if part is None or (name == _TYPE and value != own[key]):
             raise INCOMPLETE_CHECKPOINT.exception(
                 f"The saved model had {key}={value!r}, which build_detector cannot give it. Build "
-                "the model as you did for training, and pass it to load_from_checkpoint as model=."
+                "the model as you did for training, and pass it to load_from_checkpoint as model=, "
+                "or to detection_learner."
             )
         if name == _TYPE or name in _NOT_SETTINGS or not hasattr(part, name):
             continue

@@ -156,6 +156,23 @@ def describe_model(model: nn.Module) -> dict[str, Any] | None:
     return None
 
 
+def settings_to_save(model: nn.Module) -> dict[str, Any]:
+    """What to store beside the weights for `take_saved_settings`. Empty if nothing was changed."""
+    description = describe_model(model) or {}
+    return {"detector": description} if _CHANGES in description else {}
+
+
+def take_saved_settings(model: nn.Module, saved: Mapping[str, Any]) -> None:
+    """Give a detector the changed settings of saved weights, except those changed on it too."""
+    theirs = saved.get("detector")
+    own = describe_model(model) if theirs else None
+    if not theirs or not own or any(own.get(key) != theirs[key] for key in ("name", "num_classes")):
+        return
+    model = uncompiled(model)
+    untouched = settings_of(model).keys() - own.get(_CHANGES, {}).keys()
+    apply_settings(model, {key: one for key, one in theirs[_CHANGES].items() if key in untouched})
+
+
 def build_model(description: Mapping[str, Any], download: bool) -> nn.Module:
     """Build the model that `describe_model` described."""
     if _CONFIG not in description:

@@ -16,7 +16,7 @@ from fastai_ext import (
     SquareResize,
     detection_learner,
 )
-from lit_collate import BatchError, DatasetError, read_dataset
+from lit_collate import BatchError, DatasetError, build_detector, read_dataset
 from lit_collate.structures.carrier import find_records
 from tests.support.datasets import folder_of
 from tests.support.fastai import VOCAB, loaders, painted_items
@@ -138,6 +138,14 @@ def test_loaders_with_no_size_take_that_of_the_weights(shapes):
     assert learn.dls.valid.one_batch()[0].shape[2:] == (48, 48)
     assert learn.training_record.mode == "stretch"
     assert make(size=32).load("weights", with_opt=False).training_record.size == (32, 32)
+
+
+def test_changed_settings_of_a_detector_come_with_its_weights():
+    first, second = (build_detector("fcos_tiny", 4, 64) for _ in range(2))
+    first.nms_thresh, dls = 0.2, learner().dls
+    detection_learner(dls, first).save("weights", with_opt=False)
+    detection_learner(dls, second).load("weights", with_opt=False)
+    assert second.nms_thresh == 0.2
 
 
 def test_the_mean_of_the_weights_is_taken_or_must_be_the_same():

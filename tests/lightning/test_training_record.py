@@ -161,6 +161,13 @@ def test_changed_settings_of_a_detector_come_back():
         lc.DetectionModule.load_from_checkpoint(saved(module))
 
 
+def test_a_given_detector_takes_the_saved_settings_that_it_has_not_changed():
+    module, given = tiny(), tiny().model
+    module.model.score_thresh, module.model.nms_thresh, given.nms_thresh = 0, 0.2, 0.3
+    lc.DetectionModule.load_from_checkpoint(saved(module), model=given)
+    assert (given.score_thresh, given.nms_thresh) == (0, 0.3)
+
+
 def test_a_swapped_layer_is_noticed_and_a_new_head_comes_back():
     module = tiny()
     module.model.head = lc.build_detector("fcos_tiny", 3, 64).head
