@@ -97,7 +97,7 @@ class IndexSubset:
     def check_size(self, i: int, size: Size) -> None:
         """Refuse a wrong declared size that the reader, which samples them, did not meet."""
         declared = self.index.size(self.rows.item(i))
-        if not is_nearly(size, declared) and len(self.target(i)["boxes"]):
+        if size != declared and not is_nearly(size, declared) and len(self.target(i)["boxes"]):
             found = wrong_size(self.path(i), declared, size)
             raise WRONG_SIZE.exception(f"{found}. {WRONG_SIZE_ADVICE}")
 

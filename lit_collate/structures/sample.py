@@ -143,8 +143,7 @@ class Sample:
         """Not for samples with keypoints, whose left and right would have to swap."""
         self.begin_augmentation()
         flipped = self.boxes.copy()
-        flipped[:, 0] = self.size[1] - self.boxes[:, 2]
-        flipped[:, 2] = self.size[1] - self.boxes[:, 0]
+        flipped[:, 0::2] = self.size[1] - self.boxes[:, 2::-2]  # x1 from x2, and x2 from x1
         self.boxes = flipped
         self.flip_pending = not self.flip_pending
         for name in self.fields_that_move("as pixels"):
