@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple, Self
 
 from fastai.data.core import Datasets
@@ -31,6 +30,7 @@ from lit_collate.structures.classes import (
     check_renamed_exist,
     normalise_name,
 )
+from lit_collate.structures.results import class_map
 from lit_collate.structures.types import MapDataset, Prediction
 
 
@@ -93,10 +93,7 @@ def _label_of(own: object, vocab: ClassMap, rename: Rename | None, split: str) -
 def classes_of(loaders: object) -> ClassMap | None:
     """The vocab of a loader or of ``DataLoaders``, if it has one."""
     vocab = getattr(loaders, "vocab", None)
-    return _by_label(tuple(vocab)) if vocab is not None and len(vocab) else None
-
-
-_by_label = lru_cache(maxsize=16)(ClassMap.by_label)  # it is asked for at every batch
+    return class_map(tuple(vocab)) if vocab is not None and len(vocab) else None
 
 
 def has_same_names(one: ClassMap | None, other: ClassMap) -> bool:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -26,6 +25,7 @@ from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.reads import watch_reads
+from lit_collate.structures.results import class_map
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import largest_view
@@ -34,7 +34,6 @@ if TYPE_CHECKING:
     from lit_collate.loading.litdata_private import StreamingDataset
 
 _MAX_LOOKED_AT = 8
-_class_map = lru_cache(maxsize=16)(ClassMap.by_label)
 
 
 class IndexSource:
@@ -81,7 +80,7 @@ class DescribedSource:
         info = self.info
         if info.unnamed and len(class_lists) == 1:
             # A wrapper has replaced a folder's labels. They hold if no class changes its label.
-            own, in_use = _class_map(class_lists.pop()), self.options.class_map
+            own, in_use = class_map(class_lists.pop()), self.options.class_map
             if in_use and own.renamed(self.options.rename).first_conflict(in_use) is None:
                 info = info._replace(own=own)
         return info.describe(raw, image_id, size)
