@@ -1,0 +1,1 @@
+"""Find the images that are copies of each other, or that show the same scene."""
