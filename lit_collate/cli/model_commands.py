@@ -116,7 +116,7 @@ def _labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "Dete
     from lit_collate import FolderDataModule
     from lit_collate.evaluation.pairing import NOT_SCORABLE
     from lit_collate.io.dataset import select_split
-    from lit_collate.io.splits import canonical_split
+    from lit_collate.io.split_names import canonical_split
 
     given = {k: one for k, one in console.reading_options(args).items() if one != "auto"}
     data = FolderDataModule(args.path, **given)

@@ -23,7 +23,7 @@ from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.locate.paths import as_posix, distinct_ids
-from lit_collate.io.splits import canonical_split
+from lit_collate.io.split_names import canonical_split
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag
 from lit_collate.problems import BatchError, DatasetError, SampleRef, check_choice
 from lit_collate.structures.arrays import as_array, as_names, as_numbers

@@ -27,7 +27,7 @@ from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.io.splits import canonical_split
+from lit_collate.io.split_names import canonical_split
 from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
 from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.carrier import CLASSES, PATH, SOURCE, STRAY_SPECK

@@ -21,7 +21,7 @@ from lit_collate.io.index.builder import IndexOptions, OnBadFile
 from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
-from lit_collate.io.splits import canonical_split
+from lit_collate.io.split_names import canonical_split
 from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
 from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.classes import ClassMap, check_renamed_exist

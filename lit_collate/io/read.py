@@ -40,7 +40,8 @@ from lit_collate.io.index.index import Index, merge_indexes
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
-from lit_collate.io.splits import VAL_SHARE, split_of_file
+from lit_collate.io.split_names import split_of_file
+from lit_collate.io.splits import VAL_SHARE
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.classes import CLASSES_DIFFER, Rename
 from lit_collate.structures.types import BoxFormat, ExifRule

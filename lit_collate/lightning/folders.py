@@ -16,7 +16,7 @@ from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
 from lit_collate.io.pack import Manifest, open_split, read_manifest
 from lit_collate.io.read import ReadOptions, read_images, read_index
-from lit_collate.io.splits import canonical_split
+from lit_collate.io.split_names import canonical_split
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.loaders import Stage
 from lit_collate.lightning.settings import as_plain

@@ -27,7 +27,7 @@ from lit_collate.io.index.identities import UNANNOTATED_IMAGES
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
-from lit_collate.io.splits import split_of_file
+from lit_collate.io.split_names import split_of_file
 from lit_collate.io.text import MAX_TABLE_BYTES, UNREADABLE_ANNOTATION, as_number, parse_json
 from lit_collate.structures.classes import normalise_name
 

@@ -8,7 +8,7 @@ from lit_collate.io.formats.boxes import around, check_box_count
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import folder_of, name_of
-from lit_collate.io.splits import split_of_file, split_of_folder
+from lit_collate.io.split_names import split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 
 _SIGNS = re.compile(

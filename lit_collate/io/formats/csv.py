@@ -33,7 +33,7 @@ from lit_collate.io.index.builder import (
 )
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
-from lit_collate.io.splits import canonical_split, split_of_file
+from lit_collate.io.split_names import canonical_split, split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number
 from lit_collate.problems import DatasetError
 

@@ -8,7 +8,7 @@ from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import Corners, ellipse_extent, extent, rotated_box_extent
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.splits import split_of_file, split_of_folder
+from lit_collate.io.split_names import split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number, tag_of
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")

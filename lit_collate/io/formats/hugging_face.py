@@ -9,7 +9,7 @@ from lit_collate.io.formats.class_numbers import declare_numbered_classes
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
-from lit_collate.io.splits import split_of_file, split_of_folder
+from lit_collate.io.split_names import split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, as_list, as_name, as_number, as_record
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")

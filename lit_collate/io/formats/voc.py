@@ -30,7 +30,7 @@ from lit_collate.io.locate.path_resolver import (
     find_misplaced,
 )
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.splits import canonical_split, split_of_file
+from lit_collate.io.split_names import canonical_split, split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number, tag_of
 
 ZERO_MINIMA = Finding.with_own_code(

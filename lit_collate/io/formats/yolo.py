@@ -29,7 +29,7 @@ from lit_collate.io.locate.path_resolver import (
     own_folders,
 )
 from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, name_of, stem_of
-from lit_collate.io.splits import split_of_folder
+from lit_collate.io.split_names import split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems import DatasetError, plural
 

@@ -20,7 +20,7 @@ from lit_collate.io.index.builder import (
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, Pairing, find_misplaced
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.splits import canonical_split, split_of_folder
+from lit_collate.io.split_names import canonical_split, split_of_folder
 from lit_collate.io.text import MAX_DEPTH, MAX_YAML_BYTES, UNREADABLE_ANNOTATION
 from lit_collate.problems import DatasetError
 

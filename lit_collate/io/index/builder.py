@@ -15,7 +15,8 @@ from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE, PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.splits import VAL_SHARE, split_of_file, split_of_folder
+from lit_collate.io.split_names import split_of_file, split_of_folder
+from lit_collate.io.splits import VAL_SHARE
 from lit_collate.io.text import (
     MAX_TEXT_BYTES,
     UNREADABLE_ANNOTATION,

@@ -11,7 +11,7 @@ from lit_collate.io.index.builder import MISSING_IMAGES, PASSED_OVER, IndexBuild
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, is_sibling
 from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of
-from lit_collate.io.splits import split_of_folder
+from lit_collate.io.split_names import split_of_folder
 
 SHARED_IDS = Finding.with_own_code(
     "shared-id", "Images that are in two splits", "Keep each image in one split.", shown=0

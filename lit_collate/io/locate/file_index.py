@@ -10,7 +10,7 @@ from functools import cached_property
 from lit_collate.io.images import are_same_image
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
-from lit_collate.io.splits import split_of_folder
+from lit_collate.io.split_names import split_of_folder
 from lit_collate.io.text import peek
 from lit_collate.problems import Code, DatasetError
 

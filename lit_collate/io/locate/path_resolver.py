@@ -20,7 +20,7 @@ from lit_collate.io.locate.paths import (
     name_of,
     stem_of,
 )
-from lit_collate.io.splits import canonical_split, split_of_folder
+from lit_collate.io.split_names import canonical_split, split_of_folder
 from lit_collate.problems import Code, DatasetError
 
 _GENERIC_FOLDERS = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {".."}
