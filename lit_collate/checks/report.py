@@ -1,9 +1,11 @@
 """The result of an audit, as text and as JSON."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from lit_collate.problems import NEWER_FORMAT, Problem, plural, printable
+from lit_collate.viz.distributions import Distributions
+from lit_collate.viz.pictures import Illustration
 
 FORMAT_VERSION = 1
 _SHOWN_EXAMPLES = 3
@@ -38,6 +40,13 @@ class Report:
     splits: dict[str, int] = field(default_factory=dict)
     class_counts: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    # Only for the HTML. Fill them with `Picture.of_row` and `Distributions.of_index`.
+    illustrations: dict[Problem, list[Illustration]] = field(
+        default_factory=dict, compare=False, repr=False, kw_only=True
+    )
+    distributions: Distributions | None = field(
+        default=None, compare=False, repr=False, kw_only=True
+    )
 
     def __post_init__(self) -> None:
         self.problems = sorted(self.problems, key=lambda found: found.severity != "error")
@@ -55,7 +64,8 @@ class Report:
         problems = [
             {name: getattr(problem, name) for name in _STORED_FIELDS} for problem in self.problems
         ]
-        stored = {"version": FORMAT_VERSION, "ok": self.ok, **vars(self), "problems": problems}
+        values = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
+        stored = {"version": FORMAT_VERSION, "ok": self.ok, **values, "problems": problems}
         return json.dumps(stored, indent=2)
 
     @classmethod

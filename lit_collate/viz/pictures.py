@@ -1,0 +1,59 @@
+"""The images and boxes that illustrate a problem in the HTML report."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from lit_collate.io.images import decode
+from lit_collate.io.index.index import Index
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.types import ExifRule
+
+MAX_ILLUSTRATIONS = 12
+"""How many of a problem's examples are shown with their images."""
+THUMBNAIL = (480, 480)
+
+
+class ShownBox(NamedTuple):
+    """A box as ``x1, y1, x2, y2`` in the pixels of the full image."""
+
+    corners: Sequence[float]
+    caption: str = ""
+    role: Literal["label", "fault", "detection"] = "fault"
+
+
+class Picture(NamedTuple):
+    """An image with its boxes. ``load`` is called only when the HTML is made."""
+
+    name: str
+    size: Size
+    load: Callable[[], Tensor]
+    boxes: Sequence[ShownBox] = ()
+    split: str = ""
+
+    @classmethod
+    def of_row(
+        cls, index: Index, row: int, marked: Sequence[ShownBox] = (), split: str = ""
+    ) -> "Picture":
+        """A row's image with all of its boxes, and the ``marked`` ones on top of them."""
+        own = slice(index.offsets[row], index.offsets[row + 1])
+        boxes = [
+            ShownBox(corners, index.classes[label], "label")
+            for corners, label in zip(index.boxes[own].tolist(), index.labels[own].tolist())
+        ]
+        path, size = index.path(row), index.size(row)
+        load = partial(_decode_small, path, index.exif, size)
+        return cls(path, size, load, [*boxes, *marked], split)
+
+
+class Illustration(NamedTuple):
+    """One example of a problem, in words and in pictures. Several pictures stand side by side."""
+
+    text: str
+    pictures: Sequence[Picture]
+
+
+def _decode_small(path: str, exif: ExifRule, size: Size) -> Tensor:
+    return decode(path, exif, size, THUMBNAIL)[0]
