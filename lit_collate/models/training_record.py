@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from lit_collate.io.seen_images import SeenImages
 from lit_collate.problems import NEWER_FORMAT, Code
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, Size, as_size
@@ -40,6 +41,9 @@ class TrainingRecord:
         reading: how the files were read and split, as far as that is known: ``split_seed``,
             ``val_share``, ``splits``, ``rename`` and the reader's other options. For a joined
             dataset, ``parts`` has them for each folder.
+        seen: the images that it was trained on, and those that were held out.
+        has_old_split: whether an earlier release trained it. Those did not store ``seen``, and
+            split images by their names alone.
         most_objects: the most objects that an image had.
         knows_images: False until training has told how the images are prepared.
         is_normalised_twice: whether the model normalised them again, as earlier releases let it.
@@ -53,6 +57,8 @@ class TrainingRecord:
     has_transform: bool = False
     transform: SampleTransform | None = field(default=None, compare=False)
     reading: dict[str, Any] = field(default_factory=dict)
+    seen: SeenImages = field(default_factory=SeenImages)
+    has_old_split: bool = False
     most_objects: int = 0
     knows_images: bool = False
     is_normalised_twice: bool = False
@@ -82,6 +88,8 @@ class TrainingRecord:
             "channels": self.channels,
             "has_transform": self.has_transform,
             "reading": dict(self.reading),
+            "seen": self.seen.to_dict(),
+            "has_old_split": self.has_old_split,
             "most_objects": self.most_objects,
             "knows_images": self.knows_images,
             "is_normalised_twice": self.is_normalised_twice,
@@ -103,6 +111,8 @@ class TrainingRecord:
             channels=saved.get("channels", 3),
             has_transform=saved.get("has_transform", False),
             reading=dict(saved.get("reading", {})),
+            seen=SeenImages.from_dict(saved.get("seen", {})),
+            has_old_split=saved.get("has_old_split", False),
             most_objects=saved.get("most_objects", 0),
             knows_images=saved.get("knows_images", False),
             is_normalised_twice=saved.get("is_normalised_twice", False),
