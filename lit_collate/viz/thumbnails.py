@@ -1,0 +1,94 @@
+"""Lay a picture and its boxes out in a frame of the HTML report."""
+
+import base64
+import io
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from lit_collate.problems import DatasetError
+from lit_collate.structures.geometry import Size
+from lit_collate.viz.drawing import as_pil
+from lit_collate.viz.pictures import THUMBNAIL, Picture, ShownBox
+
+WIDTH = 400
+"""The width of a frame, in the units of its rectangles."""
+_MAX_LABELS, _MAX_MARKED, _MAX_CAPTIONS = 150, 30, 5
+_TINY = 14
+_BYTES_PER_BOX = 100
+
+
+class Rectangle(NamedTuple):
+    x: float
+    y: float
+    width: float
+    height: float
+
+
+class DrawnBox(NamedTuple):
+    place: Rectangle
+    role: str
+    caption: str
+    has_ring: bool
+    """Whether the box is too small to see, so that a ring points it out."""
+
+
+class Thumbnail(NamedTuple):
+    picture: Picture
+    jpeg: str
+    """In base64. It is empty if the image cannot be read."""
+    height: int
+    place: Rectangle
+    boxes: list[DrawnBox]
+
+    @property
+    def bytes_in_page(self) -> int:
+        return len(self.jpeg) + _BYTES_PER_BOX * len(self.boxes)
+
+
+def frame_height(sizes: Sequence[Size]) -> int:
+    """Choose one height for frames that stand in a row. It fits most of their images."""
+    shape = np.median([height / max(1, width) for height, width in sizes] or [1])
+    return round(WIDTH * float(np.clip(shape, 0.5, 1)))
+
+
+def make_thumbnail(picture: Picture, height: int) -> Thumbnail:
+    """Load a picture, and fit it into a frame together with the marked boxes that leave it."""
+    finite = [box for box in picture.boxes if np.isfinite(box.corners).all()]
+    labels = [box for box in finite if box.role == "label"][:_MAX_LABELS]
+    marked = [box for box in finite if box.role != "label"][:_MAX_MARKED]
+    size = np.maximum(picture.size[::-1], 1)
+
+    def corners_of(box: ShownBox) -> np.ndarray:
+        return np.reshape(box.corners, (2, 2)).clip(-0.5 * size, 1.5 * size)
+
+    image = np.array([(0, 0), size])
+    points = np.concatenate([image, *map(corners_of, marked)])
+    frame = np.array([WIDTH, height])
+    zoom = (frame / np.ptp(points, axis=0)).min()
+    shift = (frame - zoom * (points.min(axis=0) + points.max(axis=0))) / 2
+
+    def place_of(corners: np.ndarray) -> Rectangle:
+        start = corners.min(axis=0) * zoom + shift
+        extent = np.maximum(np.ptp(corners, axis=0) * zoom, 0.5)  # SVG draws no empty rectangle
+        return Rectangle(*np.concatenate([start, extent]).round(1).tolist())
+
+    captioned = marked[:_MAX_CAPTIONS] or (labels if len(labels) <= _MAX_CAPTIONS else [])
+    boxes = []
+    for box in (*labels, *marked):
+        place = place_of(corners_of(box))
+        caption = box.caption if any(box is one for one in captioned) else ""
+        is_tiny = max(place.width, place.height) < _TINY
+        boxes.append(DrawnBox(place, box.role, caption, is_tiny and box.role != "label"))
+    return Thumbnail(picture, _jpeg(picture), height, place_of(image), boxes)
+
+
+def _jpeg(picture: Picture) -> str:
+    try:
+        image = as_pil(picture.load())
+    except DatasetError:  # it is damaged, or was moved after the audit
+        return ""
+    image.thumbnail(THUMBNAIL)
+    image.save(file := io.BytesIO(), "JPEG", quality=70)
+    return base64.b64encode(file.getvalue()).decode()
