@@ -1,4 +1,4 @@
-"""The result of an audit, as text and as JSON."""
+"""The result of an audit, as text, as JSON and as HTML."""
 
 import json
 from dataclasses import dataclass, field, fields
@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields
 from lit_collate.problems import NEWER_FORMAT, Problem, plural, printable
 from lit_collate.viz.distributions import Distributions
 from lit_collate.viz.pictures import Illustration
+from lit_collate.viz.report_page import report_html
 
 FORMAT_VERSION = 1
 _SHOWN_EXAMPLES = 3
@@ -14,7 +15,7 @@ _STORED_FIELDS = ("code", "severity", "message", "count", "examples")
 
 @dataclass
 class Report:
-    """What an audit found. ``print`` it, or store `to_json`.
+    """What an audit found. ``print`` it, show it in a notebook, or store `to_json` or `to_html`.
 
     Attributes:
         source: what was read.
@@ -40,7 +41,7 @@ class Report:
     splits: dict[str, int] = field(default_factory=dict)
     class_counts: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
-    # Only for the HTML. Fill them with `Picture.of_row` and `Distributions.of_index`.
+    # Only for the HTML: they are not stored in the JSON, and not compared.
     illustrations: dict[Problem, list[Illustration]] = field(
         default_factory=dict, compare=False, repr=False, kw_only=True
     )
@@ -67,6 +68,24 @@ class Report:
         values = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
         stored = {"version": FORMAT_VERSION, "ok": self.ok, **values, "problems": problems}
         return json.dumps(stored, indent=2)
+
+    def to_html(self) -> str:
+        """The report as one page, which needs no other file, no script and no network.
+
+        It shows each problem with images and their boxes. Then come the classes by split, the sizes
+        of the objects, and where they lie. The images are read now. A report that was opened with
+        `from_json` has only its problems and its class counts.
+
+        Example:
+            >>> from pathlib import Path
+            >>> import lit_collate as lc
+            >>> report = lc.audit(lc.generate_shapes("few_shapes", train=8, val=4, test=4))
+            >>> _ = Path("report.html").write_text(report.to_html())
+        """
+        return report_html(self, whole_page=True)
+
+    def _repr_html_(self) -> str:
+        return report_html(self, whole_page=False)
 
     @classmethod
     def from_json(cls, text: str) -> "Report":

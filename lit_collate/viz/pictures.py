@@ -4,11 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from lit_collate.io.images import decode
 from lit_collate.io.index.index import Index
 from lit_collate.structures.geometry import Size
+from lit_collate.structures.pixels import resample
 from lit_collate.structures.types import ExifRule
 
 MAX_ILLUSTRATIONS = 12
@@ -46,6 +48,15 @@ class Picture(NamedTuple):
         path, size = index.path(row), index.size(row)
         load = partial(_decode_small, path, index.exif, size)
         return cls(path, size, load, [*boxes, *marked], split)
+
+    @classmethod
+    def of_pixels(cls, name: str, pixels: Tensor, boxes: Sequence[ShownBox]) -> "Picture":
+        """A ``(C, H, W)`` image that cannot be loaded again, so that a small copy is kept."""
+        size = pixels.shape[1], pixels.shape[2]
+        zoom = min(1, THUMBNAIL[0] / max(size))
+        height, width = (max(1, round(side * zoom)) for side in size)
+        small = resample(pixels.cpu(), (height, width)).clone()
+        return cls(name, size, partial(torch.clone, small), boxes)
 
 
 class Illustration(NamedTuple):

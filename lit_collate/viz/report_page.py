@@ -63,12 +63,13 @@ def report_html(report: Audited, *, whole_page: bool) -> str:
     folder = report.source.rpartition(" (")[0]
     in_folder = re.compile(rf"(?<!\S){re.escape(folder + os.sep)}")
     template = _environment().get_template("page.html" if whole_page else "report.html")
-    return template.render(
+    page = template.render(
         report=report,
         cards=cards,
         classes=_class_table(report),
         relative=lambda text: in_folder.sub("", text) if folder else text,
     )
+    return page.encode("ascii", "xmlcharrefreplace").decode()  # right in a file of any encoding
 
 
 def _card(problem: Problem, illustrations: Sequence[Illustration], budget: int) -> _Card:

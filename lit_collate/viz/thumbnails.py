@@ -74,11 +74,10 @@ def make_thumbnail(picture: Picture, height: int) -> Thumbnail:
         extent = np.maximum(np.ptp(corners, axis=0) * zoom, 0.5)  # SVG draws no empty rectangle
         return Rectangle(*np.concatenate([start, extent]).round(1).tolist())
 
-    captioned = marked[:_MAX_CAPTIONS] or (labels if len(labels) <= _MAX_CAPTIONS else [])
     boxes = []
-    for box in (*labels, *marked):
+    for number, box in enumerate((*labels, *marked), -len(labels)):
         place = place_of(corners_of(box))
-        caption = box.caption if any(box is one for one in captioned) else ""
+        caption = box.caption if 0 <= number < _MAX_CAPTIONS else ""
         is_tiny = max(place.width, place.height) < _TINY
         boxes.append(DrawnBox(place, box.role, caption, is_tiny and box.role != "label"))
     return Thumbnail(picture, _jpeg(picture), height, place_of(image), boxes)
