@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, Subset
 
+from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.builder import DAMAGED_IMAGES, OnBadFile
 from lit_collate.io.index.class_list import (
     DROPPED_CLASSES,
@@ -28,7 +29,15 @@ from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.split_names import canonical_split
-from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
+from lit_collate.io.splits import SEEN_IN_TRAINING
+from lit_collate.problems import (
+    INVALID_ARGUMENT,
+    Code,
+    DatasetError,
+    DataWarning,
+    plural,
+    printable,
+)
 from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.carrier import CLASSES, PATH, SOURCE, STRAY_SPECK
 from lit_collate.structures.classes import CLASSES_DIFFER
@@ -72,7 +81,7 @@ class IndexSubset:
         return {
             "root": os.path.realpath(index.root),
             "classes": list(index.classes),
-            "splits": [k for k, rows in index.splits.items() if np.isin(rows, self.rows).any()],
+            "splits": index.splits_of(self.rows),
             "automatic_split": {"split_seed": index.split_seed, "val_share": index.val_share},
             "has_own_ids": "coco" in index.format,
         }
@@ -262,7 +271,7 @@ def select_split(
         raise finding.code.exception(message, kind=DatasetError)
     if split is None or canonical_split(split).startswith("train"):
         _refuse_if_all_dropped(index, rows, split)
-    _warn_of_findings(index, rows, skipped)
+    _warn_of_findings(index, split, rows, skipped)
     return DetectionDataset(index, rows, [fault.message for fault in skipped])
 
 
@@ -279,9 +288,14 @@ def _refuse_if_all_dropped(index: Index, rows: np.ndarray, split: str | None) ->
         )
 
 
-def _warn_of_findings(index: Index, rows: np.ndarray, skipped: list[Fault]) -> None:
+def _warn_of_findings(
+    index: Index, split: str | None, rows: np.ndarray, skipped: list[Fault]
+) -> None:
     """Give one warning, with a line for each finding. It has the code of its first line."""
-    lines = index.findings.concerning(rows).summary()
+    findings = index.findings.concerning(rows)
+    if split is not None:
+        index.note_left_out(findings, canonical_split(split))
+    lines = findings.summary()
     if skipped:
         line = f"{plural(len(skipped), 'file')} skipped, e.g. {skipped[0].message}"
         lines.insert(0, skipped[0].finding.code.warning(line))
@@ -291,14 +305,26 @@ def _warn_of_findings(index: Index, rows: np.ndarray, skipped: list[Fault]) -> N
         warnings.warn(DataWarning(message, code=lines[0].code), stacklevel=4)
 
 
-def log_automatic_val(index: Index) -> None:
+def _log_automatic_val(index: Index) -> None:
+    rows, note = index.automatic_split
     log.warning(
-        "%s has no validation split: %s (about %d%%) are set aside as one, by their names. "
-        'val_share= sets how many, and split="trainval" reads both parts.',
+        "%s has no validation split%s: %s (%d%%) are set aside as one. %s",
         printable(index.root),
-        plural(len(index.splits["val"]), "image"),
-        round(index.val_share * 100),
+        " in some of its folders" if len(index.folders) > 1 else "",
+        plural(len(rows), "image"),
+        round(100 * len(rows) / (len(rows) + len(index.splits["train"]))),
+        note or 'val_share= sets how many, and split="trainval" reads both parts.',
     )
+
+
+def refuse_unused_group_by(index: Index, group_by: GroupBy) -> None:
+    """Refuse groups that the user names for a dataset that is not split by them."""
+    if group_by not in ("auto", None) and not index.has_automatic_val:
+        raise INVALID_ARGUMENT.exception(
+            f"group_by={group_by!r} cannot apply, since {index.root} gets no automatic validation "
+            f"split. It has {', '.join(index.split_names)}. Leave it out.",
+            kind=DatasetError,
+        )
 
 
 def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndarray:
@@ -319,8 +345,13 @@ def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndar
             'takes another split for a loader with splits=, as in {"train": "test"}.'
         )
     if index.has_automatic_val and name == "train":
-        log_automatic_val(index)
-    return index.splits[name]
+        _log_automatic_val(index)
+    if not len(rows := index.splits[name]):
+        raise SEEN_IN_TRAINING.exception(
+            f"The split {name} of {index.root} is empty, since each image keeps the side that it "
+            "had when the model was trained. Read the folder of that training, or new images."
+        )
+    return rows
 
 
 def _decoding_faults(index: Index, rows: list[int]) -> dict[int, Fault]:

@@ -6,7 +6,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from lit_collate.io.dataset import MISSING_SPLITS, DetectionDataset, log_automatic_val, select_split
+from lit_collate.io.dataset import (
+    MISSING_SPLITS,
+    DetectionDataset,
+    refuse_unused_group_by,
+    select_split,
+)
 from lit_collate.io.formats.agreement import require_agreement
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.detect import (
@@ -16,6 +21,7 @@ from lit_collate.io.formats.detect import (
     image_folders_beside,
     index_files,
 )
+from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.build import build_index
 from lit_collate.io.index.builder import (
     MAX_CLASSES,
@@ -77,6 +83,7 @@ def read_dataset(
     images: PathLike | None = None,
     box_format: BoxFormat | None = None,
     val_share: float = VAL_SHARE,
+    group_by: GroupBy = "auto",
 ) -> DetectionDataset:
     """Read the folder, or the annotation file, that a labelling tool wrote.
 
@@ -105,6 +112,10 @@ def read_dataset(
             folder ``images`` beside theirs.
         box_format: what a box's numbers mean, where the file does not state it.
         val_share: the share of the training images that such a validation split takes.
+        group_by: the images that such a split keeps on one side. ``"auto"`` finds copies,
+            overlapping views and the frames of a video. Or ``"folder"``; a regular expression,
+            whose first group in the path names the group; a function of the image's ``Path``; or
+            None for each image alone. Identical files always stay together.
 
     Example:
         >>> import lit_collate as lc
@@ -127,8 +138,11 @@ def read_dataset(
         images=images,
         box_format=box_format,
         val_share=val_share,
+        group_by=group_by,
     )
-    return select_split(read_index(path, options), split, on_bad_file)
+    index = read_index(path, options)
+    refuse_unused_group_by(index, group_by)
+    return select_split(index, split, on_bad_file)
 
 
 def read_index(
@@ -140,15 +154,13 @@ def read_index(
         raise UNREADABLE_DATASET.exception(
             "The list of paths is empty. Pass at least one dataset's folder."
         )
-    folders = _read_folders(paths, options, within)
+    folders = _read_folders(paths, replace(options, group_by="auto"), within)
     builders = [builder for builder, _ in folders]
     _refuse_unused_options(builders, options)
     check_class_options(builders)
     indexes = [_finish(*folder) for folder in folders]
-    for index in indexes:
-        if index.has_automatic_val and len(indexes) > 1:
-            log_automatic_val(index)
-    return indexes[0] if len(indexes) == 1 else merge_indexes(indexes)
+    index = indexes[0] if len(indexes) == 1 else merge_indexes(indexes)
+    return index.grouped_by(options.group_by)  # a group may span several paths
 
 
 def _read_folders(
@@ -263,7 +275,7 @@ def read_images(path: PathLike, options: ReadOptions) -> Index:
     else:
         file_index = FileIndex(os.path.dirname(path), within=())
         files = [os.path.basename(path)]
-    builder = IndexBuilder(file_index, options)
+    builder = IndexBuilder(file_index, replace(options, group_by="auto"))
     for file in files:
         image_id = f"{folder_of(file)}/{stem_of(file)}".lstrip("/")
         builder.add_image(ImageRecord(image_id, file, file, labelled=False))

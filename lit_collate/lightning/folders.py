@@ -176,7 +176,11 @@ class FolderDataModule(DetectionDataModule):
                     "your own, rename it.",
                     kind=TypeError,
                 )
-        options: dict[str, Any] = {one.name: self._setting(one.name) for one in fields(ReadOptions)}
+        options: dict[str, Any] = {
+            one.name: self._setting(one.name)
+            for one in fields(ReadOptions)
+            if one.name != "group_by"
+        }
         if options["classes"] is None and self._needs_model_classes and self._model_classes:
             names = self._model_classes.names
             options["classes"] = list(dict.fromkeys((BACKGROUND, *names)))

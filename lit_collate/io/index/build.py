@@ -1,5 +1,6 @@
 """Turn what a reader found into an index: sizes, classes, box rules and splits."""
 
+import zlib
 from array import array
 
 import numpy as np
@@ -18,9 +19,10 @@ from lit_collate.io.index.builder import (
     too_many_boxes,
 )
 from lit_collate.io.index.class_list import DROPPED_CLASSES, OTHER_CLASSES
-from lit_collate.io.index.identities import make_ids_distinct, note_overlaps
+from lit_collate.io.index.identities import make_ids_distinct
 from lit_collate.io.index.index import Index, PackedNames
 from lit_collate.io.index.sizes import image_sizes
+from lit_collate.io.splits import Folder
 from lit_collate.structures.classes import UNKNOWN, ClassMap, normalise_name
 
 
@@ -34,6 +36,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     category_ids = class_list.category_ids(builder, classes)
     class_list.note_two_spellings(builder, *rows[:, [IMAGE, NAME]].astype(np.intp).T)
     rows = select_rows(rows, ~np.isin(rows[:, IMAGE], list(builder.faults)))
+    own_classes = _own_classes(builder, rows)
     rows = _assign_labels(builder, rows, classes)
     rows = apply_box_rules(builder, rows, sizes)
 
@@ -41,7 +44,6 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     declared = {
         name: np.array(list(dict.fromkeys(ids)), np.int64) for name, ids in builder.splits.items()
     }
-    note_overlaps(builder, declared)
     make_ids_distinct(builder, has_stem_ids)
     class_list.note_odd_names(builder.findings, classes, rows[:, NAME])
     return Index(
@@ -60,7 +62,9 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
         },
         classes=list(classes.names),
         category_ids=category_ids,
-        declared_splits=declared,
+        folders=[Folder(np.arange(len(records)), declared, "val" in builder.split_faults)],
+        own_paths=PackedNames([record.path or record.id for record in records]),
+        own_classes=own_classes,
         split_seed=builder.options.split_seed,
         val_share=builder.options.val_share,
         faults=builder.faults,
@@ -68,7 +72,14 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
         findings=builder.findings,
         labelled=np.array([record.labelled for record in records], bool),
         own_category_ids=list(class_list.category_ids_by_file(builder, classes, category_ids)),
-    )
+    ).grouped_by(builder.options.group_by)
+
+
+def _own_classes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
+    """Give each box its image and a number for its name, which is the same in every folder."""
+    numbers = np.array([zlib.crc32(ascii(name).encode()) for name in builder.names], np.int64)
+    images, names = rows[:, [IMAGE, NAME]].astype(np.int64).T
+    return np.column_stack([images, numbers[names]])
 
 
 def _merge_repeats(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Literal, get_args
 
 import numpy as np
 
+from lit_collate.io.grouping import GroupBy, check_group_by
 from lit_collate.io.images import MAX_PIXELS, UNREADABLE_IMAGE
 from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.locate.file_index import FileIndex
@@ -107,6 +108,7 @@ class IndexOptions:
     images: str | os.PathLike[str] | None = None
     box_format: BoxFormat | None = None
     val_share: float = VAL_SHARE
+    group_by: GroupBy = "auto"
 
     def __post_init__(self) -> None:
         check_choice("origin", self.origin, (None, 0, 1))
@@ -119,6 +121,7 @@ class IndexOptions:
             raise INVALID_ARGUMENT.exception(
                 f"val_share={self.val_share!r} must be from 0 to under 1."
             )
+        check_group_by(self.group_by)
         if self.classes is not None:
             ClassMap.of(self.classes)
         object.__setattr__(self, "rename", checked_rename(self.rename))

@@ -1,21 +1,12 @@
 """Check which image each record refers to, and give each image a unique id."""
 
-import filecmp
-import os
 from collections import Counter
-from itertools import combinations
-
-import numpy as np
 
 from lit_collate.io.index.builder import MISSING_IMAGES, PASSED_OVER, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, is_sibling
 from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of
 from lit_collate.io.split_names import split_of_folder
-
-SHARED_IDS = Finding.with_own_code(
-    "shared-id", "Images that are in two splits", "Keep each image in one split.", shown=0
-)
 
 UNANNOTATED_IMAGES = Finding.with_own_code(
     "missing-annotation",
@@ -66,35 +57,6 @@ def add_linked_splits(builder: IndexBuilder) -> None:
         if (split := split_of_folder(name_of(link))) and not builder.splits.get(split):
             sources = (record.source for record in builder.records)
             builder.splits[split] = [i for i, s in enumerate(sources) if s.startswith(f"{target}/")]
-
-
-def note_overlaps(builder: IndexBuilder, splits: dict[str, np.ndarray]) -> None:
-    """Count the images that are in two splits.
-
-    A copy in ``train`` is made the same row as its original, so that it is left out of training.
-    """
-    names = ["train", "val", "test"] if "train" in splits else ["val", "test", "trainval"]
-    ids = {
-        name: {builder.records[row].id: row for row in splits[name].tolist()}
-        for name in names
-        if name in splits
-    }
-    for one, other in combinations(ids, 2):
-        if {one, other} == {"val", "trainval"}:
-            continue
-        for key, row in ids[other].items():
-            if (twin := ids[one].get(key)) is not None and _is_same_image(builder, row, twin):
-                builder.findings.add(SHARED_IDS, f"{key!r} is in {one} and {other}", row)
-                if one == "train" and twin != row:
-                    splits["train"][splits["train"] == twin] = row
-
-
-def _is_same_image(builder: IndexBuilder, *images: int) -> bool:
-    """Whether two records name one file, or copies of it. An id alone may repeat in each split."""
-    one, other = (builder.full_path(builder.records[image].path or "") for image in images)
-    if one == other:
-        return True
-    return os.path.isfile(one) and os.path.isfile(other) and filecmp.cmp(one, other, shallow=False)
 
 
 def make_ids_distinct(builder: IndexBuilder, has_stem_ids: bool) -> None:

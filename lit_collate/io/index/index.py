@@ -5,14 +5,14 @@ end up copied once per worker. A few large arrays stay shared.
 """
 
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from torch import Tensor
 
+from lit_collate.io.grouping import GroupBy, link_groups, named_groups
 from lit_collate.io.images import decode
 from lit_collate.io.index.class_list import (
     BACKGROUND_CLASSES,
@@ -21,8 +21,20 @@ from lit_collate.io.index.class_list import (
     note_odd_names,
 )
 from lit_collate.io.index.findings import Fault, Findings
-from lit_collate.io.locate.paths import join_path
-from lit_collate.io.splits import Splits, complete_splits
+from lit_collate.io.locate.paths import join_path, stem_of
+from lit_collate.io.seen_images import SeenImages, file_key
+from lit_collate.io.similarity.identical import first_identical
+from lit_collate.io.similarity.links import Links
+from lit_collate.io.splits import (
+    LEFT_OUT_OF_TRAINING,
+    NO_ROWS,
+    Folder,
+    GivenSplits,
+    LeftOut,
+    Splits,
+    complete_splits,
+)
+from lit_collate.io.splitter import HeldOut, Side, hold_out, hold_out_by_names, names_of, sides_in
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import box_field
@@ -65,7 +77,12 @@ class Index:
     fields: dict[str, np.ndarray]
     classes: list[str]
     category_ids: CategoryIds
-    declared_splits: dict[str, np.ndarray]
+    folders: Sequence[Folder]
+    """One for each path that was read."""
+    own_paths: PackedNames
+    """Each image's path from the folder that it was read from."""
+    own_classes: np.ndarray
+    """A row and a class for each box. The class is the files' own, whatever the options drop."""
     split_seed: int
     val_share: float
     faults: dict[int, Fault]
@@ -77,27 +94,128 @@ class Index:
     """For each row; False for an image that is only there to be predicted on."""
     own_category_ids: Sequence[tuple[np.ndarray, CategoryIds]] = ()
     """The rows and the ids of each file that has category ids of its own."""
+    groups: np.ndarray | None = None
+    """Each row's group, if ``group_by=`` names them."""
+    seen: SeenImages | None = field(default_factory=SeenImages)
+    """The sides that the automatic split keeps. See `split_as_in_training`."""
 
     def __len__(self) -> int:
         return len(self.paths)
 
-    @cached_property
-    def _splits(self) -> Splits:
-        def path_of(row: int) -> str:
-            return self.paths.text(row) or self.ids.text(row)
+    def grouped_by(self, group_by: GroupBy) -> "Index":
+        """Give the same index with other groups. No image is opened."""
+        paths = [] if group_by == "auto" else self._files(np.arange(len(self)))
+        return replace(self, groups=named_groups(group_by, paths, self.root))
 
-        share = 0 if "val" in self.split_faults else self.val_share
-        labelled = np.flatnonzero(self.labelled)
-        return complete_splits(self.declared_splits, labelled, path_of, share, self.split_seed)
+    def split_as_in_training(self, seen: SeenImages | None) -> "Index":
+        """Give the same index, in whose automatic split a model's images keep their sides.
+
+        None stands for a model of a release without groups, which split by names.
+        """
+        return replace(self, seen=seen)
+
+    def _files(self, rows: np.ndarray) -> list[str]:
+        """Give the rows' paths. An image that is missing is named by its id."""
+        names = (self.paths.text(row) or self.ids.text(row) for row in rows.tolist())
+        return [join_path(self.root, name) for name in names]
+
+    def _identify(self) -> np.ndarray:
+        """Number the rows, with one number for the same file or the same bytes."""
+        same = np.arange(len(self))
+        rows = np.array([row for row in range(len(self)) if self.paths.text(row)], np.int64)
+        paths = self._files(rows)
+        keys: list[object] = [paths[first] for first in first_identical(paths)]
+        if self.seen is None:  # those releases knew a copy by its name, and within one folder
+            stops = np.cumsum([len(folder.rows) for folder in self.folders])
+            keys = list(zip(keys, map(stem_of, paths), np.searchsorted(stops, rows, "right")))
+        first: dict[object, int] = {}
+        same[rows] = [first.setdefault(key, row) for key, row in zip(keys, rows.tolist())]
+        return same
+
+    @cached_property
+    def links(self) -> Links:
+        """The links between all rows. Unless ``group_by=`` names groups, images are decoded."""
+        return link_groups(self._files(np.arange(len(self))), self.groups)
+
+    def hold_out(
+        self, rows: np.ndarray, share: float, seed: int, known: np.ndarray | None = None
+    ) -> HeldOut:
+        """Split some rows with the one splitter. ``known`` has a `Side` for each of them."""
+        if known is not None and known.all():
+            return HeldOut(known == Side.VAL)
+        if np.array_equal(rows, np.arange(len(self))):
+            links = self.links
+        else:
+            links = link_groups(
+                self._files(rows), None if self.groups is None else self.groups[rows]
+            )
+        names = np.full(len(rows), "", object)
+        for own in self._by_folder(rows):
+            names[own] = self._names(rows[own])
+        owners, classes = self.own_classes.T
+        starts, stops = np.searchsorted(owners, [rows, rows + 1])
+        labels = [classes[start:stop].tolist() for start, stop in zip(starts, stops)]
+        return hold_out(names.tolist(), links, labels, share, seed, known)
+
+    def _by_folder(self, rows: np.ndarray) -> Iterator[np.ndarray]:
+        """Yield a mask of the rows for each folder that has some of them."""
+        return filter(np.any, (np.isin(rows, folder.rows) for folder in self.folders))
+
+    def _names(self, rows: np.ndarray) -> list[str]:
+        return names_of([self.own_paths.text(row) for row in rows.tolist()])
+
+    @cached_property
+    def _given(self) -> GivenSplits:
+        return complete_splits(self.folders, self.labelled, self._identify, self.val_share)
+
+    @cached_property
+    def automatic_split(self) -> tuple[np.ndarray, str]:
+        """The rows of the automatic validation split, and the splitter's note."""
+        given, pool = self._given.rows, self._given.pool
+        if self.seen is None:
+            mask = np.zeros(len(pool), bool)
+            for own in self._by_folder(pool):
+                names = self._names(pool[own])
+                mask[own] = hold_out_by_names(names, self.val_share, self.split_seed)
+            return pool[mask], ""
+        sides = np.full(len(self), Side.UNKNOWN)
+        sides[given["train"]], sides[given.get("val", NO_ROWS)] = Side.TRAIN, Side.VAL
+        rows = np.flatnonzero(sides)  # the pool's groups may reach into another folder's splits
+        sides[pool] = (
+            sides_in(self.seen, map(file_key, self._files(pool))) if self.seen else Side.UNKNOWN
+        )
+        mask, note = self.hold_out(rows, self.val_share, self.split_seed, sides[rows])
+        return np.intersect1d(rows[mask], pool), note
 
     @property
-    def splits(self) -> dict[str, np.ndarray]:
+    def splits(self) -> Splits:
         """The rows of each split, with ``train``, ``val`` and ``trainval`` filled in."""
-        return self._splits.rows
+        return Splits(self._given, lambda: self.automatic_split[0])
 
     @property
     def has_automatic_val(self) -> bool:
-        return self._splits.has_automatic_val
+        """Whether ``val`` is taken from the training images of a folder that declares none."""
+        return len(self._given.pool) > 0
+
+    def splits_of(self, rows: np.ndarray) -> list[str]:
+        """Name the splits that have some of the rows. A pool that was never divided is in both."""
+        splits = self.splits
+        rows_of = splits.__getitem__ if "automatic_split" in vars(self) else splits.possible_rows
+        return [name for name in splits if np.isin(rows_of(name), rows).any()]
+
+    @property
+    def left_out(self) -> list[LeftOut]:
+        """The rows that ``train`` and ``trainval`` lose to a split that is scored."""
+        return self._given.left_out
+
+    def note_left_out(self, findings: Findings, split: str | None = None) -> None:
+        """Count the images that are left out of one training split, or of either."""
+        found = {one.row: one for one in reversed(self.left_out) if split in (None, one.split)}
+        examples = (
+            f"{self.path(row)} ({one.split}) = {self.path(one.twin)} ({one.twin_split})"
+            for row, one in sorted(found.items())
+        )
+        findings.add_many(LEFT_OUT_OF_TRAINING, sorted(found), examples)
 
     @property
     def split_names(self) -> list[str]:
@@ -105,7 +223,7 @@ class Index:
         return sorted(self.splits)
 
     def has_labelled_split(self, name: str) -> bool:
-        return name in self.splits and bool(self.labelled[self.splits[name]].all())
+        return name in self.splits and bool(self.labelled[self.splits.possible_rows(name)].all())
 
     def category_ids_of(self, rows: np.ndarray) -> CategoryIds:
         own = (ids for file_rows, ids in self.own_category_ids if np.isin(rows, file_rows).all())
@@ -157,7 +275,11 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         classes=list(classes.names),
         category_ids=_category_ids(indexes, classes),
         own_category_ids=list(_own_category_ids(indexes, first_rows, classes)),
-        declared_splits=_splits(indexes, first_rows),
+        folders=list(_folders(indexes, first_rows)),
+        own_paths=PackedNames([one.own_paths[row] for one in indexes for row in range(len(one))]),
+        own_classes=np.concatenate(
+            [index.own_classes + np.array([first, 0]) for index, first in zip(indexes, first_rows)]
+        ),
         split_seed=indexes[0].split_seed,
         val_share=indexes[0].val_share,
         split_faults={name: why for index in indexes for name, why in index.split_faults.items()},
@@ -218,12 +340,11 @@ def _own_category_ids(
             yield first + rows, list(map(dict(zip(index.classes, ids)).get, classes.names))
 
 
-def _splits(indexes: Sequence[Index], first_rows: list[int]) -> dict[str, np.ndarray]:
-    rows = defaultdict(list)
+def _folders(indexes: Sequence[Index], first_rows: list[int]) -> Iterator[Folder]:
     for index, first in zip(indexes, first_rows):
-        for name in index.split_names:
-            rows[name].append(first + index.splits[name])
-    return {name: np.concatenate(parts) for name, parts in rows.items()}
+        for own, declared, has_missing_val in index.folders:
+            moved = {name: first + rows for name, rows in declared.items()}
+            yield Folder(first + own, moved, has_missing_val)
 
 
 def _findings(
