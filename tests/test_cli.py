@@ -52,6 +52,7 @@ def test_errors_exit_with_1_and_control_characters_are_escaped(tmp_path, capsys,
         [],
         ["check"],
         ["check", "nowhere"],
+        ["check", ".", "--html", "a.xml"],
         ["show", ".", "--size", "0"],
         ["show", ".", "-o", "a.xml"],
     ],
@@ -94,6 +95,18 @@ def test_help_imports_no_torch():
 @pytest.fixture
 def checkpoint():
     return str(stored.unpack("mid_epoch.ckpt"))
+
+
+def test_check_writes_a_page_and_no_file_of_the_dataset(checkpoint, tmp_path, capsys):
+    folders = [generate_shapes(tmp_path / f"{i}", train=2, val=1, test=1, seed=i) for i in (0, 1)]
+    arguments, page = ["check", *map(str, folders), "--html"], folders[0] / "about.html"
+    page.write_text("mine")
+    assert main([*arguments, str(page)]) == 1 and page.read_text() == "mine"
+    page.unlink()
+    assert main([*arguments, str(page)]) == 0 and "</html>" in page.read_text()
+    capsys.readouterr()
+    assert main([*arguments, str(page), "--checkpoint", checkpoint, "--json"]) == 0
+    assert len(json.loads(capsys.readouterr().out)["label_scores"]) == 8
 
 
 def test_predict(checkpoint, shapes, capsys):

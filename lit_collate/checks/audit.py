@@ -1,20 +1,25 @@
 """Auditing a dataset: choosing between the audit of files, of a Dataset and of a loader."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import DataLoader
 
 from lit_collate.checks.audit_files import audit_index
 from lit_collate.checks.audit_samples import audit_dataset, audit_loader
+from lit_collate.checks.label_review import Predictor, as_predictor
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.report import Report
-from lit_collate.io.dataset import index_subset
+from lit_collate.io.dataset import index_subset, refuse_unused_group_by, without_subset
+from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.read import ReadOptions, read_index
+from lit_collate.io.split_names import split_of_file, split_of_folder
+from lit_collate.models.adapters import Detector
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import SizeLike
@@ -22,17 +27,21 @@ from lit_collate.structures.types import AnyDataset
 
 
 def audit(
-    source: str | os.PathLike[str] | AnyDataset,
+    source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | AnyDataset,
     size: SizeLike | None = None,
     *,
+    model: Predictor | Detector | None = None,
     ignore: Collection[str] = (),
     **options: Any,
 ) -> Report:
     """Decode every image and check every box. It only reads, and reports instead of raising.
 
     Args:
-        source: a path as for `read_dataset`, a Dataset or a DataLoader.
+        source: a path or a list of paths as for `read_dataset`, a Dataset or a DataLoader.
         size: count the boxes that fall under 2 px when letterboxed to this size.
+        model: rank the images by how strongly this model contradicts their labels. It is a
+            `DetectionModule`, a Learner from ``detection_learner`` or a detector. ``source`` must
+            then be paths, or a dataset from `read_dataset`.
         ignore: the codes to leave out of the report.
         options: for a path, those of `read_dataset`. For a Dataset, ``box_format``, ``keys``,
             ``classes``, ``rename``, ``exif``, ``per_box`` and ``skip_none``, as in the collate.
@@ -46,21 +55,29 @@ def audit(
         (True, 16)
     """
     checks = CheckOptions.of(size=size, ignore=ignore)
-    report = _audit(source, checks, options)
+    report = _audit(source, None if model is None else as_predictor(model), checks, options)
     return replace(report, problems=[p for p in report.problems if p.code not in checks.ignore])
 
 
-def _audit(source: object, checks: CheckOptions, options: dict[str, Any]) -> Report:
-    if isinstance(source, str | os.PathLike):
+def _audit(
+    source: object, model: Predictor | None, checks: CheckOptions, options: dict[str, Any]
+) -> Report:
+    if paths := _as_paths(source):
         try:
-            index = read_index(source, ReadOptions(**{**options, "on_bad_file": "skip"}))
+            index = _read(paths, ReadOptions(**{**options, "on_bad_file": "skip"}))
         except DatasetError as error:
             code = CLASSES_DIFFER if error.code == CLASSES_DIFFER.name else UNREADABLE_DATASET
-            return Report(os.fspath(source), problems=[code.error(error.reason)])
-        return audit_index(index, np.arange(len(index)), checks.size)
-    if (images := index_subset(source)) is not None:
+            return Report(", ".join(paths), problems=[code.error(error.reason)])
+        return audit_index(index, np.arange(len(index)), checks.size, model)
+    if (images := index_subset(source if model is None else without_subset(source))) is not None:
         _refuse(options, source)
-        return audit_index(images.index, images.rows, checks.size)
+        return audit_index(images.index, images.rows, checks.size, model)
+    if model is not None:
+        raise INVALID_ARGUMENT.exception(
+            f"model= reviews the labels in files, and this is a {type(source).__name__}. Pass its "
+            "path, or a dataset from read_dataset. evaluate(...).plot_worst() takes any other.",
+            kind=TypeError,
+        )
     first_label, box_format = options.pop("first_label", 1), options.pop("box_format", None)
     checks = CheckOptions.of(None, checks.size, first_label, box_format, checks.ignore)
     if isinstance(source, DataLoader) or hasattr(source, "one_batch"):
@@ -68,6 +85,32 @@ def _audit(source: object, checks: CheckOptions, options: dict[str, Any]) -> Rep
         return audit_loader(source, checks)
     _refuse(options.keys() - {"keys", "classes", "rename", "exif", "per_box", "skip_none"}, source)
     return audit_dataset(source, checks, options)
+
+
+def _as_paths(source: object) -> list[str]:
+    """Give the paths in a source. There are none in a list of samples."""
+    # A subclass of list is a Dataset, whose items may be costly or may raise.
+    items = cast(Sequence[object], source) if type(source) in (list, tuple) else [source]
+    paths = [os.fspath(item) for item in items if isinstance(item, str | os.PathLike)]
+    return paths if len(paths) == len(items) else []
+
+
+def _read(paths: list[str], options: ReadOptions) -> Index:
+    """Read the paths together. Where their names tell splits apart, each path is that split."""
+    index = read_index(paths, options)
+    places = [Path(os.path.abspath(os.path.expanduser(path))) for path in paths]
+    shared = len(set.intersection(*({place, *place.parents} for place in places)))
+    for number, (place, folder) in enumerate(zip(places, index.folders)):
+        own = "/".join(place.parts[shared:])  # without the folders that all paths have
+        split = split_of_folder(own) if place.is_dir() else split_of_file(own)
+        if split and not folder.declared:
+            folders = list(index.folders)
+            folders[number] = folder._replace(declared={split: folder.rows})
+            index = replace(index, folders=folders)
+        if split == "val":
+            index = replace(index, val_share=0)
+    refuse_unused_group_by(index, options.group_by)
+    return index
 
 
 def _refuse(options: Collection[str], source: object) -> None:

@@ -1,34 +1,43 @@
 """Auditing a dataset on disk."""
 
-import hashlib
-from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
 
+from lit_collate.checks.label_review import LABEL_SUSPECTS, Predictor, review_labels
+from lit_collate.checks.leaks import note_related
 from lit_collate.checks.report import Report
 from lit_collate.checks.rules import IMAGE_FLAT
+from lit_collate.io.images import decode
 from lit_collate.io.index.builder import DAMAGED_IMAGES
-from lit_collate.io.index.findings import WRONG_SIZES, Finding, Findings, wrong_size
+from lit_collate.io.index.findings import (
+    WRONG_SIZES,
+    BoxExample,
+    Finding,
+    Findings,
+    Occurrences,
+    wrong_size,
+)
+from lit_collate.io.index.identities import UNANNOTATED_IMAGES
 from lit_collate.io.index.index import Index
+from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.problems import Code, DatasetError
+from lit_collate.problems import BatchError, Code, DatasetError
 from lit_collate.structures.boxes import box_areas
+from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Size, resize_geometry
+from lit_collate.viz.distributions import Distributions
+from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, THUMBNAIL, Illustration, Picture, ShownBox
 
 WRONG_AREA = Code(
     "wrong-area",
     "audit",
     meaning="A COCO `area` does not fit its box.",
     fix="Correct the areas, which decide the size ranges of COCO's metric.",
-)
-SHARED_IMAGE = Code(
-    "shared-image",
-    "audit",
-    meaning="Two splits have an image with the same pixels.",
-    fix="Keep each image in one split only.",
 )
 DUPLICATE_BOX = Code(
     "duplicate-box",
@@ -44,7 +53,6 @@ SMALL_BOX = Code(
 )
 
 WRONG_AREAS = Finding(WRONG_AREA, "Areas that do not fit their box")
-SHARED_IMAGES = Finding(SHARED_IMAGE, "Identical images shared between splits")
 DUPLICATE_BOXES = Finding(DUPLICATE_BOX, "Duplicate boxes")
 SMALL_BOXES = Finding(SMALL_BOX, "Boxes under 2 px after the resize")
 FLAT_IMAGES = Finding(
@@ -52,69 +60,101 @@ FLAT_IMAGES = Finding(
     "Images of over 8 bits that become almost one colour at 8 bits",
     "Stretch them to their whole range, all in the same way.",
 )
+UNMATCHED_MODELS = Finding(
+    CLASSES_DIFFER, "Models whose classes do not fit the data", severity="error"
+)
 
 _FEW_LEVELS = 16
 """A 12-bit image that is stored as 16 bits keeps only this many of 256 levels."""
 _SMALL = 2.0
 
 
-def audit_index(index: Index, rows: np.ndarray, canvas: Size | None) -> Report:
+def audit_index(
+    index: Index, rows: np.ndarray, canvas: Size | None, model: Predictor | None = None
+) -> Report:
     """Audit some rows of an index. ``canvas`` is the size that images will be letterboxed to."""
     findings = index.findings.concerning(rows)
-    for row in rows[np.isin(rows, list(index.faults))].tolist():
-        finding, message = index.faults[row]
-        findings.add(finding, message)
-    readable = [row for row in rows.tolist() if row not in index.faults]
-    counts, by_content = np.zeros(len(index.classes), np.int64), defaultdict(list)
-    inspections = map_with_progress(partial(_inspect_image, index), readable, "Checking images")
-    for content, row in zip(inspections, readable):
+    is_faulty = np.isin(rows, list(index.faults))
+    for row in rows[is_faulty].tolist():
+        findings.add(*index.faults[row], row)
+    decoded, has_its_size = _check_images(index, rows[~is_faulty].tolist(), findings)
+    counts = np.zeros(len(index.classes), np.int64)
+    for row in rows[~is_faulty].tolist():
         path, own = index.path(row), slice(index.offsets[row], index.offsets[row + 1])
-        if isinstance(content, DatasetError):
-            findings.add(DAMAGED_IMAGES, content.reason)
-        else:
-            by_content[content.digest, content.size].append(row)
-            if content.size != index.size(row):
-                findings.add(WRONG_SIZES, wrong_size(path, index.size(row), content.size))
-            if content.flatness:
-                findings.add(FLAT_IMAGES, content.flatness)
+        boxes, labels = index.boxes[own], index.labels[own]
         if "area" in index.fields:
-            _note_areas(findings, path, index.boxes[own], index.fields["area"][own])
-        np.add.at(counts, index.labels[own], 1)
-        note_boxes(findings, path, index.boxes[own], index.labels[own], index.size(row), canvas)
-    _note_shared_images(findings, index, [twins for twins in by_content.values() if len(twins) > 1])
+            _note_areas(findings, path, boxes, index.fields["area"][own], row)
+        np.add.at(counts, labels, 1)
+        note_boxes(findings, path, boxes, labels, index.size(row), canvas, row)
+    shown = note_related(index, decoded, findings)
+    scores: dict[str, float] = {}
+    if model is not None:
+        usable = decoded[index.labelled[decoded] & has_its_size]
+        try:
+            scores, shown[LABEL_SUSPECTS] = review_labels(index, usable, model, findings)
+        except (BatchError, DatasetError) as error:
+            if error.code != CLASSES_DIFFER.name:
+                raise
+            findings.add(UNMATCHED_MODELS, error.reason)
 
-    splits = {name: int(np.isin(index.splits[name], rows).sum()) for name in index.split_names}
-    if index.has_automatic_val:
-        splits = {"val (automatic)" if name == "val" else name: n for name, n in splits.items()}
+    problems, splits = findings.problems(), _shown_splits(index, rows)
     return Report(
         f"{index.root} ({index.format.upper()})",
         len(rows),
         int(counts.sum()),
-        {name: n for name, n in splits.items() if n and name != "trainval"},
+        {name: len(own) for name, own in splits.items()},
         dict(zip(index.classes[1:], counts[1:].tolist())),
-        findings.problems(),
+        problems,
+        label_scores=scores,
+        illustrations={
+            problem: shown.get(finding) or list(_illustrations(index, finding, group))
+            for problem, (finding, group) in zip(problems, findings.items())
+        },
+        distributions=Distributions.of_index(index, rows, splits, canvas),
     )
 
 
-def _note_shared_images(findings: Findings, index: Index, groups: list[list[int]]) -> None:
-    members: dict[str, set[int]] = {
-        name: set(index.splits[name].tolist())
-        for name in ("train", "val", "test")
-        if name in index.split_names
-    }
-    in_a_split = set().union(*members.values())
-    members["left out"] = {row for twins in groups for row in twins} - in_a_split
-    for twins in groups:
-        homes = {name: row for name in members for row in twins if row in members[name]}
-        if len(set(homes.values())) > 1:
-            findings.add(
-                SHARED_IMAGES,
-                " = ".join(f"{index.path(row)} ({name})" for name, row in homes.items()),
-            )
+def _shown_splits(index: Index, rows: np.ndarray) -> dict[str, np.ndarray]:
+    splits = {name: np.intersect1d(index.splits[name], rows) for name in index.split_names}
+    if index.has_automatic_val:
+        splits = {"val (automatic)" if name == "val" else name: own for name, own in splits.items()}
+    return {name: own for name, own in splits.items() if len(own) and name != "trainval"}
+
+
+def _illustrations(index: Index, finding: Finding, group: Occurrences) -> Iterator[Illustration]:
+    """Give a finding's first examples with their images, where those can be read."""
+    for row, text in zip(group.images, group.examples[:MAX_ILLUSTRATIONS]):
+        if finding == UNANNOTATED_IMAGES and row < 0:  # the example is the image's path
+            with suppress(DatasetError):
+                pixels, size = decode(text, target_size=THUMBNAIL)
+                yield Illustration(text, [Picture(text, size, pixels.clone)])
+        elif row >= 0 and finding != DAMAGED_IMAGES and index.paths.text(row):
+            marked = [ShownBox(text.box)] if isinstance(text, BoxExample) else []
+            if min(index.size(row)) > 0:
+                yield Illustration(text, [Picture.of_row(index, row, marked)])
+
+
+def _check_images(
+    index: Index, rows: list[int], findings: Findings
+) -> tuple[np.ndarray, np.ndarray]:
+    """Note the faulty images. Give the rows that decode, and whether each has its declared size."""
+    decoded, has_its_size = [], []
+    inspections = map_with_progress(partial(_inspect_image, index), rows, "Checking images")
+    for content, row in zip(inspections, rows):
+        if isinstance(content, DatasetError):
+            findings.add(DAMAGED_IMAGES, content.reason, row)
+            continue
+        decoded.append(row)
+        has_its_size.append(is_nearly(content.size, index.size(row)))
+        if content.size != index.size(row):
+            found = wrong_size(index.path(row), index.size(row), content.size)
+            findings.add(WRONG_SIZES, found, row)
+        if content.flatness:
+            findings.add(FLAT_IMAGES, content.flatness, row)
+    return np.array(decoded, np.int64), np.array(has_its_size, bool)
 
 
 class _Inspection(NamedTuple):
-    digest: bytes
     size: Size
     flatness: str | None
     """The range of an image of over 8 bits, in words, if almost no contrast is left at 8 bits."""
@@ -125,10 +165,8 @@ def _inspect_image(index: Index, row: int) -> _Inspection | DatasetError:
         image, size = index.decode(row)
     except DatasetError as error:
         return error
-    pixels = image.permute(1, 2, 0).numpy()
-    digest = hashlib.sha1(pixels.data, usedforsecurity=False).digest()
-    is_flat = int(pixels.max()) - int(pixels.min()) <= _FEW_LEVELS
-    return _Inspection(digest, size, _lost_range(index.path(row)) if is_flat else None)
+    is_flat = int(np.ptp(image.numpy())) <= _FEW_LEVELS
+    return _Inspection(size, _lost_range(index.path(row)) if is_flat else None)
 
 
 def _lost_range(path: str) -> str | None:
@@ -146,25 +184,27 @@ def note_boxes(
     labels: np.ndarray,
     size: Size,
     canvas: Size | None,
+    image: int = -1,
 ) -> None:
     """Note an image's repeated boxes, and those too small to learn once letterboxed."""
     seen = set()
     for row in np.column_stack([boxes.astype(float).round(2), labels]).tolist():
         if tuple(row) in seen:
-            findings.add(DUPLICATE_BOXES, f"{name}: {row[:4]}")
+            findings.add(DUPLICATE_BOXES, BoxExample.of(name, row[:4]), image)
         seen.add(tuple(row))
     if canvas is not None:
         resized = resize_geometry(size, canvas, "letterbox").apply(boxes)
         small = boxes[(resized[:, 2:] - resized[:, :2] < _SMALL).any(axis=1)]
-        examples = (
-            f"{name}: {box.astype(float).round(2).tolist()}, at size {canvas}" for box in small
-        )
-        findings.add_many(SMALL_BOXES, [-1] * len(small), examples)
+        examples = (BoxExample.of(name, box, f", at size {canvas}") for box in small)
+        findings.add_many(SMALL_BOXES, [image] * len(small), examples)
 
 
-def _note_areas(findings: Findings, name: str, boxes: np.ndarray, areas: np.ndarray) -> None:
+def _note_areas(
+    findings: Findings, name: str, boxes: np.ndarray, areas: np.ndarray, image: int
+) -> None:
     """Note absurd areas. A valid one may be a thin outline's, or a box's before it was clipped."""
     own = box_areas(boxes)
     is_absurd = (areas < own / 1000) | ((areas <= 1) & (own >= 32)) | (areas > 4 * own + 32)
-    for area, box_area in zip(areas[is_absurd].tolist(), own[is_absurd].tolist()):
-        findings.add(WRONG_AREAS, f"{name}: the area {area:g}, for a box of {box_area:.0f}")
+    for box, area, box_area in zip(boxes[is_absurd], areas[is_absurd], own[is_absurd]):
+        detail = f" has the area {area:g}, for a box of {box_area:.0f}"
+        findings.add(WRONG_AREAS, BoxExample.of(name, box, detail), image)

@@ -14,6 +14,8 @@ from lit_collate.structures.geometry import Size, SizeLike, as_size
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat
 
 _NEVER_INTENDED = ("image-not-finite", "box-not-finite", "loss-not-finite")
+_NEW_NAMES = {"shared-image": "split-leak"}
+"""The codes of earlier releases that ``ignore=`` still takes."""
 _FORMAT_NOTE = (
     "Give box_format to the collate to convert the boxes, or to the validator if your model wants "
     "them so."
@@ -42,7 +44,8 @@ class CheckOptions:
         check_count("num_classes", num_classes)
         check_choice("box_format", box_format, (None, *BOX_FORMATS))
         codes = frozenset([ignore] if isinstance(ignore, str) else ignore)
-        for code in codes:
+        codes |= {_NEW_NAMES[code] for code in codes & _NEW_NAMES.keys()}
+        for code in codes - _NEW_NAMES.keys():
             if code not in CODES:
                 check_choice("ignore", code, sorted(import_all_codes()))
         canvas = None if size is None else as_size(size)

@@ -24,6 +24,8 @@ class Report:
         splits: the number of images in each split.
         class_counts: the number of boxes of each class.
         problems: one per code, errors first.
+        label_scores: after an audit with a model, how strongly it contradicts the labels of each
+            image, from 0 to 1. The keys are the paths, with the most suspect first.
 
     Example:
         >>> import torch
@@ -41,6 +43,7 @@ class Report:
     splits: dict[str, int] = field(default_factory=dict)
     class_counts: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
+    label_scores: dict[str, float] = field(default_factory=dict, repr=False, kw_only=True)
     # Only for the HTML: they are not stored in the JSON, and not compared.
     illustrations: dict[Problem, list[Illustration]] = field(
         default_factory=dict, compare=False, repr=False, kw_only=True
@@ -67,6 +70,8 @@ class Report:
         ]
         values = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
         stored = {"version": FORMAT_VERSION, "ok": self.ok, **values, "problems": problems}
+        if not self.label_scores:
+            del stored["label_scores"]
         return json.dumps(stored, indent=2)
 
     def to_html(self) -> str:

@@ -89,8 +89,8 @@ class Command:
             help += f" (default: {options['default']})"
         self._parser.add_argument(*names.split(), help=help, **options)
 
-    def add_dataset(self, val_share: float | None = 0.2) -> None:
-        self.add("path", "a dataset's folder or annotation file", type=existing)
+    def add_dataset(self, val_share: float | None = 0.2, nargs: str | None = None) -> None:
+        self.add("path", "a dataset's folder or annotation file", type=existing, nargs=nargs)
         self.add(
             "--format", "the annotations' format, such as coco (default: detected)", type=_format
         )

@@ -45,7 +45,7 @@ def add_predict(add_parser: AddParser) -> None:
 def run_predict(args: argparse.Namespace) -> int:
     from lit_collate import draw
 
-    module = _load_module(_read_checkpoint(args.checkpoint), args)
+    module = load_module(args.checkpoint, args.device, args.max_detections)
     found = module.predict(args.path, args.min_score, args.size, batch_size=args.batch_size)
     images = found if args.path.is_dir() else [found]
     if args.json:
@@ -95,7 +95,7 @@ def add_evaluate(add_parser: AddParser) -> None:
 def run_evaluate(args: argparse.Namespace) -> int:
     from lit_collate import evaluate
 
-    module = _load_module(_read_checkpoint(args.checkpoint), args)
+    module = load_module(args.checkpoint, args.device, args.max_detections)
     dataset = _labelled_split(args, module.training_record)
     if module.classes is None:
         _check_class_count(module, dataset)
@@ -198,14 +198,15 @@ def _read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def _load_module(checkpoint: dict[str, Any], args: argparse.Namespace) -> "DetectionModule":
+def load_module(path: Path, device: str, max_detections: int | None = None) -> "DetectionModule":
     from lit_collate.lightning.module import DetectionModule
     from lit_collate.models.detectors import build_model
 
-    path, saved = args.checkpoint, checkpoint["hyper_parameters"]
+    checkpoint = _read_checkpoint(path)
+    saved = checkpoint["hyper_parameters"]
     settings = {name: saved[name] for name in _SETTINGS if name in saved}
-    if args.max_detections:
-        settings["max_detections"] = args.max_detections
+    if max_detections:
+        settings["max_detections"] = max_detections
     try:
         module = DetectionModule(build_model(saved["model"], download=False), **settings)
         module.on_load_checkpoint(checkpoint)
@@ -215,7 +216,7 @@ def _load_module(checkpoint: dict[str, Any], args: argparse.Namespace) -> "Detec
         message = f"{path} does not fit its model: {reason}. {_IN_PYTHON}."
         raise UNREADABLE_CHECKPOINT.exception(message) from None
     try:
-        return module.to(args.device)
+        return module.to(device)
     except (RuntimeError, AssertionError) as error:
-        message = f"--device {args.device} cannot be used: {error}"
+        message = f"--device {device} cannot be used: {error}"
         raise INVALID_ARGUMENT.exception(message, kind=OSError) from None

@@ -65,8 +65,7 @@ def test_every_kind_of_fault_in_files(tmp_path):
         "duplicate-box",
         "small-box",
         "similar-classes",
-        "shared-id",
-        "shared-image",
+        "split-leak",
     ]
     assert counts(report) == dict.fromkeys(kinds, 1)
     assert not report.ok and report.class_counts == {"Cat": 1, "cat": 5}

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from lit_collate.io.index.builder import AREA, CORNERS, IMAGE, LINE, IndexBuilder, select_rows
-from lit_collate.io.index.findings import Finding
+from lit_collate.io.index.findings import BoxExample, Finding
 from lit_collate.structures.box_problems import (
     BOX_CLIPPED,
     BOX_EMPTY,
@@ -114,7 +114,7 @@ def _other_reading(boxes: np.ndarray, frames: np.ndarray, wrong: int) -> str | N
 
 
 def _describe(builder: IndexBuilder, row: np.ndarray) -> str:
-    return f"{builder.where(int(row[IMAGE]), row[LINE])}: {row[CORNERS].round(2).tolist()}"
+    return BoxExample.of(builder.where(int(row[IMAGE]), row[LINE]), row[CORNERS])
 
 
 def _note(builder: IndexBuilder, finding: Finding, rows: np.ndarray) -> None:

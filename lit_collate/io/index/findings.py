@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -44,6 +44,19 @@ class Fault(NamedTuple):
 
     finding: Finding
     message: str
+
+
+class BoxExample(str):
+    """The text of an example that is about one box. The HTML report marks that box."""
+
+    box: list[float]
+
+    @classmethod
+    def of(cls, where: str, box: Iterable[float], detail: str = "") -> Self:
+        corners = [round(float(side), 2) for side in box]
+        example = cls(f"{where}: {corners}{detail}")
+        example.box = corners
+        return example
 
 
 @dataclass
@@ -95,7 +108,7 @@ class Findings(dict[Finding, Occurrences]):
                 finding.severity,
                 f"{finding.summary}: {len(group.images):,}. {finding.fix or finding.code.fix}",
                 len(group.images),
-                tuple(group.examples),
+                tuple(map(str, group.examples)),
             )
             for finding, group in self.items()
         ]
