@@ -14,6 +14,7 @@ PARTS = (
     "large_images",
     "readers",
     "scaling",
+    "grouping",
     "probe",
     "coco_map",
     "augmentation",

@@ -7,18 +7,17 @@ per image; then the table's own hash. It is written under another name and renam
 import errno
 import hashlib
 import mmap
-import os
 import shutil
 import warnings
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-import platformdirs
 import torch
 from filelock import FileLock
 from torch import Tensor
 
+from lit_collate.io.cache_folder import cache_folder, files_key
 from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.problems import Code
@@ -36,10 +35,6 @@ _LAYOUT_VERSION = 2
 _COLUMNS = 6  # offset, stored height and width, original height and width, checksum
 _HASH_BYTES = 32
 _SPARE_BYTES = 256 * 2**20
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("LIT_COLLATE_CACHE") or platformdirs.user_cache_dir("lit-collate"))
 
 
 class ImageCache:
@@ -121,10 +116,7 @@ def _key(images: IndexSubset, canvas: Size, mode: Mode) -> str:
         repr((_LAYOUT_VERSION, torch.__version__, canvas, mode, index.exif)).encode()
     )
     digest.update(index.sizes[images.rows].tobytes())
-    for path in map(images.path, range(len(images))):
-        stat = os.stat(path) if os.path.exists(path) else None
-        facts = stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        digest.update(ascii((path, facts)).encode())
+    digest.update(files_key(map(images.path, range(len(images)))).encode())
     return digest.hexdigest()[:32]
 
 

@@ -171,6 +171,19 @@ def decode_bytes(
     return torch.from_numpy(_upright(pixels, orientation).transpose(2, 0, 1)), size
 
 
+def decode_preview(path: str, side: int) -> np.ndarray:
+    """Decode an image as cheaply as possible, to at least ``side`` pixels. It may be grey.
+
+    It is as stored, with no EXIF rotation.
+    """
+    with _as_unreadable_image(path), open(path, "rb") as file:
+        data = file.read()
+    if _plain_jpeg_size(data):
+        with suppress(ValueError):
+            return simplejpeg.decode_jpeg(data, "GRAY", min_height=side, min_width=side)[..., 0]
+    return decode_bytes(data, path, "ignore")[0].permute(1, 2, 0).numpy()
+
+
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
     if orientation in (2, 3, 7, 8):
         pixels = pixels[:, ::-1]

@@ -54,10 +54,10 @@ def _quota() -> int | None:
 
 
 def map_with_progress(
-    work: Callable[[Item], Result], items: Sequence[Item], title: str
+    work: Callable[[Item], Result], items: Sequence[Item], title: str, unit: str = "image"
 ) -> Iterator[Result]:
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS), thread_name_prefix="lit-collate")
-    with pool, tqdm(desc=title, total=len(items), leave=False, unit="image", disable=None) as bar:
+    with pool, tqdm(desc=title, total=len(items), leave=False, unit=unit, disable=None) as bar:
         for start in range(0, len(items), _CHUNK):
             for result in pool.map(work, items[start : start + _CHUNK]):
                 bar.update()

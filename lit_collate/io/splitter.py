@@ -11,7 +11,8 @@ import numpy as np
 
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.seen_images import SeenImages
-from lit_collate.io.similarity.links import Links, Relation, natural_key
+from lit_collate.io.similarity.links import Links, Relation
+from lit_collate.io.similarity.series import natural_key
 
 Labels = Sequence[Collection[Hashable]]
 """The classes that each image has boxes of."""

@@ -1,13 +1,39 @@
 """Link the images that a model must not be trained on and then scored on."""
 
-import re
-from collections.abc import Iterable, Sequence
+import hashlib
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from itertools import chain, compress, groupby, pairwise
 
 import numpy as np
 
+from lit_collate.io.cache_folder import cached_array, files_key
+from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.similarity.identical import first_identical
+from lit_collate.io.similarity.look_alikes import look_alikes
+from lit_collate.io.similarity.series import (
+    Pair,
+    Series,
+    find_series,
+    natural_key,
+    roboflow_copies,
+    short_names,
+)
+from lit_collate.io.similarity.thumbnails import (
+    SIDE,
+    Match,
+    have_same_tones,
+    match,
+    read_thumbnail,
+    thumbnail,
+)
+
+_VERSION = 1
+"""Of the rules that link images. A new one outdates the cached links."""
+_BATCH = 32
+_MAX_FAILURES = 4
+"""For one image. It bounds the work where thousands look alike and are not, as portraits do."""
 
 
 class Relation(IntEnum):
@@ -43,22 +69,95 @@ class Links:
         return connected_components(graph, directed=False)[1]
 
 
-def natural_key(name: str) -> list[str | int]:
-    """Give a key that sorts ``frame2`` before ``frame10``."""
-    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]
+Link = tuple[int, int, Relation]
 
 
 def link_files(paths: Sequence[str]) -> Links:
     """Link image files by their content and names. A file that cannot be read has no content."""
-    first = first_identical(paths)
-    copies = np.flatnonzero(first != np.arange(len(paths)))
-    pairs = np.column_stack([first[copies], copies])
-    return Links(len(paths), pairs, np.full(len(pairs), Relation.IDENTICAL))
+    rows = cached_array(f"{_VERSION}-{files_key(paths)}.links", lambda: _link_files(paths))
+    return Links(len(paths), rows[:, :2], rows[:, 2])
 
 
 def link_images(images: Iterable[np.ndarray], names: Sequence[str]) -> Links:
     """Link images that are not files. Each is uint8 ``(H, W, 3)``, and its name may be empty."""
-    seen: dict[int, int] = {}
-    first = [seen.setdefault(hash(image.tobytes()), i) for i, image in enumerate(images)]
-    pairs = np.array([(j, i) for i, j in enumerate(first) if i != j], np.intp).reshape(-1, 2)
-    return Links(len(names), pairs, np.full(len(pairs), Relation.IDENTICAL))
+    thumbnails, first = np.zeros((len(names), SIDE, SIDE), np.uint8), np.arange(len(names))
+    seen: dict[bytes, int] = {}
+    for i, image in enumerate(images):
+        thumbnails[i] = thumbnail(image)
+        if (image != image[0, 0]).any():
+            first[i] = seen.setdefault(hashlib.sha256(image.tobytes()).digest(), i)
+    rows = _link(thumbnails, [name or str(i) for i, name in enumerate(names)], first)
+    return Links(len(names), rows[:, :2], rows[:, 2])
+
+
+def _link_files(paths: Sequence[str]) -> np.ndarray:
+    thumbnails = np.zeros((len(paths), SIDE, SIDE), np.uint8)
+    for i, small in enumerate(map_with_progress(read_thumbnail, paths, "Grouping images")):
+        thumbnails[i] = small
+    return _link(thumbnails, paths, first_identical(paths))
+
+
+def _link(thumbnails: np.ndarray, paths: Sequence[str], first: np.ndarray) -> np.ndarray:
+    """Give one row for each link. ``first`` has each image's first identical one."""
+    names = short_names(paths)
+    # Images are compared in the order of their names, so the order of a listing changes nothing.
+    order = np.array(sorted(range(len(names)), key=lambda i: natural_key(names[i])), np.intp)
+    links = [(int(one), other, Relation.IDENTICAL) for other, one in enumerate(first)]
+    links += [(*pair, Relation.COPY) for pair in roboflow_copies(names)]
+    links += _link_series(thumbnails, list(find_series(names)))
+    links += _link_look_alikes(thumbnails, order, links)
+    rows = np.array([(*sorted(pair), how) for *pair, how in links], np.int64).reshape(-1, 3)
+    rows = np.unique(rows[rows[:, 0] != rows[:, 1]], axis=0)
+    return rows[np.unique(rows[:, :2], axis=0, return_index=True)[1]]  # a pair's closest relation
+
+
+def _link_series(thumbnails: np.ndarray, all_series: list[Series]) -> Iterator[Link]:
+    """Link the neighbours by name that overlap, and the rest of a video or of a tiled image."""
+    pairs = [pair for series in all_series for step in series.steps() for pair in step]
+    overlapping = set(compress(pairs, _overlap(thumbnails, pairs)))
+    yield from ((*pair, Relation.OVERLAP) for pair in overlapping)
+    for series in all_series:
+        breaks = [step[0] for step in series.steps() if overlapping.isdisjoint(step)]
+        if series.is_one_source:
+            yield from ((*pair, Relation.SERIES) for pair in pairwise(chain(*series.parts)))
+        elif series.is_numbered and len(breaks) < len(series.parts) / 2:
+            # Most frames overlap. Where two do not, the camera moved fast or a new scene began.
+            for one, other in breaks:
+                if have_same_tones(thumbnails[one], thumbnails[other]):
+                    yield one, other, Relation.SERIES
+
+
+def _overlap(thumbnails: np.ndarray, pairs: list[Pair]) -> Iterator[bool]:
+    def compare(start: int) -> list[Match]:
+        ones, others = np.transpose(pairs[start : start + _BATCH])
+        return match(thumbnails[ones], thumbnails[others])
+
+    starts = range(0, len(pairs), _BATCH)
+    for matches in map_with_progress(compare, starts, "Comparing frames", "batch"):
+        yield from (found.is_same_scene for found in matches)
+
+
+def _link_look_alikes(thumbnails: np.ndarray, order: np.ndarray, known: list[Link]) -> list[Link]:
+    """Link the images that look alike and then prove to match, wherever they are in the list.
+
+    An image's best look-alike is always compared. Others are only if they would join two groups.
+    """
+    from scipy.cluster.hierarchy import DisjointSet
+
+    groups, links = DisjointSet(range(len(order))), []
+    for one, other, relation in known:
+        if relation <= Relation.OVERLAP:
+            groups.merge(one, other)
+    for _, candidates in groupby(look_alikes(thumbnails, order), key=lambda pair: pair.one):
+        failures = 0
+        for rank, pair in enumerate(candidates):
+            if failures == _MAX_FAILURES or (rank and groups.connected(pair.one, pair.other)):
+                continue
+            (found,) = match(*pair.aligned(thumbnails)[:, None])
+            if found.is_same_scene:
+                groups.merge(pair.one, pair.other)
+                relation = Relation.COPY if found.is_copy else Relation.OVERLAP
+                links.append((pair.one, pair.other, relation))
+            else:
+                failures += 1
+    return links
