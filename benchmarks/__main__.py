@@ -20,6 +20,7 @@ PARTS = (
     "augmentation",
     "workers",
     "packed",
+    "report",
     "loaders",
 )  # last: Ultralytics patches Pillow
 

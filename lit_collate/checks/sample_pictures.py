@@ -1,0 +1,48 @@
+"""Keep pictures of the first faulty samples of a Dataset or loader, for the HTML report."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from lit_collate.inputs.batch_view import SampleView
+from lit_collate.problems import Problem
+from lit_collate.structures.box_problems import BOX_NORMALISED, STATUS_CODES
+from lit_collate.structures.boxes import BoxStatus, classify_boxes
+from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
+from lit_collate.structures.pixels import is_channels_last
+from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, Illustration, Picture, ShownBox
+
+
+class SamplePictures(dict[str, list[Illustration]]):
+    """The illustrations by code. They are kept at once, as a sample may be different next time."""
+
+    def add(self, code: str, text: str, sample: SampleView, marked: Sequence[ShownBox]) -> None:
+        image, shown = sample.image, self.setdefault(code, [])
+        if len(shown) >= MAX_ILLUSTRATIONS or image.ndim != 3 or not image.numel():
+            return
+        if is_channels_last(tuple(image.shape)):
+            image = image.permute(2, 0, 1)
+        at_fault = [box.corners for box in marked]
+        others = [ShownBox(b, role="label") for b in _corners(sample).tolist() if b not in at_fault]
+        picture = Picture.of_pixels(str(sample.ref), image, [*others, *marked])
+        shown.append(Illustration(text, [picture]))
+
+
+def boxes_at_fault(problem: Problem, sample: SampleView, first_label: int) -> list[ShownBox]:
+    """Find the boxes that a rule's problem is about. There are none if it is about the image."""
+    boxes, labels = _corners(sample), sample.labels
+    if problem.code in (LABEL_RANGE.name, LABEL_BACKGROUND.name) and torch.is_tensor(labels):
+        pairs = zip(boxes.tolist(), labels.tolist())
+        return [ShownBox(box, f"label {label}") for box, label in pairs if label < first_label]
+    if problem.code != BOX_NORMALISED.name:
+        statuses = classify_boxes(boxes, sample.size, SLACK)
+        statuses[statuses == BoxStatus.EXCEEDS_IMAGE] = BoxStatus.OUTSIDE
+        own = [status for status, code in STATUS_CODES.items() if code.name == problem.code]
+        boxes = boxes[np.isin(statuses, own)]
+    return [ShownBox(box) for box in boxes.tolist()]
+
+
+def _corners(sample: SampleView) -> np.ndarray:
+    corners = sample.corners()
+    return np.empty((0, 4)) if corners is None else corners
