@@ -16,7 +16,7 @@ IMAGES, CLASSES, PROBLEMS = 100_000, 20_000, 30
 
 
 def at_its_worst(report: Report) -> Report:
-    """Add many classes, and many problems with crowded pictures of noise, which JPEG keeps large."""
+    """Add many classes, and many problems with crowded pictures of noise, as large JPEGs."""
     assert report.distributions
     noise = torch.randint(256, (3, *THUMBNAIL), dtype=torch.uint8)
     corners = np.random.default_rng(0).uniform(0, THUMBNAIL[0], (1000, 4)).tolist()

@@ -1,5 +1,6 @@
 """Auditing a user's own Dataset or DataLoader."""
 
+from array import array
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from lit_collate.checks.probe import BOXES_LEFT_BEHIND, probe
 from lit_collate.checks.reloading import Reloader, make_reloader, run_forked_if_possible
 from lit_collate.checks.report import Report
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
+from lit_collate.checks.sample_pictures import SamplePictures, boxes_at_fault
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView
 from lit_collate.inputs.class_matching import listed_classes, match_classes
@@ -25,7 +27,7 @@ from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.unread import unread_boxes_problem
-from lit_collate.io.index.findings import Findings
+from lit_collate.io.index.findings import BoxExample, Findings
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import open_source
 from lit_collate.problems import BatchError, Code, DatasetError, Problem, SampleRef
@@ -33,6 +35,8 @@ from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
 from lit_collate.structures.boxes import from_xyxy
 from lit_collate.structures.classes import CLASSES_DIFFER
+from lit_collate.viz.distributions import Distributions
+from lit_collate.viz.pictures import ShownBox
 
 BOXES_DROPPED = Code(
     "boxes-dropped",
@@ -56,12 +60,15 @@ class _ProblemCollector:
         self.options = options
         self.problems: dict[str, Problem] = {}
         self.findings, self.counts, self.labels = Findings(), BatchCounts(), Counter[int]()
+        self.pictures = SamplePictures()
+        self.boxes = array("d")
+        """For each box, its corners and the size of its image."""
 
     def note(self, found: Problem, where: str = "") -> None:
         """Count a problem. The first of each code gives the message."""
         first = self.problems.get(found.code)
         first = first or replace(found, message=where + found.message, count=0)
-        examples = (*first.examples, where + found.message.partition("\n")[0])[:_MAX_EXAMPLES]
+        examples = (*first.examples, _example(found, where))[:_MAX_EXAMPLES]
         count = first.count + found.count
         self.problems[found.code] = replace(first, count=count, examples=examples)
 
@@ -74,6 +81,9 @@ class _ProblemCollector:
         problems = find_problems(batch, Expectations(first_label=self.options.first_label))
         for found in problems:
             self.note(found, where)
+            if sample := next((one for one in batch.samples if one.ref == found.sample), None):
+                marked = boxes_at_fault(found, sample, self.options.first_label)
+                self.pictures.add(found.code, _example(found, where), sample, marked)
         if {"box-shape", "count-mismatch", "label-dtype"} & {found.code for found in problems}:
             return
         for sample in batch.samples:
@@ -84,8 +94,19 @@ class _ProblemCollector:
             else:
                 labels = sample.labels.cpu().numpy()
                 self.labels.update(labels.tolist())
-            name, canvas = f"{where}{sample.ref}", self.options.size
-            note_boxes(self.findings, name, boxes, labels, sample.size, canvas)
+            self._add_boxes(sample, boxes, labels, where)
+
+    def _add_boxes(
+        self, sample: SampleView, boxes: np.ndarray, labels: np.ndarray, where: str
+    ) -> None:
+        for box in boxes.tolist():
+            self.boxes.extend((*box, *sample.size))
+        found = Findings()
+        note_boxes(found, f"{where}{sample.ref}", boxes, labels, sample.size, self.options.size)
+        for finding, group in found.items():
+            self.findings.add_many(finding, group.images, group.examples)
+            marked = [ShownBox(text.box) for text in group.examples if isinstance(text, BoxExample)]
+            self.pictures.add(finding.code.name, group.examples[0], sample, marked)
 
     def probe(self, reloader: Reloader | None, loader: object = None) -> None:
         if reloader is None or BOXES_LEFT_BEHIND.name in self.options.ignore:
@@ -105,8 +126,20 @@ class _ProblemCollector:
         if not has_error(problems):
             problems += self.counts.problems()
         problems += self.findings.problems()
-        images, boxes = self.counts.images, self.counts.boxes
-        return Report(type(source).__name__, images, boxes, {}, counts, problems)
+        boxes, sizes = np.hsplit(np.reshape(self.boxes, (-1, 6)), [4])
+        return Report(
+            type(source).__name__,
+            self.counts.images,
+            self.counts.boxes,
+            class_counts=counts,
+            problems=problems,
+            illustrations={problem: self.pictures.get(problem.code, []) for problem in problems},
+            distributions=Distributions.of_boxes(boxes, sizes, self.options.size),
+        )
+
+
+def _example(problem: Problem, where: str) -> str:
+    return where + problem.message.partition("\n")[0]
 
 
 def audit_loader(loader: Any, options: CheckOptions) -> Report:

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
+from lit_collate.checks.sample_rules import box_statuses
 from lit_collate.inputs.batch_view import SampleView
 from lit_collate.problems import Problem
 from lit_collate.structures.box_problems import BOX_NORMALISED, STATUS_CODES
-from lit_collate.structures.boxes import BoxStatus, classify_boxes
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.pixels import is_channels_last
 from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, Illustration, Picture, ShownBox
@@ -36,10 +36,8 @@ def boxes_at_fault(problem: Problem, sample: SampleView, first_label: int) -> li
         pairs = zip(boxes.tolist(), labels.tolist())
         return [ShownBox(box, f"label {label}") for box, label in pairs if label < first_label]
     if problem.code != BOX_NORMALISED.name:
-        statuses = classify_boxes(boxes, sample.size, SLACK)
-        statuses[statuses == BoxStatus.EXCEEDS_IMAGE] = BoxStatus.OUTSIDE
         own = [status for status, code in STATUS_CODES.items() if code.name == problem.code]
-        boxes = boxes[np.isin(statuses, own)]
+        boxes = boxes[np.isin(box_statuses(boxes, sample.size), own)]
     return [ShownBox(box) for box in boxes.tolist()]
 
 

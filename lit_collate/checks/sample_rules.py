@@ -19,6 +19,7 @@ from lit_collate.structures.box_problems import (
 )
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, look_normalised
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
 from lit_collate.structures.pixels import IMAGE_LAYOUT, is_channels_last
 from lit_collate.structures.sample import COUNT_MISMATCH
@@ -157,13 +158,19 @@ def _coordinate_problems(
     if look_normalised(given, size) and not (record and record.has_stray_speck):
         yield normalised_problem(given, size, sample.ref, formats)
         return
-    statuses = classify_boxes(boxes, sample.size, _SLACK)
-    statuses[statuses == BoxStatus.EXCEEDS_IMAGE] = BoxStatus.OUTSIDE
+    statuses = box_statuses(boxes, sample.size)
     for status in STATUS_CODES:
         if (at_fault := statuses == status).any():
             yield box_problem(
                 status, boxes, at_fault, sample.size, sample.ref, sample.box_format, formats
             )
+
+
+def box_statuses(boxes: np.ndarray, size: Size) -> np.ndarray:
+    """Classify a batch's boxes. Nothing clips them later, so one over the border is outside."""
+    statuses = classify_boxes(boxes, size, _SLACK)
+    statuses[statuses == BoxStatus.EXCEEDS_IMAGE] = BoxStatus.OUTSIDE
+    return statuses
 
 
 def _label_problems(labels: Tensor, expected: Expectations, ref: SampleRef) -> Iterator[Problem]:

@@ -56,7 +56,7 @@ class _ClassTable(NamedTuple):
 
 def report_html(report: Audited, *, whole_page: bool) -> str:
     """Give a whole page, or only the part that a notebook puts into its own page."""
-    budget = _BYTES_FOR_PICTURES // max(1, len(report.illustrations))
+    budget = _BYTES_FOR_PICTURES // max(1, sum(map(bool, report.illustrations.values())))
     cards = [
         _card(problem, report.illustrations.get(problem, []), budget) for problem in report.problems
     ]
