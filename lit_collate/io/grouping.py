@@ -1,13 +1,15 @@
-"""Turn ``group_by=`` into the links between images that the splitter keeps together."""
+"""Find the files that belong together: the same file twice, and the groups of ``group_by=``."""
 
+import filecmp
 import os
 import re
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
-from lit_collate.io.locate.paths import as_posix
+from lit_collate.io.locate.paths import as_posix, stem_of
 from lit_collate.io.similarity.identical import first_identical
 from lit_collate.io.similarity.links import Links, Relation, link_files
 from lit_collate.problems import INVALID_ARGUMENT
@@ -69,6 +71,23 @@ def _group_names(group_by: GroupBy, paths: Sequence[str], root: str) -> Sequence
         f"group_by={group_by!r} matches no image's path, such as {paths[0]}. Correct the regular "
         'expression, or pass "auto", "folder", a function of the path, or None.'
     )
+
+
+def first_same(paths: Sequence[str], by_name_only: bool = False) -> np.ndarray:
+    """Give each file the position of the first that is the same file, or has the same bytes.
+
+    The copy of a blank image counts only if it also has its name, as all do with ``by_name_only``.
+    """
+    first = np.arange(len(paths)) if by_name_only else first_identical(paths)
+    by_path: dict[str, int] = {}
+    by_stem: dict[str, int] = {}
+    for position, path in enumerate(paths):
+        twin = by_stem.setdefault(stem_of(path), position)
+        with suppress(OSError):  # a missing file is reported when its split is read
+            if twin != position and filecmp.cmp(paths[twin], path, shallow=False):
+                first[position] = first[twin]
+        first[position] = first[by_path.setdefault(path, position)]
+    return first
 
 
 def link_groups(paths: Sequence[str], groups: np.ndarray | None) -> Links:

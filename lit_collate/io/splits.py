@@ -69,7 +69,7 @@ class Splits(Mapping[str, np.ndarray]):
         return sum(1 for _ in self)
 
     def __contains__(self, name: object) -> bool:
-        return name in iter(self)
+        return name in list(self)
 
     def __getitem__(self, name: str) -> np.ndarray:
         rows = self.possible_rows(name)

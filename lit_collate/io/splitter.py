@@ -98,8 +98,10 @@ def hold_out(
     split.keep_classes(groups)
     split.fill(groups)
     largest = max(groups, key=lambda group: group.size)
-    if split.size < split.least and len(names) - largest.size < split.least:
-        split.move(_run(largest.images, names, links, split, seed), to_val=True)
+    is_nearly_all = len(names) - largest.size < max(1, len(names) // 20)
+    needs_run = is_nearly_all and split.size < split.least
+    if needs_run and (run := _run(largest.images, names, links, split, seed)):
+        split.move(run, to_val=True)
         return HeldOut(
             split.mask,
             f"{largest.size:,} of the {len(names):,} images form one group, as the frames of one "
@@ -217,7 +219,10 @@ class _Split:
 def _run(
     frames: list[int], names: Sequence[str], links: Links, split: _Split, seed: int
 ) -> list[int]:
-    """Choose consecutive frames. The run ends where the seed says, or as near as it can."""
+    """Choose consecutive frames. The run ends where the seed says, or as near as it can.
+
+    Copies are separated only if there are no other images to hold out. Else there is no run.
+    """
     count = len(frames)
     wanted = min(max(1, round(len(names) * split.share) - split.size), count - 1)
     end = count if seed == 0 else wanted + round(_draw("", seed) * (count - wanted))
@@ -228,7 +233,8 @@ def _run(
         )
         order = order[np.argsort(first[number], kind="stable")]
     first_loss = _first_loss(order.tolist(), split)
-    for relation in (Relation.OVERLAP, Relation.COPY, Relation.IDENTICAL, None):
+    last_resorts = (Relation.IDENTICAL, None) if count == len(names) else ()
+    for relation in (Relation.OVERLAP, Relation.COPY, *last_resorts):
         groups = order if relation is None else links.groups(relation)[order]
         starts, stops = _runs_between(groups, wanted)
         sizes, distances, loses = stops - starts, abs(stops - end), first_loss[starts] <= stops
@@ -236,9 +242,9 @@ def _run(
         if relation == Relation.OVERLAP:
             usable &= ~loses & (np.maximum(abs(sizes - wanted), distances) <= wanted / 2)
         if usable.any():
-            break
-    best = np.lexsort([distances, sizes < wanted / 2, loses, ~usable])[0]
-    return order[starts[best] : stops[best]].tolist()
+            best = np.lexsort([distances, sizes < wanted / 2, loses, ~usable])[0]
+            return order[starts[best] : stops[best]].tolist()
+    return []
 
 
 def _runs_between(groups: np.ndarray, wanted: int) -> tuple[np.ndarray, np.ndarray]:

@@ -1,6 +1,7 @@
 """No image, and no group of related images, is both trained on and scored."""
 
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -20,7 +21,7 @@ FRAMES = [f"frame{i}" for i in range(40)]
 
 def chains(count, *runs):
     """Link the images of each ``(relation, positions)``."""
-    rows = [(a, b, relation) for relation, run in runs for a, b in zip(run, run[1:])]
+    rows = [(a, b, relation) for relation, run in runs for a, b in pairwise(run)]
     table = np.array(rows, int).reshape(-1, 3)
     return Links(count, table[:, :2], table[:, 2])
 
@@ -76,6 +77,7 @@ def test_one_video_gives_a_run_of_frames():
     other = held(FRAMES, video, seed=1)
     assert other == list(range(other[0], other[0] + 8)) and other[0] != 32
     assert held(FRAMES[:2], (Relation.IDENTICAL, [0, 1])) == [1]
+    assert held(FRAMES, (Relation.COPY, range(1, 40))) == [0]
 
 
 def test_new_images_follow_their_closest_known_relative():
@@ -142,6 +144,7 @@ def test_held_out_bytes_are_left_out_of_training(tmp_path, split, other, is_one_
 
 
 def test_a_val_that_copies_train_gives_an_automatic_split(root, tmp_path):
+    Image.new("RGB", (40, 30)).save(root / "cam0/a_w.png")
     for split in ("train", "val"):
         shutil.copytree(root, tmp_path / "twice" / split)
     train, val = (stems(tmp_path / "twice", split) for split in ("train", "val"))

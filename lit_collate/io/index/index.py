@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 from torch import Tensor
 
-from lit_collate.io.grouping import GroupBy, link_groups, named_groups
+from lit_collate.io.grouping import GroupBy, first_same, link_groups, named_groups
 from lit_collate.io.images import decode
 from lit_collate.io.index.class_list import (
     BACKGROUND_CLASSES,
@@ -21,9 +21,8 @@ from lit_collate.io.index.class_list import (
     note_odd_names,
 )
 from lit_collate.io.index.findings import Fault, Findings
-from lit_collate.io.locate.paths import join_path, stem_of
+from lit_collate.io.locate.paths import join_path
 from lit_collate.io.seen_images import SeenImages, file_key
-from lit_collate.io.similarity.identical import first_identical
 from lit_collate.io.similarity.links import Links
 from lit_collate.io.splits import (
     LEFT_OUT_OF_TRAINING,
@@ -122,14 +121,11 @@ class Index:
     def _identify(self) -> np.ndarray:
         """Number the rows, with one number for the same file or the same bytes."""
         same = np.arange(len(self))
-        rows = np.array([row for row in range(len(self)) if self.paths.text(row)], np.int64)
-        paths = self._files(rows)
-        keys: list[object] = [paths[first] for first in first_identical(paths)]
-        if self.seen is None:  # those releases knew a copy by its name, and within one folder
-            stops = np.cumsum([len(folder.rows) for folder in self.folders])
-            keys = list(zip(keys, map(stem_of, paths), np.searchsorted(stops, rows, "right")))
-        first: dict[object, int] = {}
-        same[rows] = [first.setdefault(key, row) for key, row in zip(keys, rows.tolist())]
+        found = np.array([row for row in range(len(self)) if self.paths.text(row)], np.int64)
+        is_earlier_release = self.seen is None  # it compared only within each folder
+        parts = [found[own] for own in self._by_folder(found)] if is_earlier_release else [found]
+        for rows in parts:
+            same[rows] = rows[first_same(self._files(rows), by_name_only=is_earlier_release)]
         return same
 
     @cached_property
