@@ -19,11 +19,12 @@ from lit_collate.io.index.builder import (
     IndexOptions,
 )
 from lit_collate.io.index.class_list import check_class_options
+from lit_collate.io.index.given_splits import assign_splits
 from lit_collate.io.index.index import Index
+from lit_collate.io.index.split_parts import stated_parts
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.locate.paths import as_posix, distinct_ids
-from lit_collate.io.split_names import canonical_split
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag
 from lit_collate.problems import BatchError, DatasetError, SampleRef, check_choice
 from lit_collate.structures.arrays import as_array, as_names, as_numbers
@@ -87,6 +88,8 @@ class FrameReader:
             where = f"Row {label!r} of the DataFrame, for {name}"
             try:
                 image = self._add_image(name, row, where)
+                if split := self._split(row):
+                    self.builder.stated_splits[None, split].append(image)
                 if image not in self.builder.faults:
                     self._add_boxes(image, row)
             except BatchError as error:
@@ -97,6 +100,7 @@ class FrameReader:
         for record, image_id in zip(self.builder.records, ids):
             record.id = image_id
         check_class_options([self.builder])
+        assign_splits(self.builder, stated_parts(self.builder))
         return build_index(self.builder, "DataFrame")
 
     def _add_image(self, name: str, row: Row, where: str) -> int:
@@ -104,7 +108,7 @@ class FrameReader:
         if name not in self.images:
             path = as_posix(name)
             record = ImageRecord(name, path, path)
-            image = self.images[name] = builder.add_image(record, self._split(row))
+            image = self.images[name] = builder.add_image(record)
             try:
                 if not os.path.isfile(os.path.join(self.root, path)):
                     record.path = self._all_files.find_image(path, "")
@@ -130,7 +134,7 @@ class FrameReader:
                 f"its {self.columns['valid']!r} is blank. Give True, False or a split's name.",
                 kind=BatchError,
             )
-        return _IS_VALID.get(text) or canonical_split(text)
+        return _IS_VALID.get(text) or text
 
     def _add_boxes(self, image: int, row: Row) -> None:
         box_columns, ref = self.columns["boxes"], SampleRef()

@@ -28,7 +28,7 @@ from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.io.split_names import canonical_split
+from lit_collate.io.split_names import canonical_split, find_split
 from lit_collate.io.splits import SEEN_IN_TRAINING
 from lit_collate.problems import (
     INVALID_ARGUMENT,
@@ -249,9 +249,15 @@ def without_subset(dataset: Any) -> Any:
 
 
 def select_split(
-    index: Index, split: str | None, on_bad_file: OnBadFile = "raise"
+    index: Index,
+    split: str | None,
+    on_bad_file: OnBadFile = "raise",
+    used: Iterable[str | None] = (),
 ) -> DetectionDataset:
-    """Make a dataset of one split. Its faulty files are raised or skipped."""
+    """Make a dataset of one split. Its faulty files are raised or skipped.
+
+    ``used`` names the splits that other loaders read, so that they are not reported as unused.
+    """
     if spellings := index.findings.get(TWO_SPELLINGS):
         raise CLASSES_DIFFER.exception(spellings.examples[0], kind=DatasetError)
     rows = _rows_of(index, split, on_bad_file)
@@ -328,7 +334,7 @@ def refuse_unused_group_by(index: Index, group_by: GroupBy) -> None:
 
 
 def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndarray:
-    name = None if split is None else canonical_split(split)
+    name = None if split is None else find_split(split, [*index.splits, *index.split_faults])
     for part in ("train", "val", name) if name in (None, "trainval") else (name,):
         if part in index.split_faults and (on_bad_file == "raise" or part == name):
             raise MISSING_SPLIT.exception(index.split_faults[part])

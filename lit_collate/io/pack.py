@@ -21,7 +21,7 @@ from lit_collate.io.index.builder import IndexOptions, OnBadFile
 from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
-from lit_collate.io.split_names import canonical_split
+from lit_collate.io.split_names import find_split
 from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
 from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.classes import ClassMap, check_renamed_exist
@@ -83,7 +83,7 @@ def open_split(folder: Path, manifest: Manifest, split: str, options: IndexOptio
 
     Its items keep the names that they were packed with, so the pipeline must apply ``rename=``.
     """
-    if (packed := manifest.splits.get(canonical_split(split))) is None:
+    if (packed := manifest.splits.get(find_split(split, manifest.splits))) is None:
         raise MISSING_SPLIT.exception(
             f"{folder} has no split {split!r}. It has {', '.join(manifest.splits)}."
         )

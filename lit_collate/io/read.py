@@ -37,16 +37,16 @@ from lit_collate.io.index.builder import (
     too_many_classes,
 )
 from lit_collate.io.index.class_list import check_class_options, unnamed_numbers
+from lit_collate.io.index.given_splits import assign_splits, check_split_folders
 from lit_collate.io.index.identities import (
-    add_linked_splits,
     check_named_folders,
     note_unannotated,
 )
 from lit_collate.io.index.index import Index, merge_indexes
+from lit_collate.io.index.split_parts import find_parts
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
-from lit_collate.io.split_names import split_of_file
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.classes import CLASSES_DIFFER, Rename
@@ -248,12 +248,11 @@ def _read_files(
 def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
     """Note what the reader did not use, and build the index."""
     file_index = builder.file_index
-    if builder.is_only_called_test:
-        tables = file_index.with_suffix("csv", "tsv")
-        if not any(split_of_file(file) in ("train", "trainval") for file in tables):
-            builder.splits.pop("test", None)
     check_named_folders(builder)
-    add_linked_splits(builder)
+    parts = find_parts(builder)
+    if not builder.one_file:
+        check_split_folders(builder, parts)
+    assign_splits(builder, parts)
     for message in builder.split_faults.values():
         builder.findings.add(MISSING_SPLITS, message)
     if not builder.one_file:

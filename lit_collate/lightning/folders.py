@@ -16,7 +16,7 @@ from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
 from lit_collate.io.pack import Manifest, open_split, read_manifest
 from lit_collate.io.read import ReadOptions, read_images, read_index
-from lit_collate.io.split_names import canonical_split
+from lit_collate.io.split_names import find_split
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.loaders import Stage
 from lit_collate.lightning.settings import as_plain
@@ -277,7 +277,9 @@ class FolderDataModule(DetectionDataModule):
             self._take_rename(rename, manifest)
         if splits := reading.get("splits"):
             known = manifest.splits if manifest else self._index().split_names
-            fitting = {k: v for k, v in splits.items() if v is None or canonical_split(v) in known}
+            fitting = {
+                k: v for k, v in splits.items() if v is None or find_split(v, known) in known
+            }
             if len({reading.get("ids"), self._ids()} - {None}) > 1:  # none of it was trained on
                 fitting = {k: v for k, v in fitting.items() if v not in (None, "trainval")}
             self._fill_in({"splits": fitting})
@@ -355,7 +357,8 @@ class FolderDataModule(DetectionDataModule):
         index = self._index()
         labelled = [name for name in index.splits if index.has_labelled_split(name)]
         name = self._name_of(split, index.split_names, [*labelled, *index.split_faults])
-        return None if name is None else select_split(index, name, options.on_bad_file)
+        used = (self.splits or {}).values()
+        return None if name is None else select_split(index, name, options.on_bad_file, used)
 
     def _name_of(
         self, split: str, available: Collection[str], labelled: Collection[str]

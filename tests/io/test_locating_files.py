@@ -149,9 +149,11 @@ def test_a_yaml_that_names_another_copy_says_so(tmp_path):
 
 
 def test_a_split_that_cannot_be_resolved_is_an_error(tmp_path):
+    put(tmp_path / "valid/labels/c.txt", ROW)
     put_yolo(tmp_path, "train/{}/a", "train/{}/b")
     put(tmp_path / "data.yaml", "train: ../train/images\nval: ../valid/images\nnames: [a]")
-    assert len(read_dataset(tmp_path, "train")) == 2
+    with warns("missing-image", "c.txt"):
+        assert len(read_dataset(tmp_path, "train")) == 2
     for split in ("val", None):
         with raises("missing-split", "'../valid/images' for val"):
             read_dataset(tmp_path, split)

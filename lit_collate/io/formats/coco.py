@@ -130,6 +130,7 @@ def _has_own_keys(path: str) -> bool:
 def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.fields |= {"iscrowd", "area"}
     builder.ordered = builder.trust_sizes = builder.many_images_per_file = True
+    builder.one_split_is_whole = len(files) == 1 and split_of_file(files[0]) is None
     categories: list[_Category] = []
     listings, without_boxes = {}, {}
     for file in files:

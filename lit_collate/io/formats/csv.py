@@ -33,7 +33,7 @@ from lit_collate.io.index.builder import (
 )
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
-from lit_collate.io.split_names import canonical_split, split_of_file
+from lit_collate.io.split_names import split_name, split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number
 from lit_collate.problems import DatasetError
 
@@ -60,7 +60,9 @@ def _without_split(file: str) -> str:
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
     names = _class_names(builder)
-    builder.is_only_called_test = [file.lower() for file in files] in (["test.csv"], ["test.tsv"])
+    if [file.lower() for file in files] in (["test.csv"], ["test.tsv"]):
+        roles = map(split_of_file, builder.file_index.with_suffix("csv", "tsv"))
+        builder.one_split_is_whole = {"train", "trainval"}.isdisjoint(roles)
     readers = []
     for file in files:
         with builder.reading_table(file):
@@ -118,7 +120,7 @@ class _Table:
         self.box_columns = self.layout.box_columns
         self.angle_columns = self.layout.angle_columns
         self.boxes = _box_reader(builder, self.path, self.layout, rows)
-        self.images: dict[tuple[str, str | None], int] = {}
+        self.images: dict[tuple[str, str], int] = {}
         self.unclear: tuple[int, str] | None = None
         """The first number, such as 1,234, whose separator may stand for thousands."""
         self.decimal_marks: set[str] = set()
@@ -167,12 +169,13 @@ class _Table:
 
     def _image(self, name: str, line: int, cells: list[str]) -> int:
         columns = self.layout.columns
-        stated = canonical_split(cells[columns["split"]]) if "split" in columns else None
+        stated = cells[columns["split"]].lower() if "split" in columns else ""
+        stated = "" if stated in _BLANK else split_name(stated) or stated
         if "folder" in columns:
             name = self.builder.in_folder(name, cells[columns["folder"]])
         if (image := self.images.get((name, stated))) is None:
-            split = stated or split_of_file(self.file)
-            image = self.builder.add_named_image(name, self.file, split, line)
+            split = split_of_file(self.file)
+            image = self.builder.add_named_image(name, self.file, split, line, stated)
             self.images[name, stated] = image
             self.builder.records[image].declared = self._declared_size(cells)
         return image

@@ -8,7 +8,7 @@ from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import Corners, ellipse_extent, extent, rotated_box_extent
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.split_names import split_of_file, split_of_folder
+from lit_collate.io.split_names import is_other_split, split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number, tag_of
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
@@ -39,8 +39,9 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                 )
             builder.categories |= dict.fromkeys(_declared_classes(root))
             _require_one_task_per_name(root, path)
+            subsets = {_attributes(element).get("subset") for element in _all(root, "image")}
             for element in _all(root, "image"):
-                _read_image(builder, file, element)
+                _read_image(builder, file, element, has_one_subset=len(subsets) == 1)
 
 
 def _all(element: Element, tag: str) -> list[Element]:
@@ -71,16 +72,16 @@ def _require_one_task_per_name(root: Element, path: str) -> None:
             )
 
 
-def _read_image(builder: IndexBuilder, file: str, element: Element) -> None:
+def _read_image(builder: IndexBuilder, file: str, element: Element, has_one_subset: bool) -> None:
     stated = _attributes(element)
     if not stated.get("name"):
         raise UNREADABLE_ANNOTATION.exception(
             f"{builder.full_path(file)}: an <image> has no name. Add it."
         )
     subset = stated.get("subset", "")
-    split = split_of_folder(subset) or split_of_file(file)
+    is_split = not has_one_subset or split_of_folder(subset) or is_other_split(subset.lower())
     name = stated["name"] if subset == "default" else builder.in_folder(stated["name"], subset)
-    image = builder.add_named_image(name, file, split)
+    image = builder.add_named_image(name, file, split_of_file(file), 0, subset if is_split else "")
     builder.records[image].declared = declared_size(stated.get("height"), stated.get("width"))
     with builder.reading(image):
         if len(element) > MAX_BOXES:

@@ -9,7 +9,7 @@ from lit_collate.io.formats.class_numbers import declare_numbered_classes
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import name_of
-from lit_collate.io.split_names import split_of_file, split_of_folder
+from lit_collate.io.split_names import role_of, split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION, as_list, as_name, as_number, as_record
 
 _BOX_KEYS = ("bbox", "bboxes", "boxes", "box")
@@ -51,10 +51,10 @@ def _read_line(builder: IndexBuilder, boxes: BoxReader, file: str, line: int, ro
     with text.errors_at(where, "Fix or remove it."):
         record = as_record(row, "the line")
         name = as_name(record.get("file_name", record.get("image_file_name")), "file_name")
-    split = split_of_folder(str(record.get("split", ""))) or split_of_file(file)
-    image = builder.add_named_image(name, file, split, line)
+    split, stated = split_of_file(file), str(record.get("split") or "").strip().lower()
+    image = builder.add_named_image(name, file, split, line, stated)
     objects = record.get("objects", record if record.keys() & set(_BOX_KEYS) else None)
-    if objects is None and split == "test":
+    if objects is None and (role_of(stated) or split) == "test":
         builder.records[image].labelled = False
         return
     if objects is None and "objects" in record:

@@ -37,7 +37,6 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             stated = _read_file(builder, image)
             name = builder.image_name(file, stated, annotations)
         builder.locate(image, name)
-    builder.split_by_folders()
 
 
 def _read_file(builder: IndexBuilder, image: int) -> str:

@@ -13,6 +13,7 @@ from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import around, rotated_box_extent
 from lit_collate.io.formats.readings import Reading, choose_reading
+from lit_collate.io.formats.split_lists import name_of_list, split_lists
 from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
     MAX_BOXES,
@@ -30,7 +31,7 @@ from lit_collate.io.locate.path_resolver import (
     find_misplaced,
 )
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.split_names import canonical_split, split_of_file
+from lit_collate.io.split_names import role_of, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number, tag_of
 
 ZERO_MINIMA = Finding.with_own_code(
@@ -51,7 +52,6 @@ _ROTATED = ("cx", "cy", "w", "h", "angle")
 """The values of roLabelImg's ``robndbox``, whose angle is in radians."""
 _OBJECT_TAG = re.compile(r"<object\b", re.IGNORECASE)
 
-_STANDARD_SPLITS = ("train", "val", "trainval", "test")
 _MEMBERSHIP = re.compile(r"\s{1,9}(-1|0|1)$")
 
 
@@ -203,37 +203,37 @@ def _declared_classes(builder: IndexBuilder) -> Iterator[str]:
 
 
 def _read_splits(builder: IndexBuilder, images: dict[str, int]) -> None:
-    """Read the splits from list files, or else from folders. ``images`` maps XML to image."""
-    annotations = PathResolver(images)
-    for file, split in _list_files(builder.file_index):
+    """Read the splits that list files state. ``images`` maps XML to image."""
+    annotations, texts = PathResolver(images), builder.file_index.with_suffix("txt")
+    builder.has_other_tasks = any("imagesets/action/" in file.lower() for file in texts)
+    for file, split in _list_files(builder).items():
         with builder.reading_table(file):
             _read_list(builder, file, split, annotations, images)
-    if not builder.splits:
-        builder.split_by_folders()
 
 
 def _read_list(
     builder: IndexBuilder, file: str, split: str, annotations: PathResolver, images: dict[str, int]
 ) -> None:
+    role = role_of(split)
     near = re.sub(r"(?i)imagesets/(main/)?", "", file)
     entries = []
     for line, name in text.numbered_lines(builder.read_text(file)):
         name = as_posix(name)
         name = name if name in annotations else _MEMBERSHIP.sub("", name)
         try:
-            found = annotations.find(name, near, split) or annotations.find(name, "")
+            found = annotations.find(name, near, role) or annotations.find(name, "")
         except AmbiguousNameError as error:
-            builder.add_damaged_file(file, error.reason, split)
+            builder.add_damaged_file(file, error.reason, role or split)
             continue
         entries.append((line, name, found, Pairing("", folder_of(name), folder_of(found or ""))))
     misplaced = find_misplaced((one for *_, found, one in entries if found), is_list=True)
-    is_unlabelled = split.startswith("test") and not any(found for *_, found, _ in entries)
+    is_unlabelled = role == "test" and not any(found for *_, found, _ in entries)
     for line, name, found, pairing in entries:
         if found is None or pairing in misplaced:
             found = f"{split}:{name}"
             if found not in images:
                 images[found] = _add_without_xml(builder, name, file, line, is_unlabelled)
-        builder.splits[split].append(images[found])
+        builder.stated_splits[file, split].append(images[found])
 
 
 def _add_without_xml(
@@ -250,24 +250,27 @@ def _add_without_xml(
     return image
 
 
-def _list_files(file_index: FileIndex) -> list[tuple[str, str]]:
-    """Find the split lists: ``train.txt``, or else per-class lists like ``cat_train.txt``."""
+def _list_files(builder: IndexBuilder) -> dict[str, str]:
+    """Find the lists and their splits: ``train.txt``, or else lists like ``cat_train.txt``."""
+    file_index = builder.file_index
     texts = [file for file in file_index.with_suffix("txt") if file not in file_index.images]
     for folder in ("imagesets/main", "imagesets", ""):
-        lists = [file for file in texts if folder_of(file).lower().endswith(folder)]
-        named = {file: canonical_split(stem_of(file)) for file in lists}
-        # "train_val.txt" is the validation list of the class "train" if it has "train_train.txt".
-        if any(stem_of(file).lower() == "train_train" for file in lists):
-            named = {file: name for file, name in named.items() if "_" not in stem_of(file)}
-        if any(name in _STANDARD_SPLITS for name in named.values()):
-            own = {name for name in named.values() if folder and "_" not in name}
-            return [(f, name) for f, name in named.items() if name in {*_STANDARD_SPLITS, *own}]
-        suffixes = {
-            file: split_of_file(name_of(file).rpartition("_")[2]) for file in lists if folder
-        }
-        if per_class := [(file, split) for file, split in suffixes.items() if split]:
-            return per_class
-    return []
+        files = [file for file in texts if folder_of(file).lower().endswith(folder)]
+        per_class = {f: split for f in files if folder and (split := _class_list_split(builder, f))}
+        lists = split_lists(file_index, [file for file in files if file not in per_class])
+        if found := {file: name_of_list(file) for file in lists} or per_class:
+            return found
+    return {}
+
+
+def _class_list_split(builder: IndexBuilder, file: str) -> str | None:
+    """Find the split of a list for one class. ``train_val.txt`` may be for the class "train"."""
+    name, _, ending = stem_of(file).rpartition("_")
+    if not name or (split := split_of_folder(ending)) is None:
+        return None
+    lines = builder.file_index.peek(file).strip().splitlines()
+    is_for_class = name in builder.names or not lines or _MEMBERSHIP.search(lines[0].rstrip())
+    return split if is_for_class else None
 
 
 FORMAT = FileFormat(

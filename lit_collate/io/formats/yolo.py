@@ -1,6 +1,7 @@
 """YOLO: one text file per image, with a class number and a box in 0..1 on each line."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ from lit_collate.io import text
 from lit_collate.io.formats import unsupported
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.class_numbers import names_of_numbers
-from lit_collate.io.formats.yolo_config import Config, read_config, yaml_files
+from lit_collate.io.formats.yolo_config import Config, Split, read_config, yaml_files
 from lit_collate.io.formats.yolo_rows import RowReader, parse_row
 from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
@@ -29,7 +30,7 @@ from lit_collate.io.locate.path_resolver import (
     own_folders,
 )
 from lit_collate.io.locate.paths import IMAGE_FOLDERS, folder_of, name_of, stem_of
-from lit_collate.io.split_names import split_of_folder
+from lit_collate.io.split_names import role_of, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems import DatasetError, plural
 
@@ -48,6 +49,8 @@ class LabelFiles:
     of_image: dict[str, str] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
     """The message for each image whose label file is ambiguous."""
+    splits: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))
+    """For each image in a folder that is linked to, the splits that have a label file for it."""
 
 
 def _pair_labels(builder: IndexBuilder) -> LabelFiles:
@@ -64,7 +67,7 @@ def _pair_labels(builder: IndexBuilder) -> LabelFiles:
                 labels.of_image |= dict.fromkeys(error.paths, file)
                 del found[file]
     pairings = {f: Pairing(folder_of(f), "", folder_of(path)) for f, path in found.items() if path}
-    elsewhere = _folders_of_other_labels(set(pairings.values()))
+    elsewhere = _folders_of_other_labels(set(pairings.values()), file_index.links)
     others = {pairings[file].near: file for file in pairings if pairings[file] in elsewhere}
     for folder, file in others.items():
         if unsupported.text_format(file_index.peek(file)):
@@ -73,22 +76,37 @@ def _pair_labels(builder: IndexBuilder) -> LabelFiles:
         builder.findings.add(PASSED_OVER, f"{path}, whose images have their own folder of labels")
     kept = [pairing for pairing in pairings.values() if pairing not in elsewhere]
     misplaced = find_misplaced(kept, file_index.images.paths)
+    linked = _linked_folders(file_index)
     for file, image in found.items():
         if pairings.get(file) in elsewhere:
             continue
         if image is not None and pairings[file] not in misplaced:
             _claim(builder, labels, image, file)
+            if image.startswith(linked) and (split := split_of_folder(folder_of(file))):
+                labels.splits[image].add(split)
         elif name_of(file).lower() != "classes.txt" and _ROW.match(file_index.peek(file)):
             builder.findings.add(MISSING_IMAGES, file_index.full_path(file))
     return labels
 
 
-def _folders_of_other_labels(pairings: set[Pairing]) -> set[Pairing]:
+def _linked_folders(file_index: FileIndex) -> tuple[str, ...]:
+    """List the folders to which a link like ``images/val`` leads, each ending in a slash."""
+    return tuple(f"{target}/" for link, target in file_index.links.items() if split_of_folder(link))
+
+
+def _folders_of_other_labels(pairings: set[Pairing], links: dict[str, str]) -> set[Pairing]:
     """Find backups and predictions: label files outside a ``labels`` that mirrors ``images``."""
 
     def is_mirror(pairing: Pairing) -> bool:
-        before, separator, after = f"/{pairing.found}/".rpartition("/images/")
-        return bool(separator) and f"/{pairing.near}/" == f"{before}/labels/{after}"
+        found = f"{pairing.found}/"
+        aliases = (
+            link + found[len(to) :] for link, to in links.items() if found.startswith(f"{to}/")
+        )
+        return any(
+            f"/{pairing.near}/" == "/labels/".join(f"/{folder}".rsplit("/images/", 1))
+            for folder in (found, *aliases)
+            if "/images/" in f"/{folder}"
+        )
 
     mirrors = set(filter(is_mirror, pairings))
     served, own = {one.found for one in mirrors}, {one.near for one in mirrors}
@@ -137,19 +155,24 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         config.source, config.names = "classes=", names
 
     members, rows = _members(builder, config, labels), RowReader(builder, config.has_keypoints)
-    test_has_labels = any("test" in members.get(path, ()) for path in labels.of_image)
+    with_labels = {name for path in labels.of_image for _, name in members.get(path, ())}
     unlabelled, empty = [], 0
     for path, splits in members.items():
+        is_labelled = not splits or any(name in with_labels for _, name in splits)
+        if not is_labelled and splits[0][1] in ("train", "trainval", "val"):
+            builder.refuse_unannotated_split(splits[0][1], folder_of(path))
+            continue
         record = ImageRecord(stem_of(path), labels.of_image.get(path, path), path, normalised=True)
         image = builder.add_image(record)
         for split in splits:
-            builder.splits[split].append(image)
+            is_stated = split in config.splits
+            (builder.stated_splits[split] if is_stated else builder.splits[split[1]]).append(image)
         if path in labels.faults:
             builder.add_fault(image, labels.faults[path])
         elif path in labels.of_image:
             with builder.reading(image):
                 empty += not _read_labels(builder, image, config, rows)
-        elif splits == ["test"] and not test_has_labels:
+        elif not is_labelled:
             record.labelled = False
         else:
             unlabelled.append(image)
@@ -169,7 +192,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
 def _replace_missing_splits(builder: IndexBuilder, config: Config) -> None:
     """Use the folder that is named like a split, if the YAML's path for it does not exist."""
     for split in list(builder.split_faults):
-        if builder.splits.get(split) and split not in config.splits:
+        if builder.splits.get(split) and (None, split) not in config.splits:
             del builder.split_faults[split]
 
 
@@ -179,27 +202,37 @@ def _class_numbers(builder: IndexBuilder, files: Iterable[str]) -> Iterator[int]
             yield from map(int, re.findall(r"(?m)^[ \t]*(\d{1,9})\b", builder.read_text(file)))
 
 
-def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[str, list[str]]:
+def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[str, list[Split]]:
     """List the dataset's images with their splits. One with no label file is background."""
-    members: dict[str, list[str]] = {}
+    members: dict[str, list[Split]] = {}
     for split, paths in config.splits.items():
         for path in paths:
             members.setdefault(path, []).append(split)
-    homes = set(map(folder_of, labels.of_image))
-    named_places = {own_folders(folder_of(path)) for path in members}
+    homes, listed = set(map(folder_of, labels.of_image)), set(map(folder_of, members))
+    unlisted = homes - listed
+    named_places = set(map(own_folders, listed))
+    beside_splits = {own_folders(folder) for folder in listed if split_of_folder(folder)}
+    roles = {role_of(name) for _, name in config.splits}
     left_out: dict[str, None] = {}
     for path in builder.file_index.images.paths:
         if path in members:
             continue
         folder, label = folder_of(path), labels.of_image.get(path)
         named = split_of_folder(folder) or split_of_folder(folder_of(label or ""))
-        own = [named] if named and named not in config.splits else []
+        own: list[Split] = [("", named)] if named and named not in roles else []
         among_labelled = folder in homes or (own and IMAGE_FOLDERS & set(folder.lower().split("/")))
-        if config.splits_are_stated and not (own and own_folders(folder) in named_places):
+        place = own_folders(folder)
+        if place and place[:-1] in beside_splits and folder in unlisted and not named:
+            members[path] = []  # such as images/dev, which gets its split by its name
+        elif config.splits_are_stated and not (own and place in named_places):
             if label is not None:
                 left_out[folder] = None
         elif label is not None or (among_labelled and (own or not config.splits)):
             members[path] = own
+    if len(set().union(*labels.splits.values())) > 1:  # splits share a folder of images
+        linked = _linked_folders(builder.file_index)
+        members = {path: splits for path, splits in members.items() if not path.startswith(linked)}
+        members |= {path: [("", s) for s in sorted(own)] for path, own in labels.splits.items()}
     for folder in left_out:
         path = builder.full_path(folder)
         builder.findings.add(

@@ -10,6 +10,7 @@ import yaml
 
 from lit_collate.io import text
 from lit_collate.io.dataset import MISSING_SPLIT
+from lit_collate.io.formats.split_lists import name_of_list, split_lists
 from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
     MAX_CLASSES,
@@ -19,12 +20,19 @@ from lit_collate.io.index.builder import (
 )
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, Pairing, find_misplaced
-from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.split_names import canonical_split, split_of_folder
+from lit_collate.io.locate.paths import as_posix, folder_of, name_of
+from lit_collate.io.split_names import (
+    STANDARD_SPLITS,
+    canonical_split,
+    is_other_split,
+    role_of,
+    split_name,
+    split_of_folder,
+)
 from lit_collate.io.text import MAX_DEPTH, MAX_YAML_BYTES, UNREADABLE_ANNOTATION
 from lit_collate.problems import DatasetError
 
-_SPLITS = ("train", "val", "trainval", "test")
+_ROBOFLOW_FOLDER = re.compile(r"(.*/)?(train|valid|test)/images/?")
 _NAME_LISTS = ("classes.txt", "_darknet.labels", "labels.txt", "names.txt")
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _NAMES_KEY = re.compile(
@@ -33,13 +41,16 @@ _NAMES_KEY = re.compile(
 
 _MAX_PARTS = 32
 
+Split = tuple[str | None, str]
+"""A split's list file and its name. The file is None for a YAML's key, and empty for a folder."""
+
 
 @dataclass
 class Config:
     source: str = ""
     """The file that names the classes."""
     names: dict[int, str] = field(default_factory=dict)
-    splits: dict[str, list[str]] = field(default_factory=dict)
+    splits: dict[Split, list[str]] = field(default_factory=dict)
     class_count: int = 0
     """A YAML's ``nc``, if it gives no names."""
     splits_are_stated: bool = False
@@ -79,10 +90,8 @@ def read_config(builder: IndexBuilder, files: list[str]) -> Config:
         numbered = {number: str(number) for number in range(config.class_count)}
         config.source, config.names = config.source or files[0], numbered | config.names
     if not config.splits:
-        for file in file_index.with_suffix("txt"):
-            split = canonical_split(stem_of(file).removeprefix("autosplit_"))
-            if split in _SPLITS and file not in file_index.images:
-                config.splits.setdefault(split, []).extend(_listed_images(builder, file))
+        for file in split_lists(file_index, file_index.with_suffix("txt")):
+            config.splits[file, name_of_list(file)] = _listed_images(builder, file)
     return config
 
 
@@ -146,10 +155,21 @@ def _read_yaml(builder: IndexBuilder, file: str) -> Config:
         config.class_count = int(count)
     base = document.get("path")
     for key, value in document.items():
-        if (split := canonical_split(key)) in _SPLITS:
+        if role_of(split := split_name(key)) or is_other_split(split):
             _read_split(builder, config, split, value, base if _is_set(base) else "", file)
     config.splits_are_stated = bool(config.splits)
+    for key, value in document.items() if config.splits else ():
+        if _was_not_exported(builder.file_index, value):
+            builder.split_faults.pop(canonical_split(key), None)
     return config
+
+
+def _was_not_exported(file_index: FileIndex, place: object) -> bool:
+    """Whether a split is one that Roboflow names in every YAML, and has no label files."""
+    if not isinstance(place, str) or not _ROBOFLOW_FOLDER.fullmatch(as_posix(place)):
+        return False
+    exported = {split_of_folder(folder_of(file)) for file in file_index.with_suffix("txt")}
+    return split_of_folder(as_posix(place)) not in exported
 
 
 def _is_set(value: object) -> TypeGuard[str]:
@@ -166,9 +186,10 @@ def _read_split(
                     f"{builder.full_path(file)} gives {place!r} for {split}, and no "
                     "image is there. Correct that line or the YAML's path, or remove the line."
                 )
-            config.splits.setdefault(split, []).extend(images)
+            config.splits.setdefault((None, split), []).extend(images)
         except DatasetError as error:
-            builder.split_faults[split] = error.reason
+            if (role := canonical_split(split)) in STANDARD_SPLITS or is_other_split(split):
+                builder.split_faults[role] = error.reason  # a key like val_size names no split
 
 
 def _read_name_lists(builder: IndexBuilder) -> tuple[str, dict[int, str]]:

@@ -16,7 +16,7 @@ from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE, PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.split_names import split_of_file, split_of_folder
+from lit_collate.io.split_names import is_held_out, role_of, split_of_file, split_of_folder
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.io.text import (
     MAX_TEXT_BYTES,
@@ -190,6 +190,9 @@ class IndexBuilder:
         """Whether the user named an annotation file, and not a folder."""
         self.records: list[ImageRecord] = []
         self.splits: dict[str, list[int]] = defaultdict(list)
+        """The images of each split, as the names of files and folders give them."""
+        self.stated_splits: dict[tuple[str | None, str], list[int]] = defaultdict(list)
+        """The images of each list file and its name. The file is None for a YAML or a column."""
         self.faults: dict[int, Fault] = {}
         self.split_faults: dict[str, str] = {}
         """For each split that the files name but that does not exist, the message."""
@@ -206,8 +209,10 @@ class IndexBuilder:
         self.trust_sizes = False
         """Whether declared sizes are taken after opening only some of the images."""
         self.many_images_per_file = False
-        self.is_only_called_test = False
-        """A lone ``test.csv`` is often a whole dataset, as BCCD's is."""
+        self.one_split_is_whole = False
+        """Whether a lone split is the whole dataset, as BCCD's ``test.csv`` is."""
+        self.has_other_tasks = False
+        """Whether annotated images that no split lists may be for another task, as in VOC2012."""
         self.drops_invalid_boxes = False
         """Whether the user asked to drop invalid boxes, so that they need no warning."""
         self.unused_options: dict[str, str] = {}
@@ -230,11 +235,19 @@ class IndexBuilder:
             self.splits[split].append(len(self.records) - 1)
         return len(self.records) - 1
 
-    def add_named_image(self, name: str, source: str, split: str | None, line: int = 0) -> int:
-        """Add an image that a table names, and find its file. Its folder may name its split."""
-        image = self.add_image(record := ImageRecord(stem_of(as_posix(name)), source))
-        self.locate(image, name, split, line)
-        if split := split or split_of_folder(folder_of(record.path or as_posix(name))):
+    def add_named_image(
+        self, name: str, source: str, split: str | None, line: int = 0, stated: str = ""
+    ) -> int:
+        """Add an image that a table names, and find its file.
+
+        ``split`` is that of the table, and ``stated`` is the one that the image's own row gives.
+        """
+        image = self.add_image(ImageRecord(stem_of(as_posix(name)), source))
+        role = role_of(stated)
+        self.locate(image, name, role or split, line)
+        if stated:
+            self.stated_splits[None, stated].append(image)
+        if split and (not stated or (role is None and is_held_out(split))):
             self.splits[split].append(image)
         return image
 
@@ -255,11 +268,11 @@ class IndexBuilder:
         is_orphan = name not in self.file_index.images and stated not in annotations
         return stated if stated and (is_orphan or stem_of(stated) == stem_of(name)) else name
 
-    def split_by_folders(self) -> None:
-        for image, record in enumerate(self.records):
-            folders = (folder_of(record.source), folder_of(record.path or ""))
-            if named := split_of_folder(folders[0]) or split_of_folder(folders[1]):
-                self.splits[named].append(image)
+    def refuse_unannotated_split(self, split: str, folder: str) -> None:
+        self.split_faults[split] = (
+            f"{self.full_path(folder)} has images of the split {split}, and none of them has an "
+            "annotation. Restore the annotations, or remove the split."
+        )
 
     def locate(self, image: int, name: str, split: str | None = None, line: int = 0) -> None:
         """Find a record's image file, or note that it cannot be used."""

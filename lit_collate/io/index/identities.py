@@ -5,8 +5,7 @@ from collections import Counter
 from lit_collate.io.index.builder import MISSING_IMAGES, PASSED_OVER, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, is_sibling
-from lit_collate.io.locate.paths import distinct_ids, folder_of, name_of
-from lit_collate.io.split_names import split_of_folder
+from lit_collate.io.locate.paths import distinct_ids, folder_of
 
 UNANNOTATED_IMAGES = Finding.with_own_code(
     "missing-annotation",
@@ -49,14 +48,6 @@ def check_named_folders(builder: IndexBuilder) -> None:
                 MISSING_IMAGES,
             )
             record.path = None
-
-
-def add_linked_splits(builder: IndexBuilder) -> None:
-    """Add the splits that are named by a link, such as ``val``, to a folder that is read anyway."""
-    for link, target in builder.file_index.links.items():
-        if (split := split_of_folder(name_of(link))) and not builder.splits.get(split):
-            sources = (record.source for record in builder.records)
-            builder.splits[split] = [i for i, s in enumerate(sources) if s.startswith(f"{target}/")]
 
 
 def make_ids_distinct(builder: IndexBuilder, has_stem_ids: bool) -> None:

@@ -20,7 +20,7 @@ from lit_collate.io.locate.paths import (
     name_of,
     stem_of,
 )
-from lit_collate.io.split_names import canonical_split, split_of_folder
+from lit_collate.io.split_names import canonical_split, split_name, split_of_folder
 from lit_collate.problems import Code, DatasetError
 
 _GENERIC_FOLDERS = IMAGE_FOLDERS | ANNOTATION_FOLDERS | {".."}
@@ -164,6 +164,8 @@ def _likeness(path: str, name: str, near: str, split: str | None) -> tuple[int, 
     endings = zip(folder.lower().split("/")[::-1], name.lower().split("/")[-2::-1])
     return (
         len(list(takewhile(lambda pair: pair[0] == pair[1], endings))),
+        (split_name(name_of(near).rpartition(".")[0]) or None)
+        in map(split_name, folder.split("/")),
         split_of_folder(folder) == split,
         len(own & other),
         name_of(path).lower() == name_of(name).lower(),
