@@ -23,12 +23,13 @@ from lit_collate.io.index.class_list import (
     TWO_SPELLINGS,
 )
 from lit_collate.io.index.findings import WRONG_SIZE, WRONG_SIZE_ADVICE, Fault, Finding, wrong_size
+from lit_collate.io.index.given_splits import training_warnings
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.io.split_names import canonical_split, find_split
+from lit_collate.io.split_names import find_split
 from lit_collate.io.splits import SEEN_IN_TRAINING
 from lit_collate.problems import (
     INVALID_ARGUMENT,
@@ -260,6 +261,7 @@ def select_split(
     """
     if spellings := index.findings.get(TWO_SPELLINGS):
         raise CLASSES_DIFFER.exception(spellings.examples[0], kind=DatasetError)
+    split = None if split is None else find_split(split, [*index.splits, *index.split_faults])
     rows = _rows_of(index, split, on_bad_file)
     faults = {row: index.faults[row] for row in rows[np.isin(rows, list(index.faults))].tolist()}
     for fault in faults.values():
@@ -275,9 +277,9 @@ def select_split(
         if len(rows):
             message += ' Pass on_bad_file="skip" to leave such files out.'
         raise finding.code.exception(message, kind=DatasetError)
-    if split is None or canonical_split(split).startswith("train"):
+    if split is None or split.startswith("train"):
         _refuse_if_all_dropped(index, rows, split)
-    _warn_of_findings(index, split, rows, skipped)
+    _warn_of_findings(index, split, rows, skipped, used)
     return DetectionDataset(index, rows, [fault.message for fault in skipped])
 
 
@@ -295,13 +297,19 @@ def _refuse_if_all_dropped(index: Index, rows: np.ndarray, split: str | None) ->
 
 
 def _warn_of_findings(
-    index: Index, split: str | None, rows: np.ndarray, skipped: list[Fault]
+    index: Index,
+    split: str | None,
+    rows: np.ndarray,
+    skipped: list[Fault],
+    used: Iterable[str | None],
 ) -> None:
     """Give one warning, with a line for each finding. It has the code of its first line."""
     findings = index.findings.concerning(rows)
     if split is not None:
-        index.note_left_out(findings, canonical_split(split))
+        index.note_left_out(findings, split)
     lines = findings.summary()
+    if split in ("train", "trainval"):
+        lines += training_warnings(index, [split, *used])
     if skipped:
         line = f"{plural(len(skipped), 'file')} skipped, e.g. {skipped[0].message}"
         lines.insert(0, skipped[0].finding.code.warning(line))
@@ -333,8 +341,7 @@ def refuse_unused_group_by(index: Index, group_by: GroupBy) -> None:
         )
 
 
-def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndarray:
-    name = None if split is None else find_split(split, [*index.splits, *index.split_faults])
+def _rows_of(index: Index, name: str | None, on_bad_file: OnBadFile) -> np.ndarray:
     for part in ("train", "val", name) if name in (None, "trainval") else (name,):
         if part in index.split_faults and (on_bad_file == "raise" or part == name):
             raise MISSING_SPLIT.exception(index.split_faults[part])
@@ -346,7 +353,7 @@ def _rows_of(index: Index, split: str | None, on_bad_file: OnBadFile) -> np.ndar
         return np.flatnonzero(index.labelled) if index.labelled.any() else np.arange(len(index))
     if name not in index.splits:
         raise MISSING_SPLIT.exception(
-            f"{index.root} has no split {split!r}. "
+            f"{index.root} has no split {name!r}. "
             f"It has {', '.join(index.split_names)}; split=None reads every image. A data module "
             'takes another split for a loader with splits=, as in {"train": "test"}.'
         )

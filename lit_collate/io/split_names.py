@@ -54,6 +54,7 @@ def split_name(text: str) -> str:
     return name
 
 
+@lru_cache(maxsize=2**16)
 def role_of(name: str) -> str | None:
     """Find the standard split that a split's name mentions: ``val_night`` gives ``val``."""
     return split_of_folder(name) or split_of_file(name)

@@ -153,6 +153,7 @@ def test_one_coco_file_over_the_folders_of_splits(tmp_path):
 
 def test_a_file_finds_its_own_folder_where_names_repeat(tmp_path):
     write("coco", tmp_path, train="a", train_aug="a", dev="a", holdout="a")
+    put_image(tmp_path / "b.jpg").rename(tmp_path / "train/a.jpg")
     for split in ("train_aug", "dev", "holdout"):
         assert read_dataset(tmp_path, split).path(0) == str(tmp_path / split / "a.jpg")
 

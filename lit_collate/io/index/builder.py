@@ -16,7 +16,13 @@ from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE, PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
-from lit_collate.io.split_names import is_held_out, role_of, split_of_file, split_of_folder
+from lit_collate.io.split_names import (
+    is_held_out,
+    is_other_split,
+    role_of,
+    split_of_file,
+    split_of_folder,
+)
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.io.text import (
     MAX_TEXT_BYTES,
@@ -247,7 +253,8 @@ class IndexBuilder:
         self.locate(image, name, role or split, line)
         if stated:
             self.stated_splits[None, stated].append(image)
-        if split and (not stated or (role is None and is_held_out(split))):
+        is_subset = role is None and not is_other_split(stated)  # such as "night" in test.csv
+        if split and (not stated or (is_subset and is_held_out(split))):
             self.splits[split].append(image)
         return image
 

@@ -154,7 +154,8 @@ def _pool_for_training(builder: IndexBuilder, splits: dict[str, list[int]]) -> N
 def _note_unused(builder: IndexBuilder) -> None:
     """Note each set of labelled images that no standard split has, by the row of its first."""
     records, splits = builder.records, builder.splits
-    known = {records[row].path for name in STANDARD_SPLITS for row in splits.get(name, ())}
+    names = ("train", "val", "test") if {"train", "val"} <= splits.keys() else STANDARD_SPLITS
+    known = {records[row].path for name in names for row in splits.get(name, ())}
     unused = {row for row, one in enumerate(records) if one.labelled and one.path not in known}
     unused -= {row for row in unused if records[row].path is None}
     for name in sorted(splits):
@@ -190,7 +191,7 @@ def check_split_folders(builder: IndexBuilder, parts: Parts) -> None:
 
 
 def training_warnings(index: Index, used: Iterable[str | None]) -> list[Problem]:
-    """The warnings for whoever reads the training split. Other loaders read the splits ``used``."""
+    """The warnings for whoever reads the training split. The splits ``used`` are read too."""
     names = (find_split(name, index.splits) for name in used if name)
     in_use, lines = [index.splits[name] for name in names if name in index.splits], []
     for finding in (SEVERAL_SPLITS, UNUSED_SPLITS):

@@ -56,11 +56,13 @@ def find_parts(builder: IndexBuilder) -> Parts:
     stated = {part.name for part in parts}
     for role, rows in builder.splits.items():
         for row in rows:
-            paths = _source_of(records[row]), _folder_of(records[row])
-            found = (part for path in paths for part in parts_along(path))
-            parts[next((p for p in found if role_of(p.name) == role), Part("", role))].append(row)
+            parts[_part_with_role(role, _source_of(records[row]), _folder_of(records[row]))].append(
+                row
+            )
     for path_of in (_source_of, _folder_of):
         placed = {row for rows in parts.values() for row in rows}
+        if len(placed) == len(records):
+            break
         paths = list(map(path_of, records))
         part_of = _parts_of_paths(set(paths))
         for row, path in enumerate(paths):
@@ -86,6 +88,12 @@ def parts_along(path: str) -> tuple[Part, ...]:
     """Make a part of each name in a path, from the top."""
     names = path.removesuffix(_TABLE).split("/")
     return tuple(Part.at("/".join(names[:depth]), name) for depth, name in enumerate(names))
+
+
+@lru_cache(maxsize=2**16)
+def _part_with_role(role: str, *paths: str) -> Part:
+    found = (part for path in paths for part in parts_along(path) if role_of(part.name) == role)
+    return next(found, Part("", role))
 
 
 def part_of_folder(folder: str) -> Part | None:
