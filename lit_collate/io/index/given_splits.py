@@ -18,6 +18,7 @@ from lit_collate.io.split_names import (
     is_like_val,
     other_words,
     role_of,
+    split_of_folder,
 )
 from lit_collate.problems import Code, Problem, plural
 
@@ -51,17 +52,14 @@ def assign_splits(builder: IndexBuilder, parts: Parts) -> None:
         parts = {}
     chosen = _choose(builder, parts)
     splits = {role: [row for part in own for row in parts[part]] for role, own in chosen.items()}
-    taken = {part for own in chosen.values() for part in own}
-    others = [part for part in parts if part not in taken]
-    names = _names(others, chosen)
-    for part, name in names.items():
+    for part, name in _own_names(parts, chosen).items():
         if name != role_of(name):
             splits.setdefault(name, []).extend(parts[part])
     for role, own in chosen.items():
         if max(Counter(part.place for part in own).values()) > 1:
             merged = ", ".join(sorted({part.name for part in own}))
             builder.findings.add(SEVERAL_SPLITS, f"{role} is all of {merged}")
-    if others and not splits.keys() & {"train", "trainval"}:
+    if splits.keys() - chosen.keys() and not splits.keys() & {"train", "trainval"}:
         _pool_for_training(builder, splits)
     builder.splits = splits
     if splits.keys() & {"train", "trainval"}:
@@ -75,6 +73,7 @@ def _choose(builder: IndexBuilder, parts: Parts) -> dict[str, list[Part]]:
     has_rest = sum(map(len, parts.values())) < len(builder.records)
     for role in STANDARD_SPLITS:
         candidates = sorted((p for p in parts if role_of(p.name) == role), key=str)
+        candidates = [part for part in candidates if part.name != "test-dev"]  # COCO's challenge
         if role == "val" and not candidates and (chosen or has_rest):
             like_val = sorted((part for part in parts if is_like_val(part.name)), key=str)
             candidates = [part for part in like_val if part.name == like_val[0].name]
@@ -129,14 +128,18 @@ def _with_place(part: Part) -> str:
     return f"{part.place}/{part.name}" if part.place else part.name
 
 
-def _names(others: list[Part], chosen: dict[str, list[Part]]) -> dict[Part, str]:
+def _own_names(parts: Parts, chosen: dict[str, list[Part]]) -> dict[Part, str]:
     """Name the parts that can be read alone. One gets its folder if its name is in use."""
-    in_use = {part.name for own in chosen.values() for part in own}
+    taken = {part for own in chosen.values() for part in own}
+    in_use, others = {part.name for part in taken}, (part for part in parts if part not in taken)
     names = {part: _with_place(part) if part.name in in_use else part.name for part in others}
+    have_other_words = len(set(map(other_words, in_use))) > 1  # not so pets_train and pets_val
     for role, own in chosen.items():
-        spellings = {part.name for part in (*own, *others) if role_of(part.name) == role}
-        if len(spellings) > 1 and any(part.place == own[0].place for part in (*own[1:], *others)):
-            names |= {part: part.name for part in own}
+        spellings = {part.name for part in parts if role_of(part.name) == role}
+        for part in own:
+            is_odd = have_other_words and role_of(part.name) and not split_of_folder(part.name)
+            if is_odd or len(spellings) > 1:
+                names[part] = part.name
     return names
 
 
