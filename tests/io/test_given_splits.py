@@ -55,9 +55,10 @@ def test_dev_and_eval_are_validation(tmp_path, layout, name):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_another_split_has_its_own_name_and_is_reported(tmp_path, layout):
     others = {"default": "d", "dev": "e", "fold1": "f", "holdout": "g", "train_aug": "h"}
+    others["train2"] = "i"
     write(layout, tmp_path, train="ab", val="c", **others)
     assert {name: names(tmp_path, name) for name in others} == others
-    assert names(tmp_path, "val") == "c" and names(tmp_path, None) == "abcdefgh"
+    assert names(tmp_path, "val") == "c" and names(tmp_path, None) == "abcdefghi"
     with warns("unused-split", "holdout"):
         assert names(tmp_path, "train") == "ab"
 
@@ -107,7 +108,7 @@ def test_two_years_are_merged_and_reported(tmp_path, layout):
 
 @pytest.mark.parametrize("layout", ["voc-beside", "yolo", "jsonl"])
 def test_folders_with_no_train_beside_them(tmp_path, layout):
-    write(layout, tmp_path / "classes", cat="a", test_tube="b", dev1="c", train_station="d")
+    write(layout, tmp_path / "classes", cat="a", test_tube="b", dev="c", train_station="d")
     assert read_dataset(tmp_path / "classes").splits == ["train", "trainval", "val"]
     assert names(tmp_path / "classes", "trainval") == "abcd"
     write(layout, tmp_path / "prefixed", my_train="ab", my_val="c")

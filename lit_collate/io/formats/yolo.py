@@ -213,7 +213,6 @@ def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[
     named_places = set(map(own_folders, listed))
     beside_splits = {own_folders(folder) for folder in listed if split_of_folder(folder)}
     roles = {role_of(name) for _, name in config.splits}
-    left_out: dict[str, None] = {}
     for path in builder.file_index.images.paths:
         if path in members:
             continue
@@ -222,18 +221,19 @@ def _members(builder: IndexBuilder, config: Config, labels: LabelFiles) -> dict[
         own: list[Split] = [("", named)] if named and named not in roles else []
         among_labelled = folder in homes or (own and IMAGE_FOLDERS & set(folder.lower().split("/")))
         place = own_folders(folder)
-        if place and place[:-1] in beside_splits and folder in unlisted and not named:
+        is_beside = place and place[:-1] in beside_splits and (not named or role_of(place[-1]))
+        if is_beside and folder in unlisted:
             members[path] = []  # such as images/dev, which gets its split by its name
         elif config.splits_are_stated and not (own and place in named_places):
             if label is not None:
-                left_out[folder] = None
+                builder.unnamed_folders.add(folder)
         elif label is not None or (among_labelled and (own or not config.splits)):
             members[path] = own
     if len(set().union(*labels.splits.values())) > 1:  # splits share a folder of images
         linked = _linked_folders(builder.file_index)
         members = {path: splits for path, splits in members.items() if not path.startswith(linked)}
         members |= {path: [("", s) for s in sorted(own)] for path, own in labels.splits.items()}
-    for folder in left_out:
+    for folder in sorted(builder.unnamed_folders):
         path = builder.full_path(folder)
         builder.findings.add(
             FILES_LEFT_OUT, f"labelled images in {path}, which the YAML does not name"

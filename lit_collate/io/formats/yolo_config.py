@@ -188,7 +188,7 @@ def _read_split(
                 )
             config.splits.setdefault((None, split), []).extend(images)
         except DatasetError as error:
-            if (role := canonical_split(split)) in STANDARD_SPLITS or is_other_split(split):
+            if (role := canonical_split(split)) in STANDARD_SPLITS or "/" in place:
                 builder.split_faults[role] = error.reason  # a key like val_size names no split
 
 

@@ -217,6 +217,8 @@ class IndexBuilder:
         self.many_images_per_file = False
         self.one_split_is_whole = False
         """Whether a lone split is the whole dataset, as BCCD's ``test.csv`` is."""
+        self.unnamed_folders: set[str] = set()
+        """Folders of labelled images that are left out, since a YAML does not name them."""
         self.has_other_tasks = False
         """Whether annotated images that no split lists may be for another task, as in VOC2012."""
         self.drops_invalid_boxes = False

@@ -179,13 +179,15 @@ def check_split_folders(builder: IndexBuilder, parts: Parts) -> None:
     homes = {part.place for folder in used if (part := part_of_folder(folder))}
     roles = {"val" if is_like_val(part.name) else role_of(part.name) for part in parts}
     for folder in sorted(set(map(folder_of, builder.file_index.images.paths)) - used):
+        if folder in builder.unnamed_folders:
+            continue
         like_val = (part for part in parts_along(folder) if is_like_val(part.name))
         part = part_of_folder(folder) or next(like_val, None)
         if part is None or part in annotated or part.place not in homes:
             continue
         annotated.add(part)
         role, path = role_of(part.name) or "val", builder.full_path(folder)
-        if role == "test":
+        if role == "test" or (role in roles and is_like_val(part.name)):
             builder.findings.add(PASSED_OVER, f"{path}, whose images have no annotations")
         elif role in roles:
             builder.findings.add(UNANNOTATED_IMAGES, f"those in {path}")

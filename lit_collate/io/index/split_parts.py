@@ -118,8 +118,9 @@ def _parts_of_paths(paths: set[str]) -> dict[str, Part | None]:
         if part := part_of_folder(path.removesuffix(_TABLE)):
             yield part
         yield from (part for part in parts_along(path) if part.name and part.place in homes)
-        if len(paths) > 1:
-            yield from (part for part in parts_along(path) if is_other_split(part.name))
+        for part in parts_along(path) if len(paths) > 1 else ():
+            if is_other_split(part.name) and not part.name.startswith("dev"):  # may be a device
+                yield part
 
     return {path: next(candidates(path), None) for path in paths}
 
