@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
+from functools import partial
 from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 from fastai.data.block import DataBlock, TransformBlock
@@ -15,29 +15,35 @@ from fastai.vision.augment import RandomResizedCrop, Resize
 from fastai.vision.data import BBoxLblBlock
 from fastcore.basics import listify
 from fasttransform import Transform
-from torch.utils.data import Dataset, Subset
 
 from fastai_ext.block import SafeBBoxBlock
+from fastai_ext.items import record_at
 from fastai_ext.options import OPTION_UNUSED, OPTIONS, Augmentation, Transforms, take_augmentations
 from fastai_ext.records import Record, RecordSource, names_of, open_image, target_of
+from fastai_ext.seen_images import Split
+from fastai_ext.splitting import SplitOptions, Splitter, as_in_training, positions_in, subset
 from fastai_ext.transforms import SquareResize
 from fastai_ext.vocab import as_vocab, match_datasets, require_boxes
 from lit_collate.inputs.class_matching import ClassMatch, match_classes
-from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.datasets import is_stream, parts_of
 from lit_collate.io.data_frame import FrameReader
-from lit_collate.io.dataset import index_subset, select_split
+from lit_collate.io.dataset import refuse_unused_group_by, select_split
+from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.index import Index
 from lit_collate.io.read import PathLike, ReadOptions, read_index
+from lit_collate.io.seen_images import SeenImages
+from lit_collate.io.split_names import canonical_split
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.models.training_record import READING_OPTIONS
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.classes import ClassMap, checked_rename
 from lit_collate.structures.geometry import Mode, SizeLike
+from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import BoxFormat, MapDataset
 from lit_collate.transforms.transform_warnings import transform_problems
 
-Splitter = Callable[[Any], Sequence[Sequence[int]]]
+Loaders = TypeVar("Loaders", bound=DataLoaders)
 
 _PARSE_OPTIONS = ("box_format", "keys", "per_box", "rename")
 
@@ -81,6 +87,7 @@ class DetectionDataLoaders(DataLoaders):
         valid_pct: float | None = None,
         splitter: Splitter | None = None,
         seed: int | None = None,
+        group_by: GroupBy = "auto",
         **kwargs: Any,
     ) -> Self:
         """Read whatever `lit_collate.read_dataset` reads, with its background images and flags.
@@ -96,12 +103,14 @@ class DetectionDataLoaders(DataLoaders):
             batch_tfms: fastai's transforms for each batch.
             vocab: the class names in the order of the labels; ``#na#`` is put first.
             splits: which split of the files serves ``"train"`` and ``"val"``. Naming a ``"test"``
-                adds a third loader.
+                adds a third loader. ``{"train": "trainval"}`` leaves no validation images.
             cache: keep resized images on disk.
-            valid_pct: validate on this random share of the training and validation images, in
+            valid_pct: validate on about this share of the training and validation images, in
                 place of the files' own split.
             splitter: a fastai splitter, in place of ``valid_pct``. It gets the images' paths.
             seed: the seed of ``valid_pct``. With None, every run has the same split.
+            group_by: the images that an automatic split keeps on one side, as in
+                `lit_collate.read_dataset`.
             kwargs: the options of `lit_collate.read_dataset` and of `DetectionDL`.
         """
         for loader in splits or ():
@@ -111,15 +120,12 @@ class DetectionDataLoaders(DataLoaders):
                 raise OPTION_UNUSED.exception(
                     f"{name}= has no effect in from_path, where the files decide. Leave it out."
                 )
-        options = _pop_read_options(kwargs, vocab)
+        given = _given(kwargs, valid_pct, seed)
+        options = _pop_read_options(kwargs, vocab, group_by)
         index = read_index(path, options)
-        datasets = _select(index, options, splits or {}, valid_pct, splitter, seed)
-        match = _match_of(index, datasets)
+        datasets, match, split = _select(index, options, splits or {}, splitter, given)
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
-        dls.reading = _reading(
-            options, splits=splits and dict(splits), valid_pct=valid_pct, seed=seed
-        )
-        return dls
+        return _with_split(dls, split, _reading(options, splits=splits and dict(splits), **given))
 
     @classmethod
     def from_df(
@@ -142,6 +148,7 @@ class DetectionDataLoaders(DataLoaders):
         valid_pct: float | None = None,
         splitter: Splitter | None = None,
         seed: int | None = None,
+        group_by: GroupBy = "auto",
         **kwargs: Any,
     ) -> Self:
         """Read a DataFrame with one row per box, or one row per image with lists in its cells.
@@ -165,23 +172,24 @@ class DetectionDataLoaders(DataLoaders):
             batch_tfms: fastai's transforms for each batch.
             vocab: the class names in the order of the labels; ``#na#`` is put first.
             cache: keep resized images on disk.
-            valid_pct: validate on this random share of the images.
+            valid_pct: validate on about this share of the images.
             splitter: a fastai splitter, in place of ``valid_pct``. It gets the images' paths.
             seed: the seed of ``valid_pct``. With None, every run has the same split.
+            group_by: the images that an automatic split keeps on one side, as in
+                `lit_collate.read_dataset`.
             kwargs: the options of `DetectionDL`, and those of `lit_collate.read_dataset` but
                 ``format`` and ``encoding``.
         """
         named = {"image": fn_col, "labels": label_col, "valid": valid_col}
         columns = {**(keys or {}), **{part: name for part, name in named.items() if name}}
-        options = _pop_read_options(kwargs, vocab)
+        given = _given(kwargs, valid_pct, seed)
+        options = _pop_read_options(kwargs, vocab, group_by)
         root = os.path.abspath(os.path.expanduser(options.images or path))
         on_bad_box = kwargs.get("on_bad_box", "raise")
         index = FrameReader(df, root, columns, options, box_format, on_bad_box).read()
-        datasets = _select(index, options, {}, valid_pct, splitter, seed)
-        match = _match_of(index, datasets)
+        datasets, match, split = _select(index, options, {}, splitter, given)
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
-        dls.reading = _reading(options, valid_pct=valid_pct, seed=seed)
-        return dls
+        return _with_split(dls, split, _reading(options, **given))
 
     @classmethod
     def from_dsets(
@@ -199,6 +207,7 @@ class DetectionDataLoaders(DataLoaders):
         valid_pct: float | None = None,
         splitter: Splitter | None = None,
         seed: int | None = None,
+        group_by: GroupBy = "auto",
         **kwargs: Any,
     ) -> Self:
         """Take datasets in any form that the collate takes, with their classes matched by name.
@@ -217,9 +226,11 @@ class DetectionDataLoaders(DataLoaders):
             batch_tfms: fastai's transforms for each batch.
             vocab: the class names in the order of the labels; ``#na#`` is put first.
             cache: keep resized images on disk. For datasets from `lit_collate.read_dataset`.
-            valid_pct: with no ``valid``, validate on this random share of ``train``.
+            valid_pct: with no ``valid``, validate on about this share of ``train``.
             splitter: a fastai splitter, in place of ``valid_pct``.
             seed: the seed of ``valid_pct``. With None, every run has the same split.
+            group_by: the images that an automatic split keeps on one side, as in
+                `lit_collate.read_dataset`.
             kwargs: the options of `DetectionDL`, such as ``rename``.
         """
         datasets = [train, *([] if valid is None else [valid]), *more]
@@ -229,19 +240,28 @@ class DetectionDataLoaders(DataLoaders):
             raise INVALID_ARGUMENT.exception(
                 "from_dsets needs datasets with a length and an index, not streams.", kind=TypeError
             )
-        if valid is not None and (valid_pct is not None or splitter is not None):
+        if valid is not None and (valid_pct, splitter, group_by) != (None, None, "auto"):
             raise INVALID_ARGUMENT.exception(
-                "valid_pct and splitter divide train. Pass them or valid, not both."
+                "valid_pct, splitter and group_by divide train. Pass them or valid, not both."
             )
         by_name = dict(zip(("train", "valid", *map(str, range(2, len(datasets)))), datasets))
         rename = kwargs["rename"] = checked_rename(kwargs.get("rename"))
         match = match_datasets(by_name, kwargs.get("keys"), kwargs.pop("classes", vocab), rename)
-        if valid is None:
-            datasets = [*_split_dataset(train, valid_pct, splitter, seed or 0), *more]
-        bs = bs or 16
-        dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
-        dls.reading = _reading(None, valid_pct=valid_pct, seed=seed, rename=rename)
-        return dls
+        reader = partial(_sample_reader, match=match, options=_pipeline_options(match, kwargs))
+        how = SplitOptions(valid_pct, splitter, seed or 0, group_by, reader)
+
+        def choose(seen: SeenImages | None) -> list[MapDataset]:
+            first, *others = (as_in_training(one, seen) for one in datasets)
+            if valid is not None:
+                return how.keep_apart([first, *others], seen)
+            return how.divide_beside(first, others, seen)
+
+        chosen, given = choose(SeenImages()), _given({}, valid_pct, seed)
+        if np.shape(weights := kwargs.get("sample_weights")) == (len(train),):
+            kwargs["sample_weights"] = np.asarray(weights)[positions_in(train, chosen[0])]
+        dls = cls._build(chosen, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs)
+        split = Split(None, None if splitter else choose, given)
+        return _with_split(dls, split, _reading(None, rename=rename, group_by=group_by, **given))
 
     @classmethod
     def _build(
@@ -264,15 +284,8 @@ class DetectionDataLoaders(DataLoaders):
         for problem in transform_problems(augmentation.transform, cache):
             problem.warn()
         is_direct = item_tfms == [resize] and "before_batch" not in kwargs
-        options = PipelineOptions(
-            size=resize.size,
-            mode=resize.mode,
-            class_map=match.classes,
-            **{name: kwargs.pop(name) for name in _PARSE_OPTIONS if name in kwargs},
-            **{
-                name: kwargs[name] for name in ("exif", "skip_none", "on_bad_box") if name in kwargs
-            },
-        )
+        options = replace(_pipeline_options(match, kwargs), size=resize.size, mode=resize.mode)
+        kwargs = {name: value for name, value in kwargs.items() if name not in _PARSE_OPTIONS}
         vocab = as_vocab(cast(ClassMap, match.classes))
         training = replace(options, augment=augmentation.augment)
         has_transforms = not is_direct or augmentation.transform is not None
@@ -310,50 +323,88 @@ class DetectionDataLoaders(DataLoaders):
         return cls(*loaders.loaders, path=loaders.path, device=loaders.device)
 
 
-def _pop_read_options(kwargs: dict[str, Any], vocab: Sequence[str] | None) -> ReadOptions:
+def _with_split(dls: Loaders, split: Split, reading: dict[str, object]) -> Loaders:
+    """Note how the images were chosen, for a learner."""
+    split.dls, dls.reading = dls, reading
+    for loader in dls.loaders:
+        if entry := record_at(loader.dataset):
+            entry.source.split = split
+    return dls
+
+
+def _pop_read_options(
+    kwargs: dict[str, Any], vocab: Sequence[str] | None, group_by: GroupBy
+) -> ReadOptions:
     names = [field.name for field in fields(ReadOptions) if field.name in kwargs]
-    given = {name: kwargs.pop(name) for name in names}
+    given = {name: kwargs.pop(name) for name in names} | {"group_by": group_by}
     return ReadOptions(**{"classes": None if vocab is None else list(vocab), **given})
+
+
+def _pipeline_options(match: ClassMatch, kwargs: Mapping[str, Any]) -> PipelineOptions:
+    names = (*_PARSE_OPTIONS, "exif", "skip_none", "on_bad_box")
+    given = {name: kwargs[name] for name in names if name in kwargs}
+    return PipelineOptions(class_map=match.classes, **given)
+
+
+def _sample_reader(
+    dataset: MapDataset, match: ClassMatch, options: PipelineOptions
+) -> Callable[[int], Sample | None]:
+    is_matched = all(id(part) in match.infos for part in parts_of(dataset))
+    return RecordSource(dataset, options, [], match if is_matched else None).__getitem__
+
+
+def _given(kwargs: Mapping[str, Any], valid_pct: float | None, seed: int | None) -> dict[str, Any]:
+    """The share and the seed of the split, as far as the user gave them."""
+    of_reader = {name: kwargs.get(name) for name in ("val_share", "split_seed")}
+    given = {"valid_pct": valid_pct, "seed": seed, **of_reader}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def _reading(options: ReadOptions | None, **others: object) -> dict[str, object]:
     """The options that chose the images and classes, as plain data for the training record."""
-    given = {name: getattr(options, name, None) for name in READING_OPTIONS} | others
+    given = {name: getattr(options, name, None) for name in (*READING_OPTIONS, "group_by")} | others
     return {
         name: value.item() if isinstance(value, np.generic) else value
         for name, value in given.items()
-        if value is not None
+        if value is not None and (name != "group_by" or isinstance(value, str))
     }
-
-
-def _match_of(index: Index, datasets: Sequence[MapDataset]) -> ClassMatch:
-    splits = {str(number): dataset for number, dataset in enumerate(datasets)}
-    return match_classes(splits, given=ClassMap.by_label(index.classes))
 
 
 def _select(
     index: Index,
     options: ReadOptions,
     splits: Mapping[str, str],
-    valid_pct: float | None,
     splitter: Splitter | None,
-    seed: int | None,
-) -> list[MapDataset]:
+    given: Mapping[str, Any],
+) -> tuple[list[MapDataset], ClassMatch, Split]:
     """Choose the dataset of each loader."""
-    if valid_pct is None and splitter is None:
-        names = {"train": "train", "val": "val", **splits}.values()
-        return [select_split(index, name, options.on_bad_file) for name in names]
-    if "val" in splits:
+    valid_pct, seed = given.get("valid_pct"), given.get("seed", options.split_seed)
+    how = SplitOptions(valid_pct, splitter, seed, options.group_by)
+    is_divided = valid_pct is not None or splitter is not None
+    if is_divided and "val" in splits:
         raise INVALID_ARGUMENT.exception(
             'valid_pct and splitter make the validation split. Leave out "val".'
         )
-    pool = select_split(index, splits.get("train", "trainval"), options.on_bad_file)
-    datasets = _split_dataset(
-        pool, valid_pct, splitter, options.split_seed if seed is None else seed
-    )
-    if "test" in splits:
-        datasets.append(select_split(index, splits["test"], options.on_bad_file))
-    return datasets
+    if not is_divided:
+        refuse_unused_group_by(index, options.group_by)
+    train = splits.get("train", "trainval" if is_divided else "train")
+    is_trained_on = train is None or canonical_split(train) in ("trainval", "val")
+    val = splits.get("val", None if is_trained_on else "val")
+
+    def choose(seen: SeenImages | None) -> list[MapDataset]:
+        as_trained = index if seen == SeenImages() else index.split_as_in_training(seen)
+        select = partial(select_split, as_trained, on_bad_file=options.on_bad_file)
+        first, tests = select(train), [select(splits["test"])] if "test" in splits else []
+        if is_divided:
+            return how.divide_beside(first, tests, seen)
+        datasets = [first, subset(first, []) if val is None else select(val), *tests]
+        return how.keep_apart(datasets, seen) if splits else datasets
+
+    datasets = choose(SeenImages())
+    by_number = {str(number): dataset for number, dataset in enumerate(datasets)}
+    match = match_classes(by_number, given=ClassMap.by_label(index.classes))
+    is_automatic = splitter is None and (is_divided or index.has_automatic_val)
+    return datasets, match, Split(None, choose if is_automatic else None, given)
 
 
 def _with_resize(
@@ -364,30 +415,3 @@ def _with_resize(
     if not resizes:
         return [*item_tfms, default], default
     return item_tfms, next((tfm for tfm in resizes if isinstance(tfm, SquareResize)), default)
-
-
-def _split_dataset(
-    dataset: MapDataset, valid_pct: float | None, splitter: Splitter | None, seed: int
-) -> list[MapDataset]:
-    """Split a dataset. A ``splitter`` gets its images' paths, or the dataset if it has no files."""
-    if splitter is not None and valid_pct is not None:
-        raise INVALID_ARGUMENT.exception("Pass valid_pct or splitter, not both.")
-    if splitter is not None:
-        images = index_subset(dataset)
-        paths = None if images is None else [Path(images.path(i)) for i in range(len(images))]
-        parts = splitter(dataset if paths is None else paths)
-    else:
-        share = 0.2 if valid_pct is None else valid_pct
-        if not 0 <= share < 1:
-            raise INVALID_ARGUMENT.exception(
-                f"valid_pct={valid_pct!r} must be at least 0, and below 1."
-            )
-        order = np.random.default_rng(seed).permutation(len(dataset)).tolist()
-        cut = int(share * len(dataset))
-        parts = [sorted(order[cut:]), sorted(order[:cut])]
-    return [Subset(cast(Dataset[object], dataset), _as_positions(part)) for part in parts]
-
-
-def _as_positions(part: Sequence[int]) -> list[int]:
-    values = np.asarray(list(part))
-    return (np.flatnonzero(values) if values.dtype == bool else values.astype(int)).tolist()

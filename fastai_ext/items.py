@@ -11,6 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeGuard, cast
 
+import numpy as np
 import torch
 from fastai.data.core import Datasets
 from fastai.torch_core import TensorMultiCategory
@@ -22,9 +23,11 @@ from torch import Tensor
 
 from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels
 from fastai_ext.records import Record, seed_of, target_of, to_pil
+from fastai_ext.splitting import find_twins, warn_of_twins
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
+from lit_collate.io.splits import LEFT_OUT_OF_TRAINING
 from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.sources import read_labels
 from lit_collate.problems import BatchError, Problem, SampleRef
@@ -222,6 +225,21 @@ def files_of(dataset: Datasets) -> Iterator[str]:
     rows = getattr(entries, "iloc", entries)
     paths = (_file_of(dataset, rows[i]) for i in range(len(entries)))
     return cast(Iterator[str], takewhile(bool, paths))
+
+
+def not_scored(train: Datasets, scored: Datasets) -> np.ndarray:
+    """The positions of a DataBlock's training items whose files are not in another split."""
+    files = list(files_of(train))
+    twins = find_twins(files, list(files_of(scored)))
+    if twins and len(twins) == len(train):
+        LEFT_OUT_OF_TRAINING.code.warn(
+            "Every training image is also scored, so the score will be too high. Give the "
+            "DataBlock a splitter that holds out some images."
+        )
+        return np.arange(len(train))
+    if twins:
+        warn_of_twins(files, twins)
+    return np.setdiff1d(np.arange(len(train)), list(twins))
 
 
 def _file_of(dataset: Datasets, entry: object) -> str | None:

@@ -1,7 +1,7 @@
 """A Learner for detectors."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeAlias, cast
 
@@ -30,12 +30,13 @@ from fastai_ext.fastai_private import replace_loader_wrapping
 from fastai_ext.loader import DetectionDL
 from fastai_ext.predicting import UNSUPPORTED_TOOL, ValidationSteps, as_columns
 from fastai_ext.results import GatherDetections, MeanAP, show_results
-from fastai_ext.seen_images import check_held_out, images_of
+from fastai_ext.seen_images import check_held_out, follow_split, images_of
 from fastai_ext.summary import summary_of
 from fastai_ext.validator import BatchValidator, setup_problems
 from fastai_ext.vocab import Matching, classes_of, has_same_names
 from lit_collate.evaluation.predict import predict
 from lit_collate.io.image_inputs import ImageLike
+from lit_collate.io.seen_images import SeenImages
 from lit_collate.models.adapters import Detector, adapter_for_training, as_module
 from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
 from lit_collate.models.adapters.hugging_face import write_class_names
@@ -43,7 +44,13 @@ from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.detectors import settings_to_save, take_saved_settings
 from lit_collate.models.predictions import checked_detections
 from lit_collate.models.training_record import TrainingRecord
-from lit_collate.problems import INVALID_ARGUMENT, check_count, error_for, list_problems
+from lit_collate.problems import (
+    INVALID_ARGUMENT,
+    DatasetError,
+    check_count,
+    error_for,
+    list_problems,
+)
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.carrier import attach_records
 from lit_collate.structures.classes import ClassMap
@@ -125,8 +132,6 @@ class DetectionLearner(Learner):
     adapter_options = AdapterOptions()
     trained_on: TrainingRecord
     """The part of `training_record` that the loaders cannot tell."""
-    trained_images: frozenset[int] = frozenset()
-    """The `images_of` training, without any that validation had too."""
     first_classes: ClassMap | None = None
     """The names that the model came with, which training replaces."""
 
@@ -135,7 +140,8 @@ class DetectionLearner(Learner):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Learners of earlier releases hold at most the model's classes, beside their loaders."""
-        saved = state.get("trained_on") or {"classes": state.pop("model_classes", None)}
+        old = {"classes": state.pop("model_classes", None), "has_old_split": True}
+        saved = state.get("trained_on") or old
         super().__setstate__({**state, "trained_on": TrainingRecord.from_dict(saved)})
 
     @property
@@ -179,16 +185,20 @@ class DetectionLearner(Learner):
         if self.iter == 0 and not has_validator and (problems := list(setup_problems(self))):
             raise error_for(problems, list_problems(problems))
 
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        """Train as fastai does, on the split that the model had in any earlier training."""
+        self._keep_split(self._validation_loader)
+        super().fit(*args, **kwargs)
+
     def _do_fit(self) -> None:
-        self._check_held_out(self._validation_loader)
-        self.trained_images |= images_of(self.dls.train) - images_of(self._validation_loader)
-        self.trained_on.reading = dict(vars(self.dls).get("reading", {}))
+        record = self.trained_on
+        record.seen = record.seen.after_fit(*map(images_of, self.dls.loaders[:2]))
+        record.reading = dict(vars(self.dls).get("reading", {}))
         super()._do_fit()
 
-    def _check_held_out(self, dl: TfmdDL) -> None:
-        """Only the validation images are checked. Any others were asked for by name."""
-        if len(self.dls.loaders) > 1 and getattr(dl, "dataset", None) is self.dls.valid.dataset:
-            check_held_out(dl, self.trained_images, self.trained_on.reading)
+    def _keep_split(self, dl: TfmdDL) -> None:
+        follow_split(dl, self.trained_on)
+        check_held_out(dl, self.dls, self.trained_on)
 
     def _do_epoch_train(self) -> None:
         """Tell the loader's augmentation how many epochs are left, for ``plain_epochs``."""
@@ -243,7 +253,7 @@ class DetectionLearner(Learner):
 
     def save(self, file: object, **kwargs: Any) -> object:
         """Save the weights with the training record. Plain fastai loads the file too."""
-        saved = self.training_record.to_dict() | {"trained_images": sorted(self.trained_images)}
+        saved = self.training_record.to_dict()
         with weights.storing(self.model, saved | settings_to_save(get_model(self.model))):
             return super().save(file, **kwargs)
 
@@ -251,7 +261,7 @@ class DetectionLearner(Learner):
         """Load weights, whose classes are matched to the vocab by name.
 
         Weights of other classes are refused, unless ``strict=False``. A file that holds no names
-        is taken to have those of the vocab.
+        is taken to have those of the vocab. An automatic split becomes that of the weights.
         """
         saved: dict[str, Any] = {}
         needs_same_pixels = not traits_of(self.detector_adapter).undoes_normalisation
@@ -267,16 +277,18 @@ class DetectionLearner(Learner):
 
         with weights.reading(self.model, check):
             super().load(file, device, **kwargs)
-        self.trained_images = frozenset(saved.get("trained_images", ()))
-        if not saved:
-            self.trained_on.classes = None
-            return self
-        record = self.trained_on = TrainingRecord.from_dict(saved)
-        weights.take_size(record, self.dls)
-        if needs_same_pixels:
-            weights.take_normalisation(record.normalisation, self.dls)
-        if record.classes:
-            write_class_names(self.model, record.classes.names, self.adapter_options.first_label)
+        if saved:
+            record = self.trained_on = TrainingRecord.from_dict(saved)
+            weights.take_size(record, self.dls)
+            if needs_same_pixels:
+                weights.take_normalisation(record.normalisation, self.dls)
+            if classes := record.classes:
+                write_class_names(self.model, classes.names, self.adapter_options.first_label)
+        else:
+            record = self.trained_on
+            record.classes, record.seen, record.has_old_split = None, SeenImages(), True
+        with suppress(DatasetError):  # predicting needs no split, and scoring raises it again
+            follow_split(self.dls.train, self.trained_on)
         return self
 
     def validate(
@@ -284,7 +296,7 @@ class DetectionLearner(Learner):
     ) -> list[float | None]:
         """Score every image once, with no random augmentation, even for ``ds_idx=0``."""
         dl = self.dls[ds_idx] if dl is None else dl
-        self._check_held_out(dl)
+        self._keep_split(dl)
         with _as_validation(dl):
             return super().validate(ds_idx, _in_order(dl), cbs)
 
@@ -319,7 +331,7 @@ class DetectionLearner(Learner):
                 f"get_preds of a detector does not take {', '.join(unknown)}.", kind=TypeError
             )
         dl = self.dls[ds_idx] if dl is None else dl
-        self._check_held_out(dl)
+        self._keep_split(dl)
         gathered = self._gather(_in_order(dl) if reorder else dl, with_input, inner, cbs)
         classes = Matching.between(
             self._model_classes, classes_of(dl) or classes_of(self.dls), bool(gathered.targets)

@@ -98,6 +98,8 @@ class DetectionDL(TfmdDL):
 
     draws: np.ndarray | None = None
     """How often an epoch is expected to show each image. None is once each."""
+    is_balanced = False
+    """Whether ``balance`` alone has set the draws."""
     augmentation: Augmentation | None = None
     _rename: Rename | None = None
     _skipped = 0
@@ -194,6 +196,8 @@ class DetectionDL(TfmdDL):
         inherited = {name: getattr(self, name) for name in INHERITED_OPTIONS}
         if dataset is not None and dataset is not self.dataset and not items.record_at(dataset):
             match_vocab(dataset, self._rename, is_split="rename" in kwargs)
+            if self._is_training() and getattr(dataset, "split_idx", None):
+                self._leave_out(dataset)
         loader = super().new(dataset, cls, **inherited | kwargs)
         loader._rename = self._rename  # noqa: SLF001
         loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
@@ -209,6 +213,28 @@ class DetectionDL(TfmdDL):
         loader = copy.copy(self)
         loader.augmentation = self.augmentation and self.augmentation.without_augment()
         return loader
+
+    def take_entries(self, entries: Sequence[object], draws: np.ndarray | None) -> None:
+        """Load other images from now on.
+
+        :meta private:
+        """
+        is_whole = self.n == len(self.dataset) or self.draws is not None
+        self.dataset.items = entries
+        self.n = len(entries) if is_whole else min(self.n, len(entries))
+        self.drop_last: bool = self.drop_last and self.n >= (self.bs or 1)
+        if self.is_balanced:
+            self._set_weights(True, None)
+        else:
+            self._set_draws(draws)
+
+    def _leave_out(self, scored: Datasets) -> np.ndarray:
+        """Stop training on the files that a DataBlock's other split has. Return those that stay."""
+        kept, entries = items.not_scored(self.dataset, scored), self.dataset.items
+        if len(kept) < len(entries):
+            entries = entries.iloc[kept] if hasattr(entries, "iloc") else [entries[i] for i in kept]
+            self.take_entries(entries, None if self.draws is None else self.draws[kept])
+        return kept
 
     def before_iter(self) -> None:
         super().before_iter()
@@ -366,7 +392,7 @@ class DetectionDL(TfmdDL):
         """Take the augmentation and weights of a loader of the same data, unless they change."""
         for name in changes.keys() & {"classes", "rename", *_FIXED_FOR_RECORDS}:
             self._check_changeable(name)
-        self.augmentation = other.augmentation
+        self.augmentation, self.is_balanced = other.augmentation, other.is_balanced
         if "augment" in changes:
             self._set_augmentation(Augmentation(changes["augment"]))
         if changes.keys() & {"balance", "sample_weights"}:
@@ -383,6 +409,7 @@ class DetectionDL(TfmdDL):
         self.augmentation = augmentation if augmentation.given else None
 
     def _set_weights(self, balance: bool, sample_weights: Sequence[float] | None) -> None:
+        self.is_balanced = balance and sample_weights is None
         repeats = repeat_factors(items.labels_per_item(self.dataset)) if balance else None
         self._set_draws(expected_draws(len(self.dataset), repeats, sample_weights))
         if self.draws is not None and (self._is_replaced("get_idxs") or not self.shuffle):

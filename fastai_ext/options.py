@@ -61,7 +61,10 @@ _KEYWORDS = {
     *inspect.signature(TfmdDL.__init__).parameters,
     *loader_hook_names(),
 } - {"self", "kwargs"}
-_FACTORY_KEYWORDS = ("valid_pct", "splitter", "item_tfms", "batch_tfms", "size", "cache", "vocab")
+_FACTORY_KEYWORDS = (
+    *("valid_pct", "splitter", "group_by"),
+    *("item_tfms", "batch_tfms", "size", "cache", "vocab"),
+)
 
 
 def check_keywords(given: Iterable[str]) -> None:

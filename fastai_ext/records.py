@@ -4,10 +4,11 @@ A `Record` is one entry of fastai's ``Datasets``. It is not the `SampleRecord` t
 sample, so variables call it ``entry``.
 """
 
+import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import cast
+from typing import TYPE_CHECKING, Self, cast
 
 import torch
 from fastai.vision.core import PILImage
@@ -17,6 +18,7 @@ from torch.utils.data import get_worker_info
 
 from fastai_ext.batches import Batch, to_fastai
 from lit_collate.inputs.class_matching import ClassMatch
+from lit_collate.inputs.datasets import parts_of
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
@@ -30,24 +32,41 @@ from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import MapDataset
 from lit_collate.transforms.augment_batch import DrawSample
 
+if TYPE_CHECKING:
+    from fastai_ext.seen_images import Split
+
 
 class RecordSource:
     """Give a dataset's samples parsed, with labels that are positions in ``vocab``."""
+
+    split: "Split | None" = None
 
     def __init__(
         self,
         dataset: MapDataset,
         options: PipelineOptions,
         vocab: list[str],
-        match: ClassMatch,
+        match: ClassMatch | None,
         cache: bool = False,
         full_size: bool = False,
     ) -> None:
-        self.dataset, self.options, self.vocab = dataset, options, vocab
-        self._open = partial(open_source, dataset, cache=cache, full_size=full_size, match=match)
-        self.source = self._open(options)
+        self.options, self.vocab = options, vocab
+        self._match, self._open = match, partial(open_source, cache=cache, full_size=full_size)
+        self._read(dataset)
+
+    def _read(self, dataset: MapDataset) -> None:
+        options, match = self.options, self._match
+        self.dataset, self.source = dataset, self._open(dataset, options, match=match)
         self.is_indexed = index_sources(self.source) is not None
         self._full_size_source = open_source(dataset, replace(options, size=None), match=match)
+
+    def with_dataset(self, dataset: MapDataset) -> Self:
+        """The same source for other images of the same datasets."""
+        other, match = copy.copy(self), self._match
+        if match is not None and any(id(part) not in match.infos for part in parts_of(dataset)):
+            other._match = None  # noqa: SLF001  (a new part is matched to the classes by name)
+        other._read(dataset)  # noqa: SLF001
+        return other
 
     def __len__(self) -> int:
         return len(self.source)
@@ -58,7 +77,7 @@ class RecordSource:
     def decode_for(self, size: Size, mode: Mode) -> None:
         if (size, mode) != (self.options.size, self.options.mode):
             self.options = replace(self.options, size=size, mode=mode)
-            self.source = self._open(self.options)
+            self.source = self._open(self.dataset, self.options, match=self._match)
 
     def original(self, i: int) -> Sample:
         """A sample at its full size, for the getters. A blank one takes the place of None."""

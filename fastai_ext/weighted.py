@@ -6,6 +6,7 @@ fastai's versions ask for their own loader in place of the block's, and theirs c
 from collections.abc import Callable
 from functools import cache, wraps
 
+import numpy as np
 from fastai.callback.data import PartialDL, WeightedDL
 from fastai.data.core import DataLoaders, Datasets
 
@@ -15,6 +16,11 @@ from fastai_ext.loader import DetectionDL
 
 class WeightedDetectionDL(WeightedDL, DetectionDL):
     """fastai's weighted order, with our padding."""
+
+    def _leave_out(self, scored: Datasets) -> np.ndarray:
+        kept = super()._leave_out(scored)
+        self.wgts: np.ndarray = self.wgts[kept] / self.wgts[kept].sum()
+        return kept
 
 
 class PartialDetectionDL(PartialDL, DetectionDL):

@@ -166,6 +166,16 @@ def parts_of(dataset: object) -> Iterator[object]:
         yield dataset
 
 
+def places_of(dataset: Any) -> list[tuple[Any, int]]:
+    """Give each sample's part, and its position there."""
+    if _is(dataset, Subset):
+        places = places_of(dataset.dataset)
+        return [places[int(index)] for index in dataset.indices]
+    if _is(dataset, ConcatDataset):
+        return [place for part in dataset.datasets for place in places_of(part)]
+    return [(dataset, position) for position in range(len(dataset))]
+
+
 def replace_parts(dataset: object, replace: Callable[[Any], object]) -> Any:
     """Rebuild a dataset with ``replace(part)`` in place of each part, in the same order."""
     if _is(dataset, Subset):

@@ -157,21 +157,6 @@ def test_the_mean_of_the_weights_is_taken_or_must_be_the_same():
         learner(mean=0.5, std=0.5).load("weights", with_opt=False)
 
 
-def test_another_split_does_not_score_the_images_of_training(shapes):
-    def make(seed):
-        dls = DetectionDataLoaders.from_path(shapes, 16, valid_pct=0.5, seed=seed, device="cpu")
-        return detection_learner(dls, PaintFinder())
-
-    learn = make(1)
-    learn.fit(1)
-    learn.save("weights")
-    assert make(1).load("weights").validate()
-    other = make(2).load("weights")
-    for score in (other.validate, other.get_preds, lambda: other.fit(1)):
-        with pytest.raises(DatasetError, match="seen-in-training.*seed=1"):
-            score()
-
-
 @pytest.mark.filterwarnings("error::lit_collate.DataWarning")
 def test_lr_find_may_diverge_under_the_validator():
     learn = learner()

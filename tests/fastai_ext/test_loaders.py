@@ -124,7 +124,7 @@ def test_fastais_own_datasets_go_to_fastai():
 def frame(tmp_path):
     rows = []
     for i, objects in enumerate(made.OBJECTS * 2):
-        put_image(tmp_path / f"{i // 3}/{i % 3}.jpg")
+        put_image(tmp_path / f"{i // 3}/{i % 3}.jpg", quality=70 + i)
         for name, box in objects or [(None, [None] * 4)]:
             rows.append([f"{i // 3}/{i % 3}.jpg", name, *box, i >= 3])
     columns = ["filename", "class", "xmin", "ymin", "xmax", "ymax", "is_valid"]
@@ -171,11 +171,12 @@ def test_weights_that_cannot_take_effect(frame, tmp_path):
 def test_from_df_with_one_row_per_image(frame, tmp_path):
     cells = {"f": ["0/0.jpg", "0/1.jpg", "0/2.jpg"], "b": [[xywh(b) for b in one] for one in BOXES]}
     keys = {"image": "f", "boxes": "b", "labels": "n"}
-    options = {"box_format": "xywh", "splitter": lambda files: ([0], [0, 1, 2]), **QUIET}
+    options = {"box_format": "xywh", "splitter": lambda files: ([0], [1, 2]), **QUIET}
     dls = DetectionDataLoaders.from_df(
         pd.DataFrame({**cells, "n": NAMES}), tmp_path, keys=keys, **options
     )
-    assert named_boxes(dls.valid) == (BOXES, NAMES)
+    assert named_boxes(dls.train) == (BOXES[:1], NAMES[:1])
+    assert named_boxes(dls.valid) == (BOXES[1:], NAMES[1:])
     with pytest.raises(ValueError, match=r"columns \['f', 'b'\].*keys="):
         DetectionDataLoaders.from_df(pd.DataFrame(cells), tmp_path)
 
@@ -219,7 +220,8 @@ def test_a_datablocks_bad_row_is_named_by_its_index_and_file(frame, tmp_path):
 
 
 def test_files_with_the_same_stem_get_distinct_ids(tmp_path):
-    files = [put_image(tmp_path / name) for name in ("a/1.jpg", "a/2.jpg", "b/1.jpg")]
+    names = ("a/1.jpg", "a/2.jpg", "b/1.jpg")
+    files = [put_image(tmp_path / name, quality=70 + i) for i, name in enumerate(names)]
     data = block(get_y=[lambda _: BOXES[0], lambda _: NAMES[0]], splitter=fa.IndexSplitter([2]))
     dls = data.dataloaders(files, bs=2, shuffle=False, **QUIET)
     assert (ids(dls.train), ids(dls.valid)) == (["a/1", "2"], ["b/1"])
@@ -245,7 +247,7 @@ def test_the_options_reach_a_datablocks_loaders():
 
 def test_exif_in_a_datablock(tmp_path):
     rotated_jpeg(tmp_path / "a.jpg")
-    data = block(get_y=[lambda _: [[0, 0, 10, 10]], lambda _: ["a"]], splitter=lambda _: ([0], [0]))
+    data = block(get_y=[lambda _: [[0, 0, 10, 10]], lambda _: ["a"]], splitter=lambda _: ([0], []))
     with pytest.raises(BatchError, match=r'\[image-rotated\].*exif="apply"'):
         data.dataloaders([tmp_path / "a.jpg"], bs=1, **QUIET).one_batch()
     with warnings.catch_warnings():
@@ -256,7 +258,7 @@ def test_exif_in_a_datablock(tmp_path):
 
 def test_valid_pct_and_splitter(shapes):
     dls = DetectionDataLoaders.from_path(shapes, 16, 1, valid_pct=0.5, **QUIET)
-    assert (len(dls.train_ds), len(dls.valid_ds)) == (10, 9)
+    assert len(dls.train_ds) + len(dls.valid_ds) == 19 and 5 < len(dls.valid_ds) < 14
     assert not {*ids(dls.train)} & {*ids(dls.valid)}
     splitter = fa.FuncSplitter(lambda file: file.stem.endswith("1"))
     dls = DetectionDataLoaders.from_path(shapes, 16, splitter=splitter, **QUIET)
