@@ -129,13 +129,16 @@ def add_pack(add_parser: AddParser) -> None:
 
 
 def run_pack(args: argparse.Namespace) -> int:
+    from lit_collate.io.dataset import refuse_unused_group_by
     from lit_collate.io.pack import pack
     from lit_collate.io.read import ReadOptions, read_index
 
     options = ReadOptions(
         **console.reading_options(args), on_bad_file="skip" if args.skip_bad_files else "raise"
     )
-    manifest = pack(read_index(args.path, options), args.out, options.on_bad_file)
+    index = read_index(args.path, options)
+    refuse_unused_group_by(index, options.group_by)
+    manifest = pack(index, args.out, options.on_bad_file)
     counts = ", ".join(f"{name} {split.images:,}" for name, split in manifest.splits.items())
     print_to_stdout(printable(f"Wrote {args.out}: {counts}"))
     return 0
