@@ -15,6 +15,7 @@ from lit_collate.checks.label_review import Predictor, as_predictor
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.report import Report
 from lit_collate.io.dataset import index_subset, refuse_unused_group_by, without_subset
+from lit_collate.io.index.builder import MAX_CLASSES
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.read import ReadOptions, read_index
@@ -97,20 +98,40 @@ def _as_paths(source: object) -> list[str]:
 
 def _read(paths: list[str], options: ReadOptions) -> Index:
     """Read the paths together. Where their names tell splits apart, each path is that split."""
-    index = read_index(paths, options)
-    places = [Path(os.path.abspath(os.path.expanduser(path))) for path in paths]
-    shared = len(set.intersection(*({place, *place.parents} for place in places)))
-    for number, (place, folder) in enumerate(zip(places, index.folders)):
-        own = "/".join(place.parts[shared:])  # without the folders that all paths have
-        split = split_of_folder(own) if place.is_dir() else split_of_file(own)
-        if split and not folder.declared:
-            folders = list(index.folders)
-            folders[number] = folder._replace(declared={split: folder.rows})
-            index = replace(index, folders=folders)
-        if split == "val":
-            index = replace(index, val_share=0)
+    splits = _named_splits(paths)
+    index = _join_splits(paths, options) if any(splits) else read_index(paths, options)
+    folders = [
+        folder._replace(declared={split: folder.rows}) if split and not folder.declared else folder
+        for folder, split in zip(index.folders, splits)
+    ]
+    index = replace(index, folders=folders, val_share=0 if "val" in splits else index.val_share)
     refuse_unused_group_by(index, options.group_by)
     return index
+
+
+def _named_splits(paths: list[str]) -> list[str | None]:
+    """Give the split that each path names, apart from the folders that all the paths have."""
+    places = [Path(os.path.abspath(os.path.expanduser(path))) for path in paths]
+    shared = len(set.intersection(*({place, *place.parents} for place in places)))
+    return [
+        (split_of_folder if place.is_dir() else split_of_file)("/".join(place.parts[shared:]))
+        for place in places
+    ]
+
+
+def _join_splits(paths: list[str], options: ReadOptions) -> Index:
+    """Read the splits of one dataset. Classes that are bare numbers mean the same in each."""
+    try:
+        return read_index(paths, options)
+    except DatasetError as error:
+        if error.code != CLASSES_DIFFER.name or options.classes or options.rename:
+            raise
+        alone = replace(options, group_by="auto")
+        names = {name for path in paths for name in read_index(path, alone).classes[1:]}
+        if not all(name.isdecimal() and int(name) < MAX_CLASSES for name in names):
+            raise
+    numbers = range(max(map(int, names)) + 1)
+    return read_index(paths, replace(options, classes=list(map(str, numbers))))
 
 
 def _refuse(options: Collection[str], source: object) -> None:

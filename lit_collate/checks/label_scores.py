@@ -13,6 +13,8 @@ from lit_collate.structures.types import MIN_SCORE
 
 _SAME_OBJECT = 0.5
 """The IoU from which two boxes are on one object, as in VOC's metric."""
+_SAME_BOX = 0.8
+"""The IoU under which a detection may be a second object, as a rider is on a detected horse."""
 _NEAR = 0.1
 """The IoU from which a box may be meant for a detected object."""
 _DISCOUNT = 0.25
@@ -51,7 +53,7 @@ def _doubts(found: Arrays, truth: Arrays) -> Iterator[Doubt]:
     sides = np.sqrt(box_areas(found["boxes"]).clip(min=0))
     for detection in np.flatnonzero(~agrees.any(axis=1)).tolist():
         score, own = float(found["scores"][detection]), overlaps[detection]
-        on_it = np.flatnonzero(own >= _SAME_OBJECT)
+        on_it = np.flatnonzero(own >= np.where(support < MIN_SCORE, _SAME_OBJECT, _SAME_BOX))
         near = np.flatnonzero(is_same_class[detection] & (own >= _NEAR) & (support < MIN_SCORE))
         if len(on_it):
             box = int(on_it[support[on_it].argmin()])

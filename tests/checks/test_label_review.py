@@ -28,10 +28,10 @@ def rewrite(file, pattern, new):
 def test_wrong_labels_are_ranked_first(tmp_path, make):
     model = make(root := painted_folder(tmp_path / "data", 5))
     assert lc.audit(root, model=model).problems == []
-    rewrite(root / "2.xml", "<object>.*?</object>", "")
+    rewrite(root / "1.xml", "<object>.*?</object>", "")
     rewrite(root / "3.xml", "<name>c<", "<name>b<")
     report = lc.audit(root, model=model)
-    (problem,), first = report.problems, [str(root / "3.png"), str(root / "2.png")]
+    (problem,), first = report.problems, [str(root / "3.png"), str(root / "1.png")]
     assert problem.code == "label-suspect" and list(report.label_scores)[:2] == first
     assert [example.partition(": ")[0] for example in problem.examples] == first
     boxes = report.illustrations[problem][0].pictures[0].boxes

@@ -67,3 +67,13 @@ def test_a_copy_in_another_folder(tmp_path):
     add(tmp_path, "friday/pig", copy_of="monday/cow")
     report = audit((tmp_path / "monday", str(tmp_path / "friday")), val_share=0)
     assert pairs(report, "duplicate-image") == [[("pig.jpg", "train"), ("cow.jpg", "train")]]
+
+
+def test_the_folders_of_a_yolo_export_share_their_numbers(tmp_path):
+    for label, split in enumerate(("train", "valid")):
+        put_image(tmp_path / split / "images/cow.jpg")
+        put(tmp_path / split / "labels/cow.txt", f"{label} 0.5 0.5 0.4 0.4")
+        put_image(tmp_path / split / f"images/{split}.jpg")
+        put(tmp_path / split / f"labels/{split}.txt", "")
+    report = audit([tmp_path / "train", tmp_path / "valid"])
+    assert report.class_counts == {"0": 1, "1": 1} and len(pairs(report, "split-leak")) == 1
