@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Sequence
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 import jinja2
 from markupsafe import Markup
@@ -18,6 +18,9 @@ _BYTES_FOR_PICTURES = 6_000_000
 _MAX_SIDE_BY_SIDE = 2
 _MAX_CLASSES, _MAX_SPLITS = 1000, 8
 _MAX_CHARACTERS = 1000
+_SENTENCE_END = re.compile(r"(?<!e\.g)\.\s|\n")
+
+Value = TypeVar("Value")
 
 
 class Audited(Protocol):
@@ -66,6 +69,7 @@ def report_html(report: Audited, *, whole_page: bool) -> str:
     page = template.render(
         report=report,
         cards=cards,
+        splits=_in_order(report.splits),
         classes=_class_table(report),
         relative=lambda text: in_folder.sub("", text) if folder else text,
     )
@@ -86,16 +90,21 @@ def _card(problem: Problem, illustrations: Sequence[Illustration], budget: int) 
             figures.append(_Figure(text, thumbnails))
     shown = {figure.text for figure in figures}
     examples = [text for text in problem.examples if text not in shown]
-    title, advice = re.split(r"\.\s|\.?$|\n", problem.message + "\n", maxsplit=1)
+    title, advice = _SENTENCE_END.split(problem.message + "\n", maxsplit=1)
     return _Card(problem, title, advice.strip(), figures, examples)
 
 
 def _class_table(report: Audited) -> _ClassTable:
     names = sorted(report.class_counts, key=lambda name: -report.class_counts[name])
     del names[_MAX_CLASSES // 2 : -_MAX_CLASSES // 2]
-    splits = report.distributions.classes if report.distributions else {}
+    splits = _in_order(report.distributions.classes) if report.distributions else {}
     with_boxes = [(name, counts) for name, counts in splits.items() if any(counts.values())]
     return _ClassTable(names, dict(with_boxes[:_MAX_SPLITS]))
+
+
+def _in_order(by_split: dict[str, Value]) -> dict[str, Value]:
+    names = sorted(by_split, key=lambda name: (name != "train", not name.startswith("val")))
+    return {name: by_split[name] for name in names}
 
 
 def _as_text(value: object) -> object:
