@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,7 +16,7 @@ AddParser = Callable[..., argparse.ArgumentParser]
 _BOX_FORMATS = ("xyxy", "xywh", "cxcywh", "xyxyn", "xywhn", "cxcywhn")
 _READING = (
     *("format", "rename", "origin", "encoding", "exif"),
-    *("images", "box_format", "on_wrong_size", "val_share"),
+    *("images", "box_format", "on_wrong_size", "val_share", "group_by"),
 )
 
 
@@ -121,6 +122,14 @@ class Command:
             type=_under_one,
             default=val_share,
         )
+        self.add(
+            "--group-by",
+            "the images that this split keeps on one side: auto (copies, overlapping views and "
+            "videos), folder, none, or a regular expression whose first group names them",
+            type=_group_by,
+            default="auto",
+            metavar="auto|folder|none|REGEX",
+        )
         self.add("--origin", "the number of the first pixel", type=int, choices=(0, 1))
         self.add("--encoding", "the encoding of text files that are not in Unicode", type=_encoding)
         self.add(
@@ -180,6 +189,14 @@ def _format(name: str) -> str:
     if name not in FORMATS:
         raise usage_error(f"{name!r} is not one of {', '.join(FORMATS)}")
     return name
+
+
+def _group_by(text: str) -> str | None:
+    try:
+        re.compile(text)
+    except re.error as error:
+        raise usage_error(f"{text!r} is no regular expression: {error}") from None
+    return None if text.lower() == "none" else text
 
 
 def _under_one(text: str) -> float:

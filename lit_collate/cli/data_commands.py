@@ -95,11 +95,12 @@ def add_show(add_parser: AddParser) -> None:
 
 
 def run_show(args: argparse.Namespace) -> int:
-    from lit_collate.io.dataset import select_split
+    from lit_collate.io.dataset import refuse_unused_group_by, select_split
     from lit_collate.io.read import ReadOptions, read_index
     from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 
     index = read_index(args.path, ReadOptions(**console.reading_options(args)))
+    refuse_unused_group_by(index, args.group_by)
     dataset = select_split(index, args.split)
     paths = (Path(index.path(row)).resolve() for row in range(len(index)))
     if args.out.exists() and args.out.resolve() in paths:

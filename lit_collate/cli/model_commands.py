@@ -29,6 +29,7 @@ UNREADABLE_CHECKPOINT = Code(
 _JSON_VERSION = 1
 _SETTINGS = ("num_classes", "first_label", "max_detections")
 _IN_PYTHON = "If you trust it, use DetectionModule.load_from_checkpoint in Python"
+_TO_SCORE_ANYWAY = "To score images whether or not they were trained on, pass --split trainval."
 
 
 def add_predict(add_parser: AddParser) -> None:
@@ -115,8 +116,9 @@ def _labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "Dete
     """Read the split to score. Options that were not given are those of training."""
     from lit_collate import FolderDataModule
     from lit_collate.evaluation.pairing import NOT_SCORABLE
-    from lit_collate.io.dataset import select_split
+    from lit_collate.io.dataset import IndexSubset, select_split
     from lit_collate.io.split_names import canonical_split
+    from lit_collate.models.kept_split import check_unseen, seen_in
 
     given = {k: one for k, one in console.reading_options(args).items() if one != "auto"}
     data = FolderDataModule(args.path, **given)
@@ -130,15 +132,18 @@ def _labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "Dete
         message = "These images have no labels to score against. Pass another --split."
         raise NOT_SCORABLE.exception(message, kind=DatasetError)
     if split in ("val", "test") or not args.split:
-        _check_unseen(index, split, splits["train"], record.reading, args.val_share)
+        if not record.seen:
+            _check_split_is_known(index, split, splits["train"], record.reading, args.val_share)
+        images = IndexSubset(index, index.splits[split])
+        check_unseen(images, seen_in(index, record).trained, _TO_SCORE_ANYWAY)
     print_to_stderr(f"note: Scoring the {split} split ({plural(len(dataset), 'image')}).")
     return dataset
 
 
-def _check_unseen(
+def _check_split_is_known(
     index: "Index", split: str, trained_on: str, reading: Mapping[str, Any], share: float | None
 ) -> None:
-    """Refuse to score as held out what the model was, or may have been, trained on."""
+    """Refuse what may have been trained on, for a checkpoint that does not list its images."""
     import numpy as np
 
     from lit_collate.io.splits import SEEN_IN_TRAINING
@@ -151,13 +156,9 @@ def _check_unseen(
             "The dataset has no val split, and the checkpoint does not say how training made one. "
             "If it used split_seed=0, pass its --val-share"
         )
-    elif is_automatic and share is not None and share > (reading.get("val_share") or share):
-        cause = f"Training held out only --val-share {reading['val_share']} of the images"
     else:
         return
-    raise SEEN_IN_TRAINING.exception(
-        f"{cause}. To score the images whether or not they were trained on, pass --split trainval."
-    )
+    raise SEEN_IN_TRAINING.exception(f"{cause}. {_TO_SCORE_ANYWAY}")
 
 
 def _check_class_count(module: "DetectionModule", dataset: "DetectionDataset") -> None:

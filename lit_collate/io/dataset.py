@@ -82,7 +82,6 @@ class IndexSubset:
         return {
             "root": os.path.realpath(index.root),
             "classes": list(index.classes),
-            "splits": index.splits_of(self.rows),
             "automatic_split": {"split_seed": index.split_seed, "val_share": index.val_share},
             "has_own_ids": "coco" in index.format,
         }

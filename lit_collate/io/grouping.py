@@ -12,7 +12,7 @@ import numpy as np
 from lit_collate.io.locate.paths import as_posix, stem_of
 from lit_collate.io.similarity.identical import first_identical
 from lit_collate.io.similarity.links import Links, Relation, link_files
-from lit_collate.problems import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 
 GroupBy = str | re.Pattern[str] | Callable[[Path], Hashable] | None
 
@@ -69,7 +69,8 @@ def _group_names(group_by: GroupBy, paths: Sequence[str], root: str) -> Sequence
             return [match and match[min(pattern.groups, 1)] for match in matches]
     raise INVALID_ARGUMENT.exception(
         f"group_by={group_by!r} matches no image's path, such as {paths[0]}. Correct the regular "
-        'expression, or pass "auto", "folder", a function of the path, or None.'
+        'expression, or pass "auto", "folder", a function of the path, or None.',
+        kind=DatasetError,
     )
 
 

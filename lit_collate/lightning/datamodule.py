@@ -16,18 +16,18 @@ from lit_collate.checks.box_search import BoxSearch
 from lit_collate.inputs.class_matching import listed_classes
 from lit_collate.inputs.datasets import parts_of
 from lit_collate.inputs.labels import SeenLabels
-from lit_collate.io.dataset import MISSING_SPLIT, index_subset
+from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset
 from lit_collate.lightning.lightning_private import add_callback_once, stop_logging_hyperparameters
 from lit_collate.lightning.loaders import (
     REBUILD,
     LoaderBuilder,
     ScoredLoaders,
     Stage,
-    record_of,
     stage_of,
 )
 from lit_collate.lightning.resume import SPLITS_OF_STAGE, ExactMonitors, ExactRuns, ResumeState
 from lit_collate.lightning.split_datasets import SplitDatasets
+from lit_collate.lightning.split_keeper import SplitKeeper, split_record_of, split_state
 from lit_collate.loading.litdata import litdata_class_names
 from lit_collate.loading.loaders import ThreadedLoader
 from lit_collate.loading.pipeline import PipelineOptions
@@ -57,7 +57,7 @@ from lit_collate.transforms.augmentation import AugmentLike
 from lit_collate.transforms.user_transforms import DefaultFlip
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
-_STATE_VERSION = 1
+_STATE_VERSION = 2
 
 
 class DetectionDataModule(SplitDatasets):
@@ -116,7 +116,9 @@ class DetectionDataModule(SplitDatasets):
     """
 
     _model_transform: SampleTransform | None = None
-    _followed_run: object = None
+    _followed_run: tuple[object, TrainingRecord] | None = None
+    _loaded_split: TrainingRecord | None = None
+    """The split of a state that was loaded without a Trainer."""
     _settings_from_model: tuple[str, ...] = ("size", "mode", "mean", "std", "rename")
 
     def __init__(
@@ -203,6 +205,7 @@ class DetectionDataModule(SplitDatasets):
             add_callback_once(trainer, ExactMonitors)
             add_callback_once(trainer, ExactRuns)
             add_callback_once(trainer, ScoredLoaders)
+            add_callback_once(trainer, SplitKeeper)
             stop_logging_hyperparameters(self)  # a name such as size would clash with the model's
 
     def train_transforms(self) -> SampleTransform | None:
@@ -279,11 +282,15 @@ class DetectionDataModule(SplitDatasets):
 
     def state_dict(self) -> dict[str, Any]:
         self.resume_state.update_seed(self.seed)
+        trainer, record = self.trainer, self._loaded_split or TrainingRecord()
+        if trainer is not None and trainer.lightning_module is not None:
+            record = split_record_of(trainer)
         return {
             "version": _STATE_VERSION,
             "classes": None if self.classes is None else [str(name) for name in self.classes],
             "seed": self.resume_state.seed,
             "place": self.resume_state.position(self.trainer, self.batch_size),
+            "split": split_state(record),
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -295,6 +302,8 @@ class DetectionDataModule(SplitDatasets):
         self.resume_state.load(state_dict["seed"], state_dict["place"])
         self._checkpoint_classes, self._followed_run = state_dict["classes"], None
         if not self._follow_trainer():
+            split = state_dict.get("split", {"has_old_split": True})
+            self._loaded_split = TrainingRecord.from_dict(split)
             self._take_from_model(None, "resume")
         if (saved := self._checkpoint_classes) is None or self.classes == saved:
             return
@@ -316,6 +325,13 @@ class DetectionDataModule(SplitDatasets):
         :meta private:
         """
         return {"rename": checked_rename(self.rename)}
+
+    def hidden_training_images(self) -> IndexSubset | None:
+        """The files' training split, if a subclass builds a dataset of its own from it.
+
+        :meta private:
+        """
+        return None
 
     def most_objects(self) -> int:
         """The most objects in a training or validation image; 0 where only loading would tell.
@@ -345,10 +361,10 @@ class DetectionDataModule(SplitDatasets):
         """
         if (trainer := self.trainer) is None or trainer.state.status != "running":
             return False
-        record = record_of(trainer)
-        is_restored = bool(trainer.ckpt_path and record and record.knows_images)
-        if (run := (trainer.state.fn, is_restored)) != self._followed_run:
-            self._followed_run = run
+        record = split_record_of(trainer)  # restoring a checkpoint replaces it
+        stage, followed = self._followed_run or (None, None)
+        if stage != trainer.state.fn or followed is not record:
+            self._followed_run = trainer.state.fn, record
             self._take_from_model(record, stage_of(trainer))
         return True
 
@@ -402,9 +418,10 @@ class DetectionDataModule(SplitDatasets):
         self, split: str, record: TrainingRecord | None, stage: Stage
     ) -> ThreadedLoader | None:
         """A loader to score or predict on, in place of an earlier one. None if that one serves."""
-        before = self._taken_settings()
+        before, dataset = self._taken_settings(), self._datasets.get(split)
         self._take_from_model(record, stage)
-        if split != "train" and self._taken_settings() == before:
+        is_same = self._taken_settings() == before and self.get_dataset(split) is dataset
+        if split != "train" and is_same:
             return None
         return self._build_loader(split, training=False)
 

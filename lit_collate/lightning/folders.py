@@ -1,8 +1,8 @@
 """Data modules for data on disk."""
 
 import os
-import zlib
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,19 @@ from typing import Any
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
 
 from lit_collate.inputs.class_matching import ClassMatch
-from lit_collate.io.dataset import MISSING_SPLIT, select_split
+from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, refuse_unused_group_by, select_split
 from lit_collate.io.formats.detect import NoAnnotationsError
+from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
 from lit_collate.io.pack import Manifest, open_split, read_manifest
 from lit_collate.io.read import ReadOptions, read_images, read_index
+from lit_collate.io.seen_images import file_key
 from lit_collate.io.split_names import find_split
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.loaders import Stage
 from lit_collate.lightning.settings import as_plain
+from lit_collate.models.kept_split import SPLIT_OPTIONS, is_dataset_of, with_kept_split
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.classes import (
@@ -35,6 +38,7 @@ from lit_collate.structures.types import AnyDataset, ExifRule
 _FIXED_BY_PACKING = (
     "split_seed",
     "val_share",
+    "group_by",
     "origin",
     "box_format",
     "on_other_class",
@@ -43,6 +47,7 @@ _FIXED_BY_PACKING = (
 )
 _OF_ANY_FOLDER = ("split_seed", "val_share", "on_other_class")
 _OF_SAME_FOLDER = (
+    "group_by",
     "format",
     "origin",
     "encoding",
@@ -93,6 +98,8 @@ class FolderDataModule(DetectionDataModule):
         split_seed: picks the automatic validation split, for a dataset that has none.
         images: the folder of the images, if it is not found automatically.
         val_share: the share of the training images that the automatic split takes.
+        group_by: the images that it keeps on one side, as in `read_dataset`. Here None is each
+            image alone, and ``"auto"`` is as in the model's training.
         kwargs: the other options of `DetectionDataModule`. ``box_format`` and ``rename`` go to
             the reader.
 
@@ -107,12 +114,15 @@ class FolderDataModule(DetectionDataModule):
     path: PathLike | Sequence[PathLike]
     splits: Mapping[str, str | None] | None
     predict_path: PathLike | None
+    group_by: GroupBy
 
     _path_argument = "path"
     _reads_files = True
     _reading_settings: tuple[str, ...] = ("splits", "rename", *_OF_ANY_FOLDER, *_OF_SAME_FOLDER)
     _settings_from_model = ("size", "mode", "mean", "std", *_reading_settings)
     _needs_model_classes = False
+    _follows: tuple[TrainingRecord, Stage] | None = None
+    """The model whose split is kept, and the stage in which it was met."""
 
     def __init__(
         self,
@@ -134,6 +144,7 @@ class FolderDataModule(DetectionDataModule):
         split_seed: int | None = None,
         images: str | Path | None = None,
         val_share: float | None = None,
+        group_by: GroupBy = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -153,10 +164,12 @@ class FolderDataModule(DetectionDataModule):
             split_seed=split_seed,
             images=images,
             val_share=val_share,
+            group_by=group_by,
         )
         self._read_options()
         self._read_with: object = None
         self._cached_index: Index | None = None
+        self._kept_index: Index | None = None
 
     def _convert(self, name: str, value: Any) -> object:
         return as_paths(value) if name == "path" else super()._convert(name, value)
@@ -176,11 +189,7 @@ class FolderDataModule(DetectionDataModule):
                     "your own, rename it.",
                     kind=TypeError,
                 )
-        options: dict[str, Any] = {
-            one.name: self._setting(one.name)
-            for one in fields(ReadOptions)
-            if one.name != "group_by"
-        }
+        options: dict[str, Any] = {one.name: self._setting(one.name) for one in fields(ReadOptions)}
         if options["classes"] is None and self._needs_model_classes and self._model_classes:
             names = self._model_classes.names
             options["classes"] = list(dict.fromkeys((BACKGROUND, *names)))
@@ -191,15 +200,46 @@ class FolderDataModule(DetectionDataModule):
         return [self.path, self.splits, self.predict_path, vars(self._read_options())]
 
     def _forget_outdated_data(self) -> None:
-        if (settings := as_plain(self._data_sources())) != self._read_with:
-            self._read_with, self._cached_index = settings, None
+        settings = [as_plain(self._data_sources()), self.group_by]  # functions have no plain form
+        if settings != self._read_with:
+            self._read_with, self._cached_index, self._kept_index = settings, None, None
             self._datasets.clear()
 
     def _index(self) -> Index:
         self._forget_outdated_data()
         if self._cached_index is None:
-            self._cached_index = self._read_index()
-        return self._cached_index
+            index = self._read_index()
+            if not self._is_left_out("group_by"):
+                refuse_unused_group_by(index, self.group_by)
+            self._cached_index = index
+        if self._kept_index is None:
+            self._kept_index = self._with_models_split(self._cached_index)
+        return self._kept_index
+
+    def _with_models_split(self, index: Index) -> Index:
+        """Keep the model's split, unless the user asks for another, which `SplitKeeper` checks."""
+        if self._follows is None:
+            return index
+        record, stage = self._follows
+        given = (name for name in SPLIT_OPTIONS if not self._is_left_out(name))
+        plain = {name: as_plain(self._setting(name)) for name in given}
+        if any(record.reading.get(name, value) != value for name, value in plain.items()):
+            return index
+        trains = stage in ("fit", "resume")
+        if record.has_old_split and trains and not is_dataset_of(record, index, stage == "resume"):
+            return index
+        return with_kept_split(index, record)
+
+    def _follow_split(self, record: TrainingRecord | None, stage: Stage) -> None:
+        if record is not None and (record.seen or record.has_old_split):
+            self._follows = copy(record), stage  # a fit adds to the record
+        else:
+            self._follows = self._loaded_split and (self._loaded_split, "resume")
+        self._forget_outdated_data()
+        if self._cached_index is not None:
+            before, self._kept_index = self._kept_index, None
+            if self._index() is not before:
+                self._datasets.clear()
 
     def _read_index(self) -> Index:
         return read_index(as_paths(self.path), self._read_options())
@@ -233,7 +273,13 @@ class FolderDataModule(DetectionDataModule):
     def reading_options(self) -> dict[str, object]:
         options = {name: as_plain(self._setting(name)) for name in self._reading_settings}
         has_classes = self._read_options().classes is not None
-        return {**options, "has_classes": has_classes, "paths": self._paths(), "ids": self._ids()}
+        return {**options, "has_classes": has_classes, "paths": self._paths()}
+
+    def hidden_training_images(self) -> IndexSubset | None:
+        if (index := self._kept_index) is None or not self._builds_own_datasets():
+            return None
+        rows = index.splits.get(canonical_split((self.splits or {}).get("train") or "train"))
+        return None if rows is None else IndexSubset(index, rows)
 
     def index_for(self, record: TrainingRecord) -> Index:
         """The files as they are read to score a model, without a Trainer.
@@ -247,24 +293,20 @@ class FolderDataModule(DetectionDataModule):
         paths = as_paths(self.path)
         return [str(one.resolve()) for one in (paths if isinstance(paths, list) else [paths])]
 
-    def _ids(self) -> int | None:
-        """A hash of the images' ids, by which a copy of the dataset is known."""
-        if read_manifest(as_paths(self.path)) is not None:
-            return None
-        ids = self._index().ids
-        return zlib.crc32(repr(sorted(map(ids.text, range(len(ids))))).encode())
+    def _has_images_of(self, record: TrainingRecord) -> bool:
+        index = self._index()
+        return any(file_key(index.path(row)) in record.seen.trained for row in range(len(index)))
 
     def _take_from_model(self, record: TrainingRecord | None, stage: Stage) -> None:
         self._needs_model_classes = False
         super()._take_from_model(record, stage)
         if (classes := self._model_classes) is not None and not self._needs_model_classes:
             self._needs_model_classes = self._classes_of_files() != list(classes.names)
+        self._follow_split(record, stage)
 
     def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
         """Read the files as in training, as far as that fits this folder."""
-        parts, manifest = record.reading.get("parts", ()), read_manifest(as_paths(self.path))
-        own = (one for one in parts if _are_same_folders(one["paths"], self._paths()))
-        reading = record.reading | next(own, {})
+        reading, manifest = record.reading, read_manifest(as_paths(self.path))
         is_same = _are_same_folders(reading.get("paths") or (), self._paths())
         names = self._reading_settings if is_same else () if manifest else _OF_ANY_FOLDER
         self._fill_in({name: reading.get(name) for name in names})
@@ -280,7 +322,12 @@ class FolderDataModule(DetectionDataModule):
             fitting = {
                 k: v for k, v in splits.items() if v is None or find_split(v, known) in known
             }
-            if len({reading.get("ids"), self._ids()} - {None}) > 1:  # none of it was trained on
+            # In scoring, each image keeps its side, and those that were trained on are refused.
+            if (
+                record.seen
+                and not manifest
+                and (stage == "score" or not self._has_images_of(record))
+            ):
                 fitting = {k: v for k, v in fitting.items() if v not in (None, "trainval")}
             self._fill_in({"splits": fitting})
 

@@ -28,6 +28,7 @@ from lit_collate.lightning.loaders import ScoredLoaders
 from lit_collate.lightning.optimizer import build_adamw, warm_up_and_decay
 from lit_collate.lightning.record_keeper import RecordKeeper
 from lit_collate.lightning.recorded_module import RecordedModule
+from lit_collate.lightning.split_keeper import SplitKeeper
 from lit_collate.lightning.steps import (
     BATCH_MOVED,
     StepInputs,
@@ -184,6 +185,7 @@ class DetectionModule(RecordedModule):
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if isinstance(trainer, Trainer):
             add_callback_once(trainer, ScoredLoaders)
+            add_callback_once(trainer, SplitKeeper)
             add_callback_once(trainer, RecordKeeper)
             if type(self).transfer_batch_to_device is DetectionModule.transfer_batch_to_device:
                 warnings.filterwarnings("ignore", _OUR_OWN_HOOK)

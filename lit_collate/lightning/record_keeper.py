@@ -1,14 +1,12 @@
 """The callback that fills in a module's `TrainingRecord`, and checks later data against it."""
 
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Sized
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
-from lit_collate.inputs.datasets import parts_of
-from lit_collate.io.dataset import index_subset, without_subset
 from lit_collate.lightning.batch_classes import active_loader
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.lightning_private import Checkpoint, callbacks_of, data_module_of
@@ -16,8 +14,6 @@ from lit_collate.lightning.loaders import call_hook
 from lit_collate.lightning.recorded_module import RecordedModule
 from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.loaders import pipeline_of
-from lit_collate.loading.mapped import MappedDataset
-from lit_collate.loading.sources import IndexSource
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.base import traits_of
 from lit_collate.models.adapters.hugging_face import write_class_names
@@ -28,7 +24,7 @@ from lit_collate.models.training_record import (
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import DetectionBatch, targets_of
 from lit_collate.structures.geometry import MODES, Mode, Size, resize_geometry
-from lit_collate.structures.record import BatchRecords, Source
+from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
@@ -47,8 +43,6 @@ class RecordKeeper(Callback):
 
     def __init__(self) -> None:
         self._is_new_epoch = True
-        self._is_split_known = False
-        self._sources: list[Source] = []
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if isinstance(pl_module, RecordedModule):
@@ -62,22 +56,9 @@ class RecordKeeper(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not isinstance(pl_module, RecordedModule):
             return
-        record = pl_module.training_record
-        record.reading = {}
         if isinstance(data := data_module_of(trainer), DetectionDataModule):
-            record.reading = data.reading_options()
+            record = pl_module.training_record
             record.most_objects = max(record.most_objects, data.most_objects())
-        self._is_split_known, self._sources = "split_seed" in record.reading, []
-        for source in _sources_of(trainer.train_dataloader):
-            self._learn_split(record, source)
-
-    def _learn_split(self, record: TrainingRecord, source: Source) -> None:
-        """Note a dataset that is trained on, unless a data module has told how it was split."""
-        if not self._is_split_known and source not in self._sources:
-            self._sources.append(source)
-            roots = dict.fromkeys(one["root"] for one in self._sources)
-            parts = [[one for one in self._sources if one["root"] == root] for root in roots]
-            record.reading |= _reading_of(self._sources) | {"parts": list(map(_reading_of, parts))}
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_new_epoch = True  # a loader may have been built anew, at another size
@@ -89,8 +70,6 @@ class RecordKeeper(Callback):
             return
         record, records = pl_module.training_record, pl_module.records_of(batch)
         pl_module.class_matcher.require_matched(batch, trainer, record, 0)
-        for source in filter(None, (one.source for one in records or ())):
-            self._learn_split(record, source)
         record.most_objects = max([record.most_objects, *_object_counts(batch, records)])
         if self._is_new_epoch and (channels := _channels(batch)):
             record.channels = channels
@@ -170,27 +149,6 @@ def _resize_of(records: BatchRecords | None) -> tuple[Size | None, Mode]:
 def _transform_of(loader: object) -> SampleTransform | None:
     transform = getattr(pipeline_of(loader), "transform", None)
     return transform.given if isinstance(transform, ValTransform) else None
-
-
-def _sources_of(loaders: object) -> Iterator[Source]:
-    """The datasets from `read_dataset` that loaders read. Behind a wrapper, only samples tell."""
-    for loader in tree_leaves(loaders):
-        dataset = getattr(loader, "dataset", None)
-        dataset = dataset.source if isinstance(dataset, MappedDataset) else dataset
-        for part in parts_of(without_subset(dataset)):
-            images = part.images if isinstance(part, IndexSource) else index_subset(part)
-            if images is not None:
-                yield images.source
-
-
-def _reading_of(sources: Sequence[Source]) -> dict[str, object]:
-    """The options with which a data module would hold out none of these datasets' images."""
-    seen = {split for source in sources for split in source["splits"]}
-    splits: dict[str, str | None] = {"train": "trainval"} if "val" in seen else {}
-    if "test" in seen:
-        splits["test"] = None
-    paths = list(dict.fromkeys(source["root"] for source in sources))
-    return {**sources[0]["automatic_split"], "splits": splits, "paths": paths}
 
 
 def _object_counts(batch: object, records: BatchRecords | None) -> list[int]:

@@ -1,6 +1,5 @@
 """The part of `DetectionModule` that holds its `TrainingRecord`, saves it and loads it."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import nn
 
 from lit_collate.lightning.batch_classes import ClassMatcher
 from lit_collate.lightning.lightning_private import Checkpoint
+from lit_collate.lightning.split_keeper import data_module_state, saved_split
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.models.detectors import describe_model, settings_to_save, take_saved_settings
@@ -21,11 +21,9 @@ from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import records_of, targets_of
 from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap
 from lit_collate.structures.record import BatchRecords
-from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import BoxDict
 
 _KEY = "lit_collate"
-_DATA_MODULE_KEYS = {"version", "classes", "seed", "place"}
 _FILE_OPTIONS = ("format", "origin", "encoding", "exif", "on_bad_file", "images", "box_format")
 
 
@@ -112,15 +110,14 @@ def _old_record(checkpoint: Checkpoint, saved: Mapping[str, Any]) -> dict[str, A
     """Make a record from what an earlier release stored of the model, or else of the data."""
     settings = checkpoint.get("datamodule_hyper_parameters", {})
     classes, images = saved.get("classes"), saved.get("images")
-    for state in checkpoint.values() if not saved["version"] else ():
-        if isinstance(state, Mapping) and state.keys() >= _DATA_MODULE_KEYS:
-            classes = state["classes"]
-            images = {name: settings[name] for name in ("size", "mode") if name in settings}
+    if not saved["version"] and (state := data_module_state(checkpoint)):
+        classes = state["classes"]
+        images = {name: settings[name] for name in ("size", "mode") if name in settings}
+    split = saved_split(checkpoint)
     reading = {name: settings[name] for name in READING_OPTIONS + _FILE_OPTIONS if name in settings}
-    if paths := settings.get("path") or settings.get("root"):
-        reading["paths"] = list(map(os.path.realpath, tree_leaves(paths)))
-        reading["has_classes"] = settings.get("classes") is not None
-    return {**(images or {}), "knows_images": bool(images), "classes": classes, "reading": reading}
+    reading |= {**split["reading"], "has_classes": settings.get("classes") is not None}
+    known = {**(images or {}), "knows_images": bool(images), "classes": classes}
+    return {**known, **split, "reading": reading}
 
 
 def _in_order_of(targets: Sequence[BoxDict], records: BatchRecords) -> BatchRecords:

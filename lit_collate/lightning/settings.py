@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import re
 from collections.abc import Callable, Collection, Mapping, MutableMapping, Sequence
 from typing import Any, get_args
 
@@ -20,7 +21,7 @@ from lit_collate.transforms.augment import Augment, as_settings
 from lit_collate.transforms.augmentation import AugmentLike, checked_augment
 
 UNSAVED_TRANSFORM = "a transform"
-"""What a checkpoint holds in place of an ``augment`` that is not plain data."""
+"""What a checkpoint holds in place of an ``augment`` or a ``group_by`` that is not plain data."""
 _NOT_SAVED = ("seed", "pin_memory", "persistent_workers", "multiprocessing_context", "mirror")
 """The seed is part of the state, and the others depend on the machine."""
 _DEFAULTS = {
@@ -33,6 +34,7 @@ _DEFAULTS = {
     "on_wrong_size": "auto",
     "split_seed": 0,
     "val_share": VAL_SHARE,
+    "group_by": "auto",
 }
 """What an argument that is None means, where no model says otherwise."""
 
@@ -102,7 +104,7 @@ class DataSettings(LightningDataModule):
             )
             if is_default and self._keeps_own_value(name, value):
                 value = self._setting(name)
-            elif value is None:
+            elif _says_nothing(name, value):
                 self._set_left_out(name, None)
                 value = _DEFAULTS.get(name)
             else:
@@ -116,6 +118,8 @@ class DataSettings(LightningDataModule):
         """The attribute's value for a constructor's argument."""
         if name == "augment" and not (isinstance(value, str) and value == UNSAVED_TRANSFORM):
             return checked_augment(value)
+        if name == "group_by" and value == UNSAVED_TRANSFORM:
+            return "auto"  # the record knows each image's side
         if name == "splits" and isinstance(value, Mapping):
             return dict(value)
         return as_size(value) if name == "size" else value
@@ -165,12 +169,20 @@ class DataSettings(LightningDataModule):
         PipelineOptions.of(self, rename=self.rename)
 
 
+def _says_nothing(name: str, value: object) -> bool:
+    """Whether an argument leaves its setting to the model. ``group_by=None`` is a choice."""
+    return value in ("auto", UNSAVED_TRANSFORM) if name == "group_by" else value is None
+
+
 def as_plain(value: object) -> object:
     """A copy of a setting, made of the types that ``torch.load(weights_only=True)`` accepts."""
     if isinstance(value, Augment):
         return as_settings(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
+    if isinstance(value, re.Pattern):
+        flags = "".join(letter for letter in "aimsx" if value.flags & getattr(re, letter.upper()))
+        return f"(?{flags}){value.pattern}" if flags else value.pattern
     if isinstance(value, np.ndarray | np.generic | Tensor):
         return value.tolist()
     if isinstance(value, Mapping):

@@ -39,8 +39,7 @@ class TrainingRecord:
         has_transform: whether validation had a transform of the user's.
         transform: that transform. It is never stored, so a loaded record lacks it.
         reading: how the files were read and split, as far as that is known: ``split_seed``,
-            ``val_share``, ``splits``, ``rename`` and the reader's other options. For a joined
-            dataset, ``parts`` has them for each folder.
+            ``val_share``, ``splits``, ``rename`` and the reader's other options.
         seen: the images that it was trained on, and those that were held out.
         has_old_split: whether an earlier release trained it. Those did not store ``seen``, and
             split images by their names alone.

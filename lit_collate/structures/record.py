@@ -26,8 +26,6 @@ class Source(TypedDict):
 
     root: str
     classes: list[str]
-    splits: list[str]
-    """The splits of the files that it has images of."""
     automatic_split: dict[str, float]
     """The ``split_seed`` and ``val_share`` with which they were read."""
     has_own_ids: bool

@@ -192,12 +192,17 @@ def test_a_model_that_is_trained_on_fewer_classes_finds_only_those():
 @pytest.mark.parametrize("is_wrapped", [False, True])
 def test_the_split_of_each_part_of_a_plain_loader_is_recorded(is_wrapped, tmp_path):
     one, other = (painted_folder(tmp_path / name) for name in "ab")
+    for image in list(other.glob("*.png")):  # so that they are other images
+        image.write_bytes(image.read_bytes() + b"\0")
     dataset = lc.read_dataset(other, "trainval") + lc.read_dataset(one, "train", split_seed=3)
     module, data = finder(), lc.FolderDataModule(one, num_workers=0)
     trainer().fit(module, loader(list(dataset) if is_wrapped else dataset))
     score(module, data)
-    assert data.split_seed == 3
-    with pytest.raises(lc.DatasetError, match="missing-split"):
+    scored, trained = data.get_dataset("val"), dataset.datasets[1]
+    assert not set(map(scored.path, range(len(scored)))) & set(
+        map(trained.path, range(len(trained)))
+    )
+    with pytest.raises(lc.DatasetError, match="seen-in-training"):
         score(module, lc.FolderDataModule(other, num_workers=0))
     assert trainer().predict(module, loader(painted_samples(1)))  # the refusal left no patch
 

@@ -24,7 +24,7 @@ def first_identical(paths: Sequence[str]) -> np.ndarray:
         candidates = [alike for some in candidates for alike in _alike(some, paths, key_of)]
     first = np.arange(len(paths))
     for same in candidates:
-        if _shows_something(paths[same[0]]):
+        if shows_something(paths[same[0]]):
             first[same] = same[0]
     return first
 
@@ -53,7 +53,7 @@ def _digest(path: str) -> bytes:
         return hashlib.file_digest(file, "sha256").digest()
 
 
-def _shows_something(path: str) -> bool:
+def shows_something(path: str) -> bool:
     with suppress(DatasetError):
         image = decode(path, target_size=(64, 64))[0]
         return bool((image != image[:, :1, :1]).any())
