@@ -10,21 +10,27 @@ import torch
 from benchmarks import large_sets
 from benchmarks.timing import table
 from lit_collate import Problem, Report, audit
-from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, THUMBNAIL, Illustration, Picture, ShownBox
+from lit_collate.viz.illustrations import (
+    MAX_ILLUSTRATIONS,
+    THUMBNAIL,
+    Illustration,
+    ShownBox,
+    ShownImage,
+)
 
 IMAGES, CLASSES, PROBLEMS = 100_000, 20_000, 30
 
 
 def at_its_worst(report: Report) -> Report:
-    """Add many classes, and many problems with crowded pictures of noise, as large JPEGs."""
+    """Add many classes, and many problems with crowded images of noise, as large JPEGs."""
     assert report.distributions
     noise = torch.randint(256, (3, *THUMBNAIL), dtype=torch.uint8)
     corners = np.random.default_rng(0).uniform(0, THUMBNAIL[0], (1000, 4)).tolist()
     boxes = [ShownBox(box, "class", "label" if i % 2 else "fault") for i, box in enumerate(corners)]
-    picture = Picture.of_pixels("noise.jpg", noise, boxes)
+    image = ShownImage.of_pixels("noise.jpg", noise, boxes)
     examples = tuple(f"{'folder/' * 20}{i}.jpg" for i in range(100))
     problems = [Problem(f"kind-{i}", "warning", "Found.", 100, examples) for i in range(PROBLEMS)]
-    shown = [Illustration(text, [picture]) for text in examples[:MAX_ILLUSTRATIONS]]
+    shown = [Illustration(text, [image]) for text in examples[:MAX_ILLUSTRATIONS]]
     counts = {f"class {i}": 1 + i for i in range(CLASSES)}
     by_split = dict.fromkeys(("train", "val", "test"), counts)
     return replace(

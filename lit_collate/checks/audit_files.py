@@ -31,7 +31,13 @@ from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Size, resize_geometry
 from lit_collate.viz.distributions import Distributions
-from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, THUMBNAIL, Illustration, Picture, ShownBox
+from lit_collate.viz.illustrations import (
+    MAX_ILLUSTRATIONS,
+    THUMBNAIL,
+    Illustration,
+    ShownBox,
+    ShownImage,
+)
 
 WRONG_AREA = Code(
     "wrong-area",
@@ -127,11 +133,11 @@ def _illustrations(index: Index, finding: Finding, group: Occurrences) -> Iterat
         if finding == UNANNOTATED_IMAGES and row < 0:  # the example is the image's path
             with suppress(DatasetError):
                 pixels, size = decode(text, target_size=THUMBNAIL)
-                yield Illustration(text, [Picture(text, size, pixels.clone)])
+                yield Illustration(text, [ShownImage(text, size, pixels.clone)])
         elif row >= 0 and finding != DAMAGED_IMAGES and index.paths.text(row):
             marked = [ShownBox(text.box)] if isinstance(text, BoxExample) else []
             if min(index.size(row)) > 0:
-                yield Illustration(text, [Picture.of_row(index, row, marked)])
+                yield Illustration(text, [ShownImage.of_row(index, row, marked)])
 
 
 def _check_images(

@@ -19,7 +19,7 @@ from lit_collate.checks.probe import BOXES_LEFT_BEHIND, probe
 from lit_collate.checks.reloading import Reloader, make_reloader, run_forked_if_possible
 from lit_collate.checks.report import Report
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
-from lit_collate.checks.sample_pictures import SamplePictures, boxes_at_fault
+from lit_collate.checks.sample_illustrations import SampleIllustrations, boxes_at_fault
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import NOT_CHECKED, BatchView, SampleView
 from lit_collate.inputs.class_matching import listed_classes, match_classes
@@ -36,7 +36,7 @@ from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
 from lit_collate.structures.boxes import from_xyxy
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.viz.distributions import Distributions
-from lit_collate.viz.pictures import ShownBox
+from lit_collate.viz.illustrations import ShownBox
 
 BOXES_DROPPED = Code(
     "boxes-dropped",
@@ -60,7 +60,7 @@ class _ProblemCollector:
         self.options = options
         self.problems: dict[str, Problem] = {}
         self.findings, self.counts, self.labels = Findings(), BatchCounts(), Counter[int]()
-        self.pictures = SamplePictures()
+        self.illustrations = SampleIllustrations()
         self.boxes = array("d")
         """For each box, its corners and the size of its image."""
 
@@ -76,6 +76,10 @@ class _ProblemCollector:
         self.counts.images += 1
         self.note(problem)
 
+    def note_if_empty(self, cause: str) -> None:
+        if not self.counts.images and not self.problems:
+            self.note(NOT_CHECKED.warning(f"{cause}, so nothing was checked."))
+
     def add(self, batch: BatchView, where: str = "") -> None:
         self.counts.add(batch)
         problems = find_problems(batch, Expectations(first_label=self.options.first_label))
@@ -83,7 +87,7 @@ class _ProblemCollector:
             self.note(found, where)
             if sample := next((one for one in batch.samples if one.ref == found.sample), None):
                 marked = boxes_at_fault(found, sample, self.options.first_label)
-                self.pictures.add(found.code, _example(found, where), sample, marked)
+                self.illustrations.add(found.code, _example(found, where), sample, marked)
         if {"box-shape", "count-mismatch", "label-dtype"} & {found.code for found in problems}:
             return
         for sample in batch.samples:
@@ -106,7 +110,7 @@ class _ProblemCollector:
         for finding, group in found.items():
             self.findings.add_many(finding, group.images, group.examples)
             marked = [ShownBox(text.box) for text in group.examples if isinstance(text, BoxExample)]
-            self.pictures.add(finding.code.name, group.examples[0], sample, marked)
+            self.illustrations.add(finding.code.name, group.examples[0], sample, marked)
 
     def probe(self, reloader: Reloader | None, loader: object = None) -> None:
         if reloader is None or BOXES_LEFT_BEHIND.name in self.options.ignore:
@@ -133,7 +137,7 @@ class _ProblemCollector:
             self.counts.boxes,
             class_counts=counts,
             problems=problems,
-            illustrations={problem: self.pictures.get(problem.code, []) for problem in problems},
+            illustrations={one: self.illustrations.get(one.code, []) for one in problems},
             distributions=Distributions.of_boxes(boxes, sizes, self.options.size),
         )
 
@@ -152,8 +156,7 @@ def audit_loader(loader: Any, options: CheckOptions) -> Report:
         else:
             collector.add(inspect_batch(batch, options.box_format), f"batch {number}, ")
     collector.probe(make_reloader(loader, options.box_format), loader)
-    if not collector.counts.images and not collector.problems:
-        collector.note(NOT_CHECKED.warning("the loader gives no batch, so nothing was checked."))
+    collector.note_if_empty("the loader gives no batch")
     for problem in name_problems(declared_classes(loader, "the dataset"), options.first_label):
         collector.note(problem)
     return collector.report(loader)
@@ -186,6 +189,7 @@ def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str
                 collector.note_unreadable(Problem(code, "error", error.reason, sample=error.sample))
     if not is_stream(source):
         collector.probe(Reloader(lambda i: _view(source[i], options, i), len(source)))
+    collector.note_if_empty("the dataset gives no sample")
     return collector.report(dataset, options.classes)
 
 

@@ -23,7 +23,7 @@ from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap
 from lit_collate.structures.results import noted_classes
 from lit_collate.structures.types import MIN_SCORE, Detections, Prediction
-from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, Illustration, Picture, ShownBox
+from lit_collate.viz.illustrations import MAX_ILLUSTRATIONS, Illustration, ShownBox, ShownImage
 
 LABEL_SUSPECTS = Finding.with_own_code(
     "label-suspect",
@@ -99,7 +99,7 @@ def review_labels(
     texts = [f"{index.path(suspect.row)}: {suspect.reason}" for suspect in suspects]
     findings.add_many(LABEL_SUSPECTS, [suspect.row for suspect in suspects], texts)
     shown = [
-        Illustration(text, [Picture.of_row(index, suspect.row, suspect.marked)])
+        Illustration(text, [ShownImage.of_row(index, suspect.row, suspect.marked)])
         for suspect, text in zip(suspects[:MAX_ILLUSTRATIONS], texts)
     ]
     return {index.path(verdict.row): round(verdict.score, 5) for verdict in verdicts}, shown

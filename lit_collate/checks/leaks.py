@@ -10,7 +10,7 @@ from lit_collate.io.index.index import Index
 from lit_collate.io.locate.paths import name_of
 from lit_collate.io.similarity.links import Links, Relation, link_files
 from lit_collate.io.splits import NO_ROWS
-from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, Illustration, Picture
+from lit_collate.viz.illustrations import MAX_ILLUSTRATIONS, Illustration, ShownImage
 
 SPLIT_LEAKS = Finding.with_own_code(
     "split-leak",
@@ -73,7 +73,9 @@ def _homes(index: Index) -> dict[int, str]:
     homes: dict[int, str] = {}
     for name in ("train", "test", "val", *sorted(set(index.splits) - {"trainval"}), "trainval"):
         homes = dict.fromkeys(index.splits.get(name, NO_ROWS).tolist(), name) | homes
-    return homes
+    # The twin of a validation image is left out of train, and may still be in trainval.
+    left_out = {one.row for one in index.left_out}
+    return {row: name for row, name in homes.items() if name != "trainval" or row not in left_out}
 
 
 def _leaks(index: Index, images: list[_Placed], links: Links) -> list[_Pair]:
@@ -137,5 +139,5 @@ def _describe(index: Index, pair: _Pair) -> str:
 
 
 def _side_by_side(index: Index, pair: _Pair) -> Illustration:
-    pictures = [Picture.of_row(index, row, split=name) for row, name in (pair.image, pair.partner)]
-    return Illustration(_describe(index, pair), pictures)
+    images = [ShownImage.of_row(index, row, split=name) for row, name in (pair.image, pair.partner)]
+    return Illustration(_describe(index, pair), images)

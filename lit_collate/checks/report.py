@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 
 from lit_collate.problems import NEWER_FORMAT, Problem, plural, printable
 from lit_collate.viz.distributions import Distributions
-from lit_collate.viz.pictures import Illustration
+from lit_collate.viz.illustrations import Illustration
 from lit_collate.viz.report_page import report_html
 
 FORMAT_VERSION = 1
@@ -23,9 +23,11 @@ class Report:
         boxes: the number of boxes.
         splits: the number of images in each split.
         class_counts: the number of boxes of each class.
-        problems: one per code, errors first.
+        problems: one for each kind, errors first.
         label_scores: after an audit with a model, how strongly it contradicts the labels of each
             image, from 0 to 1. The keys are the paths, with the most suspect first.
+        illustrations: the images that `to_html` shows for each problem. They are not in the JSON.
+        distributions: the counts that `to_html` draws as charts. They are not in the JSON.
 
     Example:
         >>> import torch
@@ -44,7 +46,6 @@ class Report:
     class_counts: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     label_scores: dict[str, float] = field(default_factory=dict, repr=False, kw_only=True)
-    # Only for the HTML: they are not stored in the JSON, and not compared.
     illustrations: dict[Problem, list[Illustration]] = field(
         default_factory=dict, compare=False, repr=False, kw_only=True
     )

@@ -11,10 +11,10 @@ from markupsafe import Markup
 
 from lit_collate.problems import Problem, plural, printable
 from lit_collate.viz.distributions import SIZE_STEPS, Distributions
-from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, Illustration
+from lit_collate.viz.illustrations import MAX_ILLUSTRATIONS, Illustration
 from lit_collate.viz.thumbnails import WIDTH, Thumbnail, frame_height, make_thumbnail
 
-_BYTES_FOR_PICTURES = 6_000_000
+_BYTES_FOR_IMAGES = 6_000_000
 _MAX_SIDE_BY_SIDE = 2
 _MAX_CLASSES, _MAX_SPLITS = 1000, 8
 _MAX_CHARACTERS = 1000
@@ -59,7 +59,7 @@ class _ClassTable(NamedTuple):
 
 def report_html(report: Audited, *, whole_page: bool) -> str:
     """Give a whole page, or only the part that a notebook puts into its own page."""
-    budget = _BYTES_FOR_PICTURES // max(1, sum(map(bool, report.illustrations.values())))
+    budget = _BYTES_FOR_IMAGES // max(1, sum(map(bool, report.illustrations.values())))
     cards = [
         _card(problem, report.illustrations.get(problem, []), budget) for problem in report.problems
     ]
@@ -78,11 +78,11 @@ def report_html(report: Audited, *, whole_page: bool) -> str:
 
 def _card(problem: Problem, illustrations: Sequence[Illustration], budget: int) -> _Card:
     """Make a problem's thumbnails, until they have used the ``budget`` of bytes."""
-    illustrations = [one for one in illustrations if one.pictures][:MAX_ILLUSTRATIONS]
-    height = frame_height([picture.size for one in illustrations for picture in one.pictures])
+    illustrations = [one for one in illustrations if one.images][:MAX_ILLUSTRATIONS]
+    height = frame_height([image.size for one in illustrations for image in one.images])
     figures = []
-    for text, pictures in illustrations:
-        thumbnails = [make_thumbnail(one, height) for one in pictures[:_MAX_SIDE_BY_SIDE]]
+    for text, images in illustrations:
+        thumbnails = [make_thumbnail(one, height) for one in images[:_MAX_SIDE_BY_SIDE]]
         budget -= sum(one.bytes_in_page for one in thumbnails)
         if budget < 0:
             break
@@ -99,6 +99,8 @@ def _class_table(report: Audited) -> _ClassTable:
     del names[_MAX_CLASSES // 2 : -_MAX_CLASSES // 2]
     splits = _in_order(report.distributions.classes) if report.distributions else {}
     with_boxes = [(name, counts) for name, counts in splits.items() if any(counts.values())]
+    if [counts for _, counts in with_boxes] == [report.class_counts]:  # it would repeat the total
+        with_boxes = []
     return _ClassTable(names, dict(with_boxes[:_MAX_SPLITS]))
 
 

@@ -1,4 +1,4 @@
-"""Lay a picture and its boxes out in a frame of the HTML report."""
+"""Lay an image and its boxes out in a frame of the HTML report."""
 
 import base64
 import io
@@ -10,7 +10,7 @@ import numpy as np
 from lit_collate.problems import DatasetError
 from lit_collate.structures.geometry import Size
 from lit_collate.viz.drawing import as_pil
-from lit_collate.viz.pictures import THUMBNAIL, Picture, ShownBox
+from lit_collate.viz.illustrations import THUMBNAIL, ShownBox, ShownImage
 
 WIDTH = 400
 """The width of a frame, in the units of its rectangles."""
@@ -35,7 +35,7 @@ class DrawnBox(NamedTuple):
 
 
 class Thumbnail(NamedTuple):
-    picture: Picture
+    image: ShownImage
     jpeg: str
     """In base64. It is empty if the image cannot be read."""
     height: int
@@ -53,18 +53,18 @@ def frame_height(sizes: Sequence[Size]) -> int:
     return round(WIDTH * float(np.clip(shape, 0.5, 1)))
 
 
-def make_thumbnail(picture: Picture, height: int) -> Thumbnail:
-    """Load a picture, and fit it into a frame together with the marked boxes that leave it."""
-    finite = [box for box in picture.boxes if np.isfinite(box.corners).all()]
+def make_thumbnail(image: ShownImage, height: int) -> Thumbnail:
+    """Load an image, and fit it into a frame together with the marked boxes that leave it."""
+    finite = [box for box in image.boxes if np.isfinite(box.corners).all()]
     labels = [box for box in finite if box.role == "label"][:_MAX_LABELS]
     marked = [box for box in finite if box.role != "label"][:_MAX_MARKED]
-    size = np.maximum(picture.size[::-1], 1)
+    size = np.maximum(image.size[::-1], 1)
 
     def corners_of(box: ShownBox) -> np.ndarray:
         return np.reshape(box.corners, (2, 2)).clip(-0.5 * size, 1.5 * size)
 
-    image = np.array([(0, 0), size])
-    points = np.concatenate([image, *map(corners_of, marked)])
+    outline = np.array([(0, 0), size])
+    points = np.concatenate([outline, *map(corners_of, marked)])
     frame = np.array([WIDTH, height])
     zoom = (frame / np.ptp(points, axis=0)).min()
     shift = (frame - zoom * (points.min(axis=0) + points.max(axis=0))) / 2
@@ -80,14 +80,14 @@ def make_thumbnail(picture: Picture, height: int) -> Thumbnail:
         caption = box.caption if 0 <= number < _MAX_CAPTIONS else ""
         is_tiny = max(place.width, place.height) < _TINY
         boxes.append(DrawnBox(place, box.role, caption, is_tiny and box.role != "label"))
-    return Thumbnail(picture, _jpeg(picture), height, place_of(image), boxes)
+    return Thumbnail(image, _jpeg(image), height, place_of(outline), boxes)
 
 
-def _jpeg(picture: Picture) -> str:
+def _jpeg(image: ShownImage) -> str:
     try:
-        image = as_pil(picture.load())
+        small = as_pil(image.load())
     except DatasetError:  # it is damaged, or was moved after the audit
         return ""
-    image.thumbnail(THUMBNAIL)
-    image.save(file := io.BytesIO(), "JPEG", quality=70)
+    small.thumbnail(THUMBNAIL)
+    small.save(file := io.BytesIO(), "JPEG", quality=70)
     return base64.b64encode(file.getvalue()).decode()

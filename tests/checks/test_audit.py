@@ -124,3 +124,7 @@ def test_samples_that_cannot_be_read_are_counted():
     samples = [(torch.rand(3, 60, 80), [[8, 8, 40, 40]], [label]) for label in (0, 1, 0)]
     report = audit(samples, classes=["cat"])
     assert (report.images, counts(report)) == (3, {"classes-differ": 2})
+
+
+def test_an_empty_list_is_not_called_clean():
+    assert [problem.code for problem in audit([]).problems] == ["not-checked"]

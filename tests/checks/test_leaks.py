@@ -22,7 +22,7 @@ def add(root, *names, copy_of=None):
 def pairs(report, code):
     found = [problem for problem in report.problems if problem.code == code]
     return [
-        [(picture.name.rpartition("/")[2], picture.split) for picture in shown.pictures]
+        [(image.name.rpartition("/")[2], image.split) for image in shown.images]
         for problem in found
         for shown in report.illustrations[problem]
     ]
@@ -36,7 +36,7 @@ def test_copies_are_named_with_their_splits(tmp_path, paths):
     paths = [tmp_path / path for path in paths]
     report = audit(paths)
     ((held_out, trained),) = pairs(report, "split-leak")
-    assert held_out == ("pig.jpg", "val") and trained[0] == "cow.jpg"
+    assert held_out == ("pig.jpg", "val") and trained == ("cow.jpg", "left out of training")
     assert pairs(report, "duplicate-image") == [[("ram.jpg", "train"), ("hen.jpg", "train")]]
     assert not pairs(audit(paths, ignore=["shared-image"]), "split-leak")
 

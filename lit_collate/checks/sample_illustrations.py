@@ -1,4 +1,4 @@
-"""Keep pictures of the first faulty samples of a Dataset or loader, for the HTML report."""
+"""Keep images of the first faulty samples of a Dataset or loader, for the HTML report."""
 
 from collections.abc import Sequence
 
@@ -11,10 +11,10 @@ from lit_collate.problems import Problem
 from lit_collate.structures.box_problems import BOX_NORMALISED, STATUS_CODES
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.pixels import is_channels_last
-from lit_collate.viz.pictures import MAX_ILLUSTRATIONS, Illustration, Picture, ShownBox
+from lit_collate.viz.illustrations import MAX_ILLUSTRATIONS, Illustration, ShownBox, ShownImage
 
 
-class SamplePictures(dict[str, list[Illustration]]):
+class SampleIllustrations(dict[str, list[Illustration]]):
     """The illustrations by code. They are kept at once, as a sample may be different next time."""
 
     def add(self, code: str, text: str, sample: SampleView, marked: Sequence[ShownBox]) -> None:
@@ -25,8 +25,8 @@ class SamplePictures(dict[str, list[Illustration]]):
             image = image.permute(2, 0, 1)
         at_fault = [box.corners for box in marked]
         others = [ShownBox(b, role="label") for b in _corners(sample).tolist() if b not in at_fault]
-        picture = Picture.of_pixels(str(sample.ref), image, [*others, *marked])
-        shown.append(Illustration(text, [picture]))
+        drawn = ShownImage.of_pixels(str(sample.ref), image, [*others, *marked])
+        shown.append(Illustration(text, [drawn]))
 
 
 def boxes_at_fault(problem: Problem, sample: SampleView, first_label: int) -> list[ShownBox]:

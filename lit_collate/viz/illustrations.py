@@ -26,7 +26,7 @@ class ShownBox(NamedTuple):
     role: Literal["label", "fault", "detection"] = "fault"
 
 
-class Picture(NamedTuple):
+class ShownImage(NamedTuple):
     """An image with its boxes. ``load`` is called only when the HTML is made."""
 
     name: str
@@ -38,7 +38,7 @@ class Picture(NamedTuple):
     @classmethod
     def of_row(
         cls, index: Index, row: int, marked: Sequence[ShownBox] = (), split: str = ""
-    ) -> "Picture":
+    ) -> "ShownImage":
         """A row's image with all of its boxes, and the ``marked`` ones on top of them."""
         own = slice(index.offsets[row], index.offsets[row + 1])
         boxes = [
@@ -50,7 +50,7 @@ class Picture(NamedTuple):
         return cls(path, size, load, [*boxes, *marked], split)
 
     @classmethod
-    def of_pixels(cls, name: str, pixels: Tensor, boxes: Sequence[ShownBox]) -> "Picture":
+    def of_pixels(cls, name: str, pixels: Tensor, boxes: Sequence[ShownBox]) -> "ShownImage":
         """A ``(C, H, W)`` image that cannot be loaded again, so that a small copy is kept."""
         size = pixels.shape[1], pixels.shape[2]
         zoom = min(1, THUMBNAIL[0] / max(size))
@@ -60,10 +60,10 @@ class Picture(NamedTuple):
 
 
 class Illustration(NamedTuple):
-    """One example of a problem, in words and in pictures. Several pictures stand side by side."""
+    """One example of a problem, in words and in images. Several images stand side by side."""
 
     text: str
-    pictures: Sequence[Picture]
+    images: Sequence[ShownImage]
 
 
 def _decode_small(path: str, exif: ExifRule, size: Size) -> Tensor:
