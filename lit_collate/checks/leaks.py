@@ -22,13 +22,13 @@ SPLIT_LEAKS = Finding.with_own_code(
 DUPLICATE_IMAGES = Finding.with_own_code(
     "duplicate-image",
     "Images that repeat another image of their split",
-    "Remove the copies, unless you made them on purpose.",
+    "Remove the copies that you did not make on purpose. Neighbouring frames or slices may stay.",
     shown=0,
 )
 
 _WORDS = {
     Relation.IDENTICAL: "is identical to",
-    Relation.COPY: "is a copy of",
+    Relation.COPY: "is a near-duplicate of",
     Relation.OVERLAP: "shows the same scene as",
     Relation.SERIES: "is of the same video or series as",
 }
