@@ -66,7 +66,16 @@ def test_numbered_names_alone_are_no_video(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["v{}_mp4-{}", "cam{}_frame_{}", "video{}/{}", "s{}_0_{}00", "s{}_jpg.rf.{}"]
+    "name",
+    [
+        "v{}_mp4-{}",
+        "cam{}_frame_{}",
+        "video{}/{}",
+        "s{}_0_{}00",
+        "s{}_tile{}",
+        "s{}_jpg.rf.{}",
+        "s{}_aug{}",
+    ],
 )
 def test_names_that_tell_the_source_decide_alone(tmp_path, name):
     images = {f"{name.format(*divmod(i, 3))}.jpg": scene(i) for i in range(6)}
@@ -98,6 +107,21 @@ def test_blank_images_and_plain_shapes_are_not_linked(tmp_path):
     for i, image in enumerate(list(images.values())[2:]):
         ImageDraw.Draw(image).rectangle((10 * i, 25, 10 * i + 60, 75), "red")
     assert len(groups(tmp_path, images)) == 10
+
+
+def test_copies_of_plain_shapes_are_found(tmp_path):
+    images = {}
+    for name, box in {"a": (8, 6, 40, 30), "b": (8, 6, 48, 24), "c": (30, 20, 50, 60)}.items():
+        images[f"{name}.png"] = image = Image.new("RGB", (96, 64), "navy")
+        ImageDraw.Draw(image).rectangle(box, "orange")
+        images |= {f"{name}x.jpg": image.reduce(2), f"{name}y.png": ImageOps.mirror(image)}
+    assert groups(tmp_path, images) == [list(images)[i : i + 3] for i in (0, 3, 6)]
+
+
+def test_a_source_is_with_the_copies_that_are_named_after_it(tmp_path):
+    names = ["s1", "s1_flip_rot15", "s1 - Copy", "s2", "leaf_rot1", "leaf_rot2", "fe0c", "fe57a"]
+    found = groups(tmp_path, {f"{name}.jpg": scene(i) for i, name in enumerate(names)})
+    assert [one for one in found if len(one) > 1] == [[f"{name}.jpg" for name in names[:3]]]
 
 
 def test_missing_and_damaged_files_stand_alone(tmp_path):

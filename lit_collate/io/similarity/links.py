@@ -11,25 +11,26 @@ import numpy as np
 from lit_collate.io.cache_folder import cached_array, files_key
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.similarity.identical import first_identical
-from lit_collate.io.similarity.look_alikes import look_alikes
+from lit_collate.io.similarity.look_alikes import LookAlike, look_alikes
 from lit_collate.io.similarity.series import (
     Pair,
     Series,
     find_series,
+    named_copies,
     natural_key,
-    roboflow_copies,
     short_names,
 )
 from lit_collate.io.similarity.thumbnails import (
     SIDE,
     Match,
+    are_equal,
     have_same_tones,
     match,
     read_thumbnail,
     thumbnail,
 )
 
-_VERSION = 1
+_VERSION = 3
 """Of the rules that link images. A new one outdates the cached links."""
 _BATCH = 32
 _MAX_FAILURES = 4
@@ -103,7 +104,7 @@ def _link(thumbnails: np.ndarray, paths: Sequence[str], first: np.ndarray) -> np
     # Images are compared in the order of their names, so the order of a listing changes nothing.
     order = np.array(sorted(range(len(names)), key=lambda i: natural_key(names[i])), np.intp)
     links = [(int(one), other, Relation.IDENTICAL) for other, one in enumerate(first)]
-    links += [(*pair, Relation.COPY) for pair in roboflow_copies(names)]
+    links += [(*pair, Relation.COPY) for pair in named_copies(names)]
     links += _link_series(thumbnails, list(find_series(names)))
     links += _link_look_alikes(thumbnails, order, links)
     rows = np.array([(*sorted(pair), how) for *pair, how in links], np.int64).reshape(-1, 3)
@@ -153,11 +154,17 @@ def _link_look_alikes(thumbnails: np.ndarray, order: np.ndarray, known: list[Lin
         for rank, pair in enumerate(candidates):
             if failures == _MAX_FAILURES or (rank and groups.connected(pair.one, pair.other)):
                 continue
-            (found,) = match(*pair.aligned(thumbnails)[:, None])
-            if found.is_same_scene:
-                groups.merge(pair.one, pair.other)
-                relation = Relation.COPY if found.is_copy else Relation.OVERLAP
-                links.append((pair.one, pair.other, relation))
-            else:
+            if (relation := _relation_of(pair, thumbnails)) is None:
                 failures += 1
+            else:
+                groups.merge(pair.one, pair.other)
+                links.append((pair.one, pair.other, relation))
     return links
+
+
+def _relation_of(pair: LookAlike, thumbnails: np.ndarray) -> Relation | None:
+    one, other = pair.aligned(thumbnails)
+    (found,) = match(one[None], other[None])
+    if found.is_same_scene:
+        return Relation.COPY if found.is_copy else Relation.OVERLAP
+    return Relation.COPY if are_equal(thumbnails[pair.one], other) else None

@@ -12,16 +12,25 @@ from lit_collate.io.split_names import split_of_folder
 
 Pair = tuple[int, int]
 
-_ROBOFLOW_COPY = re.compile(r"\.rf\.[^/]*$")
-_VIDEO = re.compile(
+_COPY_ENDING = re.compile(
+    r"""
+        \.rf\.[^/]*$                                # cat_jpg.rf.<hash>, from Roboflow
+        | (?<=\d)                                   # cat7_aug2, cat7_flip_rot15, cat7 - Copy
+          ([-_. ]+(aug(mented)?|[hv]?flip(ped)?|rot(ated)?|copy)([-_ ]?\d+)?)+$
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
+_ONE_SOURCE = re.compile(
     r"""(
         [^a-z](mp4|mov|avi|mkv|webm)                # holiday_mp4-0012
         | [a-z0-9][-_. ]frame                       # holiday_frame_0012
+        | \d[-_. ](tile|patch)                      # field7_tile3
         | (?<![a-z])(vid|video|clip|seq)[-_ ]?\d+   # video3_0012, video3/frame0012
           [-_./ ]+(frame|img)?
     )[-_./ ]*$""",
     re.IGNORECASE | re.VERBOSE,
 )
+_RANDOM_HEX = re.compile(r"(^|[-_./ ])[0-9a-f]+$", re.IGNORECASE)
 _MIN_TILE_STRIDE = 32
 
 
@@ -59,18 +68,20 @@ def short_names(paths: Sequence[str]) -> list[str]:
     return [kept[folder] + os.path.splitext(name)[0] for folder, name in map(os.path.split, paths)]
 
 
-def roboflow_copies(names: Sequence[str]) -> Iterator[Pair]:
-    """Pair the copies of one source, which Roboflow names ``source.rf.<hash>``."""
-    by_source = defaultdict(list)
+def named_copies(names: Sequence[str]) -> Iterator[Pair]:
+    """Pair the images whose names make them copies of one source, and that source."""
+    sources, copies = {}, defaultdict(list)
     for position, name in enumerate(names):
-        if copy := _ROBOFLOW_COPY.search(name):
-            by_source[name[: copy.start()]].append(position)
-    for copies in by_source.values():
-        yield from pairwise(copies)
+        if ending := _COPY_ENDING.search(name):
+            copies[name[: ending.start()]].append(position)
+        else:
+            sources[name] = [position]
+    for source, positions in copies.items():
+        yield from pairwise(sources.get(source, []) + positions)
 
 
 def find_series(names: Sequence[str]) -> Iterator[Series]:
-    keys = [natural_key(_ROBOFLOW_COPY.sub("", name)) for name in names]
+    keys = [natural_key(_COPY_ENDING.sub("", name)) for name in names]
     waiting = [(0, sorted(range(len(keys)), key=keys.__getitem__))]
     while waiting:
         depth, members = waiting.pop()
@@ -82,8 +93,15 @@ def find_series(names: Sequence[str]) -> Iterator[Series]:
         if len(parts) > 1:
             numbers = [key for key in parts if isinstance(key, int)]
             start = "".join(map(str, keys[members[0]][:depth]))
-            is_one_source = bool(numbers and (_VIDEO.search(start) or _are_offsets(numbers)))
+            is_one_source = bool(numbers and _name_one_source(start, numbers))
             yield Series(list(parts.values()), bool(numbers), is_one_source)
+
+
+def _name_one_source(start: str, numbers: list[int]) -> bool:
+    """Whether the numbers that follow ``start`` count the frames or tiles of one source."""
+    if _ONE_SOURCE.search(start):
+        return True
+    return _are_offsets(numbers) and not _RANDOM_HEX.search(start)
 
 
 def _are_offsets(numbers: list[int]) -> bool:

@@ -25,6 +25,8 @@ _MIN_EVIDENCE = 0.3
 """Unrelated natural images stay under 0.1, and most copies are over 1."""
 _COPY_CORRELATION = 0.95
 _MAX_TONE_DIFFERENCE = 8
+_MAX_PLAIN_DIFFERENCE = 0.06
+"""As a share of the contrast. An edge that moves by one pixel differs by 0.16."""
 
 
 class Match(NamedTuple):
@@ -71,6 +73,12 @@ def have_same_tones(one: np.ndarray, other: np.ndarray) -> bool:
     """Whether two thumbnails have about the same grey levels, wherever they lie."""
     difference = np.sort(one, axis=None).astype(int) - np.sort(other, axis=None)
     return bool(abs(difference).mean() <= _MAX_TONE_DIFFERENCE)
+
+
+def are_equal(one: np.ndarray, other: np.ndarray) -> bool:
+    """Whether two thumbnails agree everywhere. Plain shapes have too little detail to `match`."""
+    one, other = _blur(one, 2.5), _blur(other, 2.5)
+    return bool(abs(one - other).max() + _FAINT < _MAX_PLAIN_DIFFERENCE * np.ptp(one))
 
 
 @cache
