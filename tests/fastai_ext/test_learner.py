@@ -78,7 +78,7 @@ def test_it_learns_shows_and_exports(tmp_path):
     dls.train = loaders(items * 10, SquareResize(64)).train  # long epochs save validating
     learn = learner(dls, cbs=BatchValidator())
     with learn.no_logging():
-        learn.fit_one_cycle(3, 5e-3)
+        learn.fit_one_cycle(3, 2e-3)
     assert list(learn.recorder.metric_names) == ["epoch", "train_loss", "valid_loss", "mAP", "time"]
     assert learn.recorder.values[-1][-1] > 0.6
     learn.show_results()

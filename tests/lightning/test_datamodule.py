@@ -235,7 +235,9 @@ def test_a_version_1_state_opens():
     state = {"version": 1, "classes": ["-", "a"], "seed": 7, "place": place}
     data = Given(train=painted_samples(2))
     data.load_state_dict(state)
-    assert data.num_classes == 2 and data.state_dict() == state
+    saved = data.state_dict()
+    assert data.num_classes == 2 and saved.pop("split")["has_old_split"]
+    assert saved == {**state, "version": 2}
 
 
 def test_a_flip_after_the_data_sets_own_letterbox_hides_no_object_from_detr():
