@@ -393,7 +393,9 @@ def _select(
 
     def choose(seen: SeenImages | None) -> list[MapDataset]:
         as_trained = index if seen == SeenImages() else index.split_as_in_training(seen)
-        select = partial(select_split, as_trained, on_bad_file=options.on_bad_file)
+        select = partial(
+            select_split, as_trained, on_bad_file=options.on_bad_file, used=splits.values()
+        )
         first, tests = select(train), [select(splits["test"])] if "test" in splits else []
         if is_divided:
             return how.divide_beside(first, tests, seen)

@@ -23,13 +23,13 @@ from torch import Tensor
 
 from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels
 from fastai_ext.records import Record, seed_of, target_of, to_pil
-from fastai_ext.splitting import find_twins, warn_of_twins
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING
 from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.sources import read_labels
+from lit_collate.models.kept_split import find_twins, warn_of_twins
 from lit_collate.problems import BatchError, Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.carrier import RECORD_KEY, attach_records, find_records

@@ -16,11 +16,11 @@ from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.io.dataset import index_subset, select_split, without_subset
 from lit_collate.io.grouping import GroupBy, check_group_by, link_groups, named_groups
 from lit_collate.io.seen_images import SeenImages, file_key, key_of
-from lit_collate.io.similarity.identical import first_identical
 from lit_collate.io.similarity.links import Links, Relation, link_images
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING, SEEN_IN_TRAINING, VAL_SHARE
 from lit_collate.io.splitter import HeldOut, hold_out, names_of, sides_in
-from lit_collate.problems import INVALID_ARGUMENT, plural, printable
+from lit_collate.models.kept_split import find_twins, warn_of_twins
+from lit_collate.problems import INVALID_ARGUMENT, plural
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import MapDataset
 
@@ -208,25 +208,6 @@ def keys_of(dataset: MapDataset) -> list[int | None]:
         else:
             keys.append(key_of((type(part).__name__, len(part), i)))
     return keys
-
-
-def find_twins(files: Sequence[str], others: Sequence[str]) -> dict[int, str]:
-    """Find the positions of the files that are among the others, or have the bytes of one."""
-    if not any(files) or not any(others):
-        return {}
-    paths = [*files, *others]
-    same = [paths[first] for first in first_identical(paths)]
-    twins = dict(zip(same[len(files) :], others))
-    return {i: twins[key] for i, key in enumerate(same[: len(files)]) if key and key in twins}
-
-
-def warn_of_twins(files: Sequence[str], twins: dict[int, str]) -> None:
-    position, twin = next(iter(twins.items()))
-    LEFT_OUT_OF_TRAINING.code.warn(
-        f"{plural(len(twins), 'image')} left out of training, since the same file or bytes are "
-        f"held out, e.g. {printable(files[position])} = {printable(twin)}. Keep each image in "
-        "one split."
-    )
 
 
 def all_trained_on() -> Exception:

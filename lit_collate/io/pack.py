@@ -21,6 +21,7 @@ from lit_collate.io.index.builder import IndexOptions, OnBadFile
 from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
+from lit_collate.io.seen_images import write_pack_keys
 from lit_collate.io.split_names import find_split
 from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
 from lit_collate.structures.boxes import starts_as_speck
@@ -198,6 +199,7 @@ def _write(index: Index, subsets: dict[str, IndexSubset], folder: Path) -> Manif
         )
         for name, images in subsets.items()
     }
+    write_pack_keys(folder, {k: map(one.path, range(len(one))) for k, one in subsets.items()})
     manifest = Manifest(index.classes, splits)
     manifest.write(folder)
     return manifest

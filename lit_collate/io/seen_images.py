@@ -2,14 +2,17 @@
 
 import base64
 import hashlib
+import json
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
 
 _SAMPLE_BYTES = 256
+_PACK_KEYS = "image-keys.json"
 
 
 def key_of(identity: object) -> int:
@@ -33,6 +36,27 @@ def file_key(path: str) -> int | None:
 
 def file_keys(paths: Iterable[str]) -> frozenset[int]:
     return frozenset(key for key in map(file_key, paths) if key is not None)
+
+
+def write_pack_keys(folder: Path, files: Mapping[str, Iterable[str]]) -> None:
+    """Note in a packed folder the files of each split, so that a model knows them in both forms."""
+    keys = {split: _encode(file_keys(paths)) for split, paths in files.items()}
+    (folder / _PACK_KEYS).write_text(json.dumps(keys))
+
+
+def read_pack_keys(folder: Path, split: str | None) -> frozenset[int]:
+    """Give the keys of a packed split. A pack of an earlier release has none."""
+    path = folder / _PACK_KEYS
+    return _decode(json.loads(path.read_bytes()).get(split, "") if path.exists() else "")
+
+
+def _encode(keys: Iterable[int]) -> str:
+    """Write keys as text, with 11 characters for each."""
+    return base64.b64encode(np.array(sorted(keys), "<u8").tobytes()).decode()
+
+
+def _decode(text: str) -> frozenset[int]:
+    return frozenset(np.frombuffer(base64.b64decode(text), "<u8").tolist())
 
 
 @dataclass(frozen=True)
@@ -63,13 +87,8 @@ class SeenImages:
         return True if key in self.held_out else None
 
     def to_dict(self) -> dict[str, str]:
-        """Encode the keys as text, with 11 characters for each."""
-        return {
-            side: base64.b64encode(np.array(sorted(keys), "<u8").tobytes()).decode()
-            for side, keys in vars(self).items()
-        }
+        return {side: _encode(keys) for side, keys in vars(self).items()}
 
     @classmethod
     def from_dict(cls, saved: Mapping[str, str]) -> Self:
-        keys = {side: np.frombuffer(base64.b64decode(text), "<u8") for side, text in saved.items()}
-        return cls(**{side: frozenset(one.tolist()) for side, one in keys.items()})
+        return cls(**{side: _decode(text) for side, text in saved.items()})

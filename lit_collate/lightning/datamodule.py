@@ -333,6 +333,13 @@ class DetectionDataModule(SplitDatasets):
         """
         return None
 
+    def packed_images(self, split: str) -> frozenset[int]:
+        """The keys of the files from which a loader's images were packed, if they were.
+
+        :meta private:
+        """
+        return frozenset()
+
     def most_objects(self) -> int:
         """The most objects in a training or validation image; 0 where only loading would tell.
 

@@ -8,21 +8,37 @@ from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities.types import EVAL_DATALOADERS
+from torch.utils.data import Subset
 
 from lit_collate.inputs.class_matching import ClassMatch
-from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, refuse_unused_group_by, select_split
+from lit_collate.io.dataset import (
+    MISSING_SPLIT,
+    DetectionDataset,
+    IndexSubset,
+    refuse_unused_group_by,
+    select_split,
+    without_subset,
+)
 from lit_collate.io.formats.detect import NoAnnotationsError
 from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
 from lit_collate.io.pack import Manifest, open_split, read_manifest
 from lit_collate.io.read import ReadOptions, read_images, read_index
-from lit_collate.io.seen_images import file_key
-from lit_collate.io.split_names import find_split
+from lit_collate.io.seen_images import file_key, read_pack_keys
+from lit_collate.io.split_names import canonical_split, find_split
+from lit_collate.io.splits import NO_ROWS
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.loaders import Stage
 from lit_collate.lightning.settings import as_plain
-from lit_collate.models.kept_split import SPLIT_OPTIONS, is_dataset_of, with_kept_split
+from lit_collate.models.kept_split import (
+    SPLIT_OPTIONS,
+    find_twins,
+    is_dataset_of,
+    paths_of,
+    warn_of_twins,
+    with_kept_split,
+)
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.classes import (
@@ -272,6 +288,8 @@ class FolderDataModule(DetectionDataModule):
 
     def reading_options(self) -> dict[str, object]:
         options = {name: as_plain(self._setting(name)) for name in self._reading_settings}
+        if read_manifest(as_paths(self.path)):  # these had no say in its split
+            options = {name: one for name, one in options.items() if name not in SPLIT_OPTIONS}
         has_classes = self._read_options().classes is not None
         return {**options, "has_classes": has_classes, "paths": self._paths()}
 
@@ -280,6 +298,12 @@ class FolderDataModule(DetectionDataModule):
             return None
         rows = index.splits.get(canonical_split((self.splits or {}).get("train") or "train"))
         return None if rows is None else IndexSubset(index, rows)
+
+    def packed_images(self, split: str) -> frozenset[int]:
+        if (manifest := read_manifest(as_paths(self.path))) is None:
+            return frozenset()
+        name = self._name_of(split, manifest.splits, manifest.splits)
+        return read_pack_keys(as_paths(self.path), name and find_split(name, manifest.splits))
 
     def index_for(self, record: TrainingRecord) -> Index:
         """The files as they are read to score a model, without a Trainer.
@@ -405,7 +429,24 @@ class FolderDataModule(DetectionDataModule):
         labelled = [name for name in index.splits if index.has_labelled_split(name)]
         name = self._name_of(split, index.split_names, [*labelled, *index.split_faults])
         used = (self.splits or {}).values()
-        return None if name is None else select_split(index, name, options.on_bad_file, used)
+        if name is None:
+            return None
+        dataset = select_split(index, name, options.on_bad_file, used)
+        return self._without_scored(dataset) if split == "train" and self.splits else dataset
+
+    def _without_scored(self, train: DetectionDataset) -> DetectionDataset:
+        """Leave out of training what ``splits`` makes a loader score, unless that is all of it."""
+        index = self._index()
+        if index.seen is None:  # an earlier release has trained on them
+            return train
+        names = (self._name_of("val", (), index.splits), (self.splits or {}).get("test"))
+        rows = (index.splits.get(find_split(name, index.splits), NO_ROWS) for name in names if name)
+        files = [train.path(i) for i in range(len(train))]
+        twins = find_twins(files, [path for some in rows for path in paths_of(index, some)])
+        if len(twins) in (0, len(files)):
+            return train
+        warn_of_twins(files, twins)
+        return without_subset(Subset(train, [i for i in range(len(files)) if i not in twins]))
 
     def _name_of(
         self, split: str, available: Collection[str], labelled: Collection[str]
@@ -415,7 +456,8 @@ class FolderDataModule(DetectionDataModule):
             return splits[split]
         if split == "predict":
             return next((name for name in ("test", "val") if name in available), "train")
-        if split == "val" and splits.get("train") == "trainval":
+        trained = canonical_split(splits.get("train") or "train")
+        if split != "train" and (trained == split or (trained, split) == ("trainval", "val")):
             return None  # it is being trained on
         return split if split == "train" or split in labelled else None
 

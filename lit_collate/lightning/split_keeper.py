@@ -1,7 +1,7 @@
 """The callback that notes which images a module is trained on, and refuses to score those."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from copy import copy
 from typing import Any, Protocol, runtime_checkable
 from weakref import WeakKeyDictionary
@@ -11,13 +11,15 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_collate.inputs.datasets import parts_of
 from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
-from lit_collate.io.seen_images import file_keys
+from lit_collate.io.seen_images import SeenImages, file_keys
+from lit_collate.io.splits import LEFT_OUT_OF_TRAINING, SEEN_IN_TRAINING
 from lit_collate.lightning.lightning_private import Checkpoint, data_module_of
 from lit_collate.lightning.loaders import active_loaders, record_of, stage_of
 from lit_collate.loading.mapped import MappedDataset
 from lit_collate.loading.sources import IndexSource
-from lit_collate.models.kept_split import SPLIT_OPTIONS, check_unseen, paths_of, seen_in
+from lit_collate.models.kept_split import SPLIT_OPTIONS, check_unseen, find_twins, paths_of, seen_in
 from lit_collate.models.training_record import TrainingRecord
+from lit_collate.problems import printable
 from lit_collate.structures.batch import records_of
 from lit_collate.structures.record import Source
 from lit_collate.structures.torch_private import tree_leaves
@@ -44,6 +46,8 @@ class _DataModule(Protocol):
     def reading_options(self) -> dict[str, object]: ...
 
     def hidden_training_images(self) -> IndexSubset | None: ...
+
+    def packed_images(self, split: str) -> frozenset[int]: ...
 
 
 def split_record_of(trainer: Trainer) -> TrainingRecord:
@@ -108,10 +112,14 @@ class SplitKeeper(Callback):
         if isinstance(data, _DataModule):
             record.reading = data.reading_options()
             parts = [hidden] if (hidden := data.hidden_training_images()) else parts
+            held_out = data.packed_images("val") - record.seen.trained
+            record.seen = record.seen.after_fit(data.packed_images("train"), held_out)
         if record_of(trainer) is None:
             record.reading = split_state(record)["reading"]
         self._paths_of_batches = {} if None in parts else None
         record.has_old_split = False
+        if "paths" not in record.reading:  # a FolderDataModule keeps its splits apart
+            _warn_if_scored(parts, _images_of(trainer.val_dataloaders))
         for images in filter(None, parts):
             _note_source(record, images.source)
             self._note_images(record, images)
@@ -161,7 +169,11 @@ class SplitKeeper(Callback):
         """Check the held-out splits. A user who asks for training images knows what they are."""
         record, is_fitting = split_record_of(trainer), trainer.state.fn == "fit"
         before = self._before_fit if is_fitting else record
-        for images in () if self._is_checked else filter(None, _images_of(loaders)):
+        if self._is_checked:
+            return
+        if isinstance(data := data_module_of(trainer), _DataModule):
+            _check_pack(data, "test" if trainer.testing else "val", before.seen)
+        for images in filter(None, _images_of(loaders)):
             if "train" in images.index.splits_of(images.rows):
                 continue
             keys = file_keys(paths_of(images.index, images.rows))
@@ -172,6 +184,32 @@ class SplitKeeper(Callback):
             if is_fitting and not trainer.sanity_checking:
                 record.seen = record.seen.after_fit((), keys & record.seen.trained)
         self._is_checked = loaders is not None and not trainer.sanity_checking
+
+
+def _check_pack(data: _DataModule, split: str, seen: SeenImages) -> None:
+    keys, train = data.packed_images(split), data.packed_images("train")
+    is_asked_for = bool(train) and train <= keys
+    if not is_asked_for and (trained := keys & (seen.trained - seen.held_out)):
+        raise SEEN_IN_TRAINING.exception(
+            f"The model was trained on {len(trained):,} of the {len(keys):,} packed images to "
+            "score, so their score would be too high. Give a FolderDataModule the folder that was "
+            "packed, where each image keeps its side."
+        )
+
+
+def _warn_if_scored(train: Iterable[IndexSubset | None], val: Iterable[IndexSubset | None]) -> None:
+    """A user's loaders cannot be changed. Validating on the training set itself is their choice."""
+    files, scored = (
+        [path for one in filter(None, parts) for path in paths_of(one.index, one.rows)]
+        for parts in (train, val)
+    )
+    if 0 < len(twins := find_twins(files, scored)) < len(files):
+        position, twin = next(iter(twins.items()))
+        LEFT_OUT_OF_TRAINING.code.warn(
+            f"The validation loader has {len(twins):,} of the training files or their bytes, e.g. "
+            f"{printable(files[position])} = {printable(twin)}, so its score will be too high. "
+            "Keep each image in one split, as a FolderDataModule does."
+        )
 
 
 def _note_source(record: TrainingRecord, source: Source) -> None:

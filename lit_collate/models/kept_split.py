@@ -1,7 +1,7 @@
 """Give a dataset the split that a model was trained with, and refuse to score training images."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -9,10 +9,11 @@ import numpy as np
 from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.index.index import Index
 from lit_collate.io.seen_images import SeenImages, file_key, file_keys
-from lit_collate.io.similarity.identical import shows_something
+from lit_collate.io.similarity.identical import first_identical, shows_something
 from lit_collate.io.split_names import canonical_split
-from lit_collate.io.splits import NO_ROWS, SEEN_IN_TRAINING
+from lit_collate.io.splits import LEFT_OUT_OF_TRAINING, NO_ROWS, SEEN_IN_TRAINING
 from lit_collate.models.training_record import TrainingRecord
+from lit_collate.problems import plural, printable
 
 SPLIT_OPTIONS = ("split_seed", "val_share", "group_by")
 """The options that choose an automatic split."""
@@ -83,3 +84,22 @@ def check_unseen(images: IndexSubset, trained: frozenset[int], advice: str) -> N
             f"The model was trained on {len(seen):,} of the {len(images):,} images to score, such "
             f"as {example}, so their score would be too high. {advice}"
         )
+
+
+def find_twins(files: Sequence[str], others: Sequence[str]) -> dict[int, str]:
+    """Find the positions of the files that are among the others, or have the bytes of one."""
+    if not any(files) or not any(others):
+        return {}
+    paths = [*files, *others]
+    same = [paths[first] for first in first_identical(paths)]
+    twins = dict(zip(same[len(files) :], others))
+    return {i: twins[key] for i, key in enumerate(same[: len(files)]) if key and key in twins}
+
+
+def warn_of_twins(files: Sequence[str], twins: dict[int, str]) -> None:
+    position, twin = next(iter(twins.items()))
+    LEFT_OUT_OF_TRAINING.code.warn(
+        f"{plural(len(twins), 'image')} left out of training, since the same file or bytes are "
+        f"held out, e.g. {printable(files[position])} = {printable(twin)}. Keep each image in "
+        "one split."
+    )

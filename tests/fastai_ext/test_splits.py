@@ -174,3 +174,12 @@ def test_a_model_of_an_earlier_release_gets_that_releases_split(folder):
     exported.remove_cb(BatchValidator)
     exported.dls = from_path(folder, valid_pct=0.4, seed=1, rename={"red": stored.CLASSES[0]})
     assert "".join(target["image_id"] for target in exported.get_preds()[1]) == "efhk"
+
+
+@pytest.mark.filterwarnings("error::lit_collate.DataWarning")
+def test_a_split_that_a_loader_is_given_is_not_reported_as_unused(tmp_path):
+    for name, split in zip(NAMES, ["train"] * 5 + ["extra"] * 2):
+        put_image(tmp_path / split / f"{name}.jpg")
+        xml = voc_xml([("red", (2, 2, 20, 20))], filename=f"{name}.jpg")
+        put(tmp_path / split / f"{name}.xml", xml)
+    assert ids(from_path(tmp_path, splits={"val": "extra"}).valid) == "fg"

@@ -122,3 +122,53 @@ def test_group_by_is_a_setting_and_a_flag(folder, capsys):
     assert main(["show", str(folder), "--split", "val", "--group-by", "none"]) == 0
     assert main(["show", str(folder), "--group-by", "nowhere"]) == 1
     assert "nowhere" in capsys.readouterr().err
+
+
+def test_splits_that_overlap_are_kept_apart(folder):
+    data = data_of(folder, splits={"train": "trainval", "val": "val"})
+    with pytest.warns(lc.DataWarning, match="shared-id"):
+        train = data.get_dataset("train")
+    trained = {Path(train.path(i)).stem for i in range(len(train))}
+    assert len(trained) + len(held_out(data)) == 12 and not trained & held_out(data)
+    assert data_of(folder, splits={"train": "val"}).get_dataset("val") is None
+
+
+def test_plain_loaders_that_share_images_are_reported(folder):
+    train, val = (
+        DataLoader(lc.read_dataset(folder, split), 4, collate_fn=lc.DetectionCollate(32))
+        for split in ("trainval", "val")
+    )
+    with pytest.warns(lc.DataWarning, match="shared-id"):
+        trainer(limit_train_batches=1).fit(detector(), train, val)
+
+
+def test_a_folder_and_its_pack_have_the_same_images(folder):
+    pytest.importorskip("litdata")
+    assert main(["pack", str(folder), "packed", "--val-share", "0.6"]) == 0
+    packed = held_out(data_of(folder, val_share=0.6))
+    assert packed != held_out(data_of(folder))
+    trainer().fit(module := detector(), data_of("packed"))
+    assert trainer().validate(module, data_of("packed"), verbose=False)
+    assert validate(module, data_of(folder)) == packed
+    fit(module := detector(), data_of(folder))
+    with pytest.raises(lc.DatasetError, match="seen-in-training"):
+        trainer().validate(module, data_of("packed"))
+
+
+def test_a_data_modules_own_loader_gets_the_models_split(folder):
+    first = fit(module := detector(), data_of(folder, split_seed=1))
+    assert first != held_out(data_of(folder))
+    scored = set()
+    module.on_validation_batch_start = lambda batch, *_: scored.update(batch.ids)
+    trainer().validate(module, data_of(folder).val_dataloader(), verbose=False)
+    assert scored == first
+
+
+def test_a_subclass_that_builds_its_own_datasets_keeps_the_split(folder):
+    class Listed(lc.FolderDataModule):
+        def build_dataset(self, split):
+            dataset = super().build_dataset(split)
+            return dataset and [dataset[i] for i in range(len(dataset))]
+
+    trainer().fit(module := detector(), Listed(folder, 32, num_workers=0, split_seed=1))
+    assert validate(module, data_of(folder)) == held_out(data_of(folder, split_seed=1))
