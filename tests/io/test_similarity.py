@@ -93,6 +93,14 @@ def test_overlapping_tiles_of_one_image_stay_together(tmp_path, name):
     assert groups(tmp_path, images) == [list(images)[:9], list(images)[9:]]
 
 
+def test_overlapping_tiles_are_found_whatever_their_names(tmp_path):
+    images = {
+        f"{name}.jpg": scene(source, 320, 320).crop((70 * x, 70 * y, 70 * x + 170, 70 * y + 170))
+        for name, (x, y, source) in zip("abcdefghijkl", np.ndindex(2, 2, 3))
+    }
+    assert groups(tmp_path, images) == [list(images)[source::3] for source in range(3)]
+
+
 def test_a_pan_is_one_group_across_a_jump_and_across_splits(tmp_path):
     wide, lefts = scene(0, 800), [0, 50, 100, 150, 500, 550, 600]
     images = {

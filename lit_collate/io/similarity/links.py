@@ -20,6 +20,7 @@ from lit_collate.io.similarity.series import (
     natural_key,
     short_names,
 )
+from lit_collate.io.similarity.shared_spots import sharing_spots
 from lit_collate.io.similarity.thumbnails import (
     SIDE,
     Match,
@@ -30,7 +31,7 @@ from lit_collate.io.similarity.thumbnails import (
     thumbnail,
 )
 
-_VERSION = 3
+_VERSION = 4
 """Of the rules that link images. A new one outdates the cached links."""
 _BATCH = 32
 _MAX_FAILURES = 4
@@ -149,7 +150,8 @@ def _link_look_alikes(thumbnails: np.ndarray, order: np.ndarray, known: list[Lin
     for one, other, relation in known:
         if relation <= Relation.OVERLAP:
             groups.merge(one, other)
-    for _, candidates in groupby(look_alikes(thumbnails, order), key=lambda pair: pair.one):
+    apart = (p for p in sharing_spots(thumbnails, order) if not groups.connected(p.one, p.other))
+    for _, candidates in groupby(chain(look_alikes(thumbnails, order), apart), lambda p: p.one):
         failures = 0
         for rank, pair in enumerate(candidates):
             if failures == _MAX_FAILURES or (rank and groups.connected(pair.one, pair.other)):

@@ -100,10 +100,15 @@ def _blur(images: np.ndarray, sigma: float) -> np.ndarray:
     return _blurring(sigma) @ images @ _blurring(sigma).T
 
 
+def edges_of(thumbnails: np.ndarray) -> np.ndarray:
+    """Give how much lighter each place is than what lies around it."""
+    values = thumbnails.astype(np.float32)
+    return _blur(values, 0.7) - _blur(values, 1.8)
+
+
 def _detail(thumbnails: np.ndarray) -> np.ndarray:
     """Keep the edges and textures, all at one contrast, so that light and colour do not matter."""
-    values = thumbnails.astype(np.float32)
-    edges = _blur(values, 0.7) - _blur(values, 1.8)
+    edges = edges_of(thumbnails)
     return edges / np.sqrt(_blur(edges**2, 2.5) + _FAINT**2)
 
 
