@@ -29,7 +29,9 @@ def at_its_worst(report: Report) -> Report:
     boxes = [ShownBox(box, "class", "label" if i % 2 else "fault") for i, box in enumerate(corners)]
     image = ShownImage.of_pixels("noise.jpg", noise, boxes)
     examples = tuple(f"{'folder/' * 20}{i}.jpg" for i in range(100))
-    problems = [Problem(f"kind-{i}", "warning", "Found.", 100, examples) for i in range(PROBLEMS)]
+    problems = [
+        Problem(f"kind-{i}", "warning", f"Found {i}.", 100, examples) for i in range(PROBLEMS)
+    ]
     shown = [Illustration(text, [image]) for text in examples[:MAX_ILLUSTRATIONS]]
     counts = {f"class {i}": 1 + i for i in range(CLASSES)}
     by_split = dict.fromkeys(("train", "val", "test"), counts)
@@ -37,7 +39,7 @@ def at_its_worst(report: Report) -> Report:
         report,
         class_counts=counts,
         problems=problems,
-        illustrations=dict.fromkeys(problems, shown),
+        illustrations={problem.message: shown for problem in problems},
         distributions=replace(report.distributions, classes=by_split),
     )
 

@@ -8,7 +8,7 @@ import copy
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Self, cast
+from typing import Self, cast
 
 import torch
 from fastai.vision.core import PILImage
@@ -32,14 +32,12 @@ from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import MapDataset
 from lit_collate.transforms.augment_batch import DrawSample
 
-if TYPE_CHECKING:
-    from fastai_ext.seen_images import Split
-
 
 class RecordSource:
     """Give a dataset's samples parsed, with labels that are positions in ``vocab``."""
 
-    split: "Split | None" = None
+    split: object = None
+    """How its loaders were split, if they can follow a model's split."""
 
     def __init__(
         self,

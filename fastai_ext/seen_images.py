@@ -83,7 +83,8 @@ def _give(loader: TfmdDL, dataset: MapDataset, like: Record) -> None:
 
 def split_of(loader: TfmdDL) -> Split | None:
     entry = record_at(getattr(own_loader(loader), "dataset", None))
-    return entry and entry.source.split
+    split = entry and entry.source.split
+    return split if isinstance(split, Split) else None
 
 
 def images_of(loader: TfmdDL) -> frozenset[int]:

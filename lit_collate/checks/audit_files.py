@@ -113,7 +113,7 @@ def audit_index(
         problems,
         label_scores=scores,
         illustrations={
-            problem: shown.get(finding) or list(_illustrations(index, finding, group))
+            problem.message: shown.get(finding) or list(_illustrations(index, finding, group))
             for problem, (finding, group) in zip(problems, findings.items())
         },
         distributions=Distributions.of_index(index, rows, splits, canvas),

@@ -137,7 +137,7 @@ class _ProblemCollector:
             self.counts.boxes,
             class_counts=counts,
             problems=problems,
-            illustrations={one: self.illustrations.get(one.code, []) for one in problems},
+            illustrations={one.message: self.illustrations.get(one.code, []) for one in problems},
             distributions=Distributions.of_boxes(boxes, sizes, self.options.size),
         )
 

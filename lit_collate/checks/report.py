@@ -26,7 +26,8 @@ class Report:
         problems: one for each kind, errors first.
         label_scores: after an audit with a model, how strongly it contradicts the labels of each
             image, from 0 to 1. The keys are the paths, with the most suspect first.
-        illustrations: the images that `to_html` shows for each problem. They are not in the JSON.
+        illustrations: the images that `to_html` shows for each problem's message. They are not in
+            the JSON.
         distributions: the counts that `to_html` draws as charts. They are not in the JSON.
 
     Example:
@@ -46,7 +47,7 @@ class Report:
     class_counts: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     label_scores: dict[str, float] = field(default_factory=dict, repr=False, kw_only=True)
-    illustrations: dict[Problem, list[Illustration]] = field(
+    illustrations: dict[str, list[Illustration]] = field(
         default_factory=dict, compare=False, repr=False, kw_only=True
     )
     distributions: Distributions | None = field(

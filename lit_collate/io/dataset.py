@@ -321,7 +321,7 @@ def _warn_of_findings(
 def _log_automatic_val(index: Index) -> None:
     rows, note = index.automatic_split
     log.warning(
-        "%s has no validation split%s: %s (%d%%) are set aside as one. %s",
+        "%s has no validation split%s: validating on %s (%d%%). %s",
         printable(index.root),
         " in some of its folders" if len(index.folders) > 1 else "",
         plural(len(rows), "image"),

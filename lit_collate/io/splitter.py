@@ -105,7 +105,7 @@ def hold_out(
         return HeldOut(
             split.mask,
             f"{largest.size:,} of the {len(names):,} images form one group, as the frames of one "
-            "video do, so a run of consecutive ones is held out. It resembles the training "
+            "video do, so a run of consecutive names is held out. It resembles the training "
             "images, and its score may be too high. group_by= names other groups.",
         )
     split.fill_anyhow([group for group in groups if group is not largest or group.size == 1])

@@ -32,7 +32,7 @@ class Audited(Protocol):
     splits: dict[str, int]
     class_counts: dict[str, int]
     problems: list[Problem]
-    illustrations: dict[Problem, list[Illustration]]
+    illustrations: dict[str, list[Illustration]]
     distributions: Distributions | None
 
 
@@ -61,7 +61,8 @@ def report_html(report: Audited, *, whole_page: bool) -> str:
     """Give a whole page, or only the part that a notebook puts into its own page."""
     budget = _BYTES_FOR_IMAGES // max(1, sum(map(bool, report.illustrations.values())))
     cards = [
-        _card(problem, report.illustrations.get(problem, []), budget) for problem in report.problems
+        _card(problem, report.illustrations.get(problem.message, []), budget)
+        for problem in report.problems
     ]
     folder = report.source.rpartition(" (")[0]
     in_folder = re.compile(rf"(?<!\S){re.escape(folder + os.sep)}")

@@ -34,7 +34,7 @@ def test_wrong_labels_are_ranked_first(tmp_path, make):
     (problem,), first = report.problems, [str(root / "3.png"), str(root / "1.png")]
     assert problem.code == "label-suspect" and list(report.label_scores)[:2] == first
     assert [example.partition(": ")[0] for example in problem.examples] == first
-    boxes = report.illustrations[problem][0].images[0].boxes
+    boxes = report.illustrations[problem.message][0].images[0].boxes
     assert [box.role for box in boxes[-2:]] == ["fault", "detection"]
     assert len(report.label_scores) == 5 and lc.Report.from_json(report.to_json()) == report
 

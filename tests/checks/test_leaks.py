@@ -24,7 +24,7 @@ def pairs(report, code):
     return [
         [(image.name.rpartition("/")[2], image.split) for image in shown.images]
         for problem in found
-        for shown in report.illustrations[problem]
+        for shown in report.illustrations[problem.message]
     ]
 
 

@@ -96,7 +96,7 @@ def test_overlapping_tiles_of_one_image_stay_together(tmp_path, name):
 def test_overlapping_tiles_are_found_whatever_their_names(tmp_path):
     images = {
         f"{name}.jpg": scene(source, 320, 320).crop((70 * x, 70 * y, 70 * x + 170, 70 * y + 170))
-        for name, (x, y, source) in zip("abcdefghijkl", np.ndindex(2, 2, 3))
+        for name, (x, y, source) in zip("abcdefghijklmnopqr", np.ndindex(3, 2, 3))
     }
     assert groups(tmp_path, images) == [list(images)[source::3] for source in range(3)]
 

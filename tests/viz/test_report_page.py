@@ -35,7 +35,7 @@ class Page(HTMLParser):
 def illustrated(images, name="a"):
     problem = Problem("some-code", "error", f"{name}. {name}", examples=(name, name + "2"))
     counts = Distributions({name: {name: 1}}, [1] * len(SIZE_STEPS), [[1]], None)
-    shown = {problem: [Illustration(name, [image]) for image in images]}
+    shown = {problem.message: [Illustration(name, [image]) for image in images]}
     return Report(
         name, 1, 1, {name: 1}, {name: 1}, [problem], illustrations=shown, distributions=counts
     )

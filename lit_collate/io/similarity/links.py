@@ -7,6 +7,9 @@ from enum import IntEnum
 from itertools import chain, compress, groupby, pairwise
 
 import numpy as np
+from scipy.cluster.hierarchy import DisjointSet
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 
 from lit_collate.io.cache_folder import cached_array, files_key
 from lit_collate.io.parallel import map_with_progress
@@ -36,6 +39,8 @@ _VERSION = 4
 _BATCH = 32
 _MAX_FAILURES = 4
 """For one image. It bounds the work where thousands look alike and are not, as portraits do."""
+_MIN_TILES = 5
+"""Images that share only a part, and whose names say nothing, are linked in sets of this size."""
 
 
 class Relation(IntEnum):
@@ -63,9 +68,6 @@ class Links:
 
     def groups(self, loosest: Relation = Relation.SERIES) -> np.ndarray:
         """Number each image's group. A chain of links up to ``loosest`` connects a group."""
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
         ones, others = self.pairs[self.relations <= loosest].T
         graph = coo_array((np.ones(len(ones), bool), (ones, others)), (self.count, self.count))
         return connected_components(graph, directed=False)[1]
@@ -107,7 +109,7 @@ def _link(thumbnails: np.ndarray, paths: Sequence[str], first: np.ndarray) -> np
     links = [(int(one), other, Relation.IDENTICAL) for other, one in enumerate(first)]
     links += [(*pair, Relation.COPY) for pair in named_copies(names)]
     links += _link_series(thumbnails, list(find_series(names)))
-    links += _link_look_alikes(thumbnails, order, links)
+    links += _link_by_content(thumbnails, order, links)
     rows = np.array([(*sorted(pair), how) for *pair, how in links], np.int64).reshape(-1, 3)
     rows = np.unique(rows[rows[:, 0] != rows[:, 1]], axis=0)
     return rows[np.unique(rows[:, :2], axis=0, return_index=True)[1]]  # a pair's closest relation
@@ -139,19 +141,23 @@ def _overlap(thumbnails: np.ndarray, pairs: list[Pair]) -> Iterator[bool]:
         yield from (found.is_same_scene for found in matches)
 
 
-def _link_look_alikes(thumbnails: np.ndarray, order: np.ndarray, known: list[Link]) -> list[Link]:
-    """Link the images that look alike and then prove to match, wherever they are in the list.
-
-    An image's best look-alike is always compared. Others are only if they would join two groups.
-    """
-    from scipy.cluster.hierarchy import DisjointSet
-
-    groups, links = DisjointSet(range(len(order))), []
+def _link_by_content(thumbnails: np.ndarray, order: np.ndarray, known: list[Link]) -> list[Link]:
+    """Link the images that prove to match, wherever they are in the list."""
+    groups = DisjointSet(range(len(order)))
     for one, other, relation in known:
         if relation <= Relation.OVERLAP:
             groups.merge(one, other)
+    links = list(_confirm(look_alikes(thumbnails, order), thumbnails, groups))
     apart = (p for p in sharing_spots(thumbnails, order) if not groups.connected(p.one, p.other))
-    for _, candidates in groupby(chain(look_alikes(thumbnails, order), apart), lambda p: p.one):
+    partial = list(_confirm(apart, thumbnails, groups))
+    return links + [link for link in partial if groups.subset_size(link[0]) >= _MIN_TILES]
+
+
+def _confirm(
+    pairs: Iterable[LookAlike], thumbnails: np.ndarray, groups: DisjointSet
+) -> Iterator[Link]:
+    """Compare each image with its best candidate, and with those that would join two groups."""
+    for _, candidates in groupby(pairs, lambda pair: pair.one):
         failures = 0
         for rank, pair in enumerate(candidates):
             if failures == _MAX_FAILURES or (rank and groups.connected(pair.one, pair.other)):
@@ -160,8 +166,7 @@ def _link_look_alikes(thumbnails: np.ndarray, order: np.ndarray, known: list[Lin
                 failures += 1
             else:
                 groups.merge(pair.one, pair.other)
-                links.append((pair.one, pair.other, relation))
-    return links
+                yield pair.one, pair.other, relation
 
 
 def _relation_of(pair: LookAlike, thumbnails: np.ndarray) -> Relation | None:
