@@ -133,8 +133,7 @@ def _link_series(thumbnails: np.ndarray, all_series: list[Series]) -> Iterator[L
 
 def _overlap(thumbnails: np.ndarray, pairs: list[Pair]) -> Iterator[bool]:
     def compare(start: int) -> list[Match]:
-        ones, others = np.transpose(pairs[start : start + _BATCH])
-        return match(thumbnails[ones], thumbnails[others])
+        return match(thumbnails, pairs[start : start + _BATCH])
 
     starts = range(0, len(pairs), _BATCH)
     for matches in map_with_progress(compare, starts, "Comparing frames", "batch"):
@@ -170,8 +169,8 @@ def _confirm(
 
 
 def _relation_of(pair: LookAlike, thumbnails: np.ndarray) -> Relation | None:
-    one, other = pair.aligned(thumbnails)
-    (found,) = match(one[None], other[None])
+    aligned = pair.aligned(thumbnails)
+    (found,) = match(aligned, [(0, 1)])
     if found.is_same_scene:
         return Relation.COPY if found.is_copy else Relation.OVERLAP
-    return Relation.COPY if are_equal(thumbnails[pair.one], other) else None
+    return Relation.COPY if are_equal(thumbnails[pair.one], aligned[1]) else None

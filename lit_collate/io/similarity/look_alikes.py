@@ -26,12 +26,12 @@ _CROPS = (
 _ORIENTATIONS = 8
 _FREQUENCIES = 8
 _HASHES = 20
-_BITS = 22
+_BITS = 23
 _MIN_COSINE = 0.75
 _NEAR = np.arange(-3, 3)
 """Only these neighbours in a table are looked at, since all frames of a camera may share a hash."""
 _LOW_HALF = 2**32 - 1
-_CHUNK = 256
+_CHUNK = 128
 
 
 class LookAlike(NamedTuple):
@@ -124,10 +124,11 @@ class _HashTable:
         descriptions, pairs = cropped.reshape(len(own), -1), []
         for planes, keys in zip(self._planes, self._keys):
             hashes = _hash(descriptions, planes)
-            places = np.searchsorted(keys, hashes << 32 | (first + own) * _ORIENTATIONS)
-            near = keys.take(places + _NEAR[:, None], mode="clip")
-            hits = near >> 32 == hashes
-            pairs.append(own[hits.nonzero()[1]] << 32 | near[hits] & _LOW_HALF)
+            asked = np.sort(hashes << 32 | (first + own) * _ORIENTATIONS)  # sorted is faster
+            near = keys.take(keys.searchsorted(asked)[:, None] + _NEAR, mode="clip")
+            hits = near >> 32 == asked[:, None] >> 32
+            askers = (asked[hits.nonzero()[0]] & _LOW_HALF) // _ORIENTATIONS - first
+            pairs.append(askers << 32 | near[hits] & _LOW_HALF)
         found = np.unique(np.concatenate(pairs))
         own, entries = found >> 32, found & _LOW_HALF
         is_other = first + own != entries // _ORIENTATIONS

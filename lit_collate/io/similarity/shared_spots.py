@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
-from scipy import ndimage
 
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.similarity.look_alikes import LookAlike
@@ -18,10 +17,11 @@ _PATTERN = np.array([at for at in product(range(-5, 6, 2), repeat=2) if np.hypot
 """The 32 places around a spot that give the bits of its hash."""
 _MARGIN = 6
 _MIN_CONTRAST = 1.0
-_MIN_SPOTS = 2
+_MANY_IMAGES = 20_000
+"""Among more images than this, too many pairs share two spots by chance, so three are needed."""
 _NEAR = (1, 2)
 """Only these neighbours with a hash are paired, since all frames of a camera may share it."""
-_CHUNK = 256
+_CHUNK = 32
 
 
 def sharing_spots(thumbnails: np.ndarray, order: np.ndarray) -> Iterator[LookAlike]:
@@ -42,7 +42,7 @@ def sharing_spots(thumbnails: np.ndarray, order: np.ndarray) -> Iterator[LookAli
         vote = images[ones], images[ones + step], *shifts
         votes.append(np.ravel_multi_index(vote, shape))
     found, counts = np.unique(np.concatenate(votes), return_counts=True)
-    is_enough = counts >= _MIN_SPOTS
+    is_enough = counts >= (3 if len(order) > _MANY_IMAGES else 2)
     ones, others, _, _ = np.unravel_index(found[is_enough], shape)
     best_first = np.lexsort((-counts[is_enough], ones))
     for one, other in dict.fromkeys(zip(ones[best_first].tolist(), others[best_first].tolist())):
@@ -66,8 +66,12 @@ def _spots(edges: np.ndarray, first: int) -> np.ndarray:
         )
         return (after - before) / (4 * at - 2 * before - 2 * after + 1e-3)
 
-    centres = np.stack([images * SIDE + rows + offset(1, 0), columns + offset(0, 1)])
-    places = centres[:, :, None] + _PATTERN.T[:, None]
-    is_light = ndimage.map_coordinates(edges.reshape(-1, SIDE), places, order=1) > 0
-    hashes = np.packbits(is_light, axis=1).view("<u4")[:, 0]
+    (top, down), (left, right) = np.divmod(offset(1, 0), 1), np.divmod(offset(0, 1), 1)
+    starts = (images * SIDE + rows + top.astype(int)) * SIDE + columns + left.astype(int)
+    places, flat = starts + _PATTERN @ [[SIDE], [1]], edges.ravel()
+    upper, lower = (
+        flat[start:].take(places) * (1 - right) + flat[start + 1 :].take(places) * right
+        for start in (0, SIDE)
+    )
+    hashes = 2 ** np.arange(len(_PATTERN)) @ (upper * (1 - down) + lower * down > 0)
     return np.stack([hashes, first + images, rows, columns]).astype(np.uint32)

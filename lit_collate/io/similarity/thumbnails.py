@@ -1,6 +1,7 @@
 """Compare two images by their thumbnails: how sure is it that they show the same scene?"""
 
 import math
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -112,12 +113,15 @@ def _detail(thumbnails: np.ndarray) -> np.ndarray:
     return edges / np.sqrt(_blur(edges**2, 2.5) + _FAINT**2)
 
 
-def match(ones: np.ndarray, others: np.ndarray) -> list[Match]:
+def match(thumbnails: np.ndarray, pairs: Sequence[tuple[int, int]]) -> list[Match]:
     """Shift each pair of thumbnails until their detail agrees best, and compare what overlaps."""
-    ones, others = _detail(ones), _detail(others)
-    spectra = fft.rfft2(ones) * fft.rfft2(others).conj()
-    agreements = fft.irfft2(spectra * (1 / (abs(spectra) + 1e-3)))  # phase correlation
-    return list(map(_match_at_peak, ones, others, agreements))
+    used, positions = np.unique(pairs, return_inverse=True)
+    ones, others = positions.reshape(-1, 2).T
+    details = _detail(thumbnails[used])
+    spectra = fft.rfft2(details)
+    products = spectra[ones] * spectra[others].conj()
+    agreements = fft.irfft2(products * (1 / (abs(products) + 1e-3)))  # phase correlation
+    return list(map(_match_at_peak, details[ones], details[others], agreements))
 
 
 def _match_at_peak(one: np.ndarray, other: np.ndarray, agreement: np.ndarray) -> Match:
