@@ -2,14 +2,67 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.structures.geometry import Size
+
+
+@dataclass(frozen=True, slots=True)
+class OutputImage:
+    """An image that is already in the output, with its annotations as plain Python values."""
+
+    file: str
+    """Its path from the output's folder, with ``/``. No other image has the same stem."""
+    size: Size
+    """The height and the width that the boxes refer to."""
+    split: str
+    """A name that is safe in a path. It is empty for an image that is in no split."""
+    boxes: list[list[float]]
+    """Corners in pixels from 0, each with as few digits as its float32 needs."""
+    labels: list[int]
+    """Each box's position in `OutputDataset.classes`, from 0."""
+    fields: dict[str, list[float]]
+    """A value for each box, for each of `OutputDataset.fields`. A flag is 0 or 1."""
+    id: int | str | None = None
+    """The id that the source gives it."""
+
+
+@dataclass(frozen=True)
+class OutputDataset:
+    """What a format's writer is given."""
+
+    classes: list[str]
+    """The names in the order of their labels, without the background."""
+    images: list[OutputImage]
+    fields: tuple[str, ...] = ()
+    """The per-box fields that the source has and that the format holds."""
+    category_ids: list[int] | None = None
+    """Each class's id, if the source is COCO and its ids give the same order."""
+
+    def by_split(self) -> dict[str, list[OutputImage]]:
+        splits: dict[str, list[OutputImage]] = {}
+        for image in self.images:
+            splits.setdefault(image.split, []).append(image)
+        return splits
+
+
+@dataclass(frozen=True)
+class FileWriter:
+    """How to write one format."""
+
+    write: Callable[[Path, OutputDataset], None]
+    """Writes the annotation files into the folder, which already has the images."""
+    fields: tuple[str, ...] = ()
+    """Which of ``difficult``, ``truncated``, ``iscrowd``, ``area`` and ``scores`` it holds."""
+    image_folder: str = "images/{split}"
+    """Where the images go."""
 
 
 @dataclass(frozen=True)
 class FileFormat:
-    """How to find and read one format."""
+    """How to find, read and write one format."""
 
     name: str
     """The value of ``format=``."""
@@ -32,6 +85,8 @@ class FileFormat:
     """How the format gives its boxes. None if ``read`` uses the option of that name."""
     uses_origin: bool = False
     """Whether ``read`` uses the option ``origin``. Other formats always count from 0."""
+    writer: FileWriter | None = None
+    """None for a format that is only read."""
 
 
 Found = tuple[FileFormat, list[str]]
