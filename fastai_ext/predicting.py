@@ -36,7 +36,13 @@ from fastai_ext.trials import (
     with_trial_boxes,
 )
 from lit_collate.inputs.seeding import seeded
-from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input, several_images
+from lit_collate.io.image_inputs import (
+    FolderImages,
+    ImageLike,
+    InputImage,
+    open_image_input,
+    several_images,
+)
 from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_chw, as_float
@@ -111,6 +117,9 @@ class ValidationSteps:
         is_entry = type(given) is self._column.types[0] and not isinstance(given, str | os.PathLike)
         if is_entry or hasattr(given, "iloc") or (several := several_images(given)) is None:
             return self._open(given, first_step)
+        if isinstance(several, FolderImages):
+            several.prepare = partial(self._open, first_step=first_step)
+            return several
         return (self._open(entry, first_step) for entry in several)
 
     @property

@@ -2,8 +2,12 @@
 
 import argparse
 import logging
+import signal
+import sys
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import lit_collate
 from lit_collate.cli import data_commands, model_commands
@@ -41,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     handler, log = NoteHandler(), logging.getLogger("lit_collate")
     log.addHandler(handler)
     try:
-        with warnings.catch_warnings():
+        with _exit_on_sigterm(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_to_stderr(f"warning: {message}")
             return args.run(args)
     except (BatchError, DatasetError, OSError, ModuleNotFoundError) as error:
@@ -49,3 +53,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         log.removeHandler(handler)
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Let SIGTERM unwind the stack, as Ctrl-C does, so that unfinished output is removed."""
+    if threading.current_thread() is not threading.main_thread():  # only that one gets signals
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

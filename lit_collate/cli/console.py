@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from lit_collate.problems import INVALID_ARGUMENT, printable
+from lit_collate.io.output import check_output
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, printable
 
 AddParser = Callable[..., argparse.ArgumentParser]
 """The ``add_parser`` method of argparse's subcommands."""
@@ -165,10 +166,11 @@ def existing(text: str) -> Path:
 
 def new_folder(text: str) -> Path:
     """Accept only a new or empty folder, so that no file is overwritten."""
-    path = Path(text)
-    if path.exists() and (not path.is_dir() or any(path.iterdir())):
-        raise usage_error(f"{printable(text)} must be a new or an empty folder")
-    return path
+    try:
+        check_output(text, folder=True)
+    except (DatasetError, OSError) as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    return Path(text).expanduser()
 
 
 def positive(text: str) -> int:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lit_collate.cli import console
 from lit_collate.cli.console import AddParser, Command, new_folder, print_to_stderr, print_to_stdout
+from lit_collate.io.output import writing
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 
 if TYPE_CHECKING:
@@ -44,24 +45,39 @@ def add_predict(add_parser: AddParser) -> None:
 
 
 def run_predict(args: argparse.Namespace) -> int:
-    from lit_collate import draw
+    from lit_collate.io.image_inputs import FolderImages
 
     module = load_module(args.checkpoint, args.device, args.max_detections)
-    found = module.predict(args.path, args.min_score, args.size, batch_size=args.batch_size)
-    images = found if args.path.is_dir() else [found]
+    folder = FolderImages(str(args.path)) if args.path.is_dir() else None
+    given = [args.path] if folder is None else folder
+    images = module.predict(given, args.min_score, args.size, batch_size=args.batch_size)
     if args.json:
-        document = {"version": _JSON_VERSION, "classes": module.classes}
-        print_to_stdout(json.dumps({**document, "images": list(map(_as_json, images))}))
+        skipped = {} if folder is None else folder.skipped
+        document = {
+            "version": _JSON_VERSION,
+            "classes": module.classes,
+            "images": list(map(_as_json, images)),
+        }
+        if skipped:
+            document["skipped"] = [{"path": path, "reason": why} for path, why in skipped.items()]
+        print_to_stdout(json.dumps(document))
     else:
         print_to_stdout("\n".join(line for image in images for line in _lines(image)))
     if args.pictures:
-        root = args.path if args.path.is_dir() else args.path.parent
-        for image in images:  # the suffix stays, so that a.jpg and a.png remain two files
-            out = args.pictures / f"{Path(image['path']).relative_to(root)}.jpg"
-            out.parent.mkdir(parents=True, exist_ok=True)
-            draw(image["path"], image).save(out, quality=90)
-        print_to_stderr(f"Wrote {plural(len(images), 'image')} to {args.pictures}")
+        _draw_all(images, args.path.parent if folder is None else args.path, args.pictures)
     return 0
+
+
+def _draw_all(images: list["Detections"], root: Path, out: Path) -> None:
+    from lit_collate import draw
+
+    with writing(out, folder=True) as partial:
+        for image in images:  # the suffix stays, so that a.jpg and a.png remain two files
+            path = Path(str(image["path"]))
+            file = partial / f"{path.relative_to(root)}.jpg"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            draw(path, image).save(file, quality=90)
+    print_to_stderr(f"Wrote {plural(len(images), 'image')} to {out}")
 
 
 def _as_json(found: "Detections") -> dict[str, object]:
@@ -104,10 +120,10 @@ def run_evaluate(args: argparse.Namespace) -> int:
     evaluation = evaluate(found, dataset, dataset.classes, args.metric)
     print_to_stdout(evaluation.to_json() if args.json else str(evaluation))
     if args.pictures:
-        args.pictures.mkdir(parents=True, exist_ok=True)
-        evaluation.plot_curves().save(args.pictures / "curves.png")
-        evaluation.plot_confusion().save(args.pictures / "confusion.png")
-        evaluation.plot_worst().save(args.pictures / "worst.png")
+        with writing(args.pictures, folder=True) as partial:
+            evaluation.plot_curves().save(partial / "curves.png")
+            evaluation.plot_confusion().save(partial / "confusion.png")
+            evaluation.plot_worst().save(partial / "worst.png")
         print_to_stderr(f"Wrote 3 images to {args.pictures}")
     return 0
 

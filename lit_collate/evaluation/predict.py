@@ -13,7 +13,13 @@ from tqdm.auto import tqdm
 from lit_collate.evaluation.weak_detections import hide
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
-from lit_collate.io.image_inputs import ImageLike, InputImage, open_image_input, several_images
+from lit_collate.io.image_inputs import (
+    FolderImages,
+    ImageLike,
+    InputImage,
+    open_image_input,
+    several_images,
+)
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
@@ -156,6 +162,8 @@ def _samples(
             pixels = _model_pixels(pixels, record, SampleRef(position))
             yield images.sample(position, pixels, size)
         return
+    if isinstance(images, FolderImages):
+        images = images.opened(reduced_for, record.mode)
     for position, image in enumerate(images):
         opened = open_image_input(image, reduced_for, record.mode)
         pixels = _model_pixels(opened.pixels, record, SampleRef(position))

@@ -1,7 +1,7 @@
 """Open the images to predict on or to draw on, in any of their forms."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -10,13 +10,25 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lit_collate.io.dataset import DetectionDataset, without_subset
-from lit_collate.io.images import decode, decode_bytes, orientation_of
+from lit_collate.io.images import UNREADABLE_IMAGE, decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.problems import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_chw, is_channels_last
 
 ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray | Tensor
+
+IMAGES_SKIPPED = Code(
+    "images-skipped",
+    "warning",
+    meaning="Some images in a folder to predict on cannot be read, so they have no result.",
+    fix="Replace or remove the files that it lists, or convert them to JPEG or PNG.",
+)
+
+_UNSUPPORTED_SUFFIXES = (
+    *("heic", "heif", "hif", "jxl", "jp2", "exr", "dcm", "psd"),
+    *("dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "rw2"),  # cameras' raw files
+)
 
 
 class InputImage(NamedTuple):
@@ -67,6 +79,53 @@ class _DatasetImages:
             yield InputImage(pixels, size, dataset.path(i), dataset.target(i)["image_id"])
 
 
+class FolderImages:
+    """The images of a folder and its subfolders. One bad file does not cost the others' results.
+
+    Attributes:
+        prepare: what is done with each path before it is opened.
+        skipped: the reason for each file that `opened` has left out, by its path.
+    """
+
+    def __init__(self, folder: str) -> None:
+        files = FileIndex(folder)
+        unsupported = files.with_suffix(*_UNSUPPORTED_SUFFIXES)
+        names = sorted([*files.images.paths, *unsupported]) or files.required_images()
+        self._folder, self._paths = folder, [os.path.join(folder, name) for name in names]
+        self.prepare: Callable[[str], ImageLike | InputImage] = str
+        self.skipped: dict[str, str] = {}
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._paths)
+
+    def opened(self, target_size: Size | None, mode: Mode) -> Iterator[InputImage]:
+        """Open each image that can be read, and then list the others in one warning."""
+        for path in self._paths:
+            try:
+                image = open_image_input(self.prepare(path), target_size, mode)
+            except (DatasetError, OSError) as error:  # the second from fastai's own opening
+                self.skipped[path] = _reason_to_skip(path, error)
+            else:
+                yield image
+        listed = [printable(f"{path} {reason}") for path, reason in self.skipped.items()]
+        if len(listed) == len(self):
+            raise UNREADABLE_IMAGE.exception(f"No image in {self._folder} can be read. {listed[0]}")
+        if listed:
+            title = f"Skipped {len(listed):,} of {plural(len(self), 'image')} in {self._folder}:"
+            IMAGES_SKIPPED.warn("\n  ".join([printable(title), *listed]))
+
+
+def _reason_to_skip(path: str, error: DatasetError | OSError) -> str:
+    if path.lower().rpartition(".")[2] in _UNSUPPORTED_SUFFIXES:
+        return "is in a format that is not supported. Convert it to JPEG or PNG."
+    if isinstance(error, DatasetError):
+        return error.reason.removeprefix(f"{printable(path)} ")
+    return f"cannot be decoded ({error}). Replace or remove it."
+
+
 def several_images(images: object) -> Iterable[ImageLike | InputImage] | None:
     """Give the images of a folder, a dataset, a list or a stack. None for a single image."""
     if isinstance(dataset := without_subset(images), DetectionDataset):
@@ -79,9 +138,7 @@ def several_images(images: object) -> Iterable[ImageLike | InputImage] | None:
         )
     if isinstance(images, str | os.PathLike):
         folder = os.path.expanduser(images)
-        if not os.path.isdir(folder):
-            return None
-        return [os.path.join(folder, path) for path in FileIndex(folder).required_images()]
+        return FolderImages(folder) if os.path.isdir(folder) else None
     if isinstance(images, np.ndarray | Tensor):
         return images if images.ndim == 4 else None
     is_one = isinstance(images, bytes | bytearray | memoryview | Mapping) or hasattr(images, "read")
