@@ -66,7 +66,7 @@ def _costs(data: Path, rounds: int) -> None:
 
     loader = FolderDataModule(data, splits={"train": "trainval"}).train_dataloader()
     paths = list(map((pool := read_dataset(data, "trainval")).path, range(len(pool))))
-    jobs = {
+    jobs: dict[str, Callable[[], object]] = {
         "One epoch's loading": partial(drain, loader),
         "Grouping": group_anew,
         "Grouping, cached": partial(link_files, paths),

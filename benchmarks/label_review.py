@@ -9,6 +9,7 @@ import csv
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,7 +37,7 @@ class Replay:
         self.tables = [torch.tensor(table).reshape(-1, 6) for table in tables]
         self.training_record = TrainingRecord(classes)
 
-    def predict(self, images: DetectionDataset, *, min_score: float) -> list[dict]:
+    def predict(self, images: DetectionDataset, *, min_score: float) -> list[Any]:
         kept = (table[table[:, 4] >= min_score] for table in self.tables)
         return [{"boxes": t[:, :4], "scores": t[:, 4], "labels": t[:, 5].long()} for t in kept]
 

@@ -257,7 +257,7 @@ class DetectionDataLoaders(DataLoaders):
             return how.divide_beside(first, others, seen)
 
         chosen, given = choose(SeenImages()), _given({}, valid_pct, seed)
-        if np.shape(weights := kwargs.get("sample_weights")) == (len(train),):
+        if np.shape(weights := kwargs.get("sample_weights", ())) == (len(train),):
             kwargs["sample_weights"] = np.asarray(weights)[positions_in(train, chosen[0])]
         dls = cls._build(chosen, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs)
         split = Split(None, None if splitter else choose, given)
@@ -336,8 +336,9 @@ def _pop_read_options(
     kwargs: dict[str, Any], vocab: Sequence[str] | None, group_by: GroupBy
 ) -> ReadOptions:
     names = [field.name for field in fields(ReadOptions) if field.name in kwargs]
-    given = {name: kwargs.pop(name) for name in names} | {"group_by": group_by}
-    return ReadOptions(**{"classes": None if vocab is None else list(vocab), **given})
+    given = {name: kwargs.pop(name) for name in names}
+    given.setdefault("classes", None if vocab is None else list(vocab))
+    return ReadOptions(**given, group_by=group_by)
 
 
 def _pipeline_options(match: ClassMatch, kwargs: Mapping[str, Any]) -> PipelineOptions:

@@ -221,7 +221,7 @@ class DetectionDL(TfmdDL):
         """
         is_whole = self.n == len(self.dataset) or self.draws is not None
         self.dataset.items = entries
-        self.n = len(entries) if is_whole else min(self.n, len(entries))
+        self.n: int = len(entries) if is_whole else min(self.n, len(entries))
         self.drop_last: bool = self.drop_last and self.n >= (self.bs or 1)
         if self.is_balanced:
             self._set_weights(True, None)
@@ -421,4 +421,4 @@ class DetectionDL(TfmdDL):
     def _set_draws(self, draws: np.ndarray | None) -> None:
         self.draws = draws
         if draws is not None and self.shuffle and self.n == len(draws):
-            self.n: int = epoch_length(draws)
+            self.n = epoch_length(draws)

@@ -63,7 +63,7 @@ class SplitOptions:
         return VAL_SHARE if self.valid_pct is None else self.valid_pct
 
     def divide_beside(
-        self, pool: MapDataset, others: list[MapDataset], seen: SeenImages | None
+        self, pool: MapDataset, others: Sequence[MapDataset], seen: SeenImages | None
     ) -> list[MapDataset]:
         """Give the datasets of training and validation, and then the others."""
         datasets = [*self._divide(pool, seen), *others]
@@ -182,7 +182,8 @@ def as_in_training(dataset: MapDataset, seen: SeenImages | None) -> MapDataset:
     if seen == SeenImages():
         return dataset
     if type(dataset) is ConcatDataset:
-        return ConcatDataset([as_in_training(part, seen) for part in dataset.datasets])
+        parts: list[Any] = dataset.datasets
+        return ConcatDataset([cast(Dataset[object], as_in_training(one, seen)) for one in parts])
     images = index_subset(dataset)
     if images is not None and images.index.has_automatic_val:
         sides = [name for name in images.index.splits_of(images.rows) if name in ("train", "val")]

@@ -88,7 +88,7 @@ def _leaks(index: Index, images: list[_Placed], links: Links) -> list[_Pair]:
         for row in index.automatic_split[0].tolist():
             leaks.pop(row, None)
     twins = {one.twin: _Placed(one.row, _LEFT_OUT) for one in index.left_out}
-    in_both = np.intersect1d(*(index.splits.get(name, NO_ROWS) for name in ("val", "test")))
+    in_both = np.intersect1d(index.splits.get("val", NO_ROWS), index.splits.get("test", NO_ROWS))
     twins |= {row: _Placed(row, "val") for row in in_both.tolist()}
     for image in images:
         if image.row in twins:

@@ -250,7 +250,7 @@ class FolderDataModule(DetectionDataModule):
         if record is not None and (record.seen or record.has_old_split):
             self._follows = copy(record), stage  # a fit adds to the record
         else:
-            self._follows = self._loaded_split and (self._loaded_split, "resume")
+            self._follows = (self._loaded_split, "resume") if self._loaded_split else None
         self._forget_outdated_data()
         if self._cached_index is not None:
             before, self._kept_index = self._kept_index, None

@@ -164,8 +164,8 @@ def _likeness(path: str, name: str, near: str, split: str | None) -> tuple[int, 
     endings = zip(folder.lower().split("/")[::-1], name.lower().split("/")[-2::-1])
     return (
         len(list(takewhile(lambda pair: pair[0] == pair[1], endings))),
-        (split_name(name_of(near).rpartition(".")[0]) or None)
-        in map(split_name, folder.split("/")),
+        split_name(name_of(near).rpartition(".")[0])
+        in filter(None, map(split_name, folder.split("/"))),
         split_of_folder(folder) == split,
         len(own & other),
         name_of(path).lower() == name_of(name).lower(),

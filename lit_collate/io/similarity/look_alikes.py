@@ -55,7 +55,7 @@ class LookAlike(NamedTuple):
 def look_alikes(thumbnails: np.ndarray, order: np.ndarray) -> Iterator[LookAlike]:
     """Yield the pairs that are worth a closer look: for each image in ``order``, the best first."""
     starts = range(0, len(order), _CHUNK)
-    oriented = np.zeros((len(order), _ORIENTATIONS, _FREQUENCIES**2), np.float32)
+    oriented: np.ndarray = np.zeros((len(order), _ORIENTATIONS, _FREQUENCIES**2), np.float32)
     for chunk in (slice(start, start + _CHUNK) for start in starts):
         oriented[chunk] = _describe_orientations(thumbnails[order[chunk]])
     oriented = oriented.reshape(-1, _FREQUENCIES**2)
@@ -92,7 +92,9 @@ def _describe_crops(thumbnails: np.ndarray) -> np.ndarray:
 
 def _describe_orientations(thumbnails: np.ndarray) -> np.ndarray:
     plain = _frequencies(thumbnails.astype(np.float32), _WHOLE, _WHOLE)
-    signs = np.resize(np.float32([1, -1]), _FREQUENCIES)  # a flip negates the odd frequencies
+    signs = np.resize(
+        np.array([1, -1], np.float32), _FREQUENCIES
+    )  # a flip negates the odd frequencies
     flips = [plain, plain * signs[:, None], plain * signs, plain * signs[:, None] * signs]
     return _describe(np.stack([*flips, *(one.swapaxes(1, 2) for one in flips)], axis=1))
 

@@ -13,7 +13,9 @@ from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.similarity.look_alikes import LookAlike
 from lit_collate.io.similarity.thumbnails import SIDE, edges_of
 
-_PATTERN = np.array([at for at in product(range(-5, 6, 2), repeat=2) if np.hypot(*at) < 7])
+_PATTERN = np.array(
+    [at for at in product(range(-5, 6, 2), repeat=2) if at[0] ** 2 + at[1] ** 2 < 49]
+)
 """The 32 places around a spot that give the bits of its hash."""
 _MARGIN = 6
 _MIN_CONTRAST = 1.0
