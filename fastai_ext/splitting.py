@@ -8,13 +8,13 @@ from typing import Any, cast
 
 import numpy as np
 from torch.utils.data import ConcatDataset, Dataset, Subset
-from tqdm.auto import tqdm
 
 from fastai_ext.records import to_pil
 from lit_collate.inputs.datasets import places_of
 from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.io.dataset import index_subset, select_split, without_subset
 from lit_collate.io.grouping import GroupBy, check_group_by, link_groups, named_groups
+from lit_collate.io.parallel import progress_bar
 from lit_collate.io.seen_images import SeenImages, file_key, key_of
 from lit_collate.io.similarity.links import Links, Relation, link_images
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING, SEEN_IN_TRAINING, VAL_SHARE
@@ -148,7 +148,7 @@ class SplitOptions:
         sample_at, labels = self.reader(pool), []
 
         def images() -> Iterator[np.ndarray]:
-            for i in tqdm(range(len(pool)), "Grouping images", leave=False, unit="image", delay=1):
+            for i in progress_bar("Grouping images", range(len(pool)), delay=1):
                 sample = sample_at(i)
                 labels.append([] if sample is None else sample.labels.tolist())
                 yield _BLANK if sample is None else np.asarray(to_pil(sample.image))

@@ -8,7 +8,6 @@ from fastai.data.core import Datasets
 from fastai.data.transforms import CategoryMap, MultiCategorize
 from fasttransform import Pipeline
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.records import RecordSource
@@ -19,6 +18,7 @@ from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import ParseOptions, parse_sample, split_parts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.inputs.unread import has_place_for_boxes
+from lit_collate.io.parallel import progress_bar
 from lit_collate.models.predictions import select_rows
 from lit_collate.problems import DatasetError
 from lit_collate.structures.arrays import as_names
@@ -187,7 +187,7 @@ def _classes_in_samples(
     options = ParseOptions(keys=keys, seen=(seen := SeenLabels()))
     with seeded(0):
         for split, dataset in splits.items():
-            for i in tqdm(range(len(dataset)), "Reading labels", leave=False, delay=1):
+            for i in progress_bar("Reading labels", range(len(dataset)), delay=1):
                 if (raw := dataset[i]) is None:
                     continue
                 if (own := as_names(split_parts(raw, keys, i).target.get("labels"))) is not None:

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
 from lit_collate.checks.audit_files import note_boxes
 from lit_collate.checks.dataset_checks import declared_classes, name_problems
@@ -28,6 +27,7 @@ from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.unread import unread_boxes_problem
 from lit_collate.io.index.findings import BoxExample, Findings
+from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import open_source
 from lit_collate.problems import BatchError, Code, DatasetError, Problem, SampleRef
@@ -221,7 +221,7 @@ def _with_progress(items: Iterable[object], title: str, source: Any) -> Iterable
         total = len(source)
     except TypeError:
         total = None
-    return tqdm(items, title, total=total, leave=False)
+    return progress_bar(title, items, total=total, unit="it")
 
 
 def _fetch(dataset: Any, i: int) -> object:

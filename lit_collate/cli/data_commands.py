@@ -1,7 +1,6 @@
 """The commands for a dataset: ``check``, ``show`` and ``pack``."""
 
 import argparse
-import os
 from pathlib import Path
 
 from lit_collate.cli import console
@@ -14,11 +13,14 @@ from lit_collate.cli.console import (
     print_to_stdout,
 )
 from lit_collate.cli.model_commands import load_module
-from lit_collate.problems import INVALID_ARGUMENT, DatasetError, printable
+from lit_collate.io.output import check_output, writing
+from lit_collate.problems import printable
 
 _SIZE = 320
 _REPORT_MARK = b"lc-report"
 """The start of every HTML report has this."""
+_DRAWING_MARK = "Drawn by lit-collate show"
+"""The comment in every image that ``show`` writes."""
 
 
 def add_check(add_parser: AddParser) -> None:
@@ -44,13 +46,14 @@ def run_check(args: argparse.Namespace) -> int:
     from lit_collate import audit
 
     if args.html:
-        _refuse_to_overwrite(args.html, [*args.path, *filter(None, [args.images])])
+        check_output(args.html, is_own=_is_report)
     model = load_module(args.checkpoint, args.device) if args.checkpoint else None
     size = args.size or (model and model.training_record.size) or _SIZE
     report = audit(args.path, size, model=model, **console.reading_options(args))
     print_to_stdout(report.to_json() if args.json else str(report))
     if args.html:
-        _write_whole(args.html, report.to_html())
+        with writing(args.html, is_own=_is_report) as partial:
+            partial.write_text(report.to_html(), "utf-8")
         print_to_stderr(f"Wrote {args.html}")
     return 0 if report.ok else 1
 
@@ -62,24 +65,17 @@ def _html_file(text: str) -> Path:
     return path
 
 
-def _refuse_to_overwrite(out: Path, paths: list[Path]) -> None:
-    """Inside a dataset, only an earlier report may be replaced."""
-    folders = [path if path.is_dir() else path.parent for path in paths]
-    if out.exists() and any(out.parent.resolve().is_relative_to(one.resolve()) for one in folders):
-        with out.open("rb") as file:
-            if _REPORT_MARK not in file.read(4096):
-                message = f"{out} is one of the dataset's files. Pass another --html."
-                raise INVALID_ARGUMENT.exception(message, kind=DatasetError)
+def _is_report(path: Path) -> bool:
+    return _REPORT_MARK in _start_of(path)
 
 
-def _write_whole(out: Path, text: str) -> None:
-    """Write a file whole or not at all. A link is replaced, so that its target never changes."""
-    partial = out.with_name(f".lit-collate-{os.getpid()}.partial")
-    try:
-        partial.write_text(text, "utf-8")
-        partial.replace(out)
-    finally:
-        partial.unlink(missing_ok=True)
+def _is_drawing(path: Path) -> bool:
+    return _DRAWING_MARK.encode() in _start_of(path)
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(4096)
 
 
 def add_show(add_parser: AddParser) -> None:
@@ -95,21 +91,23 @@ def add_show(add_parser: AddParser) -> None:
 
 
 def run_show(args: argparse.Namespace) -> int:
+    from PIL.PngImagePlugin import PngInfo
+
     from lit_collate.io.dataset import refuse_unused_group_by, select_split
     from lit_collate.io.read import ReadOptions, read_index
     from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 
+    check_output(args.out, is_own=_is_drawing)
     index = read_index(args.path, ReadOptions(**console.reading_options(args)))
     refuse_unused_group_by(index, args.group_by)
     dataset = select_split(index, args.split)
-    paths = (Path(index.path(row)).resolve() for row in range(len(index)))
-    if args.out.exists() and args.out.resolve() in paths:
-        message = f"{args.out} is one of the dataset's images. Pass another --out."
-        raise INVALID_ARGUMENT.exception(message, kind=DatasetError)
     count = min(args.batch_size, len(dataset))
     samples = [dataset[i * len(dataset) // count] for i in range(count)]
     batch = SamplePipeline(PipelineOptions(args.size, args.mode))(samples)
-    batch.show(classes=dataset.classes).save(args.out)
+    png_text = PngInfo()
+    png_text.add_text("Comment", _DRAWING_MARK)
+    with writing(args.out, is_own=_is_drawing) as partial:  # each format takes its own comment
+        batch.show(classes=dataset.classes).save(partial, pnginfo=png_text, comment=_DRAWING_MARK)
     print_to_stdout(printable(f"Wrote {args.out}"))
     return 0
 

@@ -25,6 +25,7 @@ from lit_collate.evaluation.pairing import (
 )
 from lit_collate.evaluation.weak_detections import with_weak_detections
 from lit_collate.io.dataset import CategoryIds
+from lit_collate.io.output import writing
 from lit_collate.loading.ranks import all_ranks_arrive, current_shard, gather_from_ranks
 from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.carrier import SOURCE, path_of
@@ -77,7 +78,7 @@ def write_coco_results(
     Args:
         predictions: what ``Trainer.predict`` returns, or the first result of ``get_preds``: dicts
             of ``image_id``, ``boxes`` in original pixels, ``labels`` and ``scores``.
-        path: the file to write.
+        path: the file to write. If it exists, it must hold earlier results.
         category_ids: ``dataset.category_ids``, or a dict of each name's id: both are matched with
             the predictions by name. A plain list has the id of each of the model's labels.
         rename: new names for the predictions' classes. None leaves a class out.
@@ -109,7 +110,17 @@ def write_coco_results(
         if joined is not None:
             image_ids = _image_ids(joined)
             results = [{"image_id": image_ids[key], **row} for key in joined for row in joined[key]]
-            Path(path).write_text(json.dumps(results), encoding="utf-8")
+            with writing(path, is_own=_holds_results) as partial:
+                partial.write_text(json.dumps(results), encoding="utf-8")
+
+
+def _holds_results(path: Path) -> bool:
+    try:
+        rows = json.loads(path.read_bytes())
+    except (ValueError, RecursionError):
+        return False
+    keys = {"image_id", "category_id", "bbox", "score"}
+    return isinstance(rows, list) and all(isinstance(r, dict) and r.keys() == keys for r in rows)
 
 
 def _categories(

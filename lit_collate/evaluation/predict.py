@@ -8,7 +8,6 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torchvision.transforms.v2.functional import rgb_to_grayscale
-from tqdm.auto import tqdm
 
 from lit_collate.evaluation.weak_detections import hide
 from lit_collate.inputs.parse import parse_sample
@@ -20,6 +19,7 @@ from lit_collate.io.image_inputs import (
     open_image_input,
     several_images,
 )
+from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
@@ -76,7 +76,7 @@ def predict(
     total = len(given) if isinstance(given, Sized) else None
     source = index_subset(without_subset(images)) or given
     results: list[Detections] = []
-    with tqdm(desc="Predicting", total=total, unit="image", disable=total in (0, 1)) as bar:
+    with progress_bar("Predicting", total=total, delay=1 if total == 1 else 0) as bar:
         # Without a size, padding would make a result depend on the rest of its batch.
         for batch in _batches(source, record, 1 if size is None else batch_size):
             found = detect(batch)

@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from itertools import combinations, islice
 from typing import Any, NamedTuple
 
-from tqdm.auto import tqdm
-
 from lit_collate.inputs.annotations import parse_labels
 from lit_collate.inputs.datasets import (
     DatasetInfo,
@@ -19,6 +17,7 @@ from lit_collate.inputs.datasets import (
 from lit_collate.inputs.labels import NAME_THE_LABELS
 from lit_collate.inputs.parse import ParseOptions, noted_facts, split_parts
 from lit_collate.inputs.seeding import seeded
+from lit_collate.io.parallel import progress_bar
 from lit_collate.problems import DatasetError, SampleRef
 from lit_collate.structures.arrays import as_names
 from lit_collate.structures.classes import (
@@ -216,7 +215,7 @@ def _first_label(part: _Part, keys: Keys) -> int | None:
             samples: Iterator[object] = islice(dataset, _MAX_STREAMED)
         else:
             samples = (dataset[i] for i in range(len(dataset)))
-        for i, raw in enumerate(tqdm(samples, "Reading labels", leave=False, delay=1)):
+        for i, raw in enumerate(progress_bar("Reading labels", samples, delay=1)):
             if raw is None:
                 continue
             parts = split_parts(raw, keys, i)

@@ -1,7 +1,7 @@
 """Resized images in one memory-mapped file, shared by workers and ranks through the page cache.
 
 The file is the images, each ``(3, h, w)`` uint8 and padded to 8 bytes; then a table with one row
-per image; then the table's own hash. It is written under another name and renamed when whole.
+per image; then the table's own hash.
 """
 
 import errno
@@ -19,6 +19,7 @@ from torch import Tensor
 
 from lit_collate.io.cache_folder import cache_folder, files_key
 from lit_collate.io.dataset import IndexSubset
+from lit_collate.io.output import remove_partial, writing
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
@@ -58,8 +59,8 @@ class ImageCache:
         except OSError as error:
             self._pixels = None
             CACHE_NOT_USED.warn(
-                f"Images are not cached: {error}. Make room, or set LIT_COLLATE_CACHE to another "
-                "folder."
+                f"Images are not cached: {error.__cause__ or error}. Make room, or set "
+                "LIT_COLLATE_CACHE to another folder."
             )
 
     @property
@@ -144,9 +145,8 @@ def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
         image, original = images.decode(i, canvas, mode)
         return resample(image, _stored_size(original, canvas, mode)).numpy(), original
 
-    partial = path.with_suffix(".partial")
-    for stale in (path, partial):
-        stale.unlink(missing_ok=True)
+    path.unlink(missing_ok=True)
+    remove_partial(path)
     sizes = (_stored_size(images.index.size(row), canvas, mode) for row in images.rows)
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
@@ -155,15 +155,11 @@ def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
             f"{path.parent} has {free / 1e9:.1f} GB of free space, and needs {needed / 1e9:.1f}",
         )
     table = np.zeros((len(images), _COLUMNS), np.int64)
-    try:
-        with partial.open("wb") as file:
-            results = map_with_progress(resized, range(len(images)), "Caching images")
-            for i, (image, original) in enumerate(results):
-                record = np.zeros(_padded(image.size), np.uint8)
-                record[: image.size].reshape(image.shape)[:] = image
-                table[i] = (file.tell(), *image.shape[1:], *original, _checksum(record))
-                file.write(record.data)
-            file.write(table.tobytes() + _table_hash(table.tobytes(), file.tell()))
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with writing(path) as partial, partial.open("wb") as file:
+        results = map_with_progress(resized, range(len(images)), "Caching images")
+        for i, (image, original) in enumerate(results):
+            record = np.zeros(_padded(image.size), np.uint8)
+            record[: image.size].reshape(image.shape)[:] = image
+            table[i] = (file.tell(), *image.shape[1:], *original, _checksum(record))
+            file.write(record.data)
+        file.write(table.tobytes() + _table_hash(table.tobytes(), file.tell()))

@@ -11,6 +11,9 @@ import numpy as np
 import platformdirs
 from filelock import FileLock
 
+from lit_collate.io.output import writing
+from lit_collate.problems import DatasetError
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("LIT_COLLATE_CACHE") or platformdirs.user_cache_dir("lit-collate"))
@@ -43,6 +46,6 @@ def cached_array(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
             with path.open("rb") as file:
                 return np.load(file)["array"]
         array = compute()
-        with suppress(OSError):
-            np.savez(path, array=array)
+        with suppress(OSError, DatasetError), writing(path, is_own=Path.is_file) as partial:
+            np.savez(partial, array=array)
         return array

@@ -12,8 +12,9 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from urllib.error import HTTPError
 
 from filelock import FileLock
-from tqdm.auto import tqdm
 
+from lit_collate.io.output import remove_partial, writing
+from lit_collate.io.parallel import progress_bar
 from lit_collate.problems import Code, DatasetError, check_choice
 
 DOWNLOAD_FAILED = Code(
@@ -76,8 +77,8 @@ def download_voc(
     for year in as_years(years):
         if find_year(root, year):
             continue
-        staging = root / f".voc{year}-download"
-        staging.mkdir(parents=True, exist_ok=True)
+        staging = root / f".voc{year}-download"  # keeps each whole archive for the next try
+        root.mkdir(parents=True, exist_ok=True)
         with FileLock(root / f".voc{year}.lock"):
             if not find_year(root, year):
                 source = os.fspath(mirror or HOST)
@@ -88,16 +89,16 @@ def download_voc(
 
 
 def _install(root: Path, year: str, staging: Path, source: str) -> None:
-    target, unpacked = root / "VOCdevkit" / f"VOC{year}", staging / "unpacked"
+    target = root / "VOCdevkit" / f"VOC{year}"
+    remove_partial(target)
     if target.exists() and any(target.iterdir()):
         raise DOWNLOAD_FAILED.exception(
             f"{target} exists and has no Annotations. Move it away to download there."
         )
-    shutil.rmtree(unpacked, ignore_errors=True)
-    for name, md5 in ARCHIVES[year].items():
-        _unpack(_obtain(name, md5, year, source, root, staging), unpacked)
-    target.parent.mkdir(exist_ok=True)
-    (unpacked / "VOCdevkit" / target.name).replace(target)
+    archives = [_obtain(*entry, year, source, root, staging) for entry in ARCHIVES[year].items()]
+    with writing(target, folder=True) as partial:
+        for archive in archives:
+            _unpack(archive, f"VOCdevkit/{target.name}", partial)
 
 
 def _obtain(name: str, md5: str, year: str, source: str, root: Path, staging: Path) -> Path:
@@ -112,31 +113,37 @@ def _obtain(name: str, md5: str, year: str, source: str, root: Path, staging: Pa
         raise DOWNLOAD_FAILED.exception(
             f"{folder} does not hold {name}. Put it there, or name another mirror."
         )
-    partial, failures = staging / f"{name}.partial", []
-    for url in (f"{source.rstrip('/')}/voc{year}/{name}", f"{source.rstrip('/')}/{name}"):
+    urls = [f"{source.rstrip('/')}/{below}{name}" for below in (f"voc{year}/", "")]
+    remove_partial(staging / name)
+    with writing(staging / name) as partial:
+        _download(urls, md5, partial, root)
+    return staging / name
+
+
+def _download(urls: Sequence[str], md5: str, archive: Path, root: Path) -> None:
+    failures = []
+    for url in urls:
         try:
-            _fetch(url, partial)
-            _check(partial, md5, url)
-            return partial.replace(staging / name)
+            _fetch(url, archive)
+            _check(archive, md5, url)
+            return
         except (OSError, http.client.HTTPException) as error:
             failures.append(f"{url} ({error})")
             if not isinstance(error, HTTPError) or error.code not in (403, 404):
                 break
-        finally:
-            partial.unlink(missing_ok=True)
     raise DOWNLOAD_FAILED.exception(
         f"Could not download {' or '.join(failures)}. "
-        f"Try again, pass mirror= with another URL or a local folder, or put {name} into {root}."
+        "Try again, pass mirror= with another URL or a local folder, "
+        f"or put {archive.name} into {root}."
     )
 
 
 def _fetch(url: str, target: Path) -> None:
     with urllib.request.urlopen(url, timeout=60) as response, target.open("wb") as file:
         length = int(response.headers.get("Content-Length") or 0)
-        with tqdm.wrapattr(
-            file, "write", total=length or None, desc=url.rpartition("/")[2]
-        ) as counted:
-            shutil.copyfileobj(response, counted, 2**20)
+        with progress_bar(target.name, total=length or None, unit="B") as bar:
+            while chunk := response.read(2**20):
+                bar.update(file.write(chunk))
         if file.tell() < length:
             raise DOWNLOAD_FAILED.exception(
                 f"{url} ended after {file.tell():,} of {length:,} bytes. "
@@ -154,17 +161,17 @@ def _check(archive: Path, md5: str, source: str) -> None:
         )
 
 
-def _unpack(archive: Path, folder: Path) -> None:
-    """Write plain files inside ``folder``, and nothing else: no links, devices or permissions."""
+def _unpack(archive: Path, top: str, folder: Path) -> None:
+    """Write the plain files below ``top`` into ``folder``: no links, devices or permissions."""
     with tarfile.open(archive) as tar:
-        for member in tqdm(tar, f"Unpacking {archive.name}", unit=" files", leave=False):
+        for member in progress_bar(f"Unpacking {archive.name}", tar, unit="file"):
             name = PureWindowsPath(member.name)  # which splits at both kinds of slash
             if name.anchor or ".." in name.parts or not (member.isfile() or member.isdir()):
                 raise DOWNLOAD_FAILED.exception(
                     f"{archive} holds the unsafe entry {member.name!r}. Do not use it."
                 )
-            if content := tar.extractfile(member):
-                target = folder / PurePosixPath(*name.parts)
+            if name.is_relative_to(top) and (content := tar.extractfile(member)):
+                target = folder / PurePosixPath(*name.relative_to(top).parts)
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with target.open("wb") as file:
                     shutil.copyfileobj(content, file)

@@ -44,9 +44,7 @@ def writing(
     target = _real(path)
     try:
         check_output(path, folder=folder, is_own=is_own)
-        # The nearest folder that exists is on the target's disk, so a move is only a rename.
-        near = next(one for one in (target, *target.parents) if one.is_dir())
-        with tempfile.TemporaryDirectory(_PARTIAL, _prefix(target), near) as hidden:
+        with tempfile.TemporaryDirectory(_PARTIAL, _prefix(target), _near(target)) as hidden:
             partial = Path(hidden, "folder" if folder else Path(path).name)
             if folder:
                 partial.mkdir()
@@ -84,14 +82,19 @@ def check_output(
 
 
 def remove_partial(path: Path) -> None:
-    """Remove what a killed process left of the file ``path``. The caller must hold a lock on it."""
+    """Remove what a killed process left of ``path``. The caller must hold a lock on it."""
     target = _real(path)
-    for hidden in target.parent.glob(f"{glob.escape(_prefix(target))}*{_PARTIAL}"):
+    for hidden in _near(target).glob(f"{glob.escape(_prefix(target))}*{_PARTIAL}"):
         shutil.rmtree(hidden, ignore_errors=True)
 
 
 def _real(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.realpath(os.path.expanduser(path)))
+
+
+def _near(target: Path) -> Path:
+    """Find the nearest folder that exists. It is on the target's disk, so a move is a rename."""
+    return next((one for one in (target, *target.parents) if one.is_dir()), target.parent)
 
 
 def _prefix(target: Path) -> str:

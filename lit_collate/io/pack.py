@@ -7,13 +7,11 @@ A pack has one LitData dataset per split, and a manifest. Each item is
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset, select_split
 from lit_collate.io.images import decode_bytes, read_size
@@ -21,6 +19,8 @@ from lit_collate.io.index.builder import IndexOptions, OnBadFile
 from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
+from lit_collate.io.output import writing
+from lit_collate.io.parallel import progress_bar
 from lit_collate.io.seen_images import write_pack_keys
 from lit_collate.io.split_names import find_split
 from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
@@ -156,14 +156,8 @@ def pack(index: Index, out: Path, on_bad_file: OnBadFile = "raise") -> Manifest:
             f"{out} lies inside the dataset. Pack it into another folder.", kind=DatasetError
         )
     subsets = _subsets(index, on_bad_file)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(".partial", f".{out.name}.", out.parent) as scratch:
-        (partial := Path(scratch, "packed")).mkdir()
-        manifest = _write(index, subsets, partial)
-        if out.exists():
-            out.rmdir()
-        partial.rename(out)
-    return manifest
+    with writing(out, folder=True) as partial:
+        return _write(index, subsets, partial)
 
 
 def _subsets(index: Index, on_bad_file: OnBadFile) -> dict[str, IndexSubset]:
@@ -185,9 +179,9 @@ def _write(index: Index, subsets: dict[str, IndexSubset], folder: Path) -> Manif
     written = {k: images for k, images in subsets.items() if k != "trainval" or not is_their_sum}
     # A split's name comes from the user's files, so only the standard ones name a folder.
     folders = {name: name if name in _STANDARD else f"split-{n}" for n, name in enumerate(subsets)}
-    with tqdm(desc="Packing", total=sum(map(len, written.values())), unit="image") as bar:
+    with progress_bar("Packing", total=sum(map(len, written.values()))) as bar:
         for name, images in written.items():
-            _write_split(images, folder / folders[name], name.startswith("train"), bar)
+            _write_split(images, folder / folders[name], name.startswith("train"), bar.update)
     if is_their_sum:
         _link_together([folder / name for name in parts], folder / "trainval")
     splits = {
@@ -205,7 +199,9 @@ def _write(index: Index, subsets: dict[str, IndexSubset], folder: Path) -> Manif
     return manifest
 
 
-def _write_split(images: IndexSubset, folder: Path, shuffle: bool, bar: tqdm) -> None:
+def _write_split(
+    images: IndexSubset, folder: Path, shuffle: bool, advance: Callable[[], object]
+) -> None:
     """Write one split. Training images are shuffled here: a stream only shuffles within chunks."""
     folder.mkdir()
     streaming = import_extra("litdata.streaming", "litdata")
@@ -215,7 +211,7 @@ def _write_split(images: IndexSubset, folder: Path, shuffle: bool, bar: tqdm) ->
         declared = images.index.size(images.rows[i])
         images.check_size(i, read_size(images.path(i), images.index.exif, declared))
         cache[position] = pack_item(images, i)
-        bar.update()
+        advance()
     cache.done()
     cache.merge()
 

@@ -1,8 +1,9 @@
-"""Count the usable cores, and work through many images on them with a progress bar."""
+"""Count the usable cores, show progress, and work through many images in parallel."""
 
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -53,11 +54,36 @@ def _quota() -> int | None:
     return None
 
 
+def progress_bar(
+    title: str,
+    items: Iterable[Item] = (),
+    *,
+    total: int | None = None,
+    unit: str = "image",
+    delay: float = 0,
+) -> "tqdm[Item]":
+    """Make a bar that shows in terminals and notebooks, and stays out of redirected logs.
+
+    Iterate over it for the ``items``, or call its ``update``. It appears after ``delay`` seconds.
+    """
+    is_notebook = type(sys.stderr).__module__.startswith("ipykernel")
+    return tqdm(
+        items,
+        title,
+        total,
+        leave=False,
+        unit=unit,
+        unit_scale=unit == "B",
+        delay=delay,
+        disable=False if is_notebook else None,  # None asks whether stderr is a terminal
+    )
+
+
 def map_with_progress(
     work: Callable[[Item], Result], items: Sequence[Item], title: str, unit: str = "image"
 ) -> Iterator[Result]:
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS), thread_name_prefix="lit-collate")
-    with pool, tqdm(desc=title, total=len(items), leave=False, unit=unit, disable=None) as bar:
+    with pool, progress_bar(title, total=len(items), unit=unit) as bar:
         for start in range(0, len(items), _CHUNK):
             for result in pool.map(work, items[start : start + _CHUNK]):
                 bar.update()

@@ -265,6 +265,7 @@ class DetectionModule(RecordedModule):
         Args:
             images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; a
                 folder, with its subfolders; or a dataset from `read_dataset`, or a Subset of one.
+                A folder's unreadable images are skipped, and listed in one warning.
             min_score: the lowest score to keep. None is 0.5, and lets `evaluate` see the rest too.
             size: the size to which images are resized. None is that of training.
             batch_size: how many images are held at a time.

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch.utils.data import IterableDataset
-from tqdm.auto import tqdm
 
 from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import (
@@ -19,6 +18,7 @@ from lit_collate.inputs.parse import DatasetSample, parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import IndexSubset, index_subset
+from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.problems import INVALID_ARGUMENT
@@ -185,7 +185,7 @@ def read_labels(source: MapDataset, pipeline: SamplePipeline) -> list[list[int]]
     reader = SamplePipeline(pipeline.options, pipeline.training)
     labels = []
     with seeded(0):
-        for i in tqdm(range(len(source)), "Reading labels", leave=False, unit="image", delay=1):
+        for i in progress_bar("Reading labels", range(len(source)), delay=1):
             sample = reader.prepare(annotations[i], i)
             labels.append(sample.labels.tolist() if isinstance(sample, Sample) else [])
     return labels
