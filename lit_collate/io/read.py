@@ -91,8 +91,7 @@ def read_dataset(
         path: a folder or an annotation file; or a list of them, whose classes are matched by name.
         split: ``"train"``, ``"val"``, ``"trainval"`` or ``"test"``; None for every labelled
             image once.
-        format: ``"voc"``, ``"coco"``, ``"yolo"``, ``"csv"``, ``"labelme"``, ``"cvat"``,
-            ``"createml"`` or ``"jsonl"``; detected if None.
+        format: a name from the reference of file formats, such as ``"coco"``; detected if None.
         classes: the class names, in the order of the labels from 1.
         rename: a new name for some of the files' classes, or None to drop one. Classes that get
             the same name are merged. It applies before ``classes``.

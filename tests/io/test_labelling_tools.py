@@ -79,11 +79,8 @@ def test_jsonl_classes_that_are_numbers_keep_their_gaps(root):
 @pytest.mark.parametrize(
     ("name", "file", "content"),
     [
-        ("KITTI", "label_2/a.txt", "Car 0.0 0 -1 50 25 150 75 -1 -1 -1 -1 -1 -1 -1\n"),
-        ("KITTI", "labels/a.txt", "Car 0.00 0 -1.5 50 25 150 75 1.6 1.6 3.6 -0.6 1.7 46.7 -1.59"),
-        ("DOTA", "labelTxt/a.txt", "50 25 150 25 150 75 50 75 plane 0"),
-        ("DOTA", "labelTxt/a.txt", "imagesource:GoogleEarth\ngsd:0.14\n"),
-        ("VisDrone", "annotations/a.txt", "50,25,100,50,1,4,0,0\r\n"),
+        ("KITTI tracking", "label_02/0000.txt", "0 1 Car 0 0 -1 50 25 150 75 1 1 1 1 1 1 1"),
+        ("ICDAR", "gt/a.txt", "50,25,150,25,150,75,50,75,Exit"),
         ("MOT", "gt/gt.txt", "1,1,912,484,97,109,0,7,1\n"),
         ("Keras YOLO", "images/_annotations.txt", "a.png 50,25,150,75,0"),
         ("Label Studio", "export.json", '[{"result": [{"from_name": "a", "to_name": "b"}]}]'),

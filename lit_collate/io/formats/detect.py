@@ -1,28 +1,43 @@
 """The table of formats, and detecting which of them a folder or a file is in."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lit_collate.io.formats import (
     coco,
     createml,
     csv,
     cvat,
+    dota,
     hugging_face,
+    kitti,
     labelme,
     unsupported,
+    visdrone,
     voc,
     yolo,
 )
 from lit_collate.io.formats.base import FileFormat, Found
+from lit_collate.io.formats.label_rows import first_lines, is_yolo_row
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import ANNOTATION_FOLDERS, IMAGE_FOLDERS, as_posix
 from lit_collate.problems import DatasetError, plural, printable
 
+_ROW_MODULES = (dota, kitti, visdrone)
+
 FORMATS: dict[str, FileFormat] = {  # of several that agree, the first is read
     module.FORMAT.name: module.FORMAT
-    for module in (voc, coco, yolo, csv, labelme, cvat, createml, hugging_face)
+    for module in (voc, coco, yolo, csv, labelme, cvat, createml, hugging_face, *_ROW_MODULES)
 }
+_ROW_FORMATS = {module.FORMAT.name: module.ROWS for module in _ROW_MODULES}
+_TITLES = {
+    "voc": "Pascal VOC",
+    "labelme": "LabelMe",
+    "createml": "CreateML",
+    "visdrone": "VisDrone",
+    "label_studio": "Label Studio",
+}
+"""How messages name the formats that are not written in capitals."""
 
 _STRAY_SHARE = 0.1
 """If less than this share of the images has a per-image file, another format is preferred."""
@@ -37,7 +52,8 @@ def index_files(folder: str, within: Sequence[str], images: str | None) -> FileI
     file_index = FileIndex(folder, within, images)
     if images is not None or file_index.images.paths:
         return file_index
-    if os.path.basename(folder).lower() in ANNOTATION_FOLDERS:
+    name = os.path.basename(folder).lower()
+    if name in ANNOTATION_FOLDERS or any(one.is_own_folder(name) for one in _ROW_FORMATS.values()):
         return FileIndex(os.path.dirname(folder))
     for beside in image_folders_beside(folder):
         file_index.include(beside)
@@ -60,7 +76,11 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> Found
     fitting = [one for one in FORMATS.values() if suffix in one.suffixes]
     found = [one for one in fitting if len(fitting) > 1 and file in one.find(file_index)]
     if not found and (name := unsupported.format_of_file(path)):
-        raise UNREADABLE_DATASET.exception(unsupported.describe(name, path))
+        raise UNREADABLE_DATASET.exception(_not_supported(name, path))
+    if not found and suffix == "txt":
+        raise UNREADABLE_DATASET.exception(
+            f"{path} is no label file of {_titles(_ROW_FORMATS)}. Pass its dataset's folder."
+        )
     if not fitting:
         kinds = ", ".join(dict.fromkeys(one.suffixes[0].upper() for one in FORMATS.values()))
         raise UNREADABLE_DATASET.exception(
@@ -76,6 +96,8 @@ def formats_of_folder(file_index: FileIndex, path: str, asked: str | None) -> li
     found = {}
     for name in names:
         files = FORMATS[name].find(file_index)
+        if asked and not files and name in _ROW_FORMATS:  # the reader then says what is wrong
+            files = _texts_of_images(file_index)
         if not FORMATS[name].described_from_above:
             files = [f for f in files if f.startswith(inside) and not f.startswith("../")]
         if files:
@@ -88,7 +110,27 @@ def formats_of_folder(file_index: FileIndex, path: str, asked: str | None) -> li
                 f"one of only {plural(len(files), name.upper() + ' file')}"
             )
             del found[name]
+    if found.keys() & _ROW_FORMATS:
+        _prefer_converted(file_index, found)
     return [(FORMATS[name], files) for name, files in found.items()]
+
+
+def _texts_of_images(file_index: FileIndex) -> list[str]:
+    return [file for file in file_index.with_suffix("txt") if file in file_index.images]
+
+
+def _prefer_converted(file_index: FileIndex, found: dict[str, list[str]]) -> None:
+    """Drop DOTA, KITTI and VisDrone files that were left beside a conversion of them.
+
+    A YAML alone is no conversion: Roboflow writes one with DOTA's files.
+    """
+    lines = (line for f in _texts_of_images(file_index) for line in first_lines(file_index.peek(f)))
+    if "yolo" in found and not any(map(is_yolo_row, lines)):
+        del found["yolo"]
+    others = [name for name in found if name not in _ROW_FORMATS]
+    for name in found.keys() & _ROW_FORMATS if others else ():
+        reason = f'which format="{name}" reads in place of {_titles(others[:1])}'
+        file_index.left_out[found.pop(name)[0]] = reason
 
 
 def _are_strays(file_format: FileFormat, files: list[str], file_index: FileIndex) -> bool:
@@ -99,11 +141,32 @@ def _are_strays(file_format: FileFormat, files: list[str], file_index: FileIndex
 
 def _nothing_found(file_index: FileIndex, path: str, names: list[str]) -> Exception:
     if other := unsupported.find(file_index):
-        message = unsupported.describe(*other)
+        message = _not_supported(*other)
     else:
         message = (
             f"{path} holds {plural(len(file_index.images.paths), 'image')} and no "
-            f"{' or '.join(map(str.upper, names))} annotations. Pass the folder "
+            f"{_titles(names)} annotations.{_unknown_file(file_index)} Pass the folder "
             "that holds both the images and their annotations, unpacked."
         )
     return UNREADABLE_DATASET.exception(printable(message), kind=NoAnnotationsError)
+
+
+def _unknown_file(file_index: FileIndex) -> str:
+    """Name a file that may hold annotations, and show its start."""
+    files = file_index.with_suffix("txt", "json", "xml", "csv")
+    for file in sorted(files, key=lambda file: file not in file_index.images):
+        if not os.path.basename(file).lower().startswith(("readme", "license")):
+            start = "".join(first_lines(file_index.peek(file))[:1])[:120]
+            return f" {file}, which starts with {start!r}, was not recognised."
+    return ""
+
+
+def _titles(names: Iterable[str]) -> str:
+    *others, last = (_TITLES.get(name, name.upper()) for name in names)
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def _not_supported(name: str, path: str) -> str:
+    return (
+        f"{path} is in the format {name}, which is not supported. Convert it to {_titles(FORMATS)}."
+    )

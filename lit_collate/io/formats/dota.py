@@ -33,5 +33,6 @@ ROWS = RowFormat(
     flags=("difficult", "truncated"),
     folder="labeltxt[^/]*",
     header=r"\W?(imagesource|gsd|acquisition dates?)\W?:",
+    look_alike=r"(-?\d+,){8}(?!.*,[012]$)",  # ICDAR's corners and text
 )
 FORMAT = file_format(ROWS, "xyxy")

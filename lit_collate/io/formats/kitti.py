@@ -19,6 +19,6 @@ ROWS = RowFormat(
     "and optionally a score",
     parse,
     flags=("truncated", "iscrowd"),
-    folder=r"label_\d",
+    folder=r"label_[23]",
 )
 FORMAT = file_format(ROWS, "xyxy")

@@ -162,7 +162,9 @@ def _read_list(
     builder: IndexBuilder, file: str, split: str, labels: PathResolver, images: dict[str, int]
 ) -> None:
     entries = [(n, as_posix(name)) for n, name in text.numbered_lines(builder.read_text(file))]
-    found = [labels.find(name, file, role_of(split)) or labels.find(name, "") for _, name in entries]
+    found = [
+        labels.find(name, file, role_of(split)) or labels.find(name, "") for _, name in entries
+    ]
     is_test = role_of(split) == "test"
     if is_test:  # KITTI numbers its test images from 0 again, so these are not the labelled ones
         listed = {image for own in builder.stated_splits.values() for image in own}

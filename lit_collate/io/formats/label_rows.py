@@ -40,6 +40,8 @@ class RowFormat:
     """A pattern for the name of a folder that only this format uses."""
     header: str | None = None
     """A pattern for the start of a line that describes the image."""
+    look_alike: str | None = None
+    """A pattern for the rows of another format that ``parse`` would accept."""
 
     def is_header(self, line: str) -> bool:
         """Whether a line describes the image, names the columns, or has only empty cells."""
@@ -56,6 +58,8 @@ class RowFormat:
         for line in first_lines(head):
             if self.header and re.match(self.header, line, re.IGNORECASE):
                 return True
+            if self.look_alike and re.match(self.look_alike, line):
+                return False
             with suppress(DatasetError):
                 row = self.parse(cells_of(line))
                 if not is_yolo_row(line) and not is_number(row.name or ""):

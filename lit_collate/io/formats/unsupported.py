@@ -3,14 +3,13 @@
 import re
 
 from lit_collate.io import text
+from lit_collate.io.formats import dota, kitti, visdrone
 from lit_collate.io.locate.file_index import FileIndex
 
 _NUMBER = r"-?\d+(?:\.\d+)?(?:e[-+]?\d+)?"
 _END = r"[ \t]*(?:[\r\n]|$)"
 _TEXT_SIGNS = {  # each is matched at the start of a file
-    "KITTI": rf"[A-Za-z_]\S*(?: +{_NUMBER}){{14,15}}{_END}",
-    "DOTA": rf"imagesource:|(?:{_NUMBER} +){{8}}[A-Za-z]\S*(?: +\d)?{_END}",
-    "VisDrone": rf"(?:-?\d+,){{4}}[01],\d{{1,2}},-?\d,-?\d,?{_END}",
+    "KITTI tracking": rf"\d+ -?\d+ [A-Za-z_]+(?: +{_NUMBER}){{14,15}}{_END}",
     "MOT": rf"\d+, ?-?\d+(?:, ?{_NUMBER}){{7,8}}(?<=[-\d]){_END}",
     "ICDAR": r"(?:-?\d+,){8}[^\d\s]",
     "Keras YOLO text": r"[^\r\n]{1,300}\.(?:jpe?g|png|bmp)(?: +(?:-?[\d.]+,){4}\d+)+",
@@ -31,30 +30,35 @@ _SUFFIXES = {
     "odgt": "CrowdHuman",
 }
 _SAMPLED = 50
-_READ = (
-    "Pascal VOC, COCO, YOLO, CSV, LabelMe, CVAT for images, CreateML, or Hugging Face's "
-    "metadata.jsonl"
-)
 
 
-def describe(name: str, path: str) -> str:
-    return f"{path} is in the format {name}, which is not supported. Convert it to {_READ}."
+def among_yolo_files(name: str, path: str) -> str:
+    return (
+        f"{path} is in the format {name}, not YOLO. Convert or remove it. If the whole set is "
+        "in that format, pass its folder, with format=."
+    )
 
 
 def text_format(head: str) -> str | None:
+    """Name the format of a text file that is not YOLO's, whether it is supported or not."""
+    titles = (one.ROWS.title for one in (dota, kitti, visdrone) if one.ROWS.fits(head))
+    return _unsupported_text_format(head) or next(titles, None)
+
+
+def _unsupported_text_format(head: str) -> str | None:
     head = head.lstrip()[:2000]
     found = next(
         (n for n, sign in _TEXT_SIGNS.items() if re.match(sign, head, re.IGNORECASE)), None
     )
     # YOLO's rows may have commas too. Theirs stay within 0..1.
     is_in_pixels = re.search(r"[, ]\d{2,}", head.partition("\n")[0]) is not None
-    return found if is_in_pixels or found not in ("VisDrone", "MOT") else None
+    return found if is_in_pixels or found != "MOT" else None
 
 
 def format_of_file(path: str) -> str | None:
     suffix = path.lower().rpartition(".")[2]
     if suffix == "txt":
-        return text_format(text.peek(path))
+        return _unsupported_text_format(text.peek(path))
     if suffix == "json":
         head = text.peek(path)
         return next((n for n, signs in _JSON_SIGNS.items() if all(s in head for s in signs)), None)

@@ -260,7 +260,7 @@ def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowRea
         except DatasetError as error:
             message = f"{builder.where(image, line)}: {row[:80]!r} {error.reason}"
             if other := unsupported.text_format(content):
-                message = unsupported.describe(other, builder.where(image))
+                message = unsupported.among_yolo_files(other, builder.where(image))
             raise UNREADABLE_ANNOTATION.exception(message) from None
     return len(lines)
 

@@ -20,6 +20,7 @@ from lit_collate.io.index.builder import (
 )
 from lit_collate.io.index.class_list import DROPPED_CLASSES, OTHER_CLASSES
 from lit_collate.io.index.identities import make_ids_distinct
+from lit_collate.io.index.ignored_regions import with_ignored_regions
 from lit_collate.io.index.index import Index, PackedNames
 from lit_collate.io.index.sizes import image_sizes
 from lit_collate.io.splits import Folder
@@ -38,7 +39,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     rows = select_rows(rows, ~np.isin(rows[:, IMAGE], list(builder.faults)))
     own_classes = _own_classes(builder, rows)
     rows = _assign_labels(builder, rows, classes)
-    rows = apply_box_rules(builder, rows, sizes)
+    rows = with_ignored_regions(builder, apply_box_rules(builder, rows, sizes), sizes, classes)
 
     records = builder.records
     declared = {

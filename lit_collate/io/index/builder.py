@@ -212,6 +212,8 @@ class IndexBuilder:
         self.ordered = False
         """Whether ``categories`` fixes the order of the classes; otherwise they are sorted."""
         self.fields: set[str] = set()
+        self.ignored_regions: list[tuple[str, Sequence[float]]] = []
+        """The regions where no class is scored: their image's annotation file, and corners."""
         self.trust_sizes = False
         """Whether declared sizes are taken after opening only some of the images."""
         self.many_images_per_file = False
