@@ -1,0 +1,212 @@
+"""Label Studio: tasks as JSON, JSON-MIN or CSV. Their regions are in percent of the image."""
+
+import base64
+import re
+from collections import defaultdict
+from contextlib import suppress
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from lit_collate.io import text
+from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.label_studio_results import read_regions
+from lit_collate.io.formats.regions import Record, Region, add_regions, csv_records, path_of_url
+from lit_collate.io.index.builder import IndexBuilder
+from lit_collate.io.index.findings import Finding
+from lit_collate.io.index.identities import UNANNOTATED_IMAGES
+from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, name_of, stem_of
+from lit_collate.io.split_names import split_of_file
+from lit_collate.io.text import UNREADABLE_ANNOTATION
+
+SIGNS = re.compile(
+    r"""["'](from_name|(rectangle|polygon|ellipse)labels|was_cancelled|cancelled_annotations)"""
+    r"""\s*["']+\s*:|["']original_height["']+\s*:\s*\d+\s*}""",
+    re.IGNORECASE,
+)
+"""Keys that show that a file is from Label Studio, whatever other format it resembles."""
+
+EARLIER_ANNOTATIONS = Finding.with_own_code(
+    "several-annotations",
+    "Images with several annotations that differ, of which the latest is read",
+    "In Label Studio, mark the right annotation as ground truth, or delete the others.",
+)
+
+_UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
+_IMAGE_KEYS = ("image", "img", "image_url", "ocr", "$undefined$")
+
+
+class _Task(NamedTuple):
+    file: str
+    image: str
+    """The image's name or URL."""
+    annotations: list[Record]
+    """Those that were submitted, and not skipped."""
+
+
+def find(file_index: FileIndex) -> list[str]:
+    def is_export(head: str) -> bool:
+        return bool(SIGNS.search(head)) or ("annotation_id" in head and "lead_time" in head)
+
+    files = file_index.with_suffix("json", "csv", "tsv")
+    return [file for file in files if is_export(file_index.peek(file))]
+
+
+def read(builder: IndexBuilder, files: list[str]) -> None:
+    builder.many_images_per_file = True
+    tasks, uploads = _tasks(builder, files), _upload_names(builder.file_index)
+    regions: list[Region] = []
+    for task in tasks:
+        if task.annotations:
+            name = _image_name(task.image, builder.file_index, uploads)
+            image = builder.add_named_image(name, task.file, split_of_file(task.file))
+            where = builder.where(image)
+            with builder.reading(image), text.errors_at(where, "Fix it in Label Studio."):
+                regions += read_regions(builder, image, _results(builder, image, task.annotations))
+        elif builder.one_file:  # those of a folder are counted with its other images
+            builder.findings.add(UNANNOTATED_IMAGES, task.image)
+    if not builder.records:
+        raise UNREADABLE_ANNOTATION.exception(
+            f"{builder.full_path(files[0])} has no task with a submitted annotation. Predictions "
+            "and drafts are not labels: submit them in Label Studio, and export again."
+        )
+    add_regions(builder, regions)
+
+
+def _tasks(builder: IndexBuilder, files: list[str]) -> list[_Task]:
+    """Read all tasks. The annotations of one may be in several rows, or in a file each."""
+    tasks: dict[tuple[str, str], _Task] = {}
+    for file in files:
+        with builder.reading_table(file):
+            export, entries = _entries(builder, file)
+            for where, entry in entries:
+                with text.errors_at(where, "Export it again."):
+                    task = _task(file, text.as_record(entry, "it"))
+                first = tasks.setdefault((export, task.image), task._replace(annotations=[]))
+                first.annotations.extend(task.annotations)
+    return list(tasks.values())
+
+
+def _entries(builder: IndexBuilder, file: str) -> tuple[str, list[tuple[str, object]]]:
+    """Give the file or folder that is the whole export, and this file's entries with their place."""
+    path, content = builder.full_path(file), builder.read_text(file, text.MAX_TABLE_BYTES)
+    if not file.lower().endswith(".json"):
+        rows = csv_records(content, path, ("annotation_id", *_IMAGE_KEYS))
+        places = ((f"{path}, line {line}", row) for line, row in rows)
+        return file, [(where, _parse_cells(row, where)) for where, row in places]
+    document = text.parse_json(content, path)
+    if not isinstance(document, list):
+        return folder_of(file), [(path, document)]
+    return file, [(f"{path}, task {number}", entry) for number, entry in enumerate(document, 1)]
+
+
+def _parse_cells(row: Record, where: str) -> Record:
+    """Turn a row of the CSV into an entry of JSON-MIN."""
+    return {
+        column: text.parse_json(str(cell), f"{where}: {column}")
+        if re.match(r'\[\s*[{"]', str(cell)) or SIGNS.search(str(cell))
+        else cell
+        for column, cell in row.items()
+    }
+
+
+def _task(file: str, entry: Record) -> _Task:
+    if "result" in entry and isinstance(entry.get("task"), dict):  # as cloud storage gets it
+        entry = text.as_record(entry["task"], "task") | {"annotations": [entry]}
+    if isinstance(entry.get("data"), dict):
+        data = text.as_record(entry["data"], "data")
+        listed = entry.get("annotations") or entry.get("completions") or []
+        annotations = [text.as_record(one, "an annotation") for one in text.as_list(listed, "it")]
+    else:
+        data, annotations = entry, _annotations_of_row(entry)
+    kept = [one for one in annotations if not _is_set(one, "was_cancelled", "skipped")]
+    return _Task(file, _image_of(data), kept)
+
+
+def _annotations_of_row(row: Record) -> list[Record]:
+    """Rebuild the annotation in an entry of JSON-MIN, which has a list of values for each tag."""
+    lists = {tag: values for tag, values in row.items() if isinstance(values, list)}
+    results = [
+        {"from_name": tag, "value": value}
+        for tag, values in lists.items()
+        for value in values
+        if isinstance(value, dict)
+    ]
+    is_submitted = results or row.get("annotation_id", row.get("annotator"))
+    return [row | {"result": results, "id": row.get("annotation_id")}] if is_submitted else []
+
+
+def _is_set(annotation: Record, *flags: str) -> bool:
+    return any(str(annotation.get(flag)).lower() in ("true", "1", "1.0", "yes") for flag in flags)
+
+
+def _results(builder: IndexBuilder, image: int, annotations: list[Record]) -> list[object]:
+    """Choose the annotation that is marked as ground truth, or else the latest."""
+    annotations = [one for one in annotations if _is_set(one, "ground_truth")] or annotations
+    *earlier, latest = (
+        text.as_list(one.get("result"), "result") for one in sorted(annotations, key=_age)
+    )
+    if any(_values(results) != _values(latest) for results in earlier):
+        builder.findings.add(EARLIER_ANNOTATIONS, builder.where(image), image)
+    return latest
+
+
+def _age(annotation: Record) -> tuple[str, str]:
+    """Order annotations by their time, or by their id if a spreadsheet has rewritten the time."""
+    time = str(annotation.get("updated_at") or annotation.get("created_at"))
+    return time if re.match(r"\d{4}-", time) else "", str(annotation.get("id") or "").zfill(20)
+
+
+def _values(results: list[object]) -> list[str]:
+    return sorted(str(text.as_record(one, "a result").get("value")) for one in results)
+
+
+def _image_of(data: Record) -> str:
+    """Find the image among a task's data, whose keys the user has named."""
+    texts = {key: value.strip() for key, value in data.items() if isinstance(value, str)}
+    usual = [texts[key] for key in _IMAGE_KEYS if texts.get(key)]
+    images = {
+        name_of(path): value
+        for value in texts.values()
+        if (path := _path_of(value)).rpartition(".")[2].lower() in IMAGE_SUFFIXES
+    }
+    if not usual and len(images) != 1:
+        raise UNREADABLE_ANNOTATION.exception(
+            f'its data must name one image, or have the key "image", but has {list(data)[:10]}'
+        )
+    return (usual or list(images.values()))[0]
+
+
+def _path_of(address: str) -> str:
+    """Give the path of the file that Label Studio serves at an address."""
+    if local := re.search(r"/data/local-files/?\?d=/?(.*)", address):
+        return as_posix(unquote(local[1]))
+    if stored := re.search(r"[?&]fileuri=([^&]*)", address):  # a link to cloud storage
+        with suppress(ValueError):
+            address = base64.urlsafe_b64decode(unquote(stored[1])).decode()
+    return re.sub(r"^/?data/upload/(\d+/)?", "", as_posix(path_of_url(address)))
+
+
+def _upload_names(file_index: FileIndex) -> dict[str, list[str]]:
+    """List the images by the stem that an upload gives them, which has no spaces or brackets."""
+    names = defaultdict(list)
+    for path in file_index.images.paths:
+        names[re.sub(r"[^-\w.]", "", stem_of(path).strip().replace(" ", "_"))].append(path)
+    return names
+
+
+def _image_name(address: str, file_index: FileIndex, uploads: dict[str, list[str]]) -> str:
+    """Name a task's image. For an upload, the user may have Label Studio's copy or the original."""
+    path = _path_of(address)
+    if path in file_index.images or not _UPLOAD_PREFIX.match(name_of(path)):
+        return path
+    original = _UPLOAD_PREFIX.sub("", name_of(path))
+    if original in file_index.images:
+        return original
+    found = uploads.get(stem_of(unquote(original)), [])
+    return found[0] if len(found) == 1 else path
+
+
+FORMAT = FileFormat(
+    "label_studio", ("json", "csv", "tsv"), find, read, has_stem_ids=True, box_format="xywhn"
+)
