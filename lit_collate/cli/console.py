@@ -186,9 +186,9 @@ def share(text: str) -> float:
 
 
 def _format(name: str) -> str:
-    from lit_collate.io.formats.detect import FORMATS
+    from lit_collate.io.formats.detect import FORMATS, format_name
 
-    if name not in FORMATS:
+    if (name := format_name(name)) not in FORMATS:
         raise usage_error(f"{name!r} is not one of {', '.join(FORMATS)}")
     return name
 

@@ -16,6 +16,7 @@ from lit_collate.io.formats.agreement import require_agreement
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.detect import (
     FORMATS,
+    format_name,
     format_of_file,
     formats_of_folder,
     image_folders_beside,
@@ -62,7 +63,7 @@ class ReadOptions(IndexOptions):
     format: str | None = None
 
     def __post_init__(self) -> None:
-        check_choice("format", self.format and self.format.lower(), (None, *FORMATS))
+        check_choice("format", self.format and format_name(self.format), (None, *FORMATS))
         super().__post_init__()
 
 

@@ -65,7 +65,9 @@ def task(*results, image="/data/upload/3/0a1b2c3d-a.png"):
         (result(BOX | {"x": 50, "rotation": 90}, original_width=None), [60, 20, 100, 80]),
         (result({"points": [[10, 20], [40, 30], [20, 60]]}, "polygonlabels"), CAT[1]),
         (
-            result({"x": 50, "y": 50, "radiusX": 10, "radiusY": 5, "rotation": 90}, "ellipselabels"),
+            result(
+                {"x": 50, "y": 50, "radiusX": 10, "radiusY": 5, "rotation": 90}, "ellipselabels"
+            ),
             [95, 30, 105, 70],
         ),
     ],

@@ -83,7 +83,6 @@ def test_jsonl_classes_that_are_numbers_keep_their_gaps(root):
         ("ICDAR", "gt/a.txt", "50,25,150,25,150,75,50,75,Exit"),
         ("MOT", "gt/gt.txt", "1,1,912,484,97,109,0,7,1\n"),
         ("Keras YOLO", "images/_annotations.txt", "a.png 50,25,150,75,0"),
-        ("Label Studio", "export.json", '[{"result": [{"from_name": "a", "to_name": "b"}]}]'),
         ("TFRecord", "train.tfrecord", "\x08"),
     ],
 )

@@ -1,6 +1,7 @@
 """The table of formats, and detecting which of them a folder or a file is in."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 
 from lit_collate.io.formats import (
@@ -11,8 +12,10 @@ from lit_collate.io.formats import (
     dota,
     hugging_face,
     kitti,
+    label_studio,
     labelme,
     unsupported,
+    via,
     visdrone,
     voc,
     yolo,
@@ -27,7 +30,19 @@ _ROW_MODULES = (dota, kitti, visdrone)
 
 FORMATS: dict[str, FileFormat] = {  # of several that agree, the first is read
     module.FORMAT.name: module.FORMAT
-    for module in (voc, coco, yolo, csv, labelme, cvat, createml, hugging_face, *_ROW_MODULES)
+    for module in (
+        voc,
+        coco,
+        yolo,
+        csv,
+        labelme,
+        cvat,
+        createml,
+        hugging_face,
+        label_studio,
+        via,
+        *_ROW_MODULES,
+    )
 }
 _ROW_FORMATS = {module.FORMAT.name: module.ROWS for module in _ROW_MODULES}
 _TITLES = {
@@ -45,6 +60,12 @@ _STRAY_SHARE = 0.1
 
 class NoAnnotationsError(DatasetError):
     """A folder holds no annotations in any format; it may still hold images to predict on."""
+
+
+def format_name(spelling: str) -> str:
+    """Give a format's name in the table. ``Label-Studio`` and ``labelstudio`` are the same."""
+    names = {name.replace("_", ""): name for name in FORMATS}
+    return names.get(re.sub(r"[ _-]", "", spelling.lower()), spelling)
 
 
 def index_files(folder: str, within: Sequence[str], images: str | None) -> FileIndex:
@@ -71,10 +92,10 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> Found
     """Detect a file's format by its suffix, and by its content if formats share the suffix."""
     file = as_posix(os.path.relpath(path, file_index.root))
     if asked:
-        return FORMATS[asked.lower()], [file]
+        return FORMATS[format_name(asked)], [file]
     suffix = path.lower().rpartition(".")[2]
     fitting = [one for one in FORMATS.values() if suffix in one.suffixes]
-    found = [one for one in fitting if len(fitting) > 1 and file in one.find(file_index)]
+    found = [one for one in fitting if len(fitting) > 1 and file in _find(one, file_index)]
     if not found and (name := unsupported.format_of_file(path)):
         raise UNREADABLE_DATASET.exception(_not_supported(name, path))
     if not found and suffix == "txt":
@@ -91,11 +112,11 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> Found
 
 def formats_of_folder(file_index: FileIndex, path: str, asked: str | None) -> list[Found]:
     """List the formats that a folder holds, in the order of the table, with their files."""
-    names = [asked.lower()] if asked else list(FORMATS)
+    names = [format_name(asked)] if asked else list(FORMATS)
     inside = "" if path == file_index.root else f"{os.path.basename(path)}/"
     found = {}
     for name in names:
-        files = FORMATS[name].find(file_index)
+        files = _find(FORMATS[name], file_index)
         if asked and not files and name in _ROW_FORMATS:  # the reader then says what is wrong
             files = _texts_of_images(file_index)
         if not FORMATS[name].described_from_above:
@@ -113,6 +134,15 @@ def formats_of_folder(file_index: FileIndex, path: str, asked: str | None) -> li
     if found.keys() & _ROW_FORMATS:
         _prefer_converted(file_index, found)
     return [(FORMATS[name], files) for name, files in found.items()]
+
+
+def _find(file_format: FileFormat, file_index: FileIndex) -> list[str]:
+    """List a format's files. Label Studio's tasks have keys that other formats have too."""
+    files = file_format.find(file_index)
+    if not files or file_format is label_studio.FORMAT:
+        return files
+    tasks = label_studio.find_certain(file_index)
+    return [file for file in files if file not in tasks]
 
 
 def _texts_of_images(file_index: FileIndex) -> list[str]:

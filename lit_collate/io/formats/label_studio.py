@@ -10,7 +10,14 @@ from urllib.parse import unquote
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.label_studio_results import read_regions
-from lit_collate.io.formats.regions import Record, Region, add_regions, csv_records, path_of_url
+from lit_collate.io.formats.regions import (
+    Record,
+    Region,
+    add_regions,
+    csv_records,
+    find_exports,
+    path_of_url,
+)
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import UNANNOTATED_IMAGES
@@ -19,12 +26,11 @@ from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, nam
 from lit_collate.io.split_names import split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 
-SIGNS = re.compile(
+_SIGNS = re.compile(
     r"""["'](from_name|(rectangle|polygon|ellipse)labels|was_cancelled|cancelled_annotations)"""
-    r"""\s*["']+\s*:|["']original_height["']+\s*:\s*\d+\s*}""",
+    r"""\s*["']+\s*:|["']x["']+\s*:[^{}]{0,300}["']rotation["'][^{}]{0,300}original_height""",
     re.IGNORECASE,
 )
-"""Keys that show that a file is from Label Studio, whatever other format it resembles."""
 
 EARLIER_ANNOTATIONS = Finding.with_own_code(
     "several-annotations",
@@ -46,10 +52,14 @@ class _Task(NamedTuple):
 
 def find(file_index: FileIndex) -> list[str]:
     def is_export(head: str) -> bool:
-        return bool(SIGNS.search(head)) or ("annotation_id" in head and "lead_time" in head)
+        return bool(_SIGNS.search(head)) or ("annotation_id" in head and "lead_time" in head)
 
-    files = file_index.with_suffix("json", "csv", "tsv")
-    return [file for file in files if is_export(file_index.peek(file))]
+    return find_exports(file_index, is_export)
+
+
+def find_certain(file_index: FileIndex) -> set[str]:
+    """Find the files that are Label Studio's, even if they resemble COCO, CreateML or CSV."""
+    return set(find_exports(file_index, _SIGNS.search))
 
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
@@ -80,7 +90,7 @@ def _tasks(builder: IndexBuilder, files: list[str]) -> list[_Task]:
         with builder.reading_table(file):
             export, entries = _entries(builder, file)
             for where, entry in entries:
-                with text.errors_at(where, "Export it again."):
+                with text.errors_at(where, "Fix it, or export the project as JSON."):
                     task = _task(file, text.as_record(entry, "it"))
                 first = tasks.setdefault((export, task.image), task._replace(annotations=[]))
                 first.annotations.extend(task.annotations)
@@ -88,7 +98,7 @@ def _tasks(builder: IndexBuilder, files: list[str]) -> list[_Task]:
 
 
 def _entries(builder: IndexBuilder, file: str) -> tuple[str, list[tuple[str, object]]]:
-    """Give the file or folder that is the whole export, and this file's entries with their place."""
+    """Give the file or folder that is the whole export, and the file's entries with places."""
     path, content = builder.full_path(file), builder.read_text(file, text.MAX_TABLE_BYTES)
     if not file.lower().endswith(".json"):
         rows = csv_records(content, path, ("annotation_id", *_IMAGE_KEYS))
@@ -104,7 +114,7 @@ def _parse_cells(row: Record, where: str) -> Record:
     """Turn a row of the CSV into an entry of JSON-MIN."""
     return {
         column: text.parse_json(str(cell), f"{where}: {column}")
-        if re.match(r'\[\s*[{"]', str(cell)) or SIGNS.search(str(cell))
+        if re.match(r'\[\s*[{"]', str(cell)) or _SIGNS.search(str(cell))
         else cell
         for column, cell in row.items()
     }
@@ -116,7 +126,9 @@ def _task(file: str, entry: Record) -> _Task:
     if isinstance(entry.get("data"), dict):
         data = text.as_record(entry["data"], "data")
         listed = entry.get("annotations") or entry.get("completions") or []
-        annotations = [text.as_record(one, "an annotation") for one in text.as_list(listed, "it")]
+        annotations = [
+            text.as_record(one, "an annotation") for one in text.as_list(listed, "annotations")
+        ]
     else:
         data, annotations = entry, _annotations_of_row(entry)
     kept = [one for one in annotations if not _is_set(one, "was_cancelled", "skipped")]
@@ -126,12 +138,14 @@ def _task(file: str, entry: Record) -> _Task:
 def _annotations_of_row(row: Record) -> list[Record]:
     """Rebuild the annotation in an entry of JSON-MIN, which has a list of values for each tag."""
     lists = {tag: values for tag, values in row.items() if isinstance(values, list)}
-    results = [
-        {"from_name": tag, "value": value}
-        for tag, values in lists.items()
-        for value in values
-        if isinstance(value, dict)
-    ]
+    tagged = [(tag, one) for tag in lists for one in lists[tag] if isinstance(one, dict)]
+    results = [{"from_name": tag, "value": value} for tag, value in tagged]
+    has_labels = any(key.lower().endswith("labels") for _, value in tagged for key in value)
+    choices = [tag for tag, listed in lists.items() if any(isinstance(one, str) for one in listed)]
+    if tagged and choices and not has_labels:
+        raise UNREADABLE_ANNOTATION.exception(
+            f"its regions have no labels, and only the full JSON ties {choices[0]!r} to them"
+        )
     is_submitted = results or row.get("annotation_id", row.get("annotator"))
     return [row | {"result": results, "id": row.get("annotation_id")}] if is_submitted else []
 

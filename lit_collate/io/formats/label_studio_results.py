@@ -25,7 +25,7 @@ _NOT_READ = {
 def read_regions(builder: IndexBuilder, image: int, results: list[object]) -> list[Region]:
     """Read an annotation's regions, and note the image size that they declare."""
     records = [text.as_record(result, "a result") for result in results]
-    if len({str(one["to_name"]) for one in records if "original_width" in one and "to_name" in one}) > 1:
+    if len({str(one.get("to_name")) for one in records if "original_width" in one}) > 1:
         raise UNREADABLE_ANNOTATION.exception("the task has regions on several images")
     shapes = _shapes(records)
     check_box_count(shapes)
@@ -89,13 +89,13 @@ def _image_size(builder: IndexBuilder, image: int, shapes: list[Record]) -> Size
     record.normalised = True
     if declared and record.path and options.on_wrong_size == "auto":
         real = labelled_size(builder, record.path)
-        if real == declared[::-1] and not is_nearly(real, declared):
-            if read_size(builder.full_path(record.path), options.exif, declared) != declared:
-                raise UNREADABLE_ANNOTATION.exception(
-                    f"it was labelled rotated, at {declared[1]} x {declared[0]}, and the file has "
-                    f"{real[1]} x {real[0]} pixels. Rotate the file to match, or pass "
-                    'on_wrong_size="scale" if only the declared size is wrong'
-                )
+        is_swapped = real == declared[::-1] and not is_nearly(real, declared)
+        if is_swapped and read_size(builder.full_path(record.path), options.exif, declared) == real:
+            raise UNREADABLE_ANNOTATION.exception(
+                f"it was labelled rotated, at {declared[1]} x {declared[0]}, and the file has "
+                f"{real[1]} x {real[0]} pixels. Rotate the file to match, or pass "
+                'on_wrong_size="scale" if only the declared size is wrong'
+            )
     return declared or labelled_size(builder, record.path)
 
 

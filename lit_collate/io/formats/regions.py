@@ -8,12 +8,13 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 from lit_collate.io import text
 from lit_collate.io.formats.boxes import Corners
 from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder
+from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 
 Record = dict[str, object]
@@ -23,6 +24,7 @@ _CLASS = re.compile(r"(object|region)?[ _]?(class|label|category|species)(es|s|[
 _ANSWERS = frozenset(("yes", "no", "true", "false"))
 _SEPARATORS = ",;\t|"
 _MAX_TITLE_LINES = 100
+_SAMPLED_FILES = 20
 
 
 class Region(NamedTuple):
@@ -30,6 +32,15 @@ class Region(NamedTuple):
     corners: Corners
     attributes: dict[str, list[str]]
     """The values of each attribute. A checkbox may have several."""
+
+
+def find_exports(file_index: FileIndex, is_export: Callable[[str], object]) -> list[str]:
+    """List the JSON and CSV files whose start shows that they are a tool's export."""
+    files = file_index.with_suffix("json", "csv", "tsv")
+    per_image = [file for file in files if file in file_index.images]
+    if not any(is_export(file_index.peek(file)) for file in per_image[:_SAMPLED_FILES]):
+        files = sorted(set(files) - set(per_image))  # there may be very many, of another format
+    return [file for file in files if is_export(file_index.peek(file))]
 
 
 def path_of_url(name: str) -> str:

@@ -16,8 +16,6 @@ _TEXT_SIGNS = {  # each is matched at the start of a file
     "WIDER FACE": r"[^\r\n]{1,300}\.jpg\s+\d+\s+(?:\d+ ){9}\d",
 }
 _JSON_SIGNS = {  # all of them must be in the start of a file
-    "Label Studio": ('"from_name"', '"to_name"'),
-    "VGG Image Annotator": ('"shape_attributes"',),
     "Supervisely": ('"classTitle"',),
     "BDD100K": ('"box2d"',),
     "Cityscapes": ('"imgHeight"', '"polygon"'),

@@ -11,6 +11,7 @@ from lit_collate.io.formats.regions import (
     Region,
     add_regions,
     csv_records,
+    find_exports,
     numbers_of,
     path_of_url,
 )
@@ -32,8 +33,7 @@ _Options = dict[tuple[str, str], str]
 
 
 def find(file_index: FileIndex) -> list[str]:
-    heads = ((file, file_index.peek(file)) for file in file_index.with_suffix("json", "csv", "tsv"))
-    return [file for file, head in heads if _SIGNS.search(head) or _VERSION_3.search(head)]
+    return find_exports(file_index, lambda head: _SIGNS.search(head) or _VERSION_3.search(head))
 
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
@@ -134,7 +134,9 @@ def _values(value: object) -> list[str]:
         value = [key for key, tick in value.items() if str(tick).lower() in ("true", "1")]
     values = value if isinstance(value, list) else [value]
     filled = (one for one in values if one is not None and str(one).strip())
-    return [str(int(one) if type(one) is float and one.is_integer() else one).strip() for one in filled]
+    return [
+        str(int(one) if type(one) is float and one.is_integer() else one).strip() for one in filled
+    ]
 
 
 def _corners(kind: str, shape: Record) -> Corners:
