@@ -133,6 +133,8 @@ def test_label_studio_exports_agree(root, form):
     else:
         put(root / "export.csv", table([row, row.values()], form))
         assert read(root / "export.csv") == {"a": [CAT]}
+        with raises("unreadable-dataset", "label_studio"):
+            read(root / "export.csv", format="csv")
     assert read(root) == read(root, format="Label-Studio") == {"a": [CAT]}
 
 
@@ -148,6 +150,11 @@ def test_label_studio_exports_agree(root, form):
 def test_label_studio_refusals(root, one, facts):
     with raises("unreadable-annotation", f"export.json, image 'a'.*{facts}"):
         read(save(root, [task(one)]))
+
+
+def test_json_min_cannot_tie_choices_to_regions(root):
+    with raises("unreadable-annotation", "full JSON.*'pet'"):
+        read(save(root, [{"image": "a.png", "box": [BOX | SIZE] * 2, "pet": ["cat", "dog"]}]))
 
 
 def via(*attributes, shape=RECT):
@@ -219,8 +226,8 @@ def test_via_refusals(root):
 
 def test_points_are_counted(root):
     dot = result({"x": 5, "y": 5, "width": 0.3}, "keypointlabels", ["nose"])
-    points = via({}) | {"b": via({}, shape={"name": "point", "cx": 1, "cy": 1})["a.png12"]}
-    points["a.png12"]["regions"] += points.pop("b")["regions"]
+    points = via({})
+    points["a.png12"]["regions"].append({"shape_attributes": {"name": "point", "cx": 1, "cy": 1}})
     for document in ([task(result(), dot)], points):
         with warns("unread-shape", "point"):
             assert len(read(save(root, document))["a"]) == 1

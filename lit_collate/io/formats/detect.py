@@ -92,6 +92,10 @@ def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> Found
     """Detect a file's format by its suffix, and by its content if formats share the suffix."""
     file = as_posix(os.path.relpath(path, file_index.root))
     if asked:
+        if format_name(asked) == "csv" and file in label_studio.find_certain(file_index):
+            raise UNREADABLE_DATASET.exception(
+                f'{path} is from Label Studio, with boxes in percent. Pass format="label_studio".'
+            )
         return FORMATS[format_name(asked)], [file]
     suffix = path.lower().rpartition(".")[2]
     fitting = [one for one in FORMATS.values() if suffix in one.suffixes]

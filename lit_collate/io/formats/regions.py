@@ -113,6 +113,7 @@ def _class_attribute(builder: IndexBuilder, regions: Sequence[Region]) -> str | 
     names = {one: {name for values in given[one] for name in values} for one in given}
     asked = {*(builder.options.names or ()), *(builder.options.rename or ())}
     chosen = [one for one in given if names[one] & asked]
+    chosen = chosen or [one for one in given if _CLASS.fullmatch(one)]
     if not given or ("object" in asked and not chosen):
         return None
     fitting = [
@@ -121,7 +122,7 @@ def _class_attribute(builder: IndexBuilder, regions: Sequence[Region]) -> str | 
         if 2 * sum(len(values) == 1 for values in given[one]) >= len(regions)
         and (len(given) == 1 or not {name.lower() for name in names[one]} <= _ANSWERS)
     ]
-    candidates = chosen or [one for one in given if _CLASS.fullmatch(one)] or fitting
+    candidates = chosen or fitting
     if candidates and all(given[one] == given[candidates[0]] for one in candidates):
         return candidates[0]
     found = ", ".join(f"{one!r} with {sorted(names[one])[:3]}" for one in candidates or given)
