@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from lit_collate.checks.audit import audit
     from lit_collate.checks.report import Report
     from lit_collate.checks.rules import check_batch
+    from lit_collate.conversion.write import write_dataset
     from lit_collate.evaluation.coco_results import write_coco_results
     from lit_collate.evaluation.evaluate import evaluate
     from lit_collate.evaluation.evaluation import Evaluation
@@ -72,6 +73,7 @@ _MODULES = {
     "generate_shapes": "io.synthetic",
     "read_dataset": "io.read",
     "write_coco_results": "evaluation.coco_results",
+    "write_dataset": "conversion.write",
 }
 
 __all__ = [
@@ -107,6 +109,7 @@ __all__ = [
     "generate_shapes",
     "read_dataset",
     "write_coco_results",
+    "write_dataset",
 ]
 
 

@@ -17,7 +17,7 @@ LAYERS = [  # a package may import those of earlier layers
     {"models"},
     {"evaluation"},
     {"checks"},
-    {"lightning", "fastai_ext"},
+    {"conversion", "lightning", "fastai_ext"},
     {"cli"},
 ]
 FRAMEWORKS = {"lightning": "lightning", "fastai": "fastai_ext", "fastcore": "fastai_ext"}

@@ -10,13 +10,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import lit_collate
-from lit_collate.cli import data_commands, model_commands
+from lit_collate.cli import convert, data_commands, model_commands
 from lit_collate.cli.console import NoteHandler, example, print_to_stderr
 from lit_collate.problems import BatchError, DatasetError
 
 _COMMANDS = (
     data_commands.add_check,
     data_commands.add_show,
+    convert.add_convert,
     data_commands.add_pack,
     model_commands.add_predict,
     model_commands.add_evaluate,

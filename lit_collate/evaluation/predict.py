@@ -26,7 +26,7 @@ from lit_collate.models.predictions import select_rows, with_names
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, SampleRef, check_count
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.carrier import ANNOTATIONS, PATH, SOURCE, Fact, path_of
+from lit_collate.structures.carrier import ANNOTATIONS, PATH, SIZE, SOURCE, Fact, path_of
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
@@ -115,7 +115,7 @@ def _shown(found: Prediction, classes: ClassMap | None, min_score: float | None)
     is_shown = found["scores"] >= (MIN_SCORE if min_score is None else min_score)
     named = with_names(select_rows(found, is_shown), classes.names if classes else ())
     shown = {**named, "path": path_of(found)}
-    facts: tuple[Fact[Any], ...] = (PATH, SOURCE, ANNOTATIONS)
+    facts: tuple[Fact[Any], ...] = (PATH, SIZE, SOURCE, ANNOTATIONS)
     for fact in facts:
         fact.put(fact.of(found), shown)
     if classes is not None:

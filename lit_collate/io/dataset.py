@@ -84,6 +84,7 @@ class IndexSubset:
             "classes": list(index.classes),
             "automatic_split": {"split_seed": index.split_seed, "val_share": index.val_share},
             "has_own_ids": "coco" in index.format,
+            "exif": index.exif,
         }
 
     def decode(

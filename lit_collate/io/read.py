@@ -12,6 +12,7 @@ from lit_collate.io.dataset import (
     refuse_unused_group_by,
     select_split,
 )
+from lit_collate.io.formats import class_list_file
 from lit_collate.io.formats.agreement import require_agreement
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.detect import (
@@ -234,6 +235,8 @@ def _read_files(
     file_format, files = found[0]
     builder = IndexBuilder(file_index, options, one_file)
     file_format.read(builder, files)
+    if file_format.writer and not file_format.writer.has_class_order:
+        class_list_file.read(builder)
     if max(len(builder.names), len(builder.categories)) > MAX_CLASSES:
         raise TooManyClassesError
     if len(found) > 1:

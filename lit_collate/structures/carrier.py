@@ -12,6 +12,7 @@ from typing import Any, Generic, TypeVar
 
 from torch import Tensor
 
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import BatchRecords, SampleRecord, Source
 from lit_collate.structures.types import BoxDict
 
@@ -52,6 +53,8 @@ class Fact(Generic[T]):
 
 
 PATH = Fact[str]("path")
+SIZE = Fact[Size]("size")
+"""The height and the width that a prediction's boxes refer to."""
 SOURCE = Fact[Source]("source")
 ANNOTATIONS = Fact[tuple[str, str]]("annotations")
 """Hashes of the annotations that came with a predicted image."""

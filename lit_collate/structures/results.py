@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from lit_collate.structures.arrays import as_array
-from lit_collate.structures.carrier import ANNOTATIONS, CLASSES, PATH, SOURCE
+from lit_collate.structures.carrier import ANNOTATIONS, CLASSES, PATH, SIZE, SOURCE
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.types import BoxDict, Prediction, Target
@@ -27,6 +27,7 @@ def original_predictions(records: BatchRecords, found: Sequence[BoxDict]) -> lis
         prediction.update(cast(Prediction, on_cpu))
         prediction["image_id"] = record.id
         PATH.put(record.path, prediction)
+        SIZE.put(record.geometry and record.geometry.original, prediction)
         SOURCE.put(record.source, prediction)
         if record.labelled and record.ground_truth:
             ANNOTATIONS.put(digests(record.ground_truth), prediction)

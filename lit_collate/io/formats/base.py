@@ -8,6 +8,11 @@ from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.structures.geometry import Size
 
+FLAGS = ("difficult", "truncated", "iscrowd")
+"""In the order that `IndexBuilder.add_box` takes them."""
+DECIMALS = 4
+"""Of the numbers that a writer is given."""
+
 
 @dataclass(frozen=True, slots=True)
 class OutputImage:
@@ -20,7 +25,7 @@ class OutputImage:
     split: str
     """A name that is safe in a path. It is empty for an image that is in no split."""
     boxes: list[list[float]]
-    """Corners in pixels from 0, each with as few digits as its float32 needs."""
+    """Corners in pixels from 0."""
     labels: list[int]
     """Each box's position in `OutputDataset.classes`, from 0."""
     fields: dict[str, list[float]]
@@ -58,6 +63,12 @@ class FileWriter:
     """Which of ``difficult``, ``truncated``, ``iscrowd``, ``area`` and ``scores`` it holds."""
     image_folder: str = "images/{split}"
     """Where the images go."""
+    image_suffix: str | None = None
+    """The suffix of every image, if the format's tools look for no other."""
+    has_class_order: bool = False
+    """Whether its own files keep the order of the classes. Otherwise ``labels.txt`` does."""
+    is_xml: bool = False
+    """Whether its text is XML, which cannot hold control characters."""
 
 
 @dataclass(frozen=True)

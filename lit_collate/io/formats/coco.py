@@ -12,6 +12,7 @@ import numpy as np
 
 from lit_collate.io import text
 from lit_collate.io.formats import labelme
+from lit_collate.io.formats import coco_writer
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS
@@ -380,4 +381,5 @@ FORMAT = FileFormat(
     is_own_file=_has_own_keys,
     box_format="xywh",
     uses_origin=True,
+    writer=coco_writer.WRITER,
 )

@@ -1,13 +1,16 @@
 """CVAT for images: one XML file, with the shapes of every image."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from xml.etree.ElementTree import Element
+from xml.sax.saxutils import escape, quoteattr
 
 from lit_collate.io import text
-from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.base import FLAGS, FileFormat, FileWriter, OutputDataset, OutputImage
 from lit_collate.io.formats.boxes import Corners, ellipse_extent, extent, rotated_box_extent
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.locate.paths import name_of
 from lit_collate.io.split_names import is_other_split, split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number, tag_of
 
@@ -38,6 +41,8 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                     '"CVAT for images".'
                 )
             builder.categories |= dict.fromkeys(_declared_classes(root))
+            declared = root.iterfind("meta//attribute/name")
+            builder.fields |= {name.text for name in declared if name.text in FLAGS}
             _require_one_task_per_name(root, path)
             subsets = {_attributes(element).get("subset") for element in _all(root, "image")}
             for element in _all(root, "image"):
@@ -103,7 +108,13 @@ def _read_image(builder: IndexBuilder, file: str, element: Element, has_one_subs
                 raise UNREADABLE_ANNOTATION.exception(
                     f"{builder.where(image)}: shape {number}, a <{kind}>, has {problem}. Fix it."
                 ) from None
-            builder.add_box(image, name, corners)
+            builder.add_box(image, name, corners, flags=_flags(shape))
+
+
+def _flags(shape: Element) -> list[bool]:
+    """Read the checkboxes that are named like a flag."""
+    ticked = [one.get("name") for one in shape if (one.text or "").strip().lower() == "true"]
+    return [name in ticked for name in FLAGS]
 
 
 def _corners(kind: str, values: dict[str, str]) -> Corners:
@@ -123,4 +134,41 @@ def _corners(kind: str, values: dict[str, str]) -> Corners:
     return extent(*zip(*((parse_number(x), parse_number(y)) for x, y in points)))
 
 
-FORMAT = FileFormat("cvat", ("xml",), find, read, has_stem_ids=True)
+def write(folder: Path, dataset: OutputDataset) -> None:
+    checkboxes = "".join(
+        f"<attribute><name>{name}</name><mutable>False</mutable><input_type>checkbox</input_type>"
+        "<default_value>false</default_value><values>false</values></attribute>"
+        for name in dataset.fields
+    )
+    labels = "".join(
+        f"    <label><name>{escape(name)}</name><attributes>{checkboxes}</attributes></label>\n"
+        for name in dataset.classes
+    )
+    owner = "project" if any(image.split for image in dataset.images) else "task"
+    quoted = list(map(quoteattr, dataset.classes))
+    with (folder / "annotations.xml").open("w", encoding="utf-8") as file:
+        file.write('<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n')
+        file.write("  <version>1.1</version>\n")
+        file.write(f"  <meta><{owner}><labels>\n{labels}  </labels></{owner}></meta>\n")
+        for number, image in enumerate(dataset.images):
+            file.writelines(_image_lines(image, number, quoted))
+        file.write("</annotations>\n")
+
+
+def _image_lines(image: OutputImage, number: int, quoted_classes: list[str]) -> Iterator[str]:
+    (height, width), name = image.size, quoteattr(name_of(image.file))
+    subset = f" subset={quoteattr(image.split)}" if image.split else ""
+    yield f'  <image id="{number}" name={name}{subset} width="{width}" height="{height}">\n'
+    for row, (label, (x1, y1, x2, y2)) in enumerate(zip(image.labels, image.boxes)):
+        ticked = (flag for flag in FLAGS if flag in image.fields and image.fields[flag][row])
+        flags = "".join(f'<attribute name="{flag}">true</attribute>' for flag in ticked)
+        yield (
+            f'    <box label={quoted_classes[label]} occluded="0" xtl="{x1}" ytl="{y1}" '
+            f'xbr="{x2}" ybr="{y2}" z_order="0"' + (f">{flags}</box>\n" if flags else "/>\n")
+        )
+    yield "  </image>\n"
+
+
+FORMAT = FileFormat(
+    "cvat", ("xml",), find, read, has_stem_ids=True, writer=FileWriter(write, FLAGS, is_xml=True)
+)

@@ -1,10 +1,12 @@
 """LabelMe: one JSON file per image, with a list of shapes."""
 
+import json
 import math
 import re
+from pathlib import Path
 
 from lit_collate.io import text
-from lit_collate.io.formats.base import FileFormat
+from lit_collate.io.formats.base import FLAGS, FileFormat, FileWriter, OutputDataset
 from lit_collate.io.formats.boxes import Corners, around, extent
 from lit_collate.io.index.builder import (
     MAX_BOXES,
@@ -20,6 +22,11 @@ from lit_collate.io.text import UNREADABLE_ANNOTATION
 
 SIGNS = re.compile(r'"(shapes|imagePath|imageData)\s*"\s*:', re.IGNORECASE)
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
+_VERSION = "5.0.1"
+"""The release of LabelMe whose files are written."""
+
+_Object = tuple[str, Corners, list[bool]]
+"""A class, a box and its flags."""
 
 
 def find(file_index: FileIndex) -> list[str]:
@@ -48,18 +55,17 @@ def _read_file(builder: IndexBuilder, image: int) -> str:
     parsed = text.parse_json(content, path)
     with text.errors_at(path, "Save it again in LabelMe."):
         document = text.as_record(parsed, "its content")
-        for name, corners in _objects(
-            builder, image, text.as_list(document.get("shapes"), "shapes")
-        ):
-            builder.add_box(image, name, corners)
+        shapes = text.as_list(document.get("shapes"), "shapes")
+        for name, corners, flags in _objects(builder, image, shapes):
+            builder.add_box(image, name, corners, flags=flags)
     size = declared_size(document.get("imageheight"), document.get("imagewidth"))
     builder.records[image].declared = size
     return as_posix(str(document.get("imagepath") or ""))
 
 
-def _objects(builder: IndexBuilder, image: int, shapes: list[object]) -> list[tuple[str, Corners]]:
+def _objects(builder: IndexBuilder, image: int, shapes: list[object]) -> list[_Object]:
     """Read each object's class and box. Polygons of one label and ``group_id`` are one object."""
-    objects: dict[object, tuple[str, Corners]] = {}
+    objects: dict[object, _Object] = {}
     for number, entry in enumerate(shapes, 1):
         shape = text.as_record(entry, f"shape {number}")
         name = text.as_name(shape.get("label"), f"the label of shape {number}")
@@ -75,8 +81,14 @@ def _objects(builder: IndexBuilder, image: int, shapes: list[object]) -> list[tu
         if key in objects:
             both = (*objects[key][1], *corners)
             corners = extent(both[0::2], both[1::2])
-        objects[key] = name, corners
+        objects[key] = name, corners, _flags(builder, shape.get("flags"))
     return list(objects.values())
+
+
+def _flags(builder: IndexBuilder, stated: object) -> list[bool]:
+    flags = stated if isinstance(stated, dict) else {}
+    builder.fields |= flags.keys() & FLAGS
+    return [flags.get(name) is True for name in FLAGS]
 
 
 def _corners(kind: str, points: list[object], number: int) -> Corners:
@@ -95,4 +107,36 @@ def _corners(kind: str, points: list[object], number: int) -> Corners:
     return (x1, y1, x2 + 1, y2 + 1) if kind == "mask" else (x1, y1, x2, y2)  # masks are inclusive
 
 
-FORMAT = FileFormat("labelme", ("json",), find, read, has_file_per_image=True, has_stem_ids=True)
+def write(folder: Path, dataset: OutputDataset) -> None:
+    for image in dataset.images:
+        shapes = [
+            {
+                "label": dataset.classes[label],
+                "points": [box[:2], box[2:]],
+                "group_id": None,
+                "shape_type": "rectangle",
+                "flags": {name: bool(image.fields[name][row]) for name in dataset.fields},
+            }
+            for row, (label, box) in enumerate(zip(image.labels, image.boxes))
+        ]
+        document = {
+            "version": _VERSION,
+            "flags": {},
+            "shapes": shapes,
+            "imagePath": name_of(image.file),
+            "imageData": None,
+            "imageHeight": image.size[0],
+            "imageWidth": image.size[1],
+        }
+        (folder / image.file).with_suffix(".json").write_text(json.dumps(document), "ascii")
+
+
+FORMAT = FileFormat(
+    "labelme",
+    ("json",),
+    find,
+    read,
+    has_file_per_image=True,
+    has_stem_ids=True,
+    writer=FileWriter(write, FLAGS, image_folder="{split}"),
+)

@@ -10,6 +10,7 @@ from xml.etree.ElementTree import Element
 import numpy as np
 
 from lit_collate.io import text
+from lit_collate.io.formats import voc_writer
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import around, rotated_box_extent
 from lit_collate.io.formats.readings import Reading, choose_reading
@@ -282,4 +283,5 @@ FORMAT = FileFormat(
     is_own_file=_is_voc,
     has_stem_ids=True,
     uses_origin=True,
+    writer=voc_writer.WRITER,
 )

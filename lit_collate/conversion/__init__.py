@@ -1,0 +1,1 @@
+"""Write datasets and predictions in a file format."""

@@ -1,0 +1,139 @@
+"""Put images into the output: each under a name of its own, and as its boxes refer to it."""
+
+import os
+import re
+import shutil
+import unicodedata
+from collections.abc import Iterable
+from itertools import count
+from pathlib import Path
+from typing import Literal
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
+
+from lit_collate.conversion.sources import NOT_WRITTEN, SourceImage
+from lit_collate.io.formats.base import FileWriter
+from lit_collate.io.images import decode, is_read_upright, read_size
+from lit_collate.io.index.findings import (
+    WRONG_SIZE,
+    WRONG_SIZE_ADVICE,
+    Finding,
+    Findings,
+    wrong_size,
+)
+from lit_collate.io.index.sizes import is_nearly
+from lit_collate.io.locate.paths import IMAGE_SUFFIXES, stem_of
+from lit_collate.structures.normalisation import IMAGE_RANGE
+from lit_collate.structures.pixels import as_float
+
+ImageRule = Literal["copy", "link"]
+
+_ROTATION_REMOVED = Finding(
+    NOT_WRITTEN,
+    "Images written without their EXIF rotation, which their boxes do not follow",
+    "Nothing: every tool now shows them as they were labelled.",
+)
+
+_UNSAFE_IN_NAME = re.compile(
+    r'[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufeff\ufffe\uffff/\\:*?"<>|]|^[\s.#~]|\s$'
+)
+"""What some file system, XML or a list of names cannot hold, or what would hide the file."""
+_MAX_NAME_BYTES = 200
+_OWN_FILES = ("labels", "annotations", "trainval")
+"""An image with such a stem would be paired with a file that describes the whole dataset."""
+_ORIENTATION_ENTRY = re.compile(
+    rb"(?<=\x01\x12\0\x03\0\0\0\x01\0)[\2-\x08]|(?<=\x12\x01\x03\0\x01\0\0\0)[\2-\x08]"
+)
+"""The value of EXIF's tag 0x0112, which is one short, in either byte order."""
+
+
+class ImageFiles:
+    """Writes the images of one dataset."""
+
+    def __init__(
+        self,
+        folder: Path,
+        writer: FileWriter,
+        rule: ImageRule,
+        splits: Iterable[str],
+        findings: Findings,
+    ) -> None:
+        self._folder, self._writer, self._rule, self._findings = folder, writer, rule, findings
+        self._taken = {*_OWN_FILES, *splits}
+        self._numbers = count(2)
+        self._made: set[str] = set()
+
+    def add(self, image: SourceImage, split: str) -> str:
+        """Write an image, and give its path from the output's folder."""
+        place = self._writer.image_folder.format(split=split).strip("/")
+        if place not in self._made:
+            (self._folder / place).mkdir(parents=True, exist_ok=True)
+            self._made.add(place)
+        suffix, content = self._content(image)
+        file = f"{place}/{self._free_stem(image.stem)}{self._writer.image_suffix or suffix}"
+        path = f"{self._folder}/{file}"
+        if isinstance(content, Image.Image):
+            content.save(path, "PNG")
+        elif isinstance(content, bytes):
+            Path(path).write_bytes(content)
+        elif self._rule == "link":
+            os.symlink(os.path.realpath(content), path)
+        else:
+            shutil.copyfile(content, path)
+        return file.lstrip("/")
+
+    def _free_stem(self, wanted: str) -> str:
+        """Choose a stem that no other image has, even where letter case and accents are ignored."""
+        stem = base = safe_name(wanted)
+        while (key := unicodedata.normalize("NFC", stem).casefold()) in self._taken:
+            stem = f"{base}_{next(self._numbers)}"
+        self._taken.add(key)
+        return stem
+
+    def _content(self, image: SourceImage) -> tuple[str, str | bytes | Image.Image]:
+        """Give a suffix, and the file to copy or else what to write."""
+        if isinstance(path := image.content, Tensor):
+            return ".png", _as_pil(path, image.stem)
+        size = read_size(path, image.exif, image.size)
+        if len(image.boxes) and not is_nearly(size, image.size):
+            raise WRONG_SIZE.exception(f"{wrong_size(path, image.size, size)}. {WRONG_SIZE_ADVICE}")
+        suffix = os.path.splitext(path)[1]
+        suffix = suffix if suffix[1:].lower() in IMAGE_SUFFIXES else ".jpg"
+        is_upright, image.size = is_read_upright(path, image.exif, image.size), size
+        if is_upright:
+            return suffix, path
+        self._findings.add(_ROTATION_REMOVED, path)
+        if data := _jpeg_without_rotation(path):
+            return suffix, data
+        return ".png", _as_pil(decode(path, "ignore")[0], path)
+
+
+def safe_name(text: str) -> str:
+    """Make text into a name for a file or a folder, without a suffix."""
+    name = text.encode(errors="replace")[:_MAX_NAME_BYTES].decode(errors="ignore")
+    name = _UNSAFE_IN_NAME.sub("_", name) or "_"
+    return name if stem_of(name) == name else "_".join(name.rsplit(".", 1))
+
+
+def _jpeg_without_rotation(path: str) -> bytes | None:
+    """Set a JPEG's orientation to upright, and change no other byte. None for other files."""
+    with Image.open(path) as image:
+        exif = image.info.get("exif", b"") if image.format in ("JPEG", "MPO") else b""
+    upright, changes = _ORIENTATION_ENTRY.subn(b"\1", exif, count=1)
+    data = Path(path).read_bytes()
+    return data.replace(exif, upright, 1) if changes and exif in data else None
+
+
+def _as_pil(pixels: Tensor, name: str) -> Image.Image:
+    if pixels.dtype != torch.uint8:
+        values = as_float(pixels).mul(255).round()
+        if not 0 <= values.min() <= values.max() <= 255:
+            raise IMAGE_RANGE.exception(
+                f"The image {name!r} has pixels outside 0..1, which a file cannot hold. Write the "
+                "dataset without the transform that normalises it."
+            )
+        pixels = values.to(torch.uint8)
+    return to_pil_image(pixels)

@@ -1,0 +1,245 @@
+"""Turn a dataset or predictions into one plain form: images, each with named boxes."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from lit_collate.evaluation.pairing import flatten_predictions
+from lit_collate.inputs.class_matching import match_classes
+from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.labels import SeenLabels
+from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
+from lit_collate.io.images import read_size
+from lit_collate.io.index.class_list import OTHER_CLASS
+from lit_collate.io.index.findings import Finding, Findings
+from lit_collate.io.locate.path_resolver import MISSING_IMAGE
+from lit_collate.io.locate.paths import distinct_ids, stem_of
+from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.loading.sources import open_source
+from lit_collate.problems import Code, DatasetError
+from lit_collate.structures.arrays import as_array
+from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
+from lit_collate.structures.carrier import SIZE, SOURCE, path_of
+from lit_collate.structures.classes import ClassMap, Rename, check_renamed_exist, normalise_name
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.results import labels_of, noted_classes, own_names
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import BoxDict, ExifRule
+
+NOT_WRITTEN = Code(
+    "not-written",
+    "audit",
+    meaning="`write_dataset` left out or changed something that the format cannot hold.",
+    fix="Keep the source, or write another format, if you need it.",
+)
+_UNLABELLED = Finding(
+    NOT_WRITTEN, "Unlabelled images left out, since they would become background", "Copy them."
+)
+_SECOND_SPLITS = Finding(
+    NOT_WRITTEN, "Images that are in several splits, and were written to one", "Write each alone."
+)
+_NO_AREA = Finding(NOT_WRITTEN, "Detections left out for having no area in their image", "Nothing.")
+
+_NO_SPLIT = "unassigned"
+
+
+@dataclass(slots=True)
+class SourceImage:
+    stem: str
+    """The name that its file should get, if that is free."""
+    content: str | Tensor
+    """Its file, or its pixels."""
+    size: Size
+    boxes: np.ndarray
+    names: list[str]
+    fields: dict[str, np.ndarray]
+    exif: ExifRule = "auto"
+    split: str = ""
+    id: object = None
+
+
+@dataclass
+class Source:
+    """What is to be written. A box may have a name that ``classes`` lacks, which then follows."""
+
+    classes: list[str]
+    images: Iterable[SourceImage]
+    """They are loaded one at a time."""
+    count: int | None
+    root: str | None = None
+    """The folder that a dataset was read from."""
+    category_ids: dict[str, int | str | None] = field(default_factory=dict)
+    splits: Sequence[str] = ()
+
+
+def source_of(
+    data: object, classes: ClassMap | None, rename: Rename | None, findings: Findings
+) -> Source:
+    """Open what `write_dataset` is given, with the classes that the options ask for."""
+    if (images := index_subset(without_subset(data))) is not None:
+        return _with_classes(_from_index(images, findings), classes, rename)
+    if _are_predictions(data):
+        nested: Any = [data] if isinstance(data, Mapping) else data
+        source = _from_predictions(list(flatten_predictions(nested)), classes, findings)
+        return _with_classes(source, classes, rename)
+    return _from_dataset(data, classes, rename, findings)
+
+
+def _with_classes(source: Source, classes: ClassMap | None, rename: Rename | None) -> Source:
+    if classes is None and not rename:
+        return source
+    own, new_names = ClassMap(tuple(source.classes), 0), rename or {}
+    check_renamed_exist(rename, own, source.root or "the predictions")
+
+    def renamed(image: SourceImage) -> SourceImage:
+        names = [new_names.get(name, name) for name in image.names]
+        kept = np.array([name is not None for name in names], bool)
+        image.boxes, image.names = image.boxes[kept], list(filter(None, names))
+        image.fields = {name: values[kept] for name, values in image.fields.items()}
+        for name in image.names:
+            if classes is not None and name not in classes:
+                unknown = classes.describe_unknown(name)
+                raise OTHER_CLASS.exception(f"{image.content} has the class {unknown}")
+        return image
+
+    final = own.renamed(rename) if classes is None else classes
+    return replace(source, classes=final.classes, images=map(renamed, source.images))
+
+
+def _from_index(subset: IndexSubset, findings: Findings) -> Source:
+    index, is_labelled = subset.index, subset.index.labelled[subset.rows]
+    left_out = subset.rows[~is_labelled].tolist()
+    findings.add_many(_UNLABELLED, left_out, map(index.path, left_out))
+    labelled = IndexSubset(index, subset.rows[is_labelled])
+    rows, splits = labelled.rows.tolist(), _splits(labelled, findings)
+    if missing := [row for row in rows if not index.paths.text(row)]:
+        raise MISSING_IMAGE.exception(
+            f"The image with the id {index.ids[missing[0]]!r} is not in {index.root}. Read the "
+            "dataset with images=, so that its images can be written too."
+        )
+    paths = list(map(index.path, rows))
+
+    def images() -> Iterator[SourceImage]:
+        for row, path, stem, split in zip(rows, paths, distinct_ids(paths), splits):
+            own = slice(index.offsets.item(row), index.offsets.item(row + 1))
+            names = [index.classes[label] for label in index.labels[own].tolist()]
+            fields = {name: values[own] for name, values in index.fields.items()}
+            size, boxes = index.size(row), index.boxes[own]
+            yield SourceImage(
+                stem, path, size, boxes, names, fields, index.exif, split, index.ids[row]
+            )
+
+    category_ids = zip(index.classes, index.category_ids_of(labelled.rows))
+    own_ids = dict(category_ids) if index.format == "coco" else {}
+    return Source(index.classes[1:], images(), len(rows), index.root, own_ids, sorted(set(splits)))
+
+
+def _splits(subset: IndexSubset, findings: Findings) -> list[str]:
+    """Give each image one split that the files state. An automatic split is not stated."""
+    index, rows, given = subset.index, subset.rows, subset.index.splits.given
+    is_part_of_pool = np.isin(rows, given.pool).all() and not np.isin(given.pool, rows).all()
+    if is_part_of_pool or not any(folder.declared for folder in index.folders):
+        return [""] * len(rows)
+    members = {name: np.isin(rows, own) for name, own in given.rows.items() if name != "trainval"}
+    # If the user read one split, its images stay in it, whatever else they are in.
+    whole = [name for name in members if np.array_equal(rows, given.rows[name])]
+    order = [name for name in ("val", "test", "train") if name in members]
+    order = [name for name in order if name in whole] + whole + order + list(members)
+    splits = np.full(len(rows), _NO_SPLIT, object)
+    splits[np.isin(rows, [one.row for one in given.left_out])] = "train"
+    for name in reversed(order):
+        splits[members[name]] = name
+    for name, is_member in members.items():
+        moved = np.flatnonzero(is_member & (splits != name)).tolist()
+        examples = (f"{subset.path(i)} is in {splits[i]}, and not in {name}" for i in moved)
+        findings.add_many(_SECOND_SPLITS, moved, examples)
+    return splits.tolist()
+
+
+def _are_predictions(data: object) -> bool:
+    """Whether it is a dict of boxes without its pixels, or lists of those."""
+    while isinstance(data, list) and data:
+        data = data[0]
+    if not isinstance(data, Mapping) or "boxes" not in data or "image" in data:
+        return False
+    return "scores" in data or path_of(data) is not None
+
+
+def _from_predictions(found: list[BoxDict], classes: ClassMap | None, findings: Findings) -> Source:
+    paths = []
+    for position, one in enumerate(found):
+        if (path := path_of(one)) is None:
+            raise MISSING_IMAGE.exception(
+                f"Prediction {position} is not of a file. Predict on paths, or save the image and "
+                'give the prediction its file as "path".',
+                kind=DatasetError,
+            )
+        paths.append(os.path.abspath(path))
+    names = [_names(one, classes) for one in found]
+    maps = dict.fromkeys(filter(None, map(noted_classes, found)))
+    known = [name for own in maps for name in own.classes]
+    used = sorted({name for own in names for name in own}, key=_number_first)
+
+    def images() -> Iterator[SourceImage]:
+        for one, path, stem, own in zip(found, paths, distinct_ids(paths), names):
+            source = SOURCE.of(one)
+            exif = source.get("exif", "auto") if source else "auto"
+            size = read_size(path, exif, SIZE.of(one))
+            boxes = clip_boxes(as_array(one["boxes"]).reshape(-1, 4).astype(np.float32), size)
+            kept = classify_boxes(boxes, size) == BoxStatus.VALID
+            for box in boxes[~kept].tolist():
+                findings.add(_NO_AREA, f"{path}: {box}")
+            own = [name for name, is_kept in zip(own, kept) if is_kept]
+            fields = {"scores": as_array(one["scores"])[kept]} if "scores" in one else {}
+            yield SourceImage(stem, path, size, boxes[kept], own, fields, exif)
+
+    return Source(list(dict.fromkeys([*known, *used])), images(), len(found))
+
+
+def _number_first(name: str) -> tuple[int, str]:
+    return len(name) if name.isdecimal() else 100, name
+
+
+def _names(found: BoxDict, classes: ClassMap | None) -> list[str]:
+    """Name a prediction's boxes. ``classes`` names the labels that have no names of their own."""
+    if (names := own_names(found)) is not None:
+        return list(map(normalise_name, names))
+    own = noted_classes(found) or classes or ClassMap(())
+    return list(map(own.name_of, labels_of(found).tolist()))
+
+
+def _from_dataset(
+    dataset: Any, classes: ClassMap | None, rename: Rename | None, findings: Findings
+) -> Source:
+    """Load a user's own dataset as the collate would. Its pixels may differ from any file's."""
+    match = match_classes({"the dataset": dataset}, None, classes, rename)
+    options = PipelineOptions(class_map=match.classes, rename=rename, seen=SeenLabels())
+    opened, pipeline = open_source(dataset, options, match=match), SamplePipeline(options)
+    count = None if is_stream(opened) else len(opened)
+    source = Source(match.classes.classes if match.classes else [], (), count)
+
+    def images() -> Iterator[SourceImage]:
+        numbers: set[int] = set()
+        samples = opened if count is None else (opened[i] for i in range(count))
+        for position, raw in enumerate(samples):
+            sample = pipeline.prepare(raw, position)
+            if not isinstance(sample, Sample) or not sample.record.labelled:
+                findings.add(_UNLABELLED, f"sample {position}")
+                continue
+            record, labels = sample.record, sample.labels.tolist()
+            own = match.classes or ClassMap(tuple(record.classes or ()))
+            numbers.update(() if own else labels)
+            if not match.classes:  # only the samples tell the classes
+                source.classes = own.classes or list(map(str, sorted(numbers)))
+            stem = stem_of(str(f"{position:06d}" if record.id is None else record.id))
+            names = list(map(own.name_of, labels))
+            yield SourceImage(
+                stem, sample.image, sample.size, sample.boxes, names, sample.fields, id=record.id
+            )
+
+    source.images = images()
+    return source

@@ -1,0 +1,170 @@
+"""Write a dataset or predictions in any format, and count what that format cannot hold."""
+
+import os
+import re
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import get_args
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from lit_collate.checks.report import Report
+from lit_collate.conversion.image_files import ImageFiles, ImageRule, safe_name
+from lit_collate.conversion.sources import NOT_WRITTEN, Source, SourceImage, source_of
+from lit_collate.evaluation.pairing import NestedPredictions
+from lit_collate.io.formats import class_list_file
+from lit_collate.io.formats.base import DECIMALS, FLAGS, FileWriter, OutputDataset, OutputImage
+from lit_collate.io.formats.detect import FORMATS
+from lit_collate.io.index.findings import Finding, Findings
+from lit_collate.io.output import writing
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
+from lit_collate.structures.boxes import box_areas
+from lit_collate.structures.classes import ClassMap, Rename, checked_rename
+from lit_collate.structures.types import AnyDataset, BoxDict
+
+_ESCAPED_NAMES = Finding(
+    NOT_WRITTEN, "Class names in which a control character was escaped", "Use `rename=`."
+)
+_NOT_IN_TEXT = re.compile(r"[\0\ud800-\udfff]")
+_NOT_IN_XML = re.compile(r"[\0-\x1f\ud800-\udfff\ufffe\uffff]")
+
+
+def write_dataset(
+    dataset: AnyDataset | NestedPredictions | BoxDict,
+    out: str | os.PathLike[str],
+    format: str,
+    classes: Sequence[str] | None = None,
+    *,
+    rename: Rename | None = None,
+    images: ImageRule = "copy",
+) -> Report:
+    """Write a dataset, or predictions as labels to correct, together with the images.
+
+    The splits that the files give, images with no objects, the order of the classes and the flags
+    are kept. The folder appears only when it is complete.
+
+    Args:
+        dataset: a dataset from `read_dataset`, a Dataset of your own, or what ``predict`` returns.
+        out: a new or empty folder.
+        format: ``"coco"``, ``"yolo"``, ``"voc"``, ``"labelme"``, ``"cvat"`` or ``"csv"``.
+        classes: the class names to write, in their order. They also name labels that are only
+            numbers, from 1.
+        rename: a new name for some classes, or None to drop one. It applies before ``classes``.
+        images: ``"copy"`` the image files, or ``"link"`` to them with symbolic links. The images
+            of your own Dataset are saved as PNG.
+
+    Returns:
+        What was written. Its problems count what the format cannot hold.
+
+    Example:
+        >>> import tempfile
+        >>> import lit_collate as lc
+        >>> path = lc.generate_shapes("few_shapes", train=8, val=4, test=4)
+        >>> report = lc.write_dataset(lc.read_dataset(path), tempfile.mkdtemp(), "yolo")
+        >>> report.splits
+        {'test': 4, 'train': 8, 'val': 4}
+    """
+    writers = {name: one.writer for name, one in FORMATS.items() if one.writer}
+    check_choice("format", format := str(format).lower(), tuple(writers))
+    check_choice("images", images, get_args(ImageRule))
+    if isinstance(dataset, str | os.PathLike):
+        raise INVALID_ARGUMENT.exception(
+            f"{dataset} is a path, not a dataset. Pass read_dataset(path).", kind=TypeError
+        )
+    writer, findings, out = writers[format], Findings(), Path(out).expanduser()
+    given = None if classes is None else ClassMap.of(classes)
+    source = source_of(dataset, given, checked_rename(rename), findings)
+    if source.root and out.resolve().is_relative_to(Path(source.root).resolve()):
+        raise INVALID_ARGUMENT.exception(
+            f"{out} lies inside the dataset, which would then hold each image twice. Write to "
+            "another folder.",
+            kind=DatasetError,
+        )
+    with writing(out, folder=True) as folder:
+        files = ImageFiles(folder, writer, images, source.splits, findings)
+        output = _place_images(source, files, writer, findings)
+        writer.write(folder, output)
+        if not writer.has_class_order:
+            class_list_file.write(folder, output.classes)
+    counts = Counter(label for image in output.images for label in image.labels)
+    return Report(
+        str(out),
+        len(output.images),
+        counts.total(),
+        {split: len(own) for split, own in sorted(output.by_split().items()) if split},
+        {name: counts[label] for label, name in enumerate(output.classes)},
+        findings.problems(),
+    )
+
+
+def _place_images(
+    source: Source, files: ImageFiles, writer: FileWriter, findings: Findings
+) -> OutputDataset:
+    """Write the images, and describe them for the format's writer."""
+    splits = {split: split and safe_name(split) for split in ("", *source.splits)}
+    placed, names = [], []
+    for image in tqdm(source.images, "Writing", source.count, False, unit="image", disable=None):
+        file = files.add(image, splits[image.split])
+        _count_lost_fields(image, file, writer, findings)
+        held = {name: _plain(image.fields[name], name) for name in image.fields.keys() & writer.fields}
+        image_id = image.id if isinstance(image.id, int | str) else None
+        boxes = image.boxes.astype(np.float64).round(DECIMALS).tolist()
+        placed.append(OutputImage(file, image.size, splits[image.split], boxes, [], held, image_id))
+        names.append(image.names)
+    if not placed:
+        raise INVALID_ARGUMENT.exception(
+            "There is no labelled image to write. Pass a dataset or predictions that have some.",
+            kind=DatasetError,
+        )
+    labels = {name: label for label, name in enumerate(source.classes)}
+    fields = tuple(name for name in writer.fields if any(name in one.fields for one in placed))
+    for one, own in zip(placed, names):
+        one.labels.extend(labels.setdefault(name, len(labels)) for name in own)
+        for name in fields:
+            if name not in one.fields:
+                one.fields[name] = _default(name, one.boxes)
+    classes = [_writable(name, writer, findings) for name in labels]
+    return OutputDataset(classes, placed, fields, _category_ids(source, list(labels)))
+
+
+def _plain(values: np.ndarray, name: str) -> list[float]:
+    if name in FLAGS:
+        return (values != 0).astype(int).tolist()
+    return values.astype(np.float64).round(DECIMALS).tolist()
+
+
+def _default(name: str, boxes: list[list[float]]) -> list[float]:
+    """Give the values of a field that only other images have. A label that is given is certain."""
+    if name == "area":
+        return _plain(box_areas(np.reshape(boxes, (-1, 4))), name)
+    return [int(name == "scores")] * len(boxes)
+
+
+def _count_lost_fields(
+    image: SourceImage, file: str, writer: FileWriter, findings: Findings
+) -> None:
+    """Count the boxes that lose a value. A flag that is off, or the box's own area, is no loss."""
+    for name in sorted(image.fields.keys() - writer.fields):
+        values = image.fields[name]
+        if name == "area":
+            lost = np.count_nonzero(abs(values - box_areas(image.boxes)) > 0.01 * values + 1)
+        else:
+            lost = np.count_nonzero(values) if name in FLAGS else len(values)
+        if lost:
+            finding = Finding(NOT_WRITTEN, f"Boxes written without their {name}")
+            findings.add_many(finding, [-1] * lost, [file])
+
+
+def _writable(name: str, writer: FileWriter, findings: Findings) -> str:
+    forbidden = _NOT_IN_XML if writer.is_xml else _NOT_IN_TEXT
+    escaped = forbidden.sub(lambda match: ascii(match[0])[1:-1], name)
+    if escaped != name:
+        findings.add(_ESCAPED_NAMES, escaped)
+    return escaped
+
+
+def _category_ids(source: Source, classes: list[str]) -> list[int] | None:
+    ids = [key for key in map(source.category_ids.get, classes) if isinstance(key, int)]
+    return ids if len(ids) == len(classes) and ids == sorted(set(ids)) else None
