@@ -21,6 +21,7 @@ PARTS = (
     "workers",
     "packed",
     "report",
+    "convert",
     "loaders",
 )  # last: Ultralytics patches Pillow
 

@@ -83,7 +83,7 @@ class Command:
             epilog=example(usage),
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        self._parser.set_defaults(run=run)
+        self._parser.set_defaults(run=run, refuse_usage=self._parser.error)
 
     def add(self, names: str, help: str, **options: Any) -> None:
         """Add an argument. Its help ends with its default, unless it describes that itself."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from lit_collate.cli import console
 from lit_collate.cli.console import AddParser, Command, new_folder, print_to_stderr, print_to_stdout
+from lit_collate.cli.convert import WRITTEN_FORMATS
 from lit_collate.io.output import writing
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 
@@ -42,9 +43,17 @@ def add_predict(add_parser: AddParser) -> None:
     command.add("--min-score", "the lowest score to keep", type=console.share, default=0.5)
     command.add("--json", "print the detections as JSON", action="store_true")
     command.add("--pictures", "draw the detections into this new folder", type=new_folder)
+    command.add("--to", "write the detections as labels in this format", choices=WRITTEN_FORMATS)
+    command.add("-o --out", "the new folder for those labels and their images", type=new_folder)
 
 
 def run_predict(args: argparse.Namespace) -> int:
+    if bool(args.to) != bool(args.out):
+        args.refuse_usage("--to and --out go together. Pass both")
+    if args.out and args.pictures and args.pictures.resolve().is_relative_to(args.out.resolve()):
+        args.refuse_usage("--pictures would mix drawings into --out. Pass another folder")
+
+    from lit_collate import write_dataset
     from lit_collate.io.image_inputs import FolderImages
 
     module = load_module(args.checkpoint, args.device, args.max_detections)
@@ -61,10 +70,12 @@ def run_predict(args: argparse.Namespace) -> int:
         if skipped:
             document["skipped"] = [{"path": path, "reason": why} for path, why in skipped.items()]
         print_to_stdout(json.dumps(document))
-    else:
+    elif not args.to:
         print_to_stdout("\n".join(line for image in images for line in _lines(image)))
     if args.pictures:
         _draw_all(images, args.path.parent if folder is None else args.path, args.pictures)
+    if args.to:
+        print_to_stderr(f"Wrote {write_dataset(images, args.out, args.to)}")
     return 0
 
 

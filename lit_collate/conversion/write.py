@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import get_args
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from lit_collate.checks.report import Report
 from lit_collate.conversion.image_files import ImageFiles, ImageRule, safe_name
@@ -19,6 +18,7 @@ from lit_collate.io.formats.base import DECIMALS, FLAGS, FileWriter, OutputDatas
 from lit_collate.io.formats.detect import FORMATS
 from lit_collate.io.index.findings import Finding, Findings
 from lit_collate.io.output import writing
+from lit_collate.io.parallel import progress_bar
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import ClassMap, Rename, checked_rename
@@ -105,10 +105,12 @@ def _place_images(
     """Write the images, and describe them for the format's writer."""
     splits = {split: split and safe_name(split) for split in ("", *source.splits)}
     placed, names = [], []
-    for image in tqdm(source.images, "Writing", source.count, False, unit="image", disable=None):
+    for image in progress_bar("Writing", source.images, total=source.count):
         file = files.add(image, splits[image.split])
         _count_lost_fields(image, file, writer, findings)
-        held = {name: _plain(image.fields[name], name) for name in image.fields.keys() & writer.fields}
+        held = {
+            name: _plain(image.fields[name], name) for name in image.fields.keys() & writer.fields
+        }
         image_id = image.id if isinstance(image.id, int | str) else None
         boxes = image.boxes.astype(np.float64).round(DECIMALS).tolist()
         placed.append(OutputImage(file, image.size, splits[image.split], boxes, [], held, image_id))

@@ -2,7 +2,7 @@
 gives to the original image."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Self, TypedDict, cast
+from typing import Any, NotRequired, Self, TypedDict, cast
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from lit_collate.problems import Problem
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
-from lit_collate.structures.types import BoxDict, BoxFormat, Frame, Prediction, Target
+from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, Frame, Prediction, Target
 
 REPEAT_KEY = "is_repeat"
 """Marks a target that a metric passes over."""
@@ -30,6 +30,7 @@ class Source(TypedDict):
     """The ``split_seed`` and ``val_share`` with which they were read."""
     has_own_ids: bool
     """Whether the files state the images' ids, as COCO's do."""
+    exif: NotRequired[ExifRule]
 
 
 class SampleRecord:

@@ -11,8 +11,7 @@ import msgspec
 import numpy as np
 
 from lit_collate.io import text
-from lit_collate.io.formats import labelme
-from lit_collate.io.formats import coco_writer
+from lit_collate.io.formats import coco_writer, labelme
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS

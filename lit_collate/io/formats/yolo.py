@@ -7,8 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from lit_collate.io import text
-from lit_collate.io.formats import unsupported
-from lit_collate.io.formats import yolo_writer
+from lit_collate.io.formats import unsupported, yolo_writer
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.class_numbers import names_of_numbers
 from lit_collate.io.formats.yolo_config import Config, Split, read_config, yaml_files
