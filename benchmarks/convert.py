@@ -1,4 +1,4 @@
-"""Converting COCO to YOLO and VOC: how it scales, against globox, and whether Ultralytics agrees."""
+"""Converting COCO: how it scales, how other libraries compare, and whether Ultralytics agrees."""
 
 import tempfile
 from functools import partial
