@@ -3,18 +3,17 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
-from PIL import Image
 
 from lit_collate.checks.label_review import LABEL_SUSPECTS, Predictor, review_labels
 from lit_collate.checks.leaks import note_related
 from lit_collate.checks.report import Report
-from lit_collate.checks.rules import IMAGE_FLAT
 from lit_collate.io.images import decode
 from lit_collate.io.index.builder import DAMAGED_IMAGES
 from lit_collate.io.index.findings import (
+    DUPLICATE_BOX,
+    NO_BOXES,
     WRONG_SIZES,
     BoxExample,
     Finding,
@@ -45,12 +44,6 @@ WRONG_AREA = Code(
     meaning="A COCO `area` does not fit its box.",
     fix="Correct the areas, which decide the size ranges of COCO's metric.",
 )
-DUPLICATE_BOX = Code(
-    "duplicate-box",
-    "audit",
-    meaning="An image has the same box twice.",
-    fix="Remove the copies.",
-)
 SMALL_BOX = Code(
     "small-box",
     "audit",
@@ -61,17 +54,13 @@ SMALL_BOX = Code(
 WRONG_AREAS = Finding(WRONG_AREA, "Areas that do not fit their box")
 DUPLICATE_BOXES = Finding(DUPLICATE_BOX, "Duplicate boxes")
 SMALL_BOXES = Finding(SMALL_BOX, "Boxes under 2 px after the resize")
-FLAT_IMAGES = Finding(
-    IMAGE_FLAT,
-    "Images of over 8 bits that become almost one colour at 8 bits",
-    "Stretch them to their whole range, all in the same way.",
+EMPTY_DATASETS = Finding(
+    NO_BOXES, "Datasets with no box in any annotation", "Export the labels again.", "error"
 )
 UNMATCHED_MODELS = Finding(
     CLASSES_DIFFER, "Models whose classes do not fit the data", severity="error"
 )
 
-_FEW_LEVELS = 16
-"""A 12-bit image that is stored as 16 bits keeps only this many of 256 levels."""
 _SMALL = 2.0
 
 
@@ -92,6 +81,8 @@ def audit_index(
             _note_areas(findings, path, boxes, index.fields["area"][own], row)
         np.add.at(counts, labels, 1)
         note_boxes(findings, path, boxes, labels, index.size(row), canvas, row)
+    if not len(index.own_classes) and index.labelled.any() and not index.faults:
+        findings.add(EMPTY_DATASETS, index.root)
     shown = note_related(index, decoded, findings)
     scores: dict[str, float] = {}
     if model is not None:
@@ -145,42 +136,24 @@ def _check_images(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Note the faulty images. Give the rows that decode, and whether each has its declared size."""
     decoded, has_its_size = [], []
-    inspections = map_with_progress(partial(_inspect_image, index), rows, "Checking images")
-    for content, row in zip(inspections, rows):
-        if isinstance(content, DatasetError):
-            findings.add(DAMAGED_IMAGES, content.reason, row)
+    sizes = map_with_progress(partial(_decoded_size, index), rows, "Checking images")
+    for size, row in zip(sizes, rows):
+        if isinstance(size, DatasetError):
+            findings.add(DAMAGED_IMAGES, size.reason, row)
             continue
         decoded.append(row)
-        has_its_size.append(is_nearly(content.size, index.size(row)))
-        if content.size != index.size(row):
-            found = wrong_size(index.path(row), index.size(row), content.size)
+        has_its_size.append(is_nearly(size, index.size(row)))
+        if size != index.size(row):
+            found = wrong_size(index.path(row), index.size(row), size)
             findings.add(WRONG_SIZES, found, row)
-        if content.flatness:
-            findings.add(FLAT_IMAGES, content.flatness, row)
     return np.array(decoded, np.int64), np.array(has_its_size, bool)
 
 
-class _Inspection(NamedTuple):
-    size: Size
-    flatness: str | None
-    """The range of an image of over 8 bits, in words, if almost no contrast is left at 8 bits."""
-
-
-def _inspect_image(index: Index, row: int) -> _Inspection | DatasetError:
+def _decoded_size(index: Index, row: int) -> Size | DatasetError:
     try:
-        image, size = index.decode(row)
+        return index.decode(row)[1]
     except DatasetError as error:
         return error
-    is_flat = int(np.ptp(image.numpy())) <= _FEW_LEVELS
-    return _Inspection(size, _lost_range(index.path(row)) if is_flat else None)
-
-
-def _lost_range(path: str) -> str | None:
-    with Image.open(path) as image:
-        if not image.mode.startswith(("I", "F")):
-            return None
-        values = np.nan_to_num(np.asarray(image))
-    return f"{path} spans {values.min():g} to {values.max():g}" if np.ptp(values) else None
 
 
 def note_boxes(

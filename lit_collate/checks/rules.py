@@ -9,6 +9,7 @@ from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.sample_rules import fitting_formats, image_problems, target_problems
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import BatchView, SampleView
+from lit_collate.io.index.findings import NO_BOXES
 from lit_collate.problems import Code, Problem, plural
 from lit_collate.structures.box_problems import FORMAT_CAUSES
 from lit_collate.structures.geometry import SizeLike
@@ -16,12 +17,6 @@ from lit_collate.structures.normalisation import channel_range, is_flat
 from lit_collate.structures.pixels import is_channels_last
 from lit_collate.structures.types import BoxFormat
 
-NO_BOXES = Code(
-    "no-boxes",
-    "error or warning",
-    meaning="No checked batch had a box, or a training image is unlabelled.",
-    fix='Return the annotations under `"boxes"`. Give an image with no objects an empty list.',
-)
 BOXES_LOST = Code(
     "boxes-lost",
     "error",

@@ -5,7 +5,7 @@ import logging
 import os
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
@@ -22,7 +22,14 @@ from lit_collate.io.index.class_list import (
     OTHER_CLASSES,
     TWO_SPELLINGS,
 )
-from lit_collate.io.index.findings import WRONG_SIZE, WRONG_SIZE_ADVICE, Fault, Finding, wrong_size
+from lit_collate.io.index.findings import (
+    NO_BOXES,
+    WRONG_SIZE,
+    WRONG_SIZE_ADVICE,
+    Fault,
+    Finding,
+    wrong_size,
+)
 from lit_collate.io.index.given_splits import training_warnings
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.sizes import is_nearly
@@ -60,6 +67,8 @@ MISSING_SPLITS = Finding(
     MISSING_SPLIT, "Splits that are named but do not exist", "Correct their paths.", "error", 0
 )
 
+_TRAINING = ("train", "trainval")
+
 log = logging.getLogger("lit_collate")
 
 
@@ -69,6 +78,7 @@ class IndexSubset:
 
     index: Index
     rows: np.ndarray
+    is_for_training: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -85,6 +95,7 @@ class IndexSubset:
             "automatic_split": {"split_seed": index.split_seed, "val_share": index.val_share},
             "has_own_ids": "coco" in index.format,
             "exif": index.exif,
+            "is_for_training": self.is_for_training,
         }
 
     def decode(
@@ -165,8 +176,10 @@ class DetectionDataset(Dataset[Any]):
         (3, 'val_0000')
     """
 
-    def __init__(self, index: Index, rows: np.ndarray, skipped: list[str]) -> None:
-        self._images = IndexSubset(index, rows)
+    def __init__(
+        self, index: Index, rows: np.ndarray, skipped: list[str], is_for_training: bool = False
+    ) -> None:
+        self._images = IndexSubset(index, rows, is_for_training)
         self.skipped = skipped
         self.classes = list(index.classes)
         self.category_ids = CategoryIds(index.category_ids_of(rows), index)
@@ -245,7 +258,7 @@ def without_subset(dataset: Any) -> Any:
     if (images := index_subset(whole)) is None:
         return dataset
     part, positions = copy.copy(whole), [int(i) for i in dataset.indices]
-    part._images = IndexSubset(images.index, images.rows[positions])  # noqa: SLF001
+    part._images = replace(images, rows=images.rows[positions])  # noqa: SLF001
     return part
 
 
@@ -278,13 +291,13 @@ def select_split(
             message += ' Pass on_bad_file="skip" to leave such files out.'
         raise finding.code.exception(message, kind=DatasetError)
     if split is None or split.startswith("train"):
-        _refuse_if_all_dropped(index, rows, split)
+        _refuse_if_no_boxes(index, rows, split)
     _warn_of_findings(index, split, rows, skipped, used)
-    return DetectionDataset(index, rows, [fault.message for fault in skipped])
+    return DetectionDataset(index, rows, [fault.message for fault in skipped], split in _TRAINING)
 
 
-def _refuse_if_all_dropped(index: Index, rows: np.ndarray, split: str | None) -> None:
-    """Refuse training images that the choice of classes has left with nothing to learn."""
+def _refuse_if_no_boxes(index: Index, rows: np.ndarray, split: str | None) -> None:
+    """Refuse training images with nothing to learn, whether the files or the options left none."""
     if np.diff(index.offsets)[rows].any():
         return
     if dropped := index.findings.concerning(rows).get(DROPPED_CLASSES):
@@ -293,6 +306,13 @@ def _refuse_if_all_dropped(index: Index, rows: np.ndarray, split: str | None) ->
             f"Every box of {where} is dropped for its class ({len(dropped.images):,} in all). "
             "Check classes= and rename=. To use these images as background, read them together "
             "with another folder, as a list of paths."
+        )
+    if split in _TRAINING and index.labelled[rows].any():
+        raise NO_BOXES.exception(
+            f"The split {split} of {index.root} has {plural(len(rows), 'image')} and no box: its "
+            "annotations are all empty, so there is nothing to train on. Export the labels again. "
+            "To use these images as background, read them with another folder, or with split=None.",
+            kind=DatasetError,
         )
 
 
@@ -308,7 +328,7 @@ def _warn_of_findings(
     if split is not None:
         index.note_left_out(findings, split)
     lines = findings.summary()
-    if split in ("train", "trainval"):
+    if split in _TRAINING:
         lines += training_warnings(index, [split, *used])
     if skipped:
         line = f"{plural(len(skipped), 'file')} skipped, e.g. {skipped[0].message}"
@@ -321,7 +341,8 @@ def _warn_of_findings(
 
 def _log_automatic_val(index: Index) -> None:
     rows, note = index.automatic_split
-    log.warning(
+    log.log(
+        logging.WARNING if note else logging.INFO,
         "%s has no validation split%s: validating on %s (%d%%). %s",
         printable(index.root),
         " in some of its folders" if len(index.folders) > 1 else "",

@@ -42,6 +42,7 @@ from lit_collate.io.index.class_list import check_class_options, unnamed_numbers
 from lit_collate.io.index.given_splits import assign_splits, check_split_folders
 from lit_collate.io.index.identities import (
     check_named_folders,
+    note_repeated_entries,
     note_unannotated,
 )
 from lit_collate.io.index.index import Index, merge_indexes
@@ -252,6 +253,7 @@ def _finish(builder: IndexBuilder, file_format: FileFormat) -> Index:
     """Note what the reader did not use, and build the index."""
     file_index = builder.file_index
     check_named_folders(builder)
+    note_repeated_entries(builder)
     parts = find_parts(builder)
     if not builder.one_file:
         check_split_folders(builder, parts)

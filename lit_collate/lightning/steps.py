@@ -12,8 +12,8 @@ from PIL import Image
 from torch import Tensor
 
 from lit_collate.checks.box_search import no_boxes_error
-from lit_collate.checks.rules import NO_BOXES
 from lit_collate.inputs.rebatch import batch_of
+from lit_collate.io.index.findings import NO_BOXES
 from lit_collate.loading.loaders import augments
 from lit_collate.models.adapters.base import AnyBatch, DetectorAdapter
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter

@@ -145,7 +145,9 @@ class DetectionCollate:
         self.keys, self.classes, self.rename = options.keys, options.classes, options.rename
         if options.normalisation is not None:
             self.mean, self.std = options.normalisation.mean, options.normalisation.std
-        return SamplePipeline(options, transform=transform, warning_scope=self._warning_scope)
+        return SamplePipeline(
+            options, transform=transform, warning_scope=self._warning_scope, follows_split=True
+        )
 
 
 _SETTINGS = frozenset(field.name for field in fields(DetectionCollate))
@@ -195,7 +197,7 @@ def detection_collate(samples: Sequence[object]) -> DetectionBatch:
         DetectionBatch(images=(2, 3, 23, 27) torch.float32, 1 box, extras=[])
     """
     # Every loader shares this function, so it remembers nothing from one batch to the next.
-    return SamplePipeline(PipelineOptions(seen=SeenLabels()))(samples)
+    return SamplePipeline(PipelineOptions(seen=SeenLabels()), follows_split=True)(samples)
 
 
 class _ConvertsOnArrival:

@@ -90,6 +90,8 @@ class SamplePipeline:
     """Pipelines with the same scope warn of each kind of change once between them."""
     converts_on_device: bool = False
     """Whether the framework converts images to floats, and normalises them, on the device."""
+    follows_split: bool = False
+    """Whether a sample's own split tells if it is for training, since a collate cannot know."""
     _rows: RowWatch = field(default_factory=RowWatch, init=False, repr=False, compare=False)
     _has_seen_boxes: bool = field(default=False, init=False, repr=False, compare=False)
 
@@ -118,7 +120,8 @@ class SamplePipeline:
             is_detection = self._has_seen_boxes or options.is_for_detector or bool(options.classes)
             unread = unread_boxes_problem(sample, position, is_detection)
         sample.apply_box_rules(options.on_bad_box, position)
-        if self.training:
+        source = sample.record.source if self.follows_split else None
+        if self.training or (source and source["is_for_training"]):
             sample.drop_crowds()
         if self.transform is not None:
             sample = self.transform.apply(sample, position, seed or 0, options.per_box)

@@ -26,15 +26,22 @@ CHANNEL_COUNTS = (1, 3, 4)
 _MAX_BANDS = 16
 """The most channels that an image is taken to have, when its layout is in doubt."""
 _WHITE = {torch.uint8: 255, torch.uint16: 65535}
+_NARROW = 1 / 16
+"""A 12-bit image that is stored as 16 bits uses this share of their range."""
 
 
 def rgb_array(image: Image.Image) -> np.ndarray:
-    """Any PIL image as ``(H, W, 3)`` uint8. Alpha is dropped; 16 bits are scaled, not clipped."""
+    """Any PIL image as ``(H, W, 3)`` uint8. Alpha is dropped; 16 bits are scaled, not clipped.
+
+    Values in a narrow part of their range, as a thermal camera's are, are stretched to 0..255.
+    """
     if image.mode.startswith("I") or image.mode == "F":
         values = np.nan_to_num(np.asarray(image, np.float32))
-        top = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
+        top: float = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
         if image.mode == "F" and values.max() <= 1:
             top = 1
+        if 0 < (span := float(np.ptp(values))) <= _NARROW * top and top != 255:
+            values, top = values - values.min(), span
         image = Image.fromarray((values * (255 / top)).round().clip(0, 255).astype(np.uint8))
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")

@@ -31,6 +31,8 @@ class Source(TypedDict):
     has_own_ids: bool
     """Whether the files state the images' ids, as COCO's do."""
     exif: NotRequired[ExifRule]
+    is_for_training: bool
+    """Whether it was read as the split ``train`` or ``trainval``."""
 
 
 class SampleRecord:

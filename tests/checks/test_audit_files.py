@@ -3,7 +3,6 @@
 import json
 import warnings
 
-import numpy as np
 import pytest
 import simplejpeg
 from PIL import Image
@@ -30,7 +29,7 @@ def one_batch(path, **options):
 )
 def test_corrupt_jpeg_data(tmp_path, damage):
     path = put_image(tmp_path / "a.jpg", 200, 200)
-    put(tmp_path / "a.xml", voc_xml([], 200, 200))
+    put(tmp_path / "a.xml", voc_xml([("cat", (3, 3, 20, 20))], 200, 200))
     put(path, damage(path.read_bytes()))
     assert codes(tmp_path) == {"unreadable-image": "error"}
     for cache in (False, True, True):
@@ -40,17 +39,9 @@ def test_corrupt_jpeg_data(tmp_path, damage):
 
 def test_padding_in_a_jpeg_is_no_damage(tmp_path):
     path = put_image(tmp_path / "a.jpg")
-    put(tmp_path / "a.xml", voc_xml([]))
+    put(tmp_path / "a.xml", voc_xml([("cat", (3, 3, 20, 20))]))
     put(path, path.read_bytes()[:-2] + bytes(300) + b"\xff\xd9")
     assert codes(tmp_path) == {}
-
-
-def test_a_16_bit_image_with_a_narrow_range(tmp_path):
-    put(tmp_path / "a.xml", voc_xml([]))
-    for high, expected in ((7530, {"image-flat": "warning"}), (60_000, {})):
-        pixels = np.linspace(7460, high, 1200).astype(np.uint16).reshape(30, 40)
-        Image.fromarray(pixels).save(tmp_path / "a.png")
-        assert codes(tmp_path) == expected
 
 
 def put_coco(root, width=40, **annotation):

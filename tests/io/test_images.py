@@ -36,6 +36,12 @@ def test_sixteen_bits_are_scaled(tmp_path):
     assert decode(str(tmp_path / "a.png"))[0].tolist() == [[[0, 100, 255]]] * 3
 
 
+@pytest.mark.parametrize("dtype", [np.uint16, np.float32])
+def test_a_narrow_range_keeps_its_contrast(tmp_path, dtype):
+    Image.fromarray(np.array([[7460, 7474, 7530]], dtype)).save(tmp_path / "a.tif")
+    assert decode(str(tmp_path / "a.tif"))[0].tolist() == [[[0, 51, 255]]] * 3
+
+
 def save_rotated(image, path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation

@@ -315,10 +315,11 @@ def test_a_validation_split_made_from_identical_lists_is_announced(tmp_path, cap
     names = [f"n{i}" for i in range(20)]
     for name in names:
         put_image(tmp_path / f"JPEGImages/{name}.jpg")
-        put(tmp_path / f"Annotations/{name}.xml", voc_xml([]))
+        put(tmp_path / f"Annotations/{name}.xml", XML)
     for split in ("train", "trainval"):
         put(tmp_path / f"ImageSets/Main/{split}.txt", "\n".join(names))
-    assert len(read_dataset(tmp_path, "train")) < 20
+    with caplog.at_level("INFO"):
+        assert len(read_dataset(tmp_path, "train")) < 20
     assert "has no validation split" in caplog.text
 
 

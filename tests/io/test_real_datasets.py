@@ -8,7 +8,9 @@ from PIL import Image
 from torchvision.datasets import CocoDetection, VOCDetection
 
 from fastai_ext import DetectionDataLoaders
-from lit_collate import DetectionCollate, VOCDataModule, check_batch, read_dataset
+from lit_collate import DetectionCollate, VOCDataModule, audit, check_batch, read_dataset
+from lit_collate.io.dataset import select_split
+from lit_collate.io.read import ReadOptions, read_index
 from lit_collate.structures.carrier import find_records
 from tests.support.files import contents
 from tests.support.lightning import Given
@@ -38,6 +40,8 @@ def counts(dataset, flag="difficult"):
         ("cctv", None, (101, 463), 4),
         ("cells_yolo", None, (38, 3947), 1),
         ("cells_yolo", "valid", (3,), 1),
+        ("drone", None, (49, 855), 4),
+        ("pens", None, (115, 132), 1),
         ("tiny_coco", "train", (50, 470, 5), 80),
         ("tiny_coco", "val", (50, 382, 5), 80),
     ],
@@ -49,6 +53,33 @@ def test_counts(real, name, split, expected, classes):
         == expected
     )
     assert dataset.num_classes == classes + 1
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "name",
+    [
+        "voc2007",
+        "bccd",
+        "vott",
+        "cctv",
+        "cells_yolo",
+        "tiny_coco",
+        "drone",
+        "dental",
+        "pens",
+        "four_formats",
+    ],
+)
+def test_every_split_is_read_quietly(real, name, caplog):
+    index = read_index(real / name, ReadOptions())
+    assert all(len(select_split(index, split)) for split in (None, *index.split_names))
+    assert not caplog.messages
+
+
+def test_the_audit_keeps_the_counts(real):
+    problems = audit(read_dataset(real / "tiny_coco", "train")).problems
+    assert [problem.count for problem in problems if problem.code == "crowd-region"] == [5]
 
 
 @pytest.mark.parametrize(("name", "other"), [("bccd", "csv"), ("cctv", "yolo")])

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from lit_collate.io import text
-from lit_collate.io.formats import coco_writer, labelme
+from lit_collate.io.formats import coco_writer, crowds, labelme
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS
@@ -71,13 +71,14 @@ class _Annotation(msgspec.Struct, gc=False):
     bbox: _Box
     area: float | None = None
     iscrowd: int | bool | None = 0
+    ignore: object = None
     attributes: object = None
 
 
 class _Category(msgspec.Struct, gc=False):
     id: int | str
     name: str | int
-    supercategory: str | int | None = None
+    supercategory: str | float | None = None
 
 
 class _File(msgspec.Struct):
@@ -132,12 +133,16 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.ordered = builder.trust_sizes = builder.many_images_per_file = True
     builder.one_split_is_whole = len(files) == 1 and split_of_file(files[0]) is None
     categories: list[_Category] = []
-    listings, without_boxes = {}, {}
+    listings: dict[str, _File] = {}
+    without_boxes = {}
     for file in files:
         with builder.reading_table(file):
             path = builder.full_path(file)
             content, faults = _load(path, builder.options.encoding)
-            if isinstance(content, _Listing):
+            is_info = name_of(file).lower().startswith("image_info")
+            if isinstance(content, _Listing) or (
+                is_info and not content.annotations and not faults
+            ):
                 listings[file] = content
             elif isinstance(content, _WithoutBoxes) and len(files) > 1:
                 without_boxes[file] = content, faults
@@ -158,6 +163,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         if is_alone:
             categories += listing.categories
     _declare_categories(builder, categories)
+    crowds.unmark_masks(builder)
 
 
 def _declare_categories(builder: IndexBuilder, categories: list[_Category]) -> None:
@@ -334,10 +340,12 @@ def _read_file(builder: IndexBuilder, file: str, content: _File, faults: _Faults
         "y1": y,
         "x2": x + w,
         "y2": y + h,
-        "iscrowd": np.array([a.iscrowd for a in annotations], bool),
+        "iscrowd": np.array([a.iscrowd for a in annotations], bool).astype(np.int8),
         "area": np.where(np.isfinite(area), area, w * h),
     }
     _apply_rotations(annotations, columns)
+    ignored = [row for row, a in enumerate(annotations) if a.ignore in (1, "1", "true")]
+    crowds.mark_ignored(builder, columns, ignored)
     builder.add_boxes(columns, (owners >= 0) & (kinds >= 0))
 
 

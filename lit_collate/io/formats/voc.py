@@ -161,7 +161,8 @@ def _read_file(builder: IndexBuilder, image: int, boxes: "array[float]") -> str:
                 "needs a name, and a bndbox with a number in each of xmin, ymin, xmax and ymax."
             ) from None
         if is_rotated:
-            corners = rotated_box_extent(around(*values[:4]), math.degrees(values[4]))
+            upright = from_voc_pixels(around(*values[:4]), builder.options.origin or 0)
+            corners = rotated_box_extent(upright, math.degrees(values[4]))
             builder.add_box(image, name, corners, flags=(*flags, False))
             continue
         if builder.options.origin is None and 0 in values[:2]:

@@ -21,7 +21,7 @@ from lit_collate.io.index.builder import (
     IndexBuilder,
     too_many_boxes,
 )
-from lit_collate.io.index.findings import Finding
+from lit_collate.io.index.findings import DUPLICATE_BOX, Finding
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.path_resolver import (
     AmbiguousNameError,
@@ -42,6 +42,7 @@ MISSING_LABEL_FILES = Finding.with_own_code(
     "Label the images, or give an empty label file to those that have no objects.",
     shown=0,
 )
+REPEATED_ROWS = Finding(DUPLICATE_BOX, "Repeated YOLO rows that were removed", shown=0)
 
 
 @dataclass
@@ -246,10 +247,14 @@ def _read_labels(builder: IndexBuilder, image: int, config: Config, rows: RowRea
     content = builder.read_text(builder.records[image].source)
     if text.has_more_lines(content, MAX_BOXES):
         raise too_many_boxes(builder.where(image))
-    lines = text.numbered_lines(content)
+    lines, seen = text.numbered_lines(content), set()
     for line, row in lines:
         try:
             number, values = parse_row(row)
+            if (key := (number, *values)) in seen:
+                builder.findings.add(REPEATED_ROWS, builder.where(image, line), image)
+                continue
+            seen.add(key)
             is_named = number in config.names or str(number) in (builder.options.rename or ())
             if config.names and not is_named:
                 raise UNREADABLE_ANNOTATION.exception(

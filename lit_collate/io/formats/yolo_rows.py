@@ -5,9 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lit_collate.io.formats.boxes import Corners, around, extent
-from lit_collate.io.formats.readings import Reading, choose_reading
-from lit_collate.io.index.builder import MAX_CLASSES, TWO_READINGS, IndexBuilder
+from lit_collate.io.formats.boxes import Corners, around, extent, rotated_box_extent
+from lit_collate.io.formats.readings import Reading, choose_reading, labelled_size
+from lit_collate.io.index.builder import MAX_CLASSES, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
 
 _FAR_OUTSIDE = 2.0
@@ -52,7 +52,7 @@ class RowReader:
         """For each row that may be either, its place in the builder and its first four values."""
         self._example: tuple[str, list[float]] | None = None
         self._extras = array("d")
-        """For each row with a single value after its box: that value, its image and its line."""
+        """For each row with a single value after its box: that value, its image, line and box."""
 
     def add(self, image: int, name: str, values: list[float], line: int) -> None:
         is_long = len(values) >= 6 and not self.are_boxes
@@ -69,10 +69,10 @@ class RowReader:
         corners = around(*values[:4]) if is_box else extent(values[0::2], values[1::2])
         row = self.builder.add_box(image, name, corners, line)
         if len(values) == 5 and not self.are_boxes:
-            self._extras.extend((values[4], image, line))
+            self._extras.extend((values[4], image, line, *corners))
         if is_long:
             self._lengths.add(len(values))
-        if is_long and len(self._lengths) == 1 and not self.are_polygons:
+        if is_long and self._may_be_boxes():
             fits_box, fits_polygon = (True, False) if is_box else _fitting_readings(values)
             self._long_rows += 1
             self._against_box += not fits_box
@@ -81,18 +81,24 @@ class RowReader:
                 self._example = self._example or (self.builder.where(image, line), values)
                 self._as_boxes.extend((row, *values[:4]))
 
+    def _may_be_boxes(self) -> bool:
+        """Whether the long rows so far leave that open. Those of several lengths must all fit."""
+        return not self.are_polygons and (len(self._lengths) == 1 or not self._against_box)
+
     def finish(self) -> None:
-        """Decide what the long rows are. Rows of several lengths cannot be keypoints."""
+        """Decide what the long rows are."""
         if self.are_polygons and not self._lengths:
             self.builder.note_unused_box_format("no YOLO row is a polygon")
         self._refuse_angles()
-        if len(self._lengths) != 1 or self._example is None:
+        if not self._may_be_boxes() or self._example is None:
             return
         where, values = self._example
         polygon, box = extent(values[0::2], values[1::2]), around(*values[:4])
+        # A set mostly has one number of keypoints, so several lengths speak against boxes.
+        against_box = self._against_box if len(self._lengths) == 1 else self._long_rows // 2
         readings = [
             Reading('box_format="xyxyn", for a polygon,', self._against_polygon, polygon),
-            Reading('box_format="cxcywhn", for a box with more after it,', self._against_box, box),
+            Reading('box_format="cxcywhn", for a box with more after it,', against_box, box),
         ]
         if choose_reading(where, readings, self._long_rows) == 1:
             for start in range(0, len(self._as_boxes), 5):
@@ -100,16 +106,21 @@ class RowReader:
                 self.builder.set_corners(int(row), around(*numbers))
 
     def _refuse_angles(self) -> None:
-        """Refuse a value after the box that is neither a score nor a track id."""
-        table = np.frombuffer(self._extras).reshape(-1, 3)
-        others = table[(table[:, 0] < 0) | (table[:, 0] > 1)]
-        if len(others) and not _are_track_ids(table[:, 0], table[:, 1]):
-            value, image, line = others[0]
-            raise TWO_READINGS.exception(
-                f"{self.builder.where(int(image), line)} has {value:g} after its box, which "
-                "may be an angle. Give a rotated box by its four corners, or pass "
-                'box_format="cxcywhn" if only the box counts.'
-            )
+        """Refuse a value after the box that may be an angle, and is no score or track id."""
+        table = np.frombuffer(self._extras).reshape(-1, 7)
+        values = table[:, 0]
+        others = table[(values < 0) | (values > 1)]
+        if not len(others) or _are_track_ids(values, table[:, 1]):
+            return
+        value, image, line, *box = others[0].tolist()
+        sides = np.tile(labelled_size(self.builder, self.builder.records[int(image)].path)[::-1], 2)
+        rotated = (rotated_box_extent(box * sides, value) / sides).tolist()
+        as_angle = f"an angle of {value:g} degrees, for which the file must have four corners,"
+        readings = [
+            Reading('box_format="cxcywhn", if only the box counts,', 0, box),
+            Reading(as_angle, int((abs(values) > 360).sum()), rotated),
+        ]
+        choose_reading(self.builder.where(int(image), line), readings, len(table))
 
 
 def _are_track_ids(values: np.ndarray, images: np.ndarray) -> bool:

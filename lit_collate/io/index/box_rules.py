@@ -4,8 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from lit_collate.io.index.builder import AREA, CORNERS, IMAGE, LINE, IndexBuilder, select_rows
-from lit_collate.io.index.findings import BoxExample, Finding
+from lit_collate.io.formats.readings import Reading, choose_reading, reading_of
+from lit_collate.io.index.builder import (
+    AREA,
+    CORNERS,
+    CROWD,
+    IMAGE,
+    LINE,
+    IndexBuilder,
+    select_rows,
+)
+from lit_collate.io.index.findings import CROWDS, BoxExample, Finding
 from lit_collate.structures.box_problems import (
     BOX_CLIPPED,
     BOX_EMPTY,
@@ -58,7 +67,9 @@ def apply_box_rules(builder: IndexBuilder, rows: np.ndarray, sizes: np.ndarray) 
         shown = 0 if builder.drops_invalid_boxes else finding.shown
         _note(builder, replace(finding, shown=shown), rows[statuses == status])
     rows[:, CORNERS] = clipped
-    return select_rows(rows, statuses <= BoxStatus.EXCEEDS_IMAGE)
+    rows = select_rows(rows, statuses <= BoxStatus.EXCEEDS_IMAGE)
+    _note(builder, CROWDS, rows[rows[:, CROWD] != 0])
+    return rows
 
 
 def _refuse_if_misread(builder: IndexBuilder, rows: np.ndarray, frames: np.ndarray) -> None:
@@ -73,44 +84,44 @@ def _refuse_if_misread(builder: IndexBuilder, rows: np.ndarray, frames: np.ndarr
     count = int(is_wrong.sum())
     if count < _SEVERAL or count <= len(rows) / 10:
         return
-    if count >= _MANY and is_invalid.mean() > 0.5:
+    first = int(is_wrong.argmax())
+    stated = Reading("the stated format", count, boxes[first])
+    others = _mistaken_readings(np.roll(boxes, -first, 0), np.roll(frames, -first, 0), count)
+    other = min(others, key=lambda reading: reading.misfits)
+    if builder.options.box_format is None and choose_reading("", [stated, other], len(rows), True):
+        advice = (
+            f"They fit if {other.choice}, which gives {np.round(other.example, 2).tolist()}. "
+            "Correct the file. If it is right, confirm its format with box_format=."
+        )
+    elif count >= _MANY and is_invalid.mean() > 0.5:
         advice = (
             "Check the order and the meaning of the coordinates, which box_format= sets for a "
             "table, and whether the images were resized after they were labelled."
         )
-    elif builder.options.box_format is None and (other := _other_reading(boxes, frames, count)):
-        advice = (
-            f"They fit if {other}. Correct the file. If it is right, confirm its format with "
-            "box_format=."
-        )
     else:
         return
     message = (
-        f"{_describe(builder, rows[is_wrong.argmax()])} is one of {count:,} boxes, out of "
+        f"{_describe(builder, rows[first])} is one of {count:,} boxes, out of "
         f"{len(rows):,}, that are inverted or outside their image. {advice}"
     )
     for image in np.unique(rows[:, IMAGE]).astype(int).tolist():
         builder.add_fault(image, message)
 
 
-def _other_reading(boxes: np.ndarray, frames: np.ndarray, wrong: int) -> str | None:
-    """Name a reading that leaves at most a tenth as many ``wrong`` boxes."""
+def _mistaken_readings(boxes: np.ndarray, frames: np.ndarray, wrong: int) -> list[Reading]:
+    """List what the numbers mean if the file was written in another box format than it states."""
     first, last = boxes[:, :2], boxes[:, 2:]
     size, centre = last - first, (first + last) / 2
-    readings = {
+    corners = {
         "the last two numbers are a size": np.hstack([first, first + last]),
         "the last two numbers are a corner": np.hstack([first, size]),
         "the numbers are two corners": np.hstack([centre, size]),
         "the numbers are x1, x2, y1, y2": boxes[:, [0, 2, 1, 3]],
     }
     if wrong >= _MANY:  # a few boxes at one border fit these by chance
-        readings["the first two numbers are a corner"] = boxes + np.tile(size / 2, 2)
-        readings["the first two numbers are a centre"] = boxes - np.tile(size / 2, 2)
-    for name, corners in readings.items():
-        statuses = classify_boxes(corners, frames, slack=2)
-        if (~np.isin(statuses, (BoxStatus.VALID, BoxStatus.EMPTY))).sum() <= wrong // 10:
-            return name
-    return None
+        corners["the first two numbers are a corner"] = boxes + np.tile(size / 2, 2)
+        corners["the first two numbers are a centre"] = boxes - np.tile(size / 2, 2)
+    return [reading_of(name, values, frames) for name, values in corners.items()]
 
 
 def _describe(builder: IndexBuilder, row: np.ndarray) -> str:

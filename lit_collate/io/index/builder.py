@@ -43,6 +43,7 @@ MAX_CLASSES = 100_000
 _FIELDS = ("difficult", "truncated", "iscrowd", "area")
 COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
 IMAGE, NAME, CORNERS, LINE, AREA = 0, 1, slice(2, 6), 6, COLUMNS.index("area")
+CROWD = COLUMNS.index("iscrowd")
 
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]

@@ -114,6 +114,27 @@ class Findings(dict[Finding, Occurrences]):
         ]
 
 
+NO_BOXES = Code(
+    "no-boxes",
+    "error or warning",
+    meaning="No training image or checked batch has a box, or a training image is unlabelled.",
+    fix='Return the annotations under `"boxes"`. Give an image with no objects an empty list.',
+)
+DUPLICATE_BOX = Code(
+    "duplicate-box",
+    "audit",
+    meaning="An image has the same box twice.",
+    fix="Remove the copies.",
+)
+
+CROWD_REGION = Code(
+    "crowd-region",
+    "audit",
+    meaning="A box is a crowd region, or its `iscrowd` or `ignore` flag needed a decision.",
+    fix="Nothing, if they are crowds. Set `iscrowd` to 0 for single objects.",
+)
+CROWDS = Finding(CROWD_REGION, "Crowd regions, which are left out of training", shown=0)
+
 WRONG_SIZE = Code(
     "wrong-size",
     "error or audit",

@@ -12,6 +12,20 @@ UNANNOTATED_IMAGES = Finding.with_own_code(
     "Images left out for having no annotation",
     "Label the images, or give an empty annotation to those that have no objects.",
 )
+REPEATED_ENTRIES = Finding.with_own_code(
+    "repeated-entry",
+    "Images that a split lists several times, and that are used once",
+    "Remove the repeats. To see some images more often, use a sampler.",
+    shown=0,
+)
+
+
+def note_repeated_entries(builder: IndexBuilder) -> None:
+    for (file, split), images in builder.stated_splits.items():
+        for image, count in Counter(images).items():
+            if count > 1:
+                example = f"{builder.records[image].path}, {count} times in {file or split}"
+                builder.findings.add(REPEATED_ENTRIES, example, image)
 
 
 def note_unannotated(builder: IndexBuilder) -> None:

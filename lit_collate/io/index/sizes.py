@@ -4,6 +4,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from lit_collate.io.formats.readings import Reading, choose_reading
 from lit_collate.io.images import read_size
 from lit_collate.io.index.builder import AREA, CORNERS, DAMAGED_IMAGES, IMAGE, IndexBuilder
 from lit_collate.io.index.findings import UNCLEAR_SIZES, WRONG_SIZE_ADVICE, WRONG_SIZES, wrong_size
@@ -29,7 +30,7 @@ def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     for column, axis in zip(rows[:, CORNERS].T, (1, 0, 1, 0)):
         np.fmax.at(extents[:, axis], owners, column)
     declared = np.array([record.declared or (1, 1) for record in records], np.int32).reshape(-1, 2)
-    sizes, unclear = declared.copy(), []
+    sizes, wrong, unclear = declared.copy(), [], []
     is_trusted = (extents - declared).max(axis=1) <= 1
     is_trusted &= _declared_sizes_seem_right(builder)
     for image, record in enumerate(records):
@@ -43,8 +44,7 @@ def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
         sizes[image] = size
         if record.declared is None or record.declared == size:
             continue
-        found = wrong_size(builder.where(image), record.declared, size)
-        builder.findings.add(WRONG_SIZES, found, image)
+        wrong.append(image)
         exif_decides = builder.options.exif != "auto" and record.declared == size[::-1]
         is_settled = record.normalised or exif_decides or is_nearly(record.declared, size)
         if extents[image].any() and not is_settled:
@@ -52,10 +52,14 @@ def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
     if unclear:
         scales = np.ones((len(records), 2))
         scales[unclear] = _scales(
-            builder, unclear, extents[unclear], declared[unclear], sizes[unclear]
+            builder, rows, unclear, extents[unclear], declared[unclear], sizes[unclear]
         )
         rows[:, CORNERS] *= np.tile(scales[owners, ::-1], 2)
         rows[:, AREA] *= scales.prod(axis=1)[owners]
+    for image in wrong:
+        if image not in builder.faults:
+            found = wrong_size(builder.where(image), tuple(declared[image]), tuple(sizes[image]))
+            builder.findings.add(WRONG_SIZES, found, image)
     return sizes
 
 
@@ -74,6 +78,7 @@ def _declared_sizes_seem_right(builder: IndexBuilder) -> bool:
 
 def _scales(
     builder: IndexBuilder,
+    rows: np.ndarray,
     images: list[int],
     extents: np.ndarray,
     declared: np.ndarray,
@@ -88,10 +93,20 @@ def _scales(
     # An image of another shape may have been stretched, cropped, padded or rotated.
     resized = declared * (real.max(axis=1) / declared.max(axis=1))[:, None]
     is_resized = in_declared & np.isclose(resized, real, rtol=0.01, atol=1).all(axis=1)
-    for i in np.flatnonzero(~in_real & ~is_resized).tolist():
-        found = wrong_size(builder.where(images[i]), tuple(declared[i]), tuple(real[i]))
-        builder.add_fault(images[i], f"{found}. {WRONG_SIZE_ADVICE}", UNCLEAR_SIZES)
-    return np.where(is_resized[:, None], real / declared, 1)
+    scales = real / declared
+    first_boxes = rows[np.searchsorted(rows[:, IMAGE], images), CORNERS]
+    for i, (image, box) in enumerate(zip(images, first_boxes)):
+        readings = [
+            Reading('on_wrong_size="scale"', int(in_real[i]), box * np.tile(scales[i, ::-1], 2)),
+            Reading('on_wrong_size="keep"', int(is_resized[i]), box),
+        ]
+        try:
+            if choose_reading("It", readings, 1) == 1:
+                scales[i] = 1
+        except DatasetError as error:
+            found = wrong_size(builder.where(image), tuple(declared[i]), tuple(real[i]))
+            builder.add_fault(image, f"{found}. {error.reason} {WRONG_SIZE_ADVICE}", UNCLEAR_SIZES)
+    return scales
 
 
 def _evidence(of_declared: np.ndarray, of_real: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
