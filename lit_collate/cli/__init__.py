@@ -44,7 +44,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command. Return 0 on success and 1 on errors in the data. Wrong usage exits with 2."""
     args = build_parser().parse_args(argv)
     handler, log = NoteHandler(), logging.getLogger("lit_collate")
+    level = log.level
     log.addHandler(handler)
+    log.setLevel(logging.INFO)
     try:
         with _exit_on_sigterm(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print_to_stderr(f"warning: {message}")
@@ -54,6 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     finally:
         log.removeHandler(handler)
+        log.setLevel(level)
 
 
 @contextmanager

@@ -115,7 +115,7 @@ def test_one_box_that_the_border_cuts_off_does_not_decide(read):
 @pytest.mark.parametrize("values", [(5, 45, 90), (3, 3), (0, 2)])
 def test_whole_angles_are_no_track_ids(read, values):
     with raises("two-readings", "angle"):
-        read("a.txt", "\n".join(f"0 .5 .5 .5 .5 {value}" for value in values))
+        read("a.txt", "\n".join(f"{i} .5 .5 .5 .5 {value}" for i, value in enumerate(values)))
 
 
 def test_corners_in_a_yolo_file_are_refused(read):

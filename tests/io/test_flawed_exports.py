@@ -82,6 +82,8 @@ def test_a_voc_list_that_repeats_is_counted(tmp_path):
 @pytest.mark.parametrize("layout", ["yolo", "voc", "coco"])
 def test_an_export_with_no_box_is_refused_for_training(tmp_path, layout):
     WRITERS[layout](tmp_path, [image._replace(objects=[]) for image in random_set(0)])
+    for image in tmp_path.glob("images/*/*.jpg"):
+        put(tmp_path / "labels" / image.parent.name / f"{image.stem}.txt", "")
     with raises("no-boxes", "5 images.*empty"):
         read_dataset(tmp_path, "train")
     assert len(read_dataset(tmp_path)) == 7 and counts(tmp_path) == [("no-boxes", 1)]

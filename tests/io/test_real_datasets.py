@@ -40,7 +40,7 @@ def counts(dataset, flag="difficult"):
         ("cctv", None, (101, 463), 4),
         ("cells_yolo", None, (38, 3947), 1),
         ("cells_yolo", "valid", (3,), 1),
-        ("drone", None, (49, 855), 4),
+        ("drone", None, (49, 855), 5),
         ("pens", None, (115, 132), 1),
         ("tiny_coco", "train", (50, 470, 5), 80),
         ("tiny_coco", "val", (50, 382, 5), 80),
