@@ -26,7 +26,7 @@ from fastai_ext.transforms import SquareResize
 from fastai_ext.vocab import as_vocab, match_datasets, require_boxes
 from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import is_stream, parts_of
-from lit_collate.io.data_frame import FrameReader
+from lit_collate.io.data_frame import read_frame
 from lit_collate.io.dataset import refuse_unused_group_by, select_split
 from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.index import Index
@@ -153,7 +153,7 @@ class DetectionDataLoaders(DataLoaders):
     ) -> Self:
         """Read a DataFrame with one row per box, or one row per image with lists in its cells.
 
-        Columns are found by their names, as in a CSV file. A row with a blank box is an image with
+        It gives what the same table gives as a CSV file. A row with a blank box is an image with
         no objects. A bad row is named by its index and its file.
 
         Args:
@@ -166,7 +166,7 @@ class DetectionDataLoaders(DataLoaders):
             fn_col: fastai's name for ``keys["image"]``.
             label_col: fastai's name for ``keys["labels"]``.
             valid_col: a column that is True for validation images, or names each one's split.
-            box_format: None is what the columns' names say, and otherwise ``xyxy``.
+            box_format: what a box's numbers mean, where the columns' names do not state it.
             mode: ``"letterbox"``, ``"stretch"`` or ``"crop"``.
             item_tfms: fastai's transforms for each image. Loading is fastest with none.
             batch_tfms: fastai's transforms for each batch.
@@ -183,10 +183,9 @@ class DetectionDataLoaders(DataLoaders):
         named = {"image": fn_col, "labels": label_col, "valid": valid_col}
         columns = {**(keys or {}), **{part: name for part, name in named.items() if name}}
         given = _given(kwargs, valid_pct, seed)
-        options = _pop_read_options(kwargs, vocab, group_by)
+        options = replace(_pop_read_options(kwargs, vocab, group_by), box_format=box_format)
         root = os.path.abspath(os.path.expanduser(options.images or path))
-        on_bad_box = kwargs.get("on_bad_box", "raise")
-        index = FrameReader(df, root, columns, options, box_format, on_bad_box).read()
+        index = read_frame(df, root, columns, options, kwargs.get("on_bad_box"))
         datasets, match, split = _select(index, options, {}, splitter, given)
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
         return _with_split(dls, split, _reading(options, **given))

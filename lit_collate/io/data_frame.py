@@ -1,208 +1,127 @@
-"""Read annotations from a pandas DataFrame, with one row per box or one row per image."""
+"""Read a pandas DataFrame, by giving its cells as text to the reader of CSV files."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
 
-import numpy as np
-
-from lit_collate.io.formats.boxes import origin_of_normalised_boxes
-from lit_collate.io.formats.csv_columns import BOX_STYLES, angle_columns, column_roles, refuse_angle
-from lit_collate.io.images import UNREADABLE_IMAGE, read_size
-from lit_collate.io.index.build import build_index
-from lit_collate.io.index.builder import (
-    DAMAGED_IMAGES,
-    MISSING_IMAGES,
-    ImageRecord,
-    IndexBuilder,
-    IndexOptions,
-)
-from lit_collate.io.index.class_list import check_class_options
-from lit_collate.io.index.given_splits import assign_splits
+from lit_collate.io.formats import csv
+from lit_collate.io.formats.table import FLAGS, Table, read_tables
+from lit_collate.io.formats.table_columns import Columns, is_image_name, named_columns
+from lit_collate.io.index.builder import IndexBuilder, TooManyClassesError, too_many_classes
 from lit_collate.io.index.index import Index
-from lit_collate.io.index.split_parts import stated_parts
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
-from lit_collate.io.locate.path_resolver import MISSING_IMAGE
-from lit_collate.io.locate.paths import as_posix, distinct_ids
-from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag
-from lit_collate.problems import BatchError, DatasetError, SampleRef, check_choice
-from lit_collate.structures.arrays import as_array, as_names, as_numbers
-from lit_collate.structures.box_problems import box_error
-from lit_collate.structures.boxes import BoxStatus, classify_boxes, to_xyxy
-from lit_collate.structures.sample import COUNT_MISMATCH
-from lit_collate.structures.types import BoxFormat, OnBadBox
+from lit_collate.io.locate.paths import as_posix, folder_of
+from lit_collate.io.read import ReadOptions, index_folders
+from lit_collate.problems import INVALID_ARGUMENT, check_choice
+from lit_collate.structures.box_problems import BOX_INVERTED, BOX_OUTSIDE
+from lit_collate.structures.types import OnBadBox
 
-Columns = Mapping[str, str | Sequence[str]]
-"""The column of ``image``, ``labels`` and ``valid``, and the one or four columns of ``boxes``."""
+Keys = Mapping[str, str | Sequence[str]]
+"""The column of ``image``, ``labels``, ``valid`` or a flag, and the one or four of ``boxes``."""
 
-Row = Mapping[str, object]
-
-_FLAGS = ("difficult", "truncated", "iscrowd")
-_PARTS = {"image": "file", "labels": "name", "valid": "split", **{flag: flag for flag in _FLAGS}}
-_IS_VALID = {"true": "val", "1": "val", "yes": "val", "false": "train", "0": "train", "no": "train"}
-_BOX_COLUMNS = ("boxes", "bboxes", "bbox", "box")
+_NAME = "The DataFrame"
+_ROLES = {"image": "file", "labels": "class", "valid": "is_valid", **{flag: flag for flag in FLAGS}}
 
 
 class Frame(Protocol):
     """What is used of a pandas DataFrame. pandas itself is not a dependency."""
 
-    columns: Iterable[str]
+    columns: Iterable[object]
     index: Iterable[object]
 
-    def to_dict(self, orient: str) -> list[Row]: ...
+    def itertuples(self, index: bool, name: None) -> Iterator[tuple[object, ...]]: ...
 
 
-class FrameReader:
-    """Indexes a DataFrame. Columns that ``columns`` does not name are found as in a CSV file."""
+class _FrameBuilder(IndexBuilder):
+    """Names a row by the DataFrame's index, where a file has a line."""
 
-    def __init__(
-        self,
-        frame: Frame,
-        root: str,
-        columns: Columns,
-        options: IndexOptions,
-        box_format: BoxFormat | None,
-        on_bad_box: OnBadBox,
-    ) -> None:
-        self.frame, self.root, self.on_bad_box = frame, root, on_bad_box
-        self.builder = IndexBuilder(FileIndex(root, within=()), options)
-        self.builder.drops_invalid_boxes = on_bad_box == "drop"
-        self.builder.trust_sizes = True  # they are read from the images here
-        header = list(frame.columns)
-        self.columns, named_format = _find_columns(header, columns)
-        self.angles = [header[i] for i in angle_columns([str(name) for name in header])]
-        self.box_format = box_format or named_format
-        if options.origin and self.box_format.endswith("n"):
-            raise origin_of_normalised_boxes()
-        self.images: dict[str, int] = {}
+    labels: list[object]
 
-    @cached_property
-    def _all_files(self) -> FileIndex:
-        return FileIndex(self.root)
+    def place(self, line: float) -> str:
+        return f"Row {self.labels[int(line) - 1]!r} of the DataFrame" if line else _NAME
 
-    def read(self) -> Index:
-        self.builder.fields |= self.columns.keys() & _FLAGS
-        for label, row in zip(self.frame.index, self.frame.to_dict("records")):
-            name = str(row[self.columns["image"]])
-            where = f"Row {label!r} of the DataFrame, for {name}"
-            try:
-                image = self._add_image(name, row, where)
-                if split := self._split(row):
-                    self.builder.stated_splits[None, split].append(image)
-                if image not in self.builder.faults:
-                    self._add_boxes(image, row)
-            except BatchError as error:
-                sample = SampleRef(id=label)
-                message = f"[{error.code}] {where}: {error.reason}"
-                raise BatchError(message, code=error.code, sample=sample) from None
-        ids = distinct_ids([record.path or str(record.id) for record in self.builder.records])
-        for record, image_id in zip(self.builder.records, ids):
-            record.id = image_id
-        check_class_options([self.builder])
-        assign_splits(self.builder, stated_parts(self.builder))
-        return build_index(self.builder, "DataFrame")
+    def where(self, image: int, line: float = 0) -> str:
+        record = self.records[image]
+        return f"{self.place(line)}, for {record.path or record.id}"
 
-    def _add_image(self, name: str, row: Row, where: str) -> int:
-        builder = self.builder
-        if name not in self.images:
-            path = as_posix(name)
-            record = ImageRecord(name, path, path)
-            image = self.images[name] = builder.add_image(record)
-            try:
-                if not os.path.isfile(os.path.join(self.root, path)):
-                    record.path = self._all_files.find_image(path, "")
-                if record.path is None:
-                    raise MISSING_IMAGE.exception(
-                        f"the image is nowhere in {self.root}. Pass the images' folder as path."
-                    )
-                full_path = builder.full_path(record.path)
-                record.declared = read_size(full_path, builder.options.exif)
-            except DatasetError as error:
-                record.path = None
-                finding = DAMAGED_IMAGES if error.code == UNREADABLE_IMAGE.name else MISSING_IMAGES
-                builder.add_fault(image, f"{where}: {error.reason}", finding)
-        return self.images[name]
 
-    def _split(self, row: Row) -> str | None:
-        if "valid" not in self.columns:
-            return None
-        value = row[self.columns["valid"]]
-        text = str(value).strip().lower().removesuffix(".0")
-        if text in ("", "nan", "none", "<na>"):
-            raise UNREADABLE_ANNOTATION.exception(
-                f"its {self.columns['valid']!r} is blank. Give True, False or a split's name.",
-                kind=BatchError,
+def read_frame(
+    frame: Frame, root: str, keys: Keys, options: ReadOptions, on_bad_box: OnBadBox | None
+) -> Index:
+    """Index a DataFrame whose images are below ``root``.
+
+    With no ``on_bad_box``, invalid boxes are corrected or dropped as those of a file are.
+    """
+    for option in ("format", "encoding"):
+        if getattr(options, option) is not None:
+            raise INVALID_ARGUMENT.exception(f"{option}= is for files. Leave it out.")
+    texts = ([_as_text(cell) for cell in row] for row in frame.itertuples(index=False, name=None))
+    rows = [(line, cells) for line, cells in enumerate(texts, 1) if any(cells)]
+    labels = list(frame.columns)
+    is_bare = not keys and labels == list(range(6)) and all(is_image_name(r[0]) for _, r in rows)
+    columns = None if is_bare else _find_columns(labels, keys)
+    names = {cells[columns.roles["file"] if columns else 0] for _, cells in rows}
+    builder = _FrameBuilder(_index_files(root, names), replace(options, group_by="auto"), True)
+    builder.labels, builder.drops_invalid_boxes = list(frame.index), on_bad_box == "drop"
+    header = [] if is_bare else [str(label) for label in labels]
+    table = Table("DataFrame", _NAME, header, columns, rows.__iter__, builder.place)
+    try:
+        read_tables(builder, [table], {})
+    except TooManyClassesError:
+        raise too_many_classes(_NAME) from None
+    index = index_folders([(builder, replace(csv.FORMAT, name="DataFrame"))], options)
+    for finding, found in index.findings.items() if on_bad_box == "raise" else ():
+        if finding.code in (BOX_INVERTED, BOX_OUTSIDE):
+            raise finding.code.exception(
+                f"{found.examples[0]} is inverted or outside its image. Fix it, or leave out "
+                'on_bad_box="raise".'
             )
-        return _IS_VALID.get(text) or text
-
-    def _add_boxes(self, image: int, row: Row) -> None:
-        box_columns, ref = self.columns["boxes"], SampleRef()
-        cells = [row[name] for name in box_columns] if len(box_columns) > 1 else row[box_columns[0]]
-        boxes = as_numbers(cells, "boxes", ref).astype(np.float64)
-        if np.isnan(boxes).all():  # an image with no objects
-            return
-        for column in self.angles:
-            refuse_angle(column, str(row[column]), BatchError)
-        names = self._per_box(row, "labels")
-        if boxes.shape[-1:] != (4,) or boxes.ndim > 2 or len(names) != boxes.size // 4:
-            raise COUNT_MISMATCH.exception(
-                f"it has boxes of shape {boxes.shape} and {len(names)} labels. "
-                "Give four numbers and one label per box.",
-            )
-        size = self.builder.records[image].declared
-        assert size is not None
-        corners = to_xyxy(boxes.reshape(-1, 4), self.box_format, size)
-        if self.builder.options.origin:  # as in a CSV file: a minimum of 0 stays at the border
-            shift = corners[:, :2].clip(0, 1)
-            corners[:, :2] -= shift
-            if self.box_format != "xyxy":
-                corners[:, 2:] -= shift
-        statuses = classify_boxes(corners, size)
-        if (worst := BoxStatus(statuses.max())) > BoxStatus.EMPTY and self.on_bad_box == "raise":
-            raise box_error(worst, corners, statuses == worst, size, ref, self.box_format)
-        flags = [np.resize(self._per_box(row, name), len(names)) for name in _FLAGS]
-        for name, box, *box_flags in zip(names, corners.tolist(), *flags):
-            if name == "nan":
-                raise COUNT_MISMATCH.exception("a box has no class. Fill it in.")
-            is_set = [flag != "nan" and parse_flag(flag) for flag in box_flags]
-            self.builder.add_box(image, name, box, flags=is_set)
-
-    def _per_box(self, row: Row, part: str) -> list[str]:
-        """Give a cell's values as text. pandas turns integers into floats if a column has a gap."""
-        if part not in self.columns:
-            return ["nan"]
-        cell = row[self.columns[part]]
-        values = as_names(cell) or as_array([cell]).reshape(-1).tolist()
-        return [str(v).removesuffix(".0") if isinstance(v, float) else str(v) for v in values]
+    return index
 
 
-def _find_columns(header: list[str], given: Columns) -> tuple[dict[str, Any], str]:
-    """Find the column of each part, and the box format that the columns' names state."""
-    for part in given:
-        check_choice("A key of keys", part, ("boxes", *_PARTS))
-    roles = {role: header[at] for role, at in column_roles([str(n) for n in header]).items()}
-    found: dict[str, Any] = {part: roles[role] for part, role in _PARTS.items() if role in roles}
-    box_format = "xyxy"
-    for style, sides in BOX_STYLES.items():
-        if set(sides) <= roles.keys() and "boxes" not in found:
-            found["boxes"], box_format = [roles[side] for side in sides], style
-    for name in _BOX_COLUMNS:
-        if name in header:
-            found.setdefault("boxes", [name])
-    if "is_valid" in header:  # fastai's usual name
-        found["valid"] = "is_valid"
-    if "boxes" in given:
-        boxes = [given["boxes"]] if isinstance(given["boxes"], str) else list(given["boxes"])
-        box_format = box_format if boxes == found.get("boxes") else "xyxy"
-        given = {**given, "boxes": boxes}
-    found |= given
-    named = [*found.get("boxes", ()), *(found[part] for part in found.keys() - {"boxes"})]
-    missing = [part for part in ("image", "boxes", "labels") if part not in found]
-    if missing or not set(named) <= set(header):
-        lacking = missing or [name for name in named if name not in header]
-        raise UNREADABLE_DATASET.exception(
-            f"The DataFrame has the columns {header}, and none for {lacking}. Name them, as in "
-            'keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.'
-        )
-    return found, box_format
+def _as_text(cell: object) -> str:
+    """Give a cell as a CSV file has it."""
+    value = _plain(cell)
+    return "" if value is None else str(value).strip()
+
+
+def _plain(value: object) -> object:
+    """Turn arrays and tensors into lists, and each kind of missing value into None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, Iterable):
+        return [_plain(item) for item in value]
+    return None if str(value) in ("nan", "<NA>", "NaT") else value
+
+
+def _find_columns(labels: list[object], keys: Keys) -> Columns:
+    for key in keys:
+        check_choice("A key of keys", key, ("boxes", *_ROLES))
+    given = {
+        key: list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+        for key, names in keys.items()
+    }
+    lacking = [name for names in given.values() for name in names if name not in labels]
+    if not lacking and len(given.get("boxes", [""])) in (1, 4):
+        box = [labels.index(name) for name in given.pop("boxes", ())]
+        roles = {_ROLES[key]: labels.index(names[0]) for key, names in given.items()}
+        if columns := named_columns([str(label) for label in labels], roles, box):
+            return columns
+    raise UNREADABLE_DATASET.exception(
+        f"{_NAME} has the columns {labels}, and none for {lacking or 'the image or the box'}. Name "
+        'them, as in keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.'
+    )
+
+
+def _index_files(root: str, names: Iterable[str]) -> FileIndex:
+    """List the images. If every name is a file's path, only their own folders are walked."""
+    paths = [as_posix(name) for name in names]
+    if not all(os.path.isfile(os.path.join(root, path)) for path in paths):
+        return FileIndex(root)
+    inside = (as_posix(os.path.normpath(path)) for path in paths if not os.path.isabs(path))
+    return FileIndex(root, sorted({folder_of(p) for p in inside if not p.startswith("../")}))

@@ -156,7 +156,11 @@ def read_index(
         raise UNREADABLE_DATASET.exception(
             "The list of paths is empty. Pass at least one dataset's folder."
         )
-    folders = _read_folders(paths, replace(options, group_by="auto"), within)
+    return index_folders(_read_folders(paths, replace(options, group_by="auto"), within), options)
+
+
+def index_folders(folders: list[tuple[IndexBuilder, FileFormat]], options: ReadOptions) -> Index:
+    """Check the options against what was read from each folder, and build one index."""
     builders = [builder for builder, _ in folders]
     _refuse_unused_options(builders, options)
     check_class_options(builders)

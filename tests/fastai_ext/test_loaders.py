@@ -159,7 +159,7 @@ def test_from_df_takes_its_cells_and_keys_at_their_word(frame, tmp_path):
     with pytest.raises(ValueError, match="'label' is not one of"):
         DetectionDataLoaders.from_df(frame, tmp_path, keys={"label": "class"})
     frame.loc[100, split] = None
-    with pytest.raises(BatchError, match="Row 100 .* is blank"):
+    with pytest.raises(DatasetError, match="Row 100 .* is blank"):
         DetectionDataLoaders.from_df(frame, tmp_path)
 
 
@@ -183,12 +183,15 @@ def test_from_df_with_one_row_per_image(frame, tmp_path):
 
 @pytest.mark.parametrize(
     ("column", "value", "words"),
-    [("xmax", 0.5, "x2 < x1"), ("ymin", None, "NaN"), ("class", None, "no class")],
+    [("xmax", 0.5, "inverted"), ("ymin", None, "all four"), ("class", None, "no class")],
 )
 def test_a_bad_row_is_named_by_its_index_and_file(frame, tmp_path, column, value, words):
     frame.loc[105, column] = value
-    with pytest.raises(BatchError, match=f"Row 105 of the DataFrame, for 1/0.jpg: .*{words}"):
-        DetectionDataLoaders.from_df(frame, tmp_path)
+    with pytest.raises(ValueError, match=f"Row 105 of the DataFrame, for 1/0.jpg: .*{words}"):
+        DetectionDataLoaders.from_df(frame, tmp_path, on_bad_box="raise")
+    if column != "class":
+        dls = DetectionDataLoaders.from_df(frame, tmp_path, on_bad_box="drop", **QUIET)
+        assert len(dls.valid_ds) == 3
 
 
 def test_a_row_with_an_angle_is_refused(frame, tmp_path):
@@ -199,7 +202,7 @@ def test_a_row_with_an_angle_is_refused(frame, tmp_path):
 
 def test_a_missing_image_is_named_by_its_row(frame, tmp_path):
     frame.loc[103, "filename"] = "gone.jpg"
-    with pytest.raises(ValueError, match="Row 103 of the DataFrame, for gone.jpg"):
+    with pytest.raises(ValueError, match="Row 103 of the DataFrame, for gone.*'gone.jpg'"):
         DetectionDataLoaders.from_df(frame, tmp_path)
 
 

@@ -38,7 +38,7 @@ def read(tmp_path):
             "object",
         ),
         ("image;class;xyxy\na.png;cat;50,0 25 150 75", "cat"),
-        ("image,labels,boxes\na.png,['cat'],\"[[50, 25, 100, 50]]\"", "cat"),
+        ("image,labels,boxes\na.png,['cat'],\"[[50, 25, 150, 75]]\"", "cat"),
         ("image,annotations\na.png,\"[{'width': 100, 'height': 50, 'x': 50, 'y': 25}]\"", "object"),
         ("filename,xmin,ymin,xmax,ymax,score\na.png,50,25,150,75,1", "object"),
         ("filename,xmin,ymin,xmax,ymax,quality\na.png,50,25,150,75,0.91", "object"),

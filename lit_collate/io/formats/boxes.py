@@ -7,7 +7,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lit_collate.io.formats.readings import MAX_MISTAKES, choose_reading, labelled_size, reading_of
+from lit_collate.io.formats.readings import (
+    MAX_MISTAKES,
+    Reading,
+    choose_reading,
+    labelled_size,
+    reading_of,
+)
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
@@ -85,7 +91,6 @@ class BoxReader:
     ) -> None:
         self.builder, self.path, self.layouts = builder, path, layouts
         self.is_stated, self.is_usual_if_normalised = is_stated, is_usual_if_normalised
-        self.largest_normalised = 1.01
         self._rows = array("d")
 
     def add(
@@ -104,17 +109,18 @@ class BoxReader:
         return np.frombuffer(self._rows).reshape(-1, 6)
 
 
-def settle_boxes(builder: IndexBuilder, files: Sequence[BoxReader]) -> None:
+def settle_boxes(
+    builder: IndexBuilder, files: Sequence[BoxReader], uses_origin: bool = True
+) -> None:
     """Turn the files' numbers into corners. Files with the same layouts are decided together."""
-    origin, groups = builder.options.origin, defaultdict(list)
+    origin, groups = builder.options.origin if uses_origin else None, defaultdict(list)
     for file in (file for file in files if len(file.table)):
         asked = builder.options.box_format
         if asked and file.is_stated and asked.removesuffix("n") not in file.layouts:
-            builder.note_unused_box_format(f"the header of {file.path} says {file.layouts[0]}")
+            builder.note_unused_box_format(f"{file.path} states {file.layouts[0]}")
             asked = None
         layouts = (asked.removesuffix("n"),) if asked else file.layouts
-        is_normalised = 0 < file.table[:, 2:].max() <= file.largest_normalised
-        groups[layouts, is_normalised or (asked or "").endswith("n")].append(file)
+        groups[layouts, _is_normalised(file, layouts[0], asked)].append(file)
     for (layouts, is_normalised), group in groups.items():
         if is_normalised and origin:
             raise origin_of_normalised_boxes()
@@ -125,6 +131,35 @@ def settle_boxes(builder: IndexBuilder, files: Sequence[BoxReader]) -> None:
         if layout != "xyxy" or origin:
             for row, corners in zip(table[:, 0], corners_of(table[:, 2:], layout, origin)):
                 builder.set_corners(int(row), corners.tolist())
+
+
+def _is_normalised(file: BoxReader, layout: str, asked: str | None) -> bool:
+    """Choose between pixels, which large numbers speak for, and 0..1, which fractions do."""
+    values = file.table[:, 2:]
+    is_large = values.max(axis=1) >= 2
+    against_unit = int(is_large.sum())
+    against_pixels = int((~is_large & (values % 1).any(axis=1)).sum())
+    if asked:
+        is_asked = asked.endswith("n")
+        if (against_unit if is_asked else against_pixels) > len(values) / 2:
+            unit, other = ("pixels", layout) if is_asked else ("0..1", f"{layout}n")
+            raise INVALID_ARGUMENT.exception(
+                f"box_format={asked!r} cannot apply, since the boxes of {file.path} are in {unit}, "
+                f"such as {values[0].tolist()}. Pass box_format={other!r}.",
+                kind=DatasetError,
+            )
+        return is_asked
+    if not against_unit:
+        return bool(values.max() > 0)
+    first = corners_of(values[:1], layout)[0]
+    height, width = _image_sizes(file.builder, file.table[:1, 1])[0]
+    readings = [
+        Reading(f'box_format="{layout}"', against_pixels, first.tolist()),
+        Reading(
+            f'box_format="{layout}n"', against_unit, (first * np.tile([width, height], 2)).tolist()
+        ),
+    ]
+    return choose_reading(file.path, readings, len(values), against_pixels <= MAX_MISTAKES) == 1
 
 
 def _choose_layout(first: BoxReader, table: np.ndarray, is_normalised: bool) -> str:

@@ -4,7 +4,7 @@ import re
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import around, check_box_count
+from lit_collate.io.formats.boxes import BoxReader, check_box_count, settle_boxes
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import folder_of, name_of
@@ -37,12 +37,15 @@ def _is_createml(head: str) -> bool:
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.many_images_per_file = True
+    readers = []
     for file in files:
         # labelImg writes one file per image, whose name says nothing of a split.
         is_of_one_image = file in builder.file_index.images
         split = split_of_folder(folder_of(file)) if is_of_one_image else split_of_file(file)
         with builder.reading_table(file):
             path = builder.full_path(file)
+            boxes = BoxReader(builder, path, ("cxcywh",), is_stated=True)
+            readers.append(boxes)
             entries = text.parse_json(builder.read_text(file, text.MAX_TABLE_BYTES), path)
             if entries == [] and not is_of_one_image:
                 raise UNREADABLE_ANNOTATION.exception(
@@ -53,14 +56,15 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                     record = text.as_record(entry, f"entry {number}")
                     stated = record.get("image", record.get("imagefilename"))
                     name = text.as_name(stated, f"the image of entry {number}")
-                    _read_boxes(builder, builder.add_named_image(name, file, split), record)
+                    _read_boxes(boxes, builder.add_named_image(name, file, split), record)
+    settle_boxes(builder, readers, uses_origin=False)
 
 
-def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, object]) -> None:
+def _read_boxes(boxes: BoxReader, image: int, record: dict[str, object]) -> None:
+    builder = boxes.builder
     with builder.reading(image), text.errors_at(builder.where(image), "Fix or remove it."):
         objects = text.as_list(record.get("annotations", record.get("annotation")), "annotations")
         check_box_count(objects)
-        largest = 0.0
         for number, entry in enumerate(objects, 1):
             one = text.as_record(entry, f"annotation {number}")
             box = text.as_record(one.get("coordinates"), f"coordinates of annotation {number}")
@@ -69,9 +73,7 @@ def _read_boxes(builder: IndexBuilder, image: int, record: dict[str, object]) ->
                 text.as_number(box.get(side), f"{side} of annotation {number}") for side in sides
             ]
             name = text.as_name(one.get("label"), f"the label of annotation {number}")
-            builder.add_box(image, name, around(*values))
-            largest = max(largest, *values)
-        builder.records[image].normalised = 0 < largest <= 1
+            boxes.add(image, name, values, 0)
 
 
-FORMAT = FileFormat("createml", ("json",), find, read, has_stem_ids=True, box_format="cxcywh")
+FORMAT = FileFormat("createml", ("json",), find, read, has_stem_ids=True, box_format=None)
