@@ -20,7 +20,7 @@ from lit_collate.structures.types import OnBadBox
 Keys = Mapping[str, str | Sequence[str]]
 """The column of ``image``, ``labels``, ``valid`` or a flag, and the one or four of ``boxes``."""
 
-_NAME = "The DataFrame"
+_NAME = "the DataFrame"
 _ROLES = {"image": "file", "labels": "class", "valid": "is_valid", **{flag: flag for flag in FLAGS}}
 
 
@@ -113,7 +113,7 @@ def _find_columns(labels: list[object], keys: Keys) -> Columns:
         if columns := named_columns([str(label) for label in labels], roles, box):
             return columns
     raise UNREADABLE_DATASET.exception(
-        f"{_NAME} has the columns {labels}, and none for {lacking or 'the image or the box'}. Name "
+        f"The DataFrame has the columns {labels}, and none for {lacking or 'the image or the box'}. Name "
         'them, as in keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.'
     )
 

@@ -147,7 +147,8 @@ def test_from_df_takes_an_origin_and_images_as_a_csv_file_does(tmp_path, sides):
     expected = read_dataset(tmp_path, **options).target(0)["boxes"].tolist()
     assert named_boxes(dls.train)[0] == [expected] and expected[0][:2] == [4, 0]
     with pytest.raises(DatasetError, match="origin=1 is for boxes in pixels"):
-        DetectionDataLoaders.from_df(frame, box_format="xyxyn", **options)
+        in_unit = frame.assign(**dict(zip(sides.split(","), (0.1, 0.1, 0.5, 0.5))))
+        DetectionDataLoaders.from_df(in_unit, **options)
 
 
 def test_from_df_takes_its_cells_and_keys_at_their_word(frame, tmp_path):

@@ -86,6 +86,8 @@ TABLES = [
 @pytest.mark.parametrize(("table", "options", "expected"), TABLES, ids=range(len(TABLES)))
 def test_a_file_and_a_data_frame_give_the_same(root, table, options, expected):
     path = put(root / "boxes.csv", table)
+    if "\nb" not in table:
+        (root / "b.png").unlink()
     frame = pd.read_csv(path, header=0 if table.startswith("file") else None)
     assert outcome(lambda: read_dataset(root, **options)) == expected
     assert outcome(lambda: from_frame(frame, root, **options)) == expected
@@ -97,10 +99,8 @@ def test_cells_with_lists(root, kind):
     row = ("a.png", np.array(names), kind(boxes), kind([True, False]))
     frame = pd.DataFrame([row], columns=["image", "labels", "boxes", "difficult"])
     frame.to_csv(root / "boxes.csv")
-    for dataset in [
-        from_frame(frame, root),
-        *([read_dataset(root / "boxes.csv")] * (kind is list)),
-    ]:
+    saved = [] if kind is torch.tensor else [read_dataset(root / "boxes.csv")]
+    for dataset in [from_frame(frame, root), *saved]:
         assert contents(dataset) == {"a": list(zip(names, boxes))}
         assert dataset.target(0)["difficult"].tolist() == [True, False]
 

@@ -105,7 +105,8 @@ def _rows(path: str, content: str, layout: _Layout) -> Iterator[tuple[int, list[
     try:
         for row in reader:
             cells = [cell.strip() for cell in row]
-            if any(cells) and not cells[0].startswith("# ") and cells != layout.header:
+            is_header = layout.header and cells[1:] == layout.header[1:]
+            if any(cells) and not cells[0].startswith("# ") and not is_header:
                 yield reader.line_num + layout.skip, cells
     except csv.Error as error:
         raise UNREADABLE_ANNOTATION.exception(

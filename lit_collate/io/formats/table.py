@@ -69,7 +69,12 @@ def read_tables(builder: IndexBuilder, tables: Sequence[Table], names: Mapping[s
             )
         reader = _RowReader(builder, table, settled[header], names)
         with builder.reading_table(table.source):
-            reader.read()
+            try:
+                reader.read()
+            except DatasetError as error:  # none of what was read of it can be trusted
+                for image in reader.images.values():
+                    builder.add_fault(image, error.reason)
+                raise
         boxes += reader.boxes.values()
     settle_boxes(builder, boxes)
     # Only a 0 shows where a table's numbers start.
@@ -107,11 +112,12 @@ class _RowReader:
             )
         builder.fields |= self.roles.keys() & FLAGS
         for line, cells in table.full_rows():
-            if not cells[self.roles["file"]]:
-                message = f"{table.place(line)}: the row names no image. Fix it."
+            try:
+                image = self._image(line, cells)
+            except DatasetError as error:
+                message = f"{table.place(line)}: {error.reason}"
                 builder.add_damaged_file(table.source, message, self.split)
                 continue
-            image = self._image(line, cells)
             try:
                 self._add_boxes(image, line, cells)
             except DatasetError as error:
@@ -126,7 +132,9 @@ class _RowReader:
                 )
 
     def _image(self, line: int, cells: list[str]) -> int:
-        name, stated = name_in(cells[self.roles["file"]]), self._stated_split(line, cells)
+        name, stated = name_in(cells[self.roles["file"]]), self._stated_split(cells)
+        if not name:
+            raise UNREADABLE_ANNOTATION.exception("the row names no image. Fix it.")
         if "folder" in self.roles:
             name = self.builder.in_folder(name, name_in(cells[self.roles["folder"]]))
         if (image := self.images.get((name, stated))) is None:
@@ -135,7 +143,7 @@ class _RowReader:
             self.builder.records[image].declared = self._declared_size(cells)
         return image
 
-    def _stated_split(self, line: int, cells: list[str]) -> str:
+    def _stated_split(self, cells: list[str]) -> str:
         if (at := self.roles.get("is_valid", self.roles.get("split"))) is None:
             return ""
         cell = cells[at].lower()
@@ -143,8 +151,7 @@ class _RowReader:
         if "is_valid" in self.roles:
             if not stated:
                 raise UNREADABLE_ANNOTATION.exception(
-                    f"{self.table.place(line)}: its {self.table.header[at]!r} is blank. "
-                    "Give True, False or a split's name."
+                    f"its {self.table.header[at]!r} is blank. Give True, False or a split's name."
                 )
             stated = _IS_VALID.get(stated, stated)
         return split_name(stated) or stated

@@ -18,7 +18,8 @@ _CHANGED_BY_SPREADSHEETS = re.compile(
     )""",
     re.IGNORECASE | re.DOTALL | re.VERBOSE,
 )
-_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[\d.]+(?=[\d.\s]*$)|[^,\s][^,]*""")
+_ITEM = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|[^,\s][^,]*""")
+_NUMPY_VALUES = re.compile(r"([\d.\s]|True|False)*")
 _NUMPY_SCALAR = re.compile(r"np\.\w+\(([^()]*)\)")
 _INNERMOST = re.compile(r"[\[({]([^\[\](){}]*)[\])}]")
 _NAMED_VALUE = re.compile(r"""(?<!\w)(\w+)["']?\s*[:=]\s*["']?([^,"'\s]+)""")
@@ -30,17 +31,19 @@ def as_text_cell(name: str) -> str:
 
 
 def name_in(cell: str) -> str:
-    """Undo `as_text_cell`. Also ``3.0`` is ``3``, which pandas makes of it in a column with gaps."""
+    """Undo `as_text_cell`. ``3.0`` is ``3``: pandas has floats in a column with gaps."""
     if cell.startswith("'") and _CHANGED_BY_SPREADSHEETS.fullmatch(cell):
         return cell[1:]
-    return cell[:-2] if cell.endswith(".0") and cell[:-2].isdecimal() else cell
+    whole, _, fraction = cell.partition(".")
+    return whole if fraction == "0" and whole.isdecimal() else cell
 
 
 def values_in(cell: str, count: int) -> list[str]:
     """Give a value for each of a row's boxes, from a list or from one value for all."""
     if not (cell.startswith("[") and cell.endswith("]")):
         return [name_in(cell)] * count
-    items = _ITEM.findall(_NUMPY_SCALAR.sub(r"\1", cell[1:-1]))
+    inner = _NUMPY_SCALAR.sub(r"\1", cell[1:-1])
+    items = inner.split() if _NUMPY_VALUES.fullmatch(inner) else _ITEM.findall(inner)
     if len(items) != count:
         raise UNREADABLE_ANNOTATION.exception(
             f"the row has {count} boxes and {len(items)} values in {cell[:80]}. Give one each."
@@ -50,7 +53,7 @@ def values_in(cell: str, count: int) -> list[str]:
 
 def _unquoted(item: str) -> str:
     if not item.startswith(("'", '"')):
-        return "" if item.lower() in ("none", "nan", "null") else name_in(item)
+        return "" if item.lower() in ("none", "nan", "null") else name_in(item.rstrip("."))
     try:
         return str(ast.literal_eval(item))
     except (SyntaxError, ValueError):
