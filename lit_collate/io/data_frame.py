@@ -113,8 +113,9 @@ def _find_columns(labels: list[object], keys: Keys) -> Columns:
         if columns := named_columns([str(label) for label in labels], roles, box):
             return columns
     raise UNREADABLE_DATASET.exception(
-        f"The DataFrame has the columns {labels}, and none for {lacking or 'the image or the box'}. Name "
-        'them, as in keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.'
+        f"The DataFrame has the columns {labels}, and none for "
+        f"{lacking or 'the image or the box'}. Name them, as in "
+        'keys={"image": "file", "labels": "class", "boxes": ["x1", "y1", "x2", "y2"]}.'
     )
 
 
