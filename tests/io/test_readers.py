@@ -247,7 +247,7 @@ def test_a_row_whose_image_is_missing_is_named(root):
 
 
 def test_a_folder_without_annotations_names_the_formats(root):
-    with raises("unreadable-dataset", "1 image.*VOC or COCO or YOLO or CSV"):
+    with raises("unreadable-dataset", "1 image.*VOC.*COCO.*YOLO.*CSV"):
         read_dataset(root)
 
 
