@@ -154,3 +154,12 @@ def test_what_is_written_stays_text_and_reads_back(root):
         {"a": []},
         {"b": []},
     ]
+
+
+def test_an_image_may_be_in_two_splits_only_with_all_its_boxes(root):
+    rows = f"{CORNERS},split\nb,,,,,,val\na,cat,50,25,150,75,train\n"
+    put(root / "boxes.csv", f"{rows}a,cat,50,25,150,75,trainval")
+    assert contents(read_dataset(root, "train")) == CAT
+    put(root / "boxes.csv", f"{rows}a,cat,5,5,9,9,val")
+    with raises("unreadable-annotation", "'train'.*'val'"):
+        read_dataset(root, "train")

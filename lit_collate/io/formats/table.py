@@ -100,6 +100,8 @@ class _RowReader:
         """The boxes, by the formats that their own cell states."""
         self.images: dict[tuple[str, str], int] = {}
         self.box_counts: Counter[int] = Counter()
+        self.checksums: Counter[int] = Counter()
+        """Of each image's boxes, in any order."""
         self.decimal_marks: set[str] = set()
         self.unclear: dict[str, tuple[int, str]] = {}
         """For each mark, the first number such as 1,234, where it may separate thousands."""
@@ -124,12 +126,26 @@ class _RowReader:
                 builder.add_fault(image, f"{builder.where(image, line)}: {error.reason}")
             if self.box_counts[image] > MAX_BOXES:
                 raise too_many_boxes(builder.where(image, line))
+        self._check_repeated_images()
         for mark, (line, cell) in self.unclear.items():
             if mark not in (self.decimal_marks or table.decimal_mark):
                 raise UNREADABLE_ANNOTATION.exception(
                     f"{table.place(line)}: {cell!r} may be a decimal or hold a thousands "
                     "separator. Save the file with plain numbers."
                 )
+
+    def _check_repeated_images(self) -> None:
+        """Refuse an image whose boxes are divided between splits, as by a random split of rows."""
+        first: dict[str, tuple[str, int]] = {}
+        for (name, split), image in self.images.items():
+            other_split, other = first.setdefault(name, (split, image))
+            if self.checksums[image] != self.checksums[other]:
+                message = (
+                    f"{self.table.name} has some boxes of {name} in the split {other_split!r} and "
+                    f"others in {split!r}. Give all rows of an image the same split."
+                )
+                self.builder.add_fault(image, message)
+                self.builder.add_fault(other, message)
 
     def _image(self, line: int, cells: list[str]) -> int:
         name, stated = name_in(cells[self.roles["file"]]), self._stated_split(cells)
@@ -195,6 +211,7 @@ class _RowReader:
                         raise UNREADABLE_ANNOTATION.exception("the box has no class. Fill it in.")
                     self._reader(formats).add(image, name, values, line, own_flags)
                     self.box_counts[image] += 1
+                    self.checksums[image] += hash((name, *values))
         except ValueError as error:
             if isinstance(error, DatasetError):
                 raise
