@@ -16,7 +16,7 @@ from torchvision.transforms.v2.functional import to_pil_image
 
 from lit_collate.conversion.sources import NOT_WRITTEN, SourceImage
 from lit_collate.io.formats.base import FileWriter
-from lit_collate.io.images import decode, is_read_upright, read_size
+from lit_collate.io.images import decode, read_frame
 from lit_collate.io.index.findings import (
     WRONG_SIZE,
     WRONG_SIZE_ADVICE,
@@ -80,7 +80,7 @@ class ImageFiles:
         elif isinstance(content, bytes):
             Path(path).write_bytes(content)
         elif self._rule == "link":
-            os.symlink(os.path.realpath(content), path)
+            os.symlink(content, path)
         else:
             shutil.copyfile(content, path)
         return file.lstrip("/")
@@ -97,12 +97,11 @@ class ImageFiles:
         """Give a suffix, and the file to copy or else what to write."""
         if isinstance(path := image.content, Tensor):
             return ".png", _as_pil(path, image.stem)
-        size = read_size(path, image.exif, image.size)
+        size, is_upright = read_frame(path, image.exif, image.size)
         if len(image.boxes) and not is_nearly(size, image.size):
             raise WRONG_SIZE.exception(f"{wrong_size(path, image.size, size)}. {WRONG_SIZE_ADVICE}")
-        suffix = os.path.splitext(path)[1]
+        image.size, suffix = size, os.path.splitext(path)[1]
         suffix = suffix if suffix[1:].lower() in IMAGE_SUFFIXES else ".jpg"
-        is_upright, image.size = is_read_upright(path, image.exif, image.size), size
         if is_upright:
             return suffix, path
         self._findings.add(_ROTATION_REMOVED, path)

@@ -18,16 +18,17 @@ from lit_collate.io.index.class_list import OTHER_CLASS
 from lit_collate.io.index.findings import Finding, Findings
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.locate.paths import distinct_ids, stem_of
+from lit_collate.io.similarity.series import natural_key
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.sources import open_source
-from lit_collate.problems import Code, DatasetError
+from lit_collate.problems import Code, DatasetError, plural
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
 from lit_collate.structures.carrier import SIZE, SOURCE, path_of
 from lit_collate.structures.classes import ClassMap, Rename, check_renamed_exist, normalise_name
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.results import labels_of, noted_classes, own_names
-from lit_collate.structures.sample import Sample
+from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import BoxDict, ExifRule
 
 NOT_WRITTEN = Code(
@@ -52,7 +53,7 @@ class SourceImage:
     stem: str
     """The name that its file should get, if that is free."""
     content: str | Tensor
-    """Its file, or its pixels."""
+    """The absolute path of its file, or its pixels."""
     size: Size
     boxes: np.ndarray
     names: list[str]
@@ -182,7 +183,7 @@ def _from_predictions(found: list[BoxDict], classes: ClassMap | None, findings: 
     names = [_names(one, classes) for one in found]
     maps = dict.fromkeys(filter(None, map(noted_classes, found)))
     known = [name for own in maps for name in own.classes]
-    used = sorted({name for own in names for name in own}, key=_number_first)
+    used = sorted({name for own in names for name in own}, key=natural_key)
 
     def images() -> Iterator[SourceImage]:
         for one, path, stem, own in zip(found, paths, distinct_ids(paths), names):
@@ -190,6 +191,11 @@ def _from_predictions(found: list[BoxDict], classes: ClassMap | None, findings: 
             exif = source.get("exif", "auto") if source else "auto"
             size = read_size(path, exif, SIZE.of(one))
             boxes = clip_boxes(as_array(one["boxes"]).reshape(-1, 4).astype(np.float32), size)
+            if len(own) != len(boxes):
+                raise COUNT_MISMATCH.exception(
+                    f"The prediction of {path} has {plural(len(boxes), 'box')} and "
+                    f"{plural(len(own), 'label')}. Filter both with the same mask."
+                )
             kept = classify_boxes(boxes, size) == BoxStatus.VALID
             for box in boxes[~kept].tolist():
                 findings.add(_NO_AREA, f"{path}: {box}")
@@ -198,10 +204,6 @@ def _from_predictions(found: list[BoxDict], classes: ClassMap | None, findings: 
             yield SourceImage(stem, path, size, boxes[kept], own, fields, exif)
 
     return Source(list(dict.fromkeys([*known, *used])), images(), len(found))
-
-
-def _number_first(name: str) -> tuple[int, str]:
-    return len(name) if name.isdecimal() else 100, name
 
 
 def _names(found: BoxDict, classes: ClassMap | None) -> list[str]:

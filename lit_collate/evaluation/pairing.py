@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from lit_collate.io.dataset import DetectionDataset, index_subset
-from lit_collate.io.images import is_read_upright
+from lit_collate.io.images import read_frame
 from lit_collate.io.locate.paths import as_posix, stem_of
 from lit_collate.problems import Code, plural
 from lit_collate.structures.carrier import ANNOTATIONS, path_of
@@ -61,7 +61,7 @@ def check_frames(predictions: Sequence[BoxDict], dataset: DetectionDataset) -> N
         if (
             is_from_file
             and os.path.isfile(path)
-            and not is_read_upright(path, images.index.exif, size)
+            and not read_frame(path, images.index.exif, size)[1]
         ):
             raise UNPAIRED_PREDICTIONS.exception(
                 f"{path} was rotated upright for its prediction, and the dataset's boxes are for "

@@ -32,6 +32,7 @@ _INVERSE = {6: 8, 8: 6}
 _DAMAGE = re.compile(r"premature end|bad huffman|bad arithmetic|instead of rst", re.IGNORECASE)
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _MAX_STRAY_BYTES = 16
+_HEADER_BYTES = 8192
 
 IMAGE_ROTATED = Code(
     "image-rotated",
@@ -115,10 +116,15 @@ def read_size(path: str, exif: ExifRule = "auto", declared: Size | None = None) 
         return _upright_size(image, exif, declared)[0]
 
 
-def is_read_upright(path: str, exif: ExifRule, declared: Size) -> bool:
-    """Whether `decode` gives the image upright, and does not ignore an EXIF rotation."""
+def read_frame(path: str, exif: ExifRule, declared: Size) -> tuple[Size, bool]:
+    """Read the size that `decode` gives, and whether that is upright: it ignores no rotation."""
+    with _as_unreadable_image(path), open(path, "rb", buffering=0) as file:
+        head = file.read(_HEADER_BYTES)
+    if b"Exif\0\0" not in head and (size := _plain_jpeg_size(head)):  # far faster than Pillow
+        return size, True
     with _as_unreadable_image(path), _open(path, path) as image:
-        return _upright_size(image, exif, declared) == _upright_size(image, "apply", None)
+        frame = _upright_size(image, exif, declared)
+        return frame[0], frame == _upright_size(image, "apply", None)
 
 
 def decode(

@@ -71,7 +71,7 @@ def assert_same(ours, theirs, fields=()):
 
 
 def test_the_command_offers_every_writer():
-    assert set(WRITTEN) <= set(WRITTEN_FORMATS)
+    assert set(WRITTEN) == set(WRITTEN_FORMATS)
 
 
 @every_format
