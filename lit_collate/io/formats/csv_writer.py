@@ -38,4 +38,4 @@ def _write_rows(path: Path, rows: Iterable[Sequence[object]]) -> None:
         csv.writer(file).writerows(rows)
 
 
-WRITER = FileWriter(write, fields=(*FLAGS, "scores"))
+WRITER = FileWriter(write, fields=(*FLAGS, "scores"), has_class_order=True)
