@@ -4,8 +4,7 @@ import csv
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-from lit_collate.io.formats.base import FileWriter, OutputDataset
-from lit_collate.io.formats.table import FLAGS
+from lit_collate.io.formats.base import FLAGS, FileWriter, OutputDataset
 from lit_collate.io.formats.table_cells import as_text_cell
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from lit_collate.io import text
+from lit_collate.io.formats.base import FLAGS
 from lit_collate.io.formats.boxes import BoxReader, extent, settle_boxes
 from lit_collate.io.formats.class_numbers import declare_numbered_classes
 from lit_collate.io.formats.table_cells import BLANK, boxes_in, name_in, refuse_angle, values_in
@@ -19,8 +20,6 @@ from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number
 from lit_collate.problems import DatasetError
 from lit_collate.structures.box_problems import BOX_NOT_FINITE
 from lit_collate.structures.geometry import Size
-
-FLAGS = ("difficult", "truncated", "iscrowd")
 
 _FILLER = re.compile(r"(-1|0)([.,]0*)?")
 _IS_VALID = {"true": "val", "1": "val", "yes": "val", "false": "train", "0": "train", "no": "train"}
