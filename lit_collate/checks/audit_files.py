@@ -75,7 +75,7 @@ def audit_index(
     decoded, has_its_size = _check_images(index, rows[~is_faulty].tolist(), findings)
     counts = np.zeros(len(index.classes), np.int64)
     for row in rows[~is_faulty].tolist():
-        path, own = index.path(row), slice(index.offsets[row], index.offsets[row + 1])
+        path, own = index.path(row), index.objects_of(row)
         boxes, labels = index.boxes[own], index.labels[own]
         if "area" in index.fields:
             _note_areas(findings, path, boxes, index.fields["area"][own], row)

@@ -122,9 +122,10 @@ class IndexSubset:
             found = wrong_size(self.path(i), declared, size)
             raise WRONG_SIZE.exception(f"{found}. {WRONG_SIZE_ADVICE}")
 
-    def target(self, i: int) -> Target:
+    def target(self, i: int, with_ignored_regions: bool = True) -> Target:
         index, row = self.index, self.rows[i]
-        own = slice(index.offsets[row], index.offsets[row + 1])
+        every = slice(index.offsets[row], index.offsets[row + 1])
+        own = every if with_ignored_regions else index.objects_of(row)
         arrays = {"boxes": index.boxes, "labels": index.labels, **index.fields}
         tensors = {name: torch.from_numpy(values[own].copy()) for name, values in arrays.items()}
         return cast(Target, {**tensors, "image_id": index.ids[row]})
@@ -207,12 +208,14 @@ class DetectionDataset(Dataset[Any]):
         SOURCE.attach(self._images.source, image)
         if not self._images.index.labelled[self._images.rows[i]]:
             return image
-        target = self.target(i)
         if type(self).target is DetectionDataset.target:
+            # A loop with the user's own collate would train on ignored regions.
+            target = self._noted(i, self._images.target(i, not self._images.is_for_training))
             note_read(self.classes)
             if starts_as_speck(target["boxes"].numpy()):
                 STRAY_SPECK.put(self._images.has_ordinary_neighbours(i), target)
         else:  # the subclass may have given the labels another meaning
+            target = self.target(i)
             CLASSES.put(None, target)
         return image, target
 
@@ -230,7 +233,9 @@ class DetectionDataset(Dataset[Any]):
         Args:
             i: the image's position in this split.
         """
-        target = self._images.target(i)
+        return self._noted(i, self._images.target(i))
+
+    def _noted(self, i: int, target: Target) -> Target:
         PATH.put(self.path(i), target)
         SOURCE.put(self._images.source, target)
         note_classes(target, self.classes)

@@ -44,7 +44,7 @@ class Distributions:
     ) -> "Distributions":
         """Count the boxes of some rows. ``splits`` has the rows of each split to show."""
         row_of_box = np.repeat(np.arange(len(index)), np.diff(index.offsets))
-        chosen = np.isin(row_of_box, rows)
+        chosen = np.isin(row_of_box, rows) & ~index.is_ignored_region
         counted = cls.of_boxes(index.boxes[chosen], index.sizes[row_of_box[chosen]], canvas)
         for name, own in splits.items():
             labels = index.labels[chosen & np.isin(row_of_box, own)]

@@ -5,6 +5,7 @@ import math
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
+from itertools import compress, repeat
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ MISSING_FONT = Code(
 _TILE, _GAP = 256, 4
 _COMPARISON_TILE, _TITLE_HEIGHT = 400, 18
 _MAX_CAPTIONS = 30
+_CROWD_COLOUR = "gray"
 _PIXELS_PER_POINT = 45
 
 
@@ -55,7 +57,8 @@ def draw(
     """Draw boxes, names and scores on an upright copy of an image, at its own size.
 
     An installed font is found for each name. With none, the label's number is drawn, and a warning
-    gives the legend. More than 30 boxes are drawn without captions.
+    gives the legend. More than 30 boxes are drawn without captions. A crowd or an ignored region is
+    a thin grey outline.
 
     Args:
         image: a path, bytes, a PIL image, an array or a tensor.
@@ -143,8 +146,9 @@ def draw_boxes(
     scores = torch.as_tensor(found["scores"]).tolist() if "scores" in found else [None] * len(boxes)
     shown = [
         (box, label, score)
-        for box, label, score in zip(boxes, labels, scores)
+        for box, label, score, is_crowd in zip(boxes, labels, scores, _crowd_flags(found))
         if name_of[label] is not None
+        and not is_crowd
         and all(map(math.isfinite, box))
         and (score is None or score >= min_score)
     ]
@@ -152,6 +156,9 @@ def draw_boxes(
     names = {label: str(name_of[label]) for _, label, _ in shown}
     captions = _captions(names) if has_captions else {}
     pen, text_height = ImageDraw.Draw(canvas), round(font_size * 1.2)
+    for box in compress(boxes, _crowd_flags(found)):
+        if all(map(math.isfinite, box)):
+            pen.rectangle(_corners(box, zoom), outline=_CROWD_COLOUR)
     for box, label, score in reversed(shown):  # the best score comes first, and ends on top
         red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
         colour = int(red), int(green), int(blue)
@@ -169,8 +176,14 @@ def draw_boxes(
 
 def _draw_true_boxes(canvas: Image.Image, target: BoxDict, zoom: float) -> None:
     pen = ImageDraw.Draw(canvas)
-    for box in target["boxes"].tolist():
-        pen.rectangle(_corners(box, zoom), outline="white")
+    for box, is_crowd in zip(target["boxes"].tolist(), _crowd_flags(target)):
+        pen.rectangle(_corners(box, zoom), outline=_CROWD_COLOUR if is_crowd else "white")
+
+
+def _crowd_flags(found: BoxDict) -> Iterable[int]:
+    if "iscrowd" not in found:
+        return repeat(0)
+    return torch.as_tensor(found["iscrowd"]).long().reshape(-1).tolist()
 
 
 def _lay_out(tiles: Sequence[Image.Image], size: tuple[int, int], columns: int) -> Image.Image:

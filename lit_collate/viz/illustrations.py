@@ -40,7 +40,7 @@ class ShownImage(NamedTuple):
         cls, index: Index, row: int, marked: Sequence[ShownBox] = (), split: str = ""
     ) -> "ShownImage":
         """A row's image with all of its boxes, and the ``marked`` ones on top of them."""
-        own = slice(index.offsets[row], index.offsets[row + 1])
+        own = index.objects_of(row)
         boxes = [
             ShownBox(corners, index.classes[label], "label")
             for corners, label in zip(index.boxes[own].tolist(), index.labels[own].tolist())

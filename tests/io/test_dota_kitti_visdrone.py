@@ -200,3 +200,21 @@ def test_a_conversion_is_read_unless_the_original_is_asked_for(tmp_path):
     add(tmp_path, "a", "0 .5 .5 .1 .1")
     assert read_dataset(tmp_path).classes[1:] == ["0"]
     assert contents(read_dataset(tmp_path, format="kitti")) == {"a": [("car", BOX)]}
+
+
+def test_ignored_regions_are_not_counted_drawn_or_trained_on(tmp_path):
+    for split in ("train", "val"):
+        add(tmp_path / split, split, "0,0,40,20,0,0,0,0\n50,25,100,50,1,4,0,0")
+    report = lc.audit(tmp_path)
+    assert report.boxes == report.class_counts["car"] == 2
+    assert sum(report.distributions.sizes) == 2
+    assert [one.count for one in report.problems if one.code == "crowd-region"] == [2]
+    assert read_dataset(tmp_path, "train")[0][1]["boxes"].tolist() == [BOX]
+    image, target = read_dataset(tmp_path, "val")[0]
+    assert lc.draw(image, target).getpixel((0, 10)) == (128, 128, 128)
+
+
+def test_a_short_visdrone_row_is_not_taken_for_yolo(tmp_path):
+    add(tmp_path, "a", "50,25,100,50,1,4,0,", "labels")
+    with pytest.raises(lc.DatasetError, match="7 values.*VisDrone"):
+        read_dataset(tmp_path)

@@ -114,8 +114,11 @@ def test_only_submitted_annotations_are_labels(root):
 def test_ground_truth_or_else_the_latest_annotation_is_read(root):
     late = {"result": [result()], "updated_at": "2024-02-01T10:00:00Z"}
     early = {"result": [result(names=["dog"])], "updated_at": "2024-01-01T10:00:00Z"}
-    with warns("several-annotations"):
-        assert read(save(root, [task() | {"annotations": [late, early]}])) == {"a": [CAT]}
+    late["completed_by"] = early["completed_by"] = 1
+    assert read(save(root, [task() | {"annotations": [late, early]}])) == {"a": [CAT]}
+    early["completed_by"] = 2
+    with raises("unreadable-annotation", "2 annotations"):
+        read(save(root, [task() | {"annotations": [late, early]}]))
     early["ground_truth"] = True
     assert read(save(root, [task() | {"annotations": [late, early]}])) == {"a": [("dog", CAT[1])]}
 
@@ -155,6 +158,37 @@ def test_label_studio_refusals(root, one, facts):
 def test_json_min_cannot_tie_choices_to_regions(root):
     with raises("unreadable-annotation", "full JSON.*'pet'"):
         read(save(root, [{"image": "a.png", "box": [BOX | SIZE] * 2, "pet": ["cat", "dog"]}]))
+
+
+def test_a_single_choice_is_not_lost(root):
+    row = {"image": "a.png", "id": 1, "box": [BOX | SIZE], "created_at": "2024-01-01"}
+    assert read(save(root, [row])) == {"a": [("object", CAT[1])]}
+    with raises("unreadable-annotation", "full JSON.*'pet'"):
+        read(save(root, [row | {"pet": "cat"}]))
+    assert read(root, classes=["object"]) == {"a": [("object", CAT[1])]}
+
+
+@pytest.mark.parametrize("suffix", ["", ".json"])
+def test_every_file_of_a_storage_is_read(root, suffix):
+    save(root, {"result": [result()], "task": {"data": {"image": "a.png"}}}, f"out/1{suffix}")
+    assert read(root) == {"a": [CAT]}
+    put(root / f"out/2{suffix}", "")
+    with raises("unreadable-annotation", "out.2"):
+        read(root)
+
+
+@pytest.mark.parametrize("content", ["", "[]"])
+def test_an_empty_export_is_named(root, content):
+    put(root / "export.json", content)
+    with raises("unreadable-dataset", "export.json is empty"):
+        read(root)
+
+
+def test_a_damaged_file_size_is_named(root):
+    rows = [["a.png", size, RECT] for size in (12, "x")]
+    put(root / "via.csv", table([["filename", "file_size", "region_shape_attributes"], *rows]))
+    with raises("unreadable-annotation", "line 3.*file_size"):
+        read(root)
 
 
 def via(*attributes, shape=RECT):

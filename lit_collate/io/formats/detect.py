@@ -191,6 +191,8 @@ def _unknown_file(file_index: FileIndex) -> str:
     for file in sorted(files, key=lambda file: file not in file_index.images):
         if not os.path.basename(file).lower().startswith(("readme", "license")):
             start = "".join(first_lines(file_index.peek(file))[:1])[:120]
+            if start.strip() in ("", "[]", "{}"):
+                return f" {file_index.full_path(file)} is empty."
             return f" {file}, which starts with {start!r}, was not recognised."
     return ""
 

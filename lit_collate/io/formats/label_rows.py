@@ -42,6 +42,8 @@ class RowFormat:
     """A pattern for the start of a line that describes the image."""
     look_alike: str | None = None
     """A pattern for the rows of another format that ``parse`` would accept."""
+    damaged: str | None = None
+    """A pattern for rows that ``parse`` refuses, and that no other format has."""
 
     def is_header(self, line: str) -> bool:
         """Whether a line describes the image, names the columns, or has only empty cells."""
@@ -60,6 +62,8 @@ class RowFormat:
                 return True
             if self.look_alike and re.match(self.look_alike, line):
                 return False
+            if self.damaged and re.fullmatch(self.damaged, line) and not is_yolo_row(line):
+                return True
             with suppress(DatasetError):
                 row = self.parse(cells_of(line))
                 if not is_yolo_row(line) and not is_number(row.name or ""):

@@ -19,7 +19,6 @@ from lit_collate.io.formats.regions import (
     path_of_url,
 )
 from lit_collate.io.index.builder import IndexBuilder
-from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import UNANNOTATED_IMAGES
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, name_of, stem_of
@@ -32,14 +31,13 @@ _SIGNS = re.compile(
     re.IGNORECASE,
 )
 
-EARLIER_ANNOTATIONS = Finding.with_own_code(
-    "several-annotations",
-    "Images with several annotations that differ, of which the latest is read",
-    "In Label Studio, mark the right annotation as ground truth, or delete the others.",
-)
-
 _UPLOAD_PREFIX = re.compile(r"^[0-9a-f]{8}(-|__)")
 _IMAGE_KEYS = ("image", "img", "image_url", "ocr", "$undefined$")
+_OWN_COLUMN = re.compile(
+    r"(annotation_|inner_)?id|annotator|(cre|upd)ated_at|lead_time|agreement|state|was_cancelled|"
+    r"ground_truth|history|unnamed:.*|"
+)
+"""The columns that Label Studio, or pandas after it, adds to those of the user."""
 
 
 class _Task(NamedTuple):
@@ -54,7 +52,17 @@ def find(file_index: FileIndex) -> list[str]:
     def is_export(head: str) -> bool:
         return bool(_SIGNS.search(head)) or ("annotation_id" in head and "lead_time" in head)
 
-    return find_exports(file_index, is_export)
+    # Storage has a file for each annotation, named by its number and often with no suffix.
+    bare = [file for file in file_index.numbered_files() if is_export(file_index.peek(file))]
+    exports = find_exports(file_index, is_export) + bare
+    storages = {folder_of(file) for file in exports if stem_of(file).isdecimal()}
+    damaged = (
+        file
+        for file in (*file_index.with_suffix("json"), *file_index.numbered_files())
+        if folder_of(file) in storages and stem_of(file).isdecimal()
+        if file not in file_index.images or not file_index.peek(file).strip()
+    )
+    return sorted({*exports, *damaged})
 
 
 def find_certain(file_index: FileIndex) -> set[str]:
@@ -72,7 +80,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             image = builder.add_named_image(name, task.file, split_of_file(task.file))
             where = builder.where(image)
             with builder.reading(image), text.errors_at(where, "Fix it in Label Studio."):
-                regions += read_regions(builder, image, _results(builder, image, task.annotations))
+                regions += read_regions(builder, image, _results(builder, task.annotations))
         elif builder.one_file:  # those of a folder are counted with its other images
             builder.findings.add(UNANNOTATED_IMAGES, task.image)
     if not builder.records:
@@ -100,7 +108,7 @@ def _tasks(builder: IndexBuilder, files: list[str]) -> list[_Task]:
 def _entries(builder: IndexBuilder, file: str) -> tuple[str, list[tuple[str, object]]]:
     """Give the file or folder that is the whole export, and the file's entries with places."""
     path, content = builder.full_path(file), builder.read_text(file, text.MAX_TABLE_BYTES)
-    if not file.lower().endswith(".json"):
+    if file.lower().endswith((".csv", ".tsv")):
         rows = csv_records(content, path, ("annotation_id", *_IMAGE_KEYS))
         places = ((f"{path}, line {line}", row) for line, row in rows)
         return file, [(where, _parse_cells(row, where)) for where, row in places]
@@ -141,28 +149,49 @@ def _annotations_of_row(row: Record) -> list[Record]:
     tagged = [(tag, one) for tag in lists for one in lists[tag] if isinstance(one, dict)]
     results = [{"from_name": tag, "value": value} for tag, value in tagged]
     has_labels = any(key.lower().endswith("labels") for _, value in tagged for key in value)
-    choices = [tag for tag, listed in lists.items() if any(isinstance(one, str) for one in listed)]
-    if tagged and choices and not has_labels:
-        raise UNREADABLE_ANNOTATION.exception(
-            f"its regions have no labels, and only the full JSON ties {choices[0]!r} to them"
-        )
+    untied = _text_columns(row) if tagged and not has_labels else []
     is_submitted = results or row.get("annotation_id", row.get("annotator"))
-    return [row | {"result": results, "id": row.get("annotation_id")}] if is_submitted else []
+    rebuilt = {"result": results, "id": row.get("annotation_id"), "untied": untied}
+    return [row | rebuilt] if is_submitted else []
+
+
+def _text_columns(row: Record) -> list[str]:
+    """List the columns that may hold choices. A single choice is written without its list."""
+    return [
+        column
+        for column, cell in row.items()
+        if column not in _IMAGE_KEYS and not _OWN_COLUMN.fullmatch(column)
+        if any(
+            isinstance(one, str) and one and not _is_image(one)
+            for one in (cell if isinstance(cell, list) else [cell])
+        )
+    ]
 
 
 def _is_set(annotation: Record, *flags: str) -> bool:
     return any(str(annotation.get(flag)).lower() in ("true", "1", "1.0", "yes") for flag in flags)
 
 
-def _results(builder: IndexBuilder, image: int, annotations: list[Record]) -> list[object]:
-    """Choose the annotation that is marked as ground truth, or else the latest."""
+def _results(builder: IndexBuilder, annotations: list[Record]) -> list[object]:
+    """Take the ground truth, or else each person's latest annotation. They must agree."""
     annotations = [one for one in annotations if _is_set(one, "ground_truth")] or annotations
-    *earlier, latest = (
-        text.as_list(one.get("result"), "result") for one in sorted(annotations, key=_age)
-    )
-    if any(_values(results) != _values(latest) for results in earlier):
-        builder.findings.add(EARLIER_ANNOTATIONS, builder.where(image), image)
-    return latest
+    latest = {
+        str(one.get("completed_by") or one.get("annotator") or f"unknown {number}"): one
+        for number, one in enumerate(sorted(annotations, key=_age))
+    }
+    first, *others = (text.as_list(one.get("result"), "result") for one in latest.values())
+    if any(_values(results) != _values(first) for results in others):
+        raise UNREADABLE_ANNOTATION.exception(
+            f"it has {len(latest)} annotations that differ. Mark the right one as ground truth, "
+            "or delete the others"
+        )
+    untied = annotations[0].get("untied")
+    if untied and "object" not in {*(builder.options.names or ()), *(builder.options.rename or ())}:
+        raise UNREADABLE_ANNOTATION.exception(
+            f"its regions have no labels, and only the full JSON ties {untied} to them. Export "
+            'that, or pass classes=["object"] for a single class'
+        )
+    return first
 
 
 def _age(annotation: Record) -> tuple[str, str]:
@@ -179,16 +208,16 @@ def _image_of(data: Record) -> str:
     """Find the image among a task's data, whose keys the user has named."""
     texts = {key: value.strip() for key, value in data.items() if isinstance(value, str)}
     usual = [texts[key] for key in _IMAGE_KEYS if texts.get(key)]
-    images = {
-        name_of(path): value
-        for value in texts.values()
-        if (path := _path_of(value)).rpartition(".")[2].lower() in IMAGE_SUFFIXES
-    }
+    images = {name_of(_path_of(value)): value for value in texts.values() if _is_image(value)}
     if not usual and len(images) != 1:
         raise UNREADABLE_ANNOTATION.exception(
             f'its data must name one image, or have the key "image", but has {list(data)[:10]}'
         )
     return (usual or list(images.values()))[0]
+
+
+def _is_image(address: str) -> bool:
+    return _path_of(address).rpartition(".")[2].lower() in IMAGE_SUFFIXES
 
 
 def _path_of(address: str) -> str:

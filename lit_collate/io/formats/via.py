@@ -75,7 +75,8 @@ def _images(builder: IndexBuilder, file: str, options: _Options) -> list[tuple[s
 
 def _entries_of_csv(content: str, path: str) -> list[Record]:
     """Gather rows, which have one region each, into entries like those of the JSON."""
-    regions: dict[tuple[object, object], list[Record]] = {}
+    regions: dict[str, list[Record]] = {}
+    sizes: dict[str, object] = {}
     for line, row in csv_records(content, path, ["region_shape_attributes"]):
         where = f"{path}, line {line}"
         with text.errors_at(where, "Fill it in."):
@@ -84,10 +85,15 @@ def _entries_of_csv(content: str, path: str) -> list[Record]:
             text.parse_json(str(row.get(column) or "{}"), f"{where}: {column}")
             for column in ("region_shape_attributes", "region_attributes")
         )
-        own = regions.setdefault((name, row.get("file_size")), [])
+        if (size := row.get("file_size")) and sizes.setdefault(name, size) != size:
+            raise UNREADABLE_ANNOTATION.exception(
+                f"{where}: {name!r} has the file_size {size!r:.40} here, and {sizes[name]!r:.40} "
+                "above. Correct the cell. If they are two images, give each its own name."
+            )
+        own = regions.setdefault(name, [])
         if shape or attributes or str(row.get("region_count", "")).strip("0.,"):
             own.append({"shape_attributes": shape, "region_attributes": attributes})
-    return [{"filename": name, "regions": own} for (name, _), own in regions.items()]
+    return [{"filename": name, "regions": own} for name, own in regions.items()]
 
 
 def _members(value: object, what: str) -> list[object]:

@@ -28,5 +28,6 @@ ROWS = RowFormat(
     "left, top, width, height, score, category, truncation and occlusion",
     parse,
     flags=("truncated", "iscrowd"),
+    damaged=r"(-?\d+,){4}[01],\d\d?(,-?\d?){0,3}",
 )
 FORMAT = file_format(ROWS, "xywh", CLASSES)

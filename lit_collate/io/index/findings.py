@@ -133,6 +133,12 @@ CROWD_REGION = Code(
     meaning="A box is a crowd region, or its `iscrowd` or `ignore` flag needed a decision.",
     fix="Nothing, if they are crowds. Set `iscrowd` to 0 for single objects.",
 )
+IGNORED_REGIONS = Finding(
+    CROWD_REGION,
+    "Ignored regions, which are not counted as objects",
+    "Nothing needs to change.",
+    shown=0,
+)
 CROWDS = Finding(CROWD_REGION, "Crowd regions, which are left out of training", shown=0)
 
 WRONG_SIZE = Code(

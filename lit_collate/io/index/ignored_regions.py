@@ -13,6 +13,7 @@ from lit_collate.io.index.builder import (
     IndexBuilder,
     too_many_boxes,
 )
+from lit_collate.io.index.findings import IGNORED_REGIONS, BoxExample
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
 from lit_collate.structures.classes import ClassMap
 
@@ -39,6 +40,9 @@ def with_ignored_regions(
     regions[:, IMAGE], regions[:, CORNERS] = table[:, 0], clip_boxes(table[:, 1:], frames)
     regions[:, COLUMNS.index("iscrowd")] = 1
     regions = regions[classify_boxes(regions[:, CORNERS], frames) == BoxStatus.VALID]
+    owners = regions[:, IMAGE].astype(np.intp).tolist()
+    examples = map(BoxExample.of, map(builder.where, owners), regions[:, CORNERS])
+    builder.findings.add_many(IGNORED_REGIONS, owners, examples)
     crowds = regions.repeat(len(labels), axis=0)
     crowds[:, NAME] = np.tile(labels, len(regions))
     rows = np.concatenate([rows, crowds])

@@ -20,7 +20,7 @@ from lit_collate.io.index.class_list import (
     CategoryIds,
     note_odd_names,
 )
-from lit_collate.io.index.findings import Fault, Findings
+from lit_collate.io.index.findings import IGNORED_REGIONS, Fault, Findings
 from lit_collate.io.locate.paths import join_path
 from lit_collate.io.seen_images import SeenImages, file_key
 from lit_collate.io.similarity.links import Links
@@ -198,6 +198,19 @@ class Index:
         splits = self.splits
         rows_of = splits.__getitem__ if "automatic_split" in vars(self) else splits.possible_rows
         return [name for name in splits if np.isin(rows_of(name), rows).any()]
+
+    @cached_property
+    def is_ignored_region(self) -> np.ndarray:
+        """For each box, whether it only stands for an ignored region, such as ``DontCare``."""
+        if not (regions := self.findings.get(IGNORED_REGIONS)):
+            return np.zeros(len(self.boxes), bool)
+        has_region = np.isin(np.arange(len(self)), regions.images)
+        return np.repeat(has_region, np.diff(self.offsets)) & (self.fields["iscrowd"] != 0)
+
+    def objects_of(self, row: int) -> np.ndarray:
+        """Give the positions of a row's boxes, without its ignored regions."""
+        own = np.arange(self.offsets[row], self.offsets[row + 1])
+        return own[~self.is_ignored_region[own]]
 
     @property
     def left_out(self) -> list[LeftOut]:

@@ -154,6 +154,11 @@ class FileIndex:
     def with_suffix(self, *suffixes: str) -> list[str]:
         return sorted(path for suffix in suffixes for path in self._by_suffix.get(suffix, ()))
 
+    def numbered_files(self) -> list[str]:
+        """List the files whose whole name is a number."""
+        paths = self.with_suffix(*filter(str.isdecimal, self._by_suffix))
+        return [path for path in paths if path.rpartition("/")[2].isdecimal()]
+
     @cached_property
     def images(self) -> PathResolver:
         paths = self.with_suffix(*IMAGE_SUFFIXES)
