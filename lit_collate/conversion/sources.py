@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,9 @@ from torch import Tensor
 
 from lit_collate.evaluation.pairing import flatten_predictions
 from lit_collate.inputs.class_matching import match_classes
-from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.datasets import is_stream, parts_of, places_of
 from lit_collate.inputs.labels import SeenLabels
-from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
+from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.io.images import read_size
 from lit_collate.io.index.class_list import OTHER_CLASS
 from lit_collate.io.index.findings import Finding, Findings
@@ -40,9 +41,6 @@ NOT_WRITTEN = Code(
 _UNLABELLED = Finding(
     NOT_WRITTEN, "Unlabelled images left out, since they would become background", "Copy them."
 )
-_SECOND_SPLITS = Finding(
-    NOT_WRITTEN, "Images that are in several splits, and were written to one", "Write each alone."
-)
 _NO_AREA = Finding(NOT_WRITTEN, "Detections left out for having no area in their image", "Nothing.")
 
 _NO_SPLIT = "unassigned"
@@ -59,8 +57,13 @@ class SourceImage:
     names: list[str]
     fields: dict[str, np.ndarray]
     exif: ExifRule = "auto"
-    split: str = ""
+    splits: tuple[str, ...] = ()
+    """The splits that it is in. Its file goes with the first."""
     id: object = None
+
+    def keep_boxes(self, kept: np.ndarray) -> None:
+        self.boxes, self.names = self.boxes[kept], list(compress(self.names, kept))
+        self.fields = {name: values[kept] for name, values in self.fields.items()}
 
 
 @dataclass
@@ -71,8 +74,8 @@ class Source:
     images: Iterable[SourceImage]
     """They are loaded one at a time."""
     count: int | None
-    root: str | None = None
-    """The folder that a dataset was read from."""
+    roots: Sequence[str] = ()
+    """The folders that a dataset was read from."""
     category_ids: dict[str, int | str | None] = field(default_factory=dict)
     splits: Sequence[str] = ()
 
@@ -81,11 +84,12 @@ def source_of(
     data: object, classes: ClassMap | None, rename: Rename | None, findings: Findings
 ) -> Source:
     """Open what `write_dataset` is given, with the classes that the options ask for."""
-    if (images := index_subset(without_subset(data))) is not None:
-        return _with_classes(_from_index(images, findings), classes, rename)
+    if all(index_subset(part) is not None for part in parts_of(data)):
+        source = _joined([_from_index(subset, findings) for subset in _index_subsets(data)])
+        return _with_classes(source, classes, rename)
     if _are_predictions(data):
         nested: Any = [data] if isinstance(data, Mapping) else data
-        source = _from_predictions(list(flatten_predictions(nested)), classes, findings)
+        source = _from_predictions(list(flatten_predictions(nested)), classes, rename, findings)
         return _with_classes(source, classes, rename)
     return _from_dataset(data, classes, rename, findings)
 
@@ -94,13 +98,11 @@ def _with_classes(source: Source, classes: ClassMap | None, rename: Rename | Non
     if classes is None and not rename:
         return source
     own, new_names = ClassMap(tuple(source.classes), 0), rename or {}
-    check_renamed_exist(rename, own, source.root or "the predictions")
+    check_renamed_exist(rename, own, " and ".join(source.roots) or "the predictions")
 
     def renamed(image: SourceImage) -> SourceImage:
-        names = [new_names.get(name, name) for name in image.names]
-        kept = np.array([name is not None for name in names], bool)
-        image.boxes, image.names = image.boxes[kept], list(filter(None, names))
-        image.fields = {name: values[kept] for name, values in image.fields.items()}
+        image.names = [new_names.get(name, name) or "" for name in image.names]
+        image.keep_boxes(np.array([bool(name) for name in image.names], bool))
         for name in image.names:
             if classes is not None and name not in classes:
                 unknown = classes.describe_unknown(name)
@@ -111,12 +113,43 @@ def _with_classes(source: Source, classes: ClassMap | None, rename: Rename | Non
     return replace(source, classes=final.classes, images=map(renamed, source.images))
 
 
+def _index_subsets(data: object) -> list[IndexSubset]:
+    """Give the images that a Subset or a ConcatDataset takes from each dataset that was read."""
+    wholes = {id(part): index_subset(part) for part in parts_of(data)}
+    positions: dict[int, list[int]] = {key: [] for key in wholes}
+    for part, position in places_of(data):
+        positions[id(part)].append(position)
+    return [
+        replace(whole, rows=whole.rows[positions[key]])
+        for key, whole in wholes.items()
+        if whole is not None
+    ]
+
+
+def _joined(sources: list[Source]) -> Source:
+    if len(sources) == 1:
+        return sources[0]
+    splits = {split for source in sources for split in source.splits}
+
+    def images() -> Iterator[SourceImage]:
+        for source in sources:
+            for image in source.images:
+                if splits and not image.splits:
+                    image.splits = (_NO_SPLIT,)
+                yield image
+
+    classes = dict.fromkeys(name for source in sources for name in source.classes)
+    count = sum(source.count or 0 for source in sources)
+    roots = sorted({root for source in sources for root in source.roots})
+    return Source(list(classes), images(), count, roots, splits=sorted({*splits, _NO_SPLIT}))
+
+
 def _from_index(subset: IndexSubset, findings: Findings) -> Source:
     index, is_labelled = subset.index, subset.index.labelled[subset.rows]
     left_out = subset.rows[~is_labelled].tolist()
     findings.add_many(_UNLABELLED, left_out, map(index.path, left_out))
     labelled = IndexSubset(index, subset.rows[is_labelled])
-    rows, splits = labelled.rows.tolist(), _splits(labelled, findings)
+    rows, splits = labelled.rows.tolist(), _splits(labelled)
     if missing := [row for row in rows if not index.paths.text(row)]:
         raise MISSING_IMAGE.exception(
             f"The image with the id {index.ids[missing[0]]!r} is not in {index.root}. Read the "
@@ -136,29 +169,32 @@ def _from_index(subset: IndexSubset, findings: Findings) -> Source:
 
     category_ids = zip(index.classes, index.category_ids_of(labelled.rows))
     own_ids = dict(category_ids) if index.format == "coco" else {}
-    return Source(index.classes[1:], images(), len(rows), index.root, own_ids, sorted(set(splits)))
+    all_splits = sorted({split for own in splits for split in own})
+    roots = [folder.root for folder in index.folders]
+    return Source(index.classes[1:], images(), len(rows), roots, own_ids, all_splits)
 
 
-def _splits(subset: IndexSubset, findings: Findings) -> list[str]:
-    """Give each image one split that the files state. An automatic split is not stated."""
+def _splits(subset: IndexSubset) -> list[tuple[str, ...]]:
+    """Give each image the splits that the files state. An automatic split is not stated."""
     index, rows, given = subset.index, subset.rows, subset.index.splits.given
     is_part_of_pool = np.isin(rows, given.pool).all() and not np.isin(given.pool, rows).all()
     if is_part_of_pool or not any(folder.declared for folder in index.folders):
-        return [""] * len(rows)
-    members = {name: np.isin(rows, own) for name, own in given.rows.items() if name != "trainval"}
-    # If the user read one split, its images stay in it, whatever else they are in.
-    whole = [name for name in members if np.array_equal(rows, given.rows[name])]
-    order = [name for name in ("val", "test", "train") if name in members]
-    order = [name for name in order if name in whole] + whole + order + list(members)
-    splits = np.full(len(rows), _NO_SPLIT, object)
-    splits[np.isin(rows, [one.row for one in given.left_out])] = "train"
-    for name in reversed(order):
-        splits[members[name]] = name
-    for name, is_member in members.items():
-        moved = np.flatnonzero(is_member & (splits != name)).tolist()
-        examples = (f"{subset.path(i)} is in {splits[i]}, and not in {name}" for i in moved)
-        findings.add_many(_SECOND_SPLITS, moved, examples)
-    return splits.tolist()
+        return [()] * len(rows)
+    # Beside another folder's val, a reader would not make the automatic part again.
+    stated = index.splits if "val" in given.rows else given.rows
+    names = dict.fromkeys(("val", "test", "train", *stated))
+    members = {name: stated[name] for name in names if name in stated and name != "trainval"}
+    if len(rows) < np.count_nonzero(index.labelled):
+        for name, own in members.items():
+            if np.array_equal(rows, own):  # the user read this split, and wants no other
+                return [(name,)] * len(rows)
+    left_out = {one.row for one in given.left_out}
+    sets = {name: set(own.tolist()) for name, own in members.items()}
+    return [
+        tuple(name for name, own in sets.items() if row in own)
+        or ("train" if row in left_out else _NO_SPLIT,)
+        for row in rows.tolist()
+    ]
 
 
 def _are_predictions(data: object) -> bool:
@@ -170,7 +206,9 @@ def _are_predictions(data: object) -> bool:
     return "scores" in data or path_of(data) is not None
 
 
-def _from_predictions(found: list[BoxDict], classes: ClassMap | None, findings: Findings) -> Source:
+def _from_predictions(
+    found: list[BoxDict], classes: ClassMap | None, rename: Rename | None, findings: Findings
+) -> Source:
     paths = []
     for position, one in enumerate(found):
         if (path := path_of(one)) is None:
@@ -180,7 +218,7 @@ def _from_predictions(found: list[BoxDict], classes: ClassMap | None, findings: 
                 kind=DatasetError,
             )
         paths.append(os.path.abspath(path))
-    names = [_names(one, classes) for one in found]
+    names = [_names(one, classes, rename) for one in found]
     maps = dict.fromkeys(filter(None, map(noted_classes, found)))
     known = [name for own in maps for name in own.classes]
     used = sorted({name for own in names for name in own}, key=natural_key)
@@ -199,19 +237,25 @@ def _from_predictions(found: list[BoxDict], classes: ClassMap | None, findings: 
             kept = classify_boxes(boxes, size) == BoxStatus.VALID
             for box in boxes[~kept].tolist():
                 findings.add(_NO_AREA, f"{path}: {box}")
-            own = [name for name, is_kept in zip(own, kept) if is_kept]
-            fields = {"scores": as_array(one["scores"])[kept]} if "scores" in one else {}
-            yield SourceImage(stem, path, size, boxes[kept], own, fields, exif)
+            fields = {"scores": as_array(one["scores"])} if "scores" in one else {}
+            image = SourceImage(stem, path, size, boxes, own, fields, exif)
+            image.keep_boxes(kept)
+            yield image
 
     return Source(list(dict.fromkeys([*known, *used])), images(), len(found))
 
 
-def _names(found: BoxDict, classes: ClassMap | None) -> list[str]:
+def _names(found: BoxDict, classes: ClassMap | None, rename: Rename | None) -> list[str]:
     """Name a prediction's boxes. ``classes`` names the labels that have no names of their own."""
     if (names := own_names(found)) is not None:
         return list(map(normalise_name, names))
-    own = noted_classes(found) or classes or ClassMap(())
-    return list(map(own.name_of, labels_of(found).tolist()))
+    labels = labels_of(found).tolist()
+    if own := noted_classes(found):
+        return list(map(own.name_of, labels))
+    return [
+        classes.name_of(label) if classes and str(label) not in (rename or ()) else str(label)
+        for label in labels
+    ]
 
 
 def _from_dataset(

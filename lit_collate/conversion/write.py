@@ -21,11 +21,18 @@ from lit_collate.io.output import writing
 from lit_collate.io.parallel import progress_bar
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.boxes import box_areas
-from lit_collate.structures.classes import ClassMap, Rename, checked_rename
+from lit_collate.structures.classes import BACKGROUND, ClassMap, Rename, checked_rename
 from lit_collate.structures.types import AnyDataset, BoxDict
 
 _ESCAPED_NAMES = Finding(
-    NOT_WRITTEN, "Class names in which a control character was escaped", "Use `rename=`."
+    NOT_WRITTEN, "Class names that the format cannot hold, and that were changed", "Use `rename=`."
+)
+_CROWDS = Finding(
+    NOT_WRITTEN, "Crowd and ignored regions left out, since they would become objects"
+)
+_REPEATED = Finding(NOT_WRITTEN, "Repeated boxes left out, since the format's tools read only one")
+_OTHER_SPLITS = Finding(
+    NOT_WRITTEN, "Images that are in several splits, and were written to one", "Write each alone."
 )
 _NOT_IN_TEXT = re.compile(r"[\0\ud800-\udfff]")
 _NOT_IN_XML = re.compile(r"[\0-\x1f\ud800-\udfff\ufffe\uffff]")
@@ -76,7 +83,7 @@ def write_dataset(
     writer, findings, out = writers[format], Findings(), Path(out).expanduser()
     given = None if classes is None else ClassMap.of(classes)
     source = source_of(dataset, given, checked_rename(rename), findings)
-    if source.root and out.resolve().is_relative_to(Path(source.root).resolve()):
+    if any(out.resolve().is_relative_to(Path(root).resolve()) for root in source.roots):
         raise INVALID_ARGUMENT.exception(
             f"{out} lies inside the dataset, which would then hold each image twice. Write to "
             "another folder.",
@@ -103,18 +110,23 @@ def _place_images(
     source: Source, files: ImageFiles, writer: FileWriter, findings: Findings
 ) -> OutputDataset:
     """Write the images, and describe them for the format's writer."""
-    splits = {split: split and safe_name(split) for split in ("", *source.splits)}
+    safe_splits = {split: safe_name(split) for split in source.splits}
     placed, names = [], []
     for image in progress_bar("Writing", source.images, total=source.count):
-        file = files.add(image, splits[image.split])
+        split, *others = [safe_splits[name] for name in image.splits] or [""]
+        file = files.add(image, split)
+        if lost := [name for name in others if not writer.can_list(name)]:
+            findings.add(_OTHER_SPLITS, f"{file} is in {split}, and not in {', '.join(lost)}")
+        image.boxes = image.boxes.astype(np.float64).round(DECIMALS)
+        _leave_out_boxes(image, file, writer, findings)
         _count_lost_fields(image, file, writer, findings)
         held = {
             name: _plain(image.fields[name], name) for name in image.fields.keys() & writer.fields
         }
-        image_id = image.id if isinstance(image.id, int | str) else None
-        boxes = image.boxes.astype(np.float64).round(DECIMALS).tolist()
-        placed.append(OutputImage(file, image.size, splits[image.split], boxes, [], held, image_id))
-        names.append(image.names)
+        own_id = image.id if isinstance(image.id, int | str) else None
+        listed = tuple(filter(writer.can_list, others))
+        placed.append(OutputImage(file, image.size, split, image.boxes, (), held, own_id, listed))
+        names.append(tuple(image.names))
     if not placed:
         raise INVALID_ARGUMENT.exception(
             "There is no labelled image to write. Pass a dataset or predictions that have some.",
@@ -123,7 +135,7 @@ def _place_images(
     labels = {name: label for label, name in enumerate(source.classes)}
     fields = tuple(name for name in writer.fields if any(name in one.fields for one in placed))
     for one, own in zip(placed, names):
-        one.labels.extend(labels.setdefault(name, len(labels)) for name in own)
+        one.labels = tuple(labels.setdefault(name, len(labels)) for name in own)
         for name in fields:
             if name not in one.fields:
                 one.fields[name] = _default(name, one.boxes)
@@ -131,17 +143,34 @@ def _place_images(
     return OutputDataset(classes, placed, fields, _category_ids(source, list(labels)))
 
 
-def _plain(values: np.ndarray, name: str) -> list[float]:
+def _plain(values: np.ndarray, name: str) -> tuple[float, ...]:
     if name in FLAGS:
-        return (values != 0).astype(int).tolist()
-    return values.astype(np.float64).round(DECIMALS).tolist()
+        return tuple((values != 0).astype(int).tolist())
+    return tuple(values.astype(np.float64).round(DECIMALS).tolist())
 
 
-def _default(name: str, boxes: list[list[float]]) -> list[float]:
+def _default(name: str, boxes: np.ndarray) -> tuple[float, ...]:
     """Give the values of a field that only other images have. A label that is given is certain."""
     if name == "area":
-        return _plain(box_areas(np.reshape(boxes, (-1, 4))), name)
-    return [int(name == "scores")] * len(boxes)
+        return _plain(box_areas(boxes), name)
+    return (int(name == "scores"),) * len(boxes)
+
+
+def _leave_out_boxes(image: SourceImage, file: str, writer: FileWriter, findings: Findings) -> None:
+    """Remove and count the boxes that would be read back as something else, or not at all."""
+
+    def keep(kept: np.ndarray, finding: Finding) -> None:
+        if lost := len(kept) - np.count_nonzero(kept):
+            findings.add_many(finding, [-1] * lost, [file])
+            image.keep_boxes(kept)
+
+    if "iscrowd" in image.fields and "iscrowd" not in writer.fields:
+        keep(image.fields["iscrowd"] == 0, _CROWDS)
+    if not writer.holds_repeated_boxes:
+        rows = list(zip(image.names, map(tuple, image.boxes.tolist())))
+        if len(set(rows)) < len(rows):
+            first: dict[object, int] = {}
+            keep(np.array([first.setdefault(row, i) == i for i, row in enumerate(rows)]), _REPEATED)
 
 
 def _count_lost_fields(
@@ -162,6 +191,8 @@ def _count_lost_fields(
 def _writable(name: str, writer: FileWriter, findings: Findings) -> str:
     forbidden = _NOT_IN_XML if writer.is_xml else _NOT_IN_TEXT
     escaped = forbidden.sub(lambda match: ascii(match[0])[1:-1], name)
+    if escaped in (BACKGROUND, *writer.reserved_names):
+        escaped += "_"
     if escaped != name:
         findings.add(_ESCAPED_NAMES, escaped)
     return escaped

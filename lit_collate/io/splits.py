@@ -34,6 +34,7 @@ class Folder(NamedTuple):
     declared: dict[str, np.ndarray]
     has_missing_val: bool
     """Whether they name a validation split that does not exist. No other takes its place."""
+    root: str
 
 
 class LeftOut(NamedTuple):

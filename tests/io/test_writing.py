@@ -8,6 +8,7 @@ import torch
 import yaml
 from PIL import Image
 from pycocotools.coco import COCO
+from torch.utils.data import ConcatDataset, Subset
 from torchvision.datasets import VOCDetection
 
 import lit_collate as lc
@@ -112,9 +113,11 @@ def test_flags_are_kept_or_counted(tmp_path, format):
     image = torch.randint(256, (3, 20, 30), generator=torch.Generator().manual_seed(0)).byte()
     report = lc.write_dataset([(image / 255, target)], tmp_path, format, ["dog", "cat"])
     pixels, back = lc.read_dataset(tmp_path)[0]
-    assert torch.equal(pixels, image) and back["labels"].tolist() == [2, 1, 2]
+    count = 2 if format in ("yolo", "voc") else 3  # a crowd must not become an object
+    assert torch.equal(pixels, image) and back["labels"].tolist() == [2, 1, 2][:count]
+    assert report.boxes == count
     lost = flags.keys() - back.keys()
-    assert all(back[name].tolist() == flags[name] for name in flags.keys() - lost)
+    assert all(back[name].tolist() == flags[name][:count] for name in flags.keys() - lost)
     assert [(one.code, one.count) for one in report.problems] == [("not-written", 1)] * len(lost)
     assert len(lost) == {"coco": 2, "yolo": 3, "voc": 1}.get(format, 0)
 
@@ -153,6 +156,72 @@ def test_control_characters_stay_text(tmp_path, format):
         assert report.problems[0].count == 2
     else:
         assert_same(dataset, back)
+
+
+@every_format
+@pytest.mark.parametrize("name", ["__ignore__", "__background__", "background", "N/A"])
+def test_odd_classes_and_repeated_boxes_read_back_or_are_counted(tmp_path, format, name):
+    target = {"boxes": [[1, 2, 9, 9]] * 3, "labels": [1, 2, 2]}
+    classes = ["__background__", name, "cat"]
+    if name == classes[0]:
+        classes, rename = None, {"1": name, "2": "cat"}
+    else:
+        rename = None
+    Image.new("RGB", (30, 20)).save(path := tmp_path / "a.png")
+    report = lc.write_dataset(
+        {"path": path, **target}, tmp_path / "out", format, classes, rename=rename
+    )
+    back = lc.read_dataset(tmp_path / "out")
+    is_reserved = name == "__background__" or (format, name) == ("labelme", "__ignore__")
+    assert back.classes[1:] == [name + "_" * is_reserved, "cat"]
+    assert back.target(0)["labels"].tolist() == [1, 2, 2][: 2 if format == "yolo" else 3]
+    assert [one.count for one in report.problems] == [1] * (is_reserved + (format == "yolo"))
+
+
+@every_format
+def test_images_in_several_splits_or_in_none(tmp_path, format):
+    root, out = tmp_path / "voc", tmp_path / "out"
+    lc.write_dataset(lc.read_dataset(source(tmp_path / "in", 0)), root, "voc")
+    lists = root / "ImageSets" / "Main"
+    train, val = ((lists / f"{name}.txt").read_text().splitlines() for name in ("train", "val"))
+    (lists / "trainval.txt").unlink()
+    for name, stems in {"train": train[1:], "test": val[:2], "night": train[1:4]}.items():
+        (lists / f"{name}.txt").write_text("\n".join(stems), "utf-8")
+    report = lc.write_dataset(lc.read_dataset(root), out, format)
+    kept, lost = {"voc": (["test", "night"], []), "yolo": (["test"], [3])}.get(format, ([], [5]))
+    assert [one.count for one in report.problems] == lost
+    assert report.splits["unassigned"] == 1
+    for split in (None, "val", *kept):
+        assert_same(lc.read_dataset(root, split), lc.read_dataset(out, split))
+    with pytest.warns(lc.DataWarning, match="unused-split"):
+        assert_same(lc.read_dataset(root, "train"), lc.read_dataset(out, "train"))
+    alone = lc.write_dataset(lc.read_dataset(root, "val"), tmp_path / "val", format)
+    assert (alone.splits, alone.problems) == ({"val": 5}, [])
+
+
+def test_joined_datasets_keep_their_files_and_splits(tmp_path):
+    one = source(tmp_path / "one", 1, names=list("abc"))
+    other = source(tmp_path / "other", 2, ["train"], names=list("cde"))
+    parts = [lc.read_dataset(one, "val"), lc.read_dataset(other)]
+    joined = Subset(ConcatDataset(parts), [1, 2, 5, 6, 7, 8, 9])
+    report = lc.write_dataset(joined, tmp_path / "out", "coco", images="link")
+    back = lc.read_dataset(tmp_path / "out")
+    assert report.splits == {"train": 5, "val": 2} and sorted(back.classes[1:]) == list("abcde")
+
+    def contents(dataset, positions):
+        labels = ((i, dataset.target(i)["labels"]) for i in positions)
+        return {
+            os.path.realpath(dataset.path(i)): [dataset.classes[k] for k in own]
+            for i, own in labels
+        }
+
+    assert contents(back, range(7)) == contents(parts[0], [1, 2]) | contents(parts[1], range(5))
+
+    lc.write_dataset(lc.read_dataset([one, other]), tmp_path / "both", "coco", images="link")
+    ours, theirs = (lc.read_dataset(path, "val") for path in ([one, other], tmp_path / "both"))
+    assert len(ours) > 5 and contents(ours, range(len(ours))) == contents(
+        theirs, range(len(theirs))
+    )
 
 
 def test_rename_and_classes_set_the_list(tmp_path):

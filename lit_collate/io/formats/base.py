@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.structures.geometry import Size
@@ -14,9 +16,12 @@ DECIMALS = 4
 """Of the numbers that a writer is given."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class OutputImage:
-    """An image that is already in the output, with its annotations as plain Python values."""
+    """An image that is already in the output, with its annotations.
+
+    It holds no lists, which the garbage collector would walk again and again in a large dataset.
+    """
 
     file: str
     """Its path from the output's folder, with ``/``. No other image has the same stem."""
@@ -24,14 +29,16 @@ class OutputImage:
     """The height and the width that the boxes refer to."""
     split: str
     """A name that is safe in a path. It is empty for an image that is in no split."""
-    boxes: list[list[float]]
+    boxes: np.ndarray
     """Corners in pixels from 0."""
-    labels: list[int]
+    labels: tuple[int, ...]
     """Each box's position in `OutputDataset.classes`, from 0."""
-    fields: dict[str, list[float]]
+    fields: dict[str, tuple[float, ...]]
     """A value for each box, for each of `OutputDataset.fields`. A flag is 0 or 1."""
     id: int | str | None = None
     """The id that the source gives it."""
+    other_splits: tuple[str, ...] = ()
+    """The splits that it is also in, as far as `FileWriter.can_list` allows."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +56,8 @@ class OutputDataset:
     def by_split(self) -> dict[str, list[OutputImage]]:
         splits: dict[str, list[OutputImage]] = {}
         for image in self.images:
-            splits.setdefault(image.split, []).append(image)
+            for split in (image.split, *image.other_splits):
+                splits.setdefault(split, []).append(image)
         return splits
 
 
@@ -67,6 +75,12 @@ class FileWriter:
     """The suffix of every image, if the format's tools look for no other."""
     has_class_order: bool = False
     """Whether its own files keep the order of the classes. Otherwise ``labels.txt`` does."""
+    can_list: Callable[[str], bool] = lambda split: False
+    """Whether a split of this name can list an image that lies with another split."""
+    holds_repeated_boxes: bool = True
+    """Whether its tools read a box that is there twice as two."""
+    reserved_names: tuple[str, ...] = ()
+    """The class names that mean something else to its tools."""
     is_xml: bool = False
     """Whether its text is XML, which cannot hold control characters."""
 

@@ -37,7 +37,7 @@ def write(folder: Path, dataset: OutputDataset) -> None:
 
 def _annotations(image: OutputImage, category_ids: Sequence[int]) -> Iterator[dict[str, object]]:
     areas, crowds, scores = map(image.fields.get, ("area", "iscrowd", "scores"))
-    for row, (label, (x1, y1, x2, y2)) in enumerate(zip(image.labels, image.boxes)):
+    for row, (label, (x1, y1, x2, y2)) in enumerate(zip(image.labels, image.boxes.tolist())):
         width, height = round(x2 - x1, DECIMALS), round(y2 - y1, DECIMALS)
         annotation: dict[str, object] = {
             "category_id": category_ids[label],

@@ -25,9 +25,9 @@ def _rows(dataset: OutputDataset, names: list[str]) -> Iterator[Sequence[object]
         start = [as_text_cell(image.file), image.size[1], image.size[0]]
         end = [as_text_cell(image.split)] if has_splits else []
         fields = [image.fields[field] for field in dataset.fields]
-        for label, box, *values in zip(image.labels, image.boxes, *fields):
+        for label, box, *values in zip(image.labels, image.boxes.tolist(), *fields):
             yield [*start, names[label], *box, *values, *end]
-        if not image.boxes:
+        if not image.labels:
             yield [*start, *[""] * len(box_columns), *end]
 
 

@@ -159,7 +159,7 @@ def _image_lines(image: OutputImage, number: int, quoted_classes: list[str]) -> 
     (height, width), name = image.size, quoteattr(name_of(image.file))
     subset = f" subset={quoteattr(image.split)}" if image.split else ""
     yield f'  <image id="{number}" name={name}{subset} width="{width}" height="{height}">\n'
-    for row, (label, (x1, y1, x2, y2)) in enumerate(zip(image.labels, image.boxes)):
+    for row, (label, (x1, y1, x2, y2)) in enumerate(zip(image.labels, image.boxes.tolist())):
         ticked = (flag for flag in FLAGS if flag in image.fields and image.fields[flag][row])
         flags = "".join(f'<attribute name="{flag}">true</attribute>' for flag in ticked)
         yield (

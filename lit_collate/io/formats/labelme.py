@@ -22,6 +22,7 @@ from lit_collate.io.text import UNREADABLE_ANNOTATION
 
 SIGNS = re.compile(r'"(shapes|imagePath|imageData)\s*"\s*:', re.IGNORECASE)
 _WITH_AREA = ("rectangle", "polygon", "circle", "mask", "oriented_rectangle", "rotation")
+_IGNORE = "__ignore__"
 _VERSION = "5.0.1"
 """The release of LabelMe whose files are written."""
 
@@ -70,7 +71,7 @@ def _objects(builder: IndexBuilder, image: int, shapes: list[object]) -> list[_O
         shape = text.as_record(entry, f"shape {number}")
         name = text.as_name(shape.get("label"), f"the label of shape {number}")
         kind = str(shape.get("shape_type") or "polygon").strip().lower()
-        if kind not in _WITH_AREA or name == "__ignore__":
+        if kind not in _WITH_AREA or name == _IGNORE:
             builder.note_unread_shape(image, f"{kind} {name!r}")
             continue
         corners = _corners(
@@ -117,7 +118,7 @@ def write(folder: Path, dataset: OutputDataset) -> None:
                 "shape_type": "rectangle",
                 "flags": {name: bool(image.fields[name][row]) for name in dataset.fields},
             }
-            for row, (label, box) in enumerate(zip(image.labels, image.boxes))
+            for row, (label, box) in enumerate(zip(image.labels, image.boxes.tolist()))
         ]
         document = {
             "version": _VERSION,
@@ -138,5 +139,5 @@ FORMAT = FileFormat(
     read,
     has_file_per_image=True,
     has_stem_ids=True,
-    writer=FileWriter(write, FLAGS, image_folder="{split}"),
+    writer=FileWriter(write, FLAGS, image_folder="{split}", reserved_names=(_IGNORE,)),
 )

@@ -19,7 +19,7 @@ def write(folder: Path, dataset: OutputDataset) -> None:
 
     (lists := folder / "ImageSets" / "Main").mkdir(parents=True)
     splits = dataset.by_split()
-    splits["trainval"] = [image for name in ("train", "val", "") for image in splits.get(name, ())]
+    splits["trainval"] = [image for image in dataset.images if image.split in ("train", "val", "")]
     for split, images in splits.items():
         if split and images:
             stems = "".join(f"{stem_of(image.file)}\n" for image in images)
@@ -35,8 +35,10 @@ def _lines(image: OutputImage, names: list[str]) -> Iterator[str]:
         f"  <size><width>{width}</width><height>{height}</height><depth>3</depth></size>\n"
         "  <segmented>0</segmented>\n"
     )
-    flags = (image.fields.get(name, [0] * len(image.boxes)) for name in _FLAGS)
-    for label, (x1, y1, x2, y2), truncated, difficult in zip(image.labels, image.boxes, *flags):
+    flags = (image.fields.get(name, (0,) * len(image.boxes)) for name in _FLAGS)
+    for label, (x1, y1, x2, y2), truncated, difficult in zip(
+        image.labels, image.boxes.tolist(), *flags
+    ):
         x1, y1 = round(x1 + 1, DECIMALS), round(y1 + 1, DECIMALS)  # VOC counts from 1
         yield (
             "  <object>\n"
@@ -51,4 +53,11 @@ def _lines(image: OutputImage, names: list[str]) -> Iterator[str]:
     yield "</annotation>\n"
 
 
-WRITER = FileWriter(write, _FLAGS, image_folder="JPEGImages", image_suffix=".jpg", is_xml=True)
+WRITER = FileWriter(
+    write,
+    _FLAGS,
+    image_folder="JPEGImages",
+    image_suffix=".jpg",
+    can_list=lambda split: True,
+    is_xml=True,
+)

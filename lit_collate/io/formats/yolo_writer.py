@@ -12,32 +12,42 @@ from lit_collate.io.split_names import is_other_split, role_of
 
 
 def write(folder: Path, dataset: OutputDataset) -> None:
-    splits = dataset.by_split()
-    for split, images in splits.items():
-        (labels := folder / "labels" / split).mkdir(parents=True)
-        for image in images:
-            (labels / f"{stem_of(image.file)}.txt").write_text("".join(_rows(image)), "ascii")
-    lines = [*_split_lines(list(splits)), "names:"]
+    for split in {image.split for image in dataset.images}:
+        (folder / "labels" / split).mkdir(parents=True)
+    for image in dataset.images:
+        path = Path(folder, "labels", image.split, f"{stem_of(image.file)}.txt")
+        path.write_text("".join(_rows(image)), "ascii")
+    places = {}
+    for split, images in dataset.by_split().items():
+        place = f"images/{split}".rstrip("/")
+        if any(image.split != split for image in images):  # some lie in another split's folder
+            place = f"{split}.txt"
+            (folder / place).write_text("".join(f"./{one.file}\n" for one in images), "utf-8")
+        places[split or "train"] = _quoted(place)
+    lines = [*_split_lines(places), "names:"]
     lines += [f"  {label}: {_quoted(name)}" for label, name in enumerate(dataset.classes)]
     (folder / "data.yaml").write_text("\n".join(lines) + "\n", "utf-8")
 
 
 def _rows(image: OutputImage) -> Iterator[str]:
     height, width = image.size
-    for label, (x1, y1, x2, y2) in zip(image.labels, image.boxes):
+    for label, (x1, y1, x2, y2) in zip(image.labels, image.boxes.tolist()):
         x, y = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height
         yield f"{label} {x:.8f} {y:.8f} {(x2 - x1) / width:.8f} {(y2 - y1) / height:.8f}\n"
 
 
-def _split_lines(splits: list[str]) -> Iterator[str]:
-    """Name the splits' folders. A name such as ``path`` could be a setting, and gets no key."""
-    folders = {split or "train": _quoted(f"images/{split}".rstrip("/")) for split in splits}
-    for split, folder in folders.items():
-        if role_of(split) or is_other_split(split):
-            yield f"{split}: {folder}"
-    if "train" in folders and "val" not in folders:
+def _has_key(split: str) -> bool:
+    """Whether the YAML names a split. A name such as ``path`` could be a setting."""
+    return bool(role_of(split)) or is_other_split(split)
+
+
+def _split_lines(places: dict[str, str]) -> Iterator[str]:
+    for split, place in places.items():
+        if _has_key(split):
+            yield f"{split}: {place}"
+    if "train" in places and "val" not in places:
         yield "# There is no validation split. Ultralytics needs the key, so it repeats train."
-        yield f"val: {folders['train']}"
+        yield f"val: {places['train']}"
 
 
 def _quoted(text: str) -> str:
@@ -45,4 +55,4 @@ def _quoted(text: str) -> str:
     return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=sys.maxsize).strip()
 
 
-WRITER = FileWriter(write, has_class_order=True)
+WRITER = FileWriter(write, has_class_order=True, can_list=_has_key, holds_repeated_boxes=False)

@@ -63,7 +63,14 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
         },
         classes=list(classes.names),
         category_ids=category_ids,
-        folders=[Folder(np.arange(len(records)), declared, "val" in builder.split_faults)],
+        folders=[
+            Folder(
+                np.arange(len(records)),
+                declared,
+                "val" in builder.split_faults,
+                builder.file_index.root,
+            )
+        ],
         own_paths=PackedNames([record.path or record.id for record in records]),
         own_classes=own_classes,
         split_seed=builder.options.split_seed,

@@ -351,9 +351,9 @@ def _own_category_ids(
 
 def _folders(indexes: Sequence[Index], first_rows: list[int]) -> Iterator[Folder]:
     for index, first in zip(indexes, first_rows):
-        for own, declared, has_missing_val in index.folders:
+        for own, declared, has_missing_val, root in index.folders:
             moved = {name: first + rows for name, rows in declared.items()}
-            yield Folder(first + own, moved, has_missing_val)
+            yield Folder(first + own, moved, has_missing_val, root)
 
 
 def _findings(
