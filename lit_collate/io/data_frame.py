@@ -111,7 +111,7 @@ def _find_columns(labels: list[object], keys: Keys) -> Columns:
         box = [labels.index(name) for name in given.pop("boxes", ())]
         roles = {_ROLES[key]: labels.index(names[0]) for key, names in given.items()}
         if columns := named_columns([str(label) for label in labels], roles, box):
-            return columns
+            return replace(columns, is_stated=False)  # box_format= wins over the names
     raise UNREADABLE_DATASET.exception(
         f"The DataFrame has the columns {labels}, and none for "
         f"{lacking or 'the image or the box'}. Name them, as in "

@@ -25,7 +25,7 @@ IMAGES_SKIPPED = Code(
     fix="Replace or remove the files that it lists, or convert them to JPEG or PNG.",
 )
 
-_UNSUPPORTED_SUFFIXES = (
+UNSUPPORTED_SUFFIXES = (
     *("heic", "heif", "hif", "jxl", "jp2", "exr", "dcm", "psd"),
     *("dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "rw2"),  # cameras' raw files
 )
@@ -89,7 +89,7 @@ class FolderImages:
 
     def __init__(self, folder: str) -> None:
         files = FileIndex(folder)
-        unsupported = files.with_suffix(*_UNSUPPORTED_SUFFIXES)
+        unsupported = files.with_suffix(*UNSUPPORTED_SUFFIXES)
         names = sorted([*files.images.paths, *unsupported]) or files.required_images()
         self._folder, self._paths = folder, [os.path.join(folder, name) for name in names]
         self.prepare: Callable[[str], ImageLike | InputImage] = str
@@ -119,7 +119,7 @@ class FolderImages:
 
 
 def _reason_to_skip(path: str, error: DatasetError | OSError) -> str:
-    if path.lower().rpartition(".")[2] in _UNSUPPORTED_SUFFIXES:
+    if path.lower().rpartition(".")[2] in UNSUPPORTED_SUFFIXES:
         return "is in a format that is not supported. Convert it to JPEG or PNG."
     if isinstance(error, DatasetError):
         return error.reason.removeprefix(f"{printable(path)} ")

@@ -24,6 +24,7 @@ from lit_collate.io.formats.detect import (
     index_files,
 )
 from lit_collate.io.grouping import GroupBy
+from lit_collate.io.image_inputs import IMAGES_SKIPPED, UNSUPPORTED_SUFFIXES
 from lit_collate.io.index.build import build_index
 from lit_collate.io.index.builder import (
     MAX_CLASSES,
@@ -39,6 +40,7 @@ from lit_collate.io.index.builder import (
     too_many_classes,
 )
 from lit_collate.io.index.class_list import check_class_options, unnamed_numbers
+from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.given_splits import assign_splits, check_split_folders
 from lit_collate.io.index.identities import (
     check_named_folders,
@@ -56,6 +58,12 @@ from lit_collate.structures.classes import CLASSES_DIFFER, Rename
 from lit_collate.structures.types import BoxFormat, ExifRule
 
 PathLike = str | os.PathLike[str]
+
+_UNSUPPORTED_IMAGES = Finding(
+    IMAGES_SKIPPED,
+    "Images skipped for a format that is not supported",
+    "Convert them to JPEG or PNG.",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -287,6 +295,8 @@ def read_images(path: PathLike, options: ReadOptions) -> Index:
     for file in files:
         image_id = f"{folder_of(file)}/{stem_of(file)}".lstrip("/")
         builder.add_image(ImageRecord(image_id, file, file, labelled=False))
+    for file in file_index.with_suffix(*UNSUPPORTED_SUFFIXES):
+        builder.findings.add(_UNSUPPORTED_IMAGES, file_index.full_path(file))
     return build_index(builder, "images", has_stem_ids=True)
 
 

@@ -33,15 +33,17 @@ _NARROW = 1 / 16
 def rgb_array(image: Image.Image) -> np.ndarray:
     """Any PIL image as ``(H, W, 3)`` uint8. Alpha is dropped; 16 bits are scaled, not clipped.
 
-    Values in a narrow part of their range, as a thermal camera's are, are stretched to 0..255.
+    Values that scaling would make one flat grey are stretched to 0..255. So are those in a narrow
+    band above black, as a thermal camera's are. A 12-bit image or a dark frame is only scaled.
     """
     if image.mode.startswith("I") or image.mode == "F":
         values = np.nan_to_num(np.asarray(image, np.float32))
         top: float = 65535 if image.mode.startswith("I;16") or values.max() > 255 else 255
         if image.mode == "F" and values.max() <= 1:
             top = 1
-        if 0 < (span := float(np.ptp(values))) <= _NARROW * top and top != 255:
-            values, top = values - values.min(), span
+        low, span = float(values.min()), float(np.ptp(values))
+        if span and top != 255 and (span <= top / 255 or span <= _NARROW * top < low):
+            values, top = values - low, span
         image = Image.fromarray((values * (255 / top)).round().clip(0, 255).astype(np.uint8))
     elif image.mode == "P" and "transparency" in image.info:
         image = image.convert("RGBA")

@@ -195,6 +195,21 @@ def test_a_bad_row_is_named_by_its_index_and_file(frame, tmp_path, column, value
         assert len(dls.valid_ds) == 3
 
 
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        ({"bbox": [[2, 3, 12, 13]]}, {"keys": {"boxes": "bbox"}}),
+        ({"x1": [2], "y1": 3, "x2": 10, "y2": 10}, {"box_format": "xywh"}),
+        ({"x1": [2, np.inf], "y1": 3, "x2": 12, "y2": 13}, {"on_bad_box": "drop"}),
+    ],
+)
+def test_from_df_obeys_its_options(tmp_path, cells, options):
+    put_image(tmp_path / "a.jpg")
+    frame = pd.DataFrame({"file": "a.jpg", "label": "cat", **cells})
+    dls = DetectionDataLoaders.from_df(frame, tmp_path, 40, valid_pct=0, **options, **QUIET)
+    assert named_boxes(dls.train)[0] == [[[2, 3, 12, 13]]]
+
+
 def test_a_row_with_an_angle_is_refused(frame, tmp_path):
     DetectionDataLoaders.from_df(frame.assign(angle=0.0), tmp_path, size=32, bs=2)
     with pytest.raises(ValueError, match="unreadable-annotation.*angle 30"):

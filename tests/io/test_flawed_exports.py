@@ -5,7 +5,14 @@ import shutil
 
 import pytest
 
-from lit_collate import DetectionCollate, audit, detection_collate, read_dataset
+from lit_collate import (
+    DataWarning,
+    DetectionCollate,
+    FolderDataModule,
+    audit,
+    detection_collate,
+    read_dataset,
+)
 from tests.io.codes import raises
 from tests.support.files import WRITERS, contents, put, put_image, random_set, voc_xml
 
@@ -37,6 +44,7 @@ def put_coco(root, rows, name="x.json", image="a.jpg"):
     ("rows", "flags", "counted"),
     [
         ([RLE, RLE, {"category_id": 2}], [0, 0, 0], [2]),
+        ([RLE, RLE, {**RLE, "category_id": 2}], [0, 0, 0], [3]),
         ([RLE, RLE, {}], [1, 1, 0], [2]),
         ([{"iscrowd": 1}, {"iscrowd": 1}], [1, 1], [2]),
         ([{"ignore": 1}, {"ignore": 0}], [1, 0], [1, 1]),
@@ -107,6 +115,48 @@ def test_boxes_with_two_and_with_three_keypoints_are_no_polygons(tmp_path):
     assert contents(read_dataset(tmp_path)) == {"a": [("cat", [24, 18, 32, 24])] * 2}
 
 
+def test_polygons_under_an_outdated_kpt_shape_are_refused(tmp_path):
+    put_image(tmp_path / "a.jpg")
+    put(tmp_path / "a.txt", "0 .1 .1 .9 .1 .9 .8 .2 .9")
+    put(tmp_path / "data.yaml", "names: [cat]\nkpt_shape: [17, 3]")
+    with raises("unreadable-annotation", "kpt_shape asks for 51"):
+        read_dataset(tmp_path)
+
+
+def test_box_format_is_obeyed_where_the_formats_own_does_not_fit(tmp_path):
+    put_coco(tmp_path / "coco", [{"bbox": [20, 15, 36, 27]}])
+    target = read_dataset(tmp_path / "coco", box_format="xyxy").target(0)
+    assert target["boxes"].tolist() == [[20, 15, 36, 27]] and target["area"].tolist() == [192]
+    put_image(tmp_path / "yolo/a.jpg")
+    put(tmp_path / "yolo/a.txt", "0 .1 .2 .9 .8")
+    dataset = read_dataset(tmp_path / "yolo", box_format="xyxyn")
+    assert contents(dataset) == {"a": [("0", [4, 6, 36, 24])]}
+    put_coco(tmp_path / "coco", [{}])
+    with raises("invalid-argument", "COCO has xywh"):
+        read_dataset(tmp_path / "coco", box_format="xyxy")
+
+
+def test_a_category_with_no_name_is_named_by_its_id(tmp_path):
+    put_coco(tmp_path, [{}])
+    put(tmp_path / "x.json", (tmp_path / "x.json").read_text().replace('"cat"', '" "'))
+    assert read_dataset(tmp_path).classes[1:] == ["1", "dog"]
+
+
+def test_one_image_that_a_table_spells_in_several_ways(tmp_path):
+    put_image(tmp_path / "in/a.jpg")
+    names = ["in/a.jpg", "./in/a.jpg", "in\\a.jpg", tmp_path / "in/a.jpg"]
+    rows = "".join(f"\n{name},cat,{x},1,20,20" for x, name in enumerate(names))
+    put(tmp_path / "boxes.csv", f"file,class,xmin,ymin,xmax,ymax{rows}")
+    assert contents(read_dataset(tmp_path)) == {"a": [("cat", [x, 1, 20, 20]) for x in range(4)]}
+
+
+def test_images_to_predict_in_an_unsupported_format_are_named(tmp_path):
+    put_image(tmp_path / "a.jpg")
+    put(tmp_path / "b.heic", "ftypheic")
+    with pytest.warns(DataWarning, match="images-skipped.*b.heic"):
+        FolderDataModule(tmp_path, predict_path=tmp_path).build_dataset("predict")
+
+
 def test_a_large_track_id_is_no_angle(tmp_path):
     put_image(tmp_path / "a.jpg")
     put(tmp_path / "a.txt", "0 .5 .5 .5 .2 1042")
@@ -126,3 +176,10 @@ def test_boxes_of_a_missing_video_never_land_on_another(tmp_path, layout):
         put(tmp_path / "labels/video1/0001.txt", "0 .5 .5 .5 .5")
     with raises("[a-z-]+", "images="):
         read_dataset(tmp_path)
+
+
+def test_a_csv_header_that_states_corners_refuses_another_format(tmp_path):
+    put_image(tmp_path / "a.jpg")
+    put(tmp_path / "boxes.csv", "file,class,xmin,ymin,xmax,ymax\na.jpg,cat,2,3,12,13")
+    with raises("invalid-argument", "states xyxy"):
+        read_dataset(tmp_path, box_format="xywh")

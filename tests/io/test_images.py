@@ -42,6 +42,15 @@ def test_a_narrow_range_keeps_its_contrast(tmp_path, dtype):
     assert decode(str(tmp_path / "a.tif"))[0].tolist() == [[[0, 51, 255]]] * 3
 
 
+@pytest.mark.parametrize(
+    ("values", "greys"),
+    [([0, 2056, 4095], [0, 8, 16]), ([0, 257, 771], [0, 1, 3]), ([7000, 7400, 9000], [0, 51, 255])],
+)
+def test_twelve_bits_and_dark_frames_are_not_stretched(tmp_path, values, greys):
+    Image.fromarray(np.array([values], np.uint16)).save(tmp_path / "a.png")
+    assert decode(str(tmp_path / "a.png"))[0][0].tolist() == [greys]
+
+
 def save_rotated(image, path, orientation):
     exif = Image.Exif()
     exif[0x0112] = orientation

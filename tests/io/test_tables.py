@@ -73,7 +73,6 @@ TABLES = [
     (f"file,x1,y1,x2,y2,animal\n{MANY}a.png,5,5,9,9,cat", {}, "two-readings"),
     ("a.png,3,10,20,50,75", {}, "two-readings"),
     (CORNERS + "\na,cat,.1,.1,.5,.5\nb,cat,5,5,50,50" * 5, {}, "two-readings"),
-    (f"{CORNERS}\na,cat,50,25,150,75", {"box_format": "xywh"}, "invalid-argument"),
     (f"{CORNERS}\na,cat,50,25,150,75", {"box_format": "xyxyn"}, "invalid-argument"),
     (f"{CORNERS}\na,cat,.25,.25,.75,.75", {"box_format": "xyxy"}, "invalid-argument"),
     (f"{CORNERS}\na,cat,50,,150,75", {}, "unreadable-annotation"),

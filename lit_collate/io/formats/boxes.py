@@ -14,7 +14,7 @@ from lit_collate.io.formats.readings import (
     labelled_size,
     reading_of,
 )
-from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder
+from lit_collate.io.index.builder import AREA, CORNERS, IMAGE, MAX_BOXES, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 
@@ -69,6 +69,30 @@ def corners_of(values: np.ndarray, layout: str, origin: int | None = None) -> np
     if origin:
         low = low - low.clip(0, 1)
     return np.hstack([low, rest if layout == "xyxy" else low + rest])
+
+
+def obey_box_format(builder: IndexBuilder, name: str, stated: str) -> None:
+    """Read the boxes again as ``box_format=`` says, if they fit that and not the format's own."""
+    asked = builder.options.box_format
+    if asked is None or asked == stated or not len(rows := builder.box_rows()):
+        return
+    if (is_normalised := stated.endswith("n")) != asked.endswith("n"):
+        unit = "0..1, as formats that end in n are" if is_normalised else "pixels"
+        builder.note_unused_box_format(f"{name}'s boxes are in {unit}")
+        return
+    corners = rows[:, CORNERS]
+    sides = corners[:, 2:] - corners[:, :2]
+    points = corners[:, :2] + (sides / 2 if stated.startswith("c") else 0)
+    other = corners_of(np.hstack([points, sides]), asked.removesuffix("n"))
+    sizes = np.ones((len(rows), 2)) if is_normalised else _image_sizes(builder, rows[:, IMAGE])
+    if 10 * reading_of(asked, other, sizes).misfits >= reading_of(stated, corners, sizes).misfits:
+        builder.note_unused_box_format(
+            f"{name} has {stated}, and the boxes do not speak against it"
+        )
+        return
+    is_box_area = np.isclose(rows[:, AREA], sides.prod(axis=1))
+    rows[is_box_area, AREA] = (other[:, 2:] - other[:, :2]).prod(axis=1)[is_box_area]
+    rows[:, CORNERS] = other
 
 
 class BoxReader:

@@ -13,7 +13,7 @@ import numpy as np
 from lit_collate.io import text
 from lit_collate.io.formats import coco_writer, crowds, labelme
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import rotated_box_extent
+from lit_collate.io.formats.boxes import obey_box_format, rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import (
     MAX_CLASSES,
@@ -79,6 +79,10 @@ class _Category(msgspec.Struct, gc=False):
     id: int | str
     name: str | int
     supercategory: str | float | None = None
+
+    def __post_init__(self) -> None:
+        if not str(self.name).strip():
+            self.name = str(self.id)
 
 
 class _File(msgspec.Struct):
@@ -164,6 +168,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
             categories += listing.categories
     _declare_categories(builder, categories)
     crowds.unmark_masks(builder)
+    obey_box_format(builder, "COCO", "xywh")
 
 
 def _declare_categories(builder: IndexBuilder, categories: list[_Category]) -> None:
@@ -386,7 +391,7 @@ FORMAT = FileFormat(
     read,
     images_optional=True,
     is_own_file=_has_own_keys,
-    box_format="xywh",
+    box_format=None,
     uses_origin=True,
     writer=coco_writer.WRITER,
 )

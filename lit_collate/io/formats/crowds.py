@@ -37,11 +37,13 @@ def unmark_masks(builder: IndexBuilder) -> None:
     rows = builder.box_rows()
     names, is_flagged = rows[:, NAME].astype(np.intp), rows[:, CROWD] == _FLAGGED
     counts = np.bincount(names)
-    has_only_crowds = (np.bincount(names, is_flagged) == counts) & (counts > 1)
+    has_only_crowds = np.bincount(names, is_flagged) == counts
+    if not (counts[has_only_crowds] > 1).any():  # a lone crowd does not show such a tool
+        return
     suspects = has_only_crowds[names]
     images = rows[suspects, IMAGE].astype(int).tolist()
     files = {builder.records[image].source for image in images}
-    if files and all('"counts"' in builder.read_text(file, MAX_TABLE_BYTES) for file in files):
+    if all('"counts"' in builder.read_text(file, MAX_TABLE_BYTES) for file in files):
         rows[suspects, CROWD] = 0
         _note(builder, MASKS, images)
 

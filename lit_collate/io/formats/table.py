@@ -1,5 +1,6 @@
 """Read a table of boxes, from a CSV file or a DataFrame. A row has one box, or a list of them."""
 
+import posixpath
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ from lit_collate.io.formats.table_cells import BLANK, boxes_in, name_in, refuse_
 from lit_collate.io.formats.table_columns import CLASS_IN_BOX, Columns, bare_columns, with_class
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.index.findings import Finding
+from lit_collate.io.locate.paths import as_posix
 from lit_collate.io.split_names import split_name, split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number
 from lit_collate.problems import DatasetError
@@ -22,6 +24,7 @@ from lit_collate.structures.box_problems import BOX_NOT_FINITE
 from lit_collate.structures.geometry import Size
 
 _FILLER = re.compile(r"(-1|0)([.,]0*)?")
+_NO_NUMBER = (*BLANK, "inf", "-inf")
 _IS_VALID = {"true": "val", "1": "val", "yes": "val", "false": "train", "0": "train", "no": "train"}
 _INCOMPLETE_BOXES = Finding(BOX_NOT_FINITE, "Boxes dropped for a missing number", shown=0)
 
@@ -97,7 +100,9 @@ class _RowReader:
         self.roles, self.split = columns.roles, split_of_file(table.source)
         self.boxes: dict[tuple[str, ...] | None, BoxReader] = {}
         """The boxes, by the formats that their own cell states."""
+        self.root = f"{as_posix(builder.file_index.root)}/"
         self.images: dict[tuple[str, str], int] = {}
+        """Each image by its plain path and its split, so that ``./a.jpg`` is ``a.jpg``."""
         self.box_counts: Counter[int] = Counter()
         self.checksums: Counter[int] = Counter()
         """Of each image's boxes, in any order."""
@@ -152,9 +157,10 @@ class _RowReader:
             raise UNREADABLE_ANNOTATION.exception("the row names no image. Fix it.")
         if "folder" in self.roles:
             name = self.builder.in_folder(name, name_in(cells[self.roles["folder"]]))
-        if (image := self.images.get((name, stated))) is None:
+        key = posixpath.normpath(as_posix(name)).removeprefix(self.root), stated
+        if (image := self.images.get(key)) is None:
             image = self.builder.add_named_image(name, self.table.source, self.split, line, stated)
-            self.images[name, stated] = image
+            self.images[key] = image
             self.builder.records[image].declared = self._declared_size(cells)
         return image
 
@@ -201,7 +207,9 @@ class _RowReader:
                 refuse_angle(self.columns.words[at], cells[at])
             names, flags = self._classes(cells, len(boxes)), self._flags(cells, len(boxes))
             for (numbers, formats), name, own_flags in zip(boxes, names, flags):
-                if self.builder.drops_invalid_boxes and any(n.lower() in BLANK for n in numbers):
+                if self.builder.drops_invalid_boxes and any(
+                    n.lower() in _NO_NUMBER for n in numbers
+                ):
                     where = self.builder.where(image, line)
                     self.builder.findings.add(_INCOMPLETE_BOXES, where, image)
                 elif not _is_no_box(numbers):

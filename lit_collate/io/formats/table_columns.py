@@ -120,7 +120,8 @@ def named_columns(
     """Read a header. ``roles`` and ``box`` are the user's choice. None without a file or a box."""
     words = [header_word(cell) for cell in header]
     found, given = _roles(words), roles or {}
-    if box:
+    is_chosen = bool(box)
+    if is_chosen:
         sides = find_sides([words[at] for at in box])
         formats = sides[1] if sides and sides[0] == list(range(len(box))) else ("xyxy", "xywh")
         is_stated = False
@@ -131,7 +132,7 @@ def named_columns(
     else:
         return None
     if len(box) == 1:
-        formats, is_stated = _cell_formats(words[box[0]]), words[box[0]] in _SIDES
+        formats, is_stated = _cell_formats(words[box[0]], is_chosen), words[box[0]] in _SIDES
     if "file" not in found and "file" not in given:
         return None
     file = given.get("file", found.get("file"))
@@ -141,10 +142,11 @@ def named_columns(
     return Columns(words, {**found, **given}, box, formats, is_stated, angles)
 
 
-def _cell_formats(word: str) -> tuple[str, ...]:
+def _cell_formats(word: str, is_chosen: bool) -> tuple[str, ...]:
     if word in _SIDES:
         return (word, "cxcywh") if word == "xywh" else (word,)
-    return ("xywh", "xyxy", "cxcywh") if word in _LIKE_COCO else ("xyxy", "xywh", "cxcywh")
+    is_like_coco = word in _LIKE_COCO and not is_chosen
+    return ("xywh", "xyxy", "cxcywh") if is_like_coco else ("xyxy", "xywh", "cxcywh")
 
 
 def is_image_name(cell: str) -> bool:

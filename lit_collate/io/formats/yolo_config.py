@@ -55,7 +55,8 @@ class Config:
     """A YAML's ``nc``, if it gives no names."""
     splits_are_stated: bool = False
     """Whether a YAML names them. Then nothing else belongs to the set."""
-    has_keypoints: bool = False
+    keypoint_values: int | None = None
+    """How many values ``kpt_shape`` puts after a box; 0 if it is not two numbers."""
 
 
 def yaml_files(file_index: FileIndex) -> list[str]:
@@ -148,7 +149,9 @@ def _read_yaml(builder: IndexBuilder, file: str) -> Config:
             f"{path}: names must be a list of names, or map numbers to names."
         )
     config = Config(file, dict(sorted((int(key), name) for key, name in names.items())))
-    config.has_keypoints = "kpt_shape" in document
+    if "kpt_shape" in document:
+        shape = re.findall(r"\d{1,9}", " ".join(filter(_is_set, _as_list(document["kpt_shape"]))))
+        config.keypoint_values = int(shape[0]) * int(shape[1]) if len(shape) == 2 else 0
     if not config.names and isinstance(count := document.get("nc"), str) and count.isdecimal():
         if len(count) > 9 or int(count) > MAX_CLASSES:
             raise too_many_classes(path)
@@ -172,6 +175,10 @@ def _was_not_exported(file_index: FileIndex, place: object) -> bool:
     return split_of_folder(as_posix(place)) not in exported
 
 
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
+
+
 def _is_set(value: object) -> TypeGuard[str]:
     return isinstance(value, str) and value.strip().lower() not in ("", "null", "none", "~")
 
@@ -179,7 +186,7 @@ def _is_set(value: object) -> TypeGuard[str]:
 def _read_split(
     builder: IndexBuilder, config: Config, split: str, value: object, base: str, file: str
 ) -> None:
-    for place in filter(_is_set, value if isinstance(value, list) else [value]):
+    for place in filter(_is_set, _as_list(value)):
         try:
             if not (images := _images_at(builder, place, base, file)):
                 raise MISSING_SPLIT.exception(

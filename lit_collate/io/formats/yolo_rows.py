@@ -5,7 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from lit_collate.io.formats.boxes import Corners, around, extent, rotated_box_extent
+from lit_collate.io.formats.boxes import (
+    Corners,
+    around,
+    extent,
+    obey_box_format,
+    rotated_box_extent,
+)
 from lit_collate.io.formats.readings import Reading, choose_reading, labelled_size
 from lit_collate.io.index.builder import MAX_CLASSES, IndexBuilder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
@@ -39,12 +45,11 @@ def parse_row(row: str) -> tuple[int, list[float]]:
 class RowReader:
     """Adds rows to the builder. A row that may be either is a polygon until `finish` decides."""
 
-    def __init__(self, builder: IndexBuilder, has_keypoints: bool) -> None:
+    def __init__(self, builder: IndexBuilder, keypoint_values: int | None) -> None:
         asked = builder.options.box_format
-        if asked not in (None, "cxcywhn", None if has_keypoints else "xyxyn"):
-            builder.note_unused_box_format("YOLO's boxes are a centre and a size, in 0..1")
         self.builder, self.are_polygons = builder, asked == "xyxyn"
-        self.are_boxes = has_keypoints or asked == "cxcywhn"
+        self.are_boxes = keypoint_values is not None or asked == "cxcywhn"
+        self._keypoint_values = None if asked == "cxcywhn" else keypoint_values
         self._lengths: set[int] = set()
         """The lengths of the long rows."""
         self._long_rows = self._against_box = self._against_polygon = 0
@@ -55,6 +60,11 @@ class RowReader:
         """For each row with a single value after its box: that value, its image, line and box."""
 
     def add(self, image: int, name: str, values: list[float], line: int) -> None:
+        if self._keypoint_values and _is_no_pose(values, self._keypoint_values):
+            raise UNREADABLE_ANNOTATION.exception(
+                f"has {len(values) - 4} values after its first four, where kpt_shape asks for "
+                f"{self._keypoint_values}. Correct kpt_shape, or remove it for polygons."
+            )
         is_long = len(values) >= 6 and not self.are_boxes
         is_box = not is_long or (not self.are_polygons and _is_only_a_box(values))
         if not is_box and len(values) % 2:
@@ -87,9 +97,11 @@ class RowReader:
 
     def finish(self) -> None:
         """Decide what the long rows are."""
-        if self.are_polygons and not self._lengths:
-            self.builder.note_unused_box_format("no YOLO row is a polygon")
         self._refuse_angles()
+        if not self._lengths:
+            obey_box_format(self.builder, "YOLO", "cxcywhn")
+        elif self.builder.options.box_format not in (None, "xyxyn"):
+            self.builder.note_unused_box_format("long YOLO rows are xyxyn or cxcywhn")
         if not self._may_be_boxes() or self._example is None:
             return
         where, values = self._example
@@ -146,6 +158,14 @@ def _is_only_a_box(values: Sequence[float]) -> bool:
     if flags := _visibilities(values):
         return 2 in flags or len(values) % 2 == 1
     return _is_tracked(values) and values[5] > 1
+
+
+def _is_no_pose(values: Sequence[float], keypoint_values: int) -> bool:
+    """Whether a long row has another length than ``kpt_shape`` says, and only fits a polygon."""
+    if len(values) < 6 or len(values) % 2 or len(values) - keypoint_values in (4, 5):
+        return False
+    is_tracked = _is_tracked([*values[:4], *values[4 + keypoint_values :]])
+    return not (is_tracked or _is_only_a_box(values) or _fitting_readings(values)[0])
 
 
 def _fitting_readings(values: Sequence[float]) -> tuple[bool, bool]:

@@ -91,12 +91,12 @@ def _refuse_if_misread(builder: IndexBuilder, rows: np.ndarray, frames: np.ndarr
     if builder.options.box_format is None and choose_reading("", [stated, other], len(rows), True):
         advice = (
             f"They fit if {other.choice}, which gives {np.round(other.example, 2).tolist()}. "
-            "Correct the file. If it is right, confirm its format with box_format=."
+            "Correct the file, or name the format that it has with box_format=."
         )
     elif count >= _MANY and is_invalid.mean() > 0.5:
         advice = (
-            "Check the order and the meaning of the coordinates, which box_format= sets for a "
-            "table, and whether the images were resized after they were labelled."
+            "Check the order and the meaning of the coordinates, which box_format= sets, "
+            "and whether the images were resized after they were labelled."
         )
     else:
         return
