@@ -14,6 +14,7 @@ from lit_collate.inputs.class_matching import match_classes
 from lit_collate.inputs.datasets import is_stream, parts_of, places_of
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.io.dataset import IndexSubset, index_subset
+from lit_collate.io.formats.base import FLAGS
 from lit_collate.io.images import read_size
 from lit_collate.io.index.class_list import OTHER_CLASS
 from lit_collate.io.index.findings import Finding, Findings
@@ -229,15 +230,16 @@ def _from_predictions(
             exif = source.get("exif", "auto") if source else "auto"
             size = read_size(path, exif, SIZE.of(one))
             boxes = clip_boxes(as_array(one["boxes"]).reshape(-1, 4).astype(np.float32), size)
-            if len(own) != len(boxes):
-                raise COUNT_MISMATCH.exception(
-                    f"The prediction of {path} has {plural(len(boxes), 'box')} and "
-                    f"{plural(len(own), 'label')}. Filter both with the same mask."
-                )
+            fields = {name: as_array(one[name]) for name in ("scores", *FLAGS) if name in one}
+            for name, values in {"labels": own, **fields}.items():
+                if len(values) != len(boxes):
+                    raise COUNT_MISMATCH.exception(
+                        f"The prediction of {path} has {plural(len(boxes), 'box')}, and its "
+                        f"{name} has the length {len(values)}. Filter both with the same mask."
+                    )
             kept = classify_boxes(boxes, size) == BoxStatus.VALID
             for box in boxes[~kept].tolist():
                 findings.add(_NO_AREA, f"{path}: {box}")
-            fields = {"scores": as_array(one["scores"])} if "scores" in one else {}
             image = SourceImage(stem, path, size, boxes, own, fields, exif)
             image.keep_boxes(kept)
             yield image

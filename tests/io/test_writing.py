@@ -231,6 +231,14 @@ def test_rename_and_classes_set_the_list(tmp_path):
     assert_same(lc.read_dataset(root, **options), lc.read_dataset(tmp_path / "out"))
 
 
+def test_dicts_with_a_path_keep_their_flags(tmp_path):
+    Image.new("RGB", (30, 20)).save(path := tmp_path / "a.png")
+    found = {"path": path, "boxes": [[1, 2, 9, 9], [0, 0, 30, 20]], "labels": [1, 1]}
+    assert lc.write_dataset({**found, "iscrowd": [0, 1]}, tmp_path / "out", "voc").boxes == 1
+    with pytest.raises(ValueError, match="count-mismatch"):
+        lc.write_dataset({**found, "scores": [0.5]}, tmp_path / "other", "voc")
+
+
 def test_a_refused_write_leaves_nothing(tmp_path):
     dataset = lc.read_dataset(root := source(tmp_path / "in", 1, names=list("abcd")))
     in_memory = {"boxes": [[1, 1, 5, 5]], "labels": [1], "scores": [0.9]}
