@@ -59,14 +59,17 @@ def in_order(boxes: Tensor) -> Tensor:
 
 
 def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> Batch:
-    images = image_type(batch.images)
+    """fastai's targets have no flags, so crowds become padding. mAP gets them from the records."""
+    images, real = image_type(batch.images), batch.mask
+    if "iscrowd" in batch.extras:
+        real = real & (batch.extras["iscrowd"] == 0)
     attach_records(batch.origins, images)
     size = size_of(batch.images)
-    boxes = plain(to_unit(batch.boxes, size)).where(batch.mask[..., None], 0)
+    boxes = plain(to_unit(batch.boxes, size)).where(real[..., None], 0)
     return (
         images,
         TensorBBox(boxes, img_size=size[::-1]),
-        TensorMultiCategory(batch.labels * batch.mask),
+        TensorMultiCategory(batch.labels * real),
     )
 
 

@@ -138,6 +138,7 @@ def sample_to_item(sample: Sample, image: AnyImage) -> Item:
     """Make the item that fastai's item transforms get. Its parts carry the sample's record."""
     # A cached image is smaller than the frame of its boxes.
     sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
+    sample.drop_crowds()  # an item has no flags. The record has kept them, for mAP
     boxes = TensorBBox(torch.tensor(sample.boxes))
     labels = TensorMultiCategory(torch.tensor(sample.labels))
     attach_records(BatchRecords([sample.record]), image, boxes, labels)

@@ -190,7 +190,7 @@ def _annotations(dataset: Any, part: int = 0) -> np.ndarray | None:
         index = images.index
         image_of_box = np.repeat(np.arange(len(index)), np.diff(index.offsets))
         rows = np.stack([image_of_box, index.labels, np.full(len(image_of_box), part)], axis=1)
-        return _select(rows, images.rows, len(index))
+        return _select(rows[~index.is_ignored_region], images.rows, len(index))
     if hasattr(getattr(dataset, "coco", None), "catToImgs") and hasattr(dataset, "ids"):
         position_of = {image_id: i for i, image_id in enumerate(dataset.ids)}
         pairs = ((label, image) for label, ids in dataset.coco.catToImgs.items() for image in ids)

@@ -2,9 +2,12 @@
 
 import pytest
 import torch
+from fastai.vision.augment import Resize
 
 import lit_collate as lc
+from fastai_ext import DetectionDataLoaders
 from lit_collate import read_dataset
+from lit_collate.structures.carrier import find_records
 from tests.io.codes import raises, warns
 from tests.support.files import contents, put, put_image
 
@@ -218,3 +221,15 @@ def test_a_short_visdrone_row_is_not_taken_for_yolo(tmp_path):
     add(tmp_path, "a", "50,25,100,50,1,4,0,", "labels")
     with pytest.raises(lc.DatasetError, match="7 values.*VisDrone"):
         read_dataset(tmp_path)
+
+
+@pytest.mark.parametrize("item_tfms", [None, [Resize(64, "squish")]])
+def test_fastai_has_ignored_regions_only_for_the_metric(tmp_path, item_tfms):
+    for split in ("train", "val"):
+        add(tmp_path / split, split, "0,0,40,20,0,0,0,0\n50,25,100,50,1,4,0,0")
+    dls = DetectionDataLoaders.from_path(
+        tmp_path, size=64, bs=1, num_workers=0, item_tfms=item_tfms
+    )
+    images, _, labels = dls.valid.one_batch()
+    assert [label for label in labels[0].tolist() if label] == [4]
+    assert next(iter(find_records(images))).ground_truth["iscrowd"].sum() == 10
