@@ -9,16 +9,17 @@ from typing import Any
 import cv2
 import psutil
 import torch
+from lit_collate.transforms.kernels import choose_kernels
+from lit_collate.transforms.warp_annotations import annotate
 from PIL import Image
 from torch.nn import functional as F
 
 from benchmarks.timing import drain, median_seconds, table
 from lit_collate import Augment, DetectionCollate, FolderDataModule, read_dataset
-from lit_collate.structures.pixels import as_float, resample
+from lit_collate.structures.pixels import as_float
+from lit_collate.structures.resampling import resample
 from lit_collate.transforms.augment_batch import draw_colour
-from lit_collate.transforms.kernels import choose_kernels
 from lit_collate.transforms.placement import lay_out
-from lit_collate.transforms.warp_annotations import annotate
 
 _COUNT, _CANVAS, _EPOCHS = 160, (320, 320), 10
 

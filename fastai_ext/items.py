@@ -37,6 +37,7 @@ from lit_collate.structures.geometry import resize_geometry
 from lit_collate.structures.pixels import CHANNEL_COUNTS, as_chw, as_float
 from lit_collate.structures.record import BatchRecords, plain_id
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.warping import move_onto
 
 
 def prepare_item(
@@ -137,7 +138,7 @@ def check_fits_pil(sample: Sample, position: int | None = None) -> None:
 def sample_to_item(sample: Sample, image: AnyImage) -> Item:
     """Make the item that fastai's item transforms get. Its parts carry the sample's record."""
     # A cached image is smaller than the frame of its boxes.
-    sample.apply_geometry(resize_geometry(sample.size, size_of(sample.image), "stretch"))
+    move_onto(sample, resize_geometry(sample.size, size_of(sample.image), "stretch"))
     sample.drop_crowds()  # an item has no flags. The record has kept them, for mAP
     boxes = TensorBBox(torch.tensor(sample.boxes))
     labels = TensorMultiCategory(torch.tensor(sample.labels))

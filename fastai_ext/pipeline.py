@@ -24,11 +24,11 @@ from fastai_ext.transforms import SquareResize, without_reflection
 from fastai_ext.trials import copy_of, find_frame, follows_paint
 from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.structures.box_problems import BOX_OUTSIDE
+from lit_collate.structures.boxes import box_corners, visible_bounds
 from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.record import BatchRecords
-from lit_collate.transforms.warp_annotations import corners, visible_bounds
 
 PIXELS_ONLY = (ToTensor, IntToFloatTensor, Normalize, SpaceTfm, BBoxLabeler)
 _MOVE_EACH_IMAGE = (AffineCoordTfm, RandomResizedCropGPU)
@@ -216,7 +216,7 @@ def _pixel_centre_scale(size: Size) -> list[float]:
 def _apply_affine(
     tfm: Transform, image: Tensor, boxes: list[Tensor], rest: Item, split_idx: int | None
 ) -> tuple[Tensor, list[Tensor], Item]:
-    quads = corners(torch.cat(boxes, dim=1))
+    quads = box_corners(torch.cat(boxes, dim=1))
     if tfm.align_corners:
         quads = quads / quads.new_tensor(_pixel_centre_scale(size_of(image)))
     points = TensorPoint(quads.flatten(1, 2).contiguous())

@@ -152,7 +152,7 @@ def target_of(entry: Record) -> dict:
     if images and not source.options.rename and images.index.classes[1:] == source.vocab[1:]:
         return dict(images.target(entry.index))  # no need to decode
     sample = source.original(entry.index)
-    arrays = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
+    arrays = {"boxes": sample.boxes, "labels": sample.labels, **sample.arrays()}
     return {name: torch.tensor(v) for name, v in arrays.items()} | {"image_id": sample.record.id}
 
 

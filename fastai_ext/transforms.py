@@ -23,6 +23,7 @@ from PIL import Image
 
 from fastai_ext.batches import plain, size_of
 from lit_collate.problems import Code, check_choice
+from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import (
     MODES,
     Geometry,
@@ -31,7 +32,9 @@ from lit_collate.structures.geometry import (
     as_size,
     resize_geometry,
 )
-from lit_collate.structures.pixels import as_chw, resize_masks, resize_to_canvas
+from lit_collate.structures.masks import Patch, mask_rows
+from lit_collate.structures.pixels import as_chw
+from lit_collate.structures.resampling import warp_image
 
 HARMFUL_TRANSFORM = Code(
     "harmful-transform",
@@ -79,13 +82,14 @@ class SquareResize(Transform):
 
 def _resize_part(part: object, geometry: Geometry) -> object:
     if isinstance(part, PILMask):
-        return PILMask(Image.fromarray(resize_masks(np.asarray(part)[None], geometry)[0]))
+        moved = mask_rows([Patch.of(np.asarray(part)).warp(geometry.warp())])
+        return PILMask(Image.fromarray(box_field("masks").decode(moved, geometry.canvas)[0]))
     if isinstance(part, Image.Image):
-        pixels = resize_to_canvas(as_chw(np.array(part) if part.mode == "L" else part), geometry)
+        pixels = warp_image(as_chw(np.array(part) if part.mode == "L" else part), geometry.warp())
         resized = Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).contiguous().numpy())
         return retain_type(resized, part)
     if isinstance(part, TensorImageBase):
-        return type(part)(resize_to_canvas(plain(part), geometry))
+        return type(part)(warp_image(plain(part), geometry.warp()))
     if isinstance(part, TensorPoint):  # TensorBBox too; both are in -1..1 by now
         pixels = (plain(part).reshape(-1, 2).double() + 1) / 2 * torch.tensor(geometry.scaled[::-1])
         unit = (pixels + torch.tensor(geometry.shift)) * 2 / torch.tensor(geometry.canvas[::-1]) - 1

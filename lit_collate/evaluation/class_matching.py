@@ -16,7 +16,7 @@ from lit_collate.structures.classes import (
     Rename,
     check_renamed_exist,
 )
-from lit_collate.structures.fields import SCORED_FIELDS
+from lit_collate.structures.fields import SCORED_FLAGS
 from lit_collate.structures.results import labels_of, noted_classes, own_names
 from lit_collate.structures.types import BoxDict
 
@@ -120,7 +120,7 @@ def _names_for_numbers(
 
 def _with_labels(target: BoxDict, labels: np.ndarray) -> BoxDict:
     """What a metric reads of a target, without the boxes that ``rename=`` drops."""
-    columns = {name: as_array(target[name]).reshape(-1) for name in SCORED_FIELDS if name in target}
+    columns = {name: as_array(target[name]).reshape(-1) for name in SCORED_FLAGS if name in target}
     columns |= {"boxes": as_array(target["boxes"]).reshape(-1, 4), "labels": labels}
     is_kept = (labels != DROPPED) | (labels_of(target) == DROPPED)
     kept = {k: rows[is_kept] if len(rows) == len(labels) else rows for k, rows in columns.items()}

@@ -8,7 +8,7 @@ from lit_collate.problems import Code, Problem, SampleRef, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_numbers
 from lit_collate.structures.box_problems import BOX_OUTSIDE
 from lit_collate.structures.boxes import to_xyxy
-from lit_collate.structures.fields import box_field
+from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import BOX_FORMATS
@@ -106,7 +106,7 @@ def parse_field(
     ``kept_rows`` are the rows that a `SquareResize` kept, for a field that it did not know.
     """
     field, values, count = box_field(name), as_numbers(given, name, ref), len(sample.boxes)
-    has_matrix_rows = field.moves in ("as pixels", "as points")
+    has_matrix_rows = name in SHAPE_FIELDS
     if has_matrix_rows and not count and not values.size and values.ndim < 3:
         return None
     is_one_row = values.ndim == 0 or (has_matrix_rows and values.ndim == 2 and count == 1)
@@ -116,7 +116,7 @@ def parse_field(
         values = values[kept_rows]
     if len(values) != count:
         raise row_count_problem(ref, count, name, len(values)).exception()
-    if field.moves == "as pixels" and values.shape[1:] != sample.size:
+    if name == "masks" and values.shape[1:] != sample.size:
         if not count:
             return None
         raise UNREADABLE_SAMPLE.exception(
@@ -124,13 +124,18 @@ def parse_field(
             "W) at the size of the image.",
             ref,
         )
-    if field.moves == "as points" and (values.ndim != 3 or values.shape[2] not in (2, 3)):
+    if name == "keypoints" and (values.ndim != 3 or values.shape[2] not in (2, 3)):
         raise UNREADABLE_SAMPLE.exception(
             f"{ref} has keypoints of shape {values.shape}. Give (N, K, 3) or (N, K, 2).", ref
         )
+    if name == "corners" and values.shape[1:] != (4, 2):
+        raise UNREADABLE_SAMPLE.exception(
+            f"{ref} has corners of shape {values.shape}. Give (N, 4, 2), in order round each box.",
+            ref,
+        )
     if field.dtype is not None:
-        return values.astype(field.dtype, copy=False)
-    if values.dtype != np.float64:
-        return values
-    is_empty_flag = not count and isinstance(field.default, bool)  # NumPy reads [] as float64
-    return values.astype(bool if is_empty_flag else np.float32)  # Apple's GPUs have no float64
+        values = values.astype(field.dtype, copy=False)
+    elif values.dtype == np.float64:  # NumPy reads [] so, and Apple's GPUs have no such type
+        is_empty_flag = not count and isinstance(field.default, bool)
+        values = values.astype(bool if is_empty_flag else np.float32)
+    return field.encode(values)

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.fields import SCORED_FIELDS
+from lit_collate.structures.fields import SCORED_FLAGS
 from lit_collate.structures.geometry import as_size, padding_geometry
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.record import BatchRecords, SampleRecord, plain_id
@@ -45,7 +45,7 @@ def batch_of(
     def zeros(*trailing: int) -> Tensor:
         return mask.new_zeros((*mask.shape, *trailing), dtype=torch.float32)
 
-    shared = [name for name in SCORED_FIELDS if targets and all(name in one for one in targets)]
+    shared = [name for name in SCORED_FLAGS if targets and all(name in one for one in targets)]
     batch = DetectionBatch(
         images,
         padded("boxes", zeros(4)),

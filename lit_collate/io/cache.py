@@ -23,7 +23,7 @@ from lit_collate.io.output import remove_partial, writing
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
-from lit_collate.structures.pixels import resample
+from lit_collate.structures.resampling import resample
 
 CACHE_NOT_USED = Code(
     "cache-not-used",

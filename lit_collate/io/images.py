@@ -18,7 +18,8 @@ from torch import Tensor
 
 from lit_collate.problems import BatchError, Code, DatasetError, SampleRef, printable
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
-from lit_collate.structures.pixels import resample, rgb_array
+from lit_collate.structures.pixels import rgb_array
+from lit_collate.structures.resampling import resample
 from lit_collate.structures.types import ExifRule
 
 MAX_PIXELS = 150_000_000

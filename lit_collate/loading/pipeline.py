@@ -20,10 +20,12 @@ from lit_collate.inputs.unread import has_place_for_boxes, unread_boxes_problem
 from lit_collate.problems import check_choice, check_count
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import warn_once
+from lit_collate.structures.fields import USERS_OWN
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.resampling import load_kernels
 from lit_collate.structures.sample import NOT_STACKABLE, Sample, field_rows
 from lit_collate.structures.types import OnBadBox
 from lit_collate.transforms.augment import Augment
@@ -95,6 +97,10 @@ class SamplePipeline:
     _rows: RowWatch = field(default_factory=RowWatch, init=False, repr=False, compare=False)
     _has_seen_boxes: bool = field(default=False, init=False, repr=False, compare=False)
 
+    def __post_init__(self) -> None:
+        if self.options.size is not None or self.options.augment is not None:
+            load_kernels()
+
     @property
     def uses_global_rng(self) -> bool:
         return self.transform is not None and self.transform.uses_global_rng
@@ -145,8 +151,7 @@ class SamplePipeline:
         for sample in samples:
             self._rows.add(sample)
         if options.augment is not None and samples:
-            augment = options.augment
-            images, samples = apply_augment(samples, augment, canvas, options.mode, draw_sample)
+            images = apply_augment(samples, options.augment, canvas, options.mode, draw_sample)
         else:
             images = resize_samples(samples, canvas, options.mode)
         for sample in samples:
@@ -188,7 +193,7 @@ def _pad_samples(
         _pad([sample.boxes for sample in samples] or [np.zeros((0, 4), np.float32)], mask),
         _pad([sample.labels for sample in samples] or [np.zeros(0, np.int64)], mask, fill=-1),
         torch.from_numpy(mask),
-        extras={name: _pad(field_rows(samples, name), mask) for name in field_names},
+        extras={name: np.concatenate(field_rows(samples, name)) for name in field_names},
         meta={name: [sample.meta.get(name) for sample in samples] for name in meta_names},
         ids=records.ids,
         original_sizes=torch.from_numpy(original_sizes.reshape(-1, 2)),
@@ -221,7 +226,4 @@ def _real_rows(samples: list[Sample], max_boxes: int | None) -> np.ndarray:
 
 
 def _pad(rows: list[np.ndarray], mask: np.ndarray, fill: int = 0) -> Tensor:
-    values = np.concatenate(rows)
-    padded = np.full(mask.shape + values.shape[1:], fill, values.dtype)
-    padded[mask] = values
-    return torch.from_numpy(padded)
+    return torch.from_numpy(USERS_OWN.pad(np.concatenate(rows), mask, (0, 0), fill))

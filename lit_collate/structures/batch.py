@@ -5,14 +5,17 @@ import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NotRequired, Self, TypedDict, cast, get_args
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from lit_collate.problems import INVALID_ARGUMENT, BatchError, SampleRef, check_choice, plural
 from lit_collate.structures.carrier import attach_records, find_record
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.classes import LABEL_RANGE, ClassMap
+from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
@@ -94,7 +97,7 @@ class DetectionBatch:
         labels: Tensor,
         mask: Tensor,
         *,
-        extras: dict[str, Tensor],
+        extras: Mapping[str, Tensor | np.ndarray],
         meta: dict[str, list[Any]],
         ids: list[object],
         original_sizes: Tensor,
@@ -104,9 +107,30 @@ class DetectionBatch:
         warning_scope: str | None = None,
     ) -> None:
         self.images, self.boxes, self.labels, self.mask = images, boxes, labels, mask
-        self.extras, self.meta, self.ids = extras, meta, ids
+        self._extras, self.meta, self.ids = dict(extras), meta, ids
         self.original_sizes, self.labelled, self.changes = original_sizes, labelled, changes
         self.origins, self._warning_scope = origins, warning_scope
+        if get_worker_info() is None:
+            self._pad_extras()
+
+    @property
+    def extras(self) -> dict[str, Tensor]:
+        """:meta private:"""
+        return self._pad_extras()
+
+    @extras.setter
+    def extras(self, extras: dict[str, Tensor]) -> None:
+        self._extras = cast(dict[str, Tensor | np.ndarray], extras)
+
+    def _pad_extras(self) -> dict[str, Tensor]:
+        """An array holds the rows of all images. They leave a worker so, since masks are small
+        until they are padded."""
+        for name, rows in self._extras.items():
+            if isinstance(rows, np.ndarray):
+                size = self.images.shape[2], self.images.shape[3]
+                padded = box_field(name).pad(rows, self.mask.numpy(), size)
+                self._extras[name] = torch.from_numpy(padded)
+        return cast(dict[str, Tensor], self._extras)
 
     def __len__(self) -> int:
         return self.images.shape[0]
@@ -117,7 +141,7 @@ class DetectionBatch:
     def __repr__(self) -> str:
         return (
             f"DetectionBatch(images={tuple(self.images.shape)} {self.images.dtype}, "
-            f"{plural(int(self.mask.sum()), 'box')}, extras={list(self.extras)})"
+            f"{plural(int(self.mask.sum()), 'box')}, extras={list(self._extras)})"
         )
 
     def to(
@@ -332,16 +356,17 @@ class DetectionBatch:
         vars(batch).update(vars(self))
         return batch
 
-    def __getstate__(self) -> tuple[Tensor, Tensor | None, bytes]:
-        extras = {name: values for name, values in self.extras.items() if name != "masks"}
-        small = {**vars(self), "images": None, "extras": extras}
-        return self.images, self.extras.get("masks"), dumps_by_value(small)
+    def __getstate__(self) -> tuple[Tensor, dict[str, Tensor], bytes]:
+        """Images, and any field that was padded to their size, go through shared memory."""
+        large = {k: v for k, v in self._extras.items() if isinstance(v, Tensor) and k == "masks"}
+        small = {**vars(self), "images": None, "_extras": self._extras | dict.fromkeys(large)}
+        return self.images, large, dumps_by_value(small)
 
-    def __setstate__(self, state: tuple[Tensor, Tensor | None, bytes]) -> None:
-        images, masks, small = state
+    def __setstate__(self, state: tuple[Tensor, dict[str, Tensor], bytes]) -> None:
+        images, large, small = state
         vars(self).update(pickle.loads(small), images=images)
-        if masks is not None:
-            self.extras["masks"] = masks
+        self._extras |= large
+        self._pad_extras()
         warn_once(self.origins, self._warning_scope)
 
 

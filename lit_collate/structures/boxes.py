@@ -4,6 +4,7 @@ from enum import IntEnum
 from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lit_collate.structures.geometry import Size
@@ -95,3 +96,40 @@ def starts_as_speck(boxes: np.ndarray) -> bool:
 def look_normalised(boxes: np.ndarray, size: Size) -> bool:
     """Whether all boxes lie within the first pixel of an image far larger than that."""
     return len(boxes) > 0 and min(size) > 4 and bool(0 < np.abs(boxes).max() <= 1 + ROUNDING)
+
+
+def scale_areas(areas: np.ndarray, old_boxes: np.ndarray, new_boxes: np.ndarray) -> np.ndarray:
+    """Change each area as its box has changed."""
+    before, after = box_areas(old_boxes), box_areas(new_boxes)
+    ratio = np.divide(after, before, out=np.ones_like(before), where=before > 0)
+    return (areas * ratio).astype(np.float32)
+
+
+def box_corners(boxes: Array) -> Array:
+    """``(..., 4)`` boxes as ``(..., 4, 2)`` corners, in order around each box."""
+    return boxes[..., [0, 1, 2, 1, 2, 3, 0, 3]].reshape(*boxes.shape[:-1], 4, 2)
+
+
+def visible_bounds(quads: Tensor) -> Tensor:
+    """The bounds of each convex quadrilateral's part within -1..1; zeros if there is none.
+
+    Clipping the box around all four corners would not do: it can reach into the image when the
+    quadrilateral itself lies outside. The visible part's corners are among its own, the points
+    where its edges cross the border, and the image's corners.
+    """
+    edges = quads.roll(-1, dims=-2) - quads
+    candidates = [quads]
+    for axis in (0, 1):
+        for border in (-1.0, 1.0):
+            along = ((border - quads[..., axis]) / edges[..., axis]).nan_to_num(0.0).clamp(0, 1)
+            candidates.append(quads + along[..., None] * edges)
+    frame = box_corners(quads.new_tensor([-1, -1, 1, 1])).expand_as(quads)
+    offsets = frame[..., :, None, :] - quads[..., None, :, :]
+    turns = edges[..., None, :, 0] * offsets[..., 1] - edges[..., None, :, 1] * offsets[..., 0]
+    covered = (turns > 0).all(dim=-1) | (turns < 0).all(dim=-1)
+
+    points = torch.cat(candidates, dim=-2)
+    seen = torch.cat([(points.abs() <= 1 + 1e-5).all(dim=-1), covered], dim=-1)[..., None]
+    points = torch.cat([points, frame], dim=-2)
+    low, high = points.where(seen, 2).amin(dim=-2), points.where(seen, -2).amax(dim=-2)
+    return torch.cat([low, high], dim=-1).where(seen.any(dim=-2), 0)

@@ -1,41 +1,182 @@
-"""The per-box fields that are known by name, beside the boxes and the labels."""
+"""The kinds of per-box field, and the fields that are known by name.
 
-from typing import Literal, NamedTuple, get_args
+A field is an array with one row per object. Its kind selects, warps, pads and encodes those rows.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
+from torch import Tensor
 
-Movement = Literal["stays", "with box area", "as pixels", "as points"]
+from lit_collate.structures.affine import RowWarps, Size, Warp, Window
+from lit_collate.structures.boxes import box_areas, box_corners, visible_bounds
+from lit_collate.structures.geometry import Geometry
+from lit_collate.structures.masks import Mask, Patch, mask_rows
 
 
-class BoxField(NamedTuple):
+class Visible(NamedTuple):
+    """What a warp leaves of some objects."""
+
+    boxes: np.ndarray
+    shares: np.ndarray
+    """How much of each is in view, from 0 to 1. NaN if this field does not tell."""
+
+
+@dataclass(frozen=True)
+class Values:
+    """Values that only follow their box. The other kinds change some of these methods."""
+
     dtype: type[np.generic] | None = None
     """What it is cast to. None keeps the dtype that was given."""
     default: bool | None = None
     """The value for a box that lacks it. None if every box must have one."""
-    moves: Movement = "stays"
-    """What happens to it when the image is resized, cropped or flipped."""
     scored: bool = False
     """Whether metrics read it, so that it is part of the ground truth."""
     is_flag: bool = False
     """Whether it only describes the annotation, so that training does not use it."""
 
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        """Turn a user's array into the rows that a sample carries."""
+        return values
+
+    def decode(self, rows: np.ndarray, size: Size) -> np.ndarray:
+        """Undo `encode`, for an image of this size."""
+        return rows
+
+    def select(self, rows: np.ndarray, kept: np.ndarray) -> np.ndarray:
+        return rows[kept]
+
+    def warp(self, rows: np.ndarray, warps: RowWarps) -> np.ndarray:
+        return rows
+
+    def visible(self, before: np.ndarray, after: np.ndarray, warps: RowWarps) -> Visible | None:
+        """Measure warped rows. None for a kind that does not outline its object."""
+        return None
+
+    def pad(self, rows: np.ndarray, real: np.ndarray, size: Size, fill: int = 0) -> np.ndarray:
+        """Spread a batch's rows over the places that ``real``, of ``(B, M)``, marks."""
+        padded = np.full(real.shape + rows.shape[1:], fill, rows.dtype)
+        padded[real] = rows
+        return padded
+
+    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
+        """Take a model's output from the canvas back to the original image."""
+        return predicted
+
+
+class Corners(Values):
+    """``(N, 4, 2)``, in order round each box. They are not clipped, and so stay a rectangle."""
+
+    def warp(self, rows: np.ndarray, warps: RowWarps) -> np.ndarray:
+        return warps.apply(rows).astype(np.float32)
+
+    def visible(self, before: np.ndarray, after: np.ndarray, warps: RowWarps) -> Visible:
+        return visible_part(after, warps.windows, np.ones(len(after), bool))
+
+    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
+        return geometry.undo(predicted)
+
+
+class Keypoints(Values):
+    """``(N, K, 2)``, or ``(N, K, 3)`` with a visibility, which becomes 0 outside the image."""
+
+    def warp(self, rows: np.ndarray, warps: RowWarps) -> np.ndarray:
+        points = rows.copy()
+        points[..., :2] = warps.apply(rows[..., :2])
+        for position, warp in enumerate(warps.warps):
+            if warp.affine.determinant < 0 and len(warp.flip_pairs):
+                own, pairs = np.flatnonzero(warps.owners == position), np.array(warp.flip_pairs)
+                points[np.ix_(own, pairs.ravel())] = points[np.ix_(own, pairs[:, ::-1].ravel())]
+        return hide_outside(points, warps.windows[:, None])
+
+    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
+        points = geometry.undo(predicted[..., :2])
+        return torch.cat([points, predicted[..., 2:].to(points.dtype)], dim=-1)
+
+
+class Masks(Values):
+    """Each row is a `Mask`, which takes the size of the canvas only when the batch is padded."""
+
+    def encode(self, values: np.ndarray) -> np.ndarray:
+        return mask_rows(map(Patch.of, values))
+
+    def decode(self, rows: np.ndarray, size: Size) -> np.ndarray:
+        return self.pad(rows, np.ones((1, len(rows)), bool), size)[0]
+
+    def warp(self, rows: np.ndarray, warps: RowWarps) -> np.ndarray:
+        return mask_rows(mask.warp(warp) for mask, warp in zip(rows, warps.each()))
+
+    def visible(self, before: np.ndarray, after: np.ndarray, warps: RowWarps) -> Visible:
+        shares = []
+        for mask, patch, warp in zip(before, after, warps.each()):
+            whole = mask.area * abs(warp.for_size(mask.size).affine.determinant)
+            shares.append(patch.area / whole if whole else np.nan)
+        return Visible(np.reshape([patch.extent for patch in after], (-1, 4)), np.array(shares))
+
+    def pad(self, rows: np.ndarray, real: np.ndarray, size: Size, fill: int = 0) -> np.ndarray:
+        patches = [_at_size(mask, size) for mask in rows]
+        dtype = np.result_type(*{patch.pixels.dtype for patch in patches} or [np.uint8])
+        padded = np.zeros(real.shape + size, dtype)
+        for (image, row), patch in zip(np.argwhere(real).tolist(), patches):
+            padded[image, row][patch.window.slices] = patch.pixels
+        return padded
+
+    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
+        warp = geometry.inverse_warp()
+        for axis, sources in zip((-2, -1), warp.sources(Window(0, 0, *warp.canvas[::-1]))):
+            sources = torch.from_numpy(sources).to(predicted.device)
+            nearest = sources.clamp(0, geometry.content[axis] - 1)
+            predicted = predicted.index_select(axis, nearest.flatten()) * (sources == nearest)
+        return predicted
+
+
+def _at_size(mask: Mask, size: Size) -> Patch:
+    return mask.patch() if mask.size == size else mask.warp(Warp.stretch(mask.size, size))
+
 
 BOX_FIELDS = {
-    "area": BoxField(np.float32, moves="with box area", scored=True, is_flag=True),
-    "iscrowd": BoxField(default=False, scored=True, is_flag=True),
-    "difficult": BoxField(default=False, scored=True, is_flag=True),
-    "truncated": BoxField(default=False, is_flag=True),
-    "masks": BoxField(moves="as pixels"),
-    "keypoints": BoxField(np.float32, moves="as points"),
+    "area": Values(np.float32, scored=True, is_flag=True),
+    "iscrowd": Values(default=False, scored=True, is_flag=True),
+    "difficult": Values(default=False, scored=True, is_flag=True),
+    "truncated": Values(default=False, is_flag=True),
+    "keypoints": Keypoints(np.float32, scored=True),
+    "corners": Corners(np.float32, scored=True),
+    "masks": Masks(scored=True),  # of the fields that outline an object, the last gives its box
 }
-SCORED_FIELDS = tuple(name for name, field in BOX_FIELDS.items() if field.scored)
-FIELDS_THAT_MOVE = {
-    how: frozenset(name for name, field in BOX_FIELDS.items() if field.moves == how)
-    for how in get_args(Movement)
-}
-_USERS_OWN = BoxField()
+SHAPE_FIELDS = tuple(name for name, kind in BOX_FIELDS.items() if type(kind) is not Values)
+"""The fields that lie on the image, and move with it."""
+SCORED_FLAGS = tuple(name for name, kind in BOX_FIELDS.items() if kind.scored and kind.is_flag)
+USERS_OWN = Values()
 
 
-def box_field(name: str) -> BoxField:
+def box_field(name: str) -> Values:
     """The row of the table; a user's own field only follows its box."""
-    return BOX_FIELDS.get(name, _USERS_OWN)
+    return BOX_FIELDS.get(name, USERS_OWN)
+
+
+def warp_boxes(boxes: np.ndarray, warps: RowWarps) -> Visible:
+    """Give the box around what is in view of each box. A rotated one grows."""
+    return visible_part(warps.apply(box_corners(boxes)), warps.windows, warps.are_rotated)
+
+
+def visible_part(corners: np.ndarray, windows: np.ndarray, are_rotated: np.ndarray) -> Visible:
+    """Measure the part of each quadrilateral that lies in its window, by the box around it."""
+    whole = np.concatenate([corners.min(axis=1), corners.max(axis=1)], axis=1)
+    boxes = whole.clip(windows[:, [0, 1, 0, 1]], windows[:, [2, 3, 2, 3]])
+    if (cut := are_rotated & (boxes != whole).any(axis=1) & (box_areas(boxes) > 0)).any():
+        low, high = windows[cut, None, :2], windows[cut, None, 2:]
+        bounds = visible_bounds(torch.from_numpy((corners[cut] - low) / (high - low) * 2 - 1))
+        units = (bounds.numpy().reshape(-1, 2, 2).clip(-1, 1) + 1) / 2
+        boxes[cut] = (low + units * (high - low)).reshape(-1, 4)
+    with np.errstate(invalid="ignore"):
+        return Visible(boxes, box_areas(boxes) / box_areas(whole))
+
+
+def hide_outside(points: np.ndarray, windows: np.ndarray) -> np.ndarray:
+    """Set the visibility of keypoints outside their window to 0, in place."""
+    if points.shape[-1] == 3:
+        xy = points[..., :2]
+        points[..., 2] *= ((xy >= windows[..., :2]) & (xy <= windows[..., 2:])).all(axis=-1)
+    return points

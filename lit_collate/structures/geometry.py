@@ -1,4 +1,4 @@
-"""Where an image lands on its canvas, worked out once for pixels, boxes, masks and keypoints."""
+"""The square resize, and the record of it that leads back to the original image."""
 
 import operator
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, get_args
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT
+from lit_collate.structures.affine import Affine, FlipPairs, Warp
+from lit_collate.structures.affine import Size as Size
 
-Size = tuple[int, int]
-"""Height and width."""
 SizeLike = int | Sequence[int]
 Mode = Literal["letterbox", "stretch", "crop"]
 MODES: tuple[Mode, ...] = get_args(Mode)
@@ -48,26 +50,29 @@ class Geometry:
         """The size of the whole image after scaling, before any crop."""
         return round(self.original[0] * self.scale[1]), round(self.original[1] * self.scale[0])
 
-    @cached_property
-    def keeps_pixels(self) -> bool:
-        """Whether the image is neither scaled nor cropped, but at most padded."""
-        return self.original == self.scaled == self.content
-
-    @cached_property
-    def _for_boxes(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.array(self.scale * 2), np.array(self.shift * 2)
+    @property
+    def affine(self) -> Affine:
+        return Affine.upright(self.scale, self.shift)
 
     def frame(self, relative_to: str) -> Size:
         """What coordinates in 0..1 refer to: the ``"content"`` or the whole ``"canvas"``."""
         return self.content if relative_to == "content" else self.canvas
 
+    def warp(self, mirrored: bool = False, flip_pairs: FlipPairs = ()) -> Warp:
+        affine = Affine.mirror(self.original).then(self.affine) if mirrored else self.affine
+        return Warp(affine, self.original, self.canvas, self.original, flip_pairs)
+
+    def inverse_warp(self) -> Warp:
+        return Warp(self.affine.inverse(), self.canvas, self.original, self.content)
+
     def apply(self, boxes: np.ndarray) -> np.ndarray:
         """Move ``(N, 4)`` boxes from original pixels to the canvas."""
-        scale, shift = self._for_boxes
-        moved = boxes * scale
-        if self.shift != (0, 0):
-            moved += shift
-        return moved.astype(np.float32)
+        return self.affine.apply(boxes.reshape(-1, 2)).reshape(-1, 4).astype(np.float32)
+
+    def undo(self, points: Tensor) -> Tensor:
+        """Move a model's points of ``(..., 2)`` back to original pixels, in full precision."""
+        points = points if points.dtype == torch.float64 else points.float()
+        return (points - points.new_tensor(self.shift)) / points.new_tensor(self.scale)
 
     def then(self, later: "Geometry") -> "Geometry":
         """The geometry of this step followed by ``later``."""

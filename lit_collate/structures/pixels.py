@@ -1,17 +1,12 @@
-"""Images as ``(C, H, W)`` tensors, and resizing them onto a canvas."""
-
-import math
-from typing import Any
+"""Images as ``(C, H, W)`` tensors, from any type and layout."""
 
 import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.nn import functional as F
 
 from lit_collate.problems import SOME_SAMPLE, Code, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
-from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.transport import empty_on_huge_pages
 
 IMAGE_LAYOUT = Code(
@@ -21,11 +16,9 @@ IMAGE_LAYOUT = Code(
     fix="Give tensors as `(C, H, W)`, and arrays as `(H, W, C)`.",
 )
 
-GREY = 114
 CHANNEL_COUNTS = (1, 3, 4)
 _MAX_BANDS = 16
 """The most channels that an image is taken to have, when its layout is in doubt."""
-_WHITE = {torch.uint8: 255, torch.uint16: 65535}
 _NARROW = 1 / 16
 """A 12-bit image that is stored as 16 bits uses this share of their range."""
 
@@ -113,86 +106,3 @@ def _to_unit_range(images: Tensor) -> Tensor:
         plane[:] = pixels
         plane /= 255
     return floats
-
-
-def resample(image: Tensor, size: tuple[int, int]) -> Tensor:
-    """An antialiased bilinear resize that keeps the dtype."""
-    shape = image.shape
-    if shape[1:] == size:
-        return image
-    if image.dtype not in (torch.uint8, torch.float32, torch.float64):
-        smooth = resample(image.float(), size)
-        return (smooth if image.is_floating_point() else smooth.round()).to(image.dtype)
-    # With this stride on the batch axis, unlike with image[None], torch recognises a decoder's
-    # channels-last layout, for which its uint8 kernel needs no repacking.
-    batch = image.as_strided((1, *shape), (shape.numel(), *image.stride()))
-    return F.interpolate(batch, size, mode="bilinear", antialias=True)[0]
-
-
-def resize_into(canvas: Tensor, image: Tensor, geometry: Geometry, flip: bool = False) -> None:
-    """Resample ``image`` once, straight into ``canvas``, and fill the rest with grey."""
-    (height, width), (left, top) = geometry.content, (-int(shift) for shift in geometry.shift)
-    if (top or left) and _scales_far_past_both(geometry, image):
-        scaled = _enlarge_window(image.flip(-1) if flip else image, geometry)
-        top, left, flip = 0, 0, False
-    else:
-        scaled = resample(image, geometry.scaled)
-    # NumPy copies on the calling thread, where torch would wake a pool for each small copy.
-    # It has no bfloat16, so those images are copied by torch.
-    target: Any
-    source: Any
-    if canvas.dtype == torch.bfloat16:
-        target, source = canvas, (scaled.flip(-1) if flip else scaled).detach()
-    else:
-        target, source = canvas.numpy(), scaled.numpy(force=True)
-        if flip:
-            source = source[:, :, ::-1]
-    target[:, :height, :width] = source[:, top : top + height, left : left + width]
-    grey = _grey(canvas.dtype)
-    if height < geometry.canvas[0]:
-        target[:, height:] = grey
-    if width < geometry.canvas[1]:
-        target[:, :height, width:] = grey
-
-
-def fill_grey(canvas: Tensor) -> None:
-    if canvas.dtype == torch.bfloat16:
-        canvas.fill_(_grey(canvas.dtype))
-    else:
-        canvas.numpy().fill(_grey(canvas.dtype))
-
-
-def _grey(dtype: torch.dtype) -> float:
-    return GREY / 255 if dtype.is_floating_point else GREY * (_WHITE.get(dtype, 255) // 255)
-
-
-def resize_to_canvas(image: Tensor, geometry: Geometry) -> Tensor:
-    """`resize_into` a canvas of its own, for an image that is not yet in a batch."""
-    canvas = image.new_empty((len(image), *geometry.canvas))
-    resize_into(canvas, image, geometry)
-    return canvas
-
-
-def _scales_far_past_both(geometry: Geometry, image: Tensor) -> bool:
-    """Whether the whole image, scaled, is far larger than both the image and the canvas."""
-    return math.prod(geometry.scaled) > 16 * max(image[0].numel(), math.prod(geometry.canvas))
-
-
-def _enlarge_window(image: Tensor, geometry: Geometry) -> Tensor:
-    """Sample only what a crop keeps: a 1x3000 strip, enlarged whole, would take gigabytes."""
-    (height, width), (dx, dy) = geometry.content, geometry.shift
-    ys = (torch.arange(height).double() + 0.5 - dy) / geometry.scaled[0] * 2 - 1
-    xs = (torch.arange(width).double() + 0.5 - dx) / geometry.scaled[1] * 2 - 1
-    grid = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=-1)[None]
-    window = F.grid_sample(image[None].double(), grid, padding_mode="border", align_corners=False)
-    return (window if image.is_floating_point() else window.round())[0].to(image.dtype)
-
-
-def resize_masks(masks: np.ndarray, geometry: Geometry) -> np.ndarray:
-    """Move ``(N, H, W)`` masks onto the canvas: each pixel takes the one under its centre."""
-    (height, width), (dx, dy) = geometry.content, geometry.shift
-    rows = ((np.arange(height) + 0.5 - dy) / geometry.scale[1]).astype(np.intp)
-    columns = ((np.arange(width) + 0.5 - dx) / geometry.scale[0]).astype(np.intp)
-    placed = np.zeros((len(masks), *geometry.canvas), masks.dtype)
-    placed[:, :height, :width] = masks.take(rows, 1, mode="clip").take(columns, 2, mode="clip")
-    return placed

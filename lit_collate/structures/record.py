@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_collate.problems import Problem
 from lit_collate.structures.boxes import to_xyxy
+from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, Frame, Prediction, Target
@@ -18,7 +19,7 @@ REPEAT_KEY = "is_repeat"
 """Marks a target that a metric passes over."""
 
 GroundTruth = dict[str, np.ndarray]
-"""Boxes, labels and flags in the original image's pixels: what a metric is measured against."""
+"""The rows of the scored fields, in the original image's pixels: what a metric is measured by."""
 
 
 class Source(TypedDict):
@@ -184,9 +185,11 @@ class BatchRecords(list[SampleRecord]):
 
     def original_targets(self) -> list[Target]:
         targets = []
-        for record in self:
-            arrays = record.ground_truth or {}
-            tensors = {name: torch.tensor(values) for name, values in arrays.items()}
+        for record, geometry in zip(self, self.geometries):
+            tensors = {
+                name: torch.tensor(box_field(name).decode(rows, geometry.original))
+                for name, rows in (record.ground_truth or {}).items()
+            }
             flags = {REPEAT_KEY: True} if record.is_repeat else {}
             targets.append(cast(Target, {**tensors, "image_id": record.id, **flags}))
         return targets
@@ -206,28 +209,15 @@ def restore_prediction(
     """A copy of one image's prediction in original pixels. ``frame`` is what 0..1 refers to."""
     restored = dict(prediction)
     boxes = _full_precision(prediction["boxes"]).reshape(-1, 4)
-    scale, shift = boxes.new_tensor(geometry.scale), boxes.new_tensor(geometry.shift)
-    corners = (to_xyxy(boxes, box_format, frame).reshape(-1, 2) - shift) / scale
+    corners = geometry.undo(to_xyxy(boxes, box_format, frame).reshape(-1, 2))
     limit = boxes.new_tensor(geometry.original[::-1])
     restored["boxes"] = corners.clamp(min=0).minimum(limit).reshape(-1, 4)
-    if "keypoints" in prediction:
-        restored["keypoints"] = points = _full_precision(prediction["keypoints"]).clone()
-        points[..., :2] = (points[..., :2] - shift) / scale
-    if "masks" in prediction:
-        restored["masks"] = _restore_masks(prediction["masks"], geometry)
+    for name in filter(prediction.__contains__, SHAPE_FIELDS):
+        values = torch.as_tensor(prediction[name]).as_subclass(Tensor)
+        restored[name] = box_field(name).restore(values, geometry)
     return cast(Prediction, restored)
 
 
 def _full_precision(values: object) -> Tensor:
     tensor = torch.as_tensor(values).as_subclass(Tensor)
     return tensor if tensor.dtype == torch.float64 else tensor.float()
-
-
-def _restore_masks(masks: Tensor, geometry: Geometry) -> Tensor:
-    for axis, xy in ((-2, 1), (-1, 0)):
-        centres = torch.arange(geometry.original[axis], device=masks.device) + 0.5
-        source = (centres * geometry.scale[xy] + geometry.shift[xy]).floor().long()
-        inside = (source >= 0) & (source < geometry.content[axis])
-        masks = masks.index_select(axis, source.clamp(0, geometry.content[axis] - 1))
-        masks = masks * (inside[:, None] if axis == -2 else inside)
-    return masks

@@ -1,11 +1,13 @@
 """One image with its annotations, and the steps that keep every per-box field aligned."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import Tensor
 
 from lit_collate.problems import Code, SampleRef
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.box_problems import box_error, refuse_far_outside, refuse_normalised
 from lit_collate.structures.boxes import (
     BoxStatus,
@@ -13,11 +15,11 @@ from lit_collate.structures.boxes import (
     box_areas,
     classify_boxes,
     clip_boxes,
+    scale_areas,
     starts_as_speck,
 )
-from lit_collate.structures.fields import FIELDS_THAT_MOVE, SCORED_FIELDS, Movement, box_field
-from lit_collate.structures.geometry import Geometry, Size
-from lit_collate.structures.pixels import resize_masks
+from lit_collate.structures.fields import box_field, hide_outside
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.types import OnBadBox
 
@@ -50,12 +52,14 @@ class Sample:
     boxes: np.ndarray
     labels: np.ndarray
     fields: dict[str, np.ndarray]
-    """The other per-box fields."""
+    """The other per-box fields, as their kinds encode them."""
     meta: dict[str, object]
     """Whatever else the target held."""
     record: SampleRecord
     flip_pending: bool = False
-    """Whether ``image`` is still to be flipped, which costs nothing during the resize."""
+    """Whether it is still to be mirrored, which costs nothing during the resize."""
+    flip_pairs: FlipPairs | None = None
+    """The keypoints that swap in a mirror. None if they are not known."""
     box_format: str = "xyxy"
     """How its boxes were read, to name another format if they do not fit."""
     is_in_plain_epoch: bool = False
@@ -64,8 +68,14 @@ class Sample:
     def ref(self, position: int | None = None) -> SampleRef:
         return SampleRef(position, self.record.id)
 
-    def fields_that_move(self, how: Movement) -> frozenset[str]:
-        return FIELDS_THAT_MOVE[how].intersection(self.fields)
+    @property
+    def may_mirror(self) -> bool:
+        """A mirror turns left elbows into right ones, so it must be known which those are."""
+        return "keypoints" not in self.fields or self.flip_pairs is not None
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        """The fields as users know them, with masks as ``(N, H, W)``."""
+        return {name: box_field(name).decode(rows, self.size) for name, rows in self.fields.items()}
 
     def drop_boxes(self, dropped: np.ndarray, reason: str) -> None:
         """Remove the rows that a mask marks from the boxes and from every field, and count them."""
@@ -73,7 +83,9 @@ class Sample:
             self.record.count(reason, dropped.sum())
             kept = ~dropped
             self.boxes, self.labels = self.boxes[kept], self.labels[kept]
-            self.fields = {name: values[kept] for name, values in self.fields.items()}
+            self.fields = {
+                name: box_field(name).select(rows, kept) for name, rows in self.fields.items()
+            }
 
     def drop_crowds(self) -> None:
         """For training: one box around many objects would teach a detector to merge them."""
@@ -103,11 +115,9 @@ class Sample:
         """After a crop: clip the boxes, drop those that left the image, and hide such keypoints."""
         if not all_valid(self.boxes, self.size):
             self._clip_and_drop("cut")
-        for name in self.fields_that_move("as points"):
-            if self.fields[name].shape[-1] == 3:
-                self.fields[name] = points = self.fields[name].copy()
-                inside = (points[..., :2] >= 0) & (points[..., :2] <= self.size[::-1])
-                points[..., 2] *= inside.all(axis=-1)
+        if "keypoints" in self.fields:
+            window = np.array([0, 0, *self.size[::-1]])
+            self.fields["keypoints"] = hide_outside(self.fields["keypoints"].copy(), window)
 
     def _clip_and_drop(self, reason: str) -> None:
         self.set_boxes(clip_boxes(self.boxes, self.size))
@@ -119,19 +129,14 @@ class Sample:
         self.boxes = boxes
 
     def scale_areas(self, old_boxes: np.ndarray, new_boxes: np.ndarray) -> None:
-        for name in self.fields_that_move("with box area"):
-            before, after = box_areas(old_boxes), box_areas(new_boxes)
-            ratio = np.divide(after, before, out=np.ones_like(before), where=before > 0)
-            self.fields[name] = (self.fields[name] * ratio).astype(np.float32)
+        if "area" in self.fields:
+            self.fields["area"] = scale_areas(self.fields["area"], old_boxes, new_boxes)
 
     def snapshot_ground_truth(self) -> None:
         """Keep the annotations as they are now for the metric, unless an earlier step has."""
         if self.record.ground_truth is None:
-            truth = {"boxes": self.boxes, "labels": self.labels}
-            for name in SCORED_FIELDS:
-                if name in self.fields:
-                    truth[name] = self.fields[name]
-            self.record.ground_truth = truth
+            scored = {name: rows for name, rows in self.fields.items() if box_field(name).scored}
+            self.record.ground_truth = {"boxes": self.boxes, "labels": self.labels, **scored}
 
     def begin_augmentation(self) -> None:
         """Keep the ground truth, and note that a letterbox's content may now be anywhere."""
@@ -139,33 +144,8 @@ class Sample:
         if (geometry := self.record.geometry) is not None:
             self.record.geometry = replace(geometry, content=geometry.canvas)
 
-    def flip_horizontally(self) -> None:
-        """Not for samples with keypoints, whose left and right would have to swap."""
-        self.begin_augmentation()
-        flipped = self.boxes.copy()
-        flipped[:, 0::2] = self.size[1] - self.boxes[:, 2::-2]  # x1 from x2, and x2 from x1
-        self.boxes = flipped
-        self.flip_pending = not self.flip_pending
-        for name in self.fields_that_move("as pixels"):
-            self.fields[name] = self.fields[name][:, :, ::-1]
 
-    def apply_geometry(self, geometry: Geometry) -> None:
-        """Carry the annotations onto a canvas. The pixels go by `pixels.resize_into`."""
-        self.snapshot_ground_truth()
-        if not geometry.keeps_pixels:
-            self.set_boxes(geometry.apply(self.boxes))
-            for name in self.fields_that_move("as points"):
-                self.fields[name] = points = self.fields[name].copy()
-                points[..., :2] = points[..., :2] * geometry.scale + geometry.shift
-            self.size = geometry.content
-            self.clip_to_image()
-        for name in self.fields_that_move("as pixels"):
-            self.fields[name] = resize_masks(self.fields[name], geometry)
-        self.size = geometry.canvas
-        self.record.add_geometry(geometry)
-
-
-def field_rows(samples: list[Sample], name: str, any_shape: bool = False) -> list[np.ndarray]:
+def field_rows(samples: Sequence[Sample], name: str) -> list[np.ndarray]:
     """One field of every sample. Samples with no boxes may lack it, and do not set its dtype."""
     rows: list[np.ndarray] = []
     default = box_field(name).default
@@ -175,9 +155,9 @@ def field_rows(samples: list[Sample], name: str, any_shape: bool = False) -> lis
         values = sample.fields.get(name)
         if values is None and default is not None:
             values = np.full(len(sample.boxes), default)
-        elif values is None and box_field(name).moves == "with box area" and _are_joined(samples):
+        elif values is None and name == "area" and _are_joined(samples):
             values = box_areas(sample.boxes)
-        if values is None or (rows and not any_shape and values.shape[1:] != rows[0].shape[1:]):
+        if values is None or (rows and values.shape[1:] != rows[0].shape[1:]):
             found = "none" if values is None else f"rows of shape {values.shape[1:]}"
             ref = sample.ref(position)
             raise NOT_STACKABLE.exception(
@@ -189,7 +169,7 @@ def field_rows(samples: list[Sample], name: str, any_shape: bool = False) -> lis
     return rows or [next(sample.fields[name] for sample in samples if name in sample.fields)]
 
 
-def _are_joined(samples: list[Sample]) -> bool:
+def _are_joined(samples: Sequence[Sample]) -> bool:
     """Whether they come from several datasets, going by their keys. One dataset that gives areas
     only at times has a fault."""
     keys = {frozenset({*sample.meta, *sample.fields} - {"area"}) for sample in samples}

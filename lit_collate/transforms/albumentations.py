@@ -12,6 +12,7 @@ from lit_collate.inputs.seeding import reseed
 from lit_collate.problems import INVALID_ARGUMENT, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.boxes import ROUNDING
+from lit_collate.structures.fields import box_field
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
@@ -54,7 +55,7 @@ class AlbumentationsTransform:
         self, sample: Sample, position: int | None, per_box: Collection[str]
     ) -> tuple[Sample, np.ndarray]:
         """The transformed sample, not yet clipped, and the row that each of its boxes had."""
-        masks = sample.fields.get("masks") if len(sample.boxes) else None
+        masks = sample.arrays().get("masks") if len(sample.boxes) else None
         points = sample.fields.get("keypoints")
         data = {
             "image": np.array(sample.image.detach().numpy().transpose(1, 2, 0), order="C"),
@@ -87,7 +88,10 @@ class AlbumentationsTransform:
             )
         if "masks" in fields:
             all_masks = np.zeros((0, *size)) if masks is None else np.asarray(result["masks"])
-            fields["masks"] = all_masks.reshape(-1, *size)[rows].astype(fields["masks"].dtype)
+            all_masks = all_masks.reshape(-1, *size).astype(
+                np.uint8 if masks is None else masks.dtype
+            )
+            fields["masks"] = box_field("masks").encode(all_masks[rows])
         if points is not None:
             fields["keypoints"] = _place(points, result["keypoints"], sample.ref(position))[rows]
         after = replace(

@@ -14,17 +14,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.structures.geometry import Mode, Size, as_size, padding_geometry, resize_geometry
-from lit_collate.structures.record import SampleRecord
+from lit_collate.structures.geometry import (
+    Geometry,
+    Mode,
+    Size,
+    as_size,
+    padding_geometry,
+    resize_geometry,
+)
+from lit_collate.structures.resampling import cast_like, draw
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.transport import new_images
+from lit_collate.structures.warping import Placement, warp_annotations
 from lit_collate.transforms.augment import Augment
-from lit_collate.transforms.kernels import Kernels, blend, choose_kernels
 from lit_collate.transforms.left_behind import image_sized, unmoved_error
-from lit_collate.transforms.placement import IMAGES_IN_A_MOSAIC, Placement, lay_out
+from lit_collate.transforms.placement import IMAGES_IN_A_MOSAIC, lay_out
 from lit_collate.transforms.resize import largest_size, unify_images
 from lit_collate.transforms.transform_warnings import unflipped_problem
-from lit_collate.transforms.warp_annotations import annotate
 
 DrawSample = Callable[[random.Random], Sample | None]
 """Loads one more training sample at random, for a batch that is too small for a mosaic."""
@@ -43,8 +49,8 @@ def apply_augment(
     size: Size | None,
     mode: Mode,
     draw_sample: DrawSample | None = None,
-) -> tuple[Tensor, list[Sample]]:
-    """The images, and the samples with their annotations on them."""
+) -> Tensor:
+    """Give the images. The samples' annotations are moved onto them."""
     seeds = [sample.record.seed for sample in samples]
     rng = random.Random(int(torch.randint(2**62, ())) if None in seeds else str(seeds))
     if samples[0].is_in_plain_epoch:
@@ -62,15 +68,17 @@ def apply_augment(
     unify_images(pool)
     labelled = [sample for sample in pool if sample.record.labelled]  # others hide their objects
     canvas = size or largest_size(samples)
-    kernels = choose_kernels([sample.image for sample in pool], canvas)
-    painter = _Painter(augment, canvas, None if size is None else mode, labelled, kernels, rng)
+    painter = _Painter(augment, canvas, None if size is None else mode, labelled, rng)
     first = samples[0].image
     images = new_images((len(samples), first.shape[0], *canvas), first.dtype)
     canvases = [painter.augment_into(image, sample) for image, sample in zip(images, samples)]
-    results = annotate(canvases, canvas, augment.min_visibility)
-    for result, placements in zip(results, canvases):
-        result.record = _record_after(placements, len(result.boxes), painter.mode)
-    return images, results
+    geometries = [_geometry_of(placements, painter.mode) for placements in canvases]
+    cut_before = [sample.record.changes.get("cut", 0) for sample in samples]
+    warp_annotations(canvases, augment.min_visibility)
+    for sample, geometry, before in zip(samples, geometries, cut_before):
+        sample.record.geometry = geometry
+        sample.record.cut_on_purpose = sample.record.changes.get("cut", 0) - before
+    return images
 
 
 def _moves_pixels(augment: Augment) -> bool:
@@ -78,28 +86,14 @@ def _moves_pixels(augment: Augment) -> bool:
     return any((*moves, augment.mosaic, augment.mixup)) or tuple(augment.scale) != (1, 1)
 
 
-def _record_after(placements: list[Placement], boxes_kept: int, mode: Mode | None) -> SampleRecord:
-    """The first placement's, whose id and ground truth the canvas keeps."""
-    sample, canvas = placements[0].sample, placements[0].canvas
-    sample.snapshot_ground_truth()
-    record = sample.record.copy()
-    record.cut_on_purpose = (
-        sum(len(placement.sample.boxes) for placement in placements) - boxes_kept
-    )
-    record.count("cut", record.cut_on_purpose)
-    if mode is None:
-        record.add_geometry(padding_geometry(sample.size, canvas))
-    else:
-        record.add_geometry(resize_geometry(sample.size, canvas, mode))
-    height = max(
-        (placement.rows.stop for placement in placements if placement.is_in_view), default=canvas[0]
-    )
-    width = max(
-        (placement.columns.stop for placement in placements if placement.is_in_view),
-        default=canvas[1],
-    )
-    record.geometry = record.geometry and replace(record.geometry, content=(height, width))
-    return record
+def _geometry_of(placements: list[Placement], mode: Mode | None) -> Geometry:
+    """That of a plain resize of the first sample, whose id and ground truth the canvas keeps."""
+    (sample, warp), windows = placements[0], [warp.window for _, warp in placements]
+    size, canvas, earlier = sample.size, warp.canvas, sample.record.geometry
+    step = padding_geometry(size, canvas) if mode is None else resize_geometry(size, canvas, mode)
+    ends = [(window.bottom, window.right) for window in windows if not window.is_empty]
+    heights, widths = zip(*ends or [canvas])
+    return replace(earlier.then(step) if earlier else step, content=(max(heights), max(widths)))
 
 
 @dataclass
@@ -108,7 +102,6 @@ class _Painter:
     canvas: Size
     mode: Mode | None
     pool: list[Sample]
-    kernels: Kernels
     rng: random.Random
 
     def augment_into(self, image: Tensor, sample: Sample) -> list[Placement]:
@@ -117,7 +110,8 @@ class _Painter:
         if self.rng.random() < self.augment.mixup and sample.record.labelled:
             other = torch.empty_like(image)
             placements += self._paint(other, self._partners(sample, 1)[0])
-            blend(image, other, self.rng.betavariate(_MIXUP_BETA, _MIXUP_BETA))
+            share = self.rng.betavariate(_MIXUP_BETA, _MIXUP_BETA)
+            image.copy_(cast_like(image.float().lerp(other.float(), share), image))
         return placements
 
     def _paint(self, image: Tensor, sample: Sample) -> list[Placement]:
@@ -126,9 +120,7 @@ class _Painter:
             chosen += self._partners(sample, IMAGES_IN_A_MOSAIC - 1)
         placements = lay_out(chosen, self.augment, self.canvas, self.mode, self.rng)
         colour = draw_colour(self.augment, image.shape[0], self.rng)
-        self.kernels.draw(
-            image, [placement for placement in placements if placement.is_in_view], colour
-        )
+        draw(image, [(one.image, warp) for one, warp in placements], colour)
         return placements
 
     def _partners(self, sample: Sample, count: int) -> list[Sample]:
@@ -144,7 +136,7 @@ def draw_colour(augment: Augment, channels: int, rng: random.Random) -> np.ndarr
     hue, saturation, brightness = (rng.uniform(-most, most) for most in amounts)
     if not any(amounts):
         return None
-    matrix = np.eye(channels)
+    matrix = np.eye(3)
     if channels == 3:
         angle = 2 * math.pi * hue
         rotation = (

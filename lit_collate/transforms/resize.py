@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
-from lit_collate.structures.geometry import Geometry, Mode, Size, padding_geometry, resize_geometry
-from lit_collate.structures.pixels import CHANNEL_COUNTS, resize_into
+from lit_collate.structures.geometry import Mode, Size, padding_geometry, resize_geometry
+from lit_collate.structures.pixels import CHANNEL_COUNTS
+from lit_collate.structures.resampling import draw
 from lit_collate.structures.sample import NOT_STACKABLE, Sample
 from lit_collate.structures.transport import new_images
+from lit_collate.structures.warping import Placement, warp_annotations
 
 
 def resize_samples(samples: list[Sample], size: Size | None, mode: Mode) -> Tensor:
@@ -18,9 +20,17 @@ def resize_samples(samples: list[Sample], size: Size | None, mode: Mode) -> Tens
     else:
         canvas = size
         geometries = [resize_geometry(sample.size, canvas, mode) for sample in samples]
-    images = _stack_images(samples, geometries, canvas)
+    if not samples:
+        return torch.empty((0, 3, *canvas), dtype=torch.uint8)
+    unify_images(samples)
+    placements = [
+        Placement(sample, geometry.warp(sample.flip_pending, sample.flip_pairs or ()))
+        for sample, geometry in zip(samples, geometries)
+    ]
+    images = _stack_images(placements, canvas)
+    warp_annotations([[placement] for placement in placements])
     for sample, geometry in zip(samples, geometries):
-        sample.apply_geometry(geometry)
+        sample.record.add_geometry(geometry)
     return images
 
 
@@ -29,19 +39,14 @@ def largest_size(samples: list[Sample]) -> Size:
     return max(heights), max(widths)
 
 
-def _stack_images(samples: list[Sample], geometries: list[Geometry], canvas: Size) -> Tensor:
-    if not samples:
-        return torch.empty((0, 3, *canvas), dtype=torch.uint8)
-    unify_images(samples)
-    contents = [sample.image for sample in samples]
-    images = new_images((len(samples), contents[0].shape[0], *canvas), contents[0].dtype)
-    if all(content.shape[1:] == canvas for content in contents) and not any(
-        sample.flip_pending or sample.size != canvas or sample.image.requires_grad
-        for sample in samples
-    ):
+def _stack_images(placements: list[Placement], canvas: Size) -> Tensor:
+    contents = [sample.image for sample, _ in placements]
+    images = new_images((len(contents), len(contents[0]), *canvas), contents[0].dtype)
+    are_ready = all(image.shape[1:] == canvas and not image.requires_grad for image in contents)
+    if are_ready and all(warp.frame == canvas and warp.only_pads for _, warp in placements):
         return torch.stack(contents, out=images)
-    for slot, content, sample, geometry in zip(images.unbind(), contents, samples, geometries):
-        resize_into(slot, content, geometry, sample.flip_pending)
+    for slot, (sample, warp) in zip(images.unbind(), placements):
+        draw(slot, [(sample.image, warp)])
     return images
 
 

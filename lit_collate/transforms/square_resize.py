@@ -15,10 +15,11 @@ from lit_collate.problems import check_choice
 from lit_collate.structures.carrier import RECORD_KEY
 from lit_collate.structures.classes import Rename
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size, resize_geometry
-from lit_collate.structures.pixels import resize_to_canvas
 from lit_collate.structures.record import SampleRecord
+from lit_collate.structures.resampling import warp_image
 from lit_collate.structures.torch_private import register_collate
 from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox
+from lit_collate.structures.warping import move_onto
 
 _ROWS = "rows given to SquareResize"
 
@@ -91,13 +92,13 @@ class SquareResize(nn.Module):
         drop_renamed(sample, options)
         sample.apply_box_rules(self.on_bad_box)
         geometry = resize_geometry(sample.size, self.size, self.mode)
-        image = resize_to_canvas(sample.image, geometry)
-        sample.apply_geometry(geometry)
+        image = warp_image(sample.image, geometry.warp())
+        move_onto(sample, geometry)
         kept = sample.fields.pop(_ROWS)
         sample.record.kept_rows = first_rows[kept]
 
         target = parts.target
-        moved = {"boxes": sample.boxes, "labels": sample.labels, **sample.fields}
+        moved = {"boxes": sample.boxes, "labels": sample.labels, **sample.arrays()}
         for name in moved.keys() & target.keys():
             target[name] = _field_like(target[name], torch.tensor(moved[name]), self.size)
         if sample.record.classes is not None:

@@ -104,7 +104,7 @@ def _ignores_label_values(transform: Any) -> bool:
 
 def _start(sample: Sample, position: int | None) -> _State:
     """Copy the sample into the types that v2 moves. It leaves plain tensors behind."""
-    fields = {name: torch.tensor(values) for name, values in sample.fields.items()}
+    fields = {name: torch.tensor(values) for name, values in sample.arrays().items()}
     if "masks" in fields:
         fields["masks"] = tv_tensors.Mask(fields["masks"])
     if (points := fields.get("keypoints")) is not None:

@@ -47,7 +47,7 @@ def transform_problems(transform: object, is_cached: bool) -> Iterator[Problem]:
 
 
 def unflipped_problem(sample: Sample, augment: Augment) -> Problem | None:
-    if "keypoints" in sample.fields and (augment.flip or augment.vflip):
+    if not sample.may_mirror and (augment.flip or augment.vflip):
         return TRANSFORM_UNDONE.warning(
             "Samples with keypoints are not flipped, since left and right would have to swap. "
             "Pass flip=0, and flip them in a transform of your own.",

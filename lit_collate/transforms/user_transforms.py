@@ -11,6 +11,7 @@ from lit_collate.structures.box_problems import BOX_NORMALISED, are_normalised
 from lit_collate.structures.geometry import resize_geometry
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import SampleTransform
+from lit_collate.structures.warping import move_onto
 from lit_collate.transforms.albumentations import AlbumentationsTransform
 from lit_collate.transforms.left_behind import image_sized, unmoved_error
 from lit_collate.transforms.pixel_range import Adapted, RangeCheck
@@ -71,7 +72,7 @@ def fit_frame_to_image(sample: Sample) -> None:
     sample.begin_augmentation()
     image_size = sample.image.shape[1], sample.image.shape[2]
     if image_size != sample.size:
-        sample.apply_geometry(resize_geometry(sample.size, image_size, "stretch"))
+        move_onto(sample, resize_geometry(sample.size, image_size, "stretch"))
 
 
 def apply_transform(
@@ -128,7 +129,8 @@ class DefaultFlip(v2.RandomHorizontalFlip):
     def apply(
         self, sample: Sample, position: int | None, seed: int, per_box: Collection[str]
     ) -> Sample:
-        # Only the user knows which keypoints swap sides, and how their own arrays are flipped.
-        if seed % 2 and "keypoints" not in sample.fields and not any(image_sized(sample)):
-            sample.flip_horizontally()
+        # Only the user knows how their own arrays are flipped.
+        if seed % 2 and sample.may_mirror and not any(image_sized(sample)):
+            sample.begin_augmentation()
+            sample.flip_pending = True
         return sample

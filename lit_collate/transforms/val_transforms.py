@@ -123,7 +123,7 @@ def _probe(sample: Sample) -> Sample:
     fields = {
         name: np.zeros((len(boxes), *values.shape[1:]), values.dtype)
         for name, values in sample.fields.items()
-        if box_field(name).moves != "as pixels"
+        if name != "masks"
     }
     return Sample(sample.image, sample.size, boxes, labels, fields, sample.meta, SampleRecord())
 

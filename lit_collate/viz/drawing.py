@@ -15,7 +15,8 @@ from torch import Tensor
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.problems import INVALID_ARGUMENT, Code, printable
 from lit_collate.structures.classes import ClassMap, Rename, checked_rename
-from lit_collate.structures.pixels import as_float, resample
+from lit_collate.structures.pixels import as_float
+from lit_collate.structures.resampling import resample
 from lit_collate.structures.results import noted_classes, own_names
 from lit_collate.structures.types import MIN_SCORE, BoxDict
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from lit_collate.io.images import decode
 from lit_collate.io.index.index import Index
 from lit_collate.structures.geometry import Size
-from lit_collate.structures.pixels import resample
+from lit_collate.structures.resampling import resample
 from lit_collate.structures.types import ExifRule
 
 MAX_ILLUSTRATIONS = 12

@@ -10,8 +10,8 @@ from fastai.vision import all as fa
 from fastai_ext import DetectionDataLoaders, SquareResize
 from fastai_ext.batches import size_of, to_targets
 from lit_collate import BatchError, DataWarning, FolderDataModule, check_batch
+from lit_collate.structures.boxes import visible_bounds
 from lit_collate.structures.carrier import find_records
-from lit_collate.transforms.warp_annotations import visible_bounds
 from tests.support.fastai import loaders, painted_items
 from tests.support.paint import assert_all_paint_is_boxed, assert_on_paint
 

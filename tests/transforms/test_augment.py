@@ -10,14 +10,11 @@ import pytest
 import torch
 
 from lit_collate import Augment, DetectionCollate, check_batch
-from lit_collate.transforms import kernels
 from tests.support.paint import assert_all_paint_is_boxed, extent, painted, random_augment
 
 
-@pytest.fixture(params=["opencv", "torch"], autouse=True)
-def _either_kernel(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr(kernels, "opencv", lambda: None)
+@pytest.fixture(autouse=True)
+def _seeded():
     torch.manual_seed(0)
 
 

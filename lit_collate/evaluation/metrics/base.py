@@ -16,7 +16,7 @@ from lit_collate.evaluation.pairing import pair_up
 from lit_collate.problems import check_count, plural
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import LABEL_RANGE
-from lit_collate.structures.fields import SCORED_FIELDS
+from lit_collate.structures.fields import SCORED_FLAGS
 from lit_collate.structures.record import REPEAT_KEY, plain_id
 from lit_collate.structures.results import labels_of, noted_classes
 from lit_collate.structures.sample import COUNT_MISMATCH
@@ -26,7 +26,7 @@ TORCHMETRICS_PRIVATE = ("_wrap_compute", "_sync_dist", "_apply", "_to_sync", "_s
 """The private names of ``Metric`` that `DetectionMetric` overrides or reads. A test checks each."""
 
 PREDICTION_COLUMNS = ("labels", "scores")
-_TARGET_COLUMNS = ("labels", *SCORED_FIELDS)
+_TARGET_COLUMNS = ("labels", *SCORED_FLAGS)
 _STATES = ("prediction_rows", "target_rows", "image_ids")
 
 Arrays = dict[str, np.ndarray]
@@ -79,7 +79,7 @@ class DetectionMetric(Metric):
                     "num_classes counts the background too."
                 )
             truth.setdefault("area", box_areas(truth["boxes"]))
-            for name in SCORED_FIELDS:
+            for name in SCORED_FLAGS:
                 values = truth.get(name, np.zeros(1))
                 truth[name] = values.repeat(len(truth["boxes"])) if len(values) == 1 else values
             target_rows = _as_rows(truth, _TARGET_COLUMNS)

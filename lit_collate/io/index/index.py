@@ -324,7 +324,7 @@ def _distinct_ids(indexes: Sequence[Index]) -> list[str | int]:
 def _field(index: Index, name: str) -> np.ndarray:
     if name in index.fields:
         return index.fields[name]
-    if box_field(name).moves == "with box area":
+    if name == "area":
         return box_areas(index.boxes)
     return np.full(len(index.boxes), box_field(name).default)
 

@@ -1,0 +1,189 @@
+"""The loops over pixels, compiled by Numba on first use and then cached. They release the GIL.
+
+Importing Numba is slow, so import this module where it is needed.
+"""
+
+import math
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numba
+import numpy as np
+from numpy import float32, uint64
+
+Function = TypeVar("Function", bound=Callable[..., object])
+
+_SUBPIXELS = 5
+"""Polygons are traced on a grid that is this much finer, as pycocotools traces them."""
+
+
+def _compiled(function: Function) -> Function:
+    options = {"nogil": True, "error_model": "numpy", "fastmath": {"contract"}}
+    try:
+        return cast(Function, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # no folder for the cache can be written to
+        return cast(Function, numba.njit(**options)(function))
+
+
+@_compiled
+def _filter(
+    start: int, stop: int, scale: float, shift: float, length: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis, give each pixel of the canvas its first source pixel and their weights.
+
+    The filter is a triangle, which widens as the image shrinks. That is what torch and Pillow
+    call bilinear with antialiasing.
+    """
+    radius = max(1.0, abs(scale))
+    taps = min(math.ceil(2 * radius), length)
+    firsts, weights = np.empty(stop - start, np.int64), np.empty((stop - start, taps), float32)
+    for i in range(stop - start):
+        centre = min(max((start + i + 0.5) * scale + shift, 0.5), length - 0.5)
+        firsts[i], total = min(max(int(centre - radius + 0.5), 0), length - taps), 0.0
+        for tap in range(taps):
+            weights[i, tap] = max(0.0, 1 - abs(firsts[i] + tap + 0.5 - centre) / radius)
+            total += weights[i, tap]
+        for tap in range(taps):
+            weights[i, tap] /= total
+    return firsts, weights
+
+
+@numba.njit(inline="always")
+def _filter_row(
+    rgb: np.ndarray,
+    row: np.ndarray,
+    starts: np.ndarray,
+    steps: tuple[int, int, int],
+    weights: np.ndarray,
+    taps: int,
+) -> None:
+    """``steps`` lead from a pixel's red to its green, to its blue, and to the next pixel."""
+    to_green, to_blue, to_next = uint64(steps[0]), uint64(steps[1]), uint64(steps[2])
+    for x in range(len(starts)):
+        red, green, blue, at = float32(0), float32(0), float32(0), uint64(starts[x])
+        for tap in range(taps):
+            red += weights[x, tap] * row[at]
+            green += weights[x, tap] * row[at + to_green]
+            blue += weights[x, tap] * row[at + to_blue]
+            at += to_next
+        rgb[0, x], rgb[1, x], rgb[2, x] = red, green, blue
+
+
+@numba.njit(inline="always")
+def _store_row(
+    canvas: np.ndarray, y: int, left: int, rgb: np.ndarray, colour: np.ndarray, limits: np.ndarray
+) -> None:
+    low, high = limits[0], limits[1]
+    for channel in range(len(canvas)):
+        red, green, blue, offset = colour[channel]
+        target = canvas[channel, y, left:]
+        for x in range(rgb.shape[1]):
+            value = red * rgb[0, x] + green * rgb[1, x] + blue * rgb[2, x] + offset
+            target[x] = low if value < low else high if value > high else value
+
+
+@_compiled
+def draw_upright(
+    canvas: np.ndarray,
+    window: tuple[int, int, int, int],
+    image: np.ndarray,
+    content: tuple[int, int],
+    inverse: tuple[float, ...],
+    colour: np.ndarray,
+    limits: np.ndarray,
+) -> None:
+    """Scale, flip, shift and recolour an image of up to three channels, in one pass.
+
+    Args:
+        canvas: ``(C, H, W)``, whose ``window`` is filled.
+        window: left, top, right and bottom.
+        image: ``(1, H, W, C)`` as decoders give it, or ``(C, H, W, 1)``.
+        content: the height and width of the part of it that may be read.
+        inverse: the affine map from the canvas to the image.
+        colour: ``(3, 4)``, with each channel's share of red, green and blue, and an offset.
+        limits: the lowest and the highest value.
+    """
+    left, top, right, bottom = window
+    columns, across = _filter(left, right, inverse[0], inverse[2], content[1])
+    rows, down = _filter(top, bottom, inverse[4], inverse[5], content[0])
+    planes, height, width, depth = image.shape
+    lines, taps = image.reshape(planes, height, width * depth), across.shape[1]
+    start, stop = columns.min() * depth, (columns.max() + taps) * depth
+    starts, last = columns * depth - start, len(canvas) - 1
+    to_channel = stop - start if planes > 1 else 1
+    steps = min(1, last) * to_channel, last * to_channel, depth
+    row, rgb = np.empty((planes, stop - start), float32), np.empty((3, right - left), float32)
+    flat = row.reshape(-1)
+    for y in range(bottom - top):
+        for plane in range(planes):
+            sums = row[plane]
+            sums[:] = 0
+            for tap in range(down.shape[1]):
+                weight, line = down[y, tap], lines[plane, rows[y] + tap, start:stop]
+                for i in range(len(sums) if weight else 0):
+                    sums[i] += weight * float32(line[i])
+        # With a constant number of taps the loop is unrolled, which is a third faster.
+        if taps == 2:
+            _filter_row(rgb, flat, starts, steps, across, 2)
+        elif taps == 3:
+            _filter_row(rgb, flat, starts, steps, across, 3)
+        elif taps == 4:
+            _filter_row(rgb, flat, starts, steps, across, 4)
+        else:
+            _filter_row(rgb, flat, starts, steps, across, taps)
+        _store_row(canvas, top + y, left, rgb, colour, limits)
+
+
+@_compiled
+def draw_rotated(
+    canvas: np.ndarray,
+    window: tuple[int, int, int, int],
+    image: np.ndarray,
+    inverse: tuple[float, ...],
+) -> None:
+    """Sample an image of ``(C, H, W)`` bilinearly. Pixels outside it are left as they are."""
+    (left, top, right, bottom), (xx, xy, dx, yx, yy, dy) = window, inverse
+    channels, height, width = image.shape
+    rounding = 0.5 if image.itemsize == 1 else 0.0
+    for y in range(top, bottom):
+        for x in range(left, right):
+            u, v = xx * (x + 0.5) + xy * (y + 0.5) + dx, yx * (x + 0.5) + yy * (y + 0.5) + dy
+            if 0 <= u < width and 0 <= v < height:
+                u, v = max(u - 0.5, 0.0), max(v - 0.5, 0.0)
+                x1, y1 = int(u), int(v)
+                x2, y2 = min(x1 + 1, width - 1), min(y1 + 1, height - 1)
+                u, v = u - x1, v - y1
+                for c in range(channels):
+                    upper = image[c, y1, x1] * (1 - u) + image[c, y1, x2] * u
+                    lower = image[c, y2, x1] * (1 - u) + image[c, y2, x2] * u
+                    canvas[c, y, x] = upper * (1 - v) + lower * v + rounding
+
+
+@_compiled
+def fill_polygon(pixels: np.ndarray, left: int, top: int, points: np.ndarray) -> None:
+    """Set the pixels whose centres are inside a polygon. ``pixels`` start at ``left`` and ``top``.
+
+    Where the outline crosses the middle of a column, all pixels below change sides.
+    """
+    height, width = pixels.shape
+    crossings, middle = np.zeros((height + 1, width), np.uint8), _SUBPIXELS // 2
+    fine = (points * _SUBPIXELS + 0.5).astype(np.int64)
+    for i in range(len(fine)):
+        x1, y1, x2, y2 = fine[i - 1, 0], fine[i - 1, 1], fine[i, 0], fine[i, 1]
+        is_steep = abs(y2 - y1) > abs(x2 - x1)
+        if y2 < y1 if is_steep else x2 < x1:
+            x1, y1, x2, y2 = x2, y2, x1, y1
+        steps, x, y = y2 - y1 if is_steep else x2 - x1, x1, y1
+        for step in range(1, steps + 1):
+            before, above = x, y
+            x = int(x1 + (x2 - x1) / steps * step + 0.5) if is_steep else x + 1
+            y = y + 1 if is_steep else int(y1 + (y2 - y1) / steps * step + 0.5)
+            column, place = divmod(min(x, before), _SUBPIXELS)
+            if x != before and place == middle and 0 <= column - left < width:
+                row = (min(y, above) + middle) // _SUBPIXELS - top
+                crossings[min(max(row, 0), height), column - left] ^= 1
+    inside = np.zeros(width, np.uint8)
+    for y in range(height):
+        for x in range(width):
+            inside[x] ^= crossings[y, x]
+            pixels[y, x] |= inside[x]
