@@ -65,7 +65,9 @@ def test_masks_and_keypoints_stay_aligned(run, mode):
         result = batch.to_torchvision()[1][0]
         for box, mask, points in zip(result["boxes"], result["masks"], result["keypoints"]):
             assert extent(mask) is None or np.abs(extent(mask) - box.numpy()).max() <= 1
-            torch.testing.assert_close(points[:, :2].clamp(0, 96).flatten(), box)
+            corners = points[:, :2].clamp(0, 96).flatten()
+            slack = 0.51 if mode == "crop" else 1e-4  # a cut object's box is that of its mask
+            torch.testing.assert_close(corners, box, atol=slack, rtol=0)
             assert torch.equal(
                 points[:, 2] == 1, ((points[:, :2] >= 0) & (points[:, :2] <= 96)).all(1)
             )

@@ -1,0 +1,47 @@
+"""One set of kernels: the pixels of torch's antialiased resize, on every path."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from lit_collate import Augment, DetectionCollate, SquareResize
+from lit_collate.structures.resampling import resample
+
+
+def noise(channels, height, width, channels_last=False):
+    generator = torch.Generator().manual_seed(height)
+    image = torch.randint(256, (height, width, channels), dtype=torch.uint8, generator=generator)
+    return image.permute(2, 0, 1) if channels_last else image.permute(2, 0, 1).contiguous()
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("channels", [1, 2, 3, 4, 7])
+@pytest.mark.parametrize("size", [(48, 64), (9, 11), (150, 131), (70, 45), (1, 1)])
+def test_a_resize_is_torchs_antialiased_one(size, channels, channels_last):
+    image = noise(channels, 75, 100, channels_last)
+    exact = F.interpolate(image[None].float(), size, mode="bilinear", antialias=True)[0]
+    assert (resample(image, size) - exact).abs().max() <= 0.51
+    torch.testing.assert_close(resample(image.float(), size), exact, atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("mode", ["letterbox", "stretch", "crop"])
+@pytest.mark.parametrize("shape", [(75, 100), (333, 120), (20, 31), (64, 64)])
+def test_an_augment_that_does_nothing_gives_the_pixels_of_no_augmentation(shape, mode):
+    sample = noise(3, *shape), {"boxes": [[5, 5, 19, 19]], "labels": [1]}
+    plain = DetectionCollate(64, mode)([sample])
+    augmented = DetectionCollate(64, mode, augment=Augment(flip=0))([sample])
+    assert torch.equal(plain.images, augmented.images) and torch.equal(plain.boxes, augmented.boxes)
+    assert torch.equal(SquareResize(64, mode)(*sample)[0], plain.images[0])
+
+
+def test_opencv_is_never_imported():
+    code = (
+        "import sys, torch, lit_collate as lc\n"
+        "collate = lc.DetectionCollate(32, augment=lc.Augment.strong(rotate=9))\n"
+        "collate([torch.zeros(3, 50, 40, dtype=torch.uint8)])\n"
+        "assert 'cv2' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
