@@ -286,7 +286,7 @@ def _from_dataset(
             stem = stem_of(str(f"{position:06d}" if record.id is None else record.id))
             names = list(map(own.name_of, labels))
             yield SourceImage(
-                stem, sample.image, sample.size, sample.boxes, names, sample.fields, id=record.id
+                stem, sample.image, sample.size, sample.boxes, names, sample.arrays(), id=record.id
             )
 
     source.images = images()

@@ -13,6 +13,7 @@ from numpy import float32, uint64
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
+_ROWS_AT_ONCE = 4
 _SUBPIXELS = 5
 """Polygons are traced on a grid that is this much finer, as pycocotools traces them."""
 
@@ -28,15 +29,16 @@ def _compiled(function: Function) -> Function:
 @_compiled
 def _filter(
     start: int, stop: int, scale: float, shift: float, length: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """Along one axis, give each pixel of the canvas its first source pixel and their weights.
+) -> tuple[np.ndarray, np.ndarray, int]:
+    """Along one axis, give each pixel its first source pixel, their weights, and their number.
 
     The filter is a triangle, which widens as the image shrinks. That is what torch and Pillow
     call bilinear with antialiasing.
     """
     radius = max(1.0, abs(scale))
     taps = min(math.ceil(2 * radius), length)
-    firsts, weights = np.empty(stop - start, np.int64), np.empty((stop - start, taps), float32)
+    firsts = np.empty(stop - start, np.int64)
+    weights = np.zeros((stop - start, taps + _ROWS_AT_ONCE - 1), float32)
     for i in range(stop - start):
         centre = min(max((start + i + 0.5) * scale + shift, 0.5), length - 0.5)
         firsts[i], total = min(max(int(centre - radius + 0.5), 0), length - taps), 0.0
@@ -45,7 +47,21 @@ def _filter(
             total += weights[i, tap]
         for tap in range(taps):
             weights[i, tap] /= total
-    return firsts, weights
+    return firsts, weights, taps
+
+
+@numba.njit(inline="always")
+def _filter_columns(
+    sums: np.ndarray, lines: np.ndarray, start: int, weights: np.ndarray, taps: int
+) -> None:
+    """Mix the first ``taps`` lines into one, from the column ``start`` on."""
+    for first in range(0, taps, _ROWS_AT_ONCE):
+        for i in range(len(sums)):
+            total = sums[i] if first else float32(0)
+            for step in range(_ROWS_AT_ONCE):  # the weights past the last tap are zeros
+                tap, column = first + step, uint64(start + i)
+                total += weights[tap] * float32(lines[min(tap, taps - 1), column])
+            sums[i] = total
 
 
 @numba.njit(inline="always")
@@ -75,7 +91,8 @@ def _store_row(
 ) -> None:
     low, high = limits[0], limits[1]
     for channel in range(len(canvas)):
-        red, green, blue, offset = colour[channel]
+        red, green, blue = colour[channel, 0], colour[channel, 1], colour[channel, 2]
+        offset = colour[channel, 3]
         target = canvas[channel, y, left:]
         for x in range(rgb.shape[1]):
             value = red * rgb[0, x] + green * rgb[1, x] + blue * rgb[2, x] + offset
@@ -104,10 +121,10 @@ def draw_upright(
         limits: the lowest and the highest value.
     """
     left, top, right, bottom = window
-    columns, across = _filter(left, right, inverse[0], inverse[2], content[1])
-    rows, down = _filter(top, bottom, inverse[4], inverse[5], content[0])
+    columns, across, taps = _filter(left, right, inverse[0], inverse[2], content[1])
+    rows, down, taps_down = _filter(top, bottom, inverse[4], inverse[5], content[0])
     planes, height, width, depth = image.shape
-    lines, taps = image.reshape(planes, height, width * depth), across.shape[1]
+    lines = image.reshape(planes, height, width * depth)
     start, stop = columns.min() * depth, (columns.max() + taps) * depth
     starts, last = columns * depth - start, len(canvas) - 1
     to_channel = stop - start if planes > 1 else 1
@@ -116,12 +133,7 @@ def draw_upright(
     flat = row.reshape(-1)
     for y in range(bottom - top):
         for plane in range(planes):
-            sums = row[plane]
-            sums[:] = 0
-            for tap in range(down.shape[1]):
-                weight, line = down[y, tap], lines[plane, rows[y] + tap, start:stop]
-                for i in range(len(sums) if weight else 0):
-                    sums[i] += weight * float32(line[i])
+            _filter_columns(row[plane], lines[plane, rows[y] :], start, down[y], taps_down)
         # With a constant number of taps the loop is unrolled, which is a third faster.
         if taps == 2:
             _filter_row(rgb, flat, starts, steps, across, 2)

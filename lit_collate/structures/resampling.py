@@ -40,7 +40,7 @@ def draw(
     grey = GREY / 255 if dtype.is_floating_point else GREY * (_WHITE.get(dtype, 255) // 255)
     # NumPy works on the calling thread, where torch would wake a pool for each small copy.
     target = canvas.numpy() if dtype in _KERNEL_TYPES else np.empty(canvas.shape, np.float32)
-    target.fill(grey)
+    _fill_around(target, images, grey)
     for image, warp in images:
         if not warp.window.is_empty:
             pixels = (image if dtype in _KERNEL_TYPES else image.float()).numpy(force=True)
@@ -60,6 +60,16 @@ def cast_like(values: Tensor, image: Tensor) -> Tensor:
 def load_kernels() -> None:
     """Load the usual kernel now, so that forked workers need not each load it, in every epoch."""
     resample(torch.zeros((3, 2, 2), dtype=torch.uint8), (1, 1))
+
+
+def _fill_around(canvas: np.ndarray, images: Sequence[tuple[Tensor, Warp]], grey: float) -> None:
+    """Make grey at least what the images will not cover."""
+    if len(images) != 1 or (warp := images[0][1]).affine.is_rotated or warp.window.is_empty:
+        canvas.fill(grey)
+        return
+    left, top, right, bottom = warp.window
+    canvas[:, :top] = canvas[:, bottom:] = grey
+    canvas[:, top:bottom, :left] = canvas[:, top:bottom, right:] = grey
 
 
 def _draw_one(canvas: np.ndarray, image: np.ndarray, warp: Warp, colour: np.ndarray | None) -> None:
