@@ -42,7 +42,8 @@ def assert_resumes(module, data, checkpoint, release):
     remaining = stored.read_json("mid_epoch.json", release)["remaining"]
     assert [step["ids"] for step in steps.seen] == [step["ids"] for step in remaining]
     assert [step["lr"] for step in steps.seen] == pytest.approx([step["lr"] for step in remaining])
-    stored.assert_holds(steps.seen, remaining, tolerance=0.01)
+    # Releases without the one warp moved an augmented image to whole pixels.
+    stored.assert_holds(steps.seen, remaining, tolerance=1.0)
 
 
 @pytest.mark.parametrize("release", ["668c82e"])
