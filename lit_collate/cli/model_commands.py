@@ -62,7 +62,7 @@ def run_predict(args: argparse.Namespace) -> int:
     images = module.predict(given, args.min_score, args.size, batch_size=args.batch_size)
     if args.json:
         skipped = {} if folder is None else folder.skipped
-        document = {
+        document: dict[str, object] = {
             "version": _JSON_VERSION,
             "classes": module.classes,
             "images": list(map(_as_json, images)),

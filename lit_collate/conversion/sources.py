@@ -231,11 +231,12 @@ def _from_predictions(
             size = read_size(path, exif, SIZE.of(one))
             boxes = clip_boxes(as_array(one["boxes"]).reshape(-1, 4).astype(np.float32), size)
             fields = {name: as_array(one[name]) for name in ("scores", *FLAGS) if name in one}
-            for name, values in {"labels": own, **fields}.items():
-                if len(values) != len(boxes):
+            lengths = {"labels": len(own)} | {name: len(rows) for name, rows in fields.items()}
+            for name, length in lengths.items():
+                if length != len(boxes):
                     raise COUNT_MISMATCH.exception(
                         f"The prediction of {path} has {plural(len(boxes), 'box')}, and its "
-                        f"{name} has the length {len(values)}. Filter both with the same mask."
+                        f"{name} has the length {length}. Filter both with the same mask."
                     )
             kept = classify_boxes(boxes, size) == BoxStatus.VALID
             for box in boxes[~kept].tolist():

@@ -180,9 +180,9 @@ def _count_lost_fields(
     for name in sorted(image.fields.keys() - writer.fields):
         values = image.fields[name]
         if name == "area":
-            lost = np.count_nonzero(abs(values - box_areas(image.boxes)) > 0.01 * values + 1)
+            lost = int((abs(values - box_areas(image.boxes)) > 0.01 * values + 1).sum())
         else:
-            lost = np.count_nonzero(values) if name in FLAGS else len(values)
+            lost = int(np.count_nonzero(values)) if name in FLAGS else len(values)
         if lost:
             finding = Finding(NOT_WRITTEN, f"Boxes written without their {name}")
             findings.add_many(finding, [-1] * lost, [file])

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tqdm.auto import tqdm
 
@@ -61,7 +61,7 @@ def progress_bar(
     total: int | None = None,
     unit: str = "image",
     delay: float = 0,
-) -> "tqdm[Item]":
+) -> "tqdm[Any]":
     """Make a bar that shows in terminals and notebooks, and stays out of redirected logs.
 
     Iterate over it for the ``items``, or call its ``update``. It appears after ``delay`` seconds.

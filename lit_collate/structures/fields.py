@@ -125,8 +125,8 @@ class Masks(Values):
 
     def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
         warp = geometry.inverse_warp()
-        for axis, sources in zip((-2, -1), warp.sources(Window(0, 0, *warp.canvas[::-1]))):
-            sources = torch.from_numpy(sources).to(predicted.device)
+        for axis, places in zip((-2, -1), warp.sources(Window(0, 0, *warp.canvas[::-1]))):
+            sources = torch.from_numpy(places).to(predicted.device)
             nearest = sources.clamp(0, geometry.content[axis] - 1)
             predicted = predicted.index_select(axis, nearest.flatten()) * (sources == nearest)
         return predicted

@@ -51,6 +51,11 @@ class Geometry:
         return round(self.original[0] * self.scale[1]), round(self.original[1] * self.scale[0])
 
     @property
+    def keeps_pixels(self) -> bool:
+        """Whether the image is neither scaled nor cropped, but at most padded."""
+        return self.original == self.scaled == self.content
+
+    @property
     def affine(self) -> Affine:
         return Affine.upright(self.scale, self.shift)
 

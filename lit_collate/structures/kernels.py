@@ -102,7 +102,7 @@ def _store_row(
 @_compiled
 def draw_upright(
     canvas: np.ndarray,
-    window: tuple[int, int, int, int],
+    window: tuple[int, ...],
     image: np.ndarray,
     content: tuple[int, int],
     inverse: tuple[float, ...],
@@ -149,7 +149,7 @@ def draw_upright(
 @_compiled
 def draw_rotated(
     canvas: np.ndarray,
-    window: tuple[int, int, int, int],
+    window: tuple[int, ...],
     image: np.ndarray,
     inverse: tuple[float, ...],
 ) -> None:

@@ -27,7 +27,7 @@ def original_predictions(records: BatchRecords, found: Sequence[BoxDict]) -> lis
         prediction.update(cast(Prediction, on_cpu))
         prediction["image_id"] = record.id
         PATH.put(record.path, prediction)
-        SIZE.put(record.geometry and record.geometry.original, prediction)
+        SIZE.put(record.geometry.original if record.geometry else None, prediction)
         SOURCE.put(record.source, prediction)
         if record.labelled and record.ground_truth:
             ANNOTATIONS.put(digests(record.ground_truth), prediction)

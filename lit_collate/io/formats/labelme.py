@@ -120,7 +120,7 @@ def write(folder: Path, dataset: OutputDataset) -> None:
             }
             for row, (label, box) in enumerate(zip(image.labels, image.boxes.tolist()))
         ]
-        document = {
+        document: dict[str, object] = {
             "version": _VERSION,
             "flags": {},
             "shapes": shapes,
