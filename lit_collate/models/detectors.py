@@ -4,7 +4,7 @@ Exported learners pickle `NormaliseOnly` by this module's path.
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -22,26 +22,42 @@ from lit_collate.models.adapters.torchvision import (
 )
 from lit_collate.models.detector_settings import apply_settings, changed_settings, settings_of
 from lit_collate.models.small_fcos import fcos_resnet18, fcos_tiny
-from lit_collate.problems import check_choice, check_count, import_extra
+from lit_collate.models.small_rcnn import keypointrcnn_resnet18, maskrcnn_resnet18
+from lit_collate.problems import INVALID_ARGUMENT, check_choice, check_count, import_extra
 from lit_collate.structures.geometry import Size, SizeLike, as_size
 from lit_collate.structures.torch_private import uncompiled
 
-_OURS = {"fcos_tiny": fcos_tiny, "fcos_resnet18": fcos_resnet18}
+_OURS: dict[str, Callable[..., TorchvisionDetector]] = {
+    "fcos_tiny": fcos_tiny,
+    "fcos_resnet18": fcos_resnet18,
+    "maskrcnn_resnet18": maskrcnn_resnet18,
+    "keypointrcnn_resnet18": keypointrcnn_resnet18,
+}
 _CLASS_LAYERS = {  # torchvision's models, and the part of each that depends on the classes
     "fasterrcnn_resnet50_fpn": "roi_heads.box_predictor",
     "fasterrcnn_mobilenet_v3_large_fpn": "roi_heads.box_predictor",
+    "maskrcnn_resnet50_fpn": "roi_heads",
+    "keypointrcnn_resnet50_fpn": "roi_heads",
     "retinanet_resnet50_fpn": "head.classification_head",
     "fcos_resnet50_fpn": "head.classification_head",
     "ssdlite320_mobilenet_v3_large": "head.classification_head",
 }
-_TRAINED_WITHOUT_EPS = ("fasterrcnn_resnet50_fpn", "retinanet_resnet50_fpn")
+_TRAINED_WITHOUT_EPS = (
+    "fasterrcnn_resnet50_fpn",
+    "maskrcnn_resnet50_fpn",
+    "keypointrcnn_resnet50_fpn",
+    "retinanet_resnet50_fpn",
+)
 _SHORT_NAMES = {
     "fasterrcnn": "fasterrcnn_resnet50_fpn",
+    "maskrcnn": "maskrcnn_resnet50_fpn",
+    "keypointrcnn": "keypointrcnn_resnet50_fpn",
     "retinanet": "retinanet_resnet50_fpn",
     "fcos": "fcos_resnet50_fpn",
     "ssdlite": "ssdlite320_mobilenet_v3_large",
 }
 
+_COCO_KEYPOINTS = 17
 _CONFIG, _CHANGES = "transformers_config", "changes"
 
 
@@ -58,7 +74,12 @@ class NormaliseOnly(GeneralizedRCNNTransform):
 
 
 def build_detector(
-    name: str, num_classes: int, size: SizeLike, pretrained: bool = False
+    name: str,
+    num_classes: int,
+    size: SizeLike,
+    pretrained: bool = False,
+    *,
+    num_keypoints: int | None = None,
 ) -> nn.Module:
     """Build a torchvision detector that takes images in 0..1 and does not resize them again.
 
@@ -66,11 +87,15 @@ def build_detector(
 
     Args:
         name: ``fasterrcnn``, ``retinanet``, ``fcos`` or ``ssdlite`` (or torchvision's full name),
-            ``fasterrcnn_mobilenet_v3_large_fpn``, ``fcos_resnet18`` (needs timm) or ``fcos_tiny``.
+            ``fasterrcnn_mobilenet_v3_large_fpn``, ``fcos_resnet18`` or ``fcos_tiny``.
+            For masks, ``maskrcnn`` or ``maskrcnn_resnet18``; for keypoints, ``keypointrcnn`` or
+            ``keypointrcnn_resnet18``.
         num_classes: the number of classes, with the background.
         size: the size of the batches.
         pretrained: download the published weights. Only the layers that depend on the number of
-            classes get new weights. ``fcos_resnet18`` gets an ImageNet backbone.
+            classes get new weights. The ResNet-18 models, which need timm, get an ImageNet
+            backbone.
+        num_keypoints: how many keypoints each object has, for Keypoint R-CNN. None is COCO's 17.
 
     Example:
         >>> import torch
@@ -79,20 +104,35 @@ def build_detector(
         >>> sorted(model.eval()([torch.rand(3, 128, 128)])[0])
         ['boxes', 'labels', 'scores']
     """
-    return assemble_detector(name, num_classes, size, pretrained, download=True)
+    return assemble_detector(name, num_classes, size, pretrained, num_keypoints, download=True)
 
 
 def assemble_detector(
-    name: str, num_classes: int, size: SizeLike, pretrained: bool = False, *, download: bool
+    name: str,
+    num_classes: int,
+    size: SizeLike,
+    pretrained: bool = False,
+    num_keypoints: int | None = None,
+    *,
+    download: bool,
 ) -> nn.Module:
     """Like `build_detector`. Without ``download``, a pretrained model has random weights."""
     check_choice("name", name, [*_OURS, *_SHORT_NAMES, *_CLASS_LAYERS])
     check_count("num_classes", num_classes, least=2)
     size = as_size(size)
+    check_count("num_keypoints", num_keypoints)
+    options = {}
+    if name.startswith("keypointrcnn"):
+        options["num_keypoints"] = int(num_keypoints or _COCO_KEYPOINTS)
+    elif num_keypoints is not None:
+        raise INVALID_ARGUMENT.exception(
+            f'{name} finds no keypoints. Leave num_keypoints out, or build "keypointrcnn".'
+        )
     if name in _OURS:
-        model = _OURS[name](num_classes, pretrained, download)
+        model = _OURS[name](num_classes, pretrained, download, **options)
     else:
-        model = _from_torchvision(_SHORT_NAMES.get(name, name), num_classes, pretrained, download)
+        full_name = _SHORT_NAMES.get(name, name)
+        model = _from_torchvision(full_name, num_classes, pretrained, download, **options)
     model.transform = NormaliseOnly(model.transform, size)
     add_float32_hooks(model)
     model.build_arguments = {
@@ -100,15 +140,16 @@ def assemble_detector(
         "num_classes": int(num_classes),
         "size": list(size),
         "pretrained": bool(pretrained),
+        **options,
     }
     model.first_settings = settings_of(model)
     return model
 
 
 def _from_torchvision(
-    name: str, num_classes: int, pretrained: bool, download: bool
+    name: str, num_classes: int, pretrained: bool, download: bool, **options: int
 ) -> TorchvisionDetector:
-    fresh = get_model(name, weights=None, weights_backbone=None, num_classes=num_classes)
+    fresh = get_model(name, weights=None, weights_backbone=None, num_classes=num_classes, **options)
     if not pretrained:
         return fresh
     if not download:

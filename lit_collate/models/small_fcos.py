@@ -29,7 +29,7 @@ class Pyramid(nn.Module):
     def __init__(self, body: nn.Module, channels: Sequence[int], out_channels: int) -> None:
         super().__init__()
         self.body, self.out_channels = body, out_channels
-        self.fpn = FeaturePyramidNetwork(list(channels), out_channels, norm_layer=_group_norm)
+        self.fpn = FeaturePyramidNetwork(list(channels), out_channels, norm_layer=group_norm)
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
         maps = self.body(images.contiguous(memory_format=memory_format_for(images.device)))
@@ -80,7 +80,11 @@ def fcos_tiny(num_classes: int, pretrained: bool, download: bool) -> FCOS:
 
 
 def fcos_resnet18(num_classes: int, pretrained: bool, download: bool) -> FCOS:
-    """Build FCOS on ResNet-18. If pretrained, its BatchNorm and its first stage are frozen."""
+    return _fcos(resnet18_pyramid(96, pretrained, download), num_classes)
+
+
+def resnet18_pyramid(out_channels: int, pretrained: bool, download: bool) -> Pyramid:
+    """If ResNet-18 is pretrained, its BatchNorm and its first stage are frozen."""
     timm = import_extra("timm", "timm")
     body = timm.create_model(
         "resnet18.a1_in1k",
@@ -92,10 +96,10 @@ def fcos_resnet18(num_classes: int, pretrained: bool, download: bool) -> FCOS:
         timm.layers.freeze_batch_norm_2d(body)
         body.conv1.requires_grad_(False)
         body.layer1.requires_grad_(False)
-    return _fcos(Pyramid(body, body.feature_info.channels(), 96), num_classes)
+    return Pyramid(body, body.feature_info.channels(), out_channels)
 
 
-def _group_norm(channels: int) -> nn.Module:
+def group_norm(channels: int) -> nn.Module:
     return nn.GroupNorm(16, channels)
 
 

@@ -192,6 +192,7 @@ class DetectionBatch:
                 target[name] = value
         for target, record in zip(targets, self.origins.copy()):
             record.handed_out = {name: target[name].clone() for name in ("boxes", "labels")}
+            record.field_names = tuple(self.extras)
             attach_records(BatchRecords([record]), target["labels"])
         return list(self._float_images()), cast(list[Target], targets)
 

@@ -60,6 +60,7 @@ class SampleRecord:
         normalisation: the ``mean`` and ``std`` that its image has as floats.
         irreversible_step: a transform that moved it in a way that ``geometry`` cannot hold.
         handed_out: its boxes or labels as they left the pipeline, to notice later edits.
+        field_names: which keys of the target that it was handed out with have one row per box.
         warnings: what looked wrong with it. A worker cannot warn once, so its batch does.
     """
 
@@ -75,6 +76,7 @@ class SampleRecord:
     normalisation: Normalisation | None = None
     irreversible_step: str | None = None
     handed_out: dict[str, Tensor] | None = None
+    field_names: tuple[str, ...] | None = None
     warnings: tuple[Problem, ...] = ()
 
     def __init__(

@@ -32,6 +32,7 @@ class Target(TypedDict):
         truncated: ``(N,)``, VOC's flag for an object that is partly out of view.
         masks: ``(N, H, W)``, at the size of the image.
         keypoints: ``(N, K, 3)`` or ``(N, K, 2)``, in pixels.
+        corners: ``(N, 4, 2)``, in order round each rotated box.
 
     Example:
         >>> import torch
@@ -50,6 +51,7 @@ class Target(TypedDict):
     truncated: NotRequired[Tensor]
     masks: NotRequired[Tensor]
     keypoints: NotRequired[Tensor]
+    corners: NotRequired[Tensor]
 
 
 class Prediction(TypedDict):
@@ -60,8 +62,10 @@ class Prediction(TypedDict):
         labels: ``(N,)`` int64, from 1.
         scores: ``(N,)``, in 0..1.
         image_id: optional, like those below. It pairs the prediction with its target.
-        masks: one per box, from a model that gives them.
-        keypoints: one set per box, from a model that gives them.
+        masks: ``(N, H, W)`` bool from ``predict``. A model may also give values in 0..1, and the
+            shape ``(N, 1, H, W)``.
+        keypoints: ``(N, K, 3)``, in pixels.
+        corners: ``(N, 4, 2)``, in order round each rotated box.
 
     Example:
         >>> import torch
@@ -78,6 +82,7 @@ class Prediction(TypedDict):
     image_id: NotRequired[object]
     masks: NotRequired[Tensor]
     keypoints: NotRequired[Tensor]
+    corners: NotRequired[Tensor]
 
 
 class Detections(Prediction):

@@ -1,0 +1,75 @@
+"""The mAP of masks, keypoints and rotated boxes, which training logs beside that of the boxes."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from torch import Tensor, distributed
+
+from lit_collate.evaluation.metrics.coco import COCOMeanAP
+from lit_collate.structures.types import BoxDict
+
+SHAPE_SCORES: dict[str, tuple[str, Any]] = {  # the logged name and the iou_type of each field
+    "masks": ("mask_map", "segm"),
+    "keypoints": ("keypoint_map", "keypoints"),
+    "corners": ("rotated_map", "rotated"),
+}
+
+
+def scored_shapes(of_model: Collection[str], of_data: Collection[str]) -> list[str]:
+    """Choose the fields to score: those that the model gives and the data has."""
+    return [name for name in SHAPE_SCORES if name in of_model and name in of_data]
+
+
+class ShapeScores:
+    """Scores the shapes that both the detections and the targets turn out to have.
+
+    Only its detections say what a user's own model gives, so the choice waits for them.
+    """
+
+    def __init__(
+        self, num_classes: int, first_label: int = 1, max_detections: int | None = None
+    ) -> None:
+        self.num_classes, self.first_label = num_classes, first_label
+        self.max_detections = max_detections
+        self.reset()
+
+    def reset(self) -> None:
+        self._metrics: dict[str, COCOMeanAP] = {}
+        self._waiting: dict[str, list[tuple[BoxDict, BoxDict]]] = {}
+        """Images with an empty side, which does not say whether it would have the field."""
+        self._lacking: set[str] = set()
+
+    def update(self, found: Sequence[BoxDict], truths: Sequence[BoxDict]) -> None:
+        for prediction, truth in zip(found, truths):
+            pair, scored = (prediction, truth), scored_shapes(prediction, truth)
+            for name in SHAPE_SCORES.keys() - self._lacking:
+                if any(name not in one and len(one["boxes"]) for one in pair):
+                    self._lacking.add(name)
+                elif name in scored:
+                    self._metric(name).update([prediction], [truth])
+                elif any(len(one["boxes"]) for one in pair):
+                    self._waiting.setdefault(name, []).append(pair)
+
+    def compute(self) -> dict[str, Tensor]:
+        """Give each mAP by its name, such as ``mask_map``. Every rank must call this."""
+        ranks = [(set(self._metrics), self._lacking)]
+        if distributed.is_available() and distributed.is_initialized():
+            ranks *= distributed.get_world_size()
+            distributed.all_gather_object(ranks, ranks[0])
+        scored, lacking = (set[str]().union(*sets) for sets in zip(*ranks))
+        scores = {}
+        for name in filter((scored - lacking).__contains__, SHAPE_SCORES):
+            for prediction, truth in self._waiting.pop(name, ()):
+                self._metric(name).update([prediction], [truth])
+            scores[SHAPE_SCORES[name][0]] = self._metric(name).compute()["map"]
+        return scores
+
+    def _metric(self, name: str) -> COCOMeanAP:
+        if name not in self._metrics:
+            self._metrics[name] = COCOMeanAP(
+                self.num_classes,
+                first_label=self.first_label,
+                max_detections=self.max_detections,
+                iou_type=SHAPE_SCORES[name][1],
+            )
+        return self._metrics[name]
