@@ -16,6 +16,7 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import Rename
@@ -67,6 +68,9 @@ class DetectionCollate:
             from the global generators.
         rename: each old class name's new one, or None to drop that class. Classes that get one
             name are merged. It applies before ``classes``.
+        flip_pairs: the positions, from 0, of the keypoints that swap in a mirror, such as
+            ``[(1, 2)]``; ``[]`` if none do. None takes those that `read_dataset` found. If they
+            are not known, samples with keypoints are not mirrored.
 
     Example:
         >>> import torch
@@ -96,6 +100,7 @@ class DetectionCollate:
     std: PerChannel | None = None
     augment: AugmentLike | None = None
     rename: Rename | None = None
+    flip_pairs: FlipPairs | None = None
 
     def __post_init__(self) -> None:
         self._warning_scope, self._has_seen_dataset = new_warning_scope(), False
@@ -137,11 +142,16 @@ class DetectionCollate:
                 "A collate does not know the epoch. For plain_epochs, use a data module."
             )
         options = PipelineOptions.of(
-            self, classes=self.classes, rename=self.rename, augment=augment, seen=SeenLabels()
+            self,
+            classes=self.classes,
+            rename=self.rename,
+            flip_pairs=self.flip_pairs,
+            augment=augment,
+            seen=SeenLabels(),
         )
         # Keep the very tuples and dict that the pipeline reads. An edit in place, such as
         # classes.append(name), then raises or takes effect.
-        self.size, self.per_box = options.size, options.per_box
+        self.size, self.per_box, self.flip_pairs = options.size, options.per_box, options.flip_pairs
         self.keys, self.classes, self.rename = options.keys, options.classes, options.rename
         if options.normalisation is not None:
             self.mean, self.std = options.normalisation.mean, options.normalisation.std

@@ -18,9 +18,11 @@ from torch import Tensor
 from lit_collate.inputs.parse import ParseOptions, parse_sample
 from lit_collate.inputs.unread import has_place_for_boxes, unread_boxes_problem
 from lit_collate.problems import check_choice, check_count
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.fields import USERS_OWN
+from lit_collate.structures.flip_pairs import as_flip_pairs, check_pairs_fit
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
@@ -50,6 +52,7 @@ class PipelineOptions(ParseOptions):
     skip_none: bool = False
     normalisation: Normalisation | None = None
     augment: Augment | None = None
+    flip_pairs: FlipPairs | None = field(default=None, kw_only=True)
     needs_boxes: bool = True
     """False for samples to predict on, whose annotations need not be read."""
     is_for_detector: bool = False
@@ -60,7 +63,7 @@ class PipelineOptions(ParseOptions):
         check_choice("mode", self.mode, MODES)
         check_count("max_boxes", self.max_boxes)
         check_choice("on_bad_box", self.on_bad_box, get_args(OnBadBox))
-        self.size = self.canvas
+        self.size, self.flip_pairs = self.canvas, as_flip_pairs(self.flip_pairs)
 
     @classmethod
     def of(cls, owner: Any, **others: Any) -> Self:
@@ -126,6 +129,8 @@ class SamplePipeline:
             is_detection = self._has_seen_boxes or options.is_for_detector or bool(options.classes)
             unread = unread_boxes_problem(sample, position, is_detection)
         sample.apply_box_rules(options.on_bad_box, position)
+        if "keypoints" in sample.fields:
+            sample.flip_pairs = self._flip_pairs_of(sample, position)
         source = sample.record.source if self.follows_split else None
         if self.training or (source and source["is_for_training"]):
             sample.drop_crowds()
@@ -138,6 +143,14 @@ class SamplePipeline:
         if (normalisation := options.normalisation) is not None:
             normalisation.check_range(sample.image, sample.ref(position))
         return sample
+
+    def _flip_pairs_of(self, sample: Sample, position: int | None) -> FlipPairs | None:
+        """Those that were given, or else those of the sample's dataset."""
+        pairs, source = self.options.flip_pairs, sample.record.source
+        if pairs is None and source is not None:
+            pairs = source.get("flip_pairs")
+        check_pairs_fit(pairs or (), sample.fields["keypoints"], sample.ref(position))
+        return pairs
 
     def collate(
         self, prepared: Sequence[Sample | NoSample], draw_sample: DrawSample | None = None

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lit_collate.structures.affine import RowWarps, Size, Warp, Window
 from lit_collate.structures.boxes import box_areas, box_corners, visible_bounds
+from lit_collate.structures.flip_pairs import mirrored_order
 from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.masks import Mask, Patch, mask_rows
 
@@ -86,9 +87,8 @@ class Keypoints(Values):
         points = rows.copy()
         points[..., :2] = warps.apply(rows[..., :2])
         for position, warp in enumerate(warps.warps):
-            if warp.affine.determinant < 0 and len(warp.flip_pairs):
-                own, pairs = np.flatnonzero(warps.owners == position), np.array(warp.flip_pairs)
-                points[np.ix_(own, pairs.ravel())] = points[np.ix_(own, pairs[:, ::-1].ravel())]
+            if warp.affine.determinant < 0 and (own := warps.owners == position).any():
+                points[own] = points[own][:, mirrored_order(warp.flip_pairs, points.shape[1])]
         return hide_outside(points, warps.windows[:, None])
 
     def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:

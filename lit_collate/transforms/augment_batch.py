@@ -30,7 +30,6 @@ from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.left_behind import image_sized, unmoved_error
 from lit_collate.transforms.placement import IMAGES_IN_A_MOSAIC, lay_out
 from lit_collate.transforms.resize import largest_size, unify_images
-from lit_collate.transforms.transform_warnings import unflipped_problem
 
 DrawSample = Callable[[random.Random], Sample | None]
 """Loads one more training sample at random, for a batch that is too small for a mosaic."""
@@ -60,7 +59,6 @@ def apply_augment(
     for sample in samples:
         if _moves_pixels(augment) and (name := next(image_sized(sample), None)):
             raise unmoved_error(sample, name)
-        sample.record.warn(unflipped_problem(sample, augment))
     pool = list(samples)
     if draw_sample is not None and (augment.mosaic or augment.mixup):
         wanted = IMAGES_IN_A_MOSAIC if augment.mosaic else 2

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 
 from lit_collate.problems import Code, Problem
-from lit_collate.structures.sample import Sample
-from lit_collate.transforms.augment import Augment
 
 TRANSFORM_UNDONE = Code(
     "transform-undone",
@@ -44,16 +42,6 @@ def transform_problems(transform: object, is_cached: bool) -> Iterator[Problem]:
                 "translate=), resize first, or leave the cache off.",
                 cause="cache",
             )
-
-
-def unflipped_problem(sample: Sample, augment: Augment) -> Problem | None:
-    if not sample.may_mirror and (augment.flip or augment.vflip):
-        return TRANSFORM_UNDONE.warning(
-            "Samples with keypoints are not flipped, since left and right would have to swap. "
-            "Pass flip=0, and flip them in a transform of your own.",
-            cause="keypoints",
-        )
-    return None
 
 
 def _step_names(transform: object) -> Iterator[str]:
