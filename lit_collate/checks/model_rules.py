@@ -11,21 +11,19 @@ from lit_collate.checks.options import Expectations
 from lit_collate.checks.sample_rules import BOX_DTYPE, UNLESS_CONVERTED
 from lit_collate.inputs.annotations import LABEL_DTYPE
 from lit_collate.inputs.batch_view import BatchView, SampleView
-from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE, MODEL_SIZE, ModelInputs
-from lit_collate.problems import Code, Problem, SampleRef
+from lit_collate.models.adapters.base import (
+    FIELD_MISSING,
+    IMAGE_CHANNELS,
+    IMAGE_DTYPE,
+    MODEL_SIZE,
+    ModelInputs,
+)
+from lit_collate.problems import Problem, SampleRef
 from lit_collate.structures.box_problems import BOX_INVERTED, BOX_NORMALISED
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, is_flat, is_normalised
 from lit_collate.structures.pixels import is_channels_last
 from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
-
-FIELD_MISSING = Code(
-    "field-missing",
-    "error",
-    meaning="The model needs labels, masks or keypoints that the targets lack.",
-    fix="Give that field as a tensor in every training target, or use a model that does not need "
-    "it.",
-)
 
 _LIBRARIES = ("lit_collate", "fastai_ext", "lightning", "fastai", "torchvision")
 _MOST_ENLARGED = 3.0

@@ -98,7 +98,20 @@ def _as_json(found: "Detections") -> dict[str, object]:
         "labels": found["labels"].tolist(),
         "names": found["names"],
         "scores": found["scores"].double().round(decimals=5).tolist(),
+        **_shapes_as_json(found),
     }
+
+
+def _shapes_as_json(found: Mapping[str, Any]) -> dict[str, object]:
+    """Masks are COCO's uncompressed RLE."""
+    from lit_collate.structures.masks import Patch
+
+    points = (name for name in ("keypoints", "corners") if name in found)
+    shapes = {name: found[name].double().round(decimals=2).tolist() for name in points}
+    if "masks" in found:
+        runs = (Patch.of(mask).run_lengths() for mask in found["masks"].numpy())
+        shapes["masks"] = [{"size": one.size, "counts": one.counts.tolist()} for one in runs]
+    return shapes
 
 
 def _lines(found: "Detections") -> list[str]:

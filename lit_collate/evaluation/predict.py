@@ -32,7 +32,7 @@ from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
-from lit_collate.structures.results import note_classes, original_predictions
+from lit_collate.structures.results import expand_masks, note_classes, original_predictions
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import (
     MIN_SCORE,
@@ -99,11 +99,9 @@ def as_results(
 
     Without ``records`` they stay in the batch's pixels.
     """
-    if classes is not None:  # a model may have more labels than its data had classes
-        found = [select_rows(one, one["labels"] < len(classes)) for one in found]
-    best = list(map(_best_first, found))
+    best = [_best_first(one, classes, min_score) for one in found]
     if records is not None:
-        best = original_predictions(records, best)
+        best = original_predictions(records, best, compact=True)
     results = [_shown(one, classes, min_score) for one in best]
     for result in results:
         MAX_DETECTIONS.put(max_detections, result)
@@ -114,6 +112,8 @@ def _shown(found: Prediction, classes: ClassMap | None, min_score: float | None)
     """The detections from ``min_score`` up. With None, those below the default are only hidden."""
     is_shown = found["scores"] >= (MIN_SCORE if min_score is None else min_score)
     named = with_names(select_rows(found, is_shown), classes.names if classes else ())
+    if size := SIZE.of(found):
+        expand_masks(named, size)
     shown = {**named, "path": path_of(found)}
     facts: tuple[Fact[Any], ...] = (PATH, SIZE, SOURCE, ANNOTATIONS)
     for fact in facts:
@@ -124,11 +124,15 @@ def _shown(found: Prediction, classes: ClassMap | None, min_score: float | None)
     return cast(Detections, shown)
 
 
-def _best_first(found: Prediction) -> Prediction:
-    """The finite detections in the order of their scores, on the CPU."""
+def _best_first(found: Prediction, classes: ClassMap | None, min_score: float | None) -> Prediction:
+    """The finite detections that are wanted, in the order of their scores, on the CPU."""
     order = found["scores"].argsort(descending=True, stable=True)
-    is_finite = found["scores"].isfinite() & found["boxes"].isfinite().all(dim=1)
-    best = select_rows(found, order[is_finite[order]])
+    is_kept = found["scores"].isfinite() & found["boxes"].isfinite().all(dim=1)
+    if classes is not None:  # a model may have more labels than its data had classes
+        is_kept &= found["labels"] < len(classes)
+    if min_score is not None:
+        is_kept &= found["scores"] >= min_score
+    best = select_rows(found, order[is_kept[order]])
     return cast(Prediction, {k: v.cpu() if isinstance(v, Tensor) else v for k, v in best.items()})
 
 

@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, distributed
 
 from lit_collate.evaluation.metrics.coco import COCOMeanAP
+from lit_collate.models.adapters.base import check_keypoint_count
 from lit_collate.structures.types import BoxDict
 
 SHAPE_SCORES: dict[str, tuple[str, Any]] = {  # the logged name and the iou_type of each field
@@ -42,6 +43,8 @@ class ShapeScores:
     def update(self, found: Sequence[BoxDict], truths: Sequence[BoxDict]) -> None:
         for prediction, truth in zip(found, truths):
             pair, scored = (prediction, truth), scored_shapes(prediction, truth)
+            if "keypoints" in scored and all(len(one["boxes"]) for one in pair):
+                check_keypoint_count(*(len(one["keypoints"][0]) for one in pair))
             for name in SHAPE_SCORES.keys() - self._lacking:
                 if any(name not in one and len(one["boxes"]) for one in pair):
                     self._lacking.add(name)

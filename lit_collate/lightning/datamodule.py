@@ -26,6 +26,7 @@ from lit_collate.lightning.loaders import (
     stage_of,
 )
 from lit_collate.lightning.resume import SPLITS_OF_STAGE, ExactMonitors, ExactRuns, ResumeState
+from lit_collate.lightning.settings import as_plain
 from lit_collate.lightning.split_datasets import SplitDatasets
 from lit_collate.lightning.split_keeper import SplitKeeper, split_record_of, split_state
 from lit_collate.loading.litdata import litdata_class_names
@@ -34,6 +35,7 @@ from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import NEWER_FORMAT, DatasetError
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import (
@@ -103,6 +105,8 @@ class DetectionDataModule(SplitDatasets):
             and runs after any `train_transforms` of your own.
         rename: each old class name's new one, or None to drop that class. Classes that get one
             name are merged. It applies before ``classes``.
+        flip_pairs: the keypoints that swap in a mirror, such as ``[(1, 2), (3, 4)]``. None takes
+            the dataset's. If they are unknown, images with keypoints are not mirrored.
 
     Example:
         >>> import torch
@@ -119,7 +123,7 @@ class DetectionDataModule(SplitDatasets):
     _followed_run: tuple[object, TrainingRecord] | None = None
     _loaded_split: TrainingRecord | None = None
     """The split of a state that was loaded without a Trainer."""
-    _settings_from_model: tuple[str, ...] = ("size", "mode", "mean", "std", "rename")
+    _settings_from_model: tuple[str, ...] = ("size", "mode", "mean", "std", "rename", "flip_pairs")
 
     def __init__(
         self,
@@ -150,6 +154,7 @@ class DetectionDataModule(SplitDatasets):
         balance: bool = False,
         augment: AugmentLike | None = None,
         rename: Rename | None = None,
+        flip_pairs: FlipPairs | None = None,
     ) -> None:
         super().__init__()
         self._set_arguments(
@@ -180,6 +185,7 @@ class DetectionDataModule(SplitDatasets):
             balance=balance,
             augment=augment,
             rename=rename,
+            flip_pairs=flip_pairs,
         )
         if classes is not None and self._given_classes is None:  # a subclass hides the property
             self._given_classes, self.classes = classes, list(ClassMap.of(classes).names)
@@ -324,7 +330,7 @@ class DetectionDataModule(SplitDatasets):
 
         :meta private:
         """
-        return {"rename": checked_rename(self.rename)}
+        return {"rename": checked_rename(self.rename), "flip_pairs": as_plain(self.flip_pairs)}
 
     def hidden_training_images(self) -> IndexSubset | None:
         """The files' training split, if a subclass builds a dataset of its own from it.
@@ -399,7 +405,7 @@ class DetectionDataModule(SplitDatasets):
             self._model_transform = record.transform
 
     def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
-        self._fill_in({"rename": record.reading.get("rename")})
+        self._fill_in({name: record.reading.get(name) for name in ("rename", "flip_pairs")})
 
     def _can_take(self, classes: ClassMap, stage: Stage) -> bool:
         """Whether the data gets a model's labels. In scoring, any other class is then refused."""

@@ -51,7 +51,9 @@ from lit_collate.structures.classes import (
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset, ExifRule
 
+_SHAPES = ("masks", "keypoints", "rotated")
 _FIXED_BY_PACKING = (
+    *_SHAPES,
     "split_seed",
     "val_share",
     "group_by",
@@ -61,7 +63,7 @@ _FIXED_BY_PACKING = (
     "on_wrong_size",
     "images",
 )
-_OF_ANY_FOLDER = ("split_seed", "val_share", "on_other_class")
+_OF_ANY_FOLDER = ("split_seed", "val_share", "on_other_class", "flip_pairs")
 _OF_SAME_FOLDER = (
     "group_by",
     "format",
@@ -72,6 +74,7 @@ _OF_SAME_FOLDER = (
     "images",
     "box_format",
     "on_wrong_size",
+    *_SHAPES,
 )
 """The reading options that say how one dataset's files are written, and may not fit another's."""
 
@@ -116,6 +119,9 @@ class FolderDataModule(DetectionDataModule):
         val_share: the share of the training images that the automatic split takes.
         group_by: the images that it keeps on one side, as in `read_dataset`. Here None is each
             image alone, and ``"auto"`` is as in the model's training.
+        masks: also read each object's mask.
+        keypoints: also read each object's keypoints.
+        rotated: also read the corners of each rotated box.
         kwargs: the other options of `DetectionDataModule`. ``box_format`` and ``rename`` go to
             the reader.
 
@@ -161,6 +167,9 @@ class FolderDataModule(DetectionDataModule):
         images: str | Path | None = None,
         val_share: float | None = None,
         group_by: GroupBy = "auto",
+        masks: bool | None = None,
+        keypoints: bool | None = None,
+        rotated: bool | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(
@@ -181,6 +190,9 @@ class FolderDataModule(DetectionDataModule):
             images=images,
             val_share=val_share,
             group_by=group_by,
+            masks=masks,
+            keypoints=keypoints,
+            rotated=rotated,
         )
         self._read_options()
         self._read_with: object = None

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.predict import as_results, predict
+from lit_collate.evaluation.shape_scores import ShapeScores
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.lightning.batch_classes import ClassMatcher, active_loader
 from lit_collate.lightning.lightning_private import (
@@ -73,6 +74,8 @@ class DetectionModule(RecordedModule):
 
     It logs ``train_loss``, ``val_map`` and ``test_map``, and sends a drawing of the first
     validation batch to loggers that take images. AdamW runs with a warm-up and a cosine decay.
+    Where the model and the data both have masks, keypoints or corners, it also logs
+    ``val_mask_map``, ``val_keypoint_map`` or ``val_rotated_map``, and the same for ``test``.
 
     Args:
         model: a torchvision or Hugging Face detector, a `DetectorAdapter`, or the arguments of
@@ -142,6 +145,7 @@ class DetectionModule(RecordedModule):
         self.metric = make_metric(
             metric, num_classes, first_label, max_detections=max_detections, per_class=log_per_class
         )
+        self._shape_scores = ShapeScores(num_classes, first_label, max_detections)
         optional = {
             "model": getattr(self.model, "build_arguments", None),
             "max_detections": max_detections,
@@ -261,6 +265,7 @@ class DetectionModule(RecordedModule):
 
         One image gives a dict, and several give a list of them. Each has ``boxes`` in the
         image's own pixels, ``labels``, ``names`` and ``scores``, best first, and its ``path``.
+        It also has the model's ``masks``, as ``(N, H, W)`` bool, ``keypoints`` or ``corners``.
 
         Args:
             images: a path, bytes, a PIL image, an RGB array or tensor; a list of those; a
@@ -330,7 +335,9 @@ class DetectionModule(RecordedModule):
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found, inputs = self(batch), self._unpack(batch)
         check_labels(batch, self.first_label, self.class_matcher.num_classes)
-        self.metric.update(*pairs_to_score(found, inputs, self._loader(dataloader_idx)))
+        pairs = pairs_to_score(found, inputs, self._loader(dataloader_idx))
+        self.metric.update(*pairs)
+        self._shape_scores.update(*pairs)
         trainer = trainer_of(self)
         if batch_idx == 0 and trainer and trainer.is_global_zero and not trainer.sanity_checking:
             log_predictions(trainer, inputs, found, self._shown_names(trainer))
@@ -367,10 +374,10 @@ class DetectionModule(RecordedModule):
         return classes.names if classes else ()
 
     def on_validation_start(self) -> None:
-        self.metric.reset()
+        self._reset_metrics()
 
     def on_test_start(self) -> None:
-        self.metric.reset()
+        self._reset_metrics()
 
     def on_validation_epoch_end(self) -> None:
         self._log_metric("val")
@@ -389,7 +396,7 @@ class DetectionModule(RecordedModule):
         }
 
     def _log_metric(self, stage: str) -> None:
-        values = self.metric.compute()
+        values = self.metric.compute() | self._shape_scores.compute()
         per_class = values.pop("map_per_class", ())
         if self._log_per_class:
             names = dict(enumerate(self._shown_names(self.trainer)))
@@ -400,11 +407,15 @@ class DetectionModule(RecordedModule):
                 self.log(
                     f"{stage}_{name}",
                     value.to(self.device),
-                    prog_bar=name == "map",
+                    prog_bar=name == "map" or name.endswith("_map"),
                     sync_dist=True,
                     reduce_fx="max",
                 )
+        self._reset_metrics()
+
+    def _reset_metrics(self) -> None:
         self.metric.reset()
+        self._shape_scores.reset()
 
 
 def _other_class_count(num_classes: int, adapter: DetectorAdapter) -> Exception:

@@ -7,6 +7,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from torch import Tensor
 
+from lit_collate.evaluation.shape_scores import SHAPE_SCORES
 from lit_collate.lightning.batch_classes import active_loader
 from lit_collate.lightning.datamodule import DetectionDataModule
 from lit_collate.lightning.lightning_private import Checkpoint, callbacks_of, data_module_of
@@ -30,7 +31,7 @@ from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 from lit_collate.transforms.val_transforms import ValTransform
 
-_SCORES = ("val_map", "val_ap_")
+_SCORES = ("val_map", "val_ap_", *(f"val_{name}" for name, _ in SHAPE_SCORES.values()))
 """How the names start of the logged values of which more is better."""
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.problems import INVALID_ARGUMENT, check_choice, check_count
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import Rename
 from lit_collate.structures.geometry import Mode, SizeLike, as_size
 from lit_collate.structures.normalisation import PerChannel
@@ -35,6 +36,9 @@ _DEFAULTS = {
     "split_seed": 0,
     "val_share": VAL_SHARE,
     "group_by": "auto",
+    "masks": False,
+    "keypoints": False,
+    "rotated": False,
 }
 """What an argument that is None means, where no model says otherwise."""
 
@@ -67,6 +71,7 @@ class DataSettings(LightningDataModule):
     balance: bool
     augment: AugmentLike | None
     rename: Rename | None
+    flip_pairs: FlipPairs | None
 
     _given_classes: Sequence[str] | None = None
     """The setting behind ``classes``, which falls back on the datasets."""

@@ -20,6 +20,7 @@ from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.problems import Code, SampleRef
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.carrier import COLUMNS, attach_records
+from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
 from lit_collate.structures.results import original_targets
 from lit_collate.structures.types import BoxDict, Target
@@ -121,9 +122,12 @@ def pairs_to_score(
     truths: Sequence[BoxDict]
     if is_moved(inputs, loader) or not all(map(SampleRecord.describes, records, targets)):
         truths = [{**one, REPEAT_KEY: r.is_repeat} for one, r in zip(targets, records)]
-    else:  # masks are slow to restore, and the metric does not read them
-        found = records.restore([{name: one[name] for name in COLUMNS} for one in found])
-        truths = original_targets(records)
+    else:
+        truths = original_targets(records, compact=True)
+        names = {*COLUMNS, *(name for one in truths for name in one if name in SHAPE_FIELDS)}
+        found = records.restore_compactly(
+            [{k: one[k] for k in names & one.keys()} for one in found]
+        )
     scored = [position for position, record in enumerate(records) if record.labelled]
     return [found[i] for i in scored], [truths[i] for i in scored]
 

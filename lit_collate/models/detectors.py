@@ -187,8 +187,9 @@ def describe_model(model: nn.Module) -> dict[str, Any] | None:
     model = uncompiled(model)
     if arguments := getattr(model, "build_arguments", None):
         # The head may have been replaced.
-        num_classes = TorchvisionAdapter(model, AdapterOptions()).num_classes
-        arguments = {**arguments, "num_classes": num_classes or arguments["num_classes"]}
+        adapter = TorchvisionAdapter(model, AdapterOptions())
+        counts = {"num_classes": adapter.num_classes, "num_keypoints": adapter.num_keypoints}
+        arguments = {name: counts.get(name) or value for name, value in arguments.items()}
         changes = changed_settings(model)
         return {**arguments, _CHANGES: changes} if changes else arguments
     if is_detector(model) and type(model).__module__.startswith("transformers."):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -18,11 +19,13 @@ from lit_collate.models.adapters.base import (
 )
 from lit_collate.models.adapters.hugging_face import is_detector
 from lit_collate.models.precision import MODEL_PRECISION, is_half
-from lit_collate.problems import Code
+from lit_collate.problems import Code, plural
+from lit_collate.structures.arrays import as_array
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.box_problems import BOX_NORMALISED
 from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
+from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.types import BoxDict, Prediction
 
 DETECTIONS_CAPPED = Code(
@@ -32,6 +35,11 @@ DETECTIONS_CAPPED = Code(
     fix="Build the model with more queries.",
 )
 
+_SHAPES: dict[str, tuple[str, list[tuple[int, ...]]]] = {  # each form, and how its shape may end
+    "masks": ("(N, H, W)", []),
+    "keypoints": ("(N, K, 3)", [(2,), (3,)]),
+    "corners": ("(N, 4, 2)", [(4, 2)]),
+}
 _USUAL_CAP = 100
 _MOST_NORMALISED = 2.0
 """The limit up to which boxes count as normalised. Unclipped ones can exceed 1."""
@@ -104,7 +112,21 @@ def _detect(adapter: DetectorAdapter, batch: AnyBatch, images: int) -> Sequence[
             f"The model must give a list of {images} dicts, one per image, with boxes, labels and "
             "scores. Give it the members of a DetectorAdapter, and have detect return that."
         )
+    for one in found:
+        _check_shapes(one)
     return found
+
+
+def _check_shapes(found: BoxDict) -> None:
+    count = len(found["boxes"])
+    for name in filter(found.__contains__, SHAPE_FIELDS):
+        shape, (form, row_ends) = tuple(np.shape(found[name])), _SHAPES[name]
+        fits = not row_ends or (len(shape) == 3 and any(shape[-len(e) :] == e for e in row_ends))
+        if shape[:1] != (count,) or (count and not fits):
+            raise MODEL_OUTPUT.exception(
+                f'The model gives {plural(count, "box")}, and "{name}" of shape {shape}. Give '
+                f"them as {form}, with one row per box."
+            )
 
 
 def _check_boxes(boxes: Tensor, is_learning: bool) -> None:
@@ -141,10 +163,10 @@ def _check_labels(labels: Tensor, first_label: int, num_classes: int | None) -> 
 def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:
     """Select detections. Values with no row per box, such as an id, stay as they are."""
     count = len(prediction["boxes"])
-    selected = {
-        name: value[rows] if isinstance(value, Tensor) and value.shape[:1] == (count,) else value
-        for name, value in prediction.items()
-    }
+    selected = dict(prediction)
+    for name, value in prediction.items():
+        if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (count,):
+            selected[name] = value[rows if isinstance(value, Tensor) else as_array(rows)]
     return cast(Prediction, selected)
 
 

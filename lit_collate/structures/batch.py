@@ -276,8 +276,8 @@ class DetectionBatch:
         This undoes the square resize, not random augmentation.
 
         Args:
-            predictions: in the batch's pixels. ``boxes``, ``masks`` and ``keypoints`` are moved;
-                other keys are passed on.
+            predictions: in the batch's pixels. ``boxes``, ``masks``, ``keypoints`` and ``corners``
+                are moved; other keys are passed on.
             box_format: that of the predictions, such as ``"cxcywhn"`` for DETR's output.
             relative_to: the frame of boxes in 0..1, as `to_detr` was given it.
         """

@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.structures.affine import RowWarps, Size, Warp, Window
+from lit_collate.structures.affine import RowWarps, Size, Warp
 from lit_collate.structures.boxes import box_areas, box_corners, visible_bounds
 from lit_collate.structures.flip_pairs import mirrored_order
 from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.masks import Mask, Patch, mask_rows
+from lit_collate.structures.predicted_masks import mask_planes, resized_windows, restore_masks
 
 
 class Visible(NamedTuple):
@@ -124,12 +125,18 @@ class Masks(Values):
         return padded
 
     def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
-        warp = geometry.inverse_warp()
-        for axis, places in zip((-2, -1), warp.sources(Window(0, 0, *warp.canvas[::-1]))):
-            sources = torch.from_numpy(places).to(predicted.device)
-            nearest = sources.clamp(0, geometry.content[axis] - 1)
-            predicted = predicted.index_select(axis, nearest.flatten()) * (sources == nearest)
-        return predicted
+        """Keep the shape and the dtype: floats stay soft, and other masks keep their value."""
+        planes, size = mask_planes(predicted, geometry), geometry.original
+        restored = np.zeros((len(planes), *size), planes.dtype)
+        if predicted.is_floating_point():
+            floor = -np.inf if planes.min(initial=0) < 0 else 0
+            for plane, patch in zip(restored, resized_windows(planes, geometry, floor)):
+                plane[patch.window.slices] = patch.pixels
+        else:
+            for plane, given, patch in zip(restored, planes, restore_masks(predicted, geometry)):
+                plane[patch.window.slices] = patch.pixels * given.max()
+        shape = *predicted.shape[: max(1, predicted.ndim - 2)], *size
+        return torch.from_numpy(restored).to(predicted).reshape(shape)
 
 
 def _at_size(mask: Mask, size: Size) -> Patch:

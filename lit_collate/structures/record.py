@@ -13,6 +13,7 @@ from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.predicted_masks import restore_masks
 from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, Frame, Prediction, Target
 
 REPEAT_KEY = "is_repeat"
@@ -185,11 +186,24 @@ class BatchRecords(list[SampleRecord]):
             for prediction, geometry in zip(predictions, self.geometries)
         ]
 
-    def original_targets(self) -> list[Target]:
+    def restore_compactly(self, predictions: Sequence[BoxDict]) -> list[Prediction]:
+        """Like `restore`, but each row of ``masks`` is a `Mask`, which holds only its window."""
+        others = [{k: v for k, v in one.items() if k != "masks"} for one in predictions]
+        restored = self.restore(others)
+        for one, given, geometry in zip(restored, predictions, self.geometries):
+            if "masks" in given:
+                rows = restore_masks(torch.as_tensor(given["masks"]), geometry)
+                one["masks"] = cast(Tensor, rows)
+        return restored
+
+    def original_targets(self, compact: bool = False) -> list[Target]:
+        """The ground truth. With ``compact``, each row of ``masks`` stays a `Mask`."""
         targets = []
         for record, geometry in zip(self, self.geometries):
             tensors = {
-                name: torch.tensor(box_field(name).decode(rows, geometry.original))
+                name: rows
+                if compact and name == "masks"
+                else torch.tensor(box_field(name).decode(rows, geometry.original))
                 for name, rows in (record.ground_truth or {}).items()
             }
             flags = {REPEAT_KEY: True} if record.is_repeat else {}
@@ -216,7 +230,8 @@ def restore_prediction(
     restored["boxes"] = corners.clamp(min=0).minimum(limit).reshape(-1, 4)
     for name in filter(prediction.__contains__, SHAPE_FIELDS):
         values = torch.as_tensor(prediction[name]).as_subclass(Tensor)
-        restored[name] = box_field(name).restore(values, geometry)
+        is_blank = values.shape == (0,)  # as from an empty list
+        restored[name] = values if is_blank else box_field(name).restore(values, geometry)
     return cast(Prediction, restored)
 
 

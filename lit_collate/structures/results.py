@@ -6,11 +6,14 @@ from functools import lru_cache
 from typing import cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.carrier import ANNOTATIONS, CLASSES, PATH, SIZE, SOURCE
 from lit_collate.structures.classes import ClassMap
+from lit_collate.structures.fields import box_field
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.types import BoxDict, Prediction, Target
 
@@ -18,10 +21,17 @@ class_map = lru_cache(maxsize=16)(ClassMap.by_label)
 """`ClassMap.by_label` for the names that every image of a run repeats."""
 
 
-def original_predictions(records: BatchRecords, found: Sequence[BoxDict]) -> list[Prediction]:
-    """A batch's predictions in original pixels, on the CPU, each with its image's identity."""
-    restored = records.restore(found)
-    for prediction, record in zip(restored, records):
+def original_predictions(
+    records: BatchRecords, found: Sequence[BoxDict], compact: bool = False
+) -> list[Prediction]:
+    """A batch's predictions in original pixels, on the CPU, each with its image's identity.
+
+    Masks are ``(N, H, W)`` bool. With ``compact``, which is for metrics, each is a `Mask`.
+    """
+    restored = records.restore_compactly(found)
+    for prediction, record, geometry in zip(restored, records, records.geometries):
+        if not compact:
+            expand_masks(prediction, geometry.original)
         # Lightning would move them to the CPU next, and the copies would carry nothing.
         on_cpu = {k: v.cpu() for k, v in prediction.items() if isinstance(v, Tensor)}
         prediction.update(cast(Prediction, on_cpu))
@@ -34,9 +44,16 @@ def original_predictions(records: BatchRecords, found: Sequence[BoxDict]) -> lis
     return [one for one, record in zip(restored, records) if not record.is_repeat]
 
 
-def original_targets(records: BatchRecords) -> list[Target]:
+def expand_masks(prediction: Prediction, size: Size) -> None:
+    """Turn compact masks, if there are any, into ``(N, H, W)`` bool."""
+    if isinstance(rows := prediction.get("masks"), np.ndarray):
+        pixels = box_field("masks").decode(rows, size)
+        prediction["masks"] = torch.from_numpy(pixels).bool()
+
+
+def original_targets(records: BatchRecords, compact: bool = False) -> list[Target]:
     """A batch's annotations in original pixels, each with its image's file."""
-    targets = records.original_targets()
+    targets = records.original_targets(compact)
     for target, record in zip(targets, records):
         PATH.put(record.path, target)
     return targets

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from lit_collate.problems import Code, SampleRef
+from lit_collate.problems import Code, SampleRef, plural
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.geometry import Mode, Size
@@ -50,6 +50,19 @@ IMAGE_DTYPE = Code(
     "error",
     meaning="The model cannot take pixels of this dtype.",
     fix="Convert images with `v2.ToImage()` and `v2.ToDtype(torch.float32, scale=True)`.",
+)
+FIELD_MISSING = Code(
+    "field-missing",
+    "error",
+    meaning="The model needs labels, masks or keypoints that the targets lack.",
+    fix="Give that field as a tensor in every training target, or use a model that does not need "
+    "it.",
+)
+KEYPOINT_COUNT = Code(
+    "keypoint-count",
+    "error",
+    meaning="The model and the data have different numbers of keypoints for each object.",
+    fix="Pass the data's number to `build_detector` as `num_keypoints`.",
 )
 
 AnyBatch = DetectionBatch | tuple[Sequence[Tensor], Sequence[Target]]
@@ -93,10 +106,13 @@ class DetectorAdapter(Protocol):
 
         Args:
             batch: on the model's device. Only the rows of ``batch.mask`` are real boxes.
+                Masks, keypoints, corners and your own fields are in ``batch.extras``.
         """
 
     def detect(self, batch: DetectionBatch) -> list[Prediction]:
         """Return one dict of ``boxes``, ``labels`` and ``scores`` per image.
+
+        It may also have ``masks``, ``keypoints`` or ``corners``, as a `Prediction` does.
 
         Args:
             batch: on the model's device. Give the boxes in its pixels.
@@ -163,6 +179,14 @@ def check_labels(batch: AnyBatch, first_label: int, num_classes: int | None) -> 
                 "Face's num_labels does not.",
                 ref,
             )
+
+
+def check_keypoint_count(of_model: int, of_data: int) -> None:
+    if of_model != of_data:
+        raise KEYPOINT_COUNT.exception(
+            f"The model has {plural(of_model, 'keypoint')} for each object, and the data has "
+            f"{of_data}. Build the model with num_keypoints={of_data}."
+        )
 
 
 def backbone_first(model: nn.Module, backbone: list[nn.Parameter]) -> list[list[nn.Parameter]]:

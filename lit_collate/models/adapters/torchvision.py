@@ -5,13 +5,16 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import TypeAlias
 
+import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.hooks import RemovableHandle
 from torchvision.models.detection import FCOS, FasterRCNN, RetinaNet
 from torchvision.models.detection.ssd import SSD
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from lit_collate.models.adapters.base import (
+    FIELD_MISSING,
     MODEL_OUTPUT,
     AdapterOptions,
     AnyBatch,
@@ -19,6 +22,7 @@ from lit_collate.models.adapters.base import (
     ModelInputs,
     ModelTraits,
     backbone_first,
+    check_keypoint_count,
     check_labels,
     keeping_modes,
     unwrap,
@@ -26,13 +30,16 @@ from lit_collate.models.adapters.base import (
 from lit_collate.models.precision import float32_coordinates, widen_anchor_inputs, widen_output
 from lit_collate.models.torchvision_private import proposal_limits
 from lit_collate.structures.batch import DetectionBatch, records_of
+from lit_collate.structures.carrier import find_record
+from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Size, as_size
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.types import BoxDict, Prediction, Target
 
 TorchvisionDetector: TypeAlias = FasterRCNN | RetinaNet | FCOS | SSD
 
-_MODEL_FIELDS = ("boxes", "labels", "masks", "keypoints")
+_MODEL_FIELDS = ("boxes", "labels", *SHAPE_FIELDS)
+_PREDICTORS = {"masks": "mask_predictor", "keypoints": "keypoint_predictor"}
 _HEADS = (
     "head",
     "rpn.head",
@@ -59,6 +66,11 @@ class TorchvisionAdapter:
         return getattr(head, "num_classes", None) or getattr(head, "num_columns", None)
 
     @property
+    def num_keypoints(self) -> int | None:
+        predictor = _shape_predictors(_find_detector(self.model)).get("keypoints")
+        return getattr(predictor, "out_channels", None)
+
+    @property
     def traits(self) -> ModelTraits:
         detector = _find_detector(self.model)
         if detector is None:
@@ -78,9 +90,10 @@ class TorchvisionAdapter:
     def losses(self, batch: AnyBatch) -> dict[str, Tensor]:
         check_labels(batch, int(_has_background(_find_detector(self.model))), self.num_classes)
         images, targets = self._as_pair(batch)
+        given = list(map(self._training_target, images, targets))
         mode = nullcontext() if self.model.training else _loss_mode(self.model)
         with mode, float32_coordinates(self.model, partial(add_float32_hooks, self.model)):
-            return self.model(list(images), [_training_target(target) for target in targets])
+            return self.model(list(images), given)
 
     def detect(self, batch: AnyBatch) -> list[Prediction]:
         images, _ = self._as_pair(batch)
@@ -102,6 +115,29 @@ class TorchvisionAdapter:
         body = getattr(backbone, "body", getattr(backbone, "features", backbone))
         inside = list(body.parameters()) if isinstance(body, nn.Module) else []
         return backbone_first(self.model, inside)
+
+    def _training_target(self, image: Tensor, target: BoxDict) -> dict[str, Tensor]:
+        """Select the fields that the model takes, without crowd regions."""
+        rows = target["iscrowd"] == 0 if "iscrowd" in target else slice(None)
+        own = record.field_names if (record := find_record(target["labels"])) else None
+        names = *_MODEL_FIELDS, *(name for name in own or () if not box_field(name).is_flag)
+        fields = {name: target[name][rows] for name in names if name in target}
+        for name in _shape_predictors(_find_detector(self.model)):
+            if not len(fields["boxes"]):
+                row = image.shape[-2:] if name == "masks" else (self.num_keypoints or 1, 3)
+                fields[name] = torch.zeros((0, *row), device=image.device)
+            elif name not in fields:
+                raise FIELD_MISSING.exception(
+                    f'The model learns from "{name}", and the data has none. Read the files with '
+                    f'{name}=True, or give "{name}" in each target of your own dataset.'
+                )
+            elif name == "keypoints":
+                points = fields[name]
+                check_keypoint_count(self.num_keypoints or points.shape[1], points.shape[1])
+                fields[name] = F.pad(points, (0, 3 - points.shape[2]), value=1)  # all are visible
+            elif not fields[name].is_floating_point():
+                fields[name] = (fields[name] != 0).to(torch.uint8)  # an object may be 255
+        return fields
 
     def _as_pair(self, batch: AnyBatch) -> tuple[Sequence[Tensor], Sequence[Target]]:
         if isinstance(batch, DetectionBatch):
@@ -164,19 +200,15 @@ def _find_detector(model: nn.Module) -> TorchvisionDetector | None:
 
 def _inputs(model: nn.Module) -> ModelInputs | None:
     detector: TorchvisionDetector = _find_detector(model)
-    transform, heads = detector.transform, getattr(detector, "roi_heads", None)
+    transform = detector.transform
     if not isinstance(transform, GeneralizedRCNNTransform):
         return None
-    fields = ["boxes", "labels"]
-    for name, predictor in (("masks", "mask_predictor"), ("keypoints", "keypoint_predictor")):
-        if getattr(heads, predictor, None) is not None:
-            fields.append(name)
     means = len(transform.image_mean)
     size = getattr(detector, "build_arguments", {}).get("size")
     return ModelInputs(
         dtype=next(detector.parameters()).dtype,
         channels=(1, means) if means > 1 else (),  # subtracting the means repeats a grey channel
-        fields=tuple(fields),
+        fields=("boxes", "labels", *_shape_predictors(detector)),
         takes_unit_range=max(transform.image_mean) <= 1,
         resize=partial(_resized, transform),
         built_for=None if size is None else as_size(size),
@@ -193,10 +225,11 @@ def _resized(transform: GeneralizedRCNNTransform, size: Size) -> Size:
     return max(1, int(size[0] * scale)), max(1, int(size[1] * scale))
 
 
-def _training_target(target: BoxDict) -> dict[str, Tensor]:
-    """Select the fields that the model takes, without crowd regions."""
-    rows = target["iscrowd"] == 0 if "iscrowd" in target else slice(None)
-    return {name: target[name][rows] for name in _MODEL_FIELDS if name in target}
+def _shape_predictors(detector: TorchvisionDetector | None) -> dict[str, nn.Module]:
+    """The last layers for masks and for keypoints, by field, where the detector has them."""
+    heads = getattr(detector, "roi_heads", None)
+    layers = {name: getattr(heads, layer, None) for name, layer in _PREDICTORS.items()}
+    return {name: layer for name, layer in layers.items() if layer is not None}
 
 
 @contextmanager
