@@ -1,7 +1,7 @@
 """Give predictions and targets the labels of one list of classes, by name."""
 
 from collections.abc import Iterable, Sequence
-from itertools import starmap
+from itertools import compress, starmap
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lit_collate.structures.classes import (
     Rename,
     check_renamed_exist,
 )
-from lit_collate.structures.fields import SCORED_FLAGS
+from lit_collate.structures.fields import SCORED_FLAGS, SHAPE_FIELDS
 from lit_collate.structures.results import labels_of, noted_classes, own_names
 from lit_collate.structures.types import BoxDict
 
@@ -93,11 +93,14 @@ def match_classes(
 
     def detections(one: BoxDict, own: ClassMap | None) -> BoxDict:
         if own is None:  # the metric refuses a label that has no class
-            return {**one, "labels": relabelled(one, given)}
-        return {**one, "labels": own.relabel(labels_of(one), classes, rename)}
+            labels = relabelled(one, given)
+        else:
+            labels = own.relabel(labels_of(one), classes, rename)
+        columns = {name: as_array(one.get(name)) for name in COLUMNS} | {"labels": labels}
+        return columns | {name: one[name] for name in SHAPE_FIELDS if name in one}
 
     return (
-        [{name: as_array(one.get(name)) for name in COLUMNS} for one in starmap(detections, found)],
+        list(starmap(detections, found)),
         [_with_labels(one, relabelled(one, own or given)) for one, own in truths],
         classes,
     )
@@ -124,4 +127,9 @@ def _with_labels(target: BoxDict, labels: np.ndarray) -> BoxDict:
     columns |= {"boxes": as_array(target["boxes"]).reshape(-1, 4), "labels": labels}
     is_kept = (labels != DROPPED) | (labels_of(target) == DROPPED)
     kept = {k: rows[is_kept] if len(rows) == len(labels) else rows for k, rows in columns.items()}
-    return {**target, **kept}
+    shapes = {
+        name: list(compress(target[name], is_kept))
+        for name in SHAPE_FIELDS
+        if not is_kept.all() and len(target.get(name, ())) == len(labels)
+    }
+    return {**target, **kept, **shapes}

@@ -18,6 +18,7 @@ from lit_collate.evaluation.metrics.base import (
     as_xywh,
     finite_rows,
 )
+from lit_collate.evaluation.metrics.overlaps import SHAPES
 from lit_collate.evaluation.pairing import (
     UNPAIRED_PREDICTIONS,
     NestedPredictions,
@@ -73,6 +74,7 @@ def write_coco_results(
 
     Images without a COCO file that have COCO's own names, such as ``000000000139.jpg``, get its
     numbers. The weak detections that ``predict`` hides by default are written too.
+    ``masks`` become the RLE ``segmentation``, and ``keypoints`` and ``corners`` flat lists.
     On several ranks, call it on all of them: their predictions are joined, and written once.
 
     Args:
@@ -120,7 +122,10 @@ def _holds_results(path: Path) -> bool:
     except (ValueError, RecursionError):
         return False
     keys = {"image_id", "category_id", "bbox", "score"}
-    return isinstance(rows, list) and all(isinstance(r, dict) and r.keys() == keys for r in rows)
+    optional = {shapes.coco_key for shapes in SHAPES.values()}
+    return isinstance(rows, list) and all(
+        isinstance(row, dict) and row.keys() - optional == keys for row in rows
+    )
 
 
 def _categories(
@@ -163,6 +168,11 @@ def _rows(
         written = labels_of(with_weak_detections(prediction))
         is_kept, names = np.ones(len(written), bool), list(map(str, written))
     rows, boxes = [], as_xywh(found["boxes"]).tolist()
+    shapes = {
+        kind.coco_key: kind.as_coco(kind.read(whole, "prediction"))
+        for kind in SHAPES.values()
+        if kind.field in whole
+    }
     for row in np.flatnonzero(is_kept):
         if (category := ids.get(int(written[row]))) is None:
             raise RESULTS_INCOMPLETE.exception(
@@ -171,6 +181,7 @@ def _rows(
             )
         score = float(found["scores"][row])
         rows.append({"category_id": plain_id(category), "bbox": boxes[row], "score": score})
+        rows[-1] |= {key: values[row] for key, values in shapes.items()}
     return rows
 
 

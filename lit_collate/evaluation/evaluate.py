@@ -10,6 +10,7 @@ from lit_collate.evaluation.class_matching import match_classes
 from lit_collate.evaluation.evaluation import Evaluation, Scores, from_threshold
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, ScoredImage, as_arrays
+from lit_collate.evaluation.metrics.overlaps import SHAPES, IouType
 from lit_collate.evaluation.pairing import (
     NOT_SCORABLE,
     NestedPredictions,
@@ -31,8 +32,10 @@ def evaluate(
     predictions: NestedPredictions,
     targets: Sequence[BoxDict] | DetectionDataset | Subset[object],
     classes: Sequence[str],
-    metric: MetricName = "voc07",
+    metric: MetricName | None = None,
     *,
+    iou_type: IouType = "bbox",
+    sigmas: Sequence[float] | None = None,
     iou_threshold: float = 0.5,
     max_detections: int | None = None,
     first_label: int = 1,
@@ -52,7 +55,11 @@ def evaluate(
             `read_dataset`, or a Subset of one.
         classes: the class names in the order of the labels, with or without the background.
             They name the labels that have no names of their own.
-        metric: ``"voc07"``, ``"area"`` or ``"coco"``.
+        metric: ``"voc07"``, ``"area"`` or ``"coco"``. None is ``"voc07"`` for boxes, and
+            ``"coco"`` for any other ``iou_type``.
+        iou_type: what is compared, in mAP and in every detail: ``"bbox"``, ``"segm"``,
+            ``"keypoints"`` or ``"rotated"``, as in `COCOMeanAP`.
+        sigmas: the tolerance of each keypoint, as in `COCOMeanAP`.
         iou_threshold: the overlap from which a detection matches. COCO's AP has its own.
         max_detections: how many detections of one class COCO's AP counts per image. None is
             the model's own, or else as in `COCOMeanAP`.
@@ -94,14 +101,31 @@ def evaluate(
         paired, targets, given, of_dataset, checked_rename(rename)
     )
     if min_score is not None:
-        found = [from_threshold(as_arrays(one, PREDICTION_COLUMNS), min_score) for one in found]
+        found = [_from_score(one, min_score, iou_type) for one in found]
     if max_detections is None and paired:
         max_detections = MAX_DETECTIONS.of(paired[0])
+    if metric is None:
+        metric = "voc07" if iou_type == "bbox" else "coco"
     scores = score_predictions(
-        found, truths, len(scored), metric, iou_threshold, max_detections, first_label
+        found,
+        truths,
+        len(scored),
+        metric,
+        iou_threshold,
+        max_detections,
+        first_label,
+        iou_type=iou_type,
+        sigmas=sigmas,
     )
     paths = [path_of(truth) or path_of(one) for one, truth in zip(paired, targets)]
     return Evaluation(scores, scored.names, paths, load_image)
+
+
+def _from_score(found: BoxDict, min_score: float, iou_type: IouType) -> BoxDict:
+    arrays = as_arrays(found, PREDICTION_COLUMNS)
+    if shapes := SHAPES.get(iou_type):
+        arrays[shapes.field] = shapes.read(found, "prediction")
+    return from_threshold(arrays, min_score)
 
 
 def _is_target(value: object) -> bool:
@@ -120,6 +144,9 @@ def score_predictions(
     iou_threshold: float = 0.5,
     max_detections: int | None = None,
     first_label: int = 1,
+    *,
+    iou_type: IouType = "bbox",
+    sigmas: Sequence[float] | None = None,
 ) -> Scores:
     """Run a metric on predictions that are in the order of their targets."""
     if not 0 < iou_threshold <= 1:
@@ -134,15 +161,22 @@ def score_predictions(
         max_detections=max_detections,
         per_class=True,
         sync=False,
+        iou_type=iou_type,
+        sigmas=sigmas,
     )
     scorer.update(predictions, targets)
     images = scorer.scored_images()
     _check_images(images, first_label, num_classes)
+    if iou_type == "keypoints" and not any(one.target["keypoints"][..., 2].any() for one in images):
+        raise NOT_SCORABLE.exception(
+            "No keypoint of the targets has a visibility above 0, so there is nothing to score. "
+            "Use data with labelled keypoints."
+        )
     values = scorer.compute()
     ap_by_label = values.pop("map_per_class").tolist()
     counted = [_counted(image, metric, first_label) for image in images]
     totals = {name: float(value) for name, value in values.items()}
-    return Scores(metric, totals, ap_by_label, counted, iou_threshold, first_label)
+    return Scores(metric, totals, ap_by_label, counted, iou_threshold, first_label, iou_type)
 
 
 def _check_images(images: Sequence[ScoredImage], first_label: int, num_classes: int) -> None:

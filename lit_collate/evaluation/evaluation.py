@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from lit_collate.evaluation.metrics.base import Arrays, ScoredImage
+from lit_collate.evaluation.metrics.base import ScoredImage
+from lit_collate.evaluation.metrics.overlaps import Arrays, IouType, overlaps_with_truth
 from lit_collate.evaluation.metrics.voc import (
     MISS,
     Ranking,
     ignored_rows,
     match_image,
-    overlaps_with_truth,
     rank_detections,
 )
 from lit_collate.io.image_inputs import ImageLike, open_image_input
@@ -70,6 +70,7 @@ class Scores(NamedTuple):
     images: Sequence[ScoredImage]
     iou_threshold: float
     first_label: int
+    iou_type: IouType = "bbox"
 
 
 class Evaluation:
@@ -201,6 +202,7 @@ class Evaluation:
         document = {
             "version": 1 if is_dense else 2,
             "metric": self._scores.metric,
+            "iou_type": self._scores.iou_type,
             "iou_threshold": self._scores.iou_threshold,
             "images": len(self._errors),
             **self.metrics,
@@ -274,9 +276,12 @@ class Evaluation:
 
     def _footer(self) -> str:
         others = "".join(f", {k} {v:.3f}" for k, v in self.metrics.items() if k != "map" and v >= 0)
+        iou_type = self._scores.iou_type
+        kind = self._scores.metric if iou_type == "bbox" else f"{self._scores.metric}, {iou_type}"
+        measure = "OKS" if iou_type == "keypoints" else "IoU"
         return (
-            f"mAP {self.map:.3f} ({self._scores.metric}{others}) on "
-            f"{plural(len(self._errors), 'image')}. Precision and recall are at IoU "
+            f"mAP {self.map:.3f} ({kind}{others}) on "
+            f"{plural(len(self._errors), 'image')}. Precision and recall are at {measure} "
             f"{self._scores.iou_threshold} and the best threshold, {self.best_threshold:.3f}."
         )
 

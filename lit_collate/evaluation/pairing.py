@@ -17,8 +17,9 @@ from lit_collate.structures.types import BoxDict
 NOT_SCORABLE = Code(
     "not-scorable",
     "error",
-    meaning="The predictions or the targets are not a list of dicts, or the targets have no boxes.",
-    fix="Pass one dict per image, and use a labelled split.",
+    meaning="The predictions or the targets are not a list of dicts, the targets have no boxes, or "
+    "one side lacks the masks, keypoints or corners that `iou_type` compares.",
+    fix="Pass one dict per image, and use a labelled split that was read with those shapes.",
 )
 UNPAIRED_PREDICTIONS = Code(
     "unpaired-predictions",

@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
 
 from lit_collate.problems import Code
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.carrier import COLUMNS, Fact
+from lit_collate.structures.fields import SHAPE_FIELDS
+from lit_collate.structures.masks import Patch, RunLengths
 from lit_collate.structures.types import MIN_SCORE, BoxDict
 
 WEAK_DETECTIONS_LOST = Code(
@@ -19,14 +21,19 @@ WEAK_DETECTIONS_LOST = Code(
     fix="Predict with `min_score=0`.",
 )
 
-_WEAK = Fact[tuple[dict[str, Tensor], dict[str, list[Any]]]]("weak")
+_WEAK = Fact[tuple[dict[str, Any], dict[str, list[Any]]]]("weak")
 """The columns of the hidden detections, and those of the others as they were handed out."""
 _ENOUGH_SCORES, _NEAR = 10, 0.05
 
 
 def hide(weak: BoxDict, shown: BoxDict) -> None:
     """Let the ``shown`` detections carry the ``weak`` ones, of which there may be none."""
-    columns = {name: weak[name] for name in COLUMNS if len(weak[name])}
+    columns = {name: weak[name] for name in (*COLUMNS, *SHAPE_FIELDS) if len(weak.get(name, ()))}
+    if "masks" in columns:  # as plain run lengths, which are small and which torch.load accepts
+        runs = [
+            Patch.of(mask).run_lengths() for mask in as_array(weak["masks"].flatten(0, -3) > 0.5)
+        ]
+        columns["masks"] = [(mask.size, torch.tensor(mask.counts).int()) for mask in runs]
     handed_out = {name: as_array(shown[name]).tolist() for name in (*COLUMNS, "names") if columns}
     _WEAK.put((columns, handed_out), shown)
 
@@ -42,10 +49,14 @@ def with_weak_detections(found: BoxDict) -> BoxDict:
                 f'The "{column}" of a prediction were edited, and its hidden detections below '
                 f"{MIN_SCORE} were not. Predict with min_score=0, and then edit."
             )
-    whole = {
+    whole: dict[str, object] = {
         name: np.concatenate([as_array(found[name]).reshape(-1, *rows.shape[1:]), as_array(rows)])
         for name, rows in weak.items()
+        if name in found and name != "masks"
     }
+    if "masks" in weak and "masks" in found:
+        hidden = (RunLengths(size, counts.numpy()) for size, counts in weak["masks"])
+        whole["masks"] = [*found["masks"], *hidden]
     return {name: value for name, value in found.items() if name != "names"} | whole
 
 

@@ -1,8 +1,10 @@
 """Mean average precision, over a whole dataset and all ranks."""
 
+from collections.abc import Sequence
 from typing import get_args
 
 from lit_collate.evaluation.metrics.coco import COCOMeanAP
+from lit_collate.evaluation.metrics.overlaps import IouType
 from lit_collate.evaluation.metrics.voc import VOCMeanAP
 from lit_collate.problems import check_choice
 from lit_collate.structures.types import MetricName
@@ -17,6 +19,8 @@ def make_metric(
     max_detections: int | None = None,
     per_class: bool = False,
     sync: bool = True,
+    iou_type: IouType = "bbox",
+    sigmas: Sequence[float] | None = None,
 ) -> VOCMeanAP | COCOMeanAP:
     """Build the metric that the ``metric=`` option names."""
     check_choice("metric", name, get_args(MetricName))
@@ -27,7 +31,15 @@ def make_metric(
             sync=sync,
             max_detections=max_detections,
             per_class=per_class,
+            iou_type=iou_type,
+            sigmas=sigmas,
         )
     return VOCMeanAP(
-        num_classes, name, iou_threshold=iou_threshold, first_label=first_label, sync=sync
+        num_classes,
+        name,
+        iou_threshold=iou_threshold,
+        first_label=first_label,
+        sync=sync,
+        iou_type=iou_type,
+        sigmas=sigmas,
     )

@@ -1,9 +1,10 @@
 """The base of both metrics, which collects every image's boxes from every rank."""
 
 import json
+import pickle
 from collections.abc import Callable, Sequence
 from functools import wraps
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import numpy as np
 import torch
@@ -12,8 +13,10 @@ from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
 from lit_collate.evaluation.class_matching import check_comparable, named_detections
+from lit_collate.evaluation.metrics.overlaps import SHAPES, Arrays, IouType, Shapes, sigmas_for
 from lit_collate.evaluation.pairing import pair_up
-from lit_collate.problems import check_count, plural
+from lit_collate.problems import INVALID_ARGUMENT, check_choice, check_count, plural
+from lit_collate.structures.arrays import as_array
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import LABEL_RANGE
 from lit_collate.structures.fields import SCORED_FLAGS
@@ -29,11 +32,9 @@ PREDICTION_COLUMNS = ("labels", "scores")
 _TARGET_COLUMNS = ("labels", *SCORED_FLAGS)
 _STATES = ("prediction_rows", "target_rows", "image_ids")
 
-Arrays = dict[str, np.ndarray]
-
 
 class ScoredImage(NamedTuple):
-    """One image's prediction and target, as float64 arrays by name."""
+    """One image's prediction and target, as float64 arrays by name, and masks as RLE."""
 
     prediction: Arrays
     target: Arrays
@@ -52,12 +53,31 @@ class DetectionMetric(Metric):
     target_rows: list[Tensor]
     image_ids: list[Tensor]
     """Each id as JSON bytes, because a state must hold tensors and an id may be text."""
+    shapes: list[Tensor]
+    """The masks' run lengths, the keypoints or the corners of both sides, as pickled bytes."""
 
-    def __init__(self, num_classes: int, first_label: int, sync: bool) -> None:
+    iou_type: IouType = "bbox"
+
+    def __init__(
+        self,
+        num_classes: int,
+        first_label: int,
+        sync: bool,
+        iou_type: IouType,
+        sigmas: Sequence[float] | None,
+    ) -> None:
         super().__init__(sync_on_compute=sync)
         check_count("num_classes", num_classes)
+        check_choice("iou_type", iou_type, get_args(IouType))
+        if sigmas is not None and (iou_type != "keypoints" or not _are_sigmas(sigmas)):
+            raise INVALID_ARGUMENT.exception(
+                f"sigmas={sigmas!r} must be one number above 0 for each keypoint, and goes with "
+                'iou_type="keypoints".'
+            )
         self.num_classes, self.first_label = num_classes, first_label
-        for name in _STATES:
+        self.iou_type = iou_type
+        self.sigmas = None if sigmas is None else [float(sigma) for sigma in sigmas]
+        for name in (*_STATES, "shapes") if iou_type in SHAPES else _STATES:
             self.add_state(name, default=[])
 
     def update(self, preds: Sequence[BoxDict], targets: Sequence[BoxDict]) -> None:
@@ -66,7 +86,8 @@ class DetectionMetric(Metric):
         Args:
             preds: one dict of ``boxes``, ``scores`` and ``labels`` per image.
             targets: one dict of ``boxes`` and ``labels`` per image, in the same pixels. It may also
-                hold ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
+                hold ``difficult``, ``iscrowd``, ``area`` and ``image_id``. Both sides need the
+                ``masks``, ``keypoints`` or ``corners`` that ``iou_type`` compares.
         """
         for prediction, target in zip(pair_up(preds, targets), targets):
             if target.get(REPEAT_KEY):
@@ -78,27 +99,49 @@ class DetectionMetric(Metric):
                     f"A target has the label {highest}, and num_classes={self.num_classes}. "
                     "num_classes counts the background too."
                 )
-            truth.setdefault("area", box_areas(truth["boxes"]))
+            whole, found = _detections_for(target, prediction)
+            prediction_rows = _as_rows(found, PREDICTION_COLUMNS)
+            areas, packed = box_areas(truth["boxes"]), None
+            if shapes := SHAPES.get(self.iou_type):
+                ours, theirs = shapes.read(whole, "prediction"), shapes.read(target, "target")
+                shapes.check_comparable(ours, theirs)
+                shapes.erase(ours, ~finite_rows(found))
+                packed = self._pack(shapes, ours, theirs)
+                if self.iou_type != "keypoints":  # keypoints do not outline their object
+                    areas = shapes.areas(theirs)
+            truth.setdefault("area", areas)
             for name in SCORED_FLAGS:
                 values = truth.get(name, np.zeros(1))
                 truth[name] = values.repeat(len(truth["boxes"])) if len(values) == 1 else values
-            target_rows = _as_rows(truth, _TARGET_COLUMNS)
-            found = _detections_for(target, prediction)
+            self.target_rows.append(_as_rows(truth, _TARGET_COLUMNS))
+            self.prediction_rows.append(_without_nan(prediction_rows))
             image_id = json.dumps(plain_id(target.get("image_id")), default=str)
-            self.prediction_rows.append(_without_nan(_as_rows(found, PREDICTION_COLUMNS)))
-            self.target_rows.append(target_rows)
-            self.image_ids.append(torch.tensor(list(image_id.encode()), dtype=torch.uint8))
+            self.image_ids.append(_as_tensor(image_id.encode()))
+            if packed is not None:
+                self.shapes.append(packed)
+
+    def _pack(self, shapes: Shapes, ours: np.ndarray, theirs: np.ndarray) -> Tensor:
+        truth = {shapes.field: theirs}
+        if self.iou_type == "keypoints" and len(theirs):
+            truth["sigmas"] = np.tile(sigmas_for(theirs.shape[1], self.sigmas), (len(theirs), 1))
+        return _as_tensor(pickle.dumps(({shapes.field: ours}, truth)))
 
     def scored_images(self) -> list[ScoredImage]:
         states = zip(self.prediction_rows, self.target_rows, self.image_ids)
-        return [
+        images = [
             ScoredImage(
                 _as_columns(found, PREDICTION_COLUMNS),
                 _as_columns(truth, _TARGET_COLUMNS),
-                json.loads(bytes(image_id.tolist())),
+                json.loads(image_id.numpy().tobytes()),
             )
             for found, truth, image_id in states
         ]
+        if self.iou_type in SHAPES:
+            for image, packed in zip(images, self.shapes):
+                ours, theirs = pickle.loads(packed.numpy().tobytes())
+                image.prediction.update(ours)
+                image.target.update(theirs)
+        return images
 
     def _wrap_compute(self, compute: Callable[[], object]) -> Callable[[], object]:
         """Gather and compute, without squeezing or caching the result as torchmetrics does.
@@ -118,21 +161,30 @@ class DetectionMetric(Metric):
     ) -> None:
         """Gather from ranks with different numbers of images, which torchmetrics cannot do."""
         group = process_group or self.process_group
-        own = {name: [rows.numpy() for rows in getattr(self, name)] for name in _STATES}
+        own = {name: [rows.numpy() for rows in getattr(self, name)] for name in self.metric_state}
         shards = [own] * distributed.get_world_size(group)
         distributed.all_gather_object(shards, own, group)
-        for name in _STATES:
+        for name in own:
             setattr(self, name, [torch.tensor(rows) for shard in shards for rows in shard[name]])
 
     def _apply(
         self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = ""
     ) -> nn.Module:
         """Keep the states on the CPU in float64, whatever the model's device and dtype."""
-        return super()._apply(fn, exclude_state=_STATES)
+        return super()._apply(fn, exclude_state=list(self.metric_state))
 
 
-def _detections_for(target: BoxDict, prediction: BoxDict) -> Arrays:
-    """All detections, with the labels of the target's classes if both sides have names."""
+def _are_sigmas(values: object) -> bool:
+    array = as_array(values)
+    return array.ndim == 1 and array.dtype.kind in "iuf" and bool((array > 0).all())
+
+
+def _as_tensor(data: bytes) -> Tensor:
+    return torch.tensor(np.frombuffer(data, np.uint8))
+
+
+def _detections_for(target: BoxDict, prediction: BoxDict) -> tuple[BoxDict, Arrays]:
+    """All detections, and their columns in the target's classes if both sides have names."""
     classes = noted_classes(target)
     whole, own = named_detections(prediction, classes)
     found = as_arrays(whole, PREDICTION_COLUMNS)
@@ -140,7 +192,7 @@ def _detections_for(target: BoxDict, prediction: BoxDict) -> Arrays:
         if own == noted_classes(prediction):  # its names alone are not all of the model's classes
             check_comparable(own, classes)
         found["labels"] = own.relabel(labels_of(whole), classes).astype(np.float64)
-    return found
+    return whole, found
 
 
 def as_arrays(values: BoxDict, columns: Sequence[str]) -> Arrays:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.evaluation.metrics.base import Arrays, DetectionMetric, ScoredImage
+from lit_collate.evaluation.metrics.base import DetectionMetric, ScoredImage
+from lit_collate.evaluation.metrics.overlaps import Arrays, IouType, overlaps_with_truth
 from lit_collate.problems import check_choice
-from lit_collate.structures.boxes import box_areas
 
 MISS, HIT, IGNORED = 0, 1, -1
 
@@ -49,6 +49,8 @@ class VOCMeanAP(DetectionMetric):
         iou_threshold: the overlap from which a detection matches.
         first_label: the lowest label that is a class.
         sync: gather from every rank in `compute`, which all ranks must then call.
+        iou_type: what is compared, as in `COCOMeanAP`.
+        sigmas: the tolerance of each keypoint, as in `COCOMeanAP`.
 
     Example:
         >>> import lit_collate as lc
@@ -67,8 +69,10 @@ class VOCMeanAP(DetectionMetric):
         iou_threshold: float = 0.5,
         first_label: int = 1,
         sync: bool = True,
+        iou_type: IouType = "bbox",
+        sigmas: Sequence[float] | None = None,
     ) -> None:
-        super().__init__(num_classes, first_label, sync)
+        super().__init__(num_classes, first_label, sync, iou_type, sigmas)
         check_choice("method", method, ("voc07", "area"))
         self.method, self.iou_threshold = method, iou_threshold
 
@@ -96,17 +100,14 @@ class VOCMeanAP(DetectionMetric):
 
 
 def ignored_rows(truth: Arrays) -> np.ndarray:
-    return (truth["iscrowd"] != 0) | (truth["difficult"] != 0)
+    return _regions(truth) | (truth["difficult"] != 0)
 
 
-def overlaps_with_truth(found: Arrays, truth: Arrays) -> np.ndarray:
-    """Compute each detection's IoU with each true box, or its share inside a crowd region."""
-    ours, theirs = found["boxes"][:, None], truth["boxes"][None]
-    sides = np.minimum(ours[..., 2:], theirs[..., 2:]) - np.maximum(ours[..., :2], theirs[..., :2])
-    shared = sides.clip(min=0).prod(axis=2)
-    own = box_areas(found["boxes"])[:, None]
-    union = np.where(truth["iscrowd"] != 0, own, own + box_areas(truth["boxes"]) - shared)
-    return shared / np.maximum(union, 1e-12)
+def _regions(truth: Arrays) -> np.ndarray:
+    """Mark the crowds, and where keypoints are scored the objects that have none."""
+    if "keypoints" in truth:
+        return (truth["iscrowd"] != 0) | ~(truth["keypoints"][..., 2] > 0).any(axis=1)
+    return truth["iscrowd"] != 0
 
 
 def match_image(
@@ -116,7 +117,7 @@ def match_image(
     outcomes, hit_by = np.full(len(found["boxes"]), MISS), np.full(len(truth["boxes"]), -1)
     if not len(truth["boxes"]):
         return outcomes, hit_by
-    ignored, crowd = ignored_rows(truth), truth["iscrowd"] != 0
+    ignored, crowd = ignored_rows(truth), _regions(truth)
     overlaps = overlaps_with_truth(found, truth) * (found["labels"][:, None] == truth["labels"])
     outcomes[((overlaps >= iou_threshold) & crowd).any(axis=1)] = IGNORED
     overlaps *= ~crowd
