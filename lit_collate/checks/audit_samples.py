@@ -26,12 +26,12 @@ from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.unread import unread_boxes_problem
-from lit_collate.io.index.findings import BoxExample, Findings
+from lit_collate.io.index.findings import IGNORED_REGIONS, BoxExample, Findings
 from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import open_source
 from lit_collate.problems import BatchError, Code, DatasetError, Problem, SampleRef
-from lit_collate.structures.arrays import UNREADABLE_SAMPLE
+from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
 from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
 from lit_collate.structures.boxes import from_xyxy
 from lit_collate.structures.classes import CLASSES_DIFFER
@@ -63,6 +63,7 @@ class _ProblemCollector:
         self.illustrations = SampleIllustrations()
         self.boxes = array("d")
         """For each box, its corners and the size of its image."""
+        self.region_rows = 0
 
     def note(self, found: Problem, where: str = "") -> None:
         """Count a problem. The first of each code gives the message."""
@@ -97,8 +98,26 @@ class _ProblemCollector:
                 labels = np.zeros(len(boxes), np.int64)
             else:
                 labels = sample.labels.cpu().numpy()
-                self.labels.update(labels.tolist())
-            self._add_boxes(sample, boxes, labels, where)
+            is_object = ~self._note_ignored_regions(sample, boxes, labels, where)
+            if sample.labels is not None:
+                self.labels.update(labels[is_object].tolist())
+            self._add_boxes(sample, boxes[is_object], labels[is_object], where)
+
+    def _note_ignored_regions(
+        self, sample: SampleView, boxes: np.ndarray, labels: np.ndarray, where: str
+    ) -> np.ndarray:
+        """Count each region once, and mark its rows: it is one crowd box under several classes."""
+        is_region = np.zeros(len(boxes), bool)
+        is_crowd = as_array(sample.fields.get("iscrowd")) != 0
+        if is_crowd.shape != is_region.shape:
+            return is_region
+        for box in np.unique(boxes[is_crowd], axis=0):
+            copies = is_crowd & (boxes == box).all(axis=1)
+            if len(set(labels[copies].tolist())) > 1:
+                is_region |= copies
+                self.findings.add(IGNORED_REGIONS, BoxExample.of(f"{where}{sample.ref}", box))
+        self.region_rows += int(is_region.sum())
+        return is_region
 
     def _add_boxes(
         self, sample: SampleView, boxes: np.ndarray, labels: np.ndarray, where: str
@@ -134,7 +153,7 @@ class _ProblemCollector:
         return Report(
             type(source).__name__,
             self.counts.images,
-            self.counts.boxes,
+            self.counts.boxes - self.region_rows,
             class_counts=counts,
             problems=problems,
             illustrations={one.message: self.illustrations.get(one.code, []) for one in problems},
@@ -208,7 +227,7 @@ def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
         # As they were given, so that a message can say which other format fits them.
         numbers = from_xyxy(sample.boxes.astype(np.float64), sample.box_format, sample.size)
         one.boxes, one.labels = torch.tensor(numbers), torch.tensor(sample.labels)
-        one.box_format = sample.box_format
+        one.box_format, one.fields = sample.box_format, sample.arrays()
     problems = [
         *sample.record.warnings,
         unread_boxes_problem(sample, position, bool(options.classes)),

@@ -1,8 +1,9 @@
-"""The probe: loading samples more than once, to see that their boxes move with the image.
+"""The probe: loading samples more than once, to see that their annotations move with the image.
 
-Two loads with the same boxes are compared by the direction of their edges, which colour changes,
-blur and noise leave in place. Being different is not enough: some flip, rotation, zoom or shift has
-to fit clearly better than no movement. ``benchmarks/probe.py`` measures how well that works.
+Two loads with the same boxes, masks, keypoints or corners are compared by the direction of their
+edges, which colour changes, blur and noise leave in place. Being different is not enough: some
+flip, rotation, zoom or shift has to fit clearly better than no movement. ``benchmarks/probe.py``
+measures how well that works.
 """
 
 import itertools
@@ -18,9 +19,11 @@ from torch import Tensor
 from torch.nn.functional import affine_grid, grid_sample, interpolate, pad
 
 from lit_collate.checks.reloading import Reloader
+from lit_collate.checks.shape_rules import shapes_of
 from lit_collate.inputs.batch_view import SampleView
 from lit_collate.problems import Code, Problem, SampleRef
 from lit_collate.structures.pixels import is_channels_last
+from lit_collate.structures.shapes import extents
 
 _MAX_LOADS = 48
 _LOADS_PER_SAMPLE = 4
@@ -28,10 +31,17 @@ _LOADS_PER_SAMPLE = 4
 BOXES_LEFT_BEHIND = Code(
     "boxes-left-behind",
     "error",
-    meaning="A random transform moves the image and not its boxes.",
+    meaning="A random transform moves the image and not its boxes, masks, keypoints or corners.",
     fix="Transform both together: `image, target = transforms(image, target)`, with the boxes as "
-    "`tv_tensors.BoundingBoxes`.",
+    "`tv_tensors.BoundingBoxes`, masks as `tv_tensors.Mask`, and points as `tv_tensors.KeyPoints`.",
 )
+
+_WRAPPERS = {
+    "boxes": "BoundingBoxes",
+    "masks": "Mask",
+    "keypoints": "KeyPoints",
+    "corners": "KeyPoints",
+}
 
 _FINE_SIDE = 128
 _SIDE, _MARGIN = 48, 8
@@ -55,7 +65,8 @@ class ProbeResult(NamedTuple):
 class _Load(NamedTuple):
     ref: SampleRef
     image: Tensor
-    boxes: np.ndarray
+    extents: dict[str, np.ndarray]
+    """The boxes, and the box around each row of the masks, keypoints and corners."""
 
 
 def probe(reloader: Reloader) -> ProbeResult:
@@ -68,21 +79,24 @@ def probe(reloader: Reloader) -> ProbeResult:
         for load in _loads(reloader, position, seeds):
             if earlier:
                 repeated.add(position)
-            twin = next((one for one in reversed(earlier) if _have_same_boxes(one, load)), None)
+            twin = next((one for one in reversed(earlier) if _unmoved(one, load)), None)
             if twin is not None and not torch.equal(twin.image, load.image):
-                evidence += _compare(twin.image, load.image, torch.from_numpy(load.boxes))
-            if evidence >= Evidence.CLEAR:
-                return ProbeResult([_problem(load.ref)], len(repeated))
+                names = _unmoved(twin, load)
+                boxes = np.concatenate([load.extents[name] for name in names])
+                evidence += _compare(twin.image, load.image, torch.from_numpy(boxes))
+                if evidence >= Evidence.CLEAR:
+                    return ProbeResult([_problem(load.ref, names)], len(repeated))
             earlier.append(load)
     return ProbeResult([], len(repeated))
 
 
-def _problem(ref: SampleRef) -> Problem:
+def _problem(ref: SampleRef, names: list[str]) -> Problem:
+    left = " and ".join(names)
+    wrapped = " and ".join(f"the {name} as tv_tensors.{_WRAPPERS[name]}" for name in names)
     return BOXES_LEFT_BEHIND.error(
-        f"{ref} of the dataset was loaded more than once, and its image moved while its boxes did "
-        "not. A random flip, crop or rotation is applied to the image alone.\n"
-        "Pass the boxes through with it: image, target = transforms(image, target), with the boxes "
-        "as tv_tensors.BoundingBoxes.",
+        f"{ref} of the dataset was loaded more than once, and its image moved while its {left} did "
+        "not. A random flip, crop or rotation is applied without them.\n"
+        f"Pass them through with it: image, target = transforms(image, target), with {wrapped}.",
         ref,
     )
 
@@ -102,11 +116,21 @@ def _as_load(sample: SampleView) -> _Load | None:
         return None
     if is_channels_last(tuple(image.shape)):
         image = image.permute(2, 0, 1)
-    return _Load(sample.ref, image.clone(), boxes.copy())  # the next load may write into them
+    around = {name: extents(name, rows) for name, rows in shapes_of(sample).items()}
+    # The image and the boxes are copied, since the next load may write into them.
+    return _Load(sample.ref, image.clone(), {"boxes": boxes.copy(), **around})
 
 
-def _have_same_boxes(one: _Load, other: _Load) -> bool:
-    return one.boxes.shape == other.boxes.shape and np.allclose(one.boxes, other.boxes, atol=1e-3)
+def _unmoved(one: _Load, other: _Load) -> list[str]:
+    """Name the annotations that are in the same place in both loads."""
+    return [
+        name
+        for name, boxes in one.extents.items()
+        if (others := other.extents.get(name)) is not None
+        and boxes.any()
+        and boxes.shape == others.shape
+        and np.allclose(boxes, others, atol=1e-3)
+    ]
 
 
 class Evidence(IntEnum):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from lit_collate.checks.model_rules import input_problems, size_problems
 from lit_collate.checks.options import CheckOptions, Expectations
 from lit_collate.checks.sample_rules import fitting_formats, image_problems, target_problems
+from lit_collate.checks.shape_rules import shape_problems
 from lit_collate.inputs.batch_forms import inspect_batch
 from lit_collate.inputs.batch_view import BatchView, SampleView
 from lit_collate.io.index.findings import NO_BOXES
@@ -84,10 +85,12 @@ def find_problems(batch: BatchView, expected: Expectations) -> list[Problem]:
     formats = fitting_formats(batch.samples)
     by_code = {problem.code: [problem] for problem in batch.problems}
     for sample in batch.samples:
+        of_target = list(target_problems(sample, expected, formats))
         for problem in (
             *sample.problems,
             *image_problems(sample, expected),
-            *target_problems(sample, expected, formats),
+            *of_target,
+            *shape_problems(sample, expected, not has_error([*sample.problems, *of_target])),
             *input_problems(sample, expected, batch.converts_images),
         ):
             by_code.setdefault(problem.code, []).append(problem)

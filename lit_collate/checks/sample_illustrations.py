@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from lit_collate.checks.sample_rules import box_statuses
+from lit_collate.checks.shape_rules import shape_faults, shapes_of
 from lit_collate.inputs.batch_view import SampleView
 from lit_collate.problems import Problem
 from lit_collate.structures.box_problems import BOX_NORMALISED, STATUS_CODES
@@ -25,7 +26,7 @@ class SampleIllustrations(dict[str, list[Illustration]]):
             image = image.permute(2, 0, 1)
         at_fault = [box.corners for box in marked]
         others = [ShownBox(b, role="label") for b in _corners(sample).tolist() if b not in at_fault]
-        drawn = ShownImage.of_pixels(str(sample.ref), image, [*others, *marked])
+        drawn = ShownImage.of_pixels(str(sample.ref), image, [*others, *marked], shapes_of(sample))
         shown.append(Illustration(text, [drawn]))
 
 
@@ -35,6 +36,9 @@ def boxes_at_fault(problem: Problem, sample: SampleView, first_label: int) -> li
     if problem.code in (LABEL_RANGE.name, LABEL_BACKGROUND.name) and torch.is_tensor(labels):
         pairs = zip(boxes.tolist(), labels.tolist())
         return [ShownBox(box, f"label {label}") for box, label in pairs if label < first_label]
+    for finding, rows in shape_faults(boxes, shapes_of(sample), sample.size):
+        if finding.code.name == problem.code:
+            return [ShownBox(box) for box in boxes[rows].tolist()]
     if problem.code != BOX_NORMALISED.name:
         own = [status for status, code in STATUS_CODES.items() if code.name == problem.code]
         boxes = boxes[np.isin(box_statuses(boxes, sample.size), own)]

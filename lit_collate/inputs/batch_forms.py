@@ -127,6 +127,9 @@ def _inspect_detection_batch(batch: DetectionBatch) -> BatchView:
             sample.boxes = None
         elif sample.boxes is not None and len(sample.boxes):
             sample.target = fields
+    extras = {k: v for k, v in batch.extras.items() if v.shape[:2] == batch.mask.shape}
+    for i, (sample, real) in enumerate(zip(view.samples, batch.mask)):
+        sample.fields = {name: values[i, real] for name, values in extras.items()}
     padding = ~batch.mask
     shapes_agree = batch.boxes.shape[:2] == batch.labels.shape == padding.shape
     if shapes_agree and (batch.boxes[padding].any() or (batch.labels[padding] != -1).any()):
@@ -264,7 +267,8 @@ def _inspect_target_columns(batch: object) -> BatchView | None:
         add_padded_targets(view, boxes, labels, mask=None)
         columns = {name: values for name, values in targets.items() if is_tuple(values, len(boxes))}
         for i, sample in enumerate(view.samples if view.has_boxes else ()):
-            sample.problems += field_problems(sample, {name: columns[name][i] for name in columns})
+            sample.fields = {name: columns[name][i] for name in columns}
+            sample.problems += field_problems(sample, sample.fields)
     else:
         view.problems.append(boxes_not_checked(f"[{key!r}]"))
     return view
@@ -319,7 +323,7 @@ def _inspect_target_list(batch: object) -> BatchView | None:
             )
     view.add_ids([plain_id(target.get("image_id")) for target in targets])
     for sample, target in zip(view.samples, targets):
-        sample.target = target
+        sample.target = sample.fields = target
         if (key := _first_key(target, BOX_KEYS)) is None:
             continue
         if key in KEYS_OF_NO_FORMAT:

@@ -9,11 +9,9 @@ from torch import Tensor
 from lit_collate.inputs.annotations import (
     fractional_labels_problem,
     other_canvas_problem,
-    row_count_problem,
     stated_format,
 )
 from lit_collate.inputs.batch_view import (
-    IMAGE_SIZE,
     NOT_CHECKED,
     PADDING,
     BatchView,
@@ -53,7 +51,7 @@ def set_boxes(sample: SampleView, boxes: object, labels: object) -> None:
 
 
 def field_problems(sample: SampleView, target: BoxDict) -> Iterator[Problem]:
-    """Find labels under an unknown key, and masks or keypoints that do not fit the sample."""
+    """Find labels under an unknown key."""
     if (boxes := sample.box_numbers()) is None:
         return
     if sample.labels is None:
@@ -66,16 +64,6 @@ def field_problems(sample: SampleView, target: BoxDict) -> Iterator[Problem]:
                     sample.ref,
                     cause="labels",
                 )
-    for name in ("masks", "keypoints"):
-        shape = shape_of(target.get(name))
-        if len(shape) == 3 and shape[0] != len(boxes):
-            yield row_count_problem(sample.ref, len(boxes), name, shape[0])
-        elif len(shape) == 3 and name == "masks" and shape[0] and shape[1:] != sample.size:
-            yield IMAGE_SIZE.error(
-                f"{sample.ref} has masks of shape {shape} and an image of {sample.size}. Wrap "
-                "them as tv_tensors.Mask, so that v2 transforms move them with the image.",
-                sample.ref,
-            )
 
 
 def add_one_box_each(view: BatchView, boxes: Column, labels: Column | None) -> None:

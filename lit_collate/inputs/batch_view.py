@@ -60,6 +60,8 @@ class SampleView:
     """The image's type before it was converted to a tensor."""
     target: BoxDict | None = None
     """What a torchvision detector would get for this image, where that is clear."""
+    fields: BoxDict = field(default_factory=dict)
+    """What stands beside the boxes, such as masks and ``iscrowd``, without padding."""
     record: SampleRecord | None = None
     problems: list[Problem] = field(default_factory=list)
     """Faults that only the form can see, such as those in padding that it has removed."""

@@ -1,4 +1,4 @@
-"""Draw boxes on images, with captions in a font that has their script."""
+"""Draw objects on images, with captions in a font that has their script."""
 
 import colorsys
 import math
@@ -8,6 +8,7 @@ from functools import lru_cache
 from itertools import compress, repeat
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageFont, features
 from torch import Tensor
@@ -15,10 +16,12 @@ from torch import Tensor
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.problems import INVALID_ARGUMENT, Code, printable
 from lit_collate.structures.classes import ClassMap, Rename, checked_rename
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.resampling import resample
 from lit_collate.structures.results import noted_classes, own_names
 from lit_collate.structures.types import MIN_SCORE, BoxDict
+from lit_collate.viz.overlays import Colour, draw_shapes, shapes_to_draw
 
 MISSING_FONT = Code(
     "missing-font",
@@ -59,12 +62,13 @@ def draw(
 
     An installed font is found for each name. With none, the label's number is drawn, and a warning
     gives the legend. More than 30 boxes are drawn without captions. A crowd or an ignored region is
-    a thin grey outline.
+    a thin grey outline. Masks are translucent, visible keypoints are dots, and ``corners`` are
+    drawn in place of the upright boxes.
 
     Args:
         image: a path, bytes, a PIL image, an array or a tensor.
-        detections: one image's ``boxes`` in its own pixels, with any of ``labels``, ``names`` and
-            ``scores``. A target works too.
+        detections: one image's ``boxes`` in its own pixels, with any of ``labels``, ``names``,
+            ``scores``, ``masks``, ``keypoints`` and ``corners``. A target works too.
         classes: the class names, in the order of the labels from 1. They are used only for labels
             that have no names of their own.
         rename: other names to draw for some classes. None leaves a class out.
@@ -82,7 +86,10 @@ def draw(
     canvas = as_pil(open_image_input(image).pixels)
     names = None if classes is None else ClassMap.of(classes).names
     font_size = max(11, round(max(canvas.size) / _PIXELS_PER_POINT))
-    draw_boxes(canvas, detections, names, font_size=font_size, rename=checked_rename(rename))
+    size = canvas.height, canvas.width
+    draw_objects(
+        canvas, detections, names, size, font_size=font_size, rename=checked_rename(rename)
+    )
     return canvas
 
 
@@ -94,15 +101,15 @@ def draw_grid(
     min_score: float = MIN_SCORE,
 ) -> Image.Image:
     """Lay ``(B, C, H, W)`` images out in a grid; small ones are enlarged to keep text legible."""
-    zoom = max(1, math.ceil(_TILE / max(images.shape[2:])))
-    height, width = (side * zoom for side in images.shape[2:])
+    size = images.shape[2], images.shape[3]
+    height, width = (side * math.ceil(_TILE / max(size)) for side in size)
     tiles = []
     for position, image in enumerate(_displayable(images)):
         tiles.append(tile := as_pil(resample(image, (height, width))))
         if predictions is not None:
-            _draw_true_boxes(tile, targets[position], zoom)
+            _draw_truth(tile, targets[position], size)
         in_colour = targets if predictions is None else predictions
-        draw_boxes(tile, in_colour[position], classes, zoom, min_score)
+        draw_objects(tile, in_colour[position], classes, size, min_score)
     columns = len(tiles) if 0 < len(tiles) <= 4 else max(4, math.ceil(math.sqrt(len(tiles))))
     return _lay_out(tiles, (width, height), columns)
 
@@ -114,8 +121,9 @@ def draw_comparisons(comparisons: Iterable[Comparison], classes: Sequence[str]) 
         zoom = _COMPARISON_TILE / max(pixels.shape[1:])
         height, width = (max(1, round(side * zoom)) for side in pixels.shape[1:])
         canvas = as_pil(resample(pixels, (height, width)))
-        _draw_true_boxes(canvas, truth, zoom)
-        draw_boxes(canvas, found, classes, zoom)
+        own_size = pixels.shape[1], pixels.shape[2]
+        _draw_truth(canvas, truth, own_size)
+        draw_objects(canvas, found, classes, own_size)
         tiles.append(tile := Image.new("RGB", size, "white"))
         tile.paste(canvas, (0, _TITLE_HEIGHT))
         font = ImageFont.truetype(default_font(), 13)
@@ -129,56 +137,75 @@ def as_pil(pixels: Tensor) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
 
 
-def draw_boxes(
+def draw_objects(
     canvas: Image.Image,
     found: BoxDict,
     classes: Sequence[str] | None,
-    zoom: float = 1,
+    size: Size,
     min_score: float = -math.inf,
     font_size: int = 11,
     rename: Rename | None = None,
 ) -> None:
-    """Draw each class in its own colour, with captions unless there are many boxes."""
+    """Draw each class in its own colour, with captions unless there are many boxes.
+
+    ``size`` is that of the image that the objects lie on, of which the canvas is a scaled copy.
+    """
     boxes = torch.as_tensor(found["boxes"]).reshape(-1, 4).tolist()
+    shapes, zoom = shapes_to_draw(found, len(boxes), size), max(canvas.size) / max(size)
     labels, own = _labels_and_classes(found, classes, len(boxes))
     name_of = {
         label: (rename or {}).get(own.name_of(label), own.name_of(label)) for label in labels
     }
     scores = torch.as_tensor(found["scores"]).tolist() if "scores" in found else [None] * len(boxes)
     shown = [
-        (box, label, score)
-        for box, label, score, is_crowd in zip(boxes, labels, scores, _crowd_flags(found))
+        row
+        for row, box, label, score, is_crowd in zip(
+            range(len(boxes)), boxes, labels, scores, _crowd_flags(found)
+        )
         if name_of[label] is not None
         and not is_crowd
         and all(map(math.isfinite, box))
         and (score is None or score >= min_score)
     ]
     has_captions = len(shown) <= _MAX_CAPTIONS
-    names = {label: str(name_of[label]) for _, label, _ in shown}
+    names = {labels[row]: str(name_of[labels[row]]) for row in shown}
     captions = _captions(names) if has_captions else {}
     pen, text_height = ImageDraw.Draw(canvas), round(font_size * 1.2)
     for box in compress(boxes, _crowd_flags(found)):
         if all(map(math.isfinite, box)):
             pen.rectangle(_corners(box, zoom), outline=_CROWD_COLOUR)
-    for box, label, score in reversed(shown):  # the best score comes first, and ends on top
-        red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
-        colour = int(red), int(green), int(blue)
-        corners = _corners(box, zoom)
-        pen.rectangle(corners, outline=colour, width=max(2, font_size // 6))
-        if has_captions:
-            name, font_path = captions[label]
-            font = ImageFont.truetype(font_path, font_size)
-            text = f" {name} " if score is None else f" {name} {score:.2f} "
-            length = pen.textlength(text, font)
-            x, y = max(0, min(corners[0], canvas.width - length)), max(0, corners[1] - text_height)
-            pen.rectangle((x, y, x + length, y + text_height), fill=colour)
-            pen.text((x, y), text, fill="black", font=font)
+    width = max(2, font_size // 6)
+    for row in reversed(shown):  # the best score comes first, and ends on top
+        draw_shapes(canvas, shapes, row, _colour(labels[row]), zoom, width)
+        if "corners" not in shapes:
+            pen.rectangle(_corners(boxes[row], zoom), outline=_colour(labels[row]), width=width)
+    for row in reversed(shown) if has_captions else ():  # no mask covers a caption
+        name, font_path = captions[labels[row]]
+        font = ImageFont.truetype(font_path, font_size)
+        text = f" {name} " if scores[row] is None else f" {name} {scores[row]:.2f} "
+        length = pen.textlength(text, font)
+        left, top = boxes[row][:2]
+        if "corners" in shapes and np.isfinite(corners := shapes["corners"][row]).all():
+            left, top = min(corners.tolist(), key=lambda corner: (corner[1], corner[0]))
+        x, y = max(0, min(left * zoom, canvas.width - length)), max(0, top * zoom - text_height)
+        pen.rectangle((x, y, x + length, y + text_height), fill=_colour(labels[row]))
+        pen.text((x, y), text, fill="black", font=font)
 
 
-def _draw_true_boxes(canvas: Image.Image, target: BoxDict, zoom: float) -> None:
-    pen = ImageDraw.Draw(canvas)
-    for box, is_crowd in zip(target["boxes"].tolist(), _crowd_flags(target)):
-        pen.rectangle(_corners(box, zoom), outline=_CROWD_COLOUR if is_crowd else "white")
+def _colour(label: int) -> Colour:
+    red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
+    return int(red), int(green), int(blue)
+
+
+def _draw_truth(canvas: Image.Image, target: BoxDict, size: Size) -> None:
+    """Draw thin white outlines, for detections to be drawn over."""
+    pen, boxes = ImageDraw.Draw(canvas), target["boxes"].tolist()
+    shapes, zoom = shapes_to_draw(target, len(boxes), size), max(canvas.size) / max(size)
+    for row, (box, is_crowd) in enumerate(zip(boxes, _crowd_flags(target))):
+        if is_crowd or "corners" not in shapes:
+            pen.rectangle(_corners(box, zoom), outline=_CROWD_COLOUR if is_crowd else "white")
+        if not is_crowd:
+            draw_shapes(canvas, shapes, row, "white", zoom, fills=False)
 
 
 def _crowd_flags(found: BoxDict) -> Iterable[int]:

@@ -11,6 +11,7 @@ from lit_collate.io.images import decode
 from lit_collate.io.index.index import Index
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.resampling import resample
+from lit_collate.structures.shapes import Shapes
 from lit_collate.structures.types import ExifRule
 
 MAX_ILLUSTRATIONS = 12
@@ -34,6 +35,7 @@ class ShownImage(NamedTuple):
     load: Callable[[], Tensor]
     boxes: Sequence[ShownBox] = ()
     split: str = ""
+    shapes: Shapes | None = None
 
     @classmethod
     def of_row(
@@ -50,13 +52,15 @@ class ShownImage(NamedTuple):
         return cls(path, size, load, [*boxes, *marked], split)
 
     @classmethod
-    def of_pixels(cls, name: str, pixels: Tensor, boxes: Sequence[ShownBox]) -> "ShownImage":
+    def of_pixels(
+        cls, name: str, pixels: Tensor, boxes: Sequence[ShownBox], shapes: Shapes | None = None
+    ) -> "ShownImage":
         """A ``(C, H, W)`` image that cannot be loaded again, so that a small copy is kept."""
         size = pixels.shape[1], pixels.shape[2]
         zoom = min(1, THUMBNAIL[0] / max(size))
         height, width = (max(1, round(side * zoom)) for side in size)
         small = resample(pixels.cpu(), (height, width)).clone()
-        return cls(name, size, partial(torch.clone, small), boxes)
+        return cls(name, size, partial(torch.clone, small), boxes, shapes=shapes)
 
 
 class Illustration(NamedTuple):

@@ -11,11 +11,13 @@ from lit_collate.problems import DatasetError
 from lit_collate.structures.geometry import Size
 from lit_collate.viz.drawing import as_pil
 from lit_collate.viz.illustrations import THUMBNAIL, ShownBox, ShownImage
+from lit_collate.viz.overlays import draw_shapes
 
 WIDTH = 400
 """The width of a frame, in the units of its rectangles."""
 _MAX_LABELS, _MAX_MARKED, _MAX_CAPTIONS = 150, 30, 5
 _TINY = 14
+_SHAPE_COLOUR = "gold"
 _BYTES_PER_BOX = 100
 
 
@@ -57,6 +59,8 @@ def make_thumbnail(image: ShownImage, height: int) -> Thumbnail:
     """Load an image, and fit it into a frame together with the marked boxes that leave it."""
     finite = [box for box in image.boxes if np.isfinite(box.corners).all()]
     labels = [box for box in finite if box.role == "label"][:_MAX_LABELS]
+    if "corners" in (image.shapes or {}):  # their outlines are drawn in place of these
+        labels = []
     marked = [box for box in finite if box.role != "label"][:_MAX_MARKED]
     size = np.maximum(image.size[::-1], 1)
 
@@ -89,5 +93,9 @@ def _jpeg(image: ShownImage) -> str:
     except DatasetError:  # it is damaged, or was moved after the audit
         return ""
     small.thumbnail(THUMBNAIL)
+    if shapes := image.shapes:
+        zoom = max(small.size) / max(image.size)
+        for row in range(min(_MAX_LABELS, *map(len, shapes.values()))):
+            draw_shapes(small, shapes, row, _SHAPE_COLOUR, zoom, width=2)
     small.save(file := io.BytesIO(), "JPEG", quality=70)
     return base64.b64encode(file.getvalue()).decode()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from fastai.vision.augment import Resize
+from torch.utils.data import DataLoader
 
 import lit_collate as lc
 from fastai_ext import DetectionDataLoaders
@@ -215,6 +216,11 @@ def test_ignored_regions_are_not_counted_drawn_or_trained_on(tmp_path):
     assert read_dataset(tmp_path, "train")[0][1]["boxes"].tolist() == [BOX]
     image, target = read_dataset(tmp_path, "val")[0]
     assert lc.draw(image, target).getpixel((0, 10)) == (128, 128, 128)
+    samples = [(image, target)]
+    for source in (samples, DataLoader(samples, collate_fn=lc.detection_collate)):
+        report = lc.audit(source, ignore=["boxes-left-behind"])
+        assert report.boxes == sum(report.class_counts.values()) == 1
+        assert [(one.code, one.count) for one in report.problems] == [("crowd-region", 1)]
 
 
 def test_a_short_visdrone_row_is_not_taken_for_yolo(tmp_path):
