@@ -103,6 +103,9 @@ class Command:
             action=_CollectRenames,
             metavar="OLD=NEW",
         )
+        self.add("--masks", "read the objects' masks too", action="store_true")
+        self.add("--keypoints", "read the objects' keypoints too", action="store_true")
+        self.add("--rotated", "read the corners of rotated boxes too", action="store_true")
         self.add("--images", "the images' folder, if it is not found", type=existing)
         self.add(
             "--box-format",
@@ -155,7 +158,8 @@ class Command:
 
 
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _READING}
+    shapes = {name: True for name in ("masks", "keypoints", "rotated") if getattr(args, name)}
+    return {name: getattr(args, name) for name in _READING} | shapes
 
 
 def existing(text: str) -> Path:

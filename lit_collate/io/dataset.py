@@ -49,6 +49,7 @@ from lit_collate.problems import (
 from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.carrier import CLASSES, PATH, SOURCE, STRAY_SPECK
 from lit_collate.structures.classes import CLASSES_DIFFER
+from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.reads import note_read
 from lit_collate.structures.record import SampleRecord, Source
@@ -96,6 +97,7 @@ class IndexSubset:
             "has_own_ids": "coco" in index.format,
             "exif": index.exif,
             "is_for_training": self.is_for_training,
+            "flip_pairs": index.flip_pairs,
         }
 
     def decode(
@@ -117,30 +119,38 @@ class IndexSubset:
 
     def check_size(self, i: int, size: Size) -> None:
         """Refuse a wrong declared size that the reader, which samples them, did not meet."""
-        declared = self.index.size(self.rows.item(i))
-        if size != declared and not is_nearly(size, declared) and len(self.target(i)["boxes"]):
+        row, offsets = self.rows.item(i), self.index.offsets
+        declared = self.index.size(row)
+        if size != declared and not is_nearly(size, declared) and offsets[row + 1] > offsets[row]:
             found = wrong_size(self.path(i), declared, size)
             raise WRONG_SIZE.exception(f"{found}. {WRONG_SIZE_ADVICE}")
 
-    def target(self, i: int, with_ignored_regions: bool = True) -> Target:
+    def target(self, i: int, with_ignored_regions: bool = True, size: Size | None = None) -> Target:
+        """Give the annotations as tensors. ``size`` is that of the decoded image."""
         index, row = self.index, self.rows[i]
         every = slice(index.offsets[row], index.offsets[row + 1])
         own = every if with_ignored_regions else index.objects_of(row)
-        arrays = {"boxes": index.boxes, "labels": index.labels, **index.fields}
-        tensors = {name: torch.from_numpy(values[own].copy()) for name, values in arrays.items()}
+        arrays = {"boxes": index.boxes[own], "labels": index.labels[own]}
+        for name, rows in index.fields_of(row, own).items():
+            arrays[name] = box_field(name).decode(rows, size or index.size(row))
+        tensors = {
+            name: torch.from_numpy(values if name == "masks" else values.copy())
+            for name, values in arrays.items()
+        }
         return cast(Target, {**tensors, "image_id": index.ids[row]})
 
     def sample(self, i: int, image: Tensor, size: Size) -> Sample:
         """Build the sample of image ``i`` from its decoded pixels and the index's arrays."""
         index, row = self.index, self.rows.item(i)
         own = slice(index.offsets.item(row), index.offsets.item(row + 1))
-        fields = {name: values[own] for name, values in index.fields.items()}
+        fields = index.fields_of(row, own)
         record = SampleRecord(index.ids[row], index.path(row), index.labelled.item(row))
         record.source = self.source
         meta: dict[str, object] = {"image_id": record.id}
         if starts_as_speck(boxes := index.boxes[own]):
             record.has_stray_speck = self.has_ordinary_neighbours(i)
-        return Sample(image, size, boxes, index.labels[own], fields, meta, record)
+        labels = index.labels[own]
+        return Sample(image, size, boxes, labels, fields, meta, record, flip_pairs=index.flip_pairs)
 
     def has_ordinary_neighbours(self, i: int) -> bool:
         """Whether the boxes just before and after those of image ``i`` are not in 0..1."""
@@ -167,6 +177,8 @@ class DetectionDataset(Dataset[Any]):
         classes: the name of each label, from ``"__background__"`` on. The same for every split.
         category_ids: the id that this split's files give each label.
         skipped: the message of each file that ``on_bad_file="skip"`` left out.
+        keypoint_names: the name of each keypoint, or None if the files give none.
+        flip_pairs: the keypoints that swap in a mirror, or None if they are not known.
 
     Example:
         >>> import lit_collate as lc
@@ -182,6 +194,7 @@ class DetectionDataset(Dataset[Any]):
     ) -> None:
         self._images = IndexSubset(index, rows, is_for_training)
         self.skipped = skipped
+        self.keypoint_names, self.flip_pairs = index.keypoint_names, index.flip_pairs
         self.classes = list(index.classes)
         self.category_ids = CategoryIds(index.category_ids_of(rows), index)
 
@@ -203,14 +216,15 @@ class DetectionDataset(Dataset[Any]):
         return f"DetectionDataset({index.root!r}, {index.format}, {len(self)} images)"
 
     def __getitem__(self, i: int) -> tuple[Tensor, Target] | Tensor:
-        image = self._images.decode(i)[0].contiguous()
+        image, size = self._images.decode(i)
+        image = image.contiguous()
         PATH.attach(self.path(i), image)
         SOURCE.attach(self._images.source, image)
         if not self._images.index.labelled[self._images.rows[i]]:
             return image
         if type(self).target is DetectionDataset.target:
             # A loop with the user's own collate would train on ignored regions.
-            target = self._noted(i, self._images.target(i, not self._images.is_for_training))
+            target = self._noted(i, self._images.target(i, not self._images.is_for_training, size))
             note_read(self.classes)
             if starts_as_speck(target["boxes"].numpy()):
                 STRAY_SPECK.put(self._images.has_ordinary_neighbours(i), target)
@@ -228,7 +242,7 @@ class DetectionDataset(Dataset[Any]):
         return self._images.path(i)
 
     def target(self, i: int) -> Target:
-        """Give an image's ``boxes``, ``labels``, ``image_id`` and flags, without decoding it.
+        """Give an image's ``boxes``, ``labels``, ``image_id`` and the rest, without decoding it.
 
         Args:
             i: the image's position in this split.

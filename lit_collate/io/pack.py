@@ -79,11 +79,20 @@ def _from_newer_release(name: Path | str) -> Exception:
     return NEWER_FORMAT.exception(message, kind=DatasetError)
 
 
+def _holds_only_boxes() -> Exception:
+    return INVALID_ARGUMENT.exception(
+        "A pack holds only boxes. For masks, keypoints or rotated boxes, read the source folder.",
+        kind=DatasetError,
+    )
+
+
 def open_split(folder: Path, manifest: Manifest, split: str, options: IndexOptions) -> Any:
     """Open a split as a ``StreamingDataset``, whose ``classes`` follow the options.
 
     Its items keep the names that they were packed with, so the pipeline must apply ``rename=``.
     """
+    if options.shape_fields:
+        raise _holds_only_boxes()
     if (packed := manifest.splits.get(find_split(split, manifest.splits))) is None:
         raise MISSING_SPLIT.exception(
             f"{folder} has no split {split!r}. It has {', '.join(manifest.splits)}."
@@ -155,6 +164,8 @@ def pack(index: Index, out: Path, on_bad_file: OnBadFile = "raise") -> Manifest:
         raise INVALID_ARGUMENT.exception(
             f"{out} lies inside the dataset. Pack it into another folder.", kind=DatasetError
         )
+    if index.masks is not None or index.fields.keys() & {"keypoints", "corners"}:
+        raise _holds_only_boxes()
     subsets = _subsets(index, on_bad_file)
     with writing(out, folder=True) as partial:
         return _write(index, subsets, partial)

@@ -48,12 +48,14 @@ from lit_collate.io.index.identities import (
     note_unannotated,
 )
 from lit_collate.io.index.index import Index, merge_indexes
+from lit_collate.io.index.shape_rules import refuse_missing_shapes
 from lit_collate.io.index.split_parts import find_parts
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
 from lit_collate.io.splits import VAL_SHARE
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import CLASSES_DIFFER, Rename
 from lit_collate.structures.types import BoxFormat, ExifRule
 
@@ -95,6 +97,10 @@ def read_dataset(
     box_format: BoxFormat | None = None,
     val_share: float = VAL_SHARE,
     group_by: GroupBy = "auto",
+    masks: bool = False,
+    keypoints: bool = False,
+    rotated: bool = False,
+    flip_pairs: FlipPairs | None = None,
 ) -> DetectionDataset:
     """Read the folder, or the annotation file, that a labelling tool wrote.
 
@@ -126,6 +132,11 @@ def read_dataset(
             overlapping views and the frames of a video. Or ``"folder"``; a regular expression,
             whose first group in the path names the group; a function of the image's ``Path``; or
             None for each image alone. Identical files always stay together.
+        masks: whether targets get ``"masks"``, as uint8 of ``(N, H, W)``.
+        keypoints: whether targets get ``"keypoints"`` of ``(N, K, 3)``: x, y and a visibility.
+        rotated: whether targets get ``"corners"`` of ``(N, 4, 2)``, in order round each box.
+        flip_pairs: the keypoints that swap in a mirror, as in ``[(1, 2), (3, 4)]``. The default
+            comes from their names, or from a YAML's ``flip_idx``.
 
     Example:
         >>> import lit_collate as lc
@@ -149,6 +160,10 @@ def read_dataset(
         box_format=box_format,
         val_share=val_share,
         group_by=group_by,
+        masks=masks,
+        keypoints=keypoints,
+        rotated=rotated,
+        flip_pairs=flip_pairs,
     )
     index = read_index(path, options)
     refuse_unused_group_by(index, group_by)
@@ -171,9 +186,12 @@ def index_folders(folders: list[tuple[IndexBuilder, FileFormat]], options: ReadO
     """Check the options against what was read from each folder, and build one index."""
     builders = [builder for builder, _ in folders]
     _refuse_unused_options(builders, options)
+    refuse_missing_shapes(builders)
     check_class_options(builders)
     indexes = [_finish(*folder) for folder in folders]
     index = indexes[0] if len(indexes) == 1 else merge_indexes(indexes)
+    if options.flip_pairs is not None:
+        index = replace(index, flip_pairs=options.flip_pairs)
     return index.grouped_by(options.group_by)  # a group may span several paths
 
 
@@ -291,7 +309,8 @@ def read_images(path: PathLike, options: ReadOptions) -> Index:
     else:
         file_index = FileIndex(os.path.dirname(path), within=())
         files = [os.path.basename(path)]
-    builder = IndexBuilder(file_index, replace(options, group_by="auto"))
+    options = replace(options, group_by="auto", masks=False, keypoints=False, rotated=False)
+    builder = IndexBuilder(file_index, options)
     for file in files:
         image_id = f"{folder_of(file)}/{stem_of(file)}".lstrip("/")
         builder.add_image(ImageRecord(image_id, file, file, labelled=False))

@@ -33,6 +33,7 @@ class Source(TypedDict):
     has_own_ids: bool
     """Whether the files state the images' ids, as COCO's do."""
     exif: NotRequired[ExifRule]
+    flip_pairs: NotRequired[Sequence[Sequence[int]] | None]
     is_for_training: bool
     """Whether it was read as the split ``train`` or ``trainval``."""
 

@@ -1,13 +1,15 @@
 """The definition that each format's module gives as its ``FORMAT``."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
 from lit_collate.io.index.builder import IndexBuilder
+from lit_collate.io.index.findings import Findings
 from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.geometry import Size
 
 FLAGS = ("difficult", "truncated", "iscrowd")
@@ -39,6 +41,12 @@ class OutputImage:
     """The id that the source gives it."""
     other_splits: tuple[str, ...] = ()
     """The splits that it is also in, as far as `FileWriter.can_list` allows."""
+    shapes: dict[str, np.ndarray] = field(default_factory=dict)
+    """A row for each box, for each of `OutputDataset.shapes`, in pixels.
+
+    A row of ``masks`` is a `Mask` of the image's size that is not empty. `outlines` gives its
+    polygons. ``keypoints`` are ``(N, K, 3)``, and ``corners`` are ``(N, 4, 2)``.
+    """
 
 
 @dataclass(frozen=True)
@@ -52,6 +60,13 @@ class OutputDataset:
     """The per-box fields that the source has and that the format holds."""
     category_ids: list[int] | None = None
     """Each class's id, if the source is COCO and its ids give the same order."""
+    shapes: tuple[str, ...] = ()
+    """Which of ``masks``, ``keypoints`` and ``corners`` are to be written."""
+    keypoint_names: list[str] = field(default_factory=list)
+    """A name for each keypoint. Those that the source does not name show the flip pairs."""
+    flip_pairs: FlipPairs | None = None
+    findings: Findings = field(default_factory=Findings)
+    """Where the writer counts what it leaves out or changes."""
 
     def by_split(self) -> dict[str, list[OutputImage]]:
         splits: dict[str, list[OutputImage]] = {}
@@ -83,6 +98,8 @@ class FileWriter:
     """The class names that mean something else to its tools."""
     is_xml: bool = False
     """Whether its text is XML, which cannot hold control characters."""
+    shapes: tuple[tuple[str, ...], ...] = ()
+    """The shapes that it holds. Of each group it holds only the first that the source has."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from lit_collate.io.index.builder import (
     COLUMNS,
     CORNERS,
     IMAGE,
+    KINDS,
     LINE,
     MAX_BOXES,
     NAME,
@@ -22,6 +23,7 @@ from lit_collate.io.index.class_list import DROPPED_CLASSES, OTHER_CLASSES
 from lit_collate.io.index.identities import make_ids_distinct
 from lit_collate.io.index.ignored_regions import with_ignored_regions
 from lit_collate.io.index.index import Index, PackedNames
+from lit_collate.io.index.shape_rules import ShapeRules, flip_pairs
 from lit_collate.io.index.sizes import image_sizes
 from lit_collate.io.splits import Folder
 from lit_collate.structures.classes import UNKNOWN, ClassMap, normalise_name
@@ -32,7 +34,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     for image in np.flatnonzero(np.bincount(rows[:, IMAGE].astype(np.intp)) > MAX_BOXES).tolist():
         with builder.reading(image):
             raise too_many_boxes(builder.where(image))
-    sizes = image_sizes(builder, rows)
+    sizes, scales = image_sizes(builder, rows)
     classes = class_list.final_classes(builder, class_list.own_classes(builder))
     category_ids = class_list.category_ids(builder, classes)
     class_list.note_two_spellings(builder, *rows[:, [IMAGE, NAME]].astype(np.intp).T)
@@ -40,6 +42,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
     own_classes = _own_classes(builder, rows)
     rows = _assign_labels(builder, rows, classes)
     rows = with_ignored_regions(builder, apply_box_rules(builder, rows, sizes), sizes, classes)
+    shapes = ShapeRules(builder, rows, sizes, scales)
 
     records = builder.records
     declared = {
@@ -60,7 +63,12 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
         fields={
             name: rows[:, COLUMNS.index(name)].astype(np.float32 if name == "area" else bool)
             for name in sorted(builder.fields)
-        },
+        }
+        | shapes.fields(),
+        masks=shapes.masks(),
+        shape_kinds=rows[:, KINDS].astype(np.uint8),
+        keypoint_names=list(builder.shapes.keypoint_names) or None,
+        flip_pairs=flip_pairs(builder),
         classes=list(classes.names),
         category_ids=category_ids,
         folders=[

@@ -13,6 +13,7 @@ import numpy as np
 from lit_collate.io.grouping import GroupBy, check_group_by
 from lit_collate.io.images import MAX_PIXELS, UNREADABLE_IMAGE
 from lit_collate.io.index.findings import Fault, Finding, Findings
+from lit_collate.io.index.shapes import SHAPE_OPTIONS, ShapeCollector, Shapes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE, PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
@@ -32,7 +33,9 @@ from lit_collate.io.text import (
     read_bytes,
 )
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, check_choice
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import ClassMap, Rename, checked_rename
+from lit_collate.structures.flip_pairs import as_flip_pairs
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat, ExifRule
 
@@ -41,9 +44,11 @@ MAX_BOXES = 100_000
 MAX_CLASSES = 100_000
 
 _FIELDS = ("difficult", "truncated", "iscrowd", "area")
-COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS)
+COLUMNS = ("image", "name", "x1", "y1", "x2", "y2", "line", *_FIELDS, "shapes", "kinds")
 IMAGE, NAME, CORNERS, LINE, AREA = 0, 1, slice(2, 6), 6, COLUMNS.index("area")
 CROWD = COLUMNS.index("iscrowd")
+SHAPES, KINDS = COLUMNS.index("shapes"), COLUMNS.index("kinds")
+"""A box's number in the `ShapeCollector`, and the `SHAPE_BITS` of all that its file gives it."""
 
 OnBadFile = Literal["raise", "skip"]
 OnOtherClass = Literal["raise", "drop"]
@@ -116,6 +121,10 @@ class IndexOptions:
     box_format: BoxFormat | None = None
     val_share: float = VAL_SHARE
     group_by: GroupBy = "auto"
+    masks: bool = False
+    keypoints: bool = False
+    rotated: bool = False
+    flip_pairs: FlipPairs | None = None
 
     def __post_init__(self) -> None:
         check_choice("origin", self.origin, (None, 0, 1))
@@ -129,6 +138,9 @@ class IndexOptions:
                 f"val_share={self.val_share!r} must be from 0 to under 1."
             )
         check_group_by(self.group_by)
+        object.__setattr__(self, "flip_pairs", as_flip_pairs(self.flip_pairs))
+        for option in SHAPE_OPTIONS.values():
+            check_choice(option, getattr(self, option), (False, True))
         if self.classes is not None:
             ClassMap.of(self.classes)
         object.__setattr__(self, "rename", checked_rename(self.rename))
@@ -138,6 +150,11 @@ class IndexOptions:
             raise INVALID_ARGUMENT.exception(
                 f"encoding={self.encoding!r} is not known to Python."
             ) from None
+
+    @property
+    def shape_fields(self) -> list[str]:
+        """Which of ``masks``, ``keypoints`` and ``corners`` are asked for."""
+        return [name for name, option in SHAPE_OPTIONS.items() if getattr(self, option)]
 
     @property
     def class_map(self) -> ClassMap | None:
@@ -213,6 +230,7 @@ class IndexBuilder:
         self.ordered = False
         """Whether ``categories`` fixes the order of the classes; otherwise they are sorted."""
         self.fields: set[str] = set()
+        self.shapes = ShapeCollector(options.shape_fields)
         self.ignored_regions: list[tuple[str, Sequence[float]]] = []
         """The regions where no class is scored: their image's annotation file, and corners."""
         self.trust_sizes = False
@@ -346,10 +364,24 @@ class IndexBuilder:
         corners: Sequence[float],
         line: int = 0,
         flags: Sequence[bool] = (False, False, False),
+        shapes: Shapes | None = None,
     ) -> int:
         """Add a box, and return its row. ``flags`` are difficult, truncated and iscrowd."""
-        self._boxes.extend((image, self.name_number(name), *corners, line, *flags, 0))
-        return len(self._boxes) // len(COLUMNS) - 1
+        self._boxes.extend((image, self.name_number(name), *corners, line, *flags, 0, 0, 0))
+        row = len(self._boxes) // len(COLUMNS) - 1
+        if shapes is not None:
+            self.set_shapes(row, shapes)
+        return row
+
+    def set_shapes(self, row: int, shapes: Shapes) -> None:
+        """Give a box its shapes. Of those that are not asked for, only the kind is kept."""
+        start = row * len(COLUMNS)
+        self._boxes[start + KINDS] = shapes.bits
+        try:
+            self._boxes[start + SHAPES] = self.shapes.add(shapes)
+        except DatasetError as error:
+            image = int(self._boxes[start + IMAGE])
+            self.add_fault(image, f"{self.where(image, self._boxes[start + LINE])}: {error.reason}")
 
     def set_corners(self, row: int, corners: Sequence[float]) -> None:
         start = row * len(COLUMNS) + COLUMNS.index("x1")

@@ -21,6 +21,7 @@ from lit_collate.io.index.class_list import (
     note_odd_names,
 )
 from lit_collate.io.index.findings import IGNORED_REGIONS, Fault, Findings
+from lit_collate.io.index.shapes import MaskTable
 from lit_collate.io.locate.paths import join_path
 from lit_collate.io.seen_images import SeenImages, file_key
 from lit_collate.io.similarity.links import Links
@@ -34,6 +35,8 @@ from lit_collate.io.splits import (
     complete_splits,
 )
 from lit_collate.io.splitter import HeldOut, Side, hold_out, hold_out_by_names, names_of, sides_in
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import box_field
@@ -74,6 +77,12 @@ class Index:
     boxes: np.ndarray
     labels: np.ndarray
     fields: dict[str, np.ndarray]
+    """Every other per-box field but the masks. `fields_of` gives them all."""
+    masks: MaskTable | None
+    shape_kinds: np.ndarray
+    """For each box, the `SHAPE_BITS` of what its file gives it, whether that was read or not."""
+    keypoint_names: list[str] | None
+    flip_pairs: FlipPairs | None
     classes: list[str]
     category_ids: CategoryIds
     folders: Sequence[Folder]
@@ -212,6 +221,14 @@ class Index:
         own = np.arange(self.offsets[row], self.offsets[row + 1])
         return own[~self.is_ignored_region[own]]
 
+    def fields_of(self, row: int, own: slice | np.ndarray) -> dict[str, np.ndarray]:
+        """Give the fields of some of a row's boxes. Each mask is a `Mask`, with no pixels yet."""
+        fields = {name: values[own] for name, values in self.fields.items()}
+        if self.masks is not None:
+            boxes = range(own.start, own.stop) if isinstance(own, slice) else own.tolist()
+            fields["masks"] = self.masks.rows(boxes, self.size(row))
+        return fields
+
     @property
     def left_out(self) -> list[LeftOut]:
         """The rows that ``train`` and ``trainval`` lose to a split that is scored."""
@@ -257,6 +274,8 @@ class Index:
 
 def merge_indexes(indexes: Sequence[Index]) -> Index:
     """Join datasets, matching classes by name. Each keeps its splits, and the first its labels."""
+    indexes = _with_same_keypoints(indexes)
+    masks = [index.masks for index in indexes if index.masks is not None]
     maps = [ClassMap.by_label(index.classes) for index in indexes]
     classes = maps[0]
     for count, (index, own) in enumerate(zip(indexes, maps)):
@@ -281,6 +300,10 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         fields={
             name: np.concatenate([_field(index, name) for index in indexes]) for name in field_names
         },
+        masks=MaskTable.joined(masks) if masks else None,
+        shape_kinds=np.concatenate([index.shape_kinds for index in indexes]),
+        keypoint_names=indexes[0].keypoint_names,
+        flip_pairs=indexes[0].flip_pairs,
         classes=list(classes.names),
         category_ids=_category_ids(indexes, classes),
         own_category_ids=list(_own_category_ids(indexes, first_rows, classes)),
@@ -300,6 +323,40 @@ def merge_indexes(indexes: Sequence[Index]) -> Index:
         findings=_findings(indexes, first_rows, classes, labels),
         labelled=np.concatenate([index.labelled for index in indexes]),
     )
+
+
+def _with_same_keypoints(indexes: Sequence[Index]) -> Sequence[Index]:
+    """Put each dataset's keypoints into one order: by their names, or else by their positions."""
+    posed = [one for one in indexes if "keypoints" in one.fields and one.fields["keypoints"].size]
+    if not posed:
+        return indexes
+    first = next((one for one in posed if one.keypoint_names), posed[0])
+    names, count = first.keypoint_names, first.fields["keypoints"].shape[1]
+    pairs = next(
+        (
+            one.flip_pairs
+            for one in (first, *posed)
+            if one.flip_pairs is not None and one.keypoint_names in (None, names)
+        ),
+        None,
+    )
+
+    def aligned(index: Index) -> Index:
+        points, own = index.fields["keypoints"], index.keypoint_names
+        if not points.size:
+            points = np.zeros((len(points), count, 3), np.float32)
+        elif points.shape[1] != count or (own and set(own) != set(names or ())):
+            raise INVALID_ARGUMENT.exception(
+                f"{first.root} and {index.root} have different keypoints: {names or count} and "
+                f"{own or points.shape[1]}. Give both the same, or read them apart.",
+                kind=DatasetError,
+            )
+        elif own and names and own != names:
+            points = points[:, [own.index(name) for name in names]]
+        fields = {**index.fields, "keypoints": points}
+        return replace(index, fields=fields, keypoint_names=names, flip_pairs=pairs)
+
+    return [aligned(index) for index in indexes]
 
 
 def _common_folder(indexes: Sequence[Index]) -> str:

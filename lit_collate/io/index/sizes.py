@@ -23,8 +23,8 @@ def is_nearly(size: Size, other: Size) -> bool:
     return abs(size[0] - other[0]) <= 2 and abs(size[1] - other[1]) <= 2
 
 
-def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
-    """Give each image's real size. Boxes that refer to another size are scaled, in ``rows``."""
+def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Give each image's real size, and the scale that fitted its boxes in ``rows`` to it."""
     records, owners = builder.records, rows[:, IMAGE].astype(np.intp)
     extents = np.zeros((len(records), 2))  # the largest y and x of each image's boxes
     for column, axis in zip(rows[:, CORNERS].T, (1, 0, 1, 0)):
@@ -49,8 +49,8 @@ def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
         is_settled = record.normalised or exif_decides or is_nearly(record.declared, size)
         if extents[image].any() and not is_settled:
             unclear.append(image)
+    scales = np.ones((len(records), 2))
     if unclear:
-        scales = np.ones((len(records), 2))
         scales[unclear] = _scales(
             builder, rows, unclear, extents[unclear], declared[unclear], sizes[unclear]
         )
@@ -60,7 +60,7 @@ def image_sizes(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
         if image not in builder.faults:
             found = wrong_size(builder.where(image), tuple(declared[image]), tuple(sizes[image]))
             builder.findings.add(WRONG_SIZES, found, image)
-    return sizes
+    return sizes, scales
 
 
 def _declared_sizes_seem_right(builder: IndexBuilder) -> bool:
