@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from lit_collate.evaluation.metrics.base import Arrays
-from lit_collate.evaluation.metrics.overlaps import overlaps_with_truth
+from lit_collate.evaluation.overlaps import overlaps_with_truth
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.types import MIN_SCORE
 

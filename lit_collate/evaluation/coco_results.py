@@ -18,7 +18,7 @@ from lit_collate.evaluation.metrics.base import (
     as_xywh,
     finite_rows,
 )
-from lit_collate.evaluation.metrics.overlaps import SHAPES
+from lit_collate.evaluation.overlaps import SHAPES
 from lit_collate.evaluation.pairing import (
     UNPAIRED_PREDICTIONS,
     NestedPredictions,

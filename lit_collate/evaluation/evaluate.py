@@ -10,7 +10,7 @@ from lit_collate.evaluation.class_matching import match_classes
 from lit_collate.evaluation.evaluation import Evaluation, Scores, from_threshold
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, ScoredImage, as_arrays
-from lit_collate.evaluation.metrics.overlaps import SHAPES, IouType
+from lit_collate.evaluation.overlaps import SHAPES, IouType
 from lit_collate.evaluation.pairing import (
     NOT_SCORABLE,
     NestedPredictions,

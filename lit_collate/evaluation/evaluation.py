@@ -12,7 +12,6 @@ import numpy as np
 from PIL import Image
 
 from lit_collate.evaluation.metrics.base import ScoredImage
-from lit_collate.evaluation.metrics.overlaps import Arrays, IouType, overlaps_with_truth
 from lit_collate.evaluation.metrics.voc import (
     MISS,
     Ranking,
@@ -20,6 +19,7 @@ from lit_collate.evaluation.metrics.voc import (
     match_image,
     rank_detections,
 )
+from lit_collate.evaluation.overlaps import Arrays, IouType, overlaps_with_truth
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.problems import INVALID_ARGUMENT, check_count, plural
 from lit_collate.structures.classes import BACKGROUND

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from lit_collate.evaluation.overlaps import MASKS
 from lit_collate.problems import Code
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.carrier import COLUMNS, Fact
 from lit_collate.structures.fields import SHAPE_FIELDS
-from lit_collate.structures.masks import Patch, RunLengths
+from lit_collate.structures.masks import RunLengths
 from lit_collate.structures.types import MIN_SCORE, BoxDict
 
 WEAK_DETECTIONS_LOST = Code(
@@ -30,10 +31,8 @@ def hide(weak: BoxDict, shown: BoxDict) -> None:
     """Let the ``shown`` detections carry the ``weak`` ones, of which there may be none."""
     columns = {name: weak[name] for name in (*COLUMNS, *SHAPE_FIELDS) if len(weak.get(name, ()))}
     if "masks" in columns:  # as plain run lengths, which are small and which torch.load accepts
-        runs = [
-            Patch.of(mask).run_lengths() for mask in as_array(weak["masks"].flatten(0, -3) > 0.5)
-        ]
-        columns["masks"] = [(mask.size, torch.tensor(mask.counts).int()) for mask in runs]
+        runs = MASKS.read(weak, "prediction")
+        columns["masks"] = [(mask.size, torch.from_numpy(mask.counts.astype(np.int32))) for mask in runs]
     handed_out = {name: as_array(shown[name]).tolist() for name in (*COLUMNS, "names") if columns}
     _WEAK.put((columns, handed_out), shown)
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 from pathlib import Path
 
 import numpy as np
@@ -15,8 +16,9 @@ from torchmetrics import MetricCollection
 
 from lit_collate import BatchError, COCOMeanAP, evaluate, write_coco_results
 from lit_collate.evaluation.metrics import coco as coco_backend
-from lit_collate.evaluation.metrics.overlaps import COCO_SIGMAS, overlaps_with_truth
+from lit_collate.evaluation.overlaps import COCO_SIGMAS, overlaps_with_truth
 from lit_collate.evaluation.predict import as_results
+from tests.support.ranks import run_ranks
 
 FIELDS = {"segm": "masks", "keypoints": "keypoints", "rotated": "corners"}
 
@@ -186,3 +188,26 @@ def test_results_files_hold_the_shapes():
     encoded = coco_masks.encode(np.asfortranarray(objects()["masks"][1]))
     assert row["segmentation"] == {"size": [32, 40], "counts": encoded["counts"].decode()}
     assert row["keypoints"][:6] == [2, 20, 1, 12, 20, 1] and row["corners"][:4] == [2, 20, 12, 20]
+
+
+def scores_of(shifts):
+    values = {}
+    for iou_type in FIELDS:
+        metric = COCOMeanAP(3, iou_type=iou_type)
+        for shift in shifts:
+            found = objects(shift) | {"scores": [0.5, 0.5], "image_id": shift}
+            metric.update([found], [objects() | {"image_id": shift}])
+        values[iou_type] = {name: value.item() for name, value in metric.compute().items()}
+    return values
+
+
+def test_uneven_ranks_give_the_value_of_one_process(tmp_path):
+    def scenario():
+        rank = int(os.environ["RANK"])
+        store = (tmp_path / "store").as_uri()
+        torch.distributed.init_process_group("gloo", store, world_size=3, rank=rank)
+        return scores_of([[5, 0, 2], [], [1]][rank])
+
+    expected = scores_of([0, 1, 2, 5])
+    assert all(0 < values["map"] < 1 for values in expected.values())
+    assert run_ranks(scenario, 3) == [expected] * 3

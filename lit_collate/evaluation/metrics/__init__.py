@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import get_args
 
 from lit_collate.evaluation.metrics.coco import COCOMeanAP
-from lit_collate.evaluation.metrics.overlaps import IouType
 from lit_collate.evaluation.metrics.voc import VOCMeanAP
+from lit_collate.evaluation.overlaps import IouType
 from lit_collate.problems import check_choice
 from lit_collate.structures.types import MetricName
 

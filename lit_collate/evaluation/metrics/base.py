@@ -13,7 +13,7 @@ from torch.distributed import ProcessGroup
 from torchmetrics import Metric
 
 from lit_collate.evaluation.class_matching import check_comparable, named_detections
-from lit_collate.evaluation.metrics.overlaps import SHAPES, Arrays, IouType, Shapes, sigmas_for
+from lit_collate.evaluation.overlaps import SHAPES, Arrays, IouType, Shapes, sigmas_for
 from lit_collate.evaluation.pairing import pair_up
 from lit_collate.problems import INVALID_ARGUMENT, check_choice, check_count, plural
 from lit_collate.structures.arrays import as_array

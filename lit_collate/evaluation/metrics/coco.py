@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.evaluation.metrics.base import DetectionMetric, ScoredImage, as_xywh
-from lit_collate.evaluation.metrics.overlaps import (
+from lit_collate.evaluation.overlaps import (
     SHAPES,
     Arrays,
     IouType,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.evaluation.metrics.base import DetectionMetric, ScoredImage
-from lit_collate.evaluation.metrics.overlaps import Arrays, IouType, overlaps_with_truth
+from lit_collate.evaluation.overlaps import Arrays, IouType, overlaps_with_truth
 from lit_collate.problems import check_choice
 
 MISS, HIT, IGNORED = 0, 1, -1

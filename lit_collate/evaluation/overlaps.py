@@ -83,9 +83,9 @@ class MaskShapes(Shapes):
     no_rows = mask_rows([])
 
     def _rows(self, values: Sequence[object], side: str) -> np.ndarray:
-        return mask_rows(self.run_lengths(mask, side) for mask in values)
+        return mask_rows(self._run_lengths(mask, side) for mask in values)
 
-    def run_lengths(self, mask: object, side: str) -> RunLengths:
+    def _run_lengths(self, mask: object, side: str) -> RunLengths:
         """Encode a `Mask`, or pixels. A soft mask holds the pixels above 0.5."""
         if not isinstance(mask, Mask):
             pixels = as_array(mask)
