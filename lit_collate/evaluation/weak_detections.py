@@ -32,7 +32,9 @@ def hide(weak: BoxDict, shown: BoxDict) -> None:
     columns = {name: weak[name] for name in (*COLUMNS, *SHAPE_FIELDS) if len(weak.get(name, ()))}
     if "masks" in columns:  # as plain run lengths, which are small and which torch.load accepts
         runs = MASKS.read(weak, "prediction")
-        columns["masks"] = [(mask.size, torch.from_numpy(mask.counts.astype(np.int32))) for mask in runs]
+        columns["masks"] = [
+            (mask.size, torch.from_numpy(mask.counts.astype(np.int32))) for mask in runs
+        ]
     handed_out = {name: as_array(shown[name]).tolist() for name in (*COLUMNS, "names") if columns}
     _WEAK.put((columns, handed_out), shown)
 

@@ -176,14 +176,14 @@ def _precision(
 ) -> np.ndarray:
     """Run COCO's evaluation, for the AP by IoU threshold, class and size range."""
     coco_class, evaluation_class = import_backend(iou_type)
-    images = np.union1d(truths["image"], found["image"]).tolist()
+    images = _images(truths, found)
     labels = np.unique(truths["labels"]).astype(int).tolist()
 
     def indexed(rows: Arrays, **columns: np.ndarray) -> Any:
         coco = coco_class()
         coco.dataset = {
             "info": {},
-            "images": [{"id": number} for number in images],
+            "images": images,
             "categories": [{"id": label, "name": str(label)} for label in labels],
             "annotations": _annotations(rows, columns, iou_type),
         }
@@ -208,6 +208,15 @@ def _precision(
         evaluation.evaluate()
         evaluation.accumulate()
     return np.asarray(evaluation.eval["precision"])[..., 0].mean(axis=1)
+
+
+def _images(*sides: Arrays) -> list[dict[str, int]]:
+    """COCO's list of the images. Only masks need their sizes."""
+    images = {number: {"id": number} for rows in sides for number in rows["image"].tolist()}
+    for rows in sides:
+        for number, mask in zip(rows["image"].tolist(), rows.get("masks", ())):
+            images[number].update(height=int(mask.size[0]), width=int(mask.size[1]))
+    return [images[number] for number in sorted(images)]
 
 
 def _annotations(rows: Arrays, others: Arrays, iou_type: IouType) -> list[dict[str, object]]:
