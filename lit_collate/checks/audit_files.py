@@ -9,6 +9,7 @@ import numpy as np
 from lit_collate.checks.label_review import LABEL_SUSPECTS, Predictor, review_labels
 from lit_collate.checks.leaks import note_related
 from lit_collate.checks.report import Report
+from lit_collate.checks.shape_rules import shape_faults
 from lit_collate.io.images import decode
 from lit_collate.io.index.builder import DAMAGED_IMAGES
 from lit_collate.io.index.findings import (
@@ -79,6 +80,9 @@ def audit_index(
         boxes, labels = index.boxes[own], index.labels[own]
         if "area" in index.fields:
             _note_areas(findings, path, boxes, index.fields["area"][own], row)
+        for finding, at_fault in shape_faults(boxes, index.fields_of(row, own), index.size(row)):
+            examples = (BoxExample.of(path, box) for box in boxes[at_fault])
+            findings.add_many(finding, [row] * len(at_fault), examples)
         np.add.at(counts, labels, 1)
         note_boxes(findings, path, boxes, labels, index.size(row), canvas, row)
     if not len(index.own_classes) and index.labelled.any() and not index.faults:

@@ -227,7 +227,7 @@ def _view(raw: object, options: PipelineOptions, position: int) -> BatchView:
         # As they were given, so that a message can say which other format fits them.
         numbers = from_xyxy(sample.boxes.astype(np.float64), sample.box_format, sample.size)
         one.boxes, one.labels = torch.tensor(numbers), torch.tensor(sample.labels)
-        one.box_format, one.fields = sample.box_format, sample.arrays()
+        one.box_format, one.fields = sample.box_format, sample.fields
     problems = [
         *sample.record.warnings,
         unread_boxes_problem(sample, position, bool(options.classes)),

@@ -8,6 +8,7 @@ from lit_collate.problems import Code
 from lit_collate.structures.affine import Size
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
+from lit_collate.structures.masks import Mask, mask_rows
 from lit_collate.structures.types import BoxDict
 
 FIELD_SHAPE = Code(
@@ -34,9 +35,12 @@ def read_shapes(
     """
     shapes, misfits = {}, {}
     for name in SHAPE_FIELDS:
-        if found.get(name) is None:
+        if (given := found.get(name)) is None:
             continue
-        values = _as_numbers(found[name])
+        if _are_encoded_masks(given, count):
+            shapes[name] = mask_rows(given)
+            continue
+        values = _as_numbers(given)
         if not count and not values.size:
             continue
         if values.shape not in _fitting_shapes(name, count, size, values.shape):
@@ -46,6 +50,12 @@ def read_shapes(
         else:
             shapes[name] = values.astype(np.float64)
     return shapes, misfits
+
+
+def _are_encoded_masks(given: object, count: int) -> bool:
+    if isinstance(given, list) or (isinstance(given, np.ndarray) and given.ndim == 1):
+        return len(given) == count > 0 and all(isinstance(one, Mask) for one in given)
+    return False
 
 
 def _as_numbers(given: object) -> np.ndarray:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from lit_collate.io.images import decode
 from lit_collate.io.index.index import Index
+from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.resampling import resample
 from lit_collate.structures.shapes import Shapes
@@ -49,7 +50,8 @@ class ShownImage(NamedTuple):
         ]
         path, size = index.path(row), index.size(row)
         load = partial(_decode_small, path, index.exif, size)
-        return cls(path, size, load, [*boxes, *marked], split)
+        shapes = {k: rows for k, rows in index.fields_of(row, own).items() if k in SHAPE_FIELDS}
+        return cls(path, size, load, [*boxes, *marked], split, shapes)
 
     @classmethod
     def of_pixels(
