@@ -14,10 +14,11 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import to_pil_image
 
-from lit_collate.conversion.sources import NOT_WRITTEN, SourceImage
+from lit_collate.conversion.sources import SourceImage
 from lit_collate.io.formats.base import FileWriter
 from lit_collate.io.images import decode, read_frame
 from lit_collate.io.index.findings import (
+    NOT_WRITTEN,
     WRONG_SIZE,
     WRONG_SIZE_ADVICE,
     Finding,
@@ -25,7 +26,14 @@ from lit_collate.io.index.findings import (
     wrong_size,
 )
 from lit_collate.io.index.sizes import is_nearly
-from lit_collate.io.locate.paths import IMAGE_SUFFIXES, stem_of
+from lit_collate.io.locate.paths import (
+    ANNOTATION_FOLDERS,
+    IMAGE_FOLDERS,
+    IMAGE_SUFFIXES,
+    folder_of,
+    stem_of,
+)
+from lit_collate.io.split_names import is_other_split, split_of_folder
 from lit_collate.structures.normalisation import IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
 
@@ -63,18 +71,20 @@ class ImageFiles:
     ) -> None:
         self._folder, self._writer, self._rule, self._findings = folder, writer, rule, findings
         self._taken = {*_OWN_FILES, *splits}
+        self._keeps_folders = writer.has_subfolders and "val" not in self._taken
+        """An automatic split goes by these folders. Otherwise a flat one suits more tools."""
         self._numbers = count(2)
         self._made: set[str] = set()
 
     def add(self, image: SourceImage, split: str) -> str:
         """Write an image, and give its path from the output's folder."""
         place = self._writer.image_folder.format(split=split).strip("/")
-        if place not in self._made:
-            (self._folder / place).mkdir(parents=True, exist_ok=True)
-            self._made.add(place)
         suffix, content = self._content(image)
-        file = f"{place}/{self._free_stem(image.stem)}{self._writer.image_suffix or suffix}"
+        file = f"{place}/{self._free_stem(image.stem, split)}{self._writer.image_suffix or suffix}"
         path = f"{self._folder}/{file}"
+        if (folder := folder_of(path)) not in self._made:
+            os.makedirs(folder, exist_ok=True)
+            self._made.add(folder)
         if isinstance(content, Image.Image):
             content.save(path, "PNG")
         elif isinstance(content, bytes):
@@ -85,9 +95,16 @@ class ImageFiles:
             shutil.copyfile(content, path)
         return file.lstrip("/")
 
-    def _free_stem(self, wanted: str) -> str:
+    def _free_stem(self, wanted: str, split: str) -> str:
         """Choose a stem that no other image has, even where letter case and accents are ignored."""
-        stem = base = safe_name(wanted)
+        parts = wanted.split("/")
+        if (
+            not self._keeps_folders
+            or split not in ("", "train")
+            or any(map(_has_meaning, parts[:-1]))
+        ):
+            parts = [wanted]
+        stem = base = "/".join(map(safe_name, parts))
         while (key := unicodedata.normalize("NFC", stem).casefold()) in self._taken:
             stem = f"{base}_{next(self._numbers)}"
         self._taken.add(key)
@@ -108,6 +125,12 @@ class ImageFiles:
         if data := _jpeg_without_rotation(path):
             return suffix, data
         return ".png", _as_pil(decode(path, "ignore")[0], path)
+
+
+def _has_meaning(folder: str) -> bool:
+    """Whether a reader would take a folder's name for a split, or for a part of the layout."""
+    is_layout = folder.lower() in IMAGE_FOLDERS | ANNOTATION_FOLDERS
+    return is_layout or bool(split_of_folder(folder)) or is_other_split(folder)
 
 
 def safe_name(text: str) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from lit_collate.conversion.shapes import predicted_shapes
 from lit_collate.evaluation.pairing import flatten_predictions
 from lit_collate.inputs.class_matching import match_classes
 from lit_collate.inputs.datasets import is_stream, parts_of, places_of
@@ -17,13 +18,15 @@ from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.io.formats.base import FLAGS
 from lit_collate.io.images import read_size
 from lit_collate.io.index.class_list import OTHER_CLASS
-from lit_collate.io.index.findings import Finding, Findings
+from lit_collate.io.index.findings import NOT_WRITTEN, Finding, Findings
+from lit_collate.io.index.shapes import SHAPE_BITS, SHAPE_OPTIONS
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.locate.paths import distinct_ids, stem_of
 from lit_collate.io.similarity.series import natural_key
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.sources import open_source
-from lit_collate.problems import Code, DatasetError, plural
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, plural
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, clip_boxes
 from lit_collate.structures.carrier import SIZE, SOURCE, path_of
@@ -33,12 +36,6 @@ from lit_collate.structures.results import labels_of, noted_classes, own_names
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import BoxDict, ExifRule
 
-NOT_WRITTEN = Code(
-    "not-written",
-    "audit",
-    meaning="`write_dataset` left out or changed something that the format cannot hold.",
-    fix="Keep the source, or write another format, if you need it.",
-)
 _UNLABELLED = Finding(
     NOT_WRITTEN, "Unlabelled images left out, since they would become background", "Copy them."
 )
@@ -50,7 +47,7 @@ _NO_SPLIT = "unassigned"
 @dataclass(slots=True)
 class SourceImage:
     stem: str
-    """The name that its file should get, if that is free."""
+    """The name that its file should get, if that is free. It has folders if stems repeat."""
     content: str | Tensor
     """The absolute path of its file, or its pixels."""
     size: Size
@@ -79,6 +76,8 @@ class Source:
     """The folders that a dataset was read from."""
     category_ids: dict[str, int | str | None] = field(default_factory=dict)
     splits: Sequence[str] = ()
+    keypoint_names: list[str] | None = None
+    flip_pairs: FlipPairs | None = None
 
 
 def source_of(
@@ -142,7 +141,18 @@ def _joined(sources: list[Source]) -> Source:
     classes = dict.fromkeys(name for source in sources for name in source.classes)
     count = sum(source.count or 0 for source in sources)
     roots = sorted({root for source in sources for root in source.roots})
-    return Source(list(classes), images(), count, roots, splits=sorted({*splits, _NO_SPLIT}))
+    joined = Source(list(classes), images(), count, roots, splits=sorted({*splits, _NO_SPLIT}))
+    for source in sources:
+        joined.keypoint_names = joined.keypoint_names or source.keypoint_names
+        joined.flip_pairs = joined.flip_pairs or source.flip_pairs
+        if source.keypoint_names not in (None, joined.keypoint_names):
+            raise INVALID_ARGUMENT.exception(
+                f"The datasets have different keypoints: {joined.keypoint_names} and "
+                f"{source.keypoint_names}. Read them together as a list of paths, or write them "
+                "apart.",
+                kind=DatasetError,
+            )
+    return joined
 
 
 def _from_index(subset: IndexSubset, findings: Findings) -> Source:
@@ -157,12 +167,13 @@ def _from_index(subset: IndexSubset, findings: Findings) -> Source:
             "dataset with images=, so that its images can be written too."
         )
     paths = list(map(index.path, rows))
+    _count_unread_shapes(labelled, findings)
 
     def images() -> Iterator[SourceImage]:
         for row, path, stem, split in zip(rows, paths, distinct_ids(paths), splits):
             own = slice(index.offsets.item(row), index.offsets.item(row + 1))
             names = [index.classes[label] for label in index.labels[own].tolist()]
-            fields = {name: values[own] for name, values in index.fields.items()}
+            fields = index.fields_of(row, own)
             size, boxes = index.size(row), index.boxes[own]
             yield SourceImage(
                 stem, path, size, boxes, names, fields, index.exif, split, index.ids[row]
@@ -172,7 +183,21 @@ def _from_index(subset: IndexSubset, findings: Findings) -> Source:
     own_ids = dict(category_ids) if index.format == "coco" else {}
     all_splits = sorted({split for own in splits for split in own})
     roots = [folder.root for folder in index.folders]
-    return Source(index.classes[1:], images(), len(rows), roots, own_ids, all_splits)
+    source = Source(index.classes[1:], images(), len(rows), roots, own_ids, all_splits)
+    return replace(source, keypoint_names=index.keypoint_names, flip_pairs=index.flip_pairs)
+
+
+def _count_unread_shapes(subset: IndexSubset, findings: Findings) -> None:
+    """Count the shapes that the files have, and that the dataset was read without."""
+    index = subset.index
+    owners = np.repeat(np.arange(len(index)), np.diff(index.offsets))
+    kinds = index.shape_kinds * np.isin(owners, subset.rows)
+    for name, option in SHAPE_OPTIONS.items():
+        if name not in index.fields and (name != "masks" or index.masks is None):
+            fix = f"Read the dataset with {option}=True, or pass --{option}, to keep them."
+            finding = Finding(NOT_WRITTEN, f"Boxes written without their {name}", fix)
+            rows = owners[kinds & SHAPE_BITS[name] != 0].tolist()
+            findings.add_many(finding, rows, map(index.path, dict.fromkeys(rows)))
 
 
 def _splits(subset: IndexSubset) -> list[tuple[str, ...]]:
@@ -231,6 +256,7 @@ def _from_predictions(
             size = read_size(path, exif, SIZE.of(one))
             boxes = clip_boxes(as_array(one["boxes"]).reshape(-1, 4).astype(np.float32), size)
             fields = {name: as_array(one[name]) for name in ("scores", *FLAGS) if name in one}
+            fields |= predicted_shapes(one, size, path)
             lengths = {"labels": len(own)} | {name: len(rows) for name, rows in fields.items()}
             for name, length in lengths.items():
                 if length != len(boxes):
@@ -245,7 +271,8 @@ def _from_predictions(
             image.keep_boxes(kept)
             yield image
 
-    return Source(list(dict.fromkeys([*known, *used])), images(), len(found))
+    pairs = next((read.get("flip_pairs") for read in map(SOURCE.of, found) if read), None)
+    return Source(list(dict.fromkeys([*known, *used])), images(), len(found), flip_pairs=pairs)
 
 
 def _names(found: BoxDict, classes: ClassMap | None, rename: Rename | None) -> list[str]:
@@ -286,8 +313,10 @@ def _from_dataset(
                 source.classes = own.classes or list(map(str, sorted(numbers)))
             stem = stem_of(str(f"{position:06d}" if record.id is None else record.id))
             names = list(map(own.name_of, labels))
+            if sample.flip_pairs is not None:
+                source.flip_pairs = sample.flip_pairs
             yield SourceImage(
-                stem, sample.image, sample.size, sample.boxes, names, sample.arrays(), id=record.id
+                stem, sample.image, sample.size, sample.boxes, names, sample.fields, id=record.id
             )
 
     source.images = images()

@@ -11,17 +11,25 @@ import numpy as np
 
 from lit_collate.checks.report import Report
 from lit_collate.conversion.image_files import ImageFiles, ImageRule, safe_name
-from lit_collate.conversion.sources import NOT_WRITTEN, Source, SourceImage, source_of
+from lit_collate.conversion.shapes import (
+    compact_masks,
+    keypoint_count,
+    names_for_pairs,
+    settle_shapes,
+)
+from lit_collate.conversion.sources import Source, SourceImage, source_of
 from lit_collate.evaluation.pairing import NestedPredictions
 from lit_collate.io.formats import class_list_file
 from lit_collate.io.formats.base import DECIMALS, FLAGS, FileWriter, OutputDataset, OutputImage
 from lit_collate.io.formats.detect import FORMATS
-from lit_collate.io.index.findings import Finding, Findings
+from lit_collate.io.index.findings import NOT_WRITTEN, Finding, Findings
 from lit_collate.io.output import writing
 from lit_collate.io.parallel import progress_bar
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import BACKGROUND, ClassMap, Rename, checked_rename
+from lit_collate.structures.fields import SHAPE_FIELDS
+from lit_collate.structures.masks import Mask
 from lit_collate.structures.types import AnyDataset, BoxDict
 
 _ESCAPED_NAMES = Finding(
@@ -31,6 +39,7 @@ _CROWDS = Finding(
     NOT_WRITTEN, "Crowd and ignored regions left out, since they would become objects"
 )
 _REPEATED = Finding(NOT_WRITTEN, "Repeated boxes left out, since the format's tools read only one")
+_EMPTY_MASKS = Finding(NOT_WRITTEN, "Objects left out for having an empty mask", "Nothing.")
 _OTHER_SPLITS = Finding(
     NOT_WRITTEN, "Images that are in several splits, and were written to one", "Write each alone."
 )
@@ -50,7 +59,8 @@ def write_dataset(
     """Write a dataset, or predictions as labels to correct, together with the images.
 
     The splits that the files give, images with no objects, the order of the classes and the flags
-    are kept. The folder appears only when it is complete.
+    are kept. So are the masks, keypoints and corners that the dataset was read with. The folder
+    appears only when it is complete.
 
     Args:
         dataset: a dataset from `read_dataset`, a Dataset of your own, or what ``predict`` returns.
@@ -118,6 +128,11 @@ def _place_images(
         if lost := [name for name in others if not writer.can_list(name)]:
             findings.add(_OTHER_SPLITS, f"{file} is in {split}, and not in {', '.join(lost)}")
         image.boxes = image.boxes.astype(np.float64).round(DECIMALS)
+        if "masks" in image.fields:
+            image.fields = {
+                **image.fields,
+                "masks": compact_masks(image.fields["masks"], image.size),
+            }
         _leave_out_boxes(image, file, writer, findings)
         _count_lost_fields(image, file, writer, findings)
         held = {
@@ -125,7 +140,10 @@ def _place_images(
         }
         own_id = image.id if isinstance(image.id, int | str) else None
         listed = tuple(filter(writer.can_list, others))
-        placed.append(OutputImage(file, image.size, split, image.boxes, (), held, own_id, listed))
+        own_shapes = {name: image.fields[name] for name in image.fields.keys() & SHAPE_FIELDS}
+        placed.append(
+            OutputImage(file, image.size, split, image.boxes, (), held, own_id, listed, own_shapes)
+        )
         names.append(tuple(image.names))
     if not placed:
         raise INVALID_ARGUMENT.exception(
@@ -140,7 +158,12 @@ def _place_images(
             if name not in one.fields:
                 one.fields[name] = _default(name, one.boxes)
     classes = [_writable(name, writer, findings) for name in labels]
-    return OutputDataset(classes, placed, fields, _category_ids(source, list(labels)))
+    shapes, ids = settle_shapes(placed, writer, findings), _category_ids(source, list(labels))
+    pairs = source.flip_pairs if "keypoints" in shapes else None
+    made_up = names_for_pairs(keypoint_count(placed), pairs)
+    points = [_writable(name, writer, findings) for name in source.keypoint_names or ()]
+    points += made_up[len(points) :]
+    return OutputDataset(classes, placed, fields, ids, shapes, points, pairs, findings)
 
 
 def _plain(values: np.ndarray, name: str) -> tuple[float, ...]:
@@ -166,19 +189,31 @@ def _leave_out_boxes(image: SourceImage, file: str, writer: FileWriter, findings
 
     if "iscrowd" in image.fields and "iscrowd" not in writer.fields:
         keep(image.fields["iscrowd"] == 0, _CROWDS)
+    shapes = [name for group in writer.shapes for name in group if name in image.fields]
+    if "masks" in shapes:
+        keep(np.array([mask.area > 0 for mask in image.fields["masks"]], bool), _EMPTY_MASKS)
     if not writer.holds_repeated_boxes:
-        rows = list(zip(image.names, map(tuple, image.boxes.tolist())))
+        rows: list[object] = list(zip(image.names, map(tuple, image.boxes.tolist())))
+        if shapes and len(set(rows)) < len(rows):  # two objects that cross may share their box
+            rows = list(zip(rows, map(_fingerprint, image.fields[shapes[0]])))
         if len(set(rows)) < len(rows):
             first: dict[object, int] = {}
             keep(np.array([first.setdefault(row, i) == i for i, row in enumerate(rows)]), _REPEATED)
 
 
+def _fingerprint(shape: Mask | np.ndarray) -> tuple[object, ...]:
+    return tuple((shape.patch().run_lengths().counts if isinstance(shape, Mask) else shape).flat)
+
+
 def _count_lost_fields(
     image: SourceImage, file: str, writer: FileWriter, findings: Findings
 ) -> None:
-    """Count the boxes that lose a value. A flag that is off, or the box's own area, is no loss."""
-    for name in sorted(image.fields.keys() - writer.fields):
+    """Count the boxes that lose a value. A flag that is off, or an area that shows, is no loss."""
+    has_masks = "masks" in image.fields and any("masks" in group for group in writer.shapes)
+    for name in sorted(image.fields.keys() - {*writer.fields, *SHAPE_FIELDS}):
         values = image.fields[name]
+        if name == "area" and has_masks:
+            continue
         if name == "area":
             lost = int((abs(values - box_areas(image.boxes)) > 0.01 * values + 1).sum())
         else:

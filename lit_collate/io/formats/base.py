@@ -26,7 +26,7 @@ class OutputImage:
     """
 
     file: str
-    """Its path from the output's folder, with ``/``. No other image has the same stem."""
+    """Its path from the output's folder, with ``/``. Stems repeat only in different subfolders."""
     size: Size
     """The height and the width that the boxes refer to."""
     split: str
@@ -47,6 +47,11 @@ class OutputImage:
     A row of ``masks`` is a `Mask` of the image's size that is not empty. `outlines` gives its
     polygons. ``keypoints`` are ``(N, K, 3)``, and ``corners`` are ``(N, 4, 2)``.
     """
+
+    @property
+    def name(self) -> str:
+        """Its path from ``images/{split}``."""
+        return self.file.removeprefix(f"images/{self.split}").lstrip("/")
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,8 @@ class FileWriter:
     """Where the images go."""
     image_suffix: str | None = None
     """The suffix of every image, if the format's tools look for no other."""
+    has_subfolders: bool = False
+    """Whether images whose stems repeat can stay in folders of their own below that one."""
     has_class_order: bool = False
     """Whether its own files keep the order of the classes. Otherwise ``labels.txt`` does."""
     can_list: Callable[[str], bool] = lambda split: False

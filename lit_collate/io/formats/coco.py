@@ -1,8 +1,10 @@
 """COCO JSON: the official layout, and one file in each split's folder."""
 
+import json
 import os
 import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -11,7 +13,7 @@ import msgspec
 import numpy as np
 
 from lit_collate.io import text
-from lit_collate.io.formats import coco_writer, crowds, labelme
+from lit_collate.io.formats import coco_shapes, coco_writer, crowds, labelme
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import obey_box_format, rotated_box_extent
 from lit_collate.io.images import MAX_PIXELS
@@ -24,11 +26,13 @@ from lit_collate.io.index.builder import (
 )
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import UNANNOTATED_IMAGES
+from lit_collate.io.index.shapes import SHAPE_BITS, Shapes, four_corners
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
 from lit_collate.io.split_names import split_of_file
 from lit_collate.io.text import MAX_TABLE_BYTES, UNREADABLE_ANNOTATION, as_number, parse_json
+from lit_collate.problems import DatasetError
 from lit_collate.structures.classes import normalise_name
 
 PARENT_CATEGORIES = Finding.with_own_code(
@@ -45,10 +49,12 @@ _OTHER_TASKS = ("captions", "person_keypoints", "panoptic", "stuff")
 _SIGNS = re.compile(
     r'"images"\s*:\s*\[\s*\{|"annotations"\s*:\s*\[|"licenses"\s*:\s*\[', re.IGNORECASE
 )
+_NOT_GIVEN = msgspec.Raw()
+_NOT_ZERO = re.compile(rb"[1-9]")
 _LIKELY_NAME = re.compile(r"instances|coco|annotation|train|val|test", re.IGNORECASE)
 
 
-# Decoding into these skips the segmentations, which are most of a file, without building them.
+# Decoding into these leaves the segmentations, which are most of a file, as text.
 # gc=False spares the collector from walking a million records again and again as they are made.
 class _Image(msgspec.Struct, gc=False):
     id: int | str
@@ -73,12 +79,21 @@ class _Annotation(msgspec.Struct, gc=False):
     iscrowd: int | bool | None = 0
     ignore: object = None
     attributes: object = None
+    segmentation: msgspec.Raw = _NOT_GIVEN
+    keypoints: msgspec.Raw = _NOT_GIVEN
 
 
 class _Category(msgspec.Struct, gc=False):
     id: int | str
     name: str | int
     supercategory: str | float | None = None
+    keypoints: object = None
+
+    @property
+    def keypoint_names(self) -> list[str]:
+        """Its keypoints' names, if they tell the points apart."""
+        names = list(map(str, self.keypoints)) if isinstance(self.keypoints, list) else []
+        return names if len(set(names)) == len(names) else []
 
     def __post_init__(self) -> None:
         if not str(self.name).strip():
@@ -116,6 +131,13 @@ def find(file_index: FileIndex) -> list[str]:
     return (boxes or named("person_key")) + listings
 
 
+def _keypoint_files(file_index: FileIndex, files: list[str]) -> list[str]:
+    """Take the ``person_keypoints`` files in place of ``instances``, which have no keypoints."""
+    own = [f for f in file_index.with_suffix("json") if name_of(f).lower().startswith("person_key")]
+    listings = [file for file in files if name_of(file).lower().startswith("image_info")]
+    return own + listings if own else files
+
+
 def _is_coco(path: str) -> bool:
     """Whether a file is COCO's: by its first keys, or by its name if those do not show it."""
     head = text.peek(path).strip()
@@ -133,6 +155,8 @@ def _has_own_keys(path: str) -> bool:
 
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
+    if builder.options.keypoints and not builder.one_file:
+        files = _keypoint_files(builder.file_index, files)
     builder.fields |= {"iscrowd", "area"}
     builder.ordered = builder.trust_sizes = builder.many_images_per_file = True
     builder.one_split_is_whole = len(files) == 1 and split_of_file(files[0]) is None
@@ -257,6 +281,8 @@ def _tidy_record(record: object) -> dict[str, Any]:
             record[key] = int(value)
         elif key in ("width", "height", "area", "iscrowd") and isinstance(value, str):
             record[key] = value.strip() or None
+        elif key in ("segmentation", "keypoints"):
+            record[key] = msgspec.Raw(json.dumps(value).encode())
         elif key == "bbox" and isinstance(value, list):
             with suppress(ValueError):  # the record is then named as it is
                 record[key] = [as_number(v, key) if isinstance(v, str) else v for v in value]
@@ -348,22 +374,82 @@ def _read_file(builder: IndexBuilder, file: str, content: _File, faults: _Faults
         "iscrowd": np.array([a.iscrowd for a in annotations], bool).astype(np.int8),
         "area": np.where(np.isfinite(area), area, w * h),
     }
-    _apply_rotations(annotations, columns)
+    wanted, rotated = (owners >= 0) & (kinds >= 0), _apply_rotations(annotations, columns)
+    columns["kinds"] = _shape_kinds(annotations, rotated)
+    if builder.shapes.fields:
+        _add_shapes(builder, content, columns, wanted, rotated)
     ignored = [row for row, a in enumerate(annotations) if a.ignore in (1, "1", "true")]
     crowds.mark_ignored(builder, columns, ignored)
-    builder.add_boxes(columns, (owners >= 0) & (kinds >= 0))
+    builder.add_boxes(columns, wanted)
 
 
-def _apply_rotations(annotations: list[_Annotation], columns: dict[str, np.ndarray]) -> None:
-    """Replace each box that has CVAT's attribute ``rotation`` by its rotated extent."""
+def _apply_rotations(
+    annotations: list[_Annotation], columns: dict[str, np.ndarray]
+) -> dict[int, np.ndarray]:
+    """Replace each box that has CVAT's ``rotation`` by its extent, and give those rows' corners."""
+    found = {}
     corners = [columns[name] for name in ("x1", "y1", "x2", "y2")]
     for row, annotation in enumerate(annotations):
         if isinstance(annotation.attributes, dict) and annotation.attributes.get("rotation"):
             with suppress(ValueError):  # a user's own attribute of that name
                 degrees = as_number(annotation.attributes["rotation"], "rotation")
-                rotated = rotated_box_extent([column[row] for column in corners], degrees)
-                for column, value in zip(corners, rotated):
+                box = [column[row] for column in corners]
+                found[row] = coco_shapes.rotated_corners(box, degrees)
+                for column, value in zip(corners, rotated_box_extent(box, degrees)):
                     column[row] = value
+    return found
+
+
+def _shape_kinds(annotations: list[_Annotation], rotated: dict[int, np.ndarray]) -> np.ndarray:
+    """Tell which shapes each annotation has, without parsing them."""
+    texts = map(attrgetter("segmentation"), annotations)
+    has_mask = np.fromiter(map(len, texts), np.int64, len(annotations)) >= len("[0,0,1,1,2,2]")
+    posed = [i for i, a in enumerate(annotations) if a.keypoints and _NOT_ZERO.search(a.keypoints)]
+    kinds = has_mask * SHAPE_BITS["masks"]
+    kinds[posed] += SHAPE_BITS["keypoints"]
+    kinds[list(rotated)] += SHAPE_BITS["corners"]
+    return kinds
+
+
+def _add_shapes(
+    builder: IndexBuilder,
+    content: _File,
+    columns: dict[str, np.ndarray],
+    wanted: np.ndarray,
+    rotated: dict[int, np.ndarray],
+) -> None:
+    """Parse the shapes that are asked for. If all polygons have four points, those are corners."""
+    options, origin = builder.options, builder.options.origin or 0
+    names = {_same_id(c.id): c.keypoint_names for c in content.categories}
+    found: dict[int, Shapes] = {}
+
+    @contextmanager
+    def reading(row: int) -> Iterator[None]:
+        try:
+            yield
+        except DatasetError as error:
+            image = int(columns["image"][row])
+            builder.add_fault(image, f"{builder.where(image)}, annotations[{row}]: {error.reason}")
+
+    for row in np.flatnonzero(wanted).tolist():
+        annotation, shapes = content.annotations[row], Shapes()
+        with reading(row):
+            if options.masks or options.rotated:
+                shapes = coco_shapes.read_segmentation(annotation.segmentation, origin)
+            if options.keypoints:
+                shapes = shapes._replace(
+                    keypoints=coco_shapes.read_keypoints(annotation.keypoints, origin),
+                    keypoint_names=names[_same_id(annotation.category_id)],
+                )
+            found[row] = shapes
+    outlines = {row: shapes.polygons for row, shapes in found.items() if shapes.polygons}
+    if options.rotated and all(four_corners(one) is not None for one in outlines.values()):
+        rotated = {row: np.asarray(one[0])[:4] for row, one in outlines.items()} | rotated
+        columns["kinds"][list(outlines)] &= ~SHAPE_BITS["masks"]
+    columns["shapes"] = np.zeros(len(wanted))
+    for row, shapes in found.items():
+        with reading(row):
+            columns["shapes"][row] = builder.shapes.add(shapes._replace(corners=rotated.get(row)))
 
 
 def _by_id(path: str, what: str, pairs: list[tuple[int | str, _T]]) -> dict[int | str, _T]:

@@ -6,12 +6,17 @@ from itertools import count
 from pathlib import Path
 
 from lit_collate.io.formats.base import DECIMALS, FileWriter, OutputDataset, OutputImage
-from lit_collate.io.locate.paths import name_of
+from lit_collate.io.formats.coco_shapes import segmentation_of
 
 
 def write(folder: Path, dataset: OutputDataset) -> None:
     category_ids = dataset.category_ids or range(1, len(dataset.classes) + 1)
-    categories = [{"id": key, "name": name} for key, name in zip(category_ids, dataset.classes)]
+    categories: list[dict[str, object]] = [
+        {"id": key, "name": name} for key, name in zip(category_ids, dataset.classes)
+    ]
+    if "keypoints" in dataset.shapes:
+        for category in categories:
+            category.update(keypoints=dataset.keypoint_names, skeleton=[])
     (folder / "annotations").mkdir()
     new_image_ids, annotation_ids = count(1), count(1)
     for split, images in dataset.by_split().items():
@@ -19,7 +24,7 @@ def write(folder: Path, dataset: OutputDataset) -> None:
         records, annotations = [], []
         for image in images:
             image_id = image.id if len(own_ids) == len(images) else next(new_image_ids)
-            (height, width), name = image.size, name_of(image.file)
+            (height, width), name = image.size, image.name
             records.append({"id": image_id, "file_name": name, "width": width, "height": height})
             for annotation in _annotations(image, category_ids):
                 annotations.append({"id": next(annotation_ids), "image_id": image_id, **annotation})
@@ -42,13 +47,31 @@ def _annotations(image: OutputImage, category_ids: Sequence[int]) -> Iterator[di
         annotation: dict[str, object] = {
             "category_id": category_ids[label],
             "bbox": (x1, y1, width, height),
-            "area": areas[row] if areas else round(width * height, DECIMALS),
+            "area": areas[row] if areas else round(_area(image, row, width * height), DECIMALS),
             "iscrowd": crowds[row] if crowds else 0,
             "segmentation": (),
         }
+        if (masks := image.shapes.get("masks")) is not None:
+            annotation["segmentation"] = segmentation_of(masks[row], bool(annotation["iscrowd"]))
+        if (corners := image.shapes.get("corners")) is not None:
+            annotation["segmentation"] = [corners[row].ravel().tolist()]
+        if (keypoints := image.shapes.get("keypoints")) is not None:
+            points = [(x, y, int(visibility)) for x, y, visibility in keypoints[row].tolist()]
+            annotation["keypoints"] = [value for point in points for value in point]
+            annotation["num_keypoints"] = sum(point[2] > 0 for point in points)
         if scores:
             annotation["score"] = scores[row]
         yield annotation
 
 
-WRITER = FileWriter(write, ("iscrowd", "area", "scores"), has_class_order=True)
+def _area(image: OutputImage, row: int, box_area: float) -> float:
+    return image.shapes["masks"][row].area if "masks" in image.shapes else box_area
+
+
+WRITER = FileWriter(
+    write,
+    ("iscrowd", "area", "scores"),
+    has_class_order=True,
+    shapes=(("masks", "corners"), ("keypoints",)),
+    has_subfolders=True,
+)

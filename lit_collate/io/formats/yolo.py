@@ -155,7 +155,8 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
     if (names := names_of_numbers(builder.options, config.names, used)) != config.names:
         config.source, config.names = "classes=", names
 
-    members, rows = _members(builder, config, labels), RowReader(builder, config.keypoint_values)
+    members = _members(builder, config, labels)
+    rows = RowReader(builder, config.keypoint_values, config.values_per_keypoint)
     with_labels = {name for path in labels.of_image for _, name in members.get(path, ())}
     unlabelled, empty = [], 0
     for path, splits in members.items():

@@ -18,6 +18,7 @@ from lit_collate.io.index.builder import (
     IndexBuilder,
     too_many_classes,
 )
+from lit_collate.io.index.shapes import MAX_KEYPOINTS
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, Pairing, find_misplaced
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of
@@ -57,6 +58,7 @@ class Config:
     """Whether a YAML names them. Then nothing else belongs to the set."""
     keypoint_values: int | None = None
     """How many values ``kpt_shape`` puts after a box; 0 if it is not two numbers."""
+    values_per_keypoint: int = 3
 
 
 def yaml_files(file_index: FileIndex) -> list[str]:
@@ -152,6 +154,18 @@ def _read_yaml(builder: IndexBuilder, file: str) -> Config:
     if "kpt_shape" in document:
         shape = re.findall(r"\d{1,9}", " ".join(filter(_is_set, _as_list(document["kpt_shape"]))))
         config.keypoint_values = int(shape[0]) * int(shape[1]) if len(shape) == 2 else 0
+        if builder.options.keypoints:
+            if (
+                len(shape) != 2
+                or shape[1] not in ("2", "3")
+                or not 0 < int(shape[0]) <= MAX_KEYPOINTS
+            ):
+                raise UNREADABLE_ANNOTATION.exception(
+                    f"{path}: kpt_shape must be the number of keypoints, up to {MAX_KEYPOINTS:,}, "
+                    "and then 2 or 3, as in [17, 3]."
+                )
+            config.values_per_keypoint = int(shape[1])
+            _describe_keypoints(builder, document, path, int(shape[0]))
     if not config.names and isinstance(count := document.get("nc"), str) and count.isdecimal():
         if len(count) > 9 or int(count) > MAX_CLASSES:
             raise too_many_classes(path)
@@ -165,6 +179,28 @@ def _read_yaml(builder: IndexBuilder, file: str) -> Config:
         if _was_not_exported(builder.file_index, value):
             builder.split_faults.pop(canonical_split(key), None)
     return config
+
+
+def _describe_keypoints(
+    builder: IndexBuilder, document: dict[str, object], path: str, count: int
+) -> None:
+    """Read ``flip_idx``, and ``kpt_names`` if it gives every class the same names."""
+    given = document.get("kpt_names")
+    lists = list(given.values()) if isinstance(given, dict) else [given]
+    names = [list(filter(_is_set, _as_list(one))) for one in lists]
+    if names and all(one == names[0] and len(set(one)) == len(one) == count for one in names):
+        builder.shapes.name_keypoints(names[0])
+    mirrored = list(filter(_is_set, _as_list(document.get("flip_idx"))))
+    if not mirrored or builder.options.flip_pairs is not None:
+        return
+    places = {str(place): place for place in range(count)}
+    partners = {place: places.get(one.strip(), -1) for place, one in enumerate(mirrored)}
+    if len(partners) != count or any(partners.get(b) != a for a, b in partners.items()):
+        raise UNREADABLE_ANNOTATION.exception(
+            f"{path}: flip_idx must give each of the {count} keypoints its partner in a mirror, as "
+            "in [0, 2, 1]. Correct it, or pass flip_pairs=."
+        )
+    builder.shapes.flip_pairs = tuple((a, b) for a, b in partners.items() if a < b)
 
 
 def _was_not_exported(file_index: FileIndex, place: object) -> bool:

@@ -14,6 +14,7 @@ from lit_collate.io.formats.boxes import (
 )
 from lit_collate.io.formats.readings import Reading, choose_reading, labelled_size
 from lit_collate.io.index.builder import MAX_CLASSES, IndexBuilder
+from lit_collate.io.index.shapes import SHAPE_BITS, Shapes, four_corners
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number
 
 _FAR_OUTSIDE = 2.0
@@ -45,7 +46,10 @@ def parse_row(row: str) -> tuple[int, list[float]]:
 class RowReader:
     """Adds rows to the builder. A row that may be either is a polygon until `finish` decides."""
 
-    def __init__(self, builder: IndexBuilder, keypoint_values: int | None) -> None:
+    def __init__(
+        self, builder: IndexBuilder, keypoint_values: int | None, values_per_keypoint: int
+    ) -> None:
+        self._values_per_keypoint = values_per_keypoint
         asked = builder.options.box_format
         self.builder, self.are_polygons = builder, asked == "xyxyn"
         self.are_boxes = keypoint_values is not None or asked == "cxcywhn"
@@ -61,10 +65,7 @@ class RowReader:
 
     def add(self, image: int, name: str, values: list[float], line: int) -> None:
         if self._keypoint_values and _is_no_pose(values, self._keypoint_values):
-            raise UNREADABLE_ANNOTATION.exception(
-                f"has {len(values) - 4} values after its first four, where kpt_shape asks for "
-                f"{self._keypoint_values}. Correct kpt_shape, or remove it for polygons."
-            )
+            raise self._wrong_pose_length(values)
         is_long = len(values) >= 6 and not self.are_boxes
         is_box = not is_long or (not self.are_polygons and _is_only_a_box(values))
         if not is_box and len(values) % 2:
@@ -73,11 +74,12 @@ class RowReader:
                 'box_format="cxcywhn".'
             )
         if max(values[:4] if is_box else values) > _FAR_OUTSIDE:
-            raise UNREADABLE_ANNOTATION.exception(
-                "is not in 0..1. Divide the coordinates by the image's width and height."
-            )
+            raise _not_normalised()
         corners = around(*values[:4]) if is_box else extent(values[0::2], values[1::2])
-        row = self.builder.add_box(image, name, corners, line)
+        shapes = (
+            None if len(values) < 6 else self._pose(values) if is_box else self._outline(values)
+        )
+        row = self.builder.add_box(image, name, corners, line, shapes=shapes)
         if len(values) == 5 and not self.are_boxes:
             self._extras.extend((values[4], image, line, *corners))
         if is_long:
@@ -90,6 +92,39 @@ class RowReader:
             if not is_box:
                 self._example = self._example or (self.builder.where(image, line), values)
                 self._as_boxes.extend((row, *values[:4]))
+
+    def _pose(self, values: list[float]) -> Shapes | None:
+        """Read the keypoints after a box. Without ``kpt_shape``, only their flags show them."""
+        count = self._keypoint_values or 3 * len(_visibilities(values))
+        if not count or not self.builder.options.keypoints:
+            return Shapes(keypoints=()) if count else None
+        if not 0 <= len(values) - 4 - count <= 2:  # a score and a track id may follow
+            raise self._wrong_pose_length(values)
+        points = np.reshape(values[4 : 4 + count], (-1, self._values_per_keypoint))
+        if points[:, :2].max() > _FAR_OUTSIDE:
+            raise _not_normalised()
+        if self._values_per_keypoint == 2:
+            is_labelled = (points >= 0).all(axis=1) & points.any(axis=1)
+            points = np.column_stack([points, 2 * is_labelled])
+        return Shapes(keypoints=points)
+
+    def _outline(self, values: list[float]) -> Shapes:
+        options = self.builder.options
+        if not options.rotated:
+            is_rotated = not options.masks and _is_parallelogram(values)
+            return Shapes(corners=values) if is_rotated else Shapes([values])
+        if (corners := four_corners([values])) is None:
+            raise UNREADABLE_ANNOTATION.exception(
+                f"has {len(values) // 2} points, and a rotated box has 4. For polygons, pass "
+                "masks=True in place of rotated=True."
+            )
+        return Shapes([values] if options.masks else (), corners=corners)
+
+    def _wrong_pose_length(self, values: list[float]) -> Exception:
+        return UNREADABLE_ANNOTATION.exception(
+            f"has {len(values) - 4} values after its first four, where kpt_shape asks for "
+            f"{self._keypoint_values}. Correct kpt_shape, or remove it for polygons."
+        )
 
     def _may_be_boxes(self) -> bool:
         """Whether the long rows so far leave that open. Those of several lengths must all fit."""
@@ -112,10 +147,13 @@ class RowReader:
             Reading('box_format="xyxyn", for a polygon,', self._against_polygon, polygon),
             Reading('box_format="cxcywhn", for a box with more after it,', against_box, box),
         ]
-        if choose_reading(where, readings, self._long_rows) == 1:
+        wants_polygons = self.builder.options.masks or self.builder.options.rotated
+        if choose_reading(where, readings, self._long_rows, wants_polygons) == 1:
             for start in range(0, len(self._as_boxes), 5):
                 row, *numbers = self._as_boxes[start : start + 5]
                 self.builder.set_corners(int(row), around(*numbers))
+                self.builder.set_shapes(int(row), Shapes())
+            self.builder.shapes.found &= SHAPE_BITS["keypoints"]
 
     def _refuse_angles(self) -> None:
         """Refuse a value after the box that may be an angle, and is no score or track id."""
@@ -133,6 +171,12 @@ class RowReader:
             Reading(as_angle, int((abs(values) > 360).sum()), rotated),
         ]
         choose_reading(self.builder.where(int(image), line), readings, len(table))
+
+
+def _not_normalised() -> Exception:
+    return UNREADABLE_ANNOTATION.exception(
+        "is not in 0..1. Divide the coordinates by the image's width and height."
+    )
 
 
 def _are_track_ids(values: np.ndarray, images: np.ndarray) -> bool:

@@ -4,19 +4,33 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
 import yaml
 
 from lit_collate.io.formats.base import FileWriter, OutputDataset, OutputImage
-from lit_collate.io.locate.paths import stem_of
+from lit_collate.io.formats.outlines import one_polygon
+from lit_collate.io.index.findings import NOT_WRITTEN, Finding, Findings
 from lit_collate.io.split_names import is_other_split, role_of
+from lit_collate.structures.masks import Mask
+
+_TOLERANCE = 0.01
+"""By what share of a side Ultralytics lets a point lie outside its image."""
+_HIDDEN_KEYPOINTS = Finding(NOT_WRITTEN, "Keypoints outside their image, written as not labelled")
+_CORNERS_OUTSIDE = Finding(
+    NOT_WRITTEN,
+    "Rotated boxes with a corner outside their image, which Ultralytics may refuse",
+    "Nothing for lit-collate, which reads them whole.",
+)
 
 
 def write(folder: Path, dataset: OutputDataset) -> None:
-    for split in {image.split for image in dataset.images}:
-        (folder / "labels" / split).mkdir(parents=True)
-    for image in dataset.images:
-        path = Path(folder, "labels", image.split, f"{stem_of(image.file)}.txt")
-        path.write_text("".join(_rows(image)), "ascii")
+    paths = [
+        Path(folder, "labels", one.split, one.name).with_suffix(".txt") for one in dataset.images
+    ]
+    for parent in {path.parent for path in paths}:
+        parent.mkdir(parents=True, exist_ok=True)
+    for image, path in zip(dataset.images, paths):
+        path.write_text("".join(_rows(image, dataset.findings)), "ascii")
     places = {}
     for split, images in dataset.by_split().items():
         place = f"images/{split}".rstrip("/")
@@ -26,14 +40,57 @@ def write(folder: Path, dataset: OutputDataset) -> None:
         places[split or "train"] = _quoted(place)
     lines = [*_split_lines(places), "names:"]
     lines += [f"  {label}: {_quoted(name)}" for label, name in enumerate(dataset.classes)]
+    if "keypoints" in dataset.shapes:
+        lines += _keypoint_lines(dataset)
     (folder / "data.yaml").write_text("\n".join(lines) + "\n", "utf-8")
 
 
-def _rows(image: OutputImage) -> Iterator[str]:
-    height, width = image.size
-    for label, (x1, y1, x2, y2) in zip(image.labels, image.boxes.tolist()):
+def _rows(image: OutputImage, findings: Findings) -> Iterator[str]:
+    (height, width), shapes = image.size, image.shapes
+    for row, (label, (x1, y1, x2, y2)) in enumerate(zip(image.labels, image.boxes.tolist())):
         x, y = (x1 + x2) / 2 / width, (y1 + y2) / 2 / height
-        yield f"{label} {x:.8f} {y:.8f} {(x2 - x1) / width:.8f} {(y2 - y1) / height:.8f}\n"
+        cells = f"{x:.8f} {y:.8f} {(x2 - x1) / width:.8f} {(y2 - y1) / height:.8f}"
+        if "masks" in shapes:
+            cells = _cells(_polygon(shapes["masks"][row]))
+        elif "corners" in shapes:
+            cells = _cells(corners := shapes["corners"][row] / (width, height))
+            if _are_outside(corners).any():
+                findings.add(_CORNERS_OUTSIDE, image.file)
+        elif "keypoints" in shapes:
+            points = shapes["keypoints"][row] / (width, height, 1)
+            outside = _are_outside(points[:, :2])
+            findings.add_many(_HIDDEN_KEYPOINTS, [-1] * int(outside.sum()), [image.file])
+            points[outside] = 0
+            cells += "".join(f" {x:.8f} {y:.8f} {flag:.0f}" for x, y, flag in points.tolist())
+        yield f"{label} {cells}\n"
+
+
+def _polygon(mask: Mask) -> np.ndarray:
+    """Give a mask's outline in 0..1. One that leaves the image is cut at its border."""
+    points = one_polygon(mask) / mask.size[::-1]
+    if _are_outside(points).any() and (patch := mask.patch()).area:
+        return one_polygon(patch) / mask.size[::-1]
+    return points
+
+
+def _are_outside(points: np.ndarray) -> np.ndarray:
+    return ((points < -_TOLERANCE) | (points > 1 + _TOLERANCE)).any(axis=1)
+
+
+def _cells(points: np.ndarray) -> str:
+    return " ".join(f"{value:.8f}" for value in points.ravel().tolist())
+
+
+def _keypoint_lines(dataset: OutputDataset) -> Iterator[str]:
+    partners = list(range(len(dataset.keypoint_names)))
+    yield f"kpt_shape: [{len(partners)}, 3]"
+    if dataset.flip_pairs is not None:
+        for one, other in dataset.flip_pairs:
+            partners[one], partners[other] = other, one
+        yield f"flip_idx: {partners}"
+    yield "kpt_names:"
+    names = ", ".join(map(_quoted, dataset.keypoint_names))
+    yield from (f"  {label}: [{names}]" for label in range(len(dataset.classes)))
 
 
 def _has_key(split: str) -> bool:
@@ -55,4 +112,11 @@ def _quoted(text: str) -> str:
     return yaml.safe_dump(text, default_style='"', allow_unicode=True, width=sys.maxsize).strip()
 
 
-WRITER = FileWriter(write, has_class_order=True, can_list=_has_key, holds_repeated_boxes=False)
+WRITER = FileWriter(
+    write,
+    has_class_order=True,
+    can_list=_has_key,
+    holds_repeated_boxes=False,
+    shapes=(("masks", "keypoints", "corners"),),
+    has_subfolders=True,
+)

@@ -141,6 +141,13 @@ IGNORED_REGIONS = Finding(
 )
 CROWDS = Finding(CROWD_REGION, "Crowd regions, which are left out of training", shown=0)
 
+NOT_WRITTEN = Code(
+    "not-written",
+    "audit",
+    meaning="`write_dataset` left out or changed something that the format cannot hold.",
+    fix="Keep the source, or write another format, if you need it.",
+)
+
 WRONG_SIZE = Code(
     "wrong-size",
     "error or audit",

@@ -117,7 +117,7 @@ class ShapeRules:
         return MaskTable.of([self._mask(one) or Polygons(one.size, ()) for one in self._objects()])
 
     def _mask(self, one: _Object) -> Mask | None:
-        if (mask := one.shapes.run_lengths) is not None:
+        if (mask := one.shapes.run_lengths) is not None and mask.area:
             if mask.size == one.size:
                 return mask
             height, width = mask.size * one.scale[::-1]

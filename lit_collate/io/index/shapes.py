@@ -73,39 +73,48 @@ class ShapeCollector:
         self.found |= shapes.bits & self._asked
         polygons, run_lengths, keypoints, corners = [], None, None, None
         if "masks" in self.fields:
-            polygons = [_rows(part, 2, "polygon") for part in shapes.polygons]
+            polygons = [point_rows(part, 2, "polygon") for part in shapes.polygons]
             polygons, run_lengths = [part for part in polygons if len(part) > 2], shapes.run_lengths
         if "keypoints" in self.fields and shapes.keypoints is not None:
-            keypoints = self._in_order(_rows(shapes.keypoints, 3, "keypoint list"), shapes)
+            keypoints = self._in_order(point_rows(shapes.keypoints, 3, "keypoint list"), shapes)
         if "corners" in self.fields and shapes.corners is not None:
-            corners = _rows(shapes.corners, 2, "rotated box")
+            corners = point_rows(shapes.corners, 2, "rotated box")
             if len(corners) != 4:
-                raise _bad_shape(f"a rotated box has {len(corners)} corners, and not 4")
+                raise bad_shape(f"a rotated box has {len(corners)} corners, and not 4")
         self.objects.append(Shapes(polygons, run_lengths, keypoints, corners=corners))
         return len(self.objects) - 1
 
     def _in_order(self, points: np.ndarray, shapes: Shapes) -> np.ndarray:
         names = shapes.keypoint_names
         if names and not len(points) == len(names) == len(set(names)):
-            raise _bad_shape(
+            raise bad_shape(
                 f"an object has {len(points):,} keypoints for {len(set(names)):,} different names"
             )
         places = self.name_keypoints(names) or list(range(len(points)))
         if (count := max(places, default=-1) + 1) > MAX_KEYPOINTS:
-            raise _bad_shape(f"there are more keypoints than the limit of {MAX_KEYPOINTS:,}")
+            raise bad_shape(f"there are more keypoints than the limit of {MAX_KEYPOINTS:,}")
         ordered = np.zeros((count, 3))
         ordered[places] = points
         return ordered
 
 
-def _rows(points: Points, width: int, what: str) -> np.ndarray:
+def point_rows(points: Points, width: int, what: str) -> np.ndarray:
     try:
-        return np.array(points, np.float64).reshape(-1, width)
+        return np.asarray(points, np.float64).reshape(-1, width)
     except (ValueError, TypeError, OverflowError):
-        raise _bad_shape(f"a {what} does not have {width} numbers for each point") from None
+        raise bad_shape(f"a {what} does not have {width} numbers for each point") from None
 
 
-def _bad_shape(cause: str) -> Exception:
+def four_corners(polygons: Sequence[Points]) -> np.ndarray | None:
+    """Give the corners of a lone polygon that has four. It may end with its first point again."""
+    if len(polygons) != 1:
+        return None
+    points = point_rows(polygons[0], 2, "polygon")
+    is_closed = len(points) == 5 and (points[0] == points[4]).all()
+    return points[:4] if len(points) == 4 or is_closed else None
+
+
+def bad_shape(cause: str) -> Exception:
     return UNREADABLE_ANNOTATION.exception(f"{cause}. Correct or remove the object.")
 
 
