@@ -71,8 +71,6 @@ class ImageFiles:
     ) -> None:
         self._folder, self._writer, self._rule, self._findings = folder, writer, rule, findings
         self._taken = {*_OWN_FILES, *splits}
-        self._keeps_folders = writer.has_subfolders and "val" not in self._taken
-        """An automatic split goes by these folders. Otherwise a flat one suits more tools."""
         self._numbers = count(2)
         self._made: set[str] = set()
 
@@ -98,11 +96,8 @@ class ImageFiles:
     def _free_stem(self, wanted: str, split: str) -> str:
         """Choose a stem that no other image has, even where letter case and accents are ignored."""
         parts = wanted.split("/")
-        if (
-            not self._keeps_folders
-            or split not in ("", "train")
-            or any(map(_has_meaning, parts[:-1]))
-        ):
+        # The automatic split goes by these folders. A stated split is flat, which suits more tools.
+        if split or not self._writer.has_subfolders or any(map(_has_meaning, parts[:-1])):
             parts = [wanted]
         stem = base = "/".join(map(safe_name, parts))
         while (key := unicodedata.normalize("NFC", stem).casefold()) in self._taken:
