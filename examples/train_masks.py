@@ -68,7 +68,7 @@ def with_fastai(args: argparse.Namespace) -> Callable:
     lr = 2e-3 if args.from_scratch else slice(2e-3)
     learn.fit_one_cycle(args.epochs, lr, pct_start=0.05, moms=(0.9,) * 3)
     learn.export("detector.pkl")
-    return learn.detect
+    return learn.predict
 
 
 def main() -> None:

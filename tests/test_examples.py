@@ -52,6 +52,14 @@ def test_the_lightning_example_takes_other_formats(run, real, name, limit_batche
     assert run("train_voc_lightning.py", "--data", real / name, *SMALL) is not None
 
 
+@pytest.mark.parametrize("options", [(), ("--fastai",)])
+def test_the_mask_example(run, options):
+    generate = runpy.run_path(str(EXAMPLES / "train_masks.py"))["generate_polygons"]
+    small = "--data", generate(Path("few"), 6, 64), "--size", 64, "--epochs", 1, "--from-scratch"
+    assert run("train_masks.py", *small, *options) is not None
+    assert Path("runs/masks/prediction_0.png").exists()
+
+
 def test_own_data_learns(run, limit_batches):
     limit_batches(8)
     assert run("own_data.py") > 0.3

@@ -29,6 +29,8 @@ UNREADABLE_CHECKPOINT = Code(
 )
 
 _JSON_VERSION = 1
+_READ_FOR = {"bbox": None, "segm": "masks", "keypoints": "keypoints", "rotated": "rotated"}
+"""The reading option that each ``--iou-type`` needs."""
 _SETTINGS = ("num_classes", "first_label", "max_detections")
 _IN_PYTHON = "If you trust it, use DetectionModule.load_from_checkpoint in Python"
 _TO_SCORE_ANYWAY = "To score images whether or not they were trained on, pass --split trainval."
@@ -128,7 +130,12 @@ def add_evaluate(add_parser: AddParser) -> None:
     command.add_model()
     command.add_dataset(val_share=None)
     command.add("--split", "the split to score (default: test, or else the val split of training)")
-    command.add("--metric", "the kind of mAP", choices=("voc07", "area", "coco"), default="voc07")
+    command.add(
+        "--metric",
+        "the kind of mAP (default: voc07 for boxes, or else coco)",
+        choices=("voc07", "area", "coco"),
+    )
+    command.add("--iou-type", "what is compared", choices=tuple(_READ_FOR), default="bbox")
     command.add("--json", "print the evaluation as JSON", action="store_true")
     command.add("--pictures", "draw the plots into this new folder", type=new_folder)
 
@@ -140,8 +147,8 @@ def run_evaluate(args: argparse.Namespace) -> int:
     dataset = _labelled_split(args, module.training_record)
     if module.classes is None:
         _check_class_count(module, dataset)
-    found = module.predict(dataset, 0, args.size, batch_size=args.batch_size)
-    evaluation = evaluate(found, dataset, dataset.classes, args.metric)
+    found = module.predict(dataset, None, args.size, batch_size=args.batch_size)
+    evaluation = evaluate(found, dataset, dataset.classes, args.metric, iou_type=args.iou_type)
     print_to_stdout(evaluation.to_json() if args.json else str(evaluation))
     if args.pictures:
         with writing(args.pictures, folder=True) as partial:
@@ -161,6 +168,8 @@ def _labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "Dete
     from lit_collate.models.kept_split import check_unseen, seen_in
 
     given = {k: one for k, one in console.reading_options(args).items() if one != "auto"}
+    if option := _READ_FOR[args.iou_type]:
+        given[option] = True
     data = FolderDataModule(args.path, **given)
     index, splits = data.index_for(record), {"train": "train", "val": "val", "test": "test"}
     splits |= {loader: canonical_split(name or "") for loader, name in (data.splits or {}).items()}

@@ -350,10 +350,12 @@ class FolderDataModule(DetectionDataModule):
         drops = self._setting("on_other_class") == "drop"
         if drops or (is_same and reading.get("has_classes")):
             self._model_classes, self._needs_model_classes = record.classes, True
-        if is_same or not (reading.get("rename") or reading.get("splits")) or stage == "predict":
+        if is_same or stage == "predict":
             return
         if rename := reading.get("rename"):
             self._take_rename(rename, manifest)
+        for name in () if manifest else filter(reading.get, _SHAPES):
+            self._take_shape(name)
         if splits := reading.get("splits"):
             known = manifest.splits if manifest else self._index().split_names
             fitting = {
@@ -367,6 +369,16 @@ class FolderDataModule(DetectionDataModule):
             ):
                 fitting = {k: v for k, v in fitting.items() if v not in (None, "trainval")}
             self._fill_in({"splits": fitting})
+
+    def _take_shape(self, name: str) -> None:
+        """Read a kind of shape that the model was trained with, if this folder has it."""
+        try:
+            self._fill_in({name: True})
+            self._index()
+        except DatasetError as error:
+            if error.code != INVALID_ARGUMENT.name:
+                raise
+            self._fill_in({name: None})
 
     def _take_rename(self, rename: Rename, manifest: Manifest | None) -> None:
         """Take the entries for the classes that this folder has."""
@@ -504,4 +516,5 @@ def _are_same_folders(then: Sequence[str], now: Sequence[str]) -> bool:
 
 def _images_to_predict(path: PathLike, options: ReadOptions) -> AnyDataset:
     read = read_index if os.fspath(path).lower().endswith(".json") else read_images
+    options = replace(options, masks=False, keypoints=False, rotated=False, flip_pairs=None)
     return select_split(read(path, options), None, options.on_bad_file)
