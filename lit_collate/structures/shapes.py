@@ -23,7 +23,7 @@ Shapes = Mapping[str, np.ndarray]
 """Masks, keypoints or corners by name, with one row per box, as their kinds encode them."""
 
 _HALF = 0.5
-"""From this value, a soft mask covers a pixel and a keypoint counts as visible."""
+"""Above this value, a soft mask covers a pixel and a keypoint counts as visible."""
 
 
 def read_shapes(
@@ -46,7 +46,7 @@ def read_shapes(
         if values.shape not in _fitting_shapes(name, count, size, values.shape):
             misfits[name] = values.shape
         elif name == "masks":
-            shapes[name] = box_field(name).encode(values.reshape(count, *size) >= _HALF)
+            shapes[name] = box_field(name).encode(values.reshape(count, *size) > _HALF)
         else:
             shapes[name] = values.astype(np.float64)
     return shapes, misfits
@@ -87,7 +87,7 @@ def describe_misfit(name: str, shape: tuple[int, ...], count: int, size: Size) -
 def are_visible(keypoints: np.ndarray) -> np.ndarray:
     """Mark the visible keypoints. With no third number, zeros, -1 and NaN stand for absent ones."""
     if keypoints.shape[-1] == 3:
-        return keypoints[..., 2] >= _HALF
+        return keypoints[..., 2] > _HALF
     return keypoints.max(axis=-1) > 0
 
 

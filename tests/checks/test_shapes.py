@@ -1,11 +1,14 @@
 """The rules and the probe for masks, keypoints and corners."""
 
+import json
+
 import pytest
 import torch
 from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader
 
 import lit_collate as lc
+from tests.support.files import put, put_image
 from tests.support.frameworks import unzip
 
 BOXES = torch.tensor([[8.0, 8, 32, 28], [80, 50, 110, 80]])
@@ -99,6 +102,39 @@ def test_the_validator_stops_for_keypoints_in_unit_range(fit):
     with pytest.raises(lc.BatchError) as caught:
         fit(DataLoader([sample(keypoints=FAULTS[3][1])] * 2, 2, collate_fn=unzip))
     assert caught.value.code == "keypoints-normalised"
+
+
+def test_files_are_checked_for_the_kinds_that_are_asked_for(tmp_path):
+    put_image(tmp_path / "a.jpg", 128, 96)
+    shapes = {"segmentation": [[8, 8, 32, 8, 20, 28]], "keypoints": [20, 20, 2]}
+    objects = [
+        {"id": i, "image_id": 1, "category_id": 1, "bbox": box, **shapes}
+        for i, box in enumerate([[8, 8, 24, 20], [80, 50, 30, 30]])
+    ]
+    document = {
+        "images": [{"id": 1, "file_name": "a.jpg", "width": 128, "height": 96}],
+        "annotations": objects,
+        "categories": [{"id": 1, "name": "kite", "keypoints": ["tip"]}],
+    }
+    put(tmp_path / "coco.json", json.dumps(document))
+    assert lc.audit(tmp_path).problems == []
+    report = lc.audit(tmp_path, masks=True, keypoints=True)
+    assert codes(report.problems) == ["mask-off-box", "keypoints-off-box"]
+    for problem in report.problems:
+        (image,) = report.illustrations[problem.message][0].images
+        assert (problem.count, image.boxes[-1].corners) == (1, BOXES[1].tolist())
+    assert "image/jpeg" in report.to_html()
+
+
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [("tiny_coco", "masks"), ("tiny_coco", "keypoints"), ("dental", "masks"), ("pens", "rotated")],
+)
+def test_real_shapes_are_quiet(real, name, kind):
+    dataset = lc.read_dataset(real / name, "train", **{kind: True})
+    samples = [dataset[i] for i in range(8)]
+    for augment in (None, lc.Augment.strong(rotate=30)):
+        assert lc.check_batch(lc.DetectionCollate(size=128, augment=augment)(samples)) == []
 
 
 class Flipped(torch.utils.data.Dataset):
