@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from lit_collate.inputs.shapes import coco_masks, corners_error, masks_error
 from lit_collate.problems import Code, Problem, SampleRef, plural
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_numbers
 from lit_collate.structures.box_problems import BOX_OUTSIDE
@@ -105,7 +106,9 @@ def parse_field(
 
     ``kept_rows`` are the rows that a `SquareResize` kept, for a field that it did not know.
     """
-    field, values, count = box_field(name), as_numbers(given, name, ref), len(sample.boxes)
+    field, count = box_field(name), len(sample.boxes)
+    encoded = coco_masks(given, sample.size, ref) if name == "masks" else None
+    values = as_numbers(given, name, ref) if encoded is None else encoded
     has_matrix_rows = name in SHAPE_FIELDS
     if has_matrix_rows and not count and not values.size and values.ndim < 3:
         return None
@@ -116,23 +119,18 @@ def parse_field(
         values = values[kept_rows]
     if len(values) != count:
         raise row_count_problem(ref, count, name, len(values)).exception()
+    if encoded is not None:
+        return values
     if name == "masks" and values.shape[1:] != sample.size:
         if not count:
             return None
-        raise UNREADABLE_SAMPLE.exception(
-            f"{ref} has masks of shape {values.shape} and an image of {sample.size}. Give (N, H, "
-            "W) at the size of the image.",
-            ref,
-        )
+        raise masks_error(values.shape, sample.size, ref)
     if name == "keypoints" and (values.ndim != 3 or values.shape[2] not in (2, 3)):
         raise UNREADABLE_SAMPLE.exception(
             f"{ref} has keypoints of shape {values.shape}. Give (N, K, 3) or (N, K, 2).", ref
         )
     if name == "corners" and values.shape[1:] != (4, 2):
-        raise UNREADABLE_SAMPLE.exception(
-            f"{ref} has corners of shape {values.shape}. Give (N, 4, 2), in order round each box.",
-            ref,
-        )
+        raise corners_error(values.shape, ref)
     if field.dtype is not None:
         values = values.astype(field.dtype, copy=False)
     elif values.dtype == np.float64:  # NumPy reads [] so, and Apple's GPUs have no such type

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from PIL import Image
+
 from lit_collate.inputs.sample_forms import (
     ImageFile,
     SampleParts,
@@ -22,7 +24,9 @@ _SLICE = re.compile(r"(-?\d+)?:(-?\d+)?")
 
 def split_by_keys(raw: object, keys: Mapping[str, str], position: int | None) -> SampleParts:
     """Split a sample. Parts that ``keys`` does not name are taken from the sample's own form."""
-    is_bare_image = hasattr(raw, "shape") and not hasattr(raw, "iloc")
+    is_bare_image = isinstance(raw, Image.Image) or (
+        hasattr(raw, "shape") and not hasattr(raw, "iloc")
+    )
     rest = {} if is_bare_image else _as_dict(raw)
     if is_bare_image or ("image" not in keys and "image" not in rest):
         return split_sample(raw, position)
@@ -46,7 +50,7 @@ def split_by_keys(raw: object, keys: Mapping[str, str], position: int | None) ->
     for name in found:
         parts.target.pop(keys[name], None)
     parts.target |= {name: value for name, value in found.items() if name != "image"}
-    parts.labelled = "boxes" in parts.target
+    parts.labelled = "boxes" in parts.target or "labels" in parts.target
     return parts
 
 
@@ -81,7 +85,7 @@ def _as_dict(raw: Any) -> dict[str, object]:
     if hasattr(raw, "_fields"):
         return dict(zip(raw._fields, raw))
     if not isinstance(raw, tuple | list):
-        return {"image": raw} if hasattr(raw, "getexif") else dict(getattr(raw, "__dict__", {}))
+        return dict(getattr(raw, "__dict__", {}))
     if is_tuple(raw, 2):
         return {**(raw[1] if isinstance(raw[1], Mapping) else {"target": raw[1]}), "image": raw[0]}
     return {"image": raw[0]} | {str(number): part for number, part in enumerate(raw) if number}

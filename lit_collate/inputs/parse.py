@@ -8,10 +8,16 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
-from lit_collate.inputs.annotations import parse_boxes, parse_field, parse_labels
+from lit_collate.inputs.annotations import (
+    other_canvas_problem,
+    parse_boxes,
+    parse_field,
+    parse_labels,
+)
 from lit_collate.inputs.key_paths import split_by_keys
 from lit_collate.inputs.labels import LabelOptions, drop_renamed, labels_of_names, match_numbers
 from lit_collate.inputs.sample_forms import ImageFile, SampleParts, split_sample
+from lit_collate.inputs.shapes import are_rotated, boxes_of_shapes, rotated_corners
 from lit_collate.inputs.unread import note_unread_boxes
 from lit_collate.io.images import apply_exif_rule, open_file
 from lit_collate.io.index.findings import WRONG_SIZE
@@ -184,10 +190,17 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     record.path = record.path or PATH.find(parts.image, meta.get("boxes"))
     record.source = record.source or SOURCE.find(parts.image, meta.get("boxes"), meta.get("labels"))
     record.keys_without_boxes = None
-    if "boxes" not in meta:
-        note_unread_boxes(meta, record, ref)
+    if are_rotated(rotated := meta.get("boxes")):
+        if len(rotated) and tuple(rotated.canvas_size) != size:
+            raise other_canvas_problem(ref, tuple(rotated.canvas_size), size).exception()
+        meta["corners"] = rotated_corners(meta.pop("boxes"))
 
     box_format = parts.box_format if parts.states_format else options.box_format or parts.box_format
+    if "boxes" not in meta:
+        if (extents := boxes_of_shapes(meta, size, ref)) is not None:
+            meta["boxes"], box_format = extents, "xyxy"
+        else:
+            note_unread_boxes(meta, record, ref)
     if earlier is not None:  # a SquareResize has converted them to corners
         box_format = "xyxy"
     boxes = parse_boxes(meta.pop("boxes", None), box_format, size, ref)
@@ -204,7 +217,7 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
         )
 
     sample = Sample(image, size, boxes, labels, {}, meta, record, box_format=box_format)
-    for name in (*BOX_FIELDS, *options.per_box):
+    for name in dict.fromkeys((*BOX_FIELDS, *options.per_box)):
         given = meta.pop(name, None)
         if given is None and name in options.per_box:
             given = parts.columns.get(name)

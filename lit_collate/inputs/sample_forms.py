@@ -172,6 +172,21 @@ def _as_columns(records: Sequence[BoxDict]) -> dict[str, list[object]]:
     return {key: [record.get(key) for record in records] for key in keys}
 
 
+def _with_coco_shapes(columns: Mapping[str, object]) -> Mapping[str, object]:
+    """Let ``per_box=`` name COCO's ``segmentation`` as masks, and its flat keypoints."""
+    shapes = {"masks": columns.get("segmentation"), **columns}
+    points = columns.get("keypoints")
+    if isinstance(points, list) and all(isinstance(one, list) for one in points):
+        shapes["keypoints"] = [_in_threes(one) for one in points]
+    return shapes
+
+
+def _in_threes(numbers: list[object]) -> list[object]:
+    if numbers and isinstance(numbers[0], list | tuple):
+        return numbers
+    return [numbers[start : start + 3] for start in range(0, len(numbers), 3)]
+
+
 # Our own forms, with "boxes" and "labels" in a dict or in a tuple; and samples with neither
 
 
@@ -268,6 +283,7 @@ def _split_detectron2(raw: BoxDict) -> SampleParts:
     target["labels"] = [row["category_id"] for row in rows]
     target["iscrowd"] = [bool(row.get("iscrowd")) for row in rows]
     parts = SampleParts(image, target, states_format=True, counts_from_zero=True)
+    parts.columns = _with_coco_shapes(_as_columns(rows))
     parts.declared_size, parts.has_boxes_as_labelled = size, isinstance(image, ImageFile)
     return parts
 
@@ -306,7 +322,7 @@ def _split_coco(raw: object) -> SampleParts:
         target["area"] = [row["area"] for row in rows]
     if len(rows) and "image_id" in rows[0]:
         target.setdefault("image_id", rows[0]["image_id"])
-    size, columns = declared_size(target), _as_columns(rows)
+    size, columns = declared_size(target), _with_coco_shapes(_as_columns(rows))
     return SampleParts(image, target, box_format="xywh", declared_size=size, columns=columns)
 
 
@@ -326,7 +342,7 @@ def _is_hugging_face(raw: object) -> bool:
 
 def _split_hugging_face(raw: object) -> SampleParts:
     image, target = _image_and_target(raw)
-    columns = _object_columns(raw)
+    columns = _with_coco_shapes(_object_columns(raw))
     for name, keys in (("boxes", OBJECTS_BOX_KEYS), ("labels", OBJECTS_LABEL_KEYS)):
         target[name] = next((columns[key] for key in keys if key in columns), None)
     target |= {name: columns[key] for key, name in OBJECTS_FIELDS.items() if key in columns}
@@ -389,7 +405,10 @@ def _split_nested(raw: object) -> SampleParts:
     image, outer = _image_and_target(raw)
     inner = (image, outer["target"])
     parts = find_form(inner).split(inner)
-    parts.target = outer | parts.target if "boxes" in parts.target else outer
+    has_objects = not parts.target.keys().isdisjoint(("boxes", "corners")) or (
+        parts.target.keys() >= {"masks", "labels"}
+    )
+    parts.target = outer | parts.target if has_objects else outer
     parts.labelled = True
     return parts
 

@@ -145,7 +145,6 @@ class DetectionCollate:
             self,
             classes=self.classes,
             rename=self.rename,
-            flip_pairs=self.flip_pairs,
             augment=augment,
             seen=SeenLabels(),
         )

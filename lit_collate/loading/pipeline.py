@@ -37,7 +37,7 @@ from lit_collate.transforms.left_behind import RowWatch
 from lit_collate.transforms.resize import resize_samples
 
 _BOX_SETTINGS = ("max_boxes", "box_format", "on_bad_box", "per_box", "min_box_size")
-_SETTINGS = ("size", "mode", "keys", "exif", "skip_none", *_BOX_SETTINGS)
+_SETTINGS = ("size", "mode", "keys", "exif", "skip_none", "flip_pairs", *_BOX_SETTINGS)
 
 
 @dataclass(eq=False)

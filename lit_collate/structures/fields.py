@@ -110,10 +110,7 @@ class Masks(Values):
         return mask_rows(mask.warp(warp) for mask, warp in zip(rows, warps.each()))
 
     def visible(self, before: np.ndarray, after: np.ndarray, warps: RowWarps) -> Visible:
-        shares = []
-        for mask, patch, warp in zip(before, after, warps.each()):
-            whole = mask.area * abs(warp.for_size(mask.size).affine.determinant)
-            shares.append(patch.area / whole if whole else np.nan)
+        shares = [mask.share_in(*moved) for mask, *moved in zip(before, after, warps.each())]
         return Visible(np.reshape([patch.extent for patch in after], (-1, 4)), np.array(shares))
 
     def pad(self, rows: np.ndarray, real: np.ndarray, size: Size, fill: int = 0) -> np.ndarray:

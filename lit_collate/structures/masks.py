@@ -41,6 +41,16 @@ class Mask(ABC):
             pixels[pixels.shape[0] // 2, pixels.shape[1] // 2] = 1
         return Patch(warp.canvas, window, pixels)
 
+    def share_in(self, warped: "Mask", warp: Warp) -> float:
+        """How much of it a warp has left in view, from 0 to 1. NaN if it is empty."""
+        if not self.area:
+            return math.nan
+        warp = warp.for_size(self.size)
+        (x1, y1, x2, y2), (left, top, right, bottom) = warp.extent(self.extent), warp.window
+        if left <= x1 and x2 <= right and top <= y1 and y2 <= bottom:
+            return 1  # counting the pixels of a small mask would only come near that
+        return warped.area / (self.area * abs(warp.affine.determinant))
+
     def patch(self) -> "Patch":
         """Give its pixels at the size of its image."""
         return self.warp(Warp.stretch(self.size, self.size))
@@ -54,13 +64,13 @@ class Polygons(Mask):
     parts: Sequence[np.ndarray]
     """Each is ``(P, 2)`` points."""
 
-    @property
+    @cached_property
     def area(self) -> float:
-        crossed = (x @ np.roll(y, 1) - y @ np.roll(x, 1) for x, y in self._centred_parts())
-        return float(sum(map(abs, crossed)) / 2)
-
-    def _centred_parts(self) -> Iterable[np.ndarray]:
-        return ((part - part[:1]).T for part in self.parts)
+        doubled = 0.0
+        for part in self.parts:
+            x, y = (part - part[:1]).T  # so the edge that closes it adds nothing
+            doubled += abs(float(x[:-1] @ y[1:] - x[1:] @ y[:-1]))
+        return doubled / 2
 
     @cached_property
     def extent(self) -> Box:
@@ -153,9 +163,10 @@ class Patch(Mask):
         (rows, columns), (height, width) = warp.sources(window), self.pixels.shape
         bordered = np.zeros((height + 2, width + 2), self.pixels.dtype)
         bordered[1:-1, 1:-1] = self.pixels
-        rows = (rows - self.window.top + 1).clip(0, height + 1)
-        columns = (columns - self.window.left + 1).clip(0, width + 1)
-        return bordered.take(rows * (width + 2) + columns)
+        rows, columns = rows + (1 - self.window.top), columns + (1 - self.window.left)
+        if warp.affine.is_rotated:
+            return bordered[rows.clip(0, height + 1), columns.clip(0, width + 1)]
+        return bordered.take(rows[:, 0], axis=0, mode="clip").take(columns, axis=1, mode="clip")
 
     def __reduce__(self) -> tuple[object, ...]:
         """A mask of two values crosses from a worker with one bit for each pixel of its window."""

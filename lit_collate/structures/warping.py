@@ -74,7 +74,7 @@ def _warp_objects(
 ) -> tuple[np.ndarray, dict[str, np.ndarray], np.ndarray]:
     """Give the new boxes and fields, and the row that each had."""
     boxes, shares = seen = warp_boxes(given, warps)
-    rows = np.flatnonzero(_is_enough(seen, min_visibility))
+    rows = np.flatnonzero(is_enough(seen, min_visibility))
     boxes, warps = boxes[rows], warps.select(rows)
     before = {name: box_field(name).select(values, rows) for name, values in fields.items()}
     after = {name: box_field(name).warp(values, warps) for name, values in before.items()}
@@ -87,7 +87,7 @@ def _warp_objects(
         if (shape := box_field(name).visible(*pair, warps.select(changed))) is not None:
             tells = ~np.isnan(shape.shares)
             boxes[changed[tells]] = shape.boxes[tells]
-            kept[changed[tells]] &= _is_enough(shape, min_visibility)[tells]
+            kept[changed[tells]] &= is_enough(shape, min_visibility)[tells]
 
     boxes, rows = boxes[kept].astype(np.float32), rows[kept]
     after = {name: box_field(name).select(values, kept) for name, values in after.items()}
@@ -96,7 +96,8 @@ def _warp_objects(
     return boxes, after, rows
 
 
-def _is_enough(visible: Visible, min_visibility: float) -> np.ndarray:
+def is_enough(visible: Visible, min_visibility: float) -> np.ndarray:
+    """Whether so much of each object is in view that it is kept."""
     boxes = visible.boxes.astype(np.float32)
     least_side = (boxes[:, 2:] - boxes[:, :2]).min(axis=1)
     is_no_sliver = (least_side >= _SLIVER) | ((least_side > 0) & (visible.shares >= 0.99))

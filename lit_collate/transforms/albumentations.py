@@ -1,6 +1,7 @@
 """Running an albumentations pipeline on a sample, seeded, with every per-box field in step."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Collection
 from dataclasses import replace
@@ -16,6 +17,14 @@ from lit_collate.structures.fields import box_field
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
+from lit_collate.transforms.moved_shapes import fit_affine, order_after_mirror
+
+_CONSTANT_BORDER, _REPEATING_BORDERS = 0, (2, 3, 4)
+"""OpenCV's numbers. A border that reflects or wraps shows copies of objects."""
+_CLIP_OPTIONS = ("clip", "clip_bboxes_on_input")
+"""The second is AlbumentationsX's name for the first."""
+_MARKERS = (np.indices((8, 8)).reshape(2, -1).T + 0.5) / 8
+"""Points in 0..1 that go through the pipeline with the keypoints, to show what it did."""
 
 
 class AlbumentationsTransform:
@@ -41,10 +50,11 @@ class AlbumentationsTransform:
             given = albumentations.Compose([given])
         given.set_deterministic(False)  # as a ReplayCompose sets its steps
         own = given.processors.get("bboxes")
-        boxes = own.params if own else albumentations.BboxParams("pascal_voc")
-        boxes.format, boxes.label_fields = "pascal_voc", None
-        boxes.clip = True  # a corner on the border may be past it after rounding
-        self.given, self.box_params = given, boxes
+        _make_borders_constant(given)
+        self.given = given
+        self.box_params = _in_corners(
+            own.params if own else albumentations.BboxParams("pascal_voc")
+        )
         self._pipelines: dict[bool, Any] = {}
 
     @property
@@ -56,7 +66,7 @@ class AlbumentationsTransform:
     ) -> tuple[Sample, np.ndarray]:
         """The transformed sample, not yet clipped, and the row that each of its boxes had."""
         masks = sample.arrays().get("masks") if len(sample.boxes) else None
-        points = sample.fields.get("keypoints")
+        points = _all_points(sample)
         data = {
             "image": np.array(sample.image.detach().numpy().transpose(1, 2, 0), order="C"),
             "bboxes": _with_row_numbers(np.column_stack([sample.boxes, sample.labels])),
@@ -64,7 +74,7 @@ class AlbumentationsTransform:
         if masks is not None:
             data["masks"] = np.array(masks, np.uint8 if masks.dtype == bool else None, order="C")
         if points is not None:
-            data["keypoints"] = _with_row_numbers(points[..., :2].reshape(-1, 2))
+            data["keypoints"] = _with_row_numbers(points)
         pipeline = self._pipeline(points is not None)
         reseed(pipeline)
         result = pipeline(**data)
@@ -80,12 +90,7 @@ class AlbumentationsTransform:
         labels = np.where(is_unchanged, sample.labels[rows], new_labels)
         fields = {name: values[rows] for name, values in sample.fields.items()}
         if (masks is not None or points is not None) and len(set(rows)) < len(rows):
-            raise UNREADABLE_SAMPLE.exception(
-                f"The transform repeats or splits objects of {sample.ref(position)}, so their "
-                "masks or keypoints cannot be matched to their boxes. Pad with a constant in "
-                "place of a reflection, and leave out grid shuffles.",
-                sample.ref(position),
-            )
+            raise _repeats_objects(sample.ref(position))
         if "masks" in fields:
             all_masks = np.zeros((0, *size)) if masks is None else np.asarray(result["masks"])
             all_masks = all_masks.reshape(-1, *size).astype(
@@ -93,7 +98,8 @@ class AlbumentationsTransform:
             )
             fields["masks"] = box_field("masks").encode(all_masks[rows])
         if points is not None:
-            fields["keypoints"] = _place(points, result["keypoints"], sample.ref(position))[rows]
+            placed = _place(sample, points, result["keypoints"], sample.ref(position))
+            fields |= {name: values[rows] for name, values in placed.items()}
         after = replace(
             sample,
             image=image,
@@ -128,18 +134,69 @@ def _with_row_numbers(rows: np.ndarray) -> np.ndarray:
     return np.column_stack([rows, np.arange(len(rows))]).astype(np.float32)
 
 
-def _place(before: np.ndarray, moved: Any, sample: SampleRef) -> np.ndarray:
-    """``(N, K, 2 or 3)`` keypoints from numbered rows. One that a step removed is hidden."""
-    moved = np.asarray(moved, np.float32).reshape(-1, 3)
-    numbers = moved[:, 2].round().astype(np.int64)
+def _in_corners(params: Any) -> Any:
+    """The same box filters, for corners in pixels. The format's argument has several names."""
+    _, *names = inspect.signature(type(params)).parameters
+    kept = {name: value for name, value in vars(params).items() if name in names}
+    kept.pop("bbox_type", None)
+    # A corner on the border may be past it after rounding.
+    clips = {name: True for name in _CLIP_OPTIONS if name in names}
+    return type(params)("pascal_voc", **kept | clips | {"label_fields": None})
+
+
+def _make_borders_constant(step: Any) -> None:
+    """Most steps give no box to the copy of an object, and none gives it a mask of its own."""
+    if getattr(step, "border_mode", None) in _REPEATING_BORDERS:
+        step.border_mode = _CONSTANT_BORDER
+    for inner in getattr(step, "transforms", ()):
+        _make_borders_constant(inner)
+
+
+def _point_fields(sample: Sample) -> dict[str, np.ndarray]:
+    return {name: sample.fields[name] for name in ("corners", "keypoints") if name in sample.fields}
+
+
+def _all_points(sample: Sample) -> np.ndarray | None:
+    """The markers, the corners and the keypoints, as ``(P, 2)``. None if there are only markers."""
+    points = [values[..., :2].reshape(-1, 2) for values in _point_fields(sample).values()]
+    if not points or not len(sample.boxes):
+        return None
+    return np.concatenate([_MARKERS * sample.size[::-1], *points])
+
+
+def _place(sample: Sample, given: np.ndarray, result: Any, ref: SampleRef) -> dict[str, np.ndarray]:
+    """The corners and keypoints, from numbered rows. A keypoint that a step removed is hidden."""
+    rows = np.asarray(result, np.float32).reshape(-1, 3)
+    numbers = rows[:, 2].round().astype(np.int64)
     if len(set(numbers)) < len(numbers):
+        raise _repeats_objects(ref)
+    is_marker = numbers < len(_MARKERS)
+    if (matrix := fit_affine(given[numbers[is_marker]], rows[is_marker, :2])) is None:
         raise UNREADABLE_SAMPLE.exception(
-            f"The transform repeats or splits objects of {sample}, so their masks or keypoints "
-            "cannot be matched to their boxes. Pad with a constant in place of a reflection, and "
-            "leave out grid shuffles.",
-            sample,
+            f"The transform removes most points of {ref}, so its keypoints or corners cannot "
+            "follow. Put distortions ahead of crops.",
+            ref,
         )
-    given = before.reshape(-1, before.shape[-1])
-    points = np.zeros_like(given)
-    points[numbers] = np.column_stack([moved[:, :2], given[numbers, 2:]])
-    return points.reshape(before.shape)
+    moved, is_kept = given @ matrix[:2] + matrix[2], np.isin(np.arange(len(given)), numbers)
+    moved[numbers] = rows[:, :2]
+    # It flips and rotates a point as the index of a pixel, which is half a pixel from its centre.
+    left, _, right = np.linalg.svd(matrix[:2])
+    moved += 0.5 - 0.5 * (left @ right).sum(axis=0)
+
+    fields, start = {}, len(_MARKERS)
+    for name, before in _point_fields(sample).items():
+        own = slice(start, start := start + before[..., 0].size)
+        fields[name] = after = before.copy()
+        after[..., :2] = moved[own].reshape(*before.shape[:2], 2)
+        after[..., 2:] *= is_kept[own].reshape(*before.shape[:2], 1)
+        if name == "keypoints" and np.linalg.det(matrix[:2]) < 0:
+            fields[name] = after[:, order_after_mirror(sample.flip_pairs, after.shape, ref)]
+    return fields
+
+
+def _repeats_objects(ref: SampleRef) -> Exception:
+    return UNREADABLE_SAMPLE.exception(
+        f"The transform repeats or splits objects of {ref}, so their masks, keypoints or corners "
+        "cannot be matched to their boxes. Leave out grid shuffles.",
+        ref,
+    )

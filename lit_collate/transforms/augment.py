@@ -21,7 +21,7 @@ class Augment:
     """Random geometry, colour, mosaic and mixup, done during the resize. Pass it as ``augment=``.
 
     Args:
-        flip: the chance of a horizontal flip. Samples with keypoints are never flipped.
+        flip: the chance of a horizontal flip. Keypoints need ``flip_pairs`` to be flipped.
         vflip: the chance of a vertical flip.
         scale: the least and the most zoom, on top of the resize.
         translate: the largest shift, as a share of the canvas.

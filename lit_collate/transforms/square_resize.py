@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lit_collate.inputs.labels import drop_renamed
 from lit_collate.inputs.parse import ParseOptions, parse_and_match
 from lit_collate.inputs.sample_forms import find_form, split_sample
+from lit_collate.inputs.shapes import are_rotated
 from lit_collate.problems import check_choice
 from lit_collate.structures.carrier import RECORD_KEY
 from lit_collate.structures.classes import Rename
@@ -28,7 +29,7 @@ register_collate(SampleRecord, lambda records, **_: list(records))
 
 
 class SquareResize(nn.Module):
-    """Resize an image to one size, with its boxes, masks and keypoints.
+    """Resize an image to one size, with its boxes, masks, keypoints and corners.
 
     It takes any sample that the collate takes and returns the same form, with boxes as float32
     corners. Its geometry is recorded in the target, so `DetectionBatch.restore` can undo it.
@@ -99,6 +100,8 @@ class SquareResize(nn.Module):
 
         target = parts.target
         moved = {"boxes": sample.boxes, "labels": sample.labels, **sample.arrays()}
+        if are_rotated(target.get("boxes")):
+            moved["boxes"] = moved["corners"].reshape(-1, 8)
         for name in moved.keys() & target.keys():
             target[name] = _field_like(target[name], torch.tensor(moved[name]), self.size)
         if sample.record.classes is not None:
@@ -128,8 +131,9 @@ def _field_like(given: object, values: Tensor, size: Size) -> Tensor:
     from torchvision import tv_tensors  # slow to import, and the collate has no need of it
 
     if isinstance(given, tv_tensors.BoundingBoxes):
+        box_format = "XYXYXYXY" if are_rotated(given) else "XYXY"
         return tv_tensors.BoundingBoxes(
-            values, format="XYXY", canvas_size=size, clamping_mode=given.clamping_mode
+            values, format=box_format, canvas_size=size, clamping_mode=given.clamping_mode
         )
     if isinstance(given, tv_tensors.KeyPoints):
         return tv_tensors.KeyPoints(values, canvas_size=size)

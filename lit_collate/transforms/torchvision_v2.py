@@ -7,9 +7,11 @@ A user's function gets the real labels, and must keep the fields in line itself.
 is checked. Flags that training does not use are taken out afterwards, so it may ignore them.
 """
 
+import copy
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,19 +25,24 @@ from lit_collate.inputs.annotations import parse_boxes
 from lit_collate.inputs.parse import ParseOptions, parse_parts
 from lit_collate.inputs.sample_forms import SampleParts
 from lit_collate.inputs.seeding import seeded
-from lit_collate.problems import SOME_SAMPLE, SampleRef, plural
+from lit_collate.problems import INVALID_ARGUMENT, SOME_SAMPLE, SampleRef, plural
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array, as_numbers
-from lit_collate.structures.fields import box_field
+from lit_collate.structures.fields import SHAPE_FIELDS, box_field, hide_outside
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
 from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.left_behind import FIELDS_MISALIGNED
+from lit_collate.transforms.moved_shapes import check_sides_swapped, order_after_mirror
 from lit_collate.transforms.square_resize import SquareResize
 
 _VISIBILITY = "keypoint_visibility"
 """The third number of each keypoint, as a field of its own: v2 takes only x and y."""
-_MOVED = ("boxes", "masks", "keypoints")
-_GEOMETRIC = ("masks", "keypoints")
+_MOVED = ("boxes", *SHAPE_FIELDS)
+_POINTS = ("keypoints", "corners")
+_CONTAINERS = (v2.Compose, v2.RandomApply, v2.RandomChoice, v2.RandomOrder)
+_FLIP_SHIFTS = {v2.RandomHorizontalFlip: (1, 0), v2.RandomVerticalFlip: (0, 1)}
+"""v2 flips a point as the index of a pixel, which puts it this far from a flipped box corner."""
 _LEAST_OVERLAP = 0.5
 """From this IoU on, boxes from two runs of a function are taken for one object."""
 _READ_LABELS = (v2.Lambda, v2.MixUp, v2.CutMix)
@@ -55,8 +62,9 @@ class _State:
     rows: np.ndarray | None
     """The row that each box had at the start. None after a user's function."""
     ref: SampleRef
+    flip_pairs: FlipPairs | None
     v2_values: dict[str, Any] = field(default_factory=dict)
-    """The boxes, masks and keypoints as a function last got them in v2's types."""
+    """The boxes and the shapes as a function last got them in v2's types."""
 
 
 class V2Transform:
@@ -73,7 +81,7 @@ class V2Transform:
         state = _start(sample, position)
         for step in self.transforms:
             if _ignores_label_values(step):
-                _run_torchvision_step(step, state)
+                _run_torchvision(step, state)
             else:
                 _run_function(step, state, per_box)
         after = _finish(state, position)
@@ -107,9 +115,9 @@ def _start(sample: Sample, position: int | None) -> _State:
     fields = {name: torch.tensor(values) for name, values in sample.arrays().items()}
     if "masks" in fields:
         fields["masks"] = tv_tensors.Mask(fields["masks"])
-    if (points := fields.get("keypoints")) is not None:
-        xy = points[..., :2].contiguous()
-        fields["keypoints"] = tv_tensors.KeyPoints(xy, canvas_size=sample.size)
+    for name in filter(fields.__contains__, _POINTS):
+        points = fields[name]
+        fields[name] = tv_tensors.KeyPoints(points[..., :2].contiguous(), canvas_size=sample.size)
         if points.shape[-1] == 3:
             fields[_VISIBILITY] = points[..., 2]
     boxes = tv_tensors.BoundingBoxes(
@@ -117,7 +125,7 @@ def _start(sample: Sample, position: int | None) -> _State:
     )
     target = {**sample.meta, **fields, "boxes": boxes, "labels": torch.tensor(sample.labels)}
     image, rows = tv_tensors.Image(sample.image.clone()), np.arange(len(boxes))
-    return _State(image, target, list(fields), rows, sample.ref(position))
+    return _State(image, target, list(fields), rows, sample.ref(position), sample.flip_pairs)
 
 
 def _finish(state: _State, position: int | None) -> Sample:
@@ -153,6 +161,22 @@ def _call(step: SampleTransform, image: Any, target: dict[str, Any]) -> tuple[An
     return result[0], dict(result[1])
 
 
+def _run_torchvision(step: Any, state: _State) -> _State:
+    """A container picks its steps as it always does. Each of those is then run alone."""
+    if type(step) in _CONTAINERS:
+        container = copy.copy(step)
+        vars(container)["transforms"] = [partial(_run_torchvision, one) for one in step.transforms]
+        container(state)
+    elif isinstance(step, v2.SanitizeKeyPoints):
+        raise INVALID_ARGUMENT.exception(
+            "SanitizeKeyPoints removes the keypoints of whole objects, and leaves their boxes. "
+            "Take it out: a keypoint that leaves the image gets the visibility 0."
+        )
+    else:
+        _run_torchvision_step(step, state)
+    return state
+
+
 def _run_torchvision_step(step: SampleTransform, state: _State) -> None:
     _convert_arrays(state, step)
     labels = as_array(state.target["labels"])
@@ -164,6 +188,38 @@ def _run_torchvision_step(step: SampleTransform, state: _State) -> None:
         if len(state.target[name]) != len(kept):
             state.target[name] = _select(state.target[name], kept)
     state.rows = None if state.rows is None else state.rows[kept]
+    _centre_on_image(state.target, state.image)
+    if type(step) in _FLIP_SHIFTS and state.target["boxes"] is not numbered["boxes"]:
+        _finish_flip(state, _FLIP_SHIFTS[type(step)])
+    if isinstance(step, v2.ClampKeyPoints) and "corners" in numbered:
+        state.target["corners"] = numbered["corners"]
+    _hide_keypoints(state.target)
+
+
+def _finish_flip(state: _State, shift: tuple[int, int]) -> None:
+    """Put flipped points back on their pixels, and swap left and right."""
+    target = state.target
+    _shift_points(target, torch.tensor(shift))
+    if isinstance(points := target.get("keypoints"), tv_tensors.KeyPoints):
+        order = order_after_mirror(state.flip_pairs, points.shape, state.ref)
+        target["keypoints"] = tv_tensors.wrap(points[:, order], like=points)
+        if _VISIBILITY in target and len(points):
+            target[_VISIBILITY] = torch.tensor(as_array(target[_VISIBILITY])[:, order])
+
+
+def _shift_points(target: dict[str, Any], shift: Tensor, **canvas: tuple[int, int]) -> None:
+    for name in _POINTS:
+        if isinstance(points := target.get(name), tv_tensors.KeyPoints):
+            target[name] = tv_tensors.wrap(points + shift, like=points, **canvas)
+
+
+def _hide_keypoints(target: dict[str, Any]) -> None:
+    """A later step may pad the image where a crop has left them."""
+    points = target.get("keypoints")
+    if isinstance(points, tv_tensors.KeyPoints) and len(points) and _VISIBILITY in target:
+        whole = np.dstack([as_array(points), as_array(target[_VISIBILITY])])
+        window = np.array([0, 0, *points.canvas_size[::-1]])
+        target[_VISIBILITY] = torch.tensor(hide_outside(whole, window)[..., 2])
 
 
 def _convert_arrays(state: _State, step: SampleTransform) -> None:
@@ -200,8 +256,10 @@ def _run_function(step: SampleTransform, state: _State, per_box: Collection[str]
                 f'{plural(len(target[name]), "row")} of "{name}". {_index_too(name)}',
                 state.ref,
             )
-        if name in _GEOMETRIC and as_array(given[name]).any():
+        if name in SHAPE_FIELDS and as_array(given[name]).any():
             _check_moved(name, given, target, state.ref)
+    if state.flip_pairs and "keypoints" in state.fields:
+        _check_swapped(given, target, state.flip_pairs, state.ref)
     state.image, state.target, state.rows = image, _wrap_like(target, given, image), None
 
 
@@ -256,7 +314,7 @@ def _pair_differently(results: list[dict[str, Any]], name: str) -> bool:
 
 
 def _check_moved(name: str, given: dict[str, Any], target: dict[str, Any], ref: SampleRef) -> None:
-    """Refuse masks or keypoints that stayed as they were while a box left its object's centre."""
+    """Refuse shapes that stayed as they were while a box left its object's centre."""
     boxes, centres = _corners(target), _corners(given).reshape(-1, 2, 2).mean(axis=1)
     if len(boxes) != len(centres) or not _equal(target[name], given[name]):
         return
@@ -266,6 +324,21 @@ def _check_moved(name: str, given: dict[str, Any], target: dict[str, Any], ref: 
             f'target["{name}"] with the boxes, or leave it out of what you return.',
             ref,
         )
+
+
+def _check_swapped(
+    given: dict[str, Any], target: dict[str, Any], pairs: FlipPairs, ref: SampleRef
+) -> None:
+    before, after = as_array(given["keypoints"]), as_array(target["keypoints"])
+    if (
+        len(before)
+        and before.shape == after.shape
+        and _equal(given["labels"], target.get("labels"))
+    ):
+        shown = np.isfinite(before + after).all(axis=2)
+        for one in (given, target):
+            shown &= as_array(one.get(_VISIBILITY, 1)) > 0
+        check_sides_swapped(before[..., :2], after[..., :2], shown, pairs, ref)
 
 
 def _corners(target: dict[str, Any]) -> np.ndarray:
@@ -282,8 +355,8 @@ def _index_too(name: str) -> str:
 def _with_fields_left_out(
     target: dict[str, Any], given: dict[str, Any], needed: list[str]
 ) -> dict[str, Any]:
-    """Put back what a function did not return. Masks and keypoints would be in the wrong place."""
-    unmoved = [name for name in needed if name not in _GEOMETRIC]
+    """Put back what a function did not return. Shapes would be in the wrong place."""
+    unmoved = [name for name in needed if name not in SHAPE_FIELDS]
     target = {name: given[name] for name in unmoved} | target
     if "keypoints" not in target:
         target.pop(_VISIBILITY, None)
@@ -320,5 +393,7 @@ def _centre_on_image(target: dict[str, Any], image: object) -> None:
     height, width = image.shape[-2:]
     down, across = height - boxes.canvas_size[0], width - boxes.canvas_size[1]
     if 0 < max(abs(down), abs(across)) <= _CANVAS_ROUNDING and boxes.format.value == "XYXY":
-        corners = boxes.as_subclass(Tensor) + torch.tensor([across, down] * 2) / 2
+        shift = torch.tensor([across, down]) / 2
+        _shift_points(target, shift, canvas_size=(height, width))
+        corners = boxes.as_subclass(Tensor) + shift.repeat(2)
         target["boxes"] = tv_tensors.wrap(corners, like=boxes, canvas_size=(height, width))

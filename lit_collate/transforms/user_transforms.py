@@ -8,12 +8,14 @@ from torchvision.transforms import v2
 from lit_collate.inputs.seeding import is_albumentations
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.box_problems import BOX_NORMALISED, are_normalised
+from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.geometry import resize_geometry
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import SampleTransform
 from lit_collate.structures.warping import move_onto
 from lit_collate.transforms.albumentations import AlbumentationsTransform
 from lit_collate.transforms.left_behind import image_sized, unmoved_error
+from lit_collate.transforms.moved_shapes import fit_boxes_to_shapes
 from lit_collate.transforms.pixel_range import Adapted, RangeCheck
 from lit_collate.transforms.torchvision_v2 import V2Transform
 
@@ -95,6 +97,8 @@ def apply_transform(
     _carry_record_over(sample, after)
     after.fields[_ROWS] = np.arange(len(after.boxes))
     after.clip_to_image()
+    if not after.fields.keys().isdisjoint(SHAPE_FIELDS):
+        fit_boxes_to_shapes(sample, after, None if rows is None else rows[after.fields[_ROWS]])
     in_view = after.fields.pop(_ROWS)
     return after, None if rows is None else rows[in_view]
 
@@ -114,7 +118,7 @@ def _carry_record_over(before: Sample, after: Sample) -> None:
         record.id = inside.id
     if len(after.boxes) and record.keys_without_boxes is not None:  # the transform read them
         record.keys_without_boxes = None
-    after.record = record
+    after.record, after.flip_pairs = record, before.flip_pairs
 
 
 class DefaultFlip(v2.RandomHorizontalFlip):

@@ -9,6 +9,7 @@ from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.boxes import clip_boxes
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Geometry, Size
+from lit_collate.structures.masks import Polygons, mask_rows
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import SampleTransform
@@ -55,7 +56,7 @@ class ValTransform:
             return apply_transform(sample, self.transform, position, per_box)
 
     def _measure(self, sample: Sample, position: int | None) -> Geometry:
-        probe = _probe(sample)
+        probe = _probe(sample, with_masks=not self.transform.tells_rows)
         moved, rows = self._run(probe, position)
         if only_filtered(probe, moved):
             return Geometry(probe.size, probe.size, probe.size)
@@ -112,8 +113,11 @@ def _restore_flags(before: Sample, after: Sample, rows: np.ndarray) -> None:
         after.scale_areas(before.boxes[rows], after.boxes)
 
 
-def _probe(sample: Sample) -> Sample:
-    """The sample's image with a grid of boxes, and two small ones for a crop of the centre."""
+def _probe(sample: Sample, with_masks: bool) -> Sample:
+    """The sample's image with a grid of boxes, and two small ones for a crop of the centre.
+
+    Its fields are zeros. Masks are large, and only a user's function may look for them.
+    """
     height, width = sample.size
     cells = [(x, y, x + 1, y + 1) for x in range(_GRID) for y in range(_GRID)]
     grid = np.array(cells) * [width, height, width, height] / _GRID
@@ -125,7 +129,12 @@ def _probe(sample: Sample) -> Sample:
         for name, values in sample.fields.items()
         if name != "masks"
     }
-    return Sample(sample.image, sample.size, boxes, labels, fields, sample.meta, SampleRecord())
+    if with_masks and "masks" in sample.fields:
+        fields["masks"] = mask_rows([Polygons(sample.size, ())] * len(boxes))
+    record = SampleRecord()
+    return Sample(
+        sample.image, sample.size, boxes, labels, fields, sample.meta, record, flip_pairs=()
+    )
 
 
 def _fit_geometry(
