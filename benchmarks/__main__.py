@@ -23,6 +23,7 @@ PARTS = (
     "report",
     "convert",
     "loaders",
+    "masks",
 )  # last: Ultralytics patches Pillow
 
 

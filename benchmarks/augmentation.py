@@ -1,7 +1,8 @@
-"""`Augment.strong()` stage by stage, the kernels that it could use, and its memory over epochs."""
+"""`Augment.strong()` stage by stage, our resize beside others', and its memory over epochs."""
 
 import random
 from collections.abc import Callable
+from copy import copy
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,15 +10,14 @@ from typing import Any
 import cv2
 import psutil
 import torch
-from lit_collate.transforms.kernels import choose_kernels
-from lit_collate.transforms.warp_annotations import annotate
 from PIL import Image
 from torch.nn import functional as F
 
 from benchmarks.timing import drain, median_seconds, table
 from lit_collate import Augment, DetectionCollate, FolderDataModule, read_dataset
 from lit_collate.structures.pixels import as_float
-from lit_collate.structures.resampling import resample
+from lit_collate.structures.resampling import draw, resample
+from lit_collate.structures.warping import warp_annotations
 from lit_collate.transforms.augment_batch import draw_colour
 from lit_collate.transforms.placement import lay_out
 
@@ -58,18 +58,21 @@ def _stages(raws: list[Any]) -> dict[str, Callable[[], object]]:
         return [lay_out(rng.sample(samples, 4), augment, _CANVAS, "letterbox", rng) for _ in raws]
 
     def draw_all(colour: Any) -> None:
-        kernels = choose_kernels([sample.image for sample in samples], _CANVAS)
-        for tiles in layouts:
-            kernels.draw(canvas, [tile for tile in tiles if tile.is_in_view], colour)
+        for placements in layouts:
+            draw(canvas, [(sample.image, warp) for sample, warp in placements], colour)
+
+    def move_boxes() -> None:
+        for i in starts:  # the first sample of each canvas is changed, so it is a copy
+            batch = layouts[i : i + 16]
+            copies = [[first._replace(sample=copy(first.sample)), *rest] for first, *rest in batch]
+            warp_annotations(copies, augment.min_visibility)
 
     layouts, starts = lay_out_all(), range(0, _COUNT, 16)
     return {
         "Drawing the geometry": lay_out_all,
-        "Resampling four tiles": partial(draw_all, None),
+        "Resampling four images": partial(draw_all, None),
         "The same with colour": partial(draw_all, colour),
-        "Moving and filtering boxes": lambda: [
-            annotate(layouts[i : i + 16], _CANVAS, 0.1) for i in starts
-        ],
+        "Moving and filtering boxes": move_boxes,
         "The whole collate": lambda: drain(collate(raws[i : i + 16]) for i in starts),
         "Making floats": lambda: drain(as_float(batch) for _ in starts),
     }
@@ -87,6 +90,7 @@ def _kernels(samples: list[Any]) -> dict[str, Callable[[], object]]:
         return cv2.warpAffine(pixels, matrix, (width, height))
 
     kernels: dict[str, Callable[[Any], object]] = {
+        "lit-collate, antialiased": lambda x: resample(planes(x), size),
         "OpenCV, resize": partial(cv2.resize, dsize=(width, height)),
         "OpenCV, warpAffine": warp,
         "OpenCV, INTER_AREA": partial(
@@ -95,7 +99,9 @@ def _kernels(samples: list[Any]) -> dict[str, Callable[[], object]]:
         "torch": lambda x: F.interpolate(
             torch.from_numpy(x[None]).movedim(3, 1), size, mode="bilinear"
         ),
-        "torch, antialiased": lambda x: resample(planes(x), size),
+        "torch, antialiased": lambda x: F.interpolate(
+            torch.from_numpy(x[None]).movedim(3, 1), size, mode="bilinear", antialias=True
+        ),
         "Pillow": lambda x: Image.fromarray(x).resize((width, height), Image.Resampling.BILINEAR),
     }
     images = [image for image, _ in samples]

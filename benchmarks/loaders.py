@@ -1,11 +1,10 @@
 """Whole loaders beside the peers: one pass over trainval at 320 px, in float batches of 16."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
-from unittest import mock
 
 import simplejpeg
 import torch
@@ -17,7 +16,6 @@ from lit_collate import Augment, DetectionBatch, DetectionDataset, FolderDataMod
 from lit_collate.io.parallel import usable_cores
 from lit_collate.loading.workers import prefetch_map
 from lit_collate.structures.pixels import as_float
-from lit_collate.transforms import kernels
 
 _RATIOS = (
     ("lit-collate", "Ultralytics"),
@@ -26,7 +24,6 @@ _RATIOS = (
     ("from_path", "stock fastai"),
     ("lit-collate, cached", "Ultralytics, RAM cache"),
     ("Augment.strong()", "Ultralytics, augmenting"),
-    ("Augment.strong(), without OpenCV", "Ultralytics, augmenting"),
     ("Augment.strong(), cached", "Ultralytics, augmenting, RAM cache"),
     ("albumentations through lit-collate", "albumentations, augmenting"),
 )
@@ -35,17 +32,22 @@ _RATIOS = (
 def run(data: Path, scratch: Path, rounds: int) -> None:
     dataset = read_dataset(data, "trainval")
     loaders = _peers(dataset, scratch) | _ours(data)
-    jobs = {name: partial(_load_as_floats, loader) for name, loader in loaders.items()}
-    jobs["Augment.strong(), without OpenCV"] = partial(_without_opencv, jobs["Augment.strong()"])
+    jobs = {name: partial(load_as_floats, loader) for name, loader in loaders.items()}
     jobs["decoding alone"] = partial(_decode, dataset)
-    # Each of ours runs right after the peer that it is compared with.
-    order = dict.fromkeys([*(name for pair in _RATIOS for name in pair[::-1]), *jobs])
+    compare(jobs, _RATIOS, len(dataset), rounds)
+
+
+def compare(
+    jobs: dict[str, Any], pairs: Sequence[tuple[str, str]], images: int, rounds: int
+) -> None:
+    """Print each job's rate and each pair's ratio. Each of ours runs right after its peer."""
+    order = dict.fromkeys([*(name for pair in pairs for name in pair[::-1]), *jobs])
     seconds = seconds_by_round({name: jobs[name] for name in order}, rounds)
 
-    rates = ((name, f"{len(dataset) / median(values):,.0f}") for name, values in seconds.items())
+    rates = ((name, f"{images / median(values):,.0f}") for name, values in seconds.items())
     table(("Loader", "Images per second"), rates)
     rows = []
-    for ours, theirs in _RATIOS:
+    for ours, theirs in pairs:
         ratios = [other / own for own, other in zip(seconds[ours], seconds[theirs])]
         rows.append(
             (ours, theirs, f"{median(ratios):.2f}", f"{min(ratios):.2f} to {max(ratios):.2f}")
@@ -54,7 +56,6 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
 
 
 def _peers(dataset: DetectionDataset, scratch: Path) -> dict[str, Any]:
-    """Each with the better of no workers and one per core, after a warm-up."""
     peers.write_yolo(dataset, scratch)
     ultralytics = partial(peers.ultralytics, folder=scratch)
     makers: dict[str, Any] = {
@@ -67,13 +68,15 @@ def _peers(dataset: DetectionDataset, scratch: Path) -> dict[str, Any]:
         "Ultralytics, augmenting": partial(ultralytics, cache=False, augments=True),
         "Ultralytics, augmenting, RAM cache": partial(ultralytics, cache=True, augments=True),
     }
-    best = {}
-    for name, make in makers.items():
-        loaders = {workers: make(dataset, workers) for workers in (0, usable_cores())}
-        jobs = {workers: partial(_load_as_floats, loader) for workers, loader in loaders.items()}
-        seconds = median_seconds(jobs, 1)
-        best[name] = loaders[min(seconds, key=seconds.__getitem__)]
-    return best
+    return {name: at_its_best(partial(make, dataset)) for name, make in makers.items()}
+
+
+def at_its_best(make: Callable[[int], Any]) -> Any:
+    """The loader with the better of no workers and one per core, after a warm-up."""
+    loaders = {workers: make(workers) for workers in (0, usable_cores())}
+    jobs = {workers: partial(load_as_floats, loader) for workers, loader in loaders.items()}
+    seconds = median_seconds(jobs, 1)
+    return loaders[min(seconds, key=seconds.__getitem__)]
 
 
 def _ours(data: Path) -> dict[str, Any]:
@@ -93,18 +96,13 @@ def _ours(data: Path) -> dict[str, Any]:
     return loaders
 
 
-def _load_as_floats(loader: Any) -> None:
+def load_as_floats(loader: Any) -> None:
     """All get our conversion, which is the fastest that we know."""
     for batch in loader:
         if isinstance(batch, DetectionBatch):
             batch.to(torch.float32)
         else:
             as_float(batch["img"] if isinstance(batch, dict) else batch[0])
-
-
-def _without_opencv(job: Callable[[], None]) -> None:
-    with mock.patch.object(kernels, "opencv", lambda: None):
-        job()
 
 
 def _decode(dataset: DetectionDataset) -> None:

@@ -134,6 +134,20 @@ def write_yolo(dataset: DetectionDataset, folder: Path) -> None:
         shutil.copyfile(dataset.path(i), folder / f"images/{i}.jpg")
 
 
+def ultralytics_segments(classes: list[str], folder: Path, workers: int) -> Any:
+    """Its default augmentation, with one mask of the canvas's size for each object."""
+    yolo = YOLODataset(
+        str(folder),
+        imgsz=SIZE,
+        augment=True,
+        batch_size=BATCH,
+        hyp=get_cfg(overrides={"mask_ratio": 1, "overlap_mask": False}),
+        data={"names": dict(enumerate(classes)), "channels": 3},
+        task="segment",
+    )
+    return _loader(yolo, workers, YOLODataset.collate_fn, shuffle=True)
+
+
 def ultralytics(
     dataset: DetectionDataset, workers: int, folder: Path, cache: bool, augments: bool = False
 ) -> Any:
