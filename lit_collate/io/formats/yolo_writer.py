@@ -78,7 +78,8 @@ def _are_outside(points: np.ndarray) -> np.ndarray:
 
 
 def _cells(points: np.ndarray) -> str:
-    return " ".join(f"{value:.8f}" for value in points.ravel().tolist())
+    """Round up, as filling does with a point that lies between two steps of its grid."""
+    return " ".join(f"{value:.8f}" for value in (np.ceil(points * 1e8) / 1e8).ravel().tolist())
 
 
 def _keypoint_lines(dataset: OutputDataset) -> Iterator[str]:
