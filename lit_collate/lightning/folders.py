@@ -217,8 +217,7 @@ class FolderDataModule(DetectionDataModule):
                     "your own, rename it.",
                     kind=TypeError,
                 )
-        taken = [one.name for one in fields(ReadOptions) if one.name in {"classes", *dir(self)}]
-        options: dict[str, Any] = {name: self._setting(name) for name in taken}
+        options: dict[str, Any] = {one.name: self._setting(one.name) for one in fields(ReadOptions)}
         if options["classes"] is None and self._needs_model_classes and self._model_classes:
             names = self._model_classes.names
             options["classes"] = list(dict.fromkeys((BACKGROUND, *names)))

@@ -1,7 +1,6 @@
 """Masks, keypoints and rotated boxes: how they follow their boxes, in COCO and in YOLO."""
 
 import json
-import os
 import pickle
 from pathlib import Path
 
@@ -19,16 +18,9 @@ NAMES = ["nose", "left_eye", "right_eye"]
 OPTIONS = {"masks": "masks", "keypoints": "keypoints", "corners": "rotated"}
 
 
-@pytest.fixture
-def real():
-    if "LIT_COLLATE_DATA" not in os.environ:
-        pytest.skip("needs LIT_COLLATE_DATA")
-    return Path(os.environ["LIT_COLLATE_DATA"])
-
-
-def picture(path, size=(WIDTH, HEIGHT)):
+def picture(path, size=(WIDTH, HEIGHT), colour="black"):
     path.parent.mkdir(parents=True, exist_ok=True)
-    Image.new("RGB", size).save(path)
+    Image.new("RGB", size, colour).save(path)
 
 
 def coco(root, *annotations, names=NAMES, size=(WIDTH, HEIGHT)):
@@ -151,6 +143,19 @@ def test_shapes_follow_scaling_origin_dropped_boxes_and_merging(tmp_path):
     assert extent(two["masks"][0]) == two["boxes"][0].tolist() == [4, 4, 20, 16]
     assert two["keypoints"][0, 2].tolist() == [5, 6, 2]
     assert (dataset.keypoint_names, dataset.flip_pairs) == (NAMES, ((1, 2),))
+
+
+def test_a_data_module_loads_the_shapes_of_the_index(tmp_path):
+    coco(tmp_path / "train", {"segmentation": [TRIANGLE], "keypoints": [5, 5, 2] * 3})
+    coco(tmp_path / "val", {"segmentation": [TRIANGLE], "keypoints": [6, 5, 2] * 3})
+    picture(tmp_path / "val/a.png", colour="red")
+    options = {"masks": True, "keypoints": True}
+    data = lc.FolderDataModule(tmp_path, size=WIDTH, num_workers=0, **options)
+    data.setup("validate")
+    _, (loaded,) = next(iter(data.val_dataloader())).to_torchvision()
+    target = lc.read_dataset(tmp_path, "val", **options).target(0)
+    assert torch.equal(loaded["masks"][:, :HEIGHT], target["masks"])
+    assert torch.equal(loaded["keypoints"], target["keypoints"])
 
 
 @pytest.mark.parametrize(
