@@ -15,6 +15,7 @@ from lit_collate.io.formats.readings import (
     reading_of,
 )
 from lit_collate.io.index.builder import AREA, CORNERS, IMAGE, MAX_BOXES, IndexBuilder
+from lit_collate.io.index.shapes import Shapes
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 
@@ -38,11 +39,6 @@ def rotated_box_extent(corners: Sequence[float], degrees: float) -> Corners:
     width, height = x2 - x1, y2 - y1
     sides = width * cos + height * sin, width * sin + height * cos
     return around((x1 + x2) / 2, (y1 + y2) / 2, *sides)
-
-
-def ellipse_extent(x: float, y: float, rx: float, ry: float, degrees: float) -> Corners:
-    cos, sin = _cos_and_sin(degrees)
-    return around(x, y, 2 * math.hypot(rx * cos, ry * sin), 2 * math.hypot(rx * sin, ry * cos))
 
 
 def _cos_and_sin(degrees: float) -> tuple[float, float]:
@@ -124,8 +120,10 @@ class BoxReader:
         values: Sequence[float],
         line: int,
         flags: Sequence[bool] = (False, False, False),
+        shapes: Shapes | None = None,
     ) -> None:
-        self._rows.extend((self.builder.add_box(image, name, values, line, flags), image, *values))
+        row = self.builder.add_box(image, name, values, line, flags, shapes)
+        self._rows.extend((row, image, *values))
 
     @property
     def table(self) -> np.ndarray:

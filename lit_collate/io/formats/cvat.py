@@ -1,20 +1,32 @@
 """CVAT for images: one XML file, with the shapes of every image."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from functools import partial
 from xml.etree.ElementTree import Element
-from xml.sax.saxutils import escape, quoteattr
+
+import numpy as np
 
 from lit_collate.io import text
-from lit_collate.io.formats.base import FLAGS, FileFormat, FileWriter, OutputDataset, OutputImage
-from lit_collate.io.formats.boxes import Corners, ellipse_extent, extent, rotated_box_extent
+from lit_collate.io.formats.base import FLAGS, FileFormat
+from lit_collate.io.formats.cvat_writer import WRITER
+from lit_collate.io.formats.drawn_objects import (
+    DrawnObject,
+    Keypoint,
+    add_objects,
+    join_parts,
+    mask_size,
+    placed,
+)
+from lit_collate.io.formats.figures import Figure, Point, ellipse, polygon, rectangle
+from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.locate.paths import name_of
 from lit_collate.io.split_names import is_other_split, split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number, tag_of
+from lit_collate.structures.masks import Mask
 
 _WITH_AREA = ("box", "polygon", "ellipse", "mask")
+_WITH_POINTS = ("points", "skeleton")
 _LABELS_WITHOUT_AREA = ("tag", "points", "polyline", "skeleton", "cuboid")
 
 
@@ -40,13 +52,21 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
                     f"{path} is CVAT for video, whose tracks are not read. Export the task as "
                     '"CVAT for images".'
                 )
-            builder.categories |= dict.fromkeys(_declared_classes(root))
+            builder.categories |= dict.fromkeys(
+                name for name, kind in _labels(root) if kind not in _LABELS_WITHOUT_AREA
+            )
             declared = root.iterfind("meta//attribute/name")
             builder.fields |= {name.text for name in declared if name.text in FLAGS}
             _require_one_task_per_name(root, path)
             subsets = {_attributes(element).get("subset") for element in _all(root, "image")}
+            numbered = _declare_keypoints(builder, root) if builder.options.keypoints else set()
             for element in _all(root, "image"):
-                _read_image(builder, file, element, has_one_subset=len(subsets) == 1)
+                image = _add_image(builder, file, element, has_one_subset=len(subsets) == 1)
+                with builder.reading(image):
+                    if len(element) > MAX_BOXES:
+                        raise too_many_boxes(builder.where(image))
+                    with text.errors_at(builder.where(image), "Fix it."):
+                        _read_shapes(builder, image, element, numbered)
 
 
 def _all(element: Element, tag: str) -> list[Element]:
@@ -57,12 +77,22 @@ def _attributes(element: Element) -> dict[str, str]:
     return {name.lower(): value.strip() for name, value in element.attrib.items()}
 
 
-def _declared_classes(root: Element) -> Iterator[str]:
+def _labels(root: Element) -> Iterator[tuple[str, str]]:
+    """List the name and the type of each declared label."""
     for meta in _all(root, "meta"):
         for label in (element for element in meta.iter() if tag_of(element) == "label"):
             parts = {tag_of(child): (child.text or "").strip() for child in label}
-            if parts.get("name") and parts.get("type") not in _LABELS_WITHOUT_AREA:
-                yield parts["name"]
+            if parts.get("name"):
+                yield parts["name"], parts.get("type", "")
+
+
+def _declare_keypoints(builder: IndexBuilder, root: Element) -> set[str]:
+    """Order the keypoints as their labels are. Give the labels whose shapes have several points."""
+    shapes = (_attributes(element) for element in root.iter() if tag_of(element) == "points")
+    numbered = {one.get("label", "") for one in shapes if ";" in one.get("points", "").strip(";")}
+    names = (name for name, kind in _labels(root) if kind == "points" and name not in numbered)
+    builder.shapes.name_keypoints(names)
+    return numbered
 
 
 def _require_one_task_per_name(root: Element, path: str) -> None:
@@ -77,7 +107,7 @@ def _require_one_task_per_name(root: Element, path: str) -> None:
             )
 
 
-def _read_image(builder: IndexBuilder, file: str, element: Element, has_one_subset: bool) -> None:
+def _add_image(builder: IndexBuilder, file: str, element: Element, has_one_subset: bool) -> int:
     stated = _attributes(element)
     if not stated.get("name"):
         raise UNREADABLE_ANNOTATION.exception(
@@ -88,27 +118,46 @@ def _read_image(builder: IndexBuilder, file: str, element: Element, has_one_subs
     name = stated["name"] if subset == "default" else builder.in_folder(stated["name"], subset)
     image = builder.add_named_image(name, file, split_of_file(file), 0, subset if is_split else "")
     builder.records[image].declared = declared_size(stated.get("height"), stated.get("width"))
-    with builder.reading(image):
-        if len(element) > MAX_BOXES:
-            raise too_many_boxes(builder.where(image))
-        for number, shape in enumerate(element, 1):
-            kind, values = tag_of(shape), _attributes(shape)
-            if kind not in _WITH_AREA:
-                if kind != "tag":  # it labels the whole image
-                    builder.note_unread_shape(image, f"{kind} {values.get('label')!r}")
-                continue
-            try:
-                name, corners = values["label"], _corners(kind, values)
-                if not name:
-                    raise KeyError("label")
-            except (KeyError, ValueError) as error:
-                problem = (
-                    f"no {error}" if isinstance(error, KeyError) else "a value that is not a number"
-                )
-                raise UNREADABLE_ANNOTATION.exception(
-                    f"{builder.where(image)}: shape {number}, a <{kind}>, has {problem}. Fix it."
-                ) from None
-            builder.add_box(image, name, corners, flags=_flags(shape))
+    return image
+
+
+def _read_shapes(builder: IndexBuilder, image: int, element: Element, numbered: set[str]) -> None:
+    drawn, skeletons, points = [], [], []
+    for number, shape in enumerate(element, 1):
+        kind, values = tag_of(shape), _attributes(shape)
+        if kind not in _WITH_AREA and not (builder.options.keypoints and kind in _WITH_POINTS):
+            if kind != "tag":  # it labels the whole image
+                builder.note_unread_shape(image, f"{kind} {values.get('label')!r}")
+            continue
+        try:
+            if not (name := values["label"]):
+                raise KeyError("label")
+            group = values.get("group_id", "").lstrip("0") or None
+            if kind == "points":
+                points += _keypoints(values, group, numbered)
+            elif kind == "skeleton":
+                parts = map(_attributes, _all(shape, "points"))
+                own = [point for part in parts for point in _keypoints(part, group, numbered)]
+                skeletons.append(DrawnObject(name, [], group, _flags(shape), own))
+            else:
+                figure = _figure(builder, image, kind, values)
+                drawn.append(DrawnObject(name, [figure], group, _flags(shape)))
+        except (KeyError, ValueError) as error:
+            is_missing = isinstance(error, KeyError)
+            problem = f"no {error}" if is_missing else "a value that is not a number"
+            raise UNREADABLE_ANNOTATION.exception(
+                f"shape {number}, a <{kind}>, has {problem}"
+            ) from None
+    objects, groups = join_parts(drawn), {one.group for one in drawn} - {None}
+    for skeleton in skeletons:
+        places = [(point.x, point.y) for point in skeleton.keypoints if point.visibility]
+        if skeleton.group in groups:
+            points += [point for point in skeleton.keypoints if point.visibility]
+        elif places:  # it is an object of its own
+            skeleton.figures.append(Figure(polygon(places).box))
+            objects.append(skeleton)
+        builder.shapes.name_keypoints(point.name for point in skeleton.keypoints)
+    add_objects(builder, image, objects, points)
 
 
 def _flags(shape: Element) -> list[bool]:
@@ -117,58 +166,49 @@ def _flags(shape: Element) -> list[bool]:
     return [name in ticked for name in FLAGS]
 
 
-def _corners(kind: str, values: dict[str, str]) -> Corners:
+def _points(values: dict[str, str]) -> list[Point]:
+    points = (point.split(",") for point in values["points"].strip(";").split(";"))
+    return [(parse_number(x), parse_number(y)) for x, y in points]
+
+
+def _keypoints(values: dict[str, str], group: str | None, numbered: set[str]) -> list[Keypoint]:
+    name = values["label"]
+    visibility = 0 if values.get("outside") == "1" else 1 if values.get("occluded") == "1" else 2
+    return [
+        Keypoint(f"{name} {number}" if name in numbered else name, x, y, visibility, group)
+        for number, (x, y) in enumerate(_points(values), 1)
+    ]
+
+
+def _figure(builder: IndexBuilder, image: int, kind: str, values: dict[str, str]) -> Figure:
     def numbers(*names: str) -> list[float]:
         return [parse_number(values[name]) for name in names]
 
     degrees = parse_number(values.get("rotation") or "0")
     if kind == "box":
-        return rotated_box_extent(numbers("xtl", "ytl", "xbr", "ybr"), degrees)
+        return rectangle(
+            numbers("xtl", "ytl", "xbr", "ybr"), degrees if "rotation" in values else None
+        )
     if kind == "ellipse":
         x, y, rx, ry = numbers("cx", "cy", "rx", "ry")
-        return ellipse_extent(x, y, rx, ry, degrees)
-    if kind == "mask":
-        x, y, width, height = numbers("left", "top", "width", "height")
-        return x, y, x + width, y + height
-    points = (point.split(",") for point in values["points"].strip(";").split(";"))
-    return extent(*zip(*((parse_number(x), parse_number(y)) for x, y in points)))
+        return ellipse(x, y, rx, ry, degrees)
+    if kind == "polygon":
+        return polygon(_points(values))
+    x, y, width, height = window = numbers("left", "top", "width", "height")
+    pixels = partial(_pixels, builder, image, values.get("rle", ""), window)
+    return Figure((x, y, x + width, y + height), pixels=pixels)
 
 
-def write(folder: Path, dataset: OutputDataset) -> None:
-    checkboxes = "".join(
-        f"<attribute><name>{name}</name><mutable>False</mutable><input_type>checkbox</input_type>"
-        "<default_value>false</default_value><values>false</values></attribute>"
-        for name in dataset.fields
-    )
-    labels = "".join(
-        f"    <label><name>{escape(name)}</name><attributes>{checkboxes}</attributes></label>\n"
-        for name in dataset.classes
-    )
-    owner = "project" if any(image.split for image in dataset.images) else "task"
-    quoted = list(map(quoteattr, dataset.classes))
-    with (folder / "annotations.xml").open("w", encoding="utf-8") as file:
-        file.write('<?xml version="1.0" encoding="utf-8"?>\n<annotations>\n')
-        file.write("  <version>1.1</version>\n")
-        file.write(f"  <meta><{owner}><labels>\n{labels}  </labels></{owner}></meta>\n")
-        for number, image in enumerate(dataset.images):
-            file.writelines(_image_lines(image, number, quoted))
-        file.write("</annotations>\n")
-
-
-def _image_lines(image: OutputImage, number: int, quoted_classes: list[str]) -> Iterator[str]:
-    (height, width), name = image.size, quoteattr(name_of(image.file))
-    subset = f" subset={quoteattr(image.split)}" if image.split else ""
-    yield f'  <image id="{number}" name={name}{subset} width="{width}" height="{height}">\n'
-    for row, (label, (x1, y1, x2, y2)) in enumerate(zip(image.labels, image.boxes.tolist())):
-        ticked = (flag for flag in FLAGS if flag in image.fields and image.fields[flag][row])
-        flags = "".join(f'<attribute name="{flag}">true</attribute>' for flag in ticked)
-        yield (
-            f'    <box label={quoted_classes[label]} occluded="0" xtl="{x1}" ytl="{y1}" '
-            f'xbr="{x2}" ybr="{y2}" z_order="0"' + (f">{flags}</box>\n" if flags else "/>\n")
+def _pixels(builder: IndexBuilder, image: int, rle: str, window: list[float]) -> Mask:
+    """Decode the runs of 0 and of 1 in turn, which go along the rows of the mask's window."""
+    left, top, width, height = map(int, window)
+    runs = [int(run) for run in map(str.strip, rle.split(",")) if run.isdecimal() and len(run) < 12]
+    if min(width, height) < 1 or not sum(runs) == width * height <= MAX_PIXELS:
+        raise UNREADABLE_ANNOTATION.exception(
+            f"a <mask> of {width} x {height} pixels has runs of {sum(runs):,} pixels"
         )
-    yield "  </image>\n"
+    pixels = (np.arange(len(runs)) % 2 == 1).repeat(runs).reshape(height, width)
+    return placed(pixels, left, top, mask_size(builder, image))
 
 
-FORMAT = FileFormat(
-    "cvat", ("xml",), find, read, has_stem_ids=True, writer=FileWriter(write, FLAGS, is_xml=True)
-)
+FORMAT = FileFormat("cvat", ("xml",), find, read, has_stem_ids=True, writer=WRITER)

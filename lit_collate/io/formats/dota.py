@@ -1,6 +1,6 @@
 """DOTA: four corners, a class and a difficulty on each line."""
 
-from lit_collate.io.formats.boxes import extent
+from lit_collate.io.formats.figures import quadrilateral
 from lit_collate.io.formats.label_folders import file_format
 from lit_collate.io.formats.label_rows import (
     Row,
@@ -22,8 +22,8 @@ def parse(cells: list[str]) -> Row:
         rest.pop()  # a score
     if rest not in ([], [0], [1], [_CUT_BY_TILE]):
         raise wrong_row("does not end in a difficulty of 0, 1 or 2")
-    corners = extent(points[0::2], points[1::2])
-    return Row(name, corners, difficult=any(rest), truncated=_CUT_BY_TILE in rest)
+    figure = quadrilateral(list(zip(points[0::2], points[1::2])))
+    return Row(name, figure.box, any(rest), _CUT_BY_TILE in rest, rotated=figure.corners)
 
 
 ROWS = RowFormat(

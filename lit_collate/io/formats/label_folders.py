@@ -9,6 +9,7 @@ from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.label_rows import RowFormat, cells_of
 from lit_collate.io.formats.split_lists import name_of_list, split_lists
 from lit_collate.io.index.builder import MAX_BOXES, ImageRecord, IndexBuilder, too_many_boxes
+from lit_collate.io.index.shapes import Shapes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
@@ -99,7 +100,7 @@ def _read_file(builder: IndexBuilder, image: int, rows: RowFormat) -> float:
         raise too_many_boxes(builder.where(image))
     for number, line in text.numbered_lines(content):
         try:
-            name, corners, difficult, truncated, iscrowd = rows.parse(cells_of(line))
+            name, corners, difficult, truncated, iscrowd, rotated = rows.parse(cells_of(line))
         except DatasetError as error:
             if rows.is_header(line):
                 continue
@@ -110,7 +111,8 @@ def _read_file(builder: IndexBuilder, image: int, rows: RowFormat) -> float:
         if name is None:
             builder.ignored_regions.append((source, corners))
         else:
-            builder.add_box(image, name, corners, number, (difficult, truncated, iscrowd))
+            shapes = Shapes(corners=rotated) if rotated else None
+            builder.add_box(image, name, corners, number, (difficult, truncated, iscrowd), shapes)
         largest = max(largest, *corners)
     return largest
 

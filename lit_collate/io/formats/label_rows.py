@@ -1,7 +1,7 @@
 """What DOTA, KITTI and VisDrone share: a text file per image, with a row in pixels per object."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -24,6 +24,8 @@ class Row(NamedTuple):
     difficult: bool = False
     truncated: bool = False
     iscrowd: bool = False
+    rotated: Sequence[tuple[float, float]] | None = None
+    """The four corners of its rotated box."""
 
 
 @dataclass(frozen=True)

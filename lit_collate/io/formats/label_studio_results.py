@@ -1,10 +1,20 @@
 """Turn the results of one Label Studio annotation into regions, with corners in 0..1."""
 
-import math
+import io
 from collections import Counter, defaultdict
 
+import numpy as np
+
 from lit_collate.io import text
-from lit_collate.io.formats.boxes import Corners, check_box_count, ellipse_extent, extent
+from lit_collate.io.formats.boxes import check_box_count, extent
+from lit_collate.io.formats.drawn_objects import (
+    DrawnObject,
+    Keypoint,
+    attach_keypoints,
+    mask_size,
+    shapes_of,
+)
+from lit_collate.io.formats.figures import Figure, Point, ellipse, polygon, rectangle
 from lit_collate.io.formats.readings import labelled_size
 from lit_collate.io.formats.regions import Record, Region, numbers_of
 from lit_collate.io.images import read_size
@@ -12,10 +22,10 @@ from lit_collate.io.index.builder import IndexBuilder, declared_size
 from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.structures.geometry import Size
+from lit_collate.structures.masks import Patch
 
-_GEOMETRY = ("x", "y", "width", "height", "radiusx", "radiusy", "rotation", "points")
+_GEOMETRY = ("x", "y", "width", "height", "radiusx", "radiusy", "rotation", "points", "rle")
 _NOT_READ = {
-    "rle": "a brush mask",
     "imagedataurl": "a bitmask",
     "vertices": "a vector path",
     "sequence": "a track in a video",
@@ -30,17 +40,44 @@ def read_regions(builder: IndexBuilder, image: int, results: list[object]) -> li
     shapes = _shapes(records)
     check_box_count(shapes)
     size = _image_size(builder, image, [shape for shape, _ in shapes])
-    regions = []
+    objects, classes, points = [], [], []
     for shape, attributes in shapes:
         if unread := next((kind for key, kind in _NOT_READ.items() if key in shape), None):
             raise UNREADABLE_ANNOTATION.exception(
-                f"it has {unread}, and only rectangles, polygons and ellipses are read"
+                f"it has {unread}, and only rectangles, polygons, ellipses and brush masks are read"
             )
         if _is_keypoint(shape):
-            builder.note_unread_shape(image, "keypoint")
+            if builder.options.keypoints:
+                points.append(_keypoint(shape, attributes, size))
+            else:
+                builder.note_unread_shape(image, "keypoint")
         elif not shape.keys().isdisjoint(_GEOMETRY):  # or it is about the whole image
-            regions.append(Region(image, _corners(shape, size), attributes))
-    return regions
+            is_brush = "rle" in shape
+            figure = _brush(shape, mask_size(builder, image)) if is_brush else _figure(shape, size)
+            objects.append(DrawnObject("", [figure], str(shape.get("id") or "") or None))
+            classes.append(attributes)
+    attach_keypoints(objects, points)
+    return [_region(builder, image, *pair, size) for pair in zip(objects, classes)]
+
+
+def _region(
+    builder: IndexBuilder,
+    image: int,
+    drawn: DrawnObject,
+    attributes: dict[str, list[str]],
+    size: Size,
+) -> Region:
+    """Scale an object from pixels to 0..1."""
+    (height, width), (x1, y1, x2, y2) = size, drawn.box
+    shapes = shapes_of(builder, image, drawn)
+    if shapes and builder.options.shape_fields:
+        points, corners = shapes.keypoints, shapes.corners
+        shapes = shapes._replace(
+            polygons=[np.reshape(part, (-1, 2)) / (width, height) for part in shapes.polygons],
+            keypoints=None if points is None else np.divide(points, (width, height, 1)),
+            corners=None if corners is None else np.divide(corners, (width, height)),
+        )
+    return Region(image, (x1 / width, y1 / height, x2 / width, y2 / height), attributes, shapes)
 
 
 def _shapes(results: list[Record]) -> list[tuple[Record, dict[str, list[str]]]]:
@@ -107,38 +144,68 @@ def _is_keypoint(shape: Record) -> bool:
     return kind.startswith("keypoint") or (is_bare and not is_rectangle)
 
 
-def _corners(shape: Record, size: Size) -> Corners:
-    """Give a shape's extent. It is rotated in pixels, since 1% of each side is not one length."""
-    if "points" in shape:
-        x1, y1, x2, y2 = extent(*zip(*_polygon(shape)))
-        return x1 / 100, y1 / 100, x2 / 100, y2 / 100
+def _keypoint(shape: Record, attributes: dict[str, list[str]], size: Size) -> Keypoint:
+    x, y = numbers_of(shape, "x", "y")
+    name, parent = (attributes.get("label") or ["point"])[0], str(shape.get("parentid") or "")
+    return Keypoint(name, x * size[1] / 100, y * size[0] / 100, group=parent or None)
+
+
+def _brush(shape: Record, size: Size) -> Figure:
+    try:
+        data = bytes(text.as_list(shape["rle"], "rle"))  # type: ignore[arg-type]
+        alpha = _brush_values(data, 4 * size[0] * size[1])[3::4].reshape(size)
+    except (ValueError, TypeError, OverflowError):
+        raise UNREADABLE_ANNOTATION.exception(
+            f"it has a brush mask that is damaged, or is not of {size[1]} x {size[0]} pixels"
+        ) from None
+    mask = Patch.of((alpha > alpha.max() // 2).view(np.uint8))  # a stroke's edge is soft
+    return Figure(mask.extent, pixels=lambda: mask)
+
+
+def _brush_values(data: bytes, count: int) -> np.ndarray:
+    """Decode the RGBA values of a brush mask. Raises ValueError.
+
+    The header has their number, their width in bits, and four widths for the length of a run. A
+    run says whether it repeats one value or lists its values, and which width its length has.
+    """
+    stream = io.StringIO(f"{int.from_bytes(data):0{8 * len(data)}b}")
+
+    def take(bits: int) -> int:
+        return int(stream.read(bits), 2)
+
+    if take(32) != count:
+        raise ValueError
+    value_bits, length_bits = take(5) + 1, [take(4) + 1 for _ in range(4)]
+    values, start = np.zeros(count, np.uint8), 0
+    while start < count:
+        is_repeat, length = take(1), take(length_bits[take(2)]) + 1
+        run = [take(value_bits) for _ in range(1 if is_repeat else length)]
+        values[start : start + length] = run
+        start += length
+    return values
+
+
+def _figure(shape: Record, size: Size) -> Figure:
+    """Give a shape in pixels. It is rotated there, since 1% of each side is not one length."""
     height, width = size
+    if "points" in shape:
+        return polygon([(x * width / 100, y * height / 100) for x, y in _points(shape)])
     degrees = text.as_number(shape.get("rotation") or 0, "the rotation of a region")
     is_ellipse = "radiusx" in shape
     sides = ("radiusx", "radiusy") if is_ellipse else ("width", "height")
     percents = numbers_of(shape, "x", "y", *sides)
     x, y, across, down = (part * side / 100 for part, side in zip(percents, (width, height) * 2))
     if is_ellipse:  # x and y are its centre
-        x1, y1, x2, y2 = ellipse_extent(x, y, across, down, degrees)
-    else:
-        x1, y1, x2, y2 = extent(*zip(*_rectangle(x, y, across, down, degrees)))
-    return x1 / width, y1 / height, x2 / width, y2 / height
+        return ellipse(x, y, across, down, degrees)
+    box = extent((x, x + across), (y, y + down))
+    return rectangle(box, degrees or None, about=(x, y))
 
 
-def _rectangle(
-    x: float, y: float, width: float, height: float, degrees: float
-) -> list[tuple[float, float]]:
-    """Give the corners of a rectangle that is rotated clockwise about its top left corner."""
-    cos, sin = math.cos(math.radians(degrees)), math.sin(math.radians(degrees))
-    offsets = (0, 0), (width, 0), (width, height), (0, height)
-    return [(x + dx * cos - dy * sin, y + dx * sin + dy * cos) for dx, dy in offsets]
-
-
-def _polygon(shape: Record) -> list[list[float]]:
+def _points(shape: Record) -> list[Point]:
     points = [
         [text.as_number(number, "a point's value") for number in text.as_list(point, "a point")]
         for point in text.as_list(shape["points"], "points")
     ]
     if not points or any(len(point) != 2 for point in points):
         raise UNREADABLE_ANNOTATION.exception("a polygon needs points, each with an x and a y")
-    return points
+    return [(x, y) for x, y in points]

@@ -14,6 +14,7 @@ from typing import NamedTuple
 from lit_collate.io import text
 from lit_collate.io.formats.boxes import Corners
 from lit_collate.io.index.builder import TWO_READINGS, IndexBuilder
+from lit_collate.io.index.shapes import Shapes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 
@@ -32,6 +33,7 @@ class Region(NamedTuple):
     corners: Corners
     attributes: dict[str, list[str]]
     """The values of each attribute. A checkbox may have several."""
+    shapes: Shapes | None
 
 
 def find_exports(file_index: FileIndex, is_export: Callable[[str], object]) -> list[str]:
@@ -100,7 +102,7 @@ def add_regions(builder: IndexBuilder, regions: Sequence[Region]) -> None:
     for region in regions:
         with builder.reading(region.image):
             name = "object" if attribute is None else _class_of(builder, region, attribute)
-            builder.add_box(region.image, name, region.corners)
+            builder.add_box(region.image, name, region.corners, shapes=region.shapes)
 
 
 def _class_attribute(builder: IndexBuilder, regions: Sequence[Region]) -> str | None:

@@ -16,6 +16,7 @@ from lit_collate.io.formats.table_cells import BLANK, boxes_in, name_in, refuse_
 from lit_collate.io.formats.table_columns import CLASS_IN_BOX, Columns, bare_columns, with_class
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.index.findings import Finding
+from lit_collate.io.index.shapes import Shapes
 from lit_collate.io.locate.paths import as_posix
 from lit_collate.io.split_names import split_name, split_of_file
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_flag, parse_number
@@ -216,7 +217,8 @@ class _RowReader:
                     values = self._parse(numbers, line)
                     if not name:
                         raise UNREADABLE_ANNOTATION.exception("the box has no class. Fill it in.")
-                    self._reader(formats).add(image, name, values, line, own_flags)
+                    box, shapes = self._box_and_shapes(values)
+                    self._reader(formats).add(image, name, box, line, own_flags, shapes)
                     self.box_counts[image] += 1
                     self.checksums[image] += hash((name, *values))
         except ValueError as error:
@@ -246,14 +248,20 @@ class _RowReader:
         return flags
 
     def _parse(self, numbers: list[str], line: int) -> Sequence[float]:
-        """Parse a box. Eight numbers are four corners, which give their extent."""
         values = [parse_number(cell) for cell in numbers]
         for cell in (cell for cell in numbers if not cell.isdecimal()):
             if text.may_be_thousands(cell):
                 self.unclear.setdefault(cell[-4], (line, cell))
             else:
                 self.decimal_marks.update(re.findall(r"([.,])\d+$", cell))
-        return values if len(values) == 4 else extent(values[0::2], values[1::2])
+        return values
+
+    def _box_and_shapes(self, values: Sequence[float]) -> tuple[Sequence[float], Shapes | None]:
+        """Eight numbers are the corners of a rotated box, which give their extent."""
+        if len(values) == 4:
+            return values, None
+        corners = [value - (self.builder.options.origin or 0) for value in values]
+        return extent(values[0::2], values[1::2]), Shapes(corners=corners)
 
     def _reader(self, formats: tuple[str, ...] | None) -> BoxReader:
         if formats not in self.boxes:

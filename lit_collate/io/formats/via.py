@@ -5,7 +5,9 @@ import re
 
 from lit_collate.io import text
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import Corners, around, check_box_count, ellipse_extent, extent
+from lit_collate.io.formats.boxes import check_box_count
+from lit_collate.io.formats.drawn_objects import DrawnObject, shapes_of
+from lit_collate.io.formats.figures import Figure, Point, ellipse, polygon, rectangle
 from lit_collate.io.formats.regions import (
     Record,
     Region,
@@ -130,7 +132,8 @@ def _regions(builder: IndexBuilder, image: int, entry: Record, options: _Options
             attribute: [options.get((attribute, name), name) for name in _values(value)]
             for attribute, value in stated.items()
         }
-        regions.append(Region(image, _corners(kind, shape), attributes))
+        drawn = DrawnObject("", [_figure(kind, shape)])
+        regions.append(Region(image, drawn.box, attributes, shapes_of(builder, image, drawn)))
     return regions
 
 
@@ -145,29 +148,29 @@ def _values(value: object) -> list[str]:
     ]
 
 
-def _corners(kind: str, shape: Record) -> Corners:
+def _figure(kind: str, shape: Record) -> Figure:
     if kind == "rect":
         x, y, width, height = numbers_of(shape, "x", "y", "width", "height")
-        return x, y, x + width, y + height
+        return rectangle((x, y, x + width, y + height))
     if kind == "circle":
         x, y, radius = numbers_of(shape, "cx", "cy", "r")
-        return around(x, y, 2 * radius, 2 * radius)
+        return ellipse(x, y, radius, radius)
     if kind == "ellipse":
         x, y, rx, ry, radians = numbers_of({"theta": 0} | shape, "cx", "cy", "rx", "ry", "theta")
-        return ellipse_extent(x, y, rx, ry, math.degrees(radians % math.tau))
+        return ellipse(x, y, rx, ry, math.degrees(radians % math.tau))
     if kind == "polygon":
-        return extent(*_polygon(shape))
+        return polygon(_points(shape))
     raise UNREADABLE_ANNOTATION.exception(f"{kind[:80]!r} is not one of VIA's shapes")
 
 
-def _polygon(shape: Record) -> tuple[list[float], list[float]]:
+def _points(shape: Record) -> list[Point]:
     xs, ys = (
         [text.as_number(one, f"a value of {key}") for one in text.as_list(shape.get(key), key)]
         for key in ("all_points_x", "all_points_y")
     )
     if not xs or len(xs) != len(ys):
         raise UNREADABLE_ANNOTATION.exception(f"a polygon has {len(xs)} x and {len(ys)} y values")
-    return xs, ys
+    return list(zip(xs, ys))
 
 
 FORMAT = FileFormat("via", ("json", "csv", "tsv"), find, read, has_stem_ids=True, box_format="xywh")

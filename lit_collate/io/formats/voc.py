@@ -5,6 +5,8 @@ import re
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -12,9 +14,12 @@ import numpy as np
 from lit_collate.io import text
 from lit_collate.io.formats import voc_writer
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import around, rotated_box_extent
+from lit_collate.io.formats.boxes import around
+from lit_collate.io.formats.drawn_objects import UNREAD_MASK
+from lit_collate.io.formats.figures import rectangle
 from lit_collate.io.formats.readings import Reading, choose_reading
 from lit_collate.io.formats.split_lists import name_of_list, split_lists
+from lit_collate.io.formats.voc_masks import UNPAINTED, WITHOUT_MASK_IMAGE, find_masks, read_masks
 from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
     MAX_BOXES,
@@ -24,6 +29,7 @@ from lit_collate.io.index.builder import (
     too_many_boxes,
 )
 from lit_collate.io.index.findings import Finding
+from lit_collate.io.index.shapes import Shapes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import (
     AmbiguousNameError,
@@ -53,6 +59,7 @@ _ROTATED = ("cx", "cy", "w", "h", "angle")
 """The values of roLabelImg's ``robndbox``, whose angle is in radians."""
 _OBJECT_TAG = re.compile(r"<object\b", re.IGNORECASE)
 
+_SEGMENTATION_LIST = re.compile(r"imagesets/segmentation/", re.IGNORECASE)
 _MEMBERSHIP = re.compile(r"\s{1,9}(-1|0|1)$")
 
 
@@ -70,6 +77,25 @@ class _OtherXMLError(Exception):
     """A valid XML file that is not an annotation, such as an Android drawable beside an icon."""
 
 
+class _Object(NamedTuple):
+    name: str
+    box: Sequence[float]
+    """As the file gives it, before any rotation."""
+    flags: list[bool]
+    degrees: float
+    is_robndbox: bool
+
+
+@dataclass
+class _Boxes:
+    """The boxes that wait until the whole set has shown from which pixel it counts."""
+
+    table: "array[float]" = field(default_factory=lambda: array("d"))
+    """For each: its row in the builder, its corners as given, and its angle."""
+    shapes: dict[int, Shapes] = field(default_factory=dict)
+    """The shapes of the rotated ones, by their rows."""
+
+
 def find(file_index: FileIndex) -> list[str]:
     """List the XML files that are named after an image, or that start like VOC's."""
     files = file_index.with_suffix("xml")
@@ -83,12 +109,15 @@ def _is_voc(path: str) -> bool:
 def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.fields |= {"difficult", "truncated"}
     annotations, images = PathResolver(files), {}
-    boxes = array("d")  # for each: its row in the builder, its corners as given, and its angle
-    for file in files:
+    boxes, masks = _Boxes(), find_masks(builder, files)
+    left_out = set(files) - masks.keys() if builder.options.masks and masks else set()
+    for file in (file for file in files if file not in left_out):
         image, name = builder.add_image(ImageRecord(stem_of(file), file)), name_of(file)
         try:
             with builder.reading(image):
-                name = builder.image_name(file, _read_file(builder, image, boxes), annotations)
+                stated, objects = _read_file(builder, image)
+                name = builder.image_name(file, stated, annotations)
+                _add_objects(builder, image, objects, masks.get(file), boxes)
         except _OtherXMLError as error:
             if len(files) == 1:
                 raise UNREADABLE_ANNOTATION.exception(f"{error}. Export Pascal VOC.") from None
@@ -98,14 +127,51 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         images[file] = image
         builder.locate(image, name)
     _set_corners(builder, boxes)
-    if not builder.one_file:
-        _read_splits(builder, images)
+    lists = [] if builder.one_file else _read_splits(builder, images, left_out)
+    is_by_design = any(map(_SEGMENTATION_LIST.search, lists))
+    for file in sorted(left_out):
+        finding = replace(WITHOUT_MASK_IMAGE, shown=0) if is_by_design else WITHOUT_MASK_IMAGE
+        builder.findings.add(finding, builder.full_path(file))
     builder.categories = dict.fromkeys(_declared_classes(builder))
 
 
-def _set_corners(builder: IndexBuilder, boxes: "array[float]") -> None:
-    """Convert the boxes, once the whole set has shown from which pixel it counts."""
-    origin, table = builder.options.origin, np.frombuffer(boxes).reshape(-1, 6)
+def _add_objects(
+    builder: IndexBuilder, image: int, objects: list[_Object], mask_file: str | None, boxes: _Boxes
+) -> None:
+    origin, shapes = builder.options.origin, [UNREAD_MASK if mask_file else None] * len(objects)
+    if mask_file and builder.options.masks:
+        masks = read_masks(mask_file, [rectangle(one.box, one.degrees).box for one in objects])
+        shapes = [Shapes(run_lengths=mask) for mask in masks]
+    for one, own in zip(objects, shapes):
+        if is_unpainted := own is not None and not own.bits:
+            builder.fields.add("iscrowd")
+            builder.findings.add(UNPAINTED, f"{mask_file}: {one.name!r}", image)
+        row = builder.add_box(image, one.name, one.box, 0, (*one.flags, is_unpainted), own)
+        if one.is_robndbox:
+            _rotate(builder, row, from_voc_pixels(one.box, origin or 0), one.degrees, own)
+            continue
+        if origin is None and 0 in one.box[:2]:
+            builder.findings.add(ZERO_MINIMA, f"{builder.where(image)}: {one.box}", image)
+        boxes.table.extend((row, *one.box, one.degrees))
+        if own and one.degrees:
+            boxes.shapes[row] = own
+
+
+def _rotate(
+    builder: IndexBuilder,
+    row: int,
+    box: Sequence[float],
+    degrees: float | None,
+    shapes: Shapes | None,
+) -> None:
+    figure = rectangle(box, degrees)
+    builder.set_corners(row, figure.box)
+    if figure.corners:
+        builder.set_shapes(row, (shapes or Shapes())._replace(corners=figure.corners))
+
+
+def _set_corners(builder: IndexBuilder, boxes: _Boxes) -> None:
+    origin, table = builder.options.origin, np.frombuffer(boxes.table).reshape(-1, 6)
     if origin is None:
         low, high = table[:, 1:3], table[:, 3:5]
         readings = [
@@ -114,7 +180,8 @@ def _set_corners(builder: IndexBuilder, boxes: "array[float]") -> None:
         ]
         origin = (1, 0)[choose_reading("VOC", readings, len(table), has_convention=True)]
     for row, *corners, degrees in map(np.ndarray.tolist, table):
-        builder.set_corners(int(row), rotated_box_extent(from_voc_pixels(corners, origin), degrees))
+        box = from_voc_pixels(corners, origin)
+        _rotate(builder, int(row), box, degrees or None, boxes.shapes.get(int(row)))
 
 
 def _children(element: Element | None) -> dict[str, Element]:
@@ -126,8 +193,8 @@ def _text(children: dict[str, Element], tag: str) -> str:
     return (children[tag].text or "") if tag in children else ""
 
 
-def _read_file(builder: IndexBuilder, image: int, boxes: "array[float]") -> str:
-    """Add one file's boxes, and return the image name that it states."""
+def _read_file(builder: IndexBuilder, image: int) -> tuple[str, list[_Object]]:
+    """Give the image name that a file states, and its objects."""
     path = builder.where(image)
     content = text.read_xml(path, builder.options.encoding)
     if len(content) > 8 * MAX_BOXES and len(_OBJECT_TAG.findall(content)) > MAX_BOXES:
@@ -141,9 +208,10 @@ def _read_file(builder: IndexBuilder, image: int, boxes: "array[float]") -> str:
     top = _children(root)
     size = _children(top.get("size"))
     builder.records[image].declared = declared_size(_text(size, "height"), _text(size, "width"))
+    objects = []
     for count, element in enumerate(_objects(root), 1):
         parts = _children(element)
-        is_rotated = "bndbox" not in parts and "robndbox" in parts
+        is_rotated = "robndbox" in parts and (builder.options.rotated or "bndbox" not in parts)
         box = _children(parts.get("robndbox" if is_rotated else "bndbox"))
         name = _text(parts, "name")
         values, flags = [], []
@@ -161,17 +229,12 @@ def _read_file(builder: IndexBuilder, image: int, boxes: "array[float]") -> str:
                 "needs a name, and a bndbox with a number in each of xmin, ymin, xmax and ymax."
             ) from None
         if is_rotated:
-            upright = from_voc_pixels(around(*values[:4]), builder.options.origin or 0)
-            corners = rotated_box_extent(upright, math.degrees(values[4]))
-            builder.add_box(image, name, corners, flags=(*flags, False))
-            continue
-        if builder.options.origin is None and 0 in values[:2]:
-            builder.findings.add(ZERO_MINIMA, f"{path}: {values}", image)
-        row = builder.add_box(image, name, values, flags=(*flags, False))
-        boxes.extend((row, *values, _rotation(parts)))
+            objects.append(_Object(name, around(*values[:4]), flags, math.degrees(values[4]), True))
+        else:
+            objects.append(_Object(name, values, flags, _rotation(parts), False))
     stated = as_posix(_text(top, "filename"))
     has_folder = builder.file_index.has_image_folder(name_of(folder_of(stated)))
-    return stated if has_folder else name_of(stated)
+    return stated if has_folder else name_of(stated), objects
 
 
 def _rotation(parts: dict[str, Element]) -> float:
@@ -204,20 +267,21 @@ def _declared_classes(builder: IndexBuilder) -> Iterator[str]:
             yield from (name for name in names if name != "background" and name[:1] not in "#")
 
 
-def _read_splits(builder: IndexBuilder, images: dict[str, int]) -> None:
-    """Read the splits that list files state. ``images`` maps XML to image."""
-    annotations, texts = PathResolver(images), builder.file_index.with_suffix("txt")
+def _read_splits(builder: IndexBuilder, images: dict[str, int], left_out: set[str]) -> list[str]:
+    """Read the splits that list files state, and give those files. ``images`` maps XML to image."""
+    annotations, texts = PathResolver([*images, *left_out]), builder.file_index.with_suffix("txt")
     builder.has_other_tasks = any("imagesets/action/" in file.lower() for file in texts)
-    for file, split in _list_files(builder).items():
+    for file, split in (lists := _list_files(builder)).items():
         with builder.reading_table(file):
             _read_list(builder, file, split, annotations, images)
+    return list(lists)
 
 
 def _read_list(
     builder: IndexBuilder, file: str, split: str, annotations: PathResolver, images: dict[str, int]
 ) -> None:
     role = role_of(split)
-    near = re.sub(r"(?i)imagesets/(main/)?", "", file)
+    near = re.sub(r"(?i)imagesets/(main/|segmentation/)?", "", file)
     entries = []
     for line, name in text.numbered_lines(builder.read_text(file)):
         name = as_posix(name)
@@ -235,7 +299,11 @@ def _read_list(
             found = f"{split}:{name}"
             if found not in images:
                 images[found] = _add_without_xml(builder, name, file, line, is_unlabelled)
-        builder.stated_splits[file, split].append(images[found])
+        if found in images:
+            builder.stated_splits[file, split].append(images[found])
+        elif _SEGMENTATION_LIST.search(file):
+            problem = f"{builder.full_path(file)}, line {line}: {name!r} has no mask image"
+            builder.add_damaged_file(file, f"{problem}. Add it to SegmentationObject.", split)
 
 
 def _add_without_xml(
@@ -256,7 +324,8 @@ def _list_files(builder: IndexBuilder) -> dict[str, str]:
     """Find the lists and their splits: ``train.txt``, or else lists like ``cat_train.txt``."""
     file_index = builder.file_index
     texts = [file for file in file_index.with_suffix("txt") if file not in file_index.images]
-    for folder in ("imagesets/main", "imagesets", ""):
+    for_masks = ["imagesets/segmentation"] if builder.options.masks else []
+    for folder in (*for_masks, "imagesets/main", "imagesets", ""):
         files = [file for file in texts if folder_of(file).lower().endswith(folder)]
         per_class = {f: split for f in files if folder and (split := _class_list_split(builder, f))}
         lists = split_lists(file_index, [file for file in files if file not in per_class])
