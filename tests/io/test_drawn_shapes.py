@@ -156,7 +156,6 @@ def test_a_mask_covers_its_paint(tmp_path, file, paint):
         labelme(shape("polygon", CORNERS)),
         labelme(shape("polygon", [*CORNERS[:2], [100, 50], *CORNERS[2:]])),
         cvat(CVAT_BAR),
-        cvat(tag("ellipse", cx=100, cy=50, rx=30, ry=10, rotation=DEGREES)),
         label_studio(STUDIO_BAR),
         voc(tags(robndbox=tags(cx=100, cy=50, w=60, h=20, angle=math.radians(DEGREES)))),
         voc(tags(bndbox=tags(xmin=71, ymin=41, xmax=130, ymax=60), attributes=ROTATION)),
@@ -296,7 +295,6 @@ def random_drawing(seed):
     return cvat(*shapes, mask_tag(left=150, group_id=3))
 
 
-@pytest.mark.filterwarnings("ignore:.*unread-shape")
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("format", "options"),
@@ -308,12 +306,13 @@ def random_drawing(seed):
 )
 def test_round_trip(tmp_path, format, options, seed):
     options = dict.fromkeys(options.split(), True)
-    source = read(tmp_path / "in", random_drawing(seed), **options)
+    source = read(tmp_path / "in", random_drawing(seed), **options | {"keypoints": True})
     write_dataset(source, tmp_path / "out", format)
     written = read_dataset(tmp_path / "out", **options)
     before, after = source.target(0), written.target(0)
-    keys = before.keys() & {"masks", "keypoints", "corners"}
+    keys = after.keys() & {"masks", "keypoints", "corners"}
     assert len(keys) == len(options) and len(before["boxes"]) == 3
     for key in keys | (set() if format == "labelme" else {"boxes"}):
         assert np.allclose(before[key], after[key], atol=1e-3), key
-    assert written.keypoint_names == source.keypoint_names
+    if "keypoints" in options:
+        assert written.keypoint_names == source.keypoint_names

@@ -1,6 +1,5 @@
 """Turn the numbers of a file into upright boxes, and infer a box format that it does not state."""
 
-import math
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
@@ -28,23 +27,6 @@ def extent(xs: Sequence[float], ys: Sequence[float]) -> Corners:
 
 def around(x: float, y: float, width: float, height: float) -> Corners:
     return x - width / 2, y - height / 2, x + width / 2, y + height / 2
-
-
-def rotated_box_extent(corners: Sequence[float], degrees: float) -> Corners:
-    """Give the extent of a box rotated about its centre. An inverted box stays inverted."""
-    x1, y1, x2, y2 = corners
-    if not degrees or x2 < x1 or y2 < y1:
-        return x1, y1, x2, y2
-    cos, sin = _cos_and_sin(degrees)
-    width, height = x2 - x1, y2 - y1
-    sides = width * cos + height * sin, width * sin + height * cos
-    return around((x1 + x2) / 2, (y1 + y2) / 2, *sides)
-
-
-def _cos_and_sin(degrees: float) -> tuple[float, float]:
-    """Give both as absolute values, rounded so that 90 degrees is exact."""
-    angle = math.radians(degrees)
-    return round(abs(math.cos(angle)), 12), round(abs(math.sin(angle)), 12)
 
 
 def check_box_count(boxes: Sequence[object]) -> None:

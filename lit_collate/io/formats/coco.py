@@ -15,7 +15,8 @@ import numpy as np
 from lit_collate.io import text
 from lit_collate.io.formats import coco_shapes, coco_writer, crowds, labelme
 from lit_collate.io.formats.base import FileFormat
-from lit_collate.io.formats.boxes import obey_box_format, rotated_box_extent
+from lit_collate.io.formats.boxes import obey_box_format
+from lit_collate.io.formats.figures import rectangle
 from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import (
     MAX_CLASSES,
@@ -393,9 +394,10 @@ def _apply_rotations(
         if isinstance(annotation.attributes, dict) and annotation.attributes.get("rotation"):
             with suppress(ValueError):  # a user's own attribute of that name
                 degrees = as_number(annotation.attributes["rotation"], "rotation")
-                box = [column[row] for column in corners]
-                found[row] = coco_shapes.rotated_corners(box, degrees)
-                for column, value in zip(corners, rotated_box_extent(box, degrees)):
+                figure = rectangle([column[row] for column in corners], degrees)
+                if figure.corners:
+                    found[row] = np.array(figure.corners)
+                for column, value in zip(corners, figure.box):
                     column[row] = value
     return found
 

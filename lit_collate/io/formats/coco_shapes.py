@@ -1,14 +1,10 @@
 """COCO's ``segmentation`` and ``keypoints``, and the rotated boxes that tools put into COCO."""
 
-import math
-from collections.abc import Sequence
-
 import msgspec
 import numpy as np
 
 from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.shapes import Shapes, bad_shape, point_rows
-from lit_collate.structures.boxes import box_corners
 from lit_collate.structures.masks import Mask, Polygons, RunLengths
 
 _FIRST_CHARACTER, _BITS, _MORE, _NEGATIVE = 48, 5, 0x20, 0x10
@@ -90,14 +86,3 @@ def segmentation_of(mask: Mask, is_crowd: bool) -> object:
         return [part.ravel().tolist() for part in mask.parts]
     counts = (mask if isinstance(mask, RunLengths) else mask.patch().run_lengths()).counts
     return {"size": mask.size, "counts": counts.tolist() if is_crowd else _compress(counts)}
-
-
-def rotated_corners(box: Sequence[float], degrees: float) -> np.ndarray:
-    """Rotate a box clockwise about its centre, as CVAT's attribute ``rotation`` does."""
-    corners = box_corners(np.array(box))
-    cos, sin, centre = (
-        math.cos(math.radians(degrees)),
-        math.sin(math.radians(degrees)),
-        corners.mean(0),
-    )
-    return (corners - centre) @ np.array([[cos, sin], [-sin, cos]]) + centre

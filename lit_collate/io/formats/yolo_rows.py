@@ -10,8 +10,8 @@ from lit_collate.io.formats.boxes import (
     around,
     extent,
     obey_box_format,
-    rotated_box_extent,
 )
+from lit_collate.io.formats.figures import rectangle
 from lit_collate.io.formats.readings import Reading, choose_reading, labelled_size
 from lit_collate.io.index.builder import MAX_CLASSES, IndexBuilder
 from lit_collate.io.index.shapes import SHAPE_BITS, Shapes, four_corners
@@ -164,7 +164,7 @@ class RowReader:
             return
         value, image, line, *box = others[0].tolist()
         sides = np.tile(labelled_size(self.builder, self.builder.records[int(image)].path)[::-1], 2)
-        rotated = (rotated_box_extent(box * sides, value) / sides).tolist()
+        rotated = (rectangle(box * sides, value).box / sides).tolist()
         as_angle = f"an angle of {value:g} degrees, for which the file must have four corners,"
         readings = [
             Reading('box_format="cxcywhn", if only the box counts,', 0, box),
