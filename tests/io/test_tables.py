@@ -136,9 +136,9 @@ def test_what_is_written_stays_text_and_reads_back(root):
     boxes = [[label, 1.5, 123.456, 75.0] for label in labels]
     flags = [label % 2 for label in labels]
     images = [
-        OutputImage(file, (100, 200), "train", boxes, labels, {"iscrowd": flags}),
-        OutputImage("a.png", (100, 200), "val", [], [], {"iscrowd": []}),
-        OutputImage("b.png", (100, 200), "none", [], [], {"iscrowd": []}),
+        OutputImage(file, (100, 200), "train", np.array(boxes, object), labels, {"iscrowd": flags}),
+        OutputImage("a.png", (100, 200), "val", np.zeros((0, 4)), [], {"iscrowd": []}),
+        OutputImage("b.png", (100, 200), "none", np.zeros((0, 4)), [], {"iscrowd": []}),
     ]
     WRITER.write(root, OutputDataset(names, images, ("iscrowd",)))
     for table in root.glob("*.csv"):

@@ -128,6 +128,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         builder.locate(image, name)
     _set_corners(builder, boxes)
     lists = [] if builder.one_file else _read_splits(builder, images, left_out)
+    builder.left_out_stems = set(map(stem_of, left_out))
     is_by_design = any(map(_SEGMENTATION_LIST.search, lists))
     for file in sorted(left_out):
         finding = replace(WITHOUT_MASK_IMAGE, shown=0) if is_by_design else WITHOUT_MASK_IMAGE

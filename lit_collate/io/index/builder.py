@@ -240,6 +240,8 @@ class IndexBuilder:
         """Whether a lone split is the whole dataset, as BCCD's ``test.csv`` is."""
         self.unnamed_folders: set[str] = set()
         """Folders of labelled images that are left out, since a YAML does not name them."""
+        self.left_out_stems: set[str] = set()
+        """The annotated images that the reader has left out and counted."""
         self.has_other_tasks = False
         """Whether annotated images that no split lists may be for another task, as in VOC2012."""
         self.drops_invalid_boxes = False

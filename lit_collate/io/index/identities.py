@@ -5,7 +5,7 @@ from collections import Counter
 from lit_collate.io.index.builder import MISSING_IMAGES, PASSED_OVER, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.locate.path_resolver import Pairing, find_misplaced, is_sibling
-from lit_collate.io.locate.paths import distinct_ids, folder_of
+from lit_collate.io.locate.paths import distinct_ids, folder_of, stem_of
 
 UNANNOTATED_IMAGES = Finding.with_own_code(
     "missing-annotation",
@@ -36,7 +36,7 @@ def note_unannotated(builder: IndexBuilder) -> None:
     for path in unused:
         if path in builder.file_index.copies:
             builder.findings.add(PASSED_OVER, f"{builder.full_path(path)}, a copy of an image")
-        elif folder_of(path) in homes:
+        elif folder_of(path) in homes and stem_of(path) not in builder.left_out_stems:
             builder.findings.add(UNANNOTATED_IMAGES, builder.full_path(path))
 
 
