@@ -17,11 +17,13 @@ from fasttransform import Transform
 from PIL import Image
 from torch import Tensor
 
+from fastai_ext.fields import attach_fields, checked_fields, fields_of, find_fields, pad_fields
 from lit_collate.inputs.rebatch import batch_of
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import Target
 
 AnyImage = Image.Image | Tensor
@@ -58,26 +60,36 @@ def in_order(boxes: Tensor) -> Tensor:
     return torch.cat([low.minimum(high), low.maximum(high)], dim=-1)
 
 
-def to_fastai(batch: DetectionBatch, image_type: type = TensorImage) -> Batch:
-    """fastai's targets have no flags, so crowds become padding. mAP gets them from the records."""
-    images, real = image_type(batch.images), batch.mask
-    if "iscrowd" in batch.extras:
-        real = real & (batch.extras["iscrowd"] == 0)
+def to_fastai(
+    batch: DetectionBatch, prepared: Sequence[object], image_type: type = TensorImage
+) -> Batch:
+    """Convert the batch that was collated from ``prepared``, whose masks are still compact.
+
+    fastai's targets have no flags, so crowds become padding. mAP gets them from the records.
+    """
+    samples = [sample for sample in prepared if isinstance(sample, Sample)]
+    images, real = image_type(batch.images), batch.mask.clone()
+    for rows, sample in zip(real.numpy(), samples):
+        if (crowds := sample.fields.get("iscrowd")) is not None:
+            rows[: len(crowds)] = crowds == 0
     attach_records(batch.origins, images)
     size = size_of(batch.images)
     boxes = plain(to_unit(batch.boxes, size)).where(real[..., None], 0)
-    return (
-        images,
-        TensorBBox(boxes, img_size=size[::-1]),
-        TensorMultiCategory(batch.labels * real),
-    )
+    targets = TensorBBox(boxes, img_size=size[::-1]), TensorMultiCategory(batch.labels * real)
+    attach_fields(fields_of(samples, targets), images, *targets)
+    return images, *targets
 
 
 def from_fastai(xb: Sequence[Tensor], yb: Sequence[Tensor], loader: TfmdDL) -> DetectionBatch:
     """Convert a Learner's inputs and targets to the batch that a `DetectorAdapter` takes."""
     images = plain(xb[0])
     targets = to_targets(yb[0], yb[1], size_of(images)) if yb else []
-    return batch_of(images, targets, find_records(*xb, *yb) or None, normalisation_of(loader))
+    batch = batch_of(images, targets, find_records(*xb, *yb) or None, normalisation_of(loader))
+    if yb and (fields := find_fields(*xb, *yb)):
+        fields = checked_fields(fields, yb, size_of(images), "A callback or a step of the loader")
+        real = _real_rows(to_pixels(yb[0], size_of(images)), plain(yb[1])).cpu().numpy()
+        batch.extras |= pad_fields([one.select(r) for one, r in zip(fields, real)], batch.mask)
+    return batch
 
 
 def normalisation_of(loader: TfmdDL) -> Normalisation | None:
@@ -90,10 +102,14 @@ def normalisation_of(loader: TfmdDL) -> Normalisation | None:
 def to_targets(boxes: Tensor, labels: Tensor, size: Size) -> list[Target]:
     """Convert to torchvision's targets: one dict per image, in pixels, with no padding."""
     pixels, labels = to_pixels(boxes, size), plain(labels).to(torch.int64)
-    real = (labels != 0) & (pixels[..., 2:] > pixels[..., :2]).all(dim=-1)
+    real = _real_rows(pixels, labels)
     return [
         {"boxes": b[rows], "labels": names[rows]} for b, names, rows in zip(pixels, labels, real)
     ]
+
+
+def _real_rows(pixels: Tensor, labels: Tensor) -> Tensor:
+    return (labels != 0) & (pixels[..., 2:] > pixels[..., :2]).all(dim=-1)
 
 
 def own_loader(loader: TfmdDL) -> TfmdDL:

@@ -82,7 +82,8 @@ def SafeBBoxBlock() -> TransformBlock:
 
     Images with no boxes work anywhere, and boxes stay on their objects through fastai's
     augmentations. Its getter returns ``x1, y1, x2, y2`` rows in pixels, or a dict with those under
-    ``"boxes"`` and any of ``difficult``, ``iscrowd``, ``area`` and ``image_id``.
+    ``"boxes"`` and any of ``difficult``, ``iscrowd``, ``area`` and ``image_id``. Its ``masks``,
+    ``keypoints`` and ``corners`` reach the model of a `detection_learner`.
     The options of `DetectionDL`, such as ``box_format``, can be passed to ``dataloaders``.
 
     Example:

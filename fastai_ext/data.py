@@ -19,7 +19,15 @@ from fasttransform import Transform
 from fastai_ext.block import SafeBBoxBlock
 from fastai_ext.items import record_at
 from fastai_ext.options import OPTION_UNUSED, OPTIONS, Augmentation, Transforms, take_augmentations
-from fastai_ext.records import Record, RecordSource, names_of, open_image, target_of
+from fastai_ext.records import (
+    SHAPE_OPTIONS,
+    Record,
+    RecordSource,
+    names_of,
+    open_image,
+    require_shape,
+    target_of,
+)
 from fastai_ext.seen_images import Split
 from fastai_ext.splitting import SplitOptions, Splitter, as_in_training, positions_in, subset
 from fastai_ext.transforms import SquareResize
@@ -37,7 +45,9 @@ from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.models.training_record import READING_OPTIONS
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import ClassMap, checked_rename
+from lit_collate.structures.flip_pairs import as_flip_pairs
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import BoxFormat, MapDataset
@@ -88,6 +98,10 @@ class DetectionDataLoaders(DataLoaders):
         splitter: Splitter | None = None,
         seed: int | None = None,
         group_by: GroupBy = "auto",
+        masks: bool = False,
+        keypoints: bool = False,
+        rotated: bool = False,
+        flip_pairs: FlipPairs | None = None,
         **kwargs: Any,
     ) -> Self:
         """Read whatever `lit_collate.read_dataset` reads, with its background images and flags.
@@ -111,6 +125,10 @@ class DetectionDataLoaders(DataLoaders):
             seed: the seed of ``valid_pct``. With None, every run has the same split.
             group_by: the images that an automatic split keeps on one side, as in
                 `lit_collate.read_dataset`.
+            masks: also read each object's mask.
+            keypoints: also read each object's keypoints.
+            rotated: also read the corners of each rotated box.
+            flip_pairs: the keypoints that swap in a mirror. None is what the data says.
             kwargs: the options of `lit_collate.read_dataset` and of `DetectionDL`.
         """
         for loader in splits or ():
@@ -121,11 +139,14 @@ class DetectionDataLoaders(DataLoaders):
                     f"{name}= has no effect in from_path, where the files decide. Leave it out."
                 )
         given = _given(kwargs, valid_pct, seed)
-        options = _pop_read_options(kwargs, vocab, group_by)
+        shapes = _shape_options(masks, keypoints, rotated, flip_pairs)
+        options = _pop_read_options(kwargs, vocab, group_by=group_by, **shapes)
         index = read_index(path, options)
         datasets, match, split = _select(index, options, splits or {}, splitter, given)
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
-        return _with_split(dls, split, _reading(options, splits=splits and dict(splits), **given))
+        return _with_split(
+            dls, split, _reading(options, splits=splits and dict(splits), **given, **shapes)
+        )
 
     @classmethod
     def from_df(
@@ -149,6 +170,10 @@ class DetectionDataLoaders(DataLoaders):
         splitter: Splitter | None = None,
         seed: int | None = None,
         group_by: GroupBy = "auto",
+        masks: bool = False,
+        keypoints: bool = False,
+        rotated: bool = False,
+        flip_pairs: FlipPairs | None = None,
         **kwargs: Any,
     ) -> Self:
         """Read a DataFrame with one row per box, or one row per image with lists in its cells.
@@ -177,18 +202,25 @@ class DetectionDataLoaders(DataLoaders):
             seed: the seed of ``valid_pct``. With None, every run has the same split.
             group_by: the images that an automatic split keeps on one side, as in
                 `lit_collate.read_dataset`.
+            masks: also read each object's mask.
+            keypoints: also read each object's keypoints.
+            rotated: also read the corners of each rotated box.
+            flip_pairs: the keypoints that swap in a mirror. None is what the data says.
             kwargs: the options of `DetectionDL`, and those of `lit_collate.read_dataset` but
                 ``format`` and ``encoding``.
         """
         named = {"image": fn_col, "labels": label_col, "valid": valid_col}
         columns = {**(keys or {}), **{part: name for part, name in named.items() if name}}
         given = _given(kwargs, valid_pct, seed)
-        options = replace(_pop_read_options(kwargs, vocab, group_by), box_format=box_format)
+        shapes = _shape_options(masks, keypoints, rotated, flip_pairs)
+        options = _pop_read_options(
+            kwargs, vocab, group_by=group_by, box_format=box_format, **shapes
+        )
         root = os.path.abspath(os.path.expanduser(options.images or path))
         index = read_frame(df, root, columns, options, kwargs.get("on_bad_box"))
         datasets, match, split = _select(index, options, {}, splitter, given)
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
-        return _with_split(dls, split, _reading(options, **given))
+        return _with_split(dls, split, _reading(options, **given, **shapes))
 
     @classmethod
     def from_dsets(
@@ -207,10 +239,15 @@ class DetectionDataLoaders(DataLoaders):
         splitter: Splitter | None = None,
         seed: int | None = None,
         group_by: GroupBy = "auto",
+        masks: bool = False,
+        keypoints: bool = False,
+        rotated: bool = False,
+        flip_pairs: FlipPairs | None = None,
         **kwargs: Any,
     ) -> Self:
         """Take datasets in any form that the collate takes, with their classes matched by name.
 
+        Whatever masks, keypoints and corners they have reach the model.
         fastai's own ``Datasets`` go to fastai's method of this name.
 
         Args:
@@ -230,9 +267,16 @@ class DetectionDataLoaders(DataLoaders):
             seed: the seed of ``valid_pct``. With None, every run has the same split.
             group_by: the images that an automatic split keeps on one side, as in
                 `lit_collate.read_dataset`.
+            masks: require each object's mask.
+            keypoints: require each object's keypoints.
+            rotated: require the corners of each rotated box.
+            flip_pairs: the keypoints that swap in a mirror. None is what the data says.
             kwargs: the options of `DetectionDL`, such as ``rename``.
         """
         datasets = [train, *([] if valid is None else [valid]), *more]
+        shapes = _shape_options(masks, keypoints, rotated, flip_pairs)
+        if flip_pairs is not None:
+            kwargs["flip_pairs"] = flip_pairs
         if isinstance(train, FilteredBase) or kwargs.keys() & {"dl_type", "after_item"}:
             return super().from_dsets(*datasets, bs=bs or 64, **kwargs)
         if any(map(is_stream, datasets)):
@@ -259,8 +303,13 @@ class DetectionDataLoaders(DataLoaders):
         if np.shape(weights := kwargs.get("sample_weights", ())) == (len(train),):
             kwargs["sample_weights"] = np.asarray(weights)[positions_in(train, chosen[0])]
         dls = cls._build(chosen, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs)
+        for entry in filter(None, (record_at(loader.dataset) for loader in dls.loaders[:2])):
+            for option in filter(shapes.get, SHAPE_OPTIONS):
+                require_shape(entry.source, option)
         split = Split(None, None if splitter else choose, given)
-        return _with_split(dls, split, _reading(None, rename=rename, group_by=group_by, **given))
+        return _with_split(
+            dls, split, _reading(None, rename=rename, group_by=group_by, **given, **shapes)
+        )
 
     @classmethod
     def _build(
@@ -332,12 +381,22 @@ def _with_split(dls: Loaders, split: Split, reading: dict[str, object]) -> Loade
 
 
 def _pop_read_options(
-    kwargs: dict[str, Any], vocab: Sequence[str] | None, group_by: GroupBy
+    kwargs: dict[str, Any], vocab: Sequence[str] | None, **others: Any
 ) -> ReadOptions:
     names = [field.name for field in fields(ReadOptions) if field.name in kwargs]
     given = {name: kwargs.pop(name) for name in names}
     given.setdefault("classes", None if vocab is None else list(vocab))
-    return ReadOptions(**given, group_by=group_by)
+    return ReadOptions(**given, **others)
+
+
+def _shape_options(
+    masks: bool, keypoints: bool, rotated: bool, flip_pairs: FlipPairs | None
+) -> dict[str, Any]:
+    """Those that differ from their defaults, as plain data."""
+    asked = {
+        name: value for name, value in zip(SHAPE_OPTIONS, (masks, keypoints, rotated)) if value
+    }
+    return asked if flip_pairs is None else {**asked, "flip_pairs": as_flip_pairs(flip_pairs)}
 
 
 def _pipeline_options(match: ClassMatch, kwargs: Mapping[str, Any]) -> PipelineOptions:

@@ -22,12 +22,13 @@ from PIL import Image
 from torch import Tensor
 
 from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels
+from fastai_ext.fields import attach_fields, checked_fields, fields_of, find_fields
 from fastai_ext.records import Record, seed_of, target_of, to_pil
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING
-from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.sources import read_labels
 from lit_collate.models.kept_split import find_twins, warn_of_twins
 from lit_collate.problems import BatchError, Problem, SampleRef
@@ -143,11 +144,12 @@ def sample_to_item(sample: Sample, image: AnyImage) -> Item:
     boxes = TensorBBox(torch.tensor(sample.boxes))
     labels = TensorMultiCategory(torch.tensor(sample.labels))
     attach_records(BatchRecords([sample.record]), image, boxes, labels)
+    attach_fields(fields_of([sample], (boxes, labels)), image, boxes, labels)
     return image, boxes, labels
 
 
-def item_to_sample(item: Item) -> tuple[AnyImage, dict[str, object]]:
-    """Make ``(image, target)`` of an item that has been through the item transforms."""
+def item_to_sample(item: Item, options: PipelineOptions) -> Sample:
+    """Make a sample of an item that has been through the item transforms."""
     image, size = item[0], size_of(item[0])
     target: dict[str, object] = {"image_id": None}
     if len(item) > 1:
@@ -157,7 +159,11 @@ def item_to_sample(item: Item) -> tuple[AnyImage, dict[str, object]]:
         if size != canvas:  # a user's before_batch has resized it
             record.add_geometry(resize_geometry(canvas, size, "stretch"))
         target |= {"image_id": record.id, RECORD_KEY: record}
-    return image, target
+    sample = parse_sample((image, target), options)
+    if len(item) > 1 and (fields := find_fields(*item)):
+        (own,) = checked_fields(fields, item[1:3], size, "A step of before_batch")
+        sample.fields, sample.flip_pairs = dict(own.rows), own.flip_pairs
+    return sample
 
 
 def entries_of(dataset: Datasets) -> Any:

@@ -31,6 +31,7 @@ from fastai_ext.loader import DetectionDL
 from fastai_ext.predicting import UNSUPPORTED_TOOL, ValidationSteps, as_columns
 from fastai_ext.results import GatherDetections, MeanAP, show_results
 from fastai_ext.seen_images import check_held_out, follow_split, images_of
+from fastai_ext.shape_metrics import ShapeMeanAP, shapes_to_score
 from fastai_ext.summary import summary_of
 from fastai_ext.validator import BatchValidator, setup_problems
 from fastai_ext.vocab import Matching, classes_of, has_same_names
@@ -75,7 +76,8 @@ def detection_learner(
         model: a torchvision detector with ``len(dls.vocab)`` classes, a Hugging Face one with one
             label fewer, or a `lit_collate.DetectorAdapter`.
         metric: the mAP of the progress table: ``"voc07"``, ``"area"``, ``"coco"`` or None. A
-            `MeanAP` among ``metrics`` replaces it.
+            `MeanAP` among ``metrics`` replaces it. Unless it is None, ``mask_map``,
+            ``keypoint_map`` and ``rotated_map`` follow it, where the data and the model have those.
         max_detections: how many detections to keep and score per image. None follows the data.
         kwargs: those of ``Learner``. The default ``splitter`` gives the backbone's early half, its
             late half, and the rest.
@@ -107,6 +109,9 @@ def detection_learner(
     traits = traits_of(adapter)
     learn.first_classes = ClassMap.by_label(traits.classes) if traits.classes else None
     learn.trained_on = TrainingRecord(learn.first_classes, channels=traits.channels)
+    if metric and (shapes := shapes_to_score(learn)):
+        columns = [ShapeMeanAP(name, num_classes, max_detections) for name in shapes]
+        learn.metrics = [*learn.metrics, *columns]
     return learn
 
 
@@ -331,18 +336,33 @@ class DetectionLearner(Learner):
                 f"get_preds of a detector does not take {', '.join(unknown)}.", kind=TypeError
             )
         dl = self.dls[ds_idx] if dl is None else dl
-        self._keep_split(dl)
-        gathered = self._gather(_in_order(dl) if reorder else dl, with_input, inner, cbs)
-        classes = Matching.between(
-            self._model_classes, classes_of(dl) or classes_of(self.dls), bool(gathered.targets)
-        ).classes
-        gathered.describe(classes.names if classes else ())
+        gathered = self.gather_results(dl, GatherDetections(with_input), reorder, inner, cbs)
         results: list[object] = [gathered.found, gathered.targets or None]
         if with_input:
             results.insert(0, gathered.images)
         if with_decoded:
             results.append(gathered.found)
         return tuple(results)
+
+    def gather_results(
+        self,
+        dl: TfmdDL,
+        gathered: GatherDetections,
+        reorder: bool = True,
+        inner: bool = False,
+        cbs: Callbacks = None,
+    ) -> GatherDetections:
+        """Fill ``gathered`` with a loader's detections and targets, and name their classes.
+
+        :meta private:
+        """
+        self._keep_split(dl)
+        self._gather(_in_order(dl) if reorder else dl, gathered, inner, cbs)
+        classes = Matching.between(
+            self._model_classes, classes_of(dl) or classes_of(self.dls), bool(gathered.targets)
+        ).classes
+        gathered.describe(classes.names if classes else ())
+        return gathered
 
     def predict(
         self,
@@ -399,7 +419,8 @@ class DetectionLearner(Learner):
         """Draw detections from ``min_score`` up in colour, over the true boxes in white."""
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
         batch = dl.one_batch()
-        gathered = self._gather(OneBatch(batch, dl), with_input=True)
+        gathered = GatherDetections(with_input=True, to_score=())
+        self._gather(OneBatch(batch, dl), gathered)
         show_results(dl, batch, gathered.on_canvas, max_n, **kwargs)
 
     def summary(self) -> str:
@@ -407,12 +428,10 @@ class DetectionLearner(Learner):
         return PrettyString(summary_of(self))
 
     def _gather(
-        self, dl: TfmdDL, with_input: bool, inner: bool = False, cbs: Callbacks = None
-    ) -> GatherDetections:
-        gathered = GatherDetections(with_input)
+        self, dl: TfmdDL, gathered: GatherDetections, inner: bool = False, cbs: Callbacks = None
+    ) -> None:
         with _as_validation(dl), self.validation_context([*listify(cbs), gathered], inner):
             self._do_epoch_validate(dl=dl)
-        return gathered
 
 
 def _in_order(dl: TfmdDL) -> TfmdDL:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastai_ext import items
 from fastai_ext.batches import Batch, Item, to_fastai
+from fastai_ext.fields import find_fields, has_shapes, left_behind_error
 from fastai_ext.options import (
     INHERITED_OPTIONS,
     OPTION_UNUSED,
@@ -27,7 +28,7 @@ from fastai_ext.options import (
 )
 from fastai_ext.pipeline import BoxPipeline
 from fastai_ext.records import direct_batches, prepare_record, seed_of, to_pil
-from fastai_ext.results import show_results
+from fastai_ext.results import show_batch, show_results
 from fastai_ext.transforms import SquareResize, warn_of_crops
 from fastai_ext.vocab import match_vocab, set_vocab
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
@@ -40,6 +41,7 @@ from lit_collate.loading.samplers import (
 )
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.problems import INVALID_ARGUMENT
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import Rename, checked_rename
@@ -51,7 +53,7 @@ from lit_collate.transforms.augmentation import AugmentLike
 
 _FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights")
 """The options that take effect while the loaders are made, and so cannot be changed later."""
-_FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none")
+_FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none", "per_box")
 """The same, in `DetectionDataLoaders`, whose datasets parse their own samples."""
 _ITEM_HOOKS = ("create_item", "do_item", "create_batch", "do_batch")
 
@@ -79,6 +81,10 @@ class DetectionDL(TfmdDL):
         skip_none: leave out, and count, samples that are None.
         max_boxes: pad to exactly this many rows, for fixed shapes. More boxes raise.
         min_box_size: drop boxes with a side under this many pixels after the resize.
+        per_box: the names of your own per-box fields. In a DataBlock they are keys of the dict
+            that the getter of the boxes returns.
+        flip_pairs: the positions of the keypoints that swap in a mirror. None is what the dataset
+            says. While they are not known, keypoints are never mirrored.
         mean: subtracted from each channel, after the images are made floats in 0..1. It is
             undone ahead of a detector that normalises its input itself.
         std: what they are then divided by.
@@ -119,6 +125,8 @@ class DetectionDL(TfmdDL):
         skip_none: bool = False,
         max_boxes: int | None = None,
         min_box_size: float = 0.0,
+        per_box: Sequence[str] = (),
+        flip_pairs: FlipPairs | None = None,
         mean: PerChannel | None = None,
         std: PerChannel | None = None,
         balance: bool = False,
@@ -139,6 +147,7 @@ class DetectionDL(TfmdDL):
         self.on_bad_box, self.box_format, self.keys = on_bad_box, box_format, keys
         self.exif, self.skip_none = exif, skip_none
         self.max_boxes, self.min_box_size = max_boxes, min_box_size
+        self.per_box, self.flip_pairs = per_box, flip_pairs
         self.repeated_ids = items.find_repeated_ids(self.dataset)
         self.after_item: BoxPipeline = BoxPipeline(self.after_item)
         self.after_batch: BoxPipeline = BoxPipeline(self.after_batch)
@@ -166,6 +175,8 @@ class DetectionDL(TfmdDL):
             "skip_none": False,
             "max_boxes": None,
             "min_box_size": 0.0,
+            "per_box": (),
+            "flip_pairs": None,
             "repeated_ids": {},
         }
         self.__dict__.update(added_since | state)
@@ -285,15 +296,22 @@ class DetectionDL(TfmdDL):
         pipeline = SamplePipeline(options, warning_scope=self.warning_scope)
 
         def prepare(item: Item | None) -> Sample | NoSample:
-            return pipeline.prepare(item and items.item_to_sample(item))
+            return pipeline.prepare(item and items.item_to_sample(item, options))
 
         prepared = [prepare(item) for item in (*b, *[None] * skipped)]
         batch = pipeline.collate(prepared, self._sample_drawer(lambda i: prepare(self.do_item(i))))
         first = b[0]
-        parts = to_fastai(batch, type(first[0]))[: len(first)]
+        parts = to_fastai(batch, prepared, type(first[0]))[: len(first)]
         if len(first) > 3:  # there are further blocks
             return (*parts, *fa_collate([item[3:] for item in b]))
         return parts
+
+    def do_batch(self, b: Sequence[Item]) -> Batch:
+        batch = super().do_batch(b)
+        fields = [] if self.prebatched else [one for item in b for one in find_fields(*item)]
+        if fields and len(b[0]) > 1 and not find_fields(*batch):
+            raise left_behind_error(fields, "Your before_batch or create_batch")
+        return batch
 
     def create_batches(self, indices: Iterable[int]) -> Iterator[Batch]:
         """Take the direct path from records to batches, where that gives the same result.
@@ -308,6 +326,25 @@ class DetectionDL(TfmdDL):
         prepare = partial(self._prepare_record, pipeline)
         draw_sample = self._sample_drawer(prepare)
         return direct_batches(self.chunkify(indices), prepare, pipeline, draw_sample, entry.threads)
+
+    def show_batch(
+        self,
+        b: Batch | None = None,
+        max_n: int = 9,
+        ctxs: object = None,
+        show: bool = True,
+        unique: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Show a batch as fastai does, or in a grid of our own if it has shapes.
+
+        :meta private:
+        """
+        if b is None:
+            b = (self.new(get_idxs=lambda: [0] * (self.bs or 1)) if unique else self).one_batch()
+        if show and ctxs is None and len(b) > 2 and has_shapes(find_fields(*b)):
+            return show_batch(self, b, max_n, **kwargs)
+        return super().show_batch(b, max_n, ctxs, show, **kwargs)
 
     def show_results(
         self, b: Batch, out: Sequence[BoxDict] | Sequence[Tensor], max_n: int = 9, **kwargs: Any

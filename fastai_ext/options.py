@@ -42,6 +42,8 @@ INHERITED_OPTIONS = (
     "skip_none",
     "max_boxes",
     "min_box_size",
+    "per_box",
+    "flip_pairs",
 )
 """A loader keeps these as attributes, and passes them on to the loaders that are made from it."""
 OPTIONS = (

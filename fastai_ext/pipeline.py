@@ -20,8 +20,17 @@ from fasttransform import ItemTransform, Pipeline, Transform
 from torch import Tensor
 
 from fastai_ext.batches import Item, in_order, plain, size_of, to_pixels, to_unit
+from fastai_ext.fields import (
+    Fields,
+    attach_fields,
+    checked_fields,
+    find_fields,
+    has_shapes,
+    objects_of,
+)
+from fastai_ext.shapes import POINTS, check_followable, check_stays_in_place, follow
 from fastai_ext.transforms import SquareResize, without_reflection
-from fastai_ext.trials import copy_of, find_frame, follows_paint
+from fastai_ext.trials import WHOLE, copy_of, find_frame, follows_paint
 from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.structures.box_problems import BOX_OUTSIDE
 from lit_collate.structures.boxes import box_corners, visible_bounds
@@ -36,21 +45,26 @@ _SLIVER = 0.5
 """An object of which an augmentation leaves less than this many pixels has left the image."""
 
 _TRIALS = 8
+_FRAME_AND_POINTS = torch.cat([WHOLE[None], POINTS])
 
 
 class BoxPipeline(Pipeline):
-    """A fastai Pipeline for items or batches that keeps their boxes and records up to date."""
+    """A fastai Pipeline for items or batches that keeps boxes, fields and records up to date."""
 
     warning_scope: str | None = None
     """Set on the pipeline that runs last, which warns of what was clipped or dropped."""
     _checked: tuple[Transform, ...] = ()
     """The user's transforms that were found to suit boxes in -1..1."""
+    _in_place: tuple[Transform, ...] = ()
+    """Those that were found to move nothing, so that shapes may pass them."""
 
     def __call__(self, item: object) -> object:
         if not isinstance(item, tuple | list):
             return super().__call__(item)
         records = find_records(*item)
         item = tuple(item)
+        fields = find_fields(*item) if len(item) > 1 else []
+        fields = checked_fields(fields, item[1:3], size_of(item[0]), "A step") if fields else []
         for tfm in self.fs:
             if isinstance(tfm, PIXELS_ONLY):
                 image, *rest = tfm((item[0], *item[3:]), split_idx=self.split_idx)
@@ -58,22 +72,56 @@ class BoxPipeline(Pipeline):
             elif not getattr(tfm, "moves_boxes", True):
                 item = tfm(item, split_idx=self.split_idx)
             elif tfm.name != "noop":
-                item = self._move(tfm, item, records)
+                item, fields = self._move(tfm, item, fields, records)
+        attach_fields(fields, *item[:3])
         if records:
             attach_records(records, *item[:3])
             if self.warning_scope:
                 warn_once(records, self.warning_scope)
         return item
 
-    def _move(self, tfm: Transform, item: Item, records: BatchRecords) -> Item:
+    def _move(
+        self, tfm: Transform, item: Item, fields: list[Fields], records: BatchRecords
+    ) -> tuple[Item, list[Fields]]:
         """Run a transform that may move boxes, and note in ``records`` what it did."""
         before = size_of(item[0])
+        if has_shapes(fields) and not _is_users(tfm):
+            check_followable(tfm, fields)
+            moved, marks = _apply_with_marks(tfm, item, self.split_idx, _FRAME_AND_POINTS)
+            self._note_frame(tfm, marks[0, 0], before, size_of(moved[0]), records)
+            return follow(tfm, item, moved, marks[:, 1:], fields, records)
+        if has_shapes(fields):
+            self._check_in_place(tfm, item, fields)
         was_real = _has_area(plain(item[1])) if len(item) > 1 else None
         if records and self.split_idx != 0 and _is_users(tfm):
             item, frame = self._apply_and_follow(tfm, item)
         else:
             item, frame = self._apply(tfm, item)
-        step = None if frame is None else _frame_geometry(frame, before, size_of(item[0]))
+        after = size_of(item[0])
+        self._note_frame(tfm, frame, before, after, records)
+        if was_real is None:
+            return item, fields
+        if _is_users(tfm):
+            fields = checked_fields(fields, item[1:3], after, f"The transform {tfm.name}")
+        item, real = _clip_boxes(item, was_real, 0 if isinstance(tfm, SquareResize) else _SLIVER)
+        if records:
+            removed = (was_real.sum(dim=-1) - real.sum(dim=-1)).clamp(min=0)
+            for record, count in zip(records, removed.reshape(-1).tolist()):
+                record.count("cut", count)
+        return item, _fields_left(fields, real, item) if fields else []
+
+    def _check_in_place(self, tfm: Transform, item: Item, fields: list[Fields]) -> None:
+        if not any(tfm is known for known in self._in_place):
+            twin, split_idx = _twin_of(tfm), tfm.split_idx or 0
+            check_stays_in_place(
+                lambda trial: apply_with_boxes(twin, trial, split_idx)[0], tfm.name, item, fields
+            )
+            self._in_place += (tfm,)
+
+    def _note_frame(
+        self, tfm: Transform, frame: Tensor | None, before: Size, after: Size, records: BatchRecords
+    ) -> None:
+        step = None if frame is None else _frame_geometry(frame, before, after)
         for record in records if frame is None else ():
             record.irreversible_step = tfm.name
         if records and step:
@@ -83,14 +131,6 @@ class BoxPipeline(Pipeline):
                 record.add_geometry(step)
                 if fills_canvas and record.geometry:
                     record.geometry = replace(record.geometry, content=step.canvas)
-        if was_real is None:
-            return item
-        item, real = _clip_boxes(item, was_real, 0 if isinstance(tfm, SquareResize) else _SLIVER)
-        if records:
-            removed = (was_real.sum(dim=-1) - real.sum(dim=-1)).clamp(min=0)
-            for record, count in zip(records, removed.reshape(-1).tolist()):
-                record.count("cut", count)
-        return item
 
     def _apply_and_follow(self, tfm: Transform, item: Item) -> tuple[Item, Tensor | None]:
         """Run a user's transform, and find by trials where it has put the image."""
@@ -123,6 +163,20 @@ class BoxPipeline(Pipeline):
 
 def _has_area(boxes: Tensor) -> Tensor:
     return (boxes[..., 2:] != boxes[..., :2]).all(dim=-1)
+
+
+def _fields_left(fields: list[Fields], real: Tensor, item: Item) -> list[Fields]:
+    """The fields of the rows that `_clip_boxes` has kept, with their new boxes."""
+    kept = map(Fields.select, fields, real.reshape(len(fields), real.shape[-1]).cpu().numpy())
+    return [
+        replace(
+            one,
+            size=size_of(item[0]),
+            boxes=boxes[: len(one.boxes)],
+            labels=labels[: len(one.boxes)],
+        )
+        for one, (boxes, labels) in zip(kept, objects_of(item[1:3]))
+    ]
 
 
 def _frame_geometry(frame: Tensor, before: Size, after: Size) -> Geometry | None:
@@ -168,16 +222,24 @@ def apply_with_boxes(
     Boxes may come back outside the image, or with their corners swapped by a flip. With
     ``in_pixels``, or if it has ``pixel_boxes``, the transform gets them in pixels.
     """
+    item, marks = _apply_with_marks(tfm, item, split_idx, WHOLE[None], in_pixels)
+    return item, marks[0, 0]
+
+
+def _apply_with_marks(
+    tfm: Transform, item: Item, split_idx: int | None, marks: Tensor, in_pixels: bool = False
+) -> tuple[Item, Tensor]:
+    """Transform an item and some further boxes. Those come back as ``(images, marks, 4)``."""
     image, tfm = item[0], without_reflection(tfm)
     batched = isinstance(image, Tensor) and image.ndim == 4
-    frame = torch.tensor([[-1.0, -1, 1, 1]], device=image.device if batched else None)
+    marks = marks.to(image.device if batched else "cpu")[None]
     takes_whole_item = isinstance(tfm, ItemTransform)
     if in_pixels or getattr(tfm, "pixel_boxes", False):
         tfm = partial(_call_in_pixels, tfm)
     if takes_whole_item:  # it unpacks the tuple, so nothing can be added to it
-        return tuple(tfm(item, split_idx=split_idx)), frame[0]
-    frame = frame.expand(len(image), 1, 4).contiguous() if batched else frame
-    boxes = [plain(item[1]), frame] if len(item) > 1 else [frame]
+        return tuple(tfm(item, split_idx=split_idx)), marks
+    marks = marks.repeat(len(image), 1, 1) if batched else marks[0]
+    boxes = [plain(item[1]), marks] if len(item) > 1 else [marks]
 
     if isinstance(tfm, AffineCoordTfm):
         image, boxes, rest = _apply_affine(tfm, image, boxes, item[2:], split_idx)
@@ -194,7 +256,7 @@ def apply_with_boxes(
         sized = [TensorBBox(rows.clone(), img_size=size_of(image)[::-1]) for rows in boxes]
         image, *others = tfm((image, *sized, *item[2:]), split_idx=split_idx)
         boxes, rest = [plain(rows) for rows in others[: len(boxes)]], others[len(boxes) :]
-    return (image, *boxes[:-1], *rest), boxes[-1].reshape(-1, 4)[0]
+    return (image, *boxes[:-1], *rest), boxes[-1].reshape(len(marks) if batched else 1, -1, 4)
 
 
 def _call_in_pixels(tfm: Callable[..., Item], item: Item, split_idx: int | None) -> Item:
@@ -224,10 +286,11 @@ def _apply_affine(
     quads = plain(points).unflatten(1, (-1, 4))
     if tfm.align_corners:
         quads = quads * quads.new_tensor(_pixel_centre_scale(size_of(image)))
-    frame = torch.cat([quads[:, -1:].amin(dim=2), quads[:, -1:].amax(dim=2)], dim=-1)
-    if len(boxes) == 1:  # an unlabelled batch has only the frame
-        return image, [frame], rest
-    return image, [visible_bounds(quads[:, :-1]), frame], rest
+    first_mark = quads.shape[1] - boxes[-1].shape[1]
+    marks = torch.cat(quads[:, first_mark:].aminmax(dim=2), dim=-1)
+    if len(boxes) == 1:  # an unlabelled batch has only the marks
+        return image, [marks], rest
+    return image, [visible_bounds(quads[:, :first_mark]), marks], rest
 
 
 def _crop_window(tfm: Transform, size: Size) -> tuple[list[float], list[float]]:
@@ -255,14 +318,20 @@ def _gets_unit_boxes(tfm: Transform) -> bool:
     return _is_users(tfm) and not getattr(tfm, "pixel_boxes", False)
 
 
+def _twin_of(tfm: Transform) -> Transform:
+    """A copy for trials, since a transform may keep the images that it sees."""
+    with contextlib.suppress(Exception):  # the original serves, if it cannot be copied
+        return copy.deepcopy(tfm)
+    return tfm
+
+
 def _check_box_units(tfm: Transform, item: Item, split_idx: int | None) -> None:
     """Refuse a transform that was written for boxes in pixels, as ``BBoxBlock`` gives them.
 
     On boxes in -1..1 its results may be valid and still wrong. So it is tried on a painted
     rectangle in both units, and refused if the box follows the paint only in pixels.
     """
-    with contextlib.suppress(Exception):  # the original serves, if it cannot be copied
-        tfm = copy.deepcopy(tfm)  # it may keep the images that it sees
+    tfm = _twin_of(tfm)
 
     def suits(in_pixels: bool, seed: int) -> bool:
         run = partial(apply_with_boxes, tfm, split_idx=split_idx, in_pixels=in_pixels)

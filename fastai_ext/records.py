@@ -17,9 +17,12 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from fastai_ext.batches import Batch, to_fastai
+from fastai_ext.options import OPTION_UNUSED
+from lit_collate.checks.box_search import spread_positions
 from lit_collate.inputs.class_matching import ClassMatch
 from lit_collate.inputs.datasets import parts_of
 from lit_collate.inputs.parse import parse_sample
+from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
@@ -31,6 +34,9 @@ from lit_collate.structures.pixels import as_float
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import MapDataset
 from lit_collate.transforms.augment_batch import DrawSample
+
+SHAPE_OPTIONS = {"masks": "masks", "keypoints": "keypoints", "rotated": "corners"}
+"""The field that each option asks for."""
 
 
 class RecordSource:
@@ -103,6 +109,19 @@ class Record:
         return f"Record({self.index if images is None else images.path(self.index)!r})"
 
 
+def require_shape(source: RecordSource, option: str) -> None:
+    """Refuse an option such as ``masks=True``, for a dataset whose objects lack that field."""
+    name = SHAPE_OPTIONS[option]
+    with seeded(0):
+        samples = (source[position] for position in spread_positions(len(source)))
+        sample = next((one for one in samples if one is not None and len(one.boxes)), None)
+    if sample is not None and name not in sample.fields:
+        raise OPTION_UNUSED.exception(
+            f'{option}=True, and {sample.ref()} has no "{name}". Give them in each target, or '
+            f"read the dataset with read_dataset(..., {option}=True)."
+        )
+
+
 def prepare_record(entry: Record, position: int, pipeline: SamplePipeline) -> Sample | NoSample:
     return pipeline.prepare(entry.source[entry.index], int(position), seed_of(position))
 
@@ -122,10 +141,11 @@ def direct_batches(
     """Build batches without making fastai's items. Each image is resized into its batch."""
 
     def build(chunk: list[int]) -> Batch | None:
-        batch = pipeline.collate(list(map(prepare, chunk)), draw_sample)
+        prepared = list(map(prepare, chunk))
+        batch = pipeline.collate(prepared, draw_sample)
         if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
             batch.images = as_float(batch.images) * 255
-        return to_fastai(batch) if len(batch) else None
+        return to_fastai(batch, prepared) if len(batch) else None
 
     is_thread_safe = pipeline.transform is None and get_worker_info() is None
     return filter(None, prefetch_map(build, chunks, threads if is_thread_safe else 0))

@@ -1,6 +1,6 @@
 """Gather, score and show a Learner's detections."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Self, cast
 
@@ -14,27 +14,44 @@ from matplotlib import pyplot
 from PIL import Image
 from torch import Tensor
 
-from fastai_ext.batches import Batch, is_distributed, loader_of, plain, size_of, to_targets
+from fastai_ext.batches import (
+    Batch,
+    from_fastai,
+    is_distributed,
+    loader_of,
+    plain,
+    size_of,
+    to_targets,
+)
 from fastai_ext.predicting import UNSUPPORTED_TOOL
 from fastai_ext.vocab import classes_of
 from lit_collate.evaluation.evaluate import score_predictions
 from lit_collate.evaluation.evaluation import Evaluation
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import DetectionMetric
+from lit_collate.evaluation.overlaps import SHAPES, IouType
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.loading.ranks import gather_from_ranks
 from lit_collate.models.predictions import with_names
 from lit_collate.problems import INVALID_ARGUMENT, SOME_SAMPLE, BatchError
-from lit_collate.structures.carrier import find_records
+from lit_collate.structures.carrier import COLUMNS, find_records
 from lit_collate.structures.pixels import rgb_array
 from lit_collate.structures.results import note_classes, original_predictions, original_targets
 from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName, Prediction, Target
 from lit_collate.viz.drawing import draw_grid
 
 
-def original_results(learn: Learner) -> tuple[list[Prediction], list[Target]]:
-    """The current batch's detections and any targets, one dict per image, in original pixels."""
-    found = to_cpu(learn.pred)
+def original_results(
+    learn: Learner, to_score: Collection[str] | None = None
+) -> tuple[list[Prediction], list[Target]]:
+    """The current batch's detections and any targets, one dict per image, in original pixels.
+
+    A metric names the shapes that it is ``to_score``. It gets no others, and masks stay compact.
+    """
+    found, compact = learn.pred, to_score is not None
+    if to_score is not None:
+        found = [{k: one[k] for k in (*COLUMNS, *to_score) if k in one} for one in found]
+    found = to_cpu(found)
     records = find_records(*learn.xb, *learn.yb)
     if records:
         if records[0].is_repeat:  # it only keeps this rank in step
@@ -46,7 +63,8 @@ def original_results(learn: Learner) -> tuple[list[Prediction], list[Target]]:
                 "augmentation, set split_idx = 0 in its class. If it also changes the colours, "
                 "make two transforms of it."
             )
-        return original_predictions(records, found), original_targets(records) if learn.yb else []
+        targets = original_targets(records, compact) if learn.yb else []
+        return original_predictions(records, found, compact), targets
     if not learn.yb:  # without SafeBBoxBlock there are no records, so the batch's pixels serve
         return found, []
     return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))
@@ -109,7 +127,7 @@ class MeanAP(Metric):
             self._metric = make_metric(
                 self.kind, num_classes, max_detections=cap, sync=is_distributed(learn.dl)
             )
-        self._metric.update(*original_results(learn))
+        self._metric.update(*original_results(learn, to_score=()))
 
     @property
     def value(self) -> float | None:
@@ -119,8 +137,8 @@ class MeanAP(Metric):
 class GatherDetections(Callback):
     """Collect the detections of one pass. ``with_input`` also keeps what is needed to show them."""
 
-    def __init__(self, with_input: bool) -> None:
-        self.with_input = with_input
+    def __init__(self, with_input: bool, to_score: Collection[str] | None = None) -> None:
+        self.with_input, self.to_score = with_input, to_score
         self.images: list[Tensor] = []
         self.on_canvas: list[Prediction] = []
         self.found: list[Prediction] = []
@@ -128,7 +146,7 @@ class GatherDetections(Callback):
         self.paths: list[str | None] = []
 
     def after_batch(self) -> None:
-        found, targets = original_results(self.learn)
+        found, targets = original_results(self.learn, self.to_score)
         self.found += found
         self.targets += targets
         records = find_records(*self.learn.xb, *self.learn.yb)
@@ -176,6 +194,8 @@ class DetectionInterpretation(Evaluation):
         *,
         metric: MetricName | None = None,
         iou_threshold: float = 0.5,
+        iou_type: IouType = "bbox",
+        sigmas: Sequence[float] | None = None,
     ) -> Self:
         """Predict on a labelled loader, with random augmentation off, and score that.
 
@@ -183,12 +203,17 @@ class DetectionInterpretation(Evaluation):
             learn: from ``detection_learner``.
             ds_idx: which of its loaders.
             dl: another loader, such as ``dls.test_dl(items, with_labels=True)``.
-            metric: ``"voc07"``, ``"area"`` or ``"coco"``. None is the Learner's own.
+            metric: ``"voc07"``, ``"area"`` or ``"coco"``. None is the Learner's own for boxes,
+                and ``"coco"`` for any other ``iou_type``.
             iou_threshold: the overlap from which a detection matches.
+            iou_type: what is compared: ``"bbox"``, ``"segm"``, ``"keypoints"`` or ``"rotated"``.
+            sigmas: the tolerance of each keypoint, as in `lit_collate.COCOMeanAP`.
         """
-        dl, gathered = learn.dls[ds_idx] if dl is None else dl, GatherDetections(with_input=False)
-        found, targets = learn.get_preds(dl=dl, cbs=gathered)
-        if targets is None:
+        dl = learn.dls[ds_idx] if dl is None else dl
+        to_score = [SHAPES[iou_type].field] if iou_type in SHAPES else []
+        gathered = learn.gather_results(dl, GatherDetections(False, to_score))
+        found, targets = gathered.found, gathered.targets
+        if not targets:
             raise INVALID_ARGUMENT.exception(
                 "The loader has no labels. Make it with with_labels=True."
             )
@@ -196,9 +221,11 @@ class DetectionInterpretation(Evaluation):
         for one in found:  # a model may have more classes than the data
             one["labels"] = one["labels"].where(one["labels"] < len(names), -1)
         kinds = (one.kind for one in learn.metrics if isinstance(one, MeanAP))
-        metric = metric or next(kinds, "voc07")
+        metric = metric or (next(kinds, "voc07") if iou_type == "bbox" else "coco")
         cap = learn.adapter_options.max_detections
-        scores = score_predictions(found, targets, len(names), metric, iou_threshold, cap)
+        scores = score_predictions(
+            found, targets, len(names), metric, iou_threshold, cap, iou_type=iou_type, sigmas=sigmas
+        )
 
         @cache
         def positions() -> list[int]:
@@ -239,10 +266,6 @@ def show_results(
     **_: object,
 ) -> None:
     """Draw a batch's predictions in colour, over its true boxes in white."""
-    images = plain(loader.after_batch.decode(batch)[0][:max_n]).cpu()
-    if not images.is_floating_point():
-        images = images.to(torch.uint8)
-    size = size_of(images)
     if not isinstance(predictions[0], Mapping):
         tensors = [part for part in predictions if isinstance(part, Tensor)]
         if not len(tensors) == len(predictions) == 2:
@@ -250,11 +273,35 @@ def show_results(
                 "To be shown, predictions must decode to (boxes, labels), like a batch's.",
                 kind=BatchError,
             )
-        predictions = to_targets(tensors[0], tensors[1], size)
-    found = cast(Sequence[BoxDict], predictions)
+        predictions = to_targets(tensors[0], tensors[1], size_of(batch[0]))
+    _show_grid(loader, batch, cast(Sequence[BoxDict], predictions), max_n, min_score, figsize)
+
+
+def show_batch(
+    loader: TfmdDL,
+    batch: Batch,
+    max_n: int,
+    figsize: tuple[float, float] | None = None,
+    **_: object,
+) -> None:
+    """Draw a batch's boxes with their masks, keypoints and corners."""
+    _show_grid(loader, batch, None, max_n, MIN_SCORE, figsize)
+
+
+def _show_grid(
+    loader: TfmdDL,
+    batch: Batch,
+    found: Sequence[BoxDict] | None,
+    max_n: int,
+    min_score: float,
+    figsize: tuple[float, float] | None,
+) -> None:
+    images = plain(loader.after_batch.decode(batch)[0][:max_n]).cpu()
+    if not images.is_floating_point():
+        images = images.to(torch.uint8)
     truths: Sequence[BoxDict] = [{"boxes": torch.zeros(0, 4)}] * len(images)
     if len(batch) > 2:
-        truths = to_targets(batch[1], batch[2], size)
+        truths = from_fastai(batch[:1], batch[1:], loader).to("cpu").to_torchvision()[1]
     grid = draw_grid(images, truths, found, list(getattr(loader, "vocab", ())), min_score)
     axes = pyplot.figure(figsize=figsize or (grid.width / 100, grid.height / 100)).add_axes(
         (0, 0, 1, 1)

@@ -14,7 +14,6 @@ from fastai.vision.augment import (
     RandomResizedCrop,
     RandomResizedCropGPU,
     Resize,
-    dihedral_mat,
     flip_mat,
 )
 from fastai.vision.core import PILMask, TensorPoint
@@ -128,6 +127,11 @@ def without_reflection(tfm: Transform) -> Transform:
 
 def _shows_border(tfm: Transform) -> bool:
     if isinstance(tfm, AffineCoordTfm):
-        steps = [step.func if isinstance(step, partial) else step for step in tfm.aff_fs]
-        return len(tfm.coord_fs) > 0 or any(step not in (flip_mat, dihedral_mat) for step in steps)
+        return len(tfm.coord_fs) > 0 or any(step is not flip_mat for step in affine_steps(tfm))
     return isinstance(tfm, CropPad) or (isinstance(tfm, Resize) and tfm.method == "pad")
+
+
+def affine_steps(tfm: Transform) -> list[object]:
+    """The functions that draw a batch transform's matrices, such as ``flip_mat``."""
+    steps = tfm.aff_fs if isinstance(tfm, AffineCoordTfm) else ()
+    return [step.func if isinstance(step, partial) else step for step in steps]

@@ -11,8 +11,9 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 from fastai.vision.core import TensorBBox
 
-from fastai_ext.batches import Batch, loader_of, normalisation_of, own_loader
+from fastai_ext.batches import Batch, from_fastai, loader_of, normalisation_of, own_loader
 from fastai_ext.bbox_block_checks import has_bbox_block, lost_box_problems, with_bbox_block_fix
+from fastai_ext.fields import find_fields
 from lit_collate.checks.loader_errors import TORCH_FIX, add_cause
 from lit_collate.checks.model_rules import is_library_code
 from lit_collate.checks.validation_run import Step, ValidationRun
@@ -122,8 +123,7 @@ class BatchValidator(callbacks.Callback):
         validation = own_loader(next(iter(getattr(learn.dls, "loaders", [])[1:]), None))
         is_labelled = bool(learn.yb) or loader is validation
         stage = "training" if learn.training else "validation" if is_labelled else "prediction"
-        parts = (*learn.xb, *learn.yb)
-        step = Step(stage, learn.iter, parts[0] if len(parts) == 1 else parts, loader)
+        step = Step(stage, learn.iter, _batch_to_check(learn), loader)
         is_first = self._run.is_first(step)
         if is_first and _undoes_normalisation(learn):
             self._run.expected = replace(self._run.expected, normalises=False)
@@ -170,6 +170,14 @@ class BatchValidator(callbacks.Callback):
         step, self._in_flight = self._in_flight, None
         if step is not None:
             self._run.explain_error(error, step)
+
+
+def _batch_to_check(learn: Learner) -> object:
+    """fastai's tuple, or with masks and other fields the batch that the detector will get."""
+    parts = (*learn.xb, *learn.yb)
+    if len(learn.yb) > 1 and find_fields(*parts) and hasattr(learn, "detector_adapter"):
+        return from_fastai(learn.xb, learn.yb, loader_of(learn))
+    return parts[0] if len(parts) == 1 else parts
 
 
 def setup_problems(learn: Learner) -> Iterator[Problem]:
