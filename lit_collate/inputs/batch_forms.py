@@ -38,7 +38,7 @@ from lit_collate.inputs.sample_forms import is_tuple
 from lit_collate.inputs.unread import are_class_scores, no_images_problem, unread_problems
 from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import DetectionBatch, records_of
-from lit_collate.structures.carrier import find_records
+from lit_collate.structures.carrier import FIELDS, find_records
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.sample import COUNT_MISMATCH, NOT_STACKABLE
 from lit_collate.structures.types import BoxDict
@@ -356,6 +356,12 @@ def _inspect_padded(batch: object) -> BatchView | None:
     labels = rest[0] if rest and _are_labels(rest[0], boxes) else None
     has_mask = len(rest) > 1 and getattr(rest[1], "dtype", None) == torch.bool
     add_padded_targets(view, boxes, labels, rest[1] if has_mask else None)
+    for sample, rows, carried in zip(view.samples, boxes, FIELDS.find(boxes, images) or ()):
+        if carried.size == sample.size:
+            real = as_plain_tensor(rows).any(dim=1).cpu().numpy()
+            sample.fields = {
+                k: own[: len(real)][real[: len(own)]] for k, own in carried.rows.items()
+            }
     if labels is None and hasattr(boxes, "ndim") and not is_fastai_boxes(boxes):
         view.unsure_of = "[1]"  # they could also be values to regress
     if labels is not None and len(rest) == 1:

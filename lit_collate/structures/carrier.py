@@ -8,8 +8,9 @@ has a dict: the transforms that follow it may replace every tensor.
 
 import os
 from collections.abc import Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
+import numpy as np
 from torch import Tensor
 
 from lit_collate.structures.geometry import Size
@@ -52,6 +53,17 @@ class Fact(Generic[T]):
         return self.find(*map(result.get, COLUMNS))
 
 
+class CarriedFields(Protocol):
+    """The masks and other per-box fields of one image in fastai's tuple, for its first boxes."""
+
+    @property
+    def rows(self) -> dict[str, np.ndarray]: ...
+
+    @property
+    def size(self) -> Size: ...
+
+
+FIELDS = Fact[Sequence[CarriedFields]]("fields")
 PATH = Fact[str]("path")
 SIZE = Fact[Size]("size")
 """The height and the width that a prediction's boxes refer to."""

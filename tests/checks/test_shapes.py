@@ -8,6 +8,7 @@ from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader
 
 import lit_collate as lc
+from fastai_ext import DetectionDataLoaders
 from tests.support.files import put, put_image
 from tests.support.frameworks import unzip
 
@@ -102,6 +103,13 @@ def test_the_validator_stops_for_keypoints_in_unit_range(fit):
     with pytest.raises(lc.BatchError) as caught:
         fit(DataLoader([sample(keypoints=FAULTS[3][1])] * 2, 2, collate_fn=unzip))
     assert caught.value.code == "keypoints-normalised"
+
+
+def test_the_shapes_in_a_fastai_batch_are_checked():
+    for changes, expected in [({}, []), ({"masks": FAULTS[1][1]}, ["mask-off-box"])]:
+        samples = [sample(), sample(**changes)]
+        dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=2, num_workers=0)
+        assert codes(lc.check_batch(dls.valid.one_batch())) == expected
 
 
 def test_files_are_checked_for_the_kinds_that_are_asked_for(tmp_path):
