@@ -6,14 +6,14 @@ stay compact until a Learner pads them for its model.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from lit_collate.structures.affine import FlipPairs, RowWarps, Size, Warp
-from lit_collate.structures.carrier import Fact
+from lit_collate.structures.carrier import FIELDS
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.sample import Sample
 from lit_collate.transforms.left_behind import FIELDS_MISALIGNED
@@ -60,9 +60,6 @@ class Fields:
         return not self.shapes and np.array_equal(labels, self.labels)
 
 
-_FIELDS = Fact[list[Fields]]("fields")
-
-
 def fields_of(samples: Sequence[Sample], targets: Sequence[Tensor]) -> list[Fields]:
     """The fields of samples whose boxes and labels are ``targets``. Empty if they have none.
 
@@ -82,12 +79,12 @@ def fields_of(samples: Sequence[Sample], targets: Sequence[Tensor]) -> list[Fiel
 
 def attach_fields(fields: list[Fields], *parts: object) -> None:
     if fields:
-        _FIELDS.attach(fields, *parts)
+        FIELDS.attach(fields, *parts)
 
 
 def find_fields(*parts: object) -> list[Fields]:
     """The fields of each image of an item or a batch. Empty if it has only boxes."""
-    return _FIELDS.find(*parts) or []
+    return cast(list[Fields], FIELDS.find(*parts) or [])
 
 
 def has_shapes(fields: Sequence[Fields]) -> bool:
