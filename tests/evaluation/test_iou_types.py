@@ -14,7 +14,7 @@ from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 from torchmetrics import MetricCollection
 
-from lit_collate import BatchError, COCOMeanAP, evaluate, write_coco_results
+from lit_collate import BatchError, COCOMeanAP, evaluate, read_dataset, write_coco_results
 from lit_collate.evaluation.metrics import coco as coco_backend
 from lit_collate.evaluation.overlaps import COCO_SIGMAS, overlaps_with_truth
 from lit_collate.evaluation.predict import as_results
@@ -211,3 +211,42 @@ def test_uneven_ranks_give_the_value_of_one_process(tmp_path):
     expected = scores_of([0, 1, 2, 5])
     assert all(0 < values["map"] < 1 for values in expected.values())
     assert run_ranks(scenario, 3) == [expected] * 3
+
+
+def noisy(target, rng):
+    """Two detections for each object, with every shape moved a little."""
+    rows = np.arange(len(target["boxes"])).repeat(2)
+    found = {
+        name: target[name][rows]
+        for name in ("boxes", "labels", "masks", "keypoints")
+        if name in target
+    }
+    sides = (found["boxes"][:, 2:] - found["boxes"][:, :2]).numpy()
+    for mask, shift in zip(found.get("masks", ()), rng.normal(0, sides * 0.06).round().astype(int)):
+        mask.copy_(mask.roll(shift.tolist(), (1, 0)))
+    if "keypoints" in found:
+        noise = rng.normal(0, sides[:, None] * 0.04, (len(rows), 17, 2))
+        found["keypoints"][..., :2] += torch.tensor(noise)
+    return found | {"scores": rng.random(len(rows)).round(2), "image_id": target["image_id"]}
+
+
+@pytest.mark.parametrize(
+    ("iou_type", "file"), [("segm", "instances"), ("keypoints", "person_keypoints")]
+)
+def test_map_is_that_of_pycocotools_on_the_files(real, iou_type, file, monkeypatch):
+    dataset = read_dataset(real / "tiny_coco", "val", **{FIELDS[iou_type]: True})
+    rng = np.random.default_rng(0)
+    found = [noisy(dataset.target(i), rng) for i in range(len(dataset))]
+    write_coco_results(found, "results.json", dataset.category_ids)
+    rows = json.loads(Path("results.json").read_text())
+    for row in rows:
+        del row["bbox"]  # or pycocotools takes a detection's area from its box
+    coco = COCO(real / f"tiny_coco/annotations/{file}_val2017.json")
+    evaluation = COCOeval(coco, coco.loadRes(rows), iou_type)
+    for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
+        step()
+    for process in (coco_backend._hotcoco_process, -1):
+        monkeypatch.setattr(coco_backend, "_hotcoco_process", process)
+        values = list(evaluate(found, dataset, dataset.classes, iou_type=iou_type).metrics.values())
+        assert values == pytest.approx(evaluation.stats[: len(values)].tolist(), abs=1e-6)
+        assert 0.1 < values[0] < 0.9
