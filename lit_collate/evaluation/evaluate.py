@@ -20,7 +20,7 @@ from lit_collate.evaluation.pairing import (
 )
 from lit_collate.evaluation.predict import MAX_DETECTIONS
 from lit_collate.evaluation.weak_detections import check_not_cut_off
-from lit_collate.io.dataset import DetectionDataset, without_subset
+from lit_collate.io.dataset import DetectionDataset, index_subset, without_subset
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.problems import INVALID_ARGUMENT, SampleRef
 from lit_collate.structures.carrier import path_of
@@ -85,7 +85,7 @@ def evaluate(
     if isinstance(targets, DetectionDataset):
         dataset = targets
         load_image = load_image or partial(_image_of, dataset)
-        targets = [{**dataset.target(i), "path": dataset.path(i)} for i in range(len(dataset))]
+        targets = _targets_of(dataset)
     elif isinstance(targets, Mapping) or not all(map(_is_target, targets)):
         raise NOT_SCORABLE.exception(
             "The targets must be a list of dicts with boxes and labels, one per image, or a "
@@ -130,6 +130,13 @@ def _from_score(found: BoxDict, min_score: float, iou_type: IouType) -> BoxDict:
 
 def _is_target(value: object) -> bool:
     return isinstance(value, Mapping) and value.keys() >= {"boxes", "labels"}
+
+
+def _targets_of(dataset: DetectionDataset) -> list[BoxDict]:
+    """Masks stay polygons or RLE, since the pixels of a whole split may not fit in memory."""
+    images = index_subset(dataset)
+    target_of = dataset.target if images is None else images.annotations
+    return [{**target_of(i), "path": dataset.path(i)} for i in range(len(dataset))]
 
 
 def _image_of(dataset: DetectionDataset, position: int) -> ImageLike:

@@ -86,13 +86,15 @@ class MaskShapes(Shapes):
         return mask_rows(self._run_lengths(mask, side) for mask in values)
 
     def _run_lengths(self, mask: object, side: str) -> RunLengths:
-        """Encode a `Mask`, or pixels. A soft mask holds the pixels above 0.5."""
+        """Encode a `Mask`, or pixels. Floats count above 0.5, and logits above 0."""
         if not isinstance(mask, Mask):
             pixels = as_array(mask)
             if pixels.ndim < 2 or pixels.shape[:-2] not in ((), (1,)):
                 raise self._wrong_shape(side, pixels.shape, "(H, W) or (1, H, W) for each box")
             pixels = pixels.reshape(pixels.shape[-2:])
-            mask = Patch.of(pixels > 0.5 if pixels.dtype.kind == "f" else pixels)
+            if pixels.dtype.kind == "f":
+                pixels = pixels > (0 if pixels.min(initial=0) < 0 else 0.5)
+            mask = Patch.of(pixels)
         runs = mask if isinstance(mask, RunLengths) else mask.patch().run_lengths()
         return RunLengths(runs.size, runs.counts.astype(np.uint32))
 

@@ -139,6 +139,13 @@ class IndexSubset:
         }
         return cast(Target, {**tensors, "image_id": index.ids[row]})
 
+    def annotations(self, i: int) -> dict[str, object]:
+        """Give a target as views of the index's arrays, in which each mask is a `Mask`."""
+        index, row = self.index, self.rows[i]
+        own = slice(index.offsets[row], index.offsets[row + 1])
+        arrays = {"boxes": index.boxes[own], "labels": index.labels[own]}
+        return {**arrays, **index.fields_of(row, own), "image_id": index.ids[row]}
+
     def sample(self, i: int, image: Tensor, size: Size) -> Sample:
         """Build the sample of image ``i`` from its decoded pixels and the index's arrays."""
         index, row = self.index, self.rows.item(i)

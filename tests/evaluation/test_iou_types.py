@@ -90,8 +90,9 @@ def test_soft_masks_are_kept_as_run_lengths():
     truth = objects() | {"masks": objects()["masks"].repeat_interleave(10, 1)}
     metric = COCOMeanAP(3, iou_type="segm")
     metric.update([truth | {"masks": truth["masks"][:, None] * 0.2 + 0.4}], [truth])
+    metric.update([truth | {"masks": truth["masks"] * 1.3 - 1}], [truth])  # logits
     assert metric.to(torch.bfloat16).compute()["map"] == 1
-    assert sum(rows.nbytes for state in metric.metric_state.values() for rows in state) < 2000
+    assert sum(rows.nbytes for state in metric.metric_state.values() for rows in state) < 4000
 
 
 def test_a_collection_keeps_the_kinds_apart():
