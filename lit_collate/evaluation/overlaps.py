@@ -12,6 +12,7 @@ from lit_collate.structures.arrays import as_array
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.masks import Mask, Patch, RunLengths, mask_rows
 from lit_collate.structures.sample import COUNT_MISMATCH
+from lit_collate.structures.shapes import are_visible
 from lit_collate.structures.types import BoxDict
 
 IouType = Literal["bbox", "segm", "keypoints", "rotated"]
@@ -136,8 +137,9 @@ class KeypointShapes(Shapes):
         given = as_array(values)
         if given.ndim != 3 or given.shape[2] not in (2, 3) or not given.size:
             raise self._wrong_shape(side, given.shape, "(N, K, 3) or (N, K, 2)")
-        points = np.ones((*given.shape[:2], 3))
-        points[..., : given.shape[2]] = given
+        points = given.astype(np.float64)
+        if given.shape[2] == 2:
+            points = np.dstack([points, are_visible(points)])
         points[~np.isfinite(points).all(axis=2)] = _FAR_AWAY, _FAR_AWAY, 0
         return points
 

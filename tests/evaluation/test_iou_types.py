@@ -112,6 +112,8 @@ def test_sigmas(process, monkeypatch):
 
     assert scored(objects()) == pytest.approx(0.3)  # the OKS is exp(-1 / 2), or 0.61
     assert scored(objects(), sigmas=[0.1] * 4) == pytest.approx(0.8)  # exp(-1 / 8), or 0.88
+    without_visibility = objects()["keypoints"][..., :2] * torch.tensor([[1], [1], [0], [0]])
+    assert scored(objects() | {"keypoints": without_visibility}) == pytest.approx(0.3)
     for options in ({"sigmas": [0.1]}, {"sigmas": [0.1, 0, 1, 1]}, {"sigmas": 0.1}):
         with pytest.raises((BatchError, ValueError), match="sigmas="):
             scored(objects(), **options)
