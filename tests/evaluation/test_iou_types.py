@@ -217,8 +217,8 @@ def test_uneven_ranks_give_the_value_of_one_process(tmp_path):
 
 
 def noisy(target, rng):
-    """Two detections for each object, with every shape moved a little."""
-    rows = np.arange(len(target["boxes"])).repeat(2)
+    """Some objects are missed and some found twice, and every shape is moved a little."""
+    rows = rng.choice(len(target["boxes"]), len(target["boxes"]))
     found = {
         name: target[name][rows]
         for name in ("boxes", "labels", "masks", "keypoints")
