@@ -53,12 +53,12 @@ def test_paint_boxes_and_fields_stay_together(seed):
 
 def test_with_nothing_to_do_it_is_the_plain_resize():
     samples = [painted(np.random.default_rng(i), count=3) for i in range(4)]
-    for mode in ("letterbox", "stretch"):
+    for mode in ("letterbox", "stretch", "crop"):
         plain = DetectionCollate(64, mode)(samples)
-        batch = DetectionCollate(64, mode, augment=Augment(flip=0))(samples)
+        batch = DetectionCollate(64, mode, augment=Augment(flip=0, min_visibility=0))(samples)
         assert torch.allclose(batch.boxes, plain.boxes, atol=1e-4)
         assert batch.to_detr()["pixel_mask"].equal(plain.to_detr()["pixel_mask"])
-        assert (batch.images.float() - plain.images).abs().mean() < 2
+        assert batch.images.equal(plain.images)
 
 
 def test_every_box_is_kept_or_counted_without_a_warning():

@@ -33,6 +33,15 @@ def test_albumentations_in_any_format_with_every_field(box_format):
     assert box_format is None or pipeline.processors["bboxes"].params.format == box_format
 
 
+@pytest.mark.parametrize("border", [2, 3, 4])
+def test_a_border_never_shows_copies_of_objects(border):
+    steps = [A.CropAndPad(30, border_mode=border), A.Rotate((40, 40), border_mode=border, p=1)]
+    sample = torch.full((3, 30, 30), 255).byte(), [[0, 0, 30, 30]], [1]
+    batch = DetectionCollate(augment=A.Compose([A.Sequential(steps, p=1)]))([sample])
+    assert np.abs(extent(batch.images[0, 0] > 127) - batch.boxes[0, 0].numpy()).max() <= 1.5
+    assert steps[0].border_mode == border
+
+
 def test_albumentations_own_box_filter_holds():
     pipeline = A.Compose([A.HorizontalFlip()], A.BboxParams("yolo", min_area=50))
     sample = torch.zeros(3, 30, 30).byte(), [[0, 0, 5, 5], [0, 0, 9, 9]], [1, 2]
