@@ -18,7 +18,8 @@ from fastai_ext.fields import Fields, fields_of, left_behind_error, objects_of
 from fastai_ext.transforms import affine_steps
 from fastai_ext.trials import Run, copy_of, keeps_boxes, with_trial_boxes
 from lit_collate.inputs.seeding import seeded
-from lit_collate.structures.affine import Affine, Size, Warp
+from lit_collate.structures.affine import Affine, RowWarps, Size, Warp
+from lit_collate.structures.fields import warp_boxes
 from lit_collate.structures.record import BatchRecords, SampleRecord
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.warping import Placement, warp_annotations
@@ -27,6 +28,7 @@ from lit_collate.transforms.left_behind import FIELDS_MISALIGNED
 POINTS = torch.tensor([[-1.0, -1], [1, -1], [-1, 1]]).repeat(1, 2)
 """The image's top-left, top-right and bottom-left corners, each as a box with no area."""
 _TRIALS = 32
+_LIMITS = "limits of the box"
 
 
 def check_followable(tfm: Transform, fields: list[Fields]) -> None:
@@ -78,14 +80,21 @@ def follow(
         _check_may_mirror(tfm, fields)
     owners = records or [SampleRecord() for _ in fields]
     samples = list(map(_as_sample, fields, objects_of(before[1:3]), owners))
-    warp_annotations(
-        [
-            [Placement(sample, Warp(affine, frame, canvas, frame, sample.flip_pairs or ()))]
-            for sample, affine in zip(samples, affines)
-        ]
-    )
+    for sample, affine in zip(samples, affines):
+        _warp(sample, Warp(affine, frame, canvas, frame, sample.flip_pairs or ()))
     targets = _as_targets(samples, before[1])[: len(before) - 1]
     return (after[0], *targets, *after[3:]), fields_of(samples, targets)
+
+
+def _warp(sample: Sample, warp: Warp) -> None:
+    """Corners are not clipped, so a box that an earlier crop has cut must not grow back to them."""
+    warps = RowWarps([warp], np.zeros(len(sample.boxes), np.intp))
+    sample.fields[_LIMITS] = warp_boxes(sample.boxes, warps).boxes.astype(np.float32)
+    warp_annotations([[Placement(sample, warp)]])
+    limits = sample.fields.pop(_LIMITS)
+    if "corners" in sample.fields and "masks" not in sample.fields:
+        sample.boxes = sample.boxes.clip(limits[:, [0, 1, 0, 1]], limits[:, [2, 3, 2, 3]])
+        sample.drop_boxes((sample.boxes[:, 2:] <= sample.boxes[:, :2]).any(axis=1), "cut")
 
 
 def _affine_through(points: np.ndarray, frame: Size) -> Affine:

@@ -103,7 +103,7 @@ def trained(dls, model, epochs=1, **options):
 
 
 def received(dls, epochs=2):
-    batches = trained(dls, Oracle(), epochs, metric=None).model.batches
+    batches = trained(dls, Oracle(gives=()), epochs, metric=None).model.batches
     return [pair for batch in batches for pair in zip(*batch.to_torchvision())]
 
 
@@ -173,6 +173,19 @@ def test_dihedral_mirrors_no_object_into_the_border_of_a_wide_image():
     dls = from_dsets(size=(32, 96), mode="stretch", batch_tfms=[fa.Dihedral(p=1, draw=3)])
     for pair in received(dls, 1):
         assert_shapes_on_paint(*pair)
+
+
+def test_a_box_that_a_crop_has_cut_does_not_grow_back_to_its_corners():
+    quad = [[20, 30], [76, 30], [76, 50], [20, 50]]
+    image = torch.zeros(3, 80, 96)
+    image[:, 30:50, 20:76] = 1
+    samples = [(image, {"boxes": [[20, 30, 76, 50]], "labels": [1], "corners": [quad]})] * 4
+    tfms = {"item_tfms": [fa.RandomCrop((80, 32), p=1)], "batch_tfms": [fa.Rotate(p=1, draw=10)]}
+    fa.set_seed(0)
+    with pytest.warns(lc.DataWarning):
+        dls = DetectionDataLoaders.from_dsets(samples, samples, size=80, **tfms, **CPU)
+    for image, target in received(dls):
+        assert np.abs(extent(image[0] > 0.5) - target["boxes"][0].numpy()).max() <= 4
 
 
 class RareShift(fa.ItemTransform):
