@@ -356,7 +356,9 @@ def _inspect_padded(batch: object) -> BatchView | None:
     labels = rest[0] if rest and _are_labels(rest[0], boxes) else None
     has_mask = len(rest) > 1 and getattr(rest[1], "dtype", None) == torch.bool
     add_padded_targets(view, boxes, labels, rest[1] if has_mask else None)
-    for sample, rows, carried in zip(view.samples, boxes, FIELDS.find(boxes, images) or ()):
+    if (fields := FIELDS.find(boxes, images) or ()) and records:
+        view.add_records(records)  # they say whether `Augment` has cut the objects
+    for sample, rows, carried in zip(view.samples, boxes, fields):
         if carried.size == sample.size:
             real = as_plain_tensor(rows).any(dim=1).cpu().numpy()
             sample.fields = {
