@@ -28,7 +28,15 @@ from fastai_ext.fields import (
     has_shapes,
     objects_of,
 )
-from fastai_ext.shapes import POINTS, check_followable, check_stays_in_place, follow
+from fastai_ext.shapes import (
+    POINTS,
+    check_followable,
+    check_stays_in_place,
+    follow,
+    has_perspective,
+    warn_of_perspective,
+    without_perspective,
+)
 from fastai_ext.transforms import SquareResize, without_reflection
 from fastai_ext.trials import WHOLE, copy_of, find_frame, follows_paint
 from lit_collate.inputs.seeding import SampleSeeder
@@ -57,6 +65,7 @@ class BoxPipeline(Pipeline):
     """The user's transforms that were found to suit boxes in -1..1."""
     _in_place: tuple[Transform, ...] = ()
     """Those that were found to move nothing, so that shapes may pass them."""
+    _has_warned_of_perspective = False
 
     def __call__(self, item: object) -> object:
         if not isinstance(item, tuple | list):
@@ -87,6 +96,7 @@ class BoxPipeline(Pipeline):
         before = size_of(item[0])
         if has_shapes(fields) and not _is_users(tfm):
             check_followable(tfm, fields)
+            tfm = self._affine_part(tfm)
             moved, marks = _apply_with_marks(tfm, item, self.split_idx, _FRAME_AND_POINTS)
             self._note_frame(tfm, marks[0, 0], before, size_of(moved[0]), records)
             return follow(tfm, item, moved, marks[:, 1:], fields, records)
@@ -109,6 +119,14 @@ class BoxPipeline(Pipeline):
             for record, count in zip(records, removed.reshape(-1).tolist()):
                 record.count("cut", count)
         return item, _fields_left(fields, real, item) if fields else []
+
+    def _affine_part(self, tfm: Transform) -> Transform:
+        if not has_perspective(tfm):
+            return tfm
+        if self.split_idx == 0 and not self._has_warned_of_perspective:
+            self._has_warned_of_perspective = True
+            warn_of_perspective()
+        return without_perspective(tfm)
 
     def _check_in_place(self, tfm: Transform, item: Item, fields: list[Fields]) -> None:
         if not any(tfm is known for known in self._in_place):

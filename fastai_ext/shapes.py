@@ -4,6 +4,7 @@ Three points go through a transform beside the boxes. Where they land gives its 
 the one warp does the rest.
 """
 
+import copy
 from contextlib import suppress
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fastai_ext.batches import Item, size_of, to_pixels, to_unit
 from fastai_ext.fields import Fields, fields_of, left_behind_error, objects_of
+from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.transforms import affine_steps
 from fastai_ext.trials import Run, copy_of, keeps_boxes, with_trial_boxes
 from lit_collate.inputs.seeding import seeded
@@ -31,14 +33,26 @@ _TRIALS = 32
 _LIMITS = "limits of the box"
 
 
+def has_perspective(tfm: Transform) -> bool:
+    return isinstance(tfm, AffineCoordTfm) and len(tfm.coord_fs) > 0
+
+
+def without_perspective(tfm: Transform) -> Transform:
+    """A copy with only the affine steps. ``aug_transforms()`` joins `Warp` to the others."""
+    tfm = copy.copy(tfm)
+    tfm.coord_fs = tfm.coord_fs[:0]
+    return tfm
+
+
+def warn_of_perspective() -> None:
+    OPTION_UNUSED.warn(
+        "The perspective warp in batch_tfms is left out, since masks, keypoints and corners cannot "
+        "follow it. The other transforms apply. Remove Warp, as aug_transforms(max_warp=0) does."
+    )
+
+
 def check_followable(tfm: Transform, fields: list[Fields]) -> None:
-    """Refuse a transform of fastai's that is not affine, or that would mix up left and right."""
-    if isinstance(tfm, AffineCoordTfm) and len(tfm.coord_fs):
-        names = dict.fromkeys(name for one in fields for name in one.shapes)
-        raise FIELDS_MISALIGNED.exception(
-            f"The {' and '.join(names)} cannot follow the perspective warp in batch_tfms. Leave "
-            "Warp out, as aug_transforms(max_warp=0) does, or use augment=Augment(...)."
-        )
+    """Refuse a transform of fastai's that would mix up left and right."""
     mirrors = {flip_mat, dihedral_mat}.intersection(affine_steps(tfm))
     if mirrors or isinstance(tfm, FlipItem | DihedralItem):
         _check_may_mirror(tfm, fields)

@@ -168,6 +168,18 @@ def test_shapes_follow_augment(seed):
         assert_shapes_on_paint(*pair)
 
 
+@pytest.mark.parametrize("make", [from_dsets, from_block])
+def test_a_perspective_warp_is_left_out_with_one_warning(make):
+    fa.set_seed(0)
+    tfms = [*fa.aug_transforms(max_warp=0.4, max_lighting=0), fa.Warp(0.4, p=1)]
+    with pytest.warns(lc.DataWarning) as caught:
+        dls = make(batch_tfms=tfms)
+        list(dls.train), list(dls.valid)
+    assert [w.message.code for w in caught if w.category is lc.DataWarning] == ["option-unused"]
+    for pair in received(dls):
+        assert_shapes_on_paint(*pair)
+
+
 def test_dihedral_mirrors_no_object_into_the_border_of_a_wide_image():
     fa.set_seed(0)
     dls = from_dsets(size=(32, 96), mode="stretch", batch_tfms=[fa.Dihedral(p=1, draw=3)])
@@ -208,7 +220,6 @@ class ShiftBoxes(fa.Callback):
 @pytest.mark.parametrize(
     ("options", "cbs"),
     [
-        ({"batch_tfms": fa.aug_transforms()}, None),
         ({"item_tfms": [fa.FlipItem(p=0.01)], "flip_pairs": None}, None),
         ({"item_tfms": [RareShift()]}, None),
         ({"before_batch": lambda items: [(x, b * 0.5, y) for x, b, y in items]}, None),
