@@ -1,6 +1,6 @@
 """A Learner for detectors."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from typing import Any, NoReturn, Self, TypeAlias, cast
@@ -67,6 +67,7 @@ def detection_learner(
     *,
     metric: MetricName | None = "voc07",
     max_detections: int | None = None,
+    sigmas: Sequence[float] | None = None,
     **kwargs: Any,
 ) -> "DetectionLearner":
     """Make a Learner for any detector.
@@ -79,6 +80,7 @@ def detection_learner(
             `MeanAP` among ``metrics`` replaces it. Unless it is None, ``mask_map``,
             ``keypoint_map`` and ``rotated_map`` follow it, where the data and the model have those.
         max_detections: how many detections to keep and score per image. None follows the data.
+        sigmas: the tolerance of each keypoint in ``keypoint_map``, as in `lit_collate.COCOMeanAP`.
         kwargs: those of ``Learner``. The default ``splitter`` gives the backbone's early half, its
             late half, and the rest.
 
@@ -105,12 +107,12 @@ def detection_learner(
     options = {"loss_func": total_loss, "splitter": split_parameters, **kwargs, "metrics": metrics}
     options.setdefault("lr", min(defaults.lr, traits_of(adapter).lr))
     learn = DetectionLearner(dls, module, **options)
-    learn.adapter_options = adapter_options
+    learn.adapter_options, learn.sigmas = adapter_options, sigmas
     traits = traits_of(adapter)
     learn.first_classes = ClassMap.by_label(traits.classes) if traits.classes else None
     learn.trained_on = TrainingRecord(learn.first_classes, channels=traits.channels)
     if metric and (shapes := shapes_to_score(learn)):
-        columns = [ShapeMeanAP(name, num_classes, max_detections) for name in shapes]
+        columns = [ShapeMeanAP(name, num_classes, max_detections, sigmas) for name in shapes]
         learn.metrics = [*learn.metrics, *columns]
     return learn
 
@@ -135,6 +137,7 @@ class DetectionLearner(Learner):
 
     pred: dict[str, Tensor] | list[Prediction]
     adapter_options = AdapterOptions()
+    sigmas: Sequence[float] | None = None
     trained_on: TrainingRecord
     """The part of `training_record` that the loaders cannot tell."""
     first_classes: ClassMap | None = None

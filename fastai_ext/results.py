@@ -207,7 +207,8 @@ class DetectionInterpretation(Evaluation):
                 and ``"coco"`` for any other ``iou_type``.
             iou_threshold: the overlap from which a detection matches.
             iou_type: what is compared: ``"bbox"``, ``"segm"``, ``"keypoints"`` or ``"rotated"``.
-            sigmas: the tolerance of each keypoint, as in `lit_collate.COCOMeanAP`.
+            sigmas: the tolerance of each keypoint, as in `lit_collate.COCOMeanAP`. None is the
+                Learner's own.
         """
         dl = learn.dls[ds_idx] if dl is None else dl
         to_score = [SHAPES[iou_type].field] if iou_type in SHAPES else []
@@ -222,6 +223,8 @@ class DetectionInterpretation(Evaluation):
             one["labels"] = one["labels"].where(one["labels"] < len(names), -1)
         kinds = (one.kind for one in learn.metrics if isinstance(one, MeanAP))
         metric = metric or (next(kinds, "voc07") if iou_type == "bbox" else "coco")
+        if sigmas is None and iou_type == "keypoints":
+            sigmas = learn.sigmas
         cap = learn.adapter_options.max_detections
         scores = score_predictions(
             found, targets, len(names), metric, iou_threshold, cap, iou_type=iou_type, sigmas=sigmas

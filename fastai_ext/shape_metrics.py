@@ -1,15 +1,17 @@
 """The mAP of masks, keypoints and rotated boxes, as columns of a Learner's table."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import suppress
 
 from fastai.learner import Learner, Metric
 
-from fastai_ext.batches import from_fastai
+from fastai_ext.batches import from_fastai, is_distributed
 from fastai_ext.fields import find_fields
 from fastai_ext.loader import DetectionDL
 from fastai_ext.results import original_results
 from lit_collate.checks.box_search import spread_positions
+from lit_collate.evaluation.metrics.base import checked_sigmas
 from lit_collate.evaluation.shape_scores import SHAPE_SCORES, ShapeScores, scored_shapes
 from lit_collate.inputs.seeding import seeded
 from lit_collate.models.adapters import BuiltInAdapter
@@ -19,8 +21,15 @@ from lit_collate.models.predictions import evaluating
 class ShapeMeanAP(Metric):
     """COCO's mAP of one field, such as ``"masks"``. It is blank where one side lacks the field."""
 
-    def __init__(self, field: str, num_classes: int, max_detections: int | None) -> None:
+    def __init__(
+        self,
+        field: str,
+        num_classes: int,
+        max_detections: int | None,
+        sigmas: Sequence[float] | None,
+    ) -> None:
         self.field, self.num_classes, self.max_detections = field, num_classes, max_detections
+        self.sigmas, self._sync = checked_sigmas(sigmas), False
         self.reset()
 
     def __getstate__(self) -> dict[str, object]:
@@ -37,12 +46,15 @@ class ShapeMeanAP(Metric):
         if learn.training:
             return
         if self._scores is None:
-            self._scores = ShapeScores(self.num_classes, max_detections=self.max_detections)
+            self._scores = ShapeScores(
+                self.num_classes, max_detections=self.max_detections, sigmas=self.sigmas
+            )
+            self._sync = is_distributed(learn.dl)
         self._scores.update(*original_results(learn, to_score=[self.field]))
 
     @property
     def value(self) -> float | None:
-        score = None if self._scores is None else self._scores.compute().get(self.name)
+        score = None if self._scores is None else self._scores.compute(self._sync).get(self.name)
         return None if score is None else float(score)
 
 

@@ -31,7 +31,7 @@ UNREADABLE_CHECKPOINT = Code(
 _JSON_VERSION = 1
 _READ_FOR = {"bbox": None, "segm": "masks", "keypoints": "keypoints", "rotated": "rotated"}
 """The reading option that each ``--iou-type`` needs."""
-_SETTINGS = ("num_classes", "first_label", "max_detections")
+_SETTINGS = ("num_classes", "first_label", "max_detections", "sigmas")
 _IN_PYTHON = "If you trust it, use DetectionModule.load_from_checkpoint in Python"
 _TO_SCORE_ANYWAY = "To score images whether or not they were trained on, pass --split trainval."
 
@@ -148,7 +148,10 @@ def run_evaluate(args: argparse.Namespace) -> int:
     if module.classes is None:
         _check_class_count(module, dataset)
     found = module.predict(dataset, None, args.size, batch_size=args.batch_size)
-    evaluation = evaluate(found, dataset, dataset.classes, args.metric, iou_type=args.iou_type)
+    sigmas = module.hparams.get("sigmas") if args.iou_type == "keypoints" else None
+    evaluation = evaluate(
+        found, dataset, dataset.classes, args.metric, iou_type=args.iou_type, sigmas=sigmas
+    )
     print_to_stdout(evaluation.to_json() if args.json else str(evaluation))
     if args.pictures:
         with writing(args.pictures, folder=True) as partial:

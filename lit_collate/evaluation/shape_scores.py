@@ -1,15 +1,15 @@
 """The mAP of masks, keypoints and rotated boxes, which training logs beside that of the boxes."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from torch import Tensor, distributed
 
 from lit_collate.evaluation.metrics.coco import COCOMeanAP
+from lit_collate.evaluation.overlaps import IouType
 from lit_collate.models.adapters.base import check_keypoint_count
 from lit_collate.structures.types import BoxDict
 
-SHAPE_SCORES: dict[str, tuple[str, Any]] = {  # the logged name and the iou_type of each field
+SHAPE_SCORES: dict[str, tuple[str, IouType]] = {  # the logged name and the iou_type of each field
     "masks": ("mask_map", "segm"),
     "keypoints": ("keypoint_map", "keypoints"),
     "corners": ("rotated_map", "rotated"),
@@ -28,10 +28,14 @@ class ShapeScores:
     """
 
     def __init__(
-        self, num_classes: int, first_label: int = 1, max_detections: int | None = None
+        self,
+        num_classes: int,
+        first_label: int = 1,
+        max_detections: int | None = None,
+        sigmas: Sequence[float] | None = None,
     ) -> None:
         self.num_classes, self.first_label = num_classes, first_label
-        self.max_detections = max_detections
+        self.max_detections, self.sigmas = max_detections, sigmas
         self.reset()
 
     def reset(self) -> None:
@@ -53,18 +57,20 @@ class ShapeScores:
                 elif any(len(one["boxes"]) for one in pair):
                     self._waiting.setdefault(name, []).append(pair)
 
-    def compute(self) -> dict[str, Tensor]:
-        """Give each mAP by its name, such as ``mask_map``. Every rank must call this."""
+    def compute(self, sync: bool) -> dict[str, Tensor]:
+        """Give each mAP by its name, such as ``mask_map``. With ``sync``, all ranks must call."""
         ranks = [(set(self._metrics), self._lacking)]
-        if distributed.is_available() and distributed.is_initialized():
+        if sync and distributed.is_available() and distributed.is_initialized():
             ranks *= distributed.get_world_size()
             distributed.all_gather_object(ranks, ranks[0])
         scored, lacking = (set[str]().union(*sets) for sets in zip(*ranks))
         scores = {}
         for name in filter((scored - lacking).__contains__, SHAPE_SCORES):
+            metric = self._metric(name)
             for prediction, truth in self._waiting.pop(name, ()):
-                self._metric(name).update([prediction], [truth])
-            scores[SHAPE_SCORES[name][0]] = self._metric(name).compute()["map"]
+                metric.update([prediction], [truth])
+            with metric.sync_context(should_sync=sync):
+                scores[SHAPE_SCORES[name][0]] = metric.compute()["map"]
         return scores
 
     def _metric(self, name: str) -> COCOMeanAP:
@@ -72,7 +78,9 @@ class ShapeScores:
             self._metrics[name] = COCOMeanAP(
                 self.num_classes,
                 first_label=self.first_label,
+                sync=False,
                 max_detections=self.max_detections,
                 iou_type=SHAPE_SCORES[name][1],
+                sigmas=self.sigmas if name == "keypoints" else None,
             )
         return self._metrics[name]

@@ -1,5 +1,6 @@
 """Hide the weak detections from the user of ``predict``, and keep them for whatever scores them."""
 
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,8 +36,18 @@ def hide(weak: BoxDict, shown: BoxDict) -> None:
         columns["masks"] = [
             (mask.size, torch.from_numpy(mask.counts.astype(np.int32))) for mask in runs
         ]
-    handed_out = {name: as_array(shown[name]).tolist() for name in (*COLUMNS, "names") if columns}
+    handed_out = {name: _summary(name, shown[name]) for name in (*columns, "names") if columns}
     _WEAK.put((columns, handed_out), shown)
+
+
+def _summary(name: str, values: object) -> list[Any]:
+    """What an edit changes, and a move to another device or a wider dtype does not."""
+    array = as_array(values)
+    if name not in SHAPE_FIELDS:
+        return array.tolist()
+    if name == "masks":
+        return [zlib.crc32(np.packbits(mask.astype(bool, copy=False)).data) for mask in array]
+    return [zlib.crc32(points.astype(np.float32).tobytes()) for points in array]
 
 
 def with_weak_detections(found: BoxDict) -> BoxDict:
@@ -45,7 +56,7 @@ def with_weak_detections(found: BoxDict) -> BoxDict:
     if not weak:
         return found
     for column, values in handed_out.items():
-        if column in found and as_array(found[column]).tolist() != values:
+        if column in found and _summary(column, found[column]) != values:
             raise WEAK_DETECTIONS_LOST.exception(
                 f'The "{column}" of a prediction were edited, and its hidden detections below '
                 f"{MIN_SCORE} were not. Predict with min_score=0, and then edit."

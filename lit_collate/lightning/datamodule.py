@@ -17,6 +17,7 @@ from lit_collate.inputs.class_matching import listed_classes
 from lit_collate.inputs.datasets import parts_of
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset
+from lit_collate.io.index.shapes import SHAPE_OPTIONS
 from lit_collate.lightning.lightning_private import add_callback_once, stop_logging_hyperparameters
 from lit_collate.lightning.loaders import (
     REBUILD,
@@ -33,6 +34,7 @@ from lit_collate.loading.litdata import litdata_class_names
 from lit_collate.loading.loaders import ThreadedLoader
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.models.adapters import find_adapter
+from lit_collate.models.adapters.base import FIELD_MISSING
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import NEWER_FORMAT, DatasetError
 from lit_collate.structures.affine import FlipPairs
@@ -65,8 +67,10 @@ _STATE_VERSION = 2
 class DetectionDataModule(SplitDatasets):
     """A data module that builds all four loaders from one method: write `build_dataset`.
 
-    Every argument is also an attribute. A change to one takes effect in the next loader, and is
-    saved in checkpoints. When a Trainer validates, tests, predicts or resumes with a
+    Every argument up to ``flip_pairs`` is also an attribute. A change to one takes effect in the
+    next loader, and is saved in checkpoints.
+
+    When a Trainer validates, tests, predicts or resumes with a
     `DetectionModule`, what you have not given is as in that model's training.
 
     Args:
@@ -107,6 +111,9 @@ class DetectionDataModule(SplitDatasets):
             name are merged. It applies before ``classes``.
         flip_pairs: the keypoints that swap in a mirror, such as ``[(1, 2), (3, 4)]``. None takes
             the dataset's. If they are unknown, images with keypoints are not mirrored.
+        masks: require each object's mask. Whatever shapes the samples have reach the model anyway.
+        keypoints: require each object's keypoints.
+        rotated: require the corners of each rotated box.
 
     Example:
         >>> import torch
@@ -155,6 +162,9 @@ class DetectionDataModule(SplitDatasets):
         augment: AugmentLike | None = None,
         rename: Rename | None = None,
         flip_pairs: FlipPairs | None = None,
+        masks: bool = False,
+        keypoints: bool = False,
+        rotated: bool = False,
     ) -> None:
         super().__init__()
         self._set_arguments(
@@ -189,6 +199,7 @@ class DetectionDataModule(SplitDatasets):
         )
         if classes is not None and self._given_classes is None:  # a subclass hides the property
             self._given_classes, self.classes = classes, list(ClassMap.of(classes).names)
+        self._required_shapes = {"masks": masks, "keypoints": keypoints, "corners": rotated}
         self.resume_state = ResumeState()
         self._datasets: dict[str, AnyDataset | None] = {}
         self._warning_scope = new_warning_scope()
@@ -276,6 +287,7 @@ class DetectionDataModule(SplitDatasets):
         trainer = self.trainer
         if isinstance(batch, DetectionBatch):
             self._require_boxes(batch)
+            self._require_shapes(batch)
             precision = str(trainer and trainer.precision)
             batch = batch.to(_TRUE_PRECISIONS.get(precision, torch.float32))
             if self.output == "torchvision":
@@ -366,6 +378,15 @@ class DetectionDataModule(SplitDatasets):
             self._box_search.has_ended = True
         else:
             self._box_search.check(batch.origins, trainer.train_dataloader, trainer.is_last_batch)
+
+    def _require_shapes(self, batch: DetectionBatch) -> None:
+        for name, is_required in self._required_shapes.items():
+            if is_required and name not in batch.extras and batch.mask.any():
+                option = f"{SHAPE_OPTIONS[name]}=True"
+                raise FIELD_MISSING.exception(
+                    f'{option}, and the samples of {type(self).__name__} have no "{name}". Give '
+                    f"them in each target, or read the dataset with read_dataset(..., {option})."
+                )
 
     def _follow_trainer(self) -> bool:
         """Take what was not given from the model, once per run. False if no Trainer is running.

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.evaluation.metrics import make_metric
+from lit_collate.evaluation.metrics.base import checked_sigmas
 from lit_collate.evaluation.predict import as_results, predict
 from lit_collate.evaluation.shape_scores import ShapeScores
 from lit_collate.io.image_inputs import ImageLike
@@ -90,6 +91,7 @@ class DetectionModule(RecordedModule):
         classes: the class names. None takes those of the training data, or the model's own.
         max_detections: how many detections to keep and score per image. None follows the data.
         log_per_class: also log each class's AP, as ``val_ap_cat`` and ``test_ap_cat``.
+        sigmas: the tolerance of each keypoint in ``val_keypoint_map``, as in `COCOMeanAP`.
 
     Example:
         >>> import torch
@@ -113,9 +115,11 @@ class DetectionModule(RecordedModule):
         classes: Sequence[str] | None = None,
         max_detections: int | None = None,
         log_per_class: bool = False,
+        sigmas: Sequence[float] | None = None,
     ) -> None:
         super().__init__()
         check_count("max_detections", max_detections)
+        sigmas = checked_sigmas(sigmas)
         if isinstance(model, Mapping):
             model = build_model(model, download=not _is_loading_checkpoint.get())
         self.model, options = as_module(model, AdapterOptions(first_label, max_detections))
@@ -145,11 +149,12 @@ class DetectionModule(RecordedModule):
         self.metric = make_metric(
             metric, num_classes, first_label, max_detections=max_detections, per_class=log_per_class
         )
-        self._shape_scores = ShapeScores(num_classes, first_label, max_detections)
+        self._shape_scores = ShapeScores(num_classes, first_label, max_detections, sigmas)
         optional = {
             "model": getattr(self.model, "build_arguments", None),
             "max_detections": max_detections,
             "log_per_class": log_per_class,
+            "sigmas": sigmas,
         }
         settings = {
             "num_classes": int(num_classes),
@@ -396,7 +401,7 @@ class DetectionModule(RecordedModule):
         }
 
     def _log_metric(self, stage: str) -> None:
-        values = self.metric.compute() | self._shape_scores.compute()
+        values = self.metric.compute() | self._shape_scores.compute(self.trainer.world_size > 1)
         per_class = values.pop("map_per_class", ())
         if self._log_per_class:
             names = dict(enumerate(self._shown_names(self.trainer)))

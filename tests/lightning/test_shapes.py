@@ -1,6 +1,7 @@
 """Masks, keypoints and corners, from the files to the model and back to the image's own pixels."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -11,8 +12,10 @@ from torchvision.ops import masks_to_boxes
 
 import lit_collate as lc
 from lit_collate.cli import main
+from lit_collate.evaluation.shape_scores import ShapeScores
 from lit_collate.structures.masks import RunLengths
 from tests.support.lightning import Given, trainer
+from tests.support.ranks import on_ranks, run_ranks
 
 SCORES = ("map", "mask_map", "keypoint_map", "rotated_map")
 
@@ -167,3 +170,58 @@ def test_data_that_the_model_cannot_learn_from_is_refused(folder, name, options,
     with pytest.raises(lc.BatchError, match=message):
         run.fit(small(name), lc.FolderDataModule(folder, 64, 2, num_workers=0, **options))
     assert run.global_step == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "iou_type"), [("masks", "segm"), ("keypoints", "keypoints"), ("corners", "rotated")]
+)
+def test_shapes_cannot_be_edited_without_the_hidden_ones(name, iou_type):
+    class Twice(PaintFinder):
+        def find(self, paint):
+            found = {key: torch.cat([rows, rows]) for key, rows in super().find(paint).items()}
+            return {**found, "scores": torch.tensor([0.9, 0.2])}
+
+    image, truth = sample(0)
+    found = lc.DetectionModule(Twice(), classes=["L"]).predict(image, size=128)
+    found[name] = found[name].double()
+    assert lc.evaluate([found], [truth], ["L"], iou_type=iou_type).map > 0.9
+    found[name] = found[name].roll(1, 1)
+    with pytest.raises(Exception, match=f"weak-detections-lost.*{name}"):
+        lc.evaluate([found], [truth], ["L"], iou_type=iou_type)
+
+
+def test_sigmas_reach_the_keypoint_map():
+    module = lc.DetectionModule(PaintFinder(), sigmas=np.full(4, 1e-5))
+    (scores,) = trainer().validate(module, Given(val=[sample(0)], size=128), verbose=False)
+    assert scores["val_keypoint_map"] == 0 and scores["val_mask_map"] > 0.9
+
+
+def test_a_data_module_requires_the_shapes_that_it_is_asked_for():
+    image, truth = sample(0)
+    del truth["corners"]
+    module, samples = lc.DetectionModule(PaintFinder()), [(image, truth)]
+    (scores,) = trainer().validate(module, Given(val=samples, masks=True), verbose=False)
+    assert scores["val_mask_map"] > 0.9
+    with pytest.raises(lc.BatchError, match=r"field-missing.*rotated=True"):
+        trainer().validate(module, Given(val=samples, rotated=True))
+
+
+def test_uneven_ranks_give_the_mask_map_of_one_process():
+    samples = [sample(number) for number in range(5)]
+    samples[1] = torch.zeros_like(samples[1][0]), samples[1][1]  # its rank finds nothing at all
+
+    def scores_on(run):
+        data = Given(val=samples, size=64, batch_size=2)
+        return run.validate(lc.DetectionModule(PaintFinder()), data, verbose=False)[0]
+
+    def scenario():
+        scores = scores_on(on_ranks())
+        if os.environ["RANK"] == "0":  # the other rank would never answer a gather
+            found = PaintFinder().find(samples[0][0][0] / 255)
+            (alone := ShapeScores(2)).update([found], [found])
+            assert alone.compute(sync=False)["mask_map"] == 1
+        return scores
+
+    expected = scores_on(trainer())
+    assert 0 < expected["val_mask_map"] < 0.8
+    assert run_ranks(scenario) == [expected] * 2

@@ -69,14 +69,11 @@ class DetectionMetric(Metric):
         super().__init__(sync_on_compute=sync)
         check_count("num_classes", num_classes)
         check_choice("iou_type", iou_type, get_args(IouType))
-        if sigmas is not None and (iou_type != "keypoints" or not _are_sigmas(sigmas)):
-            raise INVALID_ARGUMENT.exception(
-                f"sigmas={sigmas!r} must be one number above 0 for each keypoint, and goes with "
-                'iou_type="keypoints".'
-            )
+        if sigmas is not None and iou_type != "keypoints":
+            raise INVALID_ARGUMENT.exception('sigmas= goes with iou_type="keypoints". Pass both.')
         self.num_classes, self.first_label = num_classes, first_label
         self.iou_type = iou_type
-        self.sigmas = None if sigmas is None else [float(sigma) for sigma in sigmas]
+        self.sigmas = checked_sigmas(sigmas)
         for name in (*_STATES, "shapes") if iou_type in SHAPES else _STATES:
             self.add_state(name, default=[])
 
@@ -174,9 +171,15 @@ class DetectionMetric(Metric):
         return super()._apply(fn, exclude_state=list(self.metric_state))
 
 
-def _are_sigmas(values: object) -> bool:
-    array = as_array(values)
-    return array.ndim == 1 and array.dtype.kind in "iuf" and bool((array > 0).all())
+def checked_sigmas(sigmas: Sequence[float] | None) -> list[float] | None:
+    if sigmas is None:
+        return None
+    values = as_array(sigmas)
+    if values.ndim != 1 or values.dtype.kind not in "iuf" or not (values > 0).all():
+        raise INVALID_ARGUMENT.exception(
+            f"sigmas={sigmas!r} must be one number above 0 for each keypoint."
+        )
+    return [float(sigma) for sigma in values]
 
 
 def _as_tensor(data: bytes) -> Tensor:
