@@ -23,6 +23,7 @@ from lit_collate.io.formats import class_list_file
 from lit_collate.io.formats.base import DECIMALS, FLAGS, FileWriter, OutputDataset, OutputImage
 from lit_collate.io.formats.detect import FORMATS
 from lit_collate.io.index.findings import NOT_WRITTEN, Finding, Findings
+from lit_collate.io.index.shapes import flip_pairs_of
 from lit_collate.io.output import writing
 from lit_collate.io.parallel import progress_bar
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
@@ -40,6 +41,11 @@ _CROWDS = Finding(
 )
 _REPEATED = Finding(NOT_WRITTEN, "Repeated boxes left out, since the format's tools read only one")
 _EMPTY_MASKS = Finding(NOT_WRITTEN, "Objects left out for having an empty mask", "Nothing.")
+_FLIP_PAIRS = Finding(
+    NOT_WRITTEN,
+    "Flip pairs that differ from what the keypoints' names show",
+    "Pass flip_pairs= when you read it, or write YOLO.",
+)
 _OTHER_SPLITS = Finding(
     NOT_WRITTEN, "Images that are in several splits, and were written to one", "Write each alone."
 )
@@ -163,6 +169,10 @@ def _place_images(
     made_up = names_for_pairs(keypoint_count(placed), pairs)
     points = [_writable(name, writer, findings) for name in source.keypoint_names or ()]
     points += made_up[len(points) :]
+    if pairs is not None and not writer.has_flip_pairs:
+        shown = flip_pairs_of(points) or ()
+        for pair in sorted(set(shown) ^ {(min(pair), max(pair)) for pair in pairs}):
+            findings.add(_FLIP_PAIRS, str(pair))
     return OutputDataset(classes, placed, fields, ids, shapes, points, pairs, findings)
 
 

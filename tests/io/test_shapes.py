@@ -192,6 +192,35 @@ def test_cvat_rotation_gives_corners_and_an_upright_box_its_own(tmp_path):
     ]
 
 
+def test_an_outline_never_becomes_an_upright_box_among_rotated_ones(tmp_path):
+    diamond = [12, 4, 18, 10, 12, 16, 6, 10]
+    outline = {"segmentation": [[*diamond, 9, 7]]}
+    coco(tmp_path / "quads/train", {"segmentation": [diamond]})
+    coco(tmp_path / "quads/val", {"segmentation": [diamond]}, outline)
+    assert "annotations[1]" in str(refusal(tmp_path / "quads", rotated=True))
+    root = coco(tmp_path / "cvat", outline, {"attributes": {"rotation": 30}})
+    corners = lc.read_dataset(root, rotated=True).target(0)["corners"][0].round().tolist()
+    assert sorted(corners) == [[6, 10], [12, 4], [12, 16], [18, 10]]
+
+
+@pytest.mark.parametrize("order", [(2, 10, 1), (10, 1, 2)])
+def test_keypoints_that_no_file_declares_are_sorted(tmp_path, order):
+    picture(tmp_path / "a.png")
+    shapes = [{"label": "cat", "shape_type": "rectangle", "points": [[0, 0], [20, 20]]}]
+    shapes += [{"label": f"p{n}", "shape_type": "point", "points": [[n, 5]]} for n in order]
+    (tmp_path / "a.json").write_text(json.dumps({"shapes": shapes, "imagePath": "a.png"}), "utf-8")
+    dataset = lc.read_dataset(tmp_path, keypoints=True)
+    assert dataset.keypoint_names == ["p1", "p2", "p10"]
+    assert dataset.target(0)["keypoints"][0, :, 0].tolist() == [1, 2, 10]
+
+
+@pytest.mark.parametrize(("format", "lost"), [("coco", [1]), ("yolo", [])])
+def test_flip_pairs_that_the_names_do_not_show_are_counted(tmp_path, format, lost):
+    root = coco(tmp_path / "in", {"keypoints": [5, 5, 2] * 3}, names=["a", "b", "c"])
+    dataset = lc.read_dataset(root, keypoints=True, flip_pairs=[(2, 0)])
+    assert list(counts(lc.write_dataset(dataset, tmp_path / "out", format)).values()) == lost
+
+
 @pytest.mark.parametrize("option", OPTIONS.values())
 def test_a_kind_that_the_files_lack_is_refused(tmp_path, option):
     for root in (coco(tmp_path / "coco", {}), yolo(tmp_path / "yolo", "0 .5 .5 .2 .2")):

@@ -105,6 +105,8 @@ class FileWriter:
     """The class names that mean something else to its tools."""
     is_xml: bool = False
     """Whether its text is XML, which cannot hold control characters."""
+    has_flip_pairs: bool = False
+    """Whether it states the flip pairs. Otherwise only the keypoints' names can show them."""
     shapes: tuple[tuple[str, ...], ...] = ()
     """The shapes that it holds. Of each group it holds only the first that the source has."""
 

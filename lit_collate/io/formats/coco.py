@@ -3,8 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import repeat
 from operator import attrgetter
 from typing import Any, TypeVar
@@ -27,7 +26,7 @@ from lit_collate.io.index.builder import (
 )
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import UNANNOTATED_IMAGES
-from lit_collate.io.index.shapes import SHAPE_BITS, Shapes, four_corners
+from lit_collate.io.index.shapes import SHAPE_BITS, Shapes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
@@ -420,38 +419,30 @@ def _add_shapes(
     wanted: np.ndarray,
     rotated: dict[int, np.ndarray],
 ) -> None:
-    """Parse the shapes that are asked for. If all polygons have four points, those are corners."""
+    """Parse the shapes that are asked for."""
     options, origin = builder.options, builder.options.origin or 0
     names = {_same_id(c.id): c.keypoint_names for c in content.categories}
-    found: dict[int, Shapes] = {}
-
-    @contextmanager
-    def reading(row: int) -> Iterator[None]:
+    columns["shapes"] = np.zeros(len(wanted))
+    for row in np.flatnonzero(wanted).tolist():
+        annotation, shapes = content.annotations[row], Shapes()
         try:
-            yield
+            if options.masks or options.rotated:
+                shapes = coco_shapes.read_segmentation(annotation.segmentation, origin)
+            if row in rotated:
+                shapes = shapes._replace(corners=rotated[row])
+            elif options.rotated and not annotation.iscrowd:
+                shapes = shapes._replace(corners=coco_shapes.corners_of(shapes, bool(rotated)))
+                if not rotated:  # the polygon is no mask
+                    columns["kinds"][row] &= ~SHAPE_BITS["masks"]
+            if options.keypoints:
+                own = names[_same_id(annotation.category_id)]
+                points = coco_shapes.read_keypoints(annotation.keypoints, origin)
+                builder.shapes.name_keypoints(() if points is None else own)
+                shapes = shapes._replace(keypoints=points, keypoint_names=own)
+            columns["shapes"][row] = builder.shapes.add(shapes)
         except DatasetError as error:
             image = int(columns["image"][row])
             builder.add_fault(image, f"{builder.where(image)}, annotations[{row}]: {error.reason}")
-
-    for row in np.flatnonzero(wanted).tolist():
-        annotation, shapes = content.annotations[row], Shapes()
-        with reading(row):
-            if options.masks or options.rotated:
-                shapes = coco_shapes.read_segmentation(annotation.segmentation, origin)
-            if options.keypoints:
-                shapes = shapes._replace(
-                    keypoints=coco_shapes.read_keypoints(annotation.keypoints, origin),
-                    keypoint_names=names[_same_id(annotation.category_id)],
-                )
-            found[row] = shapes
-    outlines = {row: shapes.polygons for row, shapes in found.items() if shapes.polygons}
-    if options.rotated and all(four_corners(one) is not None for one in outlines.values()):
-        rotated = {row: np.asarray(one[0])[:4] for row, one in outlines.items()} | rotated
-        columns["kinds"][list(outlines)] &= ~SHAPE_BITS["masks"]
-    columns["shapes"] = np.zeros(len(wanted))
-    for row, shapes in found.items():
-        with reading(row):
-            columns["shapes"][row] = builder.shapes.add(shapes._replace(corners=rotated.get(row)))
 
 
 def _by_id(path: str, what: str, pairs: list[tuple[int | str, _T]]) -> dict[int | str, _T]:

@@ -3,8 +3,11 @@
 import msgspec
 import numpy as np
 
+from lit_collate.io.formats.figures import smallest_rectangle
+from lit_collate.io.formats.outlines import polygons_of
 from lit_collate.io.images import MAX_PIXELS
-from lit_collate.io.index.shapes import Shapes, bad_shape, point_rows
+from lit_collate.io.index.shapes import Points, Shapes, bad_shape, four_corners, point_rows
+from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.structures.masks import Mask, Polygons, RunLengths
 
 _FIRST_CHARACTER, _BITS, _MORE, _NEGATIVE = 48, 5, 0x20, 0x10
@@ -31,6 +34,23 @@ def read_segmentation(raw: msgspec.Raw, origin: int) -> Shapes:
         return Shapes(run_lengths=_run_lengths(found))
     parts = [found] if found and not isinstance(found[0], list) else found or []
     return Shapes([point_rows(part, 2, "polygon") - origin for part in parts if part])
+
+
+def corners_of(shapes: Shapes, has_rotations: bool) -> Points | None:
+    """Find the rotated box of a segmentation: its four points, or None if it is empty.
+
+    In a file with CVAT's rotations, any other outline gives the smallest rectangle around it.
+    """
+    corners = four_corners(shapes.polygons)
+    if corners is not None or not shapes.bits:
+        return corners
+    if not has_rotations:
+        raise UNREADABLE_ANNOTATION.exception(
+            "its segmentation is not the four corners of a rotated box. For outlines, pass "
+            "masks=True in place of rotated=True."
+        )
+    parts = shapes.polygons if shapes.run_lengths is None else polygons_of(shapes.run_lengths)
+    return smallest_rectangle(np.concatenate(parts)) if parts else None
 
 
 def read_keypoints(raw: msgspec.Raw, origin: int) -> np.ndarray | None:

@@ -120,4 +120,5 @@ WRITER = FileWriter(
     holds_repeated_boxes=False,
     shapes=(("masks", "keypoints", "corners"),),
     has_subfolders=True,
+    has_flip_pairs=True,
 )

@@ -67,7 +67,7 @@ def build_index(builder: IndexBuilder, format: str, has_stem_ids: bool = False) 
         | shapes.fields(),
         masks=shapes.masks(),
         shape_kinds=rows[:, KINDS].astype(np.uint8),
-        keypoint_names=list(builder.shapes.keypoint_names) or None,
+        keypoint_names=builder.shapes.keypoint_names or None,
         flip_pairs=flip_pairs(builder),
         classes=list(classes.names),
         category_ids=category_ids,

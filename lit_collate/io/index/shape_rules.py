@@ -91,6 +91,8 @@ class ShapeRules:
             fields["keypoints"] = np.zeros((len(self._rows), count, 3), np.float32)
             for points, one in zip(fields["keypoints"], self._objects()):
                 self._fill_keypoints(points, one)
+            order = [shapes.keypoint_places[name] for name in shapes.keypoint_names]
+            fields["keypoints"][:, : len(order)] = fields["keypoints"][:, order]
         if "corners" in shapes.fields:
             corners = [self._corners(one) for one in self._objects()]
             fields["corners"] = np.array(corners, np.float32).reshape(-1, 4, 2)
@@ -149,4 +151,4 @@ def flip_pairs(builder: IndexBuilder) -> FlipPairs | None:
     shapes = builder.shapes
     if shapes.flip_pairs is not None:
         return shapes.flip_pairs
-    return flip_pairs_of(list(shapes.keypoint_names))
+    return flip_pairs_of(shapes.keypoint_names)

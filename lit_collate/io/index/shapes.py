@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from lit_collate.io.similarity.series import natural_key
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.structures.affine import FlipPairs, Size
 from lit_collate.structures.masks import Mask, Polygons, RunLengths, mask_rows
@@ -52,7 +53,9 @@ class ShapeCollector:
         self.fields = fields
         self.objects = [Shapes()]
         """By the numbers that `add` gave. Number 0 is for a box with no shapes."""
-        self.keypoint_names: dict[str, int] = {}
+        self.keypoint_places: dict[str, int] = {}
+        """The row of each named keypoint in those objects."""
+        self._declared: dict[str, None] = {}
         self.flip_pairs: FlipPairs | None = None
         """The pairs, if the files state them."""
         self.fills_boxes = False
@@ -61,9 +64,19 @@ class ShapeCollector:
         """The `SHAPE_BITS` of all that was kept."""
         self._asked = sum(SHAPE_BITS[name] for name in fields)
 
-    def name_keypoints(self, names: Iterable[str]) -> list[int]:
-        """Give each name its position among the dataset's keypoints. New ones go last."""
-        known = self.keypoint_names
+    @property
+    def keypoint_names(self) -> list[str]:
+        """The declared names in their order, then the others sorted, so that folders agree."""
+        others = self.keypoint_places.keys() - self._declared.keys()
+        return [*self._declared, *sorted(sorted(others), key=natural_key)]
+
+    def name_keypoints(self, names: Iterable[str]) -> None:
+        """Take the order of keypoints that a file declares."""
+        self._declared |= (declared := dict.fromkeys(names))
+        self._places(declared)
+
+    def _places(self, names: Iterable[str]) -> list[int]:
+        known = self.keypoint_places
         return [known.setdefault(name, len(known)) for name in names]
 
     def add(self, shapes: Shapes) -> int:
@@ -90,7 +103,7 @@ class ShapeCollector:
             raise bad_shape(
                 f"an object has {len(points):,} keypoints for {len(set(names)):,} different names"
             )
-        places = self.name_keypoints(names) or list(range(len(points)))
+        places = self._places(names) or list(range(len(points)))
         if (count := max(places, default=-1) + 1) > MAX_KEYPOINTS:
             raise bad_shape(f"there are more keypoints than the limit of {MAX_KEYPOINTS:,}")
         ordered = np.zeros((count, 3))
