@@ -332,6 +332,10 @@ def _read_file(builder: IndexBuilder, file: str, content: _File, faults: _Faults
     path, split = builder.full_path(file), split_of_file(file)
     if len(content.categories) > MAX_CLASSES:
         raise too_many_classes(path)
+    shape_kinds = _shape_kinds(content.annotations)
+    if not builder.shapes.fields:
+        for one in content.annotations:  # their text keeps the whole file in memory
+            one.segmentation = one.keypoints = _NOT_GIVEN
     names = _by_id(path, "categories", [(c.id, str(c.name)) for c in content.categories])
     first = len(builder.records)
     images = _by_id(path, "images", [(i.id, row) for row, i in enumerate(content.images, first)])
@@ -375,7 +379,8 @@ def _read_file(builder: IndexBuilder, file: str, content: _File, faults: _Faults
         "area": np.where(np.isfinite(area), area, w * h),
     }
     wanted, rotated = (owners >= 0) & (kinds >= 0), _apply_rotations(annotations, columns)
-    columns["kinds"] = _shape_kinds(annotations, rotated)
+    shape_kinds[list(rotated)] += SHAPE_BITS["corners"]
+    columns["kinds"] = shape_kinds
     if builder.shapes.fields:
         _add_shapes(builder, content, columns, wanted, rotated)
     ignored = [row for row, a in enumerate(annotations) if a.ignore in (1, "1", "true")]
@@ -401,14 +406,13 @@ def _apply_rotations(
     return found
 
 
-def _shape_kinds(annotations: list[_Annotation], rotated: dict[int, np.ndarray]) -> np.ndarray:
-    """Tell which shapes each annotation has, without parsing them."""
+def _shape_kinds(annotations: list[_Annotation]) -> np.ndarray:
+    """Tell which annotations have a mask or keypoints, without parsing them."""
     texts = map(attrgetter("segmentation"), annotations)
     has_mask = np.fromiter(map(len, texts), np.int64, len(annotations)) >= len("[0,0,1,1,2,2]")
     posed = [i for i, a in enumerate(annotations) if a.keypoints and _NOT_ZERO.search(a.keypoints)]
     kinds = has_mask * SHAPE_BITS["masks"]
     kinds[posed] += SHAPE_BITS["keypoints"]
-    kinds[list(rotated)] += SHAPE_BITS["corners"]
     return kinds
 
 
