@@ -98,12 +98,11 @@ class DataWarning(UserWarning):
         >>> import torch
         >>> from warnings import catch_warnings
         >>> import lit_collate as lc
-        >>> points = {"boxes": [[8, 8, 40, 30]], "labels": [1], "keypoints": [[[9, 9, 1]]]}
-        >>> collate = lc.DetectionCollate(augment=lc.Augment(flip=1))
+        >>> found = {"boxes": torch.tensor([[8, 8, 40, 30]]), "masks": torch.ones(1, 28, 28)}
         >>> with catch_warnings(record=True, action="always", category=lc.DataWarning) as caught:
-        ...     batch = collate([(torch.zeros(3, 80, 80), points)])
+        ...     picture = lc.draw(torch.zeros(3, 80, 80), found)
         >>> caught[0].message.code
-        'transform-undone'
+        'field-shape'
     """
 
     def __init__(self, *args: object, code: str | None = None) -> None:
