@@ -1,5 +1,6 @@
 """Refusing arrays in a target that should have followed the image or the boxes."""
 
+import re
 from collections.abc import Iterator
 
 from lit_collate.inputs.key_names import BOX_KEYS, LABEL_KEYS
@@ -16,6 +17,8 @@ FIELDS_MISALIGNED = Code(
 
 _READ_BY_FORMS = (*BOX_KEYS, *LABEL_KEYS)
 """A sample's form may have read these, and left the originals in the target."""
+_OF_THE_IMAGE = re.compile("size|shape|scale|ratio|pad|hw|wh|image|img|im_|cam", re.IGNORECASE)
+"""Words in the names of arrays that describe a whole image, such as ``orig_size``."""
 _KEEP = "To keep it as it is, wrap it in a list."
 
 
@@ -37,8 +40,8 @@ def unmoved_error(sample: Sample, name: str) -> Exception:
 class RowWatch:
     """Finds the arrays in ``meta`` that have a row for each box, over all batches of a loader.
 
-    One sample cannot show that: a size or a scale is as long as the boxes of many images. So an
-    array counts once it has been as long as the boxes in every sample, at two different lengths.
+    Such an array is as long as the boxes in every sample. But so is a size in all images with two
+    boxes, and an id in those with one. Those count only once they have had two different lengths.
     """
 
     def __init__(self) -> None:
@@ -57,14 +60,18 @@ class RowWatch:
         if not self._lengths:
             return
         for name, shape in _arrays(sample):
-            is_per_box = name not in self._per_image and len(self._lengths.get(name, ())) > 1
-            if is_per_box and shape[0] != len(sample.boxes):
+            if self._is_per_box(name) and shape[0] != len(sample.boxes):
                 ref = sample.ref()
                 raise FIELDS_MISALIGNED.exception(
                     f"{ref} has {name!r}, with a row for each box, which does not follow when "
                     f"boxes are dropped or added. Pass per_box=[{name!r}]. {_KEEP}",
                     ref,
                 )
+
+    def _is_per_box(self, name: str) -> bool:
+        if name in self._per_image or not (lengths := self._lengths.get(name)):
+            return False
+        return len(lengths) > 1 or (lengths != {1} and not _OF_THE_IMAGE.search(name))
 
 
 def _arrays(sample: Sample) -> Iterator[tuple[str, tuple[int, ...]]]:

@@ -146,7 +146,9 @@ def test_an_array_with_a_row_for_each_box_never_keeps_a_dropped_row(load):
         refusal(load, [dropping, sample([5, 5, 9, 9], weight=torch.ones(1))]) == "fields-misaligned"
     )
     assert in_collate([dropping], per_box=["weight"])[0].extras["weight"].tolist() == [[2]]
-    load([dropping] * 2, augment=lc.Augment(mosaic=1))  # it may be per image, as a scale is
+    assert refusal(load, [dropping] * 2) == "fields-misaligned"
+    of_the_image = {"orig_size": torch.tensor([40, 60]), "scale_factor": torch.ones(2)}
+    load([sample([5, 5, 5, 9], [5, 5, 20, 20], **of_the_image)] * 2, augment=lc.Augment(mosaic=1))
 
 
 @everywhere
