@@ -9,7 +9,13 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from lit_collate.inputs.class_matching import check_numbers_agree
-from lit_collate.inputs.datasets import is_stream, parts_of
+from lit_collate.inputs.datasets import (
+    DatasetInfo,
+    describe_dataset,
+    is_stream,
+    parts_of,
+    places_of,
+)
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import seeded
@@ -171,6 +177,8 @@ def _compare_parts(dataset: Any, workers: int, options: PipelineOptions) -> bool
     seen, parts = options.seen, list(parts_of(dataset))
     if seen is None or not (seen.bare or seen.classes):
         return False
+    if any(hasattr(part, "coco") for part in parts) and not is_stream(dataset):
+        _check_labelled_sizes(dataset, options)
     if seen.bare:
         check_numbers_agree([part for part in parts if not index_subset(part)], options)
     # Each worker may get the batches of one folder only, so it loads a few of the others' samples.
@@ -178,10 +186,25 @@ def _compare_parts(dataset: Any, workers: int, options: PipelineOptions) -> bool
     has_positions = not is_stream(dataset) and hasattr(dataset, "__len__")
     if seen.classes and workers > 1 and has_positions and not is_one_folder:
         with seeded(0):
-            for i in np.unique(np.linspace(0, len(dataset) - 1, _LOOKS).astype(int)).tolist():
+            for i in _positions_to_look_at(len(dataset)):
                 if (raw := _sample_at(dataset, i)) is not None:
                     parse_sample(raw, options, i)
     return True
+
+
+def _check_labelled_sizes(dataset: Any, options: PipelineOptions) -> None:
+    """Refuse a ``CocoDetection`` whose ``transform`` resizes images. Its samples do not show it."""
+    places = places_of(dataset) if hasattr(dataset, "__len__") else []
+    with seeded(0):
+        for i in _positions_to_look_at(len(places)) if places else ():
+            part, position = places[i]
+            if sizes := describe_dataset(part).sizes:
+                raw = DatasetInfo().describe(part[position], size=sizes[position])
+                parse_sample(raw, options, i)
+
+
+def _positions_to_look_at(count: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, _LOOKS).astype(int)).tolist()
 
 
 def _sample_at(dataset: MapDataset, i: int) -> object:
