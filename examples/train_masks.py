@@ -91,12 +91,13 @@ def main() -> None:
 
     valid = lc.read_dataset(args.data, "val", masks=True)
     found = predict(valid)
-    for number, one in enumerate(found[:8]):
+    for number, one in enumerate(found[:: math.ceil(len(found) / 8)]):
         lc.draw(one["path"], one).save(args.out / f"prediction_{number}.png")
     print(f"Saved the detector and its drawn predictions in {args.out}")
-    for name, iou_type in (("Box", "bbox"), ("Mask", "segm")):
-        scores = lc.evaluate(found, valid, valid.classes, "coco", iou_type=iou_type)
-        print(f"{name} mAP: {scores.map:.3f}")
+    boxes = lc.evaluate(found, valid, valid.classes, "coco")
+    masks = lc.evaluate(found, valid, valid.classes, iou_type="segm")
+    print(f"Box mAP: {boxes.map:.3f}")
+    print(f"Mask mAP: {masks.map:.3f}")
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ from fastai_ext.block import SafeBBoxBlock
 from fastai_ext.items import record_at
 from fastai_ext.options import OPTION_UNUSED, OPTIONS, Augmentation, Transforms, take_augmentations
 from fastai_ext.records import (
-    SHAPE_OPTIONS,
+    FIELD_OF_OPTION,
     Record,
     RecordSource,
     names_of,
@@ -304,7 +304,7 @@ class DetectionDataLoaders(DataLoaders):
             kwargs["sample_weights"] = np.asarray(weights)[positions_in(train, chosen[0])]
         dls = cls._build(chosen, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs)
         for entry in filter(None, (record_at(loader.dataset) for loader in dls.loaders[:2])):
-            for option in filter(shapes.get, SHAPE_OPTIONS):
+            for option in filter(shapes.get, FIELD_OF_OPTION):
                 require_shape(entry.source, option)
         split = Split(None, None if splitter else choose, given)
         return _with_split(
@@ -394,7 +394,7 @@ def _shape_options(
 ) -> dict[str, Any]:
     """Those that differ from their defaults, as plain data."""
     asked = {
-        name: value for name, value in zip(SHAPE_OPTIONS, (masks, keypoints, rotated)) if value
+        name: value for name, value in zip(FIELD_OF_OPTION, (masks, keypoints, rotated)) if value
     }
     return asked if flip_pairs is None else {**asked, "flip_pairs": as_flip_pairs(flip_pairs)}
 

@@ -35,7 +35,7 @@ from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import MapDataset
 from lit_collate.transforms.augment_batch import DrawSample
 
-SHAPE_OPTIONS = {"masks": "masks", "keypoints": "keypoints", "rotated": "corners"}
+FIELD_OF_OPTION = {"masks": "masks", "keypoints": "keypoints", "rotated": "corners"}
 """The field that each option asks for."""
 
 
@@ -111,7 +111,7 @@ class Record:
 
 def require_shape(source: RecordSource, option: str) -> None:
     """Refuse an option such as ``masks=True``, for a dataset whose objects lack that field."""
-    name = SHAPE_OPTIONS[option]
+    name = FIELD_OF_OPTION[option]
     with seeded(0):
         samples = (source[position] for position in spread_positions(len(source)))
         sample = next((one for one in samples if one is not None and len(one.boxes)), None)

@@ -108,7 +108,7 @@ def _warp(sample: Sample, warp: Warp) -> None:
     limits = sample.fields.pop(_LIMITS)
     if "corners" in sample.fields and "masks" not in sample.fields:
         sample.boxes = sample.boxes.clip(limits[:, [0, 1, 0, 1]], limits[:, [2, 3, 2, 3]])
-        sample.drop_boxes((sample.boxes[:, 2:] <= sample.boxes[:, :2]).any(axis=1), "cut")
+        sample.drop_boxes(np.any(sample.boxes[:, 2:] <= sample.boxes[:, :2], axis=1), "cut")
 
 
 def _affine_through(points: np.ndarray, frame: Size) -> Affine:
@@ -122,7 +122,7 @@ def _as_sample(
     fields: Fields, objects: tuple[np.ndarray, np.ndarray], record: SampleRecord
 ) -> Sample:
     boxes, labels = objects
-    real = (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    real = np.all(boxes[:, 2:] > boxes[:, :2], axis=1)
     pixels = to_pixels(torch.from_numpy(boxes[real]), fields.size).numpy()
     rows = fields.select(real).rows
     sample = Sample(torch.empty(0), fields.size, pixels, labels[real], rows, {}, record)

@@ -106,7 +106,7 @@ def _check_keypoints(
 ) -> dict[Finding, np.ndarray]:
     """A hidden joint may lie well outside the box of what is seen of a person."""
     visible = are_visible(keypoints)
-    has_points, points = visible.any(axis=1), keypoints[visible][:, :2]
+    has_points, points = np.any(visible, axis=1), keypoints[visible][:, :2]
     if len(points) > 1 and look_normalised(points, size):
         return {_UNIT_KEYPOINTS: has_points}
     reach = np.maximum(_longer_sides(boxes) / 2, max(size) / 20)
@@ -143,7 +143,7 @@ def _widened(boxes: np.ndarray, margins: float | np.ndarray) -> np.ndarray:
 
 
 def _contains(outer: np.ndarray, inner: np.ndarray) -> np.ndarray:
-    return ((outer[:, :2] <= inner[:, :2]) & (inner[:, 2:] <= outer[:, 2:])).all(axis=1)
+    return np.all((outer[:, :2] <= inner[:, :2]) & (inner[:, 2:] <= outer[:, 2:]), axis=1)
 
 
 def shapes_of(sample: SampleView) -> Shapes:

@@ -39,7 +39,9 @@ from lit_collate.structures.types import BoxDict, ExifRule
 _UNLABELLED = Finding(
     NOT_WRITTEN, "Unlabelled images left out, since they would become background", "Copy them."
 )
-_NO_AREA = Finding(NOT_WRITTEN, "Detections left out for having no area in their image", "Nothing.")
+_NO_AREA = Finding(
+    NOT_WRITTEN, "Detections left out for having no area in their image", "There is nothing to fix."
+)
 
 _NO_SPLIT = "unassigned"
 

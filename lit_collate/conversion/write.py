@@ -40,7 +40,9 @@ _CROWDS = Finding(
     NOT_WRITTEN, "Crowd and ignored regions left out, since they would become objects"
 )
 _REPEATED = Finding(NOT_WRITTEN, "Repeated boxes left out, since the format's tools read only one")
-_EMPTY_MASKS = Finding(NOT_WRITTEN, "Objects left out for having an empty mask", "Nothing.")
+_EMPTY_MASKS = Finding(
+    NOT_WRITTEN, "Objects left out for having an empty mask", "Check their masks."
+)
 _FLIP_PAIRS = Finding(
     NOT_WRITTEN,
     "Flip pairs that differ from what the keypoints' names show",
@@ -171,7 +173,7 @@ def _place_images(
     points += made_up[len(points) :]
     if pairs is not None and not writer.has_flip_pairs:
         shown = flip_pairs_of(points) or ()
-        for pair in sorted(set(shown) ^ {(min(pair), max(pair)) for pair in pairs}):
+        for pair in sorted(set(map(tuple, shown)) ^ {(min(pair), max(pair)) for pair in pairs}):
             findings.add(_FLIP_PAIRS, str(pair))
     return OutputDataset(classes, placed, fields, ids, shapes, points, pairs, findings)
 

@@ -159,7 +159,7 @@ class KeypointShapes(Shapes):
     def overlaps(self, found: Arrays, truth: Arrays) -> np.ndarray:
         ours, theirs = found["keypoints"][:, None, :, :2], truth["keypoints"][..., :2]
         is_labelled = truth["keypoints"][..., 2] > 0
-        has_none = ~is_labelled.any(axis=1, keepdims=True)
+        has_none = ~np.any(is_labelled, axis=1, keepdims=True)
         # Around an object with no keypoints, any point within one box's size counts as near.
         low, high = truth["boxes"][:, None, :2], truth["boxes"][:, None, 2:]
         theirs = np.where(has_none[..., None], ours.clip(2 * low - high, 2 * high - low), theirs)
@@ -179,7 +179,7 @@ class CornerShapes(Shapes):
         corners = as_array(values).astype(np.float64)
         if corners.shape[1:] != (4, 2):
             raise self._wrong_shape(side, corners.shape, "(N, 4, 2)")
-        self.erase(corners, ~np.isfinite(corners).all(axis=(1, 2)))
+        self.erase(corners, ~np.all(np.isfinite(corners), axis=(1, 2)))
         return corners
 
     def erase(self, rows: np.ndarray, chosen: np.ndarray) -> None:

@@ -190,7 +190,8 @@ def parse_parts(parts: SampleParts, options: ParseOptions, position: int | None 
     record.path = record.path or PATH.find(parts.image, meta.get("boxes"))
     record.source = record.source or SOURCE.find(parts.image, meta.get("boxes"), meta.get("labels"))
     record.keys_without_boxes = None
-    if are_rotated(rotated := meta.get("boxes")):
+    rotated: Any = meta.get("boxes")
+    if are_rotated(rotated):
         if len(rotated) and tuple(rotated.canvas_size) != size:
             raise other_canvas_problem(ref, tuple(rotated.canvas_size), size).exception()
         meta["corners"] = rotated_corners(meta.pop("boxes"))

@@ -73,8 +73,8 @@ def _is_per_box(name: str, targets: Sequence[BoxDict], collated: Sequence[str] |
     row_shapes = set()
     for target in _with_rows(name, targets):
         values = target.get(name)
-        is_array = isinstance(values, Tensor | np.ndarray)
-        if not is_array or np.shape(values)[:1] != (len(target["boxes"]),):
+        shape = values.shape if isinstance(values, Tensor | np.ndarray) else ()
+        if shape[:1] != (len(target["boxes"]),):
             return False
         shape = target[name].shape[1:]
         row_shapes.add(shape[:-2] if name == "masks" else shape)

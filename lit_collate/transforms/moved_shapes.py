@@ -31,7 +31,7 @@ def fit_boxes_to_shapes(before: Sample, after: Sample, rows: np.ndarray | None) 
             new = new.clip(after.boxes[:, [0, 1, 0, 1]], after.boxes[:, [2, 3, 2, 3]])
         expected = _sides(old) / _sides(before.boxes) * _sides(after.boxes)[:, None]
         is_whole = (abs(_sides(new)[:, None] - expected) <= _ROUNDING).all(axis=2)
-        is_whole &= _sides(new).all(axis=1)[:, None] == _sides(old).all(axis=1)
+        is_whole &= np.all(_sides(new), axis=1)[:, None] == _sides(old).all(axis=1)
         matches = is_whole | (new[:, None] == old).all(axis=2)
         changed = ~(matches.any(axis=1) if rows is None else matches[np.arange(len(rows)), rows])
         boxes[changed] = new[changed]

@@ -224,9 +224,9 @@ class _RowReader:
         except ValueError as error:
             if isinstance(error, DatasetError):
                 raise
-            box = [cells[at] for at in self.columns.box]
+            given = [cells[at] for at in self.columns.box]
             raise UNREADABLE_ANNOTATION.exception(
-                f"the box {str(box)[:200]} or a flag is not made of numbers. Fill in all four "
+                f"the box {str(given)[:200]} or a flag is not made of numbers. Fill in all four "
                 "coordinates, or none for an image with no objects."
             ) from None
 

@@ -74,7 +74,7 @@ def _polygon(mask: Mask) -> np.ndarray:
 
 
 def _are_outside(points: np.ndarray) -> np.ndarray:
-    return ((points < -_TOLERANCE) | (points > 1 + _TOLERANCE)).any(axis=1)
+    return np.any((points < -_TOLERANCE) | (points > 1 + _TOLERANCE), axis=1)
 
 
 def _cells(points: np.ndarray) -> str:

@@ -111,7 +111,7 @@ class ShapeCollector:
         return ordered
 
 
-def point_rows(points: Points, width: int, what: str) -> np.ndarray:
+def point_rows(points: object, width: int, what: str) -> np.ndarray:
     try:
         return np.asarray(points, np.float64).reshape(-1, width)
     except (ValueError, TypeError, OverflowError):
