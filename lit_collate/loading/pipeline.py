@@ -6,6 +6,7 @@
 The collate, the data modules and fastai's loader all go through it.
 """
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
@@ -29,12 +30,14 @@ from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.resampling import load_kernels
 from lit_collate.structures.sample import NOT_STACKABLE, Sample, field_rows
+from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import OnBadBox
 from lit_collate.transforms.augment import Augment
 from lit_collate.transforms.augment_batch import DrawSample, apply_augment
 from lit_collate.transforms.augmentation import PipelineTransform
 from lit_collate.transforms.left_behind import RowWatch
 from lit_collate.transforms.resize import resize_samples
+from lit_collate.transforms.windows import attach_tiles, cut_window
 
 _BOX_SETTINGS = ("max_boxes", "box_format", "on_bad_box", "per_box", "min_box_size")
 _SETTINGS = ("size", "mode", "keys", "exif", "skip_none", "flip_pairs", *_BOX_SETTINGS)
@@ -53,6 +56,8 @@ class PipelineOptions(ParseOptions):
     normalisation: Normalisation | None = None
     augment: Augment | None = None
     flip_pairs: FlipPairs | None = field(default=None, kw_only=True)
+    tile_side: int | None = None
+    """In the images' own pixels. None leaves them whole."""
     needs_boxes: bool = True
     """False for samples to predict on, whose annotations need not be read."""
     is_for_detector: bool = False
@@ -75,6 +80,11 @@ class PipelineOptions(ParseOptions):
     def canvas(self) -> Size | None:
         """``size`` as a height and a width."""
         return None if self.size is None else as_size(self.size)
+
+    @property
+    def tiling(self) -> Tiling | None:
+        canvas = self.canvas
+        return None if self.tile_side is None or canvas is None else Tiling(self.tile_side, canvas)
 
 
 class NoSample(Enum):
@@ -134,8 +144,12 @@ class SamplePipeline:
         source = sample.record.source if self.follows_split else None
         if self.training or (source and source["is_for_training"]):
             sample.drop_crowds()
+        if (tiling := options.tiling) is not None and self.training:
+            cut_window(sample, tiling, random.getrandbits(63) if seed is None else seed)
         if self.transform is not None:
             sample = self.transform.apply(sample, position, seed or 0, options.per_box)
+        if tiling is not None and not self.training:
+            attach_tiles(sample, tiling)
         if unread is not None and sample.record.keys_without_boxes:  # a transform may read them
             raise unread.exception()
         if seed is not None and options.augment is not None:

@@ -46,6 +46,7 @@ class TrainingRecord:
         most_objects: the most objects that an image had.
         knows_images: False until training has told how the images are prepared.
         is_normalised_twice: whether the model normalised them again, as earlier releases let it.
+        tile_side: in the images' own pixels. None if they were not tiled.
     """
 
     classes: ClassMap | None = None
@@ -61,6 +62,7 @@ class TrainingRecord:
     most_objects: int = 0
     knows_images: bool = False
     is_normalised_twice: bool = False
+    tile_side: int | None = None
 
     def __getstate__(self) -> dict[str, object]:  # a user's transform may be a lambda
         return {**vars(self), "transform": None}
@@ -89,6 +91,7 @@ class TrainingRecord:
             "reading": dict(self.reading),
             "seen": self.seen.to_dict(),
             "has_old_split": self.has_old_split,
+            "tile_side": self.tile_side,
             "most_objects": self.most_objects,
             "knows_images": self.knows_images,
             "is_normalised_twice": self.is_normalised_twice,
@@ -112,6 +115,7 @@ class TrainingRecord:
             reading=dict(saved.get("reading", {})),
             seen=SeenImages.from_dict(saved.get("seen", {})),
             has_old_split=saved.get("has_old_split", False),
+            tile_side=saved.get("tile_side"),
             most_objects=saved.get("most_objects", 0),
             knows_images=saved.get("knows_images", False),
             is_normalised_twice=saved.get("is_normalised_twice", False),

@@ -14,6 +14,7 @@ from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.predicted_masks import restore_masks
+from lit_collate.structures.tiling import Tiles
 from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, Frame, Prediction, Target
 
 REPEAT_KEY = "is_repeat"
@@ -63,6 +64,7 @@ class SampleRecord:
         irreversible_step: a transform that moved it in a way that ``geometry`` cannot hold.
         handed_out: its boxes or labels as they left the pipeline, to notice later edits.
         field_names: which keys of the target that it was handed out with have one row per box.
+        tiles: those of a large image, of which its batch holds only the whole view.
         warnings: what looked wrong with it. A worker cannot warn once, so its batch does.
     """
 
@@ -79,6 +81,7 @@ class SampleRecord:
     irreversible_step: str | None = None
     handed_out: dict[str, Tensor] | None = None
     field_names: tuple[str, ...] | None = None
+    tiles: Tiles | None = None
     warnings: tuple[Problem, ...] = ()
 
     def __init__(

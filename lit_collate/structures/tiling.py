@@ -1,0 +1,128 @@
+"""Whether large images are cut into tiles, how large those are, and where they lie."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from torch import Tensor
+
+from lit_collate.problems import INVALID_ARGUMENT
+from lit_collate.structures.affine import Size
+from lit_collate.structures.geometry import Geometry
+
+Tile = Literal["auto", False] | int
+"""What ``tile=`` takes. A number is a tile's longer side, in the image's own pixels."""
+
+OVERLAP = 0.2
+"""The least share of a tile that its neighbour in the grid sees too."""
+_LEAST_SIDE = 16
+
+# An object's size is the square root of its box's area, in pixels.
+_SPECK = 4
+"""On the canvas, no detector learns a smaller object."""
+_SMALL = 12
+"""A smaller one is learnt badly, which is worth tiles if the images are large."""
+_LARGE_IMAGE = 1000
+_AIM = 24
+"""The size at which tiles show the typical object, unless it would have to be enlarged."""
+
+_WHOLE_SHARE, _BACKGROUND_SHARE = 0.1, 0.2
+"""Of the training windows. The others lie around an object."""
+
+
+def check_tile(tile: object) -> None:
+    is_side = isinstance(tile, int | np.integer) and tile >= _LEAST_SIDE
+    if not (is_side or tile is False or tile == "auto"):
+        raise INVALID_ARGUMENT.exception(
+            f"tile={tile!r} must be \"auto\", False, or a tile's side in the image's own pixels, "
+            f"from {_LEAST_SIDE} up."
+        )
+
+
+def choose_side(objects: np.ndarray, images: np.ndarray, canvas: Size) -> int | None:
+    """Give the side of tiles in which the typical object can be learnt. None if it needs none.
+
+    ``objects`` are the sizes of boxes, and ``images`` the height and width of each one's image.
+    """
+    if not len(objects):
+        return None
+    shrunk = float(np.median(objects * (np.divide(canvas, images)).min(axis=1)))
+    typical, length = float(np.median(objects)), float(np.median(images.max(axis=1)))
+    if shrunk >= (_SMALL if length >= _LARGE_IMAGE else _SPECK) or shrunk > typical / 1.5:
+        return None
+    aim = min(_AIM, max(typical, _SMALL))
+    side = max(1, round(max(canvas) * typical / aim / _LEAST_SIDE)) * _LEAST_SIDE
+    return side if side < length else None
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Tiles that fill a canvas. Each shows ``side`` pixels of the image along its longer side."""
+
+    side: int
+    canvas: Size
+
+    def scaled(self, size: Size) -> Size:
+        """The size of a whole image at the scale of its tiles."""
+        scale = max(self.canvas) / self.side
+        return max(1, round(size[0] * scale)), max(1, round(size[1] * scale))
+
+    def kept(self, size: Size) -> Size:
+        """The size at which an image is held while its tiles are cut. It is never enlarged."""
+        return min(size, self.scaled(size))
+
+    def cuts(self, size: Size) -> bool:
+        """Whether an image is larger than one tile. Others are only resized."""
+        return any(length > most for length, most in zip(self.scaled(size), self.canvas))
+
+    def window_count(self, size: Size) -> float:
+        """How many training windows cover about the whole of an image."""
+        sides = zip(self.scaled(size), self.canvas)
+        tiles = math.prod(max(1, length / most) for length, most in sides)
+        return tiles / (1 - _WHOLE_SHARE) if self.cuts(size) else 1
+
+    def grid(self, size: Size) -> list[Geometry]:
+        """List an image's overlapping tiles, row by row."""
+        tops, lefts = map(_starts, self.scaled(size), self.canvas)
+        return [self._at(size, left, top) for top in tops for left in lefts]
+
+    def draw_window(self, size: Size, boxes: np.ndarray, rng: random.Random) -> Geometry | None:
+        """Choose a training window. None is the whole image, where large objects are learnt."""
+        chance = rng.random()
+        if not self.cuts(size) or chance < _WHOLE_SHARE:
+            return None
+        scaled, canvas = np.array(self.scaled(size)[::-1]), np.array(self.canvas[::-1])
+        last = (scaled - canvas).clip(min=0)
+        ends = -canvas / 4, last + canvas / 4  # or the borders would hardly ever be in view
+        if len(boxes) and chance >= _WHOLE_SHARE + _BACKGROUND_SHARE:
+            low, high = boxes[rng.randrange(len(boxes))].reshape(2, 2) * scaled / size[::-1]
+            ends = high - canvas, low
+        left, top = (round(rng.uniform(*pair)) for pair in zip(*ends))
+        return self._at(size, min(max(left, 0), int(last[0])), min(max(top, 0), int(last[1])))
+
+    def _at(self, size: Size, left: int, top: int) -> Geometry:
+        height, width = self.scaled(size)
+        content = min(height, self.canvas[0]), min(width, self.canvas[1])
+        return Geometry(
+            size, self.canvas, content, (width / size[1], height / size[0]), (-left, -top)
+        )
+
+
+def _starts(length: int, tile: int) -> list[int]:
+    last = max(0, length - tile)
+    count = 1 + math.ceil(last / (tile * (1 - OVERLAP)))
+    return np.linspace(0, last, count).round().astype(int).tolist()
+
+
+@dataclass(eq=False)
+class Tiles:
+    """What a sample that is scored or predicted on carries beside its whole view."""
+
+    image: Tensor
+    """The whole image, from which the tiles are cut."""
+    grid: list[Geometry]
+    """From the frame that the whole view was resized from, to each tile's canvas."""
+    earlier: Geometry | None = None
+    """From the original image to that frame, if a transform has moved it."""
