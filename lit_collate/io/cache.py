@@ -24,6 +24,7 @@ from lit_collate.io.parallel import map_with_progress
 from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.resampling import resample
+from lit_collate.structures.tiling import Tiling
 
 CACHE_NOT_USED = Code(
     "cache-not-used",
@@ -39,21 +40,23 @@ _SPARE_BYTES = 256 * 2**20
 
 
 class ImageCache:
-    """A dataset's images, resized for a canvas.
+    """A dataset's images, resized for a canvas, or for its tiles.
 
     If anything is wrong with the cache, `get` returns None and the caller decodes the file.
     """
 
     _pixels: Tensor | None
 
-    def __init__(self, images: IndexSubset, canvas: Size, mode: Mode) -> None:
+    def __init__(
+        self, images: IndexSubset, canvas: Size, mode: Mode, tiling: Tiling | None = None
+    ) -> None:
         self._count = len(images)
-        self.path = cache_folder() / f"{_key(images, canvas, mode)}.images"
+        self.path = cache_folder() / f"{_key(images, canvas, mode, tiling)}.images"
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock")):
                 if self._damage_mark.exists() or not self._open():
-                    _build(self.path, images, canvas, mode)
+                    _build(self.path, images, canvas, mode, tiling)
                     self._damage_mark.unlink(missing_ok=True)
                     self._open()
         except OSError as error:
@@ -111,18 +114,22 @@ class ImageCache:
         self._open()
 
 
-def _key(images: IndexSubset, canvas: Size, mode: Mode) -> str:
+def _key(images: IndexSubset, canvas: Size, mode: Mode, tiling: Tiling | None) -> str:
     index = images.index
     digest = hashlib.sha256(
         repr((_LAYOUT_VERSION, torch.__version__, canvas, mode, index.exif)).encode()
     )
+    if tiling is not None:
+        digest.update(repr(tiling).encode())
     digest.update(index.sizes[images.rows].tobytes())
     digest.update(files_key(map(images.path, range(len(images)))).encode())
     return digest.hexdigest()[:32]
 
 
-def _stored_size(original: Size, canvas: Size, mode: Mode) -> Size:
+def _stored_size(original: Size, canvas: Size, mode: Mode, tiling: Tiling | None) -> Size:
     """Give the size after the resize. An image that a crop would enlarge is stored as it is."""
+    if tiling is not None and tiling.cuts(original):
+        return tiling.kept(original)
     scaled = resize_geometry(original, canvas, mode).scaled
     return original if mode == "crop" and scaled[0] > original[0] else scaled
 
@@ -140,14 +147,19 @@ def _table_hash(table: bytes, pixel_bytes: int) -> bytes:
     return hashlib.sha256(table + str(pixel_bytes).encode()).digest()
 
 
-def _build(path: Path, images: IndexSubset, canvas: Size, mode: Mode) -> None:
+def _build(
+    path: Path, images: IndexSubset, canvas: Size, mode: Mode, tiling: Tiling | None
+) -> None:
     def resized(i: int) -> tuple[np.ndarray, Size]:
-        image, original = images.decode(i, canvas, mode)
-        return resample(image, _stored_size(original, canvas, mode)).numpy(), original
+        declared = images.index.size(images.rows[i])
+        is_cut = tiling is not None and tiling.cuts(declared)
+        target = _stored_size(declared, canvas, mode, tiling) if is_cut else canvas
+        image, original = images.decode(i, target, mode)
+        return resample(image, _stored_size(original, canvas, mode, tiling)).numpy(), original
 
     path.unlink(missing_ok=True)
     remove_partial(path)
-    sizes = (_stored_size(images.index.size(row), canvas, mode) for row in images.rows)
+    sizes = (_stored_size(images.index.size(row), canvas, mode, tiling) for row in images.rows)
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise OSError(

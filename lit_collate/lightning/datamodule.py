@@ -28,11 +28,12 @@ from lit_collate.lightning.loaders import (
 )
 from lit_collate.lightning.resume import SPLITS_OF_STAGE, ExactMonitors, ExactRuns, ResumeState
 from lit_collate.lightning.settings import as_plain
-from lit_collate.lightning.split_datasets import SplitDatasets
 from lit_collate.lightning.split_keeper import SplitKeeper, split_record_of, split_state
+from lit_collate.lightning.tile_choice import TileChoice
 from lit_collate.loading.litdata import litdata_class_names
 from lit_collate.loading.loaders import ThreadedLoader
 from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.tiles import most_in_a_tile
 from lit_collate.models.adapters import find_adapter
 from lit_collate.models.adapters.base import FIELD_MISSING
 from lit_collate.models.training_record import TrainingRecord
@@ -49,6 +50,7 @@ from lit_collate.structures.classes import (
 )
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.normalisation import PerChannel
+from lit_collate.structures.tiling import Tile, Tiling
 from lit_collate.structures.types import (
     AnyDataset,
     BoxFormat,
@@ -64,10 +66,10 @@ _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-t
 _STATE_VERSION = 2
 
 
-class DetectionDataModule(SplitDatasets):
+class DetectionDataModule(TileChoice):
     """A data module that builds all four loaders from one method: write `build_dataset`.
 
-    Every argument up to ``flip_pairs`` is also an attribute. A change to one takes effect in the
+    Every argument up to ``tile`` is also an attribute. A change to one takes effect in the
     next loader, and is saved in checkpoints.
 
     When a Trainer validates, tests, predicts or resumes with a
@@ -111,6 +113,8 @@ class DetectionDataModule(SplitDatasets):
             name are merged. It applies before ``classes``.
         flip_pairs: the keypoints that swap in a mirror, such as ``[(1, 2), (3, 4)]``. None takes
             the dataset's. If they are unknown, images with keypoints are not mirrored.
+        tile: cut large images into tiles with this side, in their own pixels. ``"auto"`` does so
+            if the resize would leave the typical object too small to learn. False never does.
         masks: require each object's mask. Whatever shapes the samples have reach the model anyway.
         keypoints: require each object's keypoints.
         rotated: require the corners of each rotated box.
@@ -162,6 +166,7 @@ class DetectionDataModule(SplitDatasets):
         augment: AugmentLike | None = None,
         rename: Rename | None = None,
         flip_pairs: FlipPairs | None = None,
+        tile: Tile = "auto",
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -196,6 +201,7 @@ class DetectionDataModule(SplitDatasets):
             augment=augment,
             rename=rename,
             flip_pairs=flip_pairs,
+            tile=tile,
         )
         if classes is not None and self._given_classes is None:  # a subclass hides the property
             self._given_classes, self.classes = classes, list(ClassMap.of(classes).names)
@@ -288,6 +294,8 @@ class DetectionDataModule(SplitDatasets):
         if isinstance(batch, DetectionBatch):
             self._require_boxes(batch)
             self._require_shapes(batch)
+            if trainer is not None and trainer.training:
+                self._require_learnable(batch)
             precision = str(trainer and trainer.precision)
             batch = batch.to(_TRUE_PRECISIONS.get(precision, torch.float32))
             if self.output == "torchvision":
@@ -358,11 +366,13 @@ class DetectionDataModule(SplitDatasets):
         """
         return frozenset()
 
-    def most_objects(self) -> int:
-        """The most objects in a training or validation image; 0 where only loading would tell.
+    def most_objects(self, tiling: Tiling | None = None) -> int:
+        """The most objects in an image or a tile of a fit; 0 where only loading would tell.
 
         :meta private:
         """
+        if tiling is not None:
+            return max(most_in_a_tile(self._datasets.get(one), tiling) for one in ("train", "val"))
         parts = (part for split in ("train", "val") for part in parts_of(self._datasets.get(split)))
         subsets = filter(None, map(index_subset, parts))
         return max(
@@ -406,6 +416,7 @@ class DetectionDataModule(SplitDatasets):
         """A new fit takes only the order of the classes. An earlier model's values are given up."""
         self._fill_in(dict.fromkeys(self._settings_from_model))
         self._model_classes = self._model_transform = None
+        self._take_tiles(record, stage)
         if record is not None and stage != "fit":
             self._take_images(record)
             self._take_reading(record, stage)
@@ -466,7 +477,7 @@ class DetectionDataModule(SplitDatasets):
         return data
 
     def _taken_settings(self) -> list[object]:
-        return [self._left_out, self._model_transform, self.classes]
+        return [self._left_out, self._model_transform, self._model_tile, self.classes]
 
     def _build_loader(self, split: str, training: bool, preview: bool = False) -> ThreadedLoader:
         self._read_settings()
@@ -484,6 +495,7 @@ class DetectionDataModule(SplitDatasets):
         options.needs_boxes = split != "predict"
         model = self.trainer and self.trainer.lightning_module
         options.is_for_detector = model is not None and find_adapter(model) is not None
+        options.tile_side = self._tile_side(split, options)
         return builder.build(dataset, options, match, training, preview)
 
 

@@ -113,7 +113,7 @@ class LoaderBuilder:
         has_trainer = trainer is not None
         pipeline = SamplePipeline(options, training, transform, self.warning_scope, has_trainer)
         full_size = transform is not None and transform.needs_full_size
-        source = open_source(dataset, options, data.cache, full_size, match)
+        source = open_source(dataset, options, data.cache, full_size, match, for_windows=training)
         if preview:
             return build_loader(source, pipeline, LoaderOptions(data.batch_size, self.resume.seed))
 
@@ -198,7 +198,10 @@ class LoaderBuilder:
         if augment is not None and augment.plain_epochs:
             loader.is_plain_epoch = partial(self._is_plain_epoch, augment.plain_epochs)
         if isinstance(loader.sampler, TrainSampler) and loader.sampler.left_out:
-            left_out = plural(loader.sampler.left_out, "random image")
+            is_tiled = cast(MappedDataset, loader.dataset).pipeline.options.tiling is not None
+            left_out = plural(
+                loader.sampler.left_out, f"random {'window' if is_tiled else 'image'}"
+            )
             rank_zero_info(f"For even batches, each epoch leaves out {left_out}.")
 
     def _trainer_fitting_on(self, loader: TrainLoader) -> Trainer | None:

@@ -59,7 +59,9 @@ class RecordKeeper(Callback):
             return
         if isinstance(data := data_module_of(trainer), DetectionDataModule):
             record = pl_module.training_record
-            record.most_objects = max(record.most_objects, data.most_objects())
+            pipeline = pipeline_of(trainer.train_dataloader)
+            most = data.most_objects(None if pipeline is None else pipeline.options.tiling)
+            record.most_objects = max(record.most_objects, most)
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._is_new_epoch = True  # a loader may have been built anew, at another size
@@ -129,6 +131,7 @@ def _learn_images(record: TrainingRecord, trainer: Trainer, records: BatchRecord
         record.size, record.mode = _resize_of(records)
     else:
         record.size, record.mode = sized.canvas, sized.mode
+    record.tile_side = None if sized is None else sized.tile_side
     source = records or sized
     record.normalisation = None if source is None else source.normalisation
     if isinstance(data := data_module_of(trainer), DetectionDataModule):

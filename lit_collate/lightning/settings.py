@@ -17,6 +17,7 @@ from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import Rename
 from lit_collate.structures.geometry import Mode, SizeLike, as_size
 from lit_collate.structures.normalisation import PerChannel
+from lit_collate.structures.tiling import Tile, check_tile
 from lit_collate.structures.types import BoxFormat, ExifRule, OnBadBox, Output
 from lit_collate.transforms.augment import Augment, as_settings
 from lit_collate.transforms.augmentation import AugmentLike, checked_augment
@@ -28,6 +29,7 @@ _NOT_SAVED = ("seed", "pin_memory", "persistent_workers", "multiprocessing_conte
 _DEFAULTS = {
     "size": 320,
     "mode": "letterbox",
+    "tile": "auto",
     "exif": "auto",
     "splits": {},
     "on_bad_file": "raise",
@@ -72,6 +74,7 @@ class DataSettings(LightningDataModule):
     augment: AugmentLike | None
     rename: Rename | None
     flip_pairs: FlipPairs | None
+    tile: Tile
 
     _given_classes: Sequence[str] | None = None
     """The setting behind ``classes``, which falls back on the datasets."""
@@ -165,6 +168,7 @@ class DataSettings(LightningDataModule):
         check_count("batch_size", self.batch_size)
         check_count("num_workers", self.num_workers, least=0)
         check_count("seed", self.seed, least=0)
+        check_tile(self.tile)
         check_choice("output", self.output, get_args(Output))
         if not isinstance(self.keys, Mapping | None):
             raise INVALID_ARGUMENT.exception(

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -29,9 +29,19 @@ from lit_collate.loading.ranks import (
 )
 from lit_collate.loading.samplers import EvalSampler, TrainSampler
 from lit_collate.loading.sources import index_sources
+from lit_collate.loading.store import STORE_BYTES
+from lit_collate.loading.tiles import (
+    image_sizes,
+    largest_pixels,
+    require_tileable,
+    scoring_batch_size,
+    stored_bytes,
+    window_draws,
+)
 from lit_collate.loading.workers import Parallelism, choose_parallelism, prefetch_map
 from lit_collate.problems import Code
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import Augment
 
@@ -149,6 +159,8 @@ def build_loader(
     source: AnyDataset, pipeline: SamplePipeline, options: LoaderOptions
 ) -> ThreadedLoader:
     """Build a `TrainLoader` for training, and otherwise a loader that gives each image once."""
+    if (tiling := pipeline.options.tiling) is not None:
+        options = _with_tiles(source, pipeline, tiling, options)
     if is_stream(source):
         arguments, parallelism = _for_stream(cast(Iterable[object], source), pipeline, options)
     else:
@@ -163,17 +175,47 @@ def build_loader(
         generator=torch.Generator().manual_seed((options.seed + rank) % 2**63),
         num_workers=parallelism.workers,
         threads=parallelism.threads,
+        prefetch_factor=1 if parallelism.workers and tiling and not pipeline.training else None,
         pin_memory=options.pin_memory,
         multiprocessing_context=options.multiprocessing_context if parallelism.workers else None,
     )
+
+
+def _with_tiles(
+    source: AnyDataset, pipeline: SamplePipeline, tiling: Tiling, options: LoaderOptions
+) -> LoaderOptions:
+    """Training draws an image once for each window. Scoring takes fewer images at a time."""
+    if not pipeline.training:
+        return replace(options, batch_size=scoring_batch_size(source, tiling, options.batch_size))
+    require_tileable(source, tiling.side)
+    sizes = image_sizes(cast(MapDataset, source), pipeline.options)
+    return replace(options, draws=window_draws(sizes, tiling, options.draws))
+
+
+def _tile_parallelism(
+    dataset: MappedDataset, tiling: Tiling, options: LoaderOptions
+) -> Parallelism:
+    """Threads share their decoded images. In scoring, the batches ahead fit the store's bound."""
+    chosen = choose_parallelism(
+        dataset.thread_safe, False, options.ranks_per_node, options.multiprocessing_context
+    )
+    count = max(chosen)
+    if not dataset.pipeline.training:
+        batch_bytes = 3 * options.batch_size * largest_pixels(dataset.source, tiling)
+        count = min(count, STORE_BYTES // max(1, batch_bytes))
+    return Parallelism(threads=count) if dataset.thread_safe else Parallelism(workers=count)
 
 
 def _for_dataset(
     source: MapDataset, pipeline: SamplePipeline, options: LoaderOptions
 ) -> tuple[dict[str, Any], Parallelism]:
     dataset = MappedDataset(source, pipeline, options.draws)
-    sampler = _sampler(source, pipeline.training, options)
-    if options.num_workers is None:
+    sampler, tiling = _sampler(source, pipeline.training, options), pipeline.options.tiling
+    if tiling is not None and isinstance(sampler, TrainSampler):
+        sampler.image_bytes = stored_bytes(source, tiling)
+    if options.num_workers is None and tiling is not None:
+        parallelism = _tile_parallelism(dataset, tiling, options)
+    elif options.num_workers is None:
         parts = index_sources(source)
         cached = parts is not None and all(part.cache is not None for part in parts)
         is_cheap = cached and pipeline.options.augment is None

@@ -145,7 +145,9 @@ class SamplePipeline:
         if self.training or (source and source["is_for_training"]):
             sample.drop_crowds()
         if (tiling := options.tiling) is not None and self.training:
-            cut_window(sample, tiling, random.getrandbits(63) if seed is None else seed)
+            self._rows.add(sample)  # while it has all of its boxes
+            window_seed = random.getrandbits(63) if seed is None else seed
+            cut_window(sample, tiling, window_seed, options.mode)
         if self.transform is not None:
             sample = self.transform.apply(sample, position, seed or 0, options.per_box)
         if tiling is not None and not self.training:
@@ -175,7 +177,7 @@ class SamplePipeline:
         """
         options, canvas = self.options, self.options.canvas
         samples = [sample for sample in prepared if isinstance(sample, Sample)]
-        for sample in samples:
+        for sample in () if self.training and options.tiling else samples:
             self._rows.add(sample)
         if options.augment is not None and samples:
             images = apply_augment(samples, options.augment, canvas, options.mode, draw_sample)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from torch.utils.data import Dataset, DistributedSampler
 
 from lit_collate.loading.ranks import Shard, current_shard
+from lit_collate.loading.store import fits_store, window_order
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError
 
 TOO_FEW_IMAGES = Code(
@@ -94,6 +95,8 @@ class TrainSampler(ShardSampler):
     ) -> None:
         """``draws`` is how often an epoch shows each image on average; None is once."""
         super().__init__(dataset, shard, seed)
+        self.image_bytes: np.ndarray | None = None
+        """The room that each image takes in the store, if the images are tiled."""
         self.batch_size, self.drops_last_batch, self.draws = batch_size, drop_last, draws
         self.count = len(dataset) if draws is None else epoch_length(draws)
         self.skip = 0
@@ -127,7 +130,12 @@ class TrainSampler(ShardSampler):
         order = rng.permutation(self.count)
         seeds = rng.integers(2**63, size=self.count)
         images = np.arange(self.count) if self.draws is None else draw_images(self.draws, rng)
-        for draw in order[rank::ranks][self.skip : len(self)]:
+        if self.image_bytes is None or fits_store(self.image_bytes):
+            own = order[rank::ranks]
+        else:  # a rank's share is one run of the order, so that it decodes only its own images
+            used = order[: len(self) * ranks]
+            own = used[window_order(images[used], self.image_bytes, rng)].reshape(ranks, -1)[rank]
+        for draw in own[self.skip : len(self)]:
             seeded = SeededIndex(images[draw])
             seeded.seed = int(seeds[draw])
             if self.is_in_plain_epoch:

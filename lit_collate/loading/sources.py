@@ -1,7 +1,8 @@
 """Where the pipeline gets its raw samples: a user's dataset, or the fast path from our index."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import torch
@@ -21,12 +22,15 @@ from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.loading.store import ImageStore
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.reads import watch_reads
+from lit_collate.structures.resampling import resample
 from lit_collate.structures.results import class_map
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import largest_view
 
@@ -43,22 +47,49 @@ class IndexSource:
     """Set if its labels are to be matched by name to other classes."""
 
     def __init__(
-        self, images: IndexSubset, canvas: Size, mode: Mode, cache: bool, target_size: Size | None
+        self,
+        images: IndexSubset,
+        canvas: Size,
+        mode: Mode,
+        cache: bool,
+        target_size: Size | None,
+        tiling: Tiling | None = None,
+        store: ImageStore | None = None,
     ) -> None:
-        """``target_size`` is the canvas to decode for; None decodes in full."""
+        """``target_size`` is the canvas to decode for; None decodes in full.
+
+        An image that ``tiling`` cuts is decoded for its tiles instead, and is kept in ``store``.
+        """
         self.images, self.mode, self.target_size = images, mode, target_size
-        self.cache = ImageCache(images, canvas, mode) if cache else None
+        self.tiling, self.store = tiling, store
+        self.cache = ImageCache(images, canvas, mode, tiling) if cache else None
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, i: int) -> object:
-        cached = self.cache.get(i) if self.cache else None
-        image, size = cached or self.images.decode(i, self.target_size, self.mode)
-        if cached:
-            self.images.check_size(i, size)
-        sample = self.images.sample(i, image, size)
+        if self.store is not None and self._is_cut(i):
+            sample = self.store.get((id(self), i), partial(self._load, i))
+        else:
+            sample = self._load(i)
         return sample if self.own_classes is None else DatasetSample(sample, self.own_classes)
+
+    def _declared_size(self, i: int) -> Size:
+        return self.images.index.size(self.images.rows[i])
+
+    def _is_cut(self, i: int) -> bool:
+        return self.tiling is not None and self.tiling.cuts(self._declared_size(i))
+
+    def _load(self, i: int) -> Sample:
+        if cached := self.cache.get(i) if self.cache else None:
+            image, size = cached
+            self.images.check_size(i, size)
+        elif self.tiling is not None and self._is_cut(i):
+            image, size = self.images.decode(i, self.tiling.kept(self._declared_size(i)))
+            image = resample(image, self.tiling.kept(size))
+        else:
+            image, size = self.images.decode(i, self.target_size, self.mode)
+        return self.images.sample(i, image, size)
 
 
 @dataclass(eq=False, repr=False)
@@ -103,11 +134,13 @@ def open_source(
     cache: bool = False,
     full_size: bool = False,
     match: ClassMatch | None = None,
+    for_windows: bool = False,
 ) -> Any:
     """Open each part of a dataset on the fastest path that it has.
 
     Its samples also get what the pipeline needs to match their labels to the classes in use.
     ``match`` is that of all splits. Without it, the dataset is matched to ``options.class_map``.
+    ``for_windows`` says that it is trained on, so that tiled images are kept once decoded.
     """
     refuses_early = match is not None
     if match is None:
@@ -122,10 +155,11 @@ def open_source(
         stream, target_size = cast("StreamingDataset", dataset), _target_size(options, full_size)
         return LitDataSource(stream, options, target_size, infos[id(dataset)])
     opened: dict[int, object] = {}
+    store = ImageStore() if for_windows and options.tiling else None
 
     def open_once(part: AnyDataset) -> object:  # the folds of one dataset share a part
         if id(part) not in opened:
-            opened[id(part)] = _open_part(part, infos[id(part)], options, cache, full_size)
+            opened[id(part)] = _open_part(part, infos[id(part)], options, cache, full_size, store)
             if refuses_early and isinstance(source := opened[id(part)], DescribedSource):
                 _refuse_bare_numbers(source, options)
         return opened[id(part)]
@@ -134,10 +168,18 @@ def open_source(
 
 
 def _open_part(
-    part: AnyDataset, info: DatasetInfo, options: PipelineOptions, cache: bool, full_size: bool
+    part: AnyDataset,
+    info: DatasetInfo,
+    options: PipelineOptions,
+    cache: bool,
+    full_size: bool,
+    store: ImageStore | None,
 ) -> object:
     if (images := index_subset(part)) is not None and (canvas := options.canvas) is not None:
-        source = IndexSource(images, canvas, options.mode, cache, _target_size(options, full_size))
+        tiling, target_size = options.tiling, _target_size(options, full_size)
+        if tiling is not None and full_size and store is None:  # a transform precedes the tiles
+            tiling, cache = None, False
+        source = IndexSource(images, canvas, options.mode, cache, target_size, tiling, store)
         if options.rename or info.own != options.class_map:
             source.own_classes = info.own
         return source
@@ -182,7 +224,7 @@ def index_sources(source: object) -> list[IndexSource] | None:
 def read_labels(source: MapDataset, pipeline: SamplePipeline) -> list[list[int]]:
     """Read the labels that each image is trained on. Only a user's dataset has to load images."""
     annotations = replace_parts(source, _without_pixels)
-    reader = SamplePipeline(pipeline.options, pipeline.training)
+    reader = SamplePipeline(replace(pipeline.options, tile_side=None), pipeline.training)
     labels = []
     with seeded(0):
         for i in progress_bar("Reading labels", range(len(source)), delay=1):

@@ -43,7 +43,7 @@ class TrainingRecord:
         seen: the images that it was trained on, and those that were held out.
         has_old_split: whether an earlier release trained it. Those did not store ``seen``, and
             split images by their names alone.
-        most_objects: the most objects that an image had.
+        most_objects: the most objects that an image had, or a tile if they were tiled.
         knows_images: False until training has told how the images are prepared.
         is_normalised_twice: whether the model normalised them again, as earlier releases let it.
         tile_side: in the images' own pixels. None if they were not tiled.

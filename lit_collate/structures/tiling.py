@@ -20,16 +20,17 @@ OVERLAP = 0.2
 _LEAST_SIDE = 16
 
 # An object's size is the square root of its box's area, in pixels.
-_SPECK = 4
+SPECK = 4
 """On the canvas, no detector learns a smaller object."""
-_SMALL = 12
+SMALL = 12
 """A smaller one is learnt badly, which is worth tiles if the images are large."""
-_LARGE_IMAGE = 1000
+LARGE_IMAGE = 1000
 _AIM = 24
 """The size at which tiles show the typical object, unless it would have to be enlarged."""
 
 _WHOLE_SHARE, _BACKGROUND_SHARE = 0.1, 0.2
-"""Of the training windows. The others lie around an object."""
+"""Of the training windows. The others lie around an object. An epoch shows an image whole
+about once at most, since that costs as much as all of its other windows."""
 
 
 def check_tile(tile: object) -> None:
@@ -50,9 +51,9 @@ def choose_side(objects: np.ndarray, images: np.ndarray, canvas: Size) -> int | 
         return None
     shrunk = float(np.median(objects * (np.divide(canvas, images)).min(axis=1)))
     typical, length = float(np.median(objects)), float(np.median(images.max(axis=1)))
-    if shrunk >= (_SMALL if length >= _LARGE_IMAGE else _SPECK) or shrunk > typical / 1.5:
+    if shrunk >= (SMALL if length >= LARGE_IMAGE else SPECK) or shrunk > typical / 1.5:
         return None
-    aim = min(_AIM, max(typical, _SMALL))
+    aim = min(_AIM, max(typical, SMALL))
     side = max(1, round(max(canvas) * typical / aim / _LEAST_SIDE)) * _LEAST_SIDE
     return side if side < length else None
 
@@ -73,6 +74,9 @@ class Tiling:
         """The size at which an image is held while its tiles are cut. It is never enlarged."""
         return min(size, self.scaled(size))
 
+    def kept_pixels(self, size: Size) -> int:
+        return math.prod(self.kept(size)) if self.cuts(size) else 0
+
     def cuts(self, size: Size) -> bool:
         """Whether an image is larger than one tile. Others are only resized."""
         return any(length > most for length, most in zip(self.scaled(size), self.canvas))
@@ -81,7 +85,18 @@ class Tiling:
         """How many training windows cover about the whole of an image."""
         sides = zip(self.scaled(size), self.canvas)
         tiles = math.prod(max(1, length / most) for length, most in sides)
-        return tiles / (1 - _WHOLE_SHARE) if self.cuts(size) else 1
+        return min(tiles / (1 - _WHOLE_SHARE), tiles + 1) if self.cuts(size) else 1
+
+    def most_objects(self, size: Size, boxes: np.ndarray) -> int:
+        """The most of an image's boxes that one tile of its grid shows."""
+        if not self.cuts(size):
+            return len(boxes)
+        in_view = []
+        for axis, length, tile in zip((1, 0), self.scaled(size), self.canvas):
+            low, high = boxes[:, axis::2].T * length / size[1 - axis]
+            starts = np.array(_starts(length, tile))[:, None]
+            in_view.append(((high > starts) & (low < starts + tile)).astype(np.float32))
+        return int((in_view[0] @ in_view[1].T).max())
 
     def grid(self, size: Size) -> list[Geometry]:
         """List an image's overlapping tiles, row by row."""
@@ -91,7 +106,7 @@ class Tiling:
     def draw_window(self, size: Size, boxes: np.ndarray, rng: random.Random) -> Geometry | None:
         """Choose a training window. None is the whole image, where large objects are learnt."""
         chance = rng.random()
-        if not self.cuts(size) or chance < _WHOLE_SHARE:
+        if not self.cuts(size) or chance < min(_WHOLE_SHARE, 1 / self.window_count(size)):
             return None
         scaled, canvas = np.array(self.scaled(size)[::-1]), np.array(self.canvas[::-1])
         last = (scaled - canvas).clip(min=0)

@@ -1,0 +1,79 @@
+"""Whether a data module cuts its images into tiles."""
+
+from contextlib import suppress
+from typing import cast
+
+from lightning.pytorch.utilities import rank_zero_info
+
+from lit_collate.lightning.loaders import Stage, call_hook
+from lit_collate.lightning.split_datasets import SplitDatasets
+from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.loading.sources import open_source
+from lit_collate.loading.tiles import (
+    auto_side,
+    indexed_sizes,
+    is_indexed,
+    require_learnable,
+    tiling_note,
+)
+from lit_collate.models.training_record import TrainingRecord
+from lit_collate.problems import DatasetError
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.geometry import Size, as_size
+from lit_collate.structures.sample import Sample
+from lit_collate.structures.tiling import LARGE_IMAGE, Tile
+from lit_collate.transforms.val_transforms import ValTransform
+
+
+class TileChoice(SplitDatasets):
+    """The part of a data module that turns ``tile=`` into a side."""
+
+    _model_tile: Tile = "auto"
+    """What ``"auto"`` stands for with the Trainer's model."""
+    _announced_side: int | None = None
+    _has_checked_objects = False
+
+    def _take_tiles(self, record: TrainingRecord | None, stage: Stage) -> None:
+        self._model_tile, self._has_checked_objects = "auto", False
+        if record is not None and stage != "fit" and (record.knows_images or record.has_old_split):
+            self._model_tile = record.tile_side or False
+
+    def _tile_side(self, split: str, options: PipelineOptions) -> int | None:
+        tile = self._model_tile if self.tile == "auto" else self.tile
+        if tile != "auto":
+            return int(tile) or None
+        canvas = as_size(self.size)
+        side = auto_side(self._training_data(split, canvas), canvas)
+        if side is None or self._resizes_by_hand(options):
+            return None
+        if side != self._announced_side:
+            self._announced_side = side
+            rank_zero_info(tiling_note(side))
+        return side
+
+    def _training_data(self, split: str, canvas: Size) -> object:
+        """The training split. It is built for another split only if that one may need tiles."""
+        dataset = self.get_dataset(split)
+        if "train" not in self._datasets and is_indexed(dataset):
+            is_large = max(map(max, indexed_sizes(dataset))) >= LARGE_IMAGE
+            if is_large or auto_side(dataset, canvas):
+                with suppress(DatasetError):  # the folder may be only for scoring
+                    self.get_dataset("train")
+        return self._datasets.get("train")
+
+    def _resizes_by_hand(self, options: PipelineOptions) -> bool:
+        """Whether ``val_transforms`` crops or resizes, which then decides the objects' scale."""
+        if (transform := call_hook(self, "val_transforms")) is None:
+            return False
+        source = open_source(self.get_dataset("train"), options, full_size=True)
+        pipeline = SamplePipeline(options, transform=ValTransform(transform))
+        geometry = cast(Sample, pipeline.prepare(source[0], 0)).record.geometry
+        return geometry is not None and geometry.canvas != geometry.original
+
+    def _require_learnable(self, batch: DetectionBatch) -> None:
+        """Check the first objects of a dataset whose sizes ``"auto"`` could not know ahead."""
+        if self._has_checked_objects or not batch.mask.any():
+            return
+        self._has_checked_objects, train = True, self._datasets.get("train")
+        if self.tile == self._model_tile == "auto" and not is_indexed(train):
+            require_learnable(batch, as_size(self.size), train)

@@ -1,0 +1,66 @@
+"""Keep decoded images while their windows are cut, and order an epoch so that they fit."""
+
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from lit_collate.structures.sample import Sample
+
+STORE_BYTES = 2**29
+_LEAST_IMAGES = 2
+"""Kept whatever their size: a thread may still be cutting one when another starts the next."""
+
+
+class ImageStore:
+    """The samples that were used last. Threads share it, and each worker has its own."""
+
+    def __init__(self) -> None:
+        self._samples: OrderedDict[Hashable, Sample] = OrderedDict()
+        self._bytes = 0
+        self._lock = threading.Lock()
+        self._loading: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
+
+    def __reduce__(self) -> tuple[type["ImageStore"], tuple[()]]:
+        return ImageStore, ()
+
+    def get(self, key: Hashable, load: Callable[[], Sample]) -> Sample:
+        """Give a copy of a sample that shares its arrays. Only one thread loads a missing one."""
+        with self._lock:
+            loading = self._loading[key]
+        with loading:
+            sample = self._samples.get(key) or load()
+            with self._lock:
+                self._keep(key, sample)
+        fields, meta = dict(sample.fields), dict(sample.meta)
+        return replace(sample, fields=fields, meta=meta, record=sample.record.copy())
+
+    def _keep(self, key: Hashable, sample: Sample) -> None:
+        if self._samples.pop(key, None) is None:
+            self._bytes += sample.image.nbytes
+        self._samples[key] = sample
+        while self._bytes > STORE_BYTES and len(self._samples) > _LEAST_IMAGES:
+            self._bytes -= self._samples.popitem(last=False)[1].image.nbytes
+
+
+def fits_store(image_bytes: np.ndarray) -> bool:
+    return int(image_bytes.sum()) <= STORE_BYTES
+
+
+def window_order(
+    images: np.ndarray, image_bytes: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    """Shuffle an epoch's draws of ``images``, and give their positions.
+
+    The images are dealt into groups that fill half of the store, and one group follows another.
+    """
+    groups, group, used = np.zeros(len(image_bytes), np.int64), 0, 0
+    for image in rng.permutation(np.unique(images)).tolist():
+        used += image_bytes[image]
+        if used > STORE_BYTES // 2:
+            group, used = group + 1, image_bytes[image]
+        groups[image] = group
+    order = rng.permutation(len(images))
+    return order[np.argsort(groups[images[order]], kind="stable")]

@@ -1,0 +1,155 @@
+"""What tiles ask of a loader: the choice of a side, an epoch's draws, and bounded batches."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from lit_collate.inputs.datasets import is_stream, parts_of, places_of
+from lit_collate.inputs.parse import parse_sample
+from lit_collate.inputs.seeding import seeded
+from lit_collate.io.dataset import IndexSubset, index_subset
+from lit_collate.io.parallel import progress_bar
+from lit_collate.loading.litdata import LitDataSource, litdata_class_names
+from lit_collate.loading.pipeline import PipelineOptions
+from lit_collate.loading.sources import IndexSource
+from lit_collate.problems import INVALID_ARGUMENT, Code
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.boxes import box_areas
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.tiling import SMALL, Tiling, choose_side
+from lit_collate.structures.types import MapDataset
+
+OBJECTS_TOO_SMALL = Code(
+    "objects-too-small",
+    "error",
+    meaning="The resize leaves the objects of your own dataset too small to learn.",
+    fix="Pass the `tile=` that the message names, or `tile=False` to train on whole images.",
+)
+
+_SCORING_PIXELS = 2**25
+"""The most that a scoring batch holds for its tiles, unless it is a single image."""
+
+
+def _subset_of(part: object) -> IndexSubset | None:
+    return part.images if isinstance(part, IndexSource) else index_subset(part)
+
+
+def is_indexed(dataset: object) -> bool:
+    """Whether the sizes of a dataset's images and objects are known without loading any."""
+    return not is_stream(dataset) and all(_subset_of(one) is not None for one in parts_of(dataset))
+
+
+def _indexed_images(dataset: object) -> Iterator[tuple[Size, np.ndarray]]:
+    """Each image's size, and its boxes without the crowds."""
+    subsets = {id(part): _subset_of(part) for part in parts_of(dataset)}
+    for part, i in places_of(dataset):
+        if (images := subsets[id(part)]) is not None:
+            index, row = images.index, images.rows.item(i)
+            own = slice(index.offsets.item(row), index.offsets.item(row + 1))
+            boxes, crowds = index.boxes[own], index.fields.get("iscrowd")
+            yield index.size(row), boxes if crowds is None else boxes[crowds[own] == 0]
+
+
+def indexed_sizes(dataset: object) -> list[Size]:
+    """The size of each image of a dataset that `is_indexed`."""
+    return [size for size, _ in _indexed_images(dataset)]
+
+
+def _side_for(images: list[tuple[Size, np.ndarray]], canvas: Size) -> int | None:
+    if not images:
+        return None
+    sizes, boxes = zip(*images)
+    objects = np.sqrt(box_areas(np.concatenate(boxes)))
+    return choose_side(objects, np.repeat(sizes, list(map(len, boxes)), axis=0), canvas)
+
+
+def auto_side(dataset: object, canvas: Size) -> int | None:
+    """The side that ``tile="auto"`` gives a training split. None also if it is not indexed."""
+    return _side_for(list(_indexed_images(dataset)), canvas) if is_indexed(dataset) else None
+
+
+def tiling_note(side: int) -> str:
+    """The line that tells of the choice of ``tile="auto"``."""
+    return (
+        f"The objects are too small to learn in whole images, so these are cut into tiles of "
+        f"{side} px. tile= sets another side, and tile=False turns this off."
+    )
+
+
+def can_tile(dataset: object) -> bool:
+    """Whether an image can be loaded again, for each of its windows."""
+    is_packed = isinstance(dataset, LitDataSource) or litdata_class_names(dataset)
+    return not (is_stream(dataset) or is_packed)
+
+
+def require_tileable(dataset: object, side: int) -> None:
+    if not can_tile(dataset):
+        raise INVALID_ARGUMENT.exception(
+            f"Training on tiles of {side} px draws each image many times, and a pack or an "
+            "iterable dataset gives it once. Use a folder or a map-style dataset, or tile=False."
+        )
+
+
+def require_learnable(batch: DetectionBatch, canvas: Size, dataset: object) -> None:
+    """Refuse a training batch that ``tile="auto"`` would have tiled, had it known the sizes."""
+    records = batch.origins
+    images = [
+        (geometry.original, record.ground_truth["boxes"])
+        for record, geometry in zip(records, records.geometries)
+        if record.ground_truth
+    ]
+    if (side := _side_for(images, canvas)) is None:
+        return
+    seen = float(np.median(np.sqrt(box_areas(batch.boxes[batch.mask].float().cpu().numpy()))))
+    if seen < SMALL:  # otherwise a transform crops the images
+        source = "" if can_tile(dataset) else "Use a folder or a map-style dataset. "
+        raise OBJECTS_TOO_SMALL.exception(
+            f"At size={canvas}, the typical object of the first batch is {seen:.1f} px across, "
+            f"which is too small to learn. {source}Pass tile={side} to cut the images into tiles, "
+            "or tile=False to train on them whole."
+        )
+
+
+def image_sizes(source: MapDataset, options: PipelineOptions) -> list[Size]:
+    """The size of each image of an opened source. Only a user's dataset has to load them."""
+    if is_indexed(source):
+        return indexed_sizes(source)
+    with seeded(0):
+        raws = (source[i] for i in progress_bar("Reading sizes", range(len(source)), delay=1))
+        return [
+            (1, 1) if raw is None else parse_sample(raw, options, i).size
+            for i, raw in enumerate(raws)
+        ]
+
+
+def window_draws(sizes: list[Size], tiling: Tiling, draws: np.ndarray | None = None) -> np.ndarray:
+    """How many windows an epoch cuts from each image. ``draws`` is as it would be without tiles."""
+    counts = np.array([tiling.window_count(size) for size in sizes])
+    return counts if draws is None else counts * draws
+
+
+def stored_bytes(source: Any, tiling: Tiling) -> np.ndarray | None:
+    """The room that each image takes in the store, for `window_order`. None if none is used."""
+    parts = list(parts_of(source))
+    if not all(isinstance(part, IndexSource) and part.cache is None for part in parts):
+        return None
+    return np.array([3 * tiling.kept_pixels(size) for size in indexed_sizes(source)])
+
+
+def largest_pixels(dataset: object, tiling: Tiling) -> int:
+    """The most pixels that an image holds for its tiles. Unknown images count as a whole batch."""
+    if not is_indexed(dataset):
+        return _SCORING_PIXELS
+    return max(map(tiling.kept_pixels, indexed_sizes(dataset)), default=0)
+
+
+def scoring_batch_size(dataset: object, tiling: Tiling, batch_size: int) -> int:
+    """Lower a batch size, so that the images that are kept for their tiles stay in bounds."""
+    return min(batch_size, max(1, _SCORING_PIXELS // max(1, largest_pixels(dataset, tiling))))
+
+
+def most_in_a_tile(dataset: object, tiling: Tiling) -> int:
+    """The most objects that a tile shows, in the parts of a dataset that are indexed."""
+    images = () if dataset is None or is_stream(dataset) else _indexed_images(dataset)
+    return max((tiling.most_objects(size, boxes) for size, boxes in images), default=0)
