@@ -24,6 +24,7 @@ from lit_collate.models.adapters import Detector
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.tiling import Tile, check_tile
 from lit_collate.structures.types import AnyDataset
 
 
@@ -31,6 +32,7 @@ def audit(
     source: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | AnyDataset,
     size: SizeLike | None = None,
     *,
+    tile: Tile = "auto",
     model: Predictor | Detector | None = None,
     ignore: Collection[str] = (),
     **options: Any,
@@ -40,6 +42,9 @@ def audit(
     Args:
         source: a path or a list of paths as for `read_dataset`, a Dataset or a DataLoader.
         size: count the boxes that fall under 2 px when letterboxed to this size.
+        tile: as in training. Where images will be cut into tiles, the report says so, and counts
+            the boxes at the tiles' scale. "auto" needs ``size``; with ``model``, it means the tiles
+            that the model was trained on.
         model: rank the images by how strongly this model contradicts their labels. It is a
             `DetectionModule`, a Learner from ``detection_learner`` or a detector. ``source`` must
             then be paths, or a dataset from `read_dataset`.
@@ -56,12 +61,17 @@ def audit(
         (True, 16)
     """
     checks = CheckOptions.of(size=size, ignore=ignore)
-    report = _audit(source, None if model is None else as_predictor(model), checks, options)
+    check_tile(tile)
+    report = _audit(source, None if model is None else as_predictor(model), checks, tile, options)
     return replace(report, problems=[p for p in report.problems if p.code not in checks.ignore])
 
 
 def _audit(
-    source: object, model: Predictor | None, checks: CheckOptions, options: dict[str, Any]
+    source: object,
+    model: Predictor | None,
+    checks: CheckOptions,
+    tile: Tile,
+    options: dict[str, Any],
 ) -> Report:
     if paths := _as_paths(source):
         try:
@@ -69,10 +79,10 @@ def _audit(
         except DatasetError as error:
             code = CLASSES_DIFFER if error.code == CLASSES_DIFFER.name else UNREADABLE_DATASET
             return Report(", ".join(paths), problems=[code.error(error.reason)])
-        return audit_index(index, np.arange(len(index)), checks.size, model)
+        return audit_index(index, np.arange(len(index)), checks.size, tile, model)
     if (images := index_subset(source if model is None else without_subset(source))) is not None:
         _refuse(options, source)
-        return audit_index(images.index, images.rows, checks.size, model)
+        return audit_index(images.index, images.rows, checks.size, tile, model)
     if model is not None:
         raise INVALID_ARGUMENT.exception(
             f"model= reviews the labels in files, and this is a {type(source).__name__}. Pass its "
@@ -81,11 +91,12 @@ def _audit(
         )
     first_label, box_format = options.pop("first_label", 1), options.pop("box_format", None)
     checks = CheckOptions.of(None, checks.size, first_label, box_format, checks.ignore)
+    side = None if tile == "auto" else int(tile) or None  # "auto" never tiles a user's Dataset
     if isinstance(source, DataLoader) or hasattr(source, "one_batch"):
-        _refuse(options, source)
+        _refuse([*options, "tile"] if side else options, source)
         return audit_loader(source, checks)
     _refuse(options.keys() - {"keys", "classes", "rename", "exif", "per_box", "skip_none"}, source)
-    return audit_dataset(source, checks, options)
+    return audit_dataset(source, checks, side, options)
 
 
 def _as_paths(source: object) -> list[str]:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 
@@ -30,6 +29,7 @@ from lit_collate.problems import BatchError, Code, DatasetError
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Size, resize_geometry
+from lit_collate.structures.tiling import Tile, Tiling, choose_side
 from lit_collate.viz.distributions import Distributions
 from lit_collate.viz.illustrations import (
     MAX_ILLUSTRATIONS,
@@ -49,12 +49,17 @@ SMALL_BOX = Code(
     "small-box",
     "audit",
     meaning="A box would be too small to find after the resize.",
-    fix="Train at a larger size.",
+    fix="Train at a larger size, or on tiles that enlarge the objects, with `tile=`.",
 )
 
 WRONG_AREAS = Finding(WRONG_AREA, "Areas that do not fit their box")
 DUPLICATE_BOXES = Finding(DUPLICATE_BOX, "Duplicate boxes")
 SMALL_BOXES = Finding(SMALL_BOX, "Boxes under 2 px after the resize")
+NEEDS_TILES = Finding(
+    SMALL_BOX,
+    "Datasets whose typical object is too small to learn after the resize",
+    "Train on tiles, with tile=.",
+)
 EMPTY_DATASETS = Finding(
     NO_BOXES, "Datasets with no box in any annotation", "Export the labels again.", "error"
 )
@@ -66,10 +71,17 @@ _SMALL = 2.0
 
 
 def audit_index(
-    index: Index, rows: np.ndarray, canvas: Size | None, model: Predictor | None = None
+    index: Index, rows: np.ndarray, canvas: Size | None, tile: Tile, model: Predictor | None
 ) -> Report:
     """Audit some rows of an index. ``canvas`` is the size that images will be letterboxed to."""
     findings = index.findings.concerning(rows)
+    needed = None if canvas is None else needed_side(index, rows, canvas)
+    if tile == "auto":
+        side = needed if model is None else model.training_record.tile_side
+    else:
+        side = int(tile) or None
+    if side is None:
+        note_needed_tiles(findings, index.root, needed)
     is_faulty = np.isin(rows, list(index.faults))
     for row in rows[is_faulty].tolist():
         findings.add(*index.faults[row], row)
@@ -84,7 +96,7 @@ def audit_index(
             examples = (BoxExample.of(path, box) for box in boxes[at_fault])
             findings.add_many(finding, [row] * len(at_fault), examples)
         np.add.at(counts, labels, 1)
-        note_boxes(findings, path, boxes, labels, index.size(row), canvas, row)
+        note_boxes(findings, path, boxes, labels, index.size(row), canvas, side, row)
     if not len(index.own_classes) and index.labelled.any() and not index.faults:
         findings.add(EMPTY_DATASETS, index.root)
     shown = note_related(index, decoded, findings)
@@ -111,8 +123,29 @@ def audit_index(
             problem.message: shown.get(finding) or list(_illustrations(index, finding, group))
             for problem, (finding, group) in zip(problems, findings.items())
         },
-        distributions=Distributions.of_index(index, rows, splits, canvas),
+        distributions=Distributions.of_index(index, rows, splits, canvas, side),
+        tile_side=side,
     )
+
+
+def needed_side(index: Index, rows: np.ndarray, canvas: Size) -> int | None:
+    """Give the side of the tiles that ``tile="auto"`` would train on."""
+    training = np.intersect1d(index.splits.get("train", rows), rows)
+    row_of_box = np.repeat(np.arange(len(index)), np.diff(index.offsets))
+    chosen = np.isin(row_of_box, training if len(training) else rows) & ~index.is_ignored_region
+    return side_for(index.boxes[chosen], index.sizes[row_of_box[chosen]], canvas)
+
+
+def side_for(boxes: np.ndarray, sizes: np.ndarray, canvas: Size) -> int | None:
+    """Choose the tiles' side by the valid boxes. ``sizes`` has the size of each box's image."""
+    valid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & (sizes > 0).all(axis=1)
+    valid &= np.isfinite(boxes).all(axis=1)
+    return choose_side(np.sqrt(box_areas(boxes[valid])), sizes[valid], canvas)
+
+
+def note_needed_tiles(findings: Findings, name: str, side: int | None) -> None:
+    if side is not None:
+        findings.add(NEEDS_TILES, f"{name}: pass tile={side}")
 
 
 def _shown_splits(index: Index, rows: np.ndarray) -> dict[str, np.ndarray]:
@@ -128,7 +161,8 @@ def _illustrations(index: Index, finding: Finding, group: Occurrences) -> Iterat
         if finding == UNANNOTATED_IMAGES and row < 0:  # the example is the image's path
             with suppress(DatasetError):
                 pixels, size = decode(text, target_size=THUMBNAIL)
-                yield Illustration(text, [ShownImage(text, size, pixels.clone)])
+                shown = ShownImage.of_pixels(text, pixels, ())._replace(size=size)
+                yield Illustration(text, [shown])
         elif row >= 0 and finding != DAMAGED_IMAGES and index.paths.text(row):
             marked = [ShownBox(text.box)] if isinstance(text, BoxExample) else []
             if min(index.size(row)) > 0:
@@ -140,10 +174,10 @@ def _check_images(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Note the faulty images. Give the rows that decode, and whether each has its declared size."""
     decoded, has_its_size = [], []
-    sizes = map_with_progress(partial(_decoded_size, index), rows, "Checking images")
+    sizes = map_with_progress(index.check_image, rows, "Checking images")
     for size, row in zip(sizes, rows):
-        if isinstance(size, DatasetError):
-            findings.add(DAMAGED_IMAGES, size.reason, row)
+        if isinstance(size, str):
+            findings.add(DAMAGED_IMAGES, size, row)
             continue
         decoded.append(row)
         has_its_size.append(is_nearly(size, index.size(row)))
@@ -153,13 +187,6 @@ def _check_images(
     return np.array(decoded, np.int64), np.array(has_its_size, bool)
 
 
-def _decoded_size(index: Index, row: int) -> Size | DatasetError:
-    try:
-        return index.decode(row)[1]
-    except DatasetError as error:
-        return error
-
-
 def note_boxes(
     findings: Findings,
     name: str,
@@ -167,16 +194,19 @@ def note_boxes(
     labels: np.ndarray,
     size: Size,
     canvas: Size | None,
+    tile_side: int | None,
     image: int = -1,
 ) -> None:
-    """Note an image's repeated boxes, and those too small to learn once letterboxed."""
+    """Note an image's repeated boxes, and those too small to learn once resized or tiled."""
     seen = set()
     for row in np.column_stack([boxes.astype(float).round(2), labels]).tolist():
         if tuple(row) in seen:
             findings.add(DUPLICATE_BOXES, BoxExample.of(name, row[:4]), image)
         seen.add(tuple(row))
     if canvas is not None:
-        resized = resize_geometry(size, canvas, "letterbox").apply(boxes)
+        tiling = None if tile_side is None else Tiling(tile_side, canvas)
+        seen_at = tiling.scaled(size) if tiling and tiling.cuts(size) else canvas
+        resized = resize_geometry(size, seen_at, "letterbox").apply(boxes)
         small = boxes[(resized[:, 2:] - resized[:, :2] < _SMALL).any(axis=1)]
         examples = (BoxExample.of(name, box, f", at size {canvas}") for box in small)
         findings.add_many(SMALL_BOXES, [image] * len(small), examples)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_collate.checks.audit_files import note_boxes
+from lit_collate.checks.audit_files import note_boxes, note_needed_tiles, side_for
 from lit_collate.checks.dataset_checks import declared_classes, name_problems
 from lit_collate.checks.loader_errors import find_cause
 from lit_collate.checks.options import CheckOptions, Expectations
@@ -56,8 +56,8 @@ _PROBE_SECONDS = 10.0
 class _ProblemCollector:
     """Runs the rules over many batches, and groups what they find by code."""
 
-    def __init__(self, options: CheckOptions) -> None:
-        self.options = options
+    def __init__(self, options: CheckOptions, tile_side: int | None = None) -> None:
+        self.options, self.tile_side = options, tile_side
         self.problems: dict[str, Problem] = {}
         self.findings, self.counts, self.labels = Findings(), BatchCounts(), Counter[int]()
         self.illustrations = SampleIllustrations()
@@ -125,7 +125,8 @@ class _ProblemCollector:
         for box in boxes.tolist():
             self.boxes.extend((*box, *sample.size))
         found = Findings()
-        note_boxes(found, f"{where}{sample.ref}", boxes, labels, sample.size, self.options.size)
+        name = f"{where}{sample.ref}"
+        note_boxes(found, name, boxes, labels, sample.size, self.options.size, self.tile_side)
         for finding, group in found.items():
             self.findings.add_many(finding, group.images, group.examples)
             marked = [ShownBox(text.box) for text in group.examples if isinstance(text, BoxExample)]
@@ -148,8 +149,10 @@ class _ProblemCollector:
         problems = list(self.problems.values())
         if not has_error(problems):
             problems += self.counts.problems()
-        problems += self.findings.problems()
         boxes, sizes = np.hsplit(np.reshape(self.boxes, (-1, 6)), [4])
+        if (canvas := self.options.size) is not None and self.tile_side is None:
+            note_needed_tiles(self.findings, type(source).__name__, side_for(boxes, sizes, canvas))
+        problems += self.findings.problems()
         return Report(
             type(source).__name__,
             self.counts.images,
@@ -157,7 +160,8 @@ class _ProblemCollector:
             class_counts=counts,
             problems=problems,
             illustrations={one.message: self.illustrations.get(one.code, []) for one in problems},
-            distributions=Distributions.of_boxes(boxes, sizes, self.options.size),
+            distributions=Distributions.of_boxes(boxes, sizes, canvas, self.tile_side),
+            tile_side=self.tile_side,
         )
 
 
@@ -181,8 +185,10 @@ def audit_loader(loader: Any, options: CheckOptions) -> Report:
     return collector.report(loader)
 
 
-def audit_dataset(dataset: Any, checks: CheckOptions, parse_options: Mapping[str, Any]) -> Report:
-    collector = _ProblemCollector(checks)
+def audit_dataset(
+    dataset: Any, checks: CheckOptions, tile_side: int | None, parse_options: Mapping[str, Any]
+) -> Report:
+    collector = _ProblemCollector(checks, tile_side)
     options = PipelineOptions(box_format=checks.box_format, seen=SeenLabels(), **parse_options)
     try:
         splits = {"the dataset": dataset}

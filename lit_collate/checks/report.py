@@ -26,6 +26,7 @@ class Report:
         problems: one for each kind, errors first.
         label_scores: after an audit with a model, how strongly it contradicts the labels of each
             image, from 0 to 1. The keys are the paths, with the most suspect first.
+        tile_side: the side of the tiles that training will cut the images into, if it will.
         illustrations: the images that `to_html` shows for each problem's message. They are not in
             the JSON.
         distributions: the counts that `to_html` draws as charts. They are not in the JSON.
@@ -47,6 +48,7 @@ class Report:
     class_counts: dict[str, int] = field(default_factory=dict)
     problems: list[Problem] = field(default_factory=list)
     label_scores: dict[str, float] = field(default_factory=dict, repr=False, kw_only=True)
+    tile_side: int | None = field(default=None, kw_only=True)
     illustrations: dict[str, list[Illustration]] = field(
         default_factory=dict, compare=False, repr=False, kw_only=True
     )
@@ -72,8 +74,9 @@ class Report:
         ]
         values = {one.name: getattr(self, one.name) for one in fields(self) if one.compare}
         stored = {"version": FORMAT_VERSION, "ok": self.ok, **values, "problems": problems}
-        if not self.label_scores:
-            del stored["label_scores"]
+        for name in ("label_scores", "tile_side"):
+            if not stored[name]:
+                del stored[name]
         return json.dumps(stored, indent=2)
 
     def to_html(self) -> str:
@@ -117,6 +120,8 @@ class Report:
         for title, counts in (("Splits", self.splits), ("Classes", self.class_counts)):
             if listed := ", ".join(f"{name} {count:,}" for name, count in counts.items()):
                 lines.append(f"{title}: {listed}")
+        if self.tile_side:
+            lines.append(f"Tiles: large images will be tiled, at tile={self.tile_side} px a side")
         for found in self.problems:
             first, *more = found.message.split("\n")
             lines += ["", f"{found.severity} [{found.code}] {first}"]

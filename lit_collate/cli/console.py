@@ -143,6 +143,15 @@ class Command:
             default="auto",
         )
 
+    def add_tile(self) -> None:
+        self.add(
+            "--tile",
+            "the side of the tiles that large images are cut into, in their own pixels",
+            type=_tile,
+            default="auto",
+            metavar="auto|off|SIDE",
+        )
+
     def add_model(self) -> None:
         self.add("checkpoint", "a DetectionModule's checkpoint", type=existing)
         self.add(
@@ -203,6 +212,14 @@ def _group_by(text: str) -> str | None:
     except re.error as error:
         raise usage_error(f"{text!r} is no regular expression: {error}") from None
     return None if text.lower() == "none" else text
+
+
+def _tile(text: str) -> str | int:
+    if text.lower() in ("off", "false", "none"):
+        return False
+    if text != "auto" and not text.isdecimal():
+        raise usage_error(f"{text!r} is not auto, off or a number of pixels")
+    return text if text == "auto" else positive(text)
 
 
 def _under_one(text: str) -> float:

@@ -33,6 +33,7 @@ from lit_collate.io.locate.paths import (
     folder_of,
     stem_of,
 )
+from lit_collate.io.opening import open_image
 from lit_collate.io.split_names import is_other_split, split_of_folder
 from lit_collate.structures.normalisation import IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
@@ -137,8 +138,9 @@ def safe_name(text: str) -> str:
 
 def _jpeg_without_rotation(path: str) -> bytes | None:
     """Set a JPEG's orientation to upright, and change no other byte. None for other files."""
-    with Image.open(path) as image:
-        exif = image.info.get("exif", b"") if image.format in ("JPEG", "MPO") else b""
+    with open(path, "rb") as file:
+        image = open_image(file)
+    exif = image.info.get("exif", b"") if image.format == "JPEG" else b""
     upright, changes = _ORIENTATION_ENTRY.subn(b"\1", exif, count=1)
     data = Path(path).read_bytes()
     return data.replace(exif, upright, 1) if changes and exif in data else None

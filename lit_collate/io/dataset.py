@@ -415,12 +415,9 @@ def _rows_of(index: Index, name: str | None, on_bad_file: OnBadFile) -> np.ndarr
 
 
 def _decoding_faults(index: Index, rows: list[int]) -> dict[int, Fault]:
-    def error_of(row: int) -> str | None:
-        try:
-            index.decode(row)
-        except DatasetError as error:
-            return error.reason
-        return None
-
-    errors = map_with_progress(error_of, rows, "Checking images")
-    return {row: Fault(DAMAGED_IMAGES, error) for error, row in zip(errors, rows) if error}
+    checked = map_with_progress(index.check_image, rows, "Checking images")
+    return {
+        row: Fault(DAMAGED_IMAGES, found)
+        for found, row in zip(checked, rows)
+        if isinstance(found, str)
+    }

@@ -10,8 +10,9 @@ from torch import Tensor
 from torch.utils.data import Dataset
 
 from lit_collate.io.dataset import DetectionDataset, without_subset
-from lit_collate.io.images import UNREADABLE_IMAGE, decode, decode_bytes, orientation_of
+from lit_collate.io.images import decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.opening import UNREADABLE_IMAGE
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_chw, is_channels_last

@@ -4,10 +4,13 @@ simplejpeg decodes plain JPEGs: it is fast, and releases the GIL. Pillow decodes
 """
 
 import io
+import math
 import os
 import re
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager, suppress
+import threading
+from collections.abc import Sized
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import BinaryIO
 
 import numpy as np
 import simplejpeg
@@ -16,17 +19,15 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 from torch import Tensor
 
-from lit_collate.problems import BatchError, Code, DatasetError, SampleRef, printable
+from lit_collate.io.opening import MAX_PIXELS, UNREADABLE_IMAGE, as_unreadable_image, open_image
+from lit_collate.problems import BatchError, Code, DatasetError, SampleRef
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.pixels import rgb_array
 from lit_collate.structures.resampling import resample
 from lit_collate.structures.types import ExifRule
 
-MAX_PIXELS = 150_000_000
 ORIENTATION_TAG = 0x0112
 
-_COMMON_FORMATS = ("JPEG", "PNG")
-_OTHER_FORMATS = ("BMP", "TIFF", "WEBP", "GIF", "PPM", "AVIF")  # not EPS, which runs Ghostscript
 _INVERSE = {6: 8, 8: 6}
 """Every other orientation undoes itself."""
 
@@ -34,6 +35,11 @@ _DAMAGE = re.compile(r"premature end|bad huffman|bad arithmetic|instead of rst",
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _MAX_STRAY_BYTES = 16
 _HEADER_BYTES = 8192
+_JPEG_START = b"\xff\xd8"
+_LARGE_FILE_BYTES = 2**24
+
+_LARGE_PIXELS = 25_000_000
+_LARGE_IMAGE_LOCK = threading.Lock()
 
 IMAGE_ROTATED = Code(
     "image-rotated",
@@ -41,56 +47,6 @@ IMAGE_ROTATED = Code(
     meaning="An image has an EXIF rotation, and its boxes may be for either orientation.",
     fix='Pass `exif="apply"`, or `exif="ignore"` if the boxes are for the pixels as stored.',
 )
-UNREADABLE_IMAGE = Code(
-    "unreadable-image",
-    "error",
-    meaning="An image is damaged, or its file cannot be opened.",
-    fix='Replace or remove the file, or pass `on_bad_file="skip"`.',
-    raises=DatasetError,
-)
-
-
-@contextmanager
-def _as_unreadable_image(path: str) -> Iterator[None]:
-    try:
-        yield
-    except (DatasetError, MemoryError):
-        raise
-    except Image.DecompressionBombError:
-        raise _too_large(path) from None
-    except FileNotFoundError:
-        problem = "does not exist. Restore it, or correct its name."
-    except IsADirectoryError:
-        problem = "is a folder. Pass it alone, or list its images."
-    except Image.UnidentifiedImageError:
-        is_empty = os.path.isfile(path) and not os.path.getsize(path)
-        problem = f"is {'empty' if is_empty else 'not an image'}. Replace or remove it."
-    except Exception as error:  # Pillow's plugins raise many types on damaged files
-        if re.search("(out of|insufficient|allocate) memory", str(error), re.IGNORECASE):
-            message = f"{printable(path)} needs more memory than is free."
-            raise UNREADABLE_IMAGE.exception(message, kind=MemoryError) from error
-        problem = f"cannot be decoded ({error}). Replace or remove it."
-    else:
-        return
-    raise UNREADABLE_IMAGE.exception(f"{path} {problem}") from None
-
-
-def _too_large(path: str) -> Exception:
-    return UNREADABLE_IMAGE.exception(
-        f"{path} is over the limit of {MAX_PIXELS:,} pixels. Cut it into tiles."
-    )
-
-
-def _open(source: str | io.BytesIO, path: str) -> Image.Image:
-    try:
-        image = Image.open(source, formats=_COMMON_FORMATS)
-    except Image.UnidentifiedImageError:
-        Image.init()
-        image = Image.open(source, formats=[name for name in _OTHER_FORMATS if name in Image.OPEN])
-    if image.width * image.height > MAX_PIXELS:
-        image.close()
-        raise _too_large(path)
-    return image
 
 
 def _applied_by_pillow(image: Image.Image) -> int:
@@ -113,17 +69,18 @@ def _upright_size(image: Image.Image, exif: ExifRule, declared: Size | None) -> 
 
 def read_size(path: str, exif: ExifRule = "auto", declared: Size | None = None) -> Size:
     """Read from the header the size that `decode` will give."""
-    with _as_unreadable_image(path), _open(path, path) as image:
-        return _upright_size(image, exif, declared)[0]
+    with as_unreadable_image(path), open(path, "rb") as file:
+        return _upright_size(open_image(file), exif, declared)[0]
 
 
 def read_frame(path: str, exif: ExifRule, declared: Size) -> tuple[Size, bool]:
     """Read the size that `decode` gives, and whether that is upright: it ignores no rotation."""
-    with _as_unreadable_image(path), open(path, "rb", buffering=0) as file:
+    with as_unreadable_image(path), open(path, "rb", buffering=0) as file:
         head = file.read(_HEADER_BYTES)
     if b"Exif\0\0" not in head and (size := _plain_jpeg_size(head)):  # far faster than Pillow
         return size, True
-    with _as_unreadable_image(path), _open(path, path) as image:
+    with as_unreadable_image(path), open(path, "rb") as file:
+        image = open_image(file)
         frame = _upright_size(image, exif, declared)
         return frame[0], frame == _upright_size(image, "apply", None)
 
@@ -140,9 +97,8 @@ def decode(
     If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
     A corrupt JPEG is refused if it would decode to wrong pixels.
     """
-    with _as_unreadable_image(path), open(path, "rb") as file:
-        data = file.read()
-    return decode_bytes(data, path, exif, declared, target_size, mode)
+    with as_unreadable_image(path), open(path, "rb") as file:
+        return _decode(file, path, exif, declared, target_size, mode)
 
 
 def decode_bytes(
@@ -154,41 +110,77 @@ def decode_bytes(
     mode: Mode = "letterbox",
 ) -> tuple[Tensor, Size]:
     """Decode a file's content, as `decode` does. ``path`` names it in errors."""
-    with _as_unreadable_image(path):
-        pixels, orientation = None, 1
-        if stored := _plain_jpeg_size(data):
-            size = stored
-            if exif != "ignore" and b"Exif\0\0" in data:
-                with _open(io.BytesIO(data), path) as image:
-                    size, orientation = _upright_size(image, exif, declared)
-            factor = 1 if target_size is None else _jpeg_reduction(size, target_size, mode)
-            try:
-                pixels = _decode_jpeg(data, stored, factor)
-            except ValueError as error:  # Pillow is more lenient, and reads the file instead
-                if _spoils_pixels(str(error), data):
-                    raise UNREADABLE_IMAGE.exception(
-                        f"{path} is damaged, and some of its pixels are wrong ({error}). Replace "
-                        'it, or pass on_bad_file="skip".'
-                    ) from None
-        if pixels is None:
-            with _open(io.BytesIO(data), path) as image:
-                size, orientation = _upright_size(image, exif, declared)
-                applied = _applied_by_pillow(image)
-                pixels = _upright(rgb_array(image), _INVERSE.get(applied, applied))
-    return torch.from_numpy(_upright(pixels, orientation).transpose(2, 0, 1)), size
+    with as_unreadable_image(path):
+        return _decode(io.BytesIO(data), path, exif, declared, target_size, mode)
+
+
+def _decode(
+    file: BinaryIO,
+    path: str,
+    exif: ExifRule,
+    declared: Size | None,
+    target_size: Size | None,
+    mode: Mode,
+) -> tuple[Tensor, Size]:
+    pixels, orientation = None, 1
+    if stored := _plain_jpeg_size(data := _read_if_jpeg(file)):
+        size = stored
+        if exif != "ignore" and b"Exif\0\0" in data:
+            size, orientation = _upright_size(open_image(file), exif, declared)
+        factor = 1 if target_size is None else _jpeg_reduction(size, target_size, mode)
+        try:
+            pixels = _decode_jpeg(data, stored, factor)
+        except ValueError as error:  # Pillow is more lenient, and reads the file instead
+            if _spoils_pixels(str(error), data):
+                raise UNREADABLE_IMAGE.exception(
+                    f"{path} is damaged, and some of its pixels are wrong ({error}). Replace "
+                    'it, or pass on_bad_file="skip".'
+                ) from None
+    if pixels is None:
+        image = open_image(file)
+        size, orientation = _upright_size(image, exif, declared)
+        applied = _applied_by_pillow(image)
+        pixels = _upright(rgb_array(image), _INVERSE.get(applied, applied))
+        del image  # before a rotation makes another copy
+    pixels = np.ascontiguousarray(_upright(pixels, orientation))
+    return torch.from_numpy(pixels.transpose(2, 0, 1)), size
+
+
+def _read_if_jpeg(file: BinaryIO) -> bytes:
+    """Read all of a JPEG, and nothing of another file: Pillow reads those piece by piece."""
+    if file.read(len(_JPEG_START)) != _JPEG_START:
+        return b""
+    if file.seek(0, os.SEEK_END) > _LARGE_FILE_BYTES:
+        open_image(file)  # refuses an image past the limit before it is read
+    file.seek(0)
+    return file.read()
+
+
+def check_image(path: str, exif: ExifRule, declared: Size) -> Size:
+    """Decode an image only to see that it is not damaged, and give its size."""
+    with _turn_to_decode(path):
+        return decode(path, exif, declared, target_size=(256, 256))[1]
 
 
 def decode_preview(path: str, side: int) -> np.ndarray:
     """Decode an image as cheaply as possible, to at least ``side`` pixels. It may be grey.
 
-    It is as stored, with no EXIF rotation.
+    It is as stored, with no EXIF rotation. A large image is shrunk to a square.
     """
-    with _as_unreadable_image(path), open(path, "rb") as file:
-        data = file.read()
-    if _plain_jpeg_size(data):
-        with suppress(ValueError):
-            return simplejpeg.decode_jpeg(data, "GRAY", min_height=side, min_width=side)[..., 0]
-    return decode_bytes(data, path, "ignore")[0].permute(1, 2, 0).numpy()
+    with _turn_to_decode(path), as_unreadable_image(path), open(path, "rb") as file:
+        if _plain_jpeg_size(data := _read_if_jpeg(file)):
+            with suppress(ValueError):
+                return simplejpeg.decode_jpeg(data, "GRAY", min_height=side, min_width=side)[..., 0]
+        image, size = decode(path, "ignore")
+        if math.prod(size) > _LARGE_PIXELS:
+            image = resample(image, (8 * side, 8 * side))
+        return image.permute(1, 2, 0).numpy()
+
+
+def _turn_to_decode(path: str) -> AbstractContextManager[object]:
+    """Let the threads that look through a dataset decode only one large image at a time."""
+    size, _ = read_frame(path, "ignore", (0, 0))
+    return _LARGE_IMAGE_LOCK if math.prod(size) > _LARGE_PIXELS else nullcontext()
 
 
 def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
@@ -198,19 +190,21 @@ def _upright(pixels: np.ndarray, orientation: int) -> np.ndarray:
         pixels = pixels[::-1]
     if orientation in (5, 6, 7, 8):
         pixels = pixels.transpose(1, 0, 2)
-    return np.ascontiguousarray(pixels)
+    return pixels
 
 
 def are_same_image(one: str, other: str) -> bool:
     """Whether two files show the same image, even if one was compressed again."""
     try:
-        (ours, size), (theirs, other_size) = decode(one), decode(other)
+        (ours, size), (theirs, other_size) = _decode_small(one), _decode_small(other)
     except DatasetError:
         return False
-    if size != other_size:
-        return False
-    small = [resample(image, (64, 64)).int() for image in (ours, theirs)]
-    return bool((small[0] - small[1]).abs().max() <= 24)
+    return size == other_size and bool((ours - theirs).abs().max() <= 24)
+
+
+def _decode_small(path: str) -> tuple[Tensor, Size]:
+    image, size = decode(path)
+    return resample(image, (64, 64)).int(), size
 
 
 def _plain_jpeg_size(data: bytes) -> Size | None:
@@ -291,9 +285,10 @@ def apply_exif_rule(
 def open_file(file: str | os.PathLike[str] | bytes, sample: SampleRef) -> Image.Image:
     """Load the image that a user's sample gives as a path or as bytes."""
     try:
-        with Image.open(io.BytesIO(file) if isinstance(file, bytes) else file) as image:
+        with io.BytesIO(file) if isinstance(file, bytes) else open(file, "rb") as opened:
+            image = open_image(opened, any_format=True)
             image.load()
-    except OSError as error:
+    except (OSError, Image.DecompressionBombError) as error:
         raise UNREADABLE_IMAGE.exception(
             f"The image of {sample} cannot be read: {error}. Correct its path, or replace it.",
             sample,

@@ -27,11 +27,15 @@ class Distributions:
     """The training size, or None if the sizes are in the images' own pixels."""
 
     @classmethod
-    def of_boxes(cls, boxes: np.ndarray, sizes: np.ndarray, canvas: Size | None) -> "Distributions":
+    def of_boxes(
+        cls, boxes: np.ndarray, sizes: np.ndarray, canvas: Size | None, tile_side: int | None
+    ) -> "Distributions":
         """Count boxes by size and place. ``sizes`` has the size of each box's image."""
         usable = np.isfinite(boxes).all(axis=1) & (sizes > 0).all(axis=1)
         boxes, sizes = boxes[usable].astype(float), sizes[usable]
         zoom = 1 if canvas is None else (np.array(canvas) / sizes).min(axis=1)
+        if canvas is not None and tile_side is not None:  # an image within one tile is only resized
+            zoom = np.maximum(zoom, max(canvas) / tile_side)
         sides = abs(boxes[:, 2:] - boxes[:, :2]).min(axis=1) * zoom
         x, y = ((boxes[:, :2] + boxes[:, 2:]) / 2 / sizes[:, ::-1]).clip(0, 1).T
         by_size = np.histogram(sides, [*SIZE_STEPS, np.inf])[0]
@@ -40,12 +44,18 @@ class Distributions:
 
     @classmethod
     def of_index(
-        cls, index: Index, rows: np.ndarray, splits: Mapping[str, np.ndarray], canvas: Size | None
+        cls,
+        index: Index,
+        rows: np.ndarray,
+        splits: Mapping[str, np.ndarray],
+        canvas: Size | None,
+        tile_side: int | None,
     ) -> "Distributions":
         """Count the boxes of some rows. ``splits`` has the rows of each split to show."""
         row_of_box = np.repeat(np.arange(len(index)), np.diff(index.offsets))
         chosen = np.isin(row_of_box, rows) & ~index.is_ignored_region
-        counted = cls.of_boxes(index.boxes[chosen], index.sizes[row_of_box[chosen]], canvas)
+        sizes = index.sizes[row_of_box[chosen]]
+        counted = cls.of_boxes(index.boxes[chosen], sizes, canvas, tile_side)
         for name, own in splits.items():
             labels = index.labels[chosen & np.isin(row_of_box, own)]
             counts = np.bincount(labels, minlength=len(index.classes))

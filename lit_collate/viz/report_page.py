@@ -27,6 +27,7 @@ class Audited(Protocol):
     """What the page reads of a `Report`."""
 
     source: str
+    tile_side: int | None
     images: int
     boxes: int
     splits: dict[str, int]

@@ -16,7 +16,6 @@ from lit_collate.io.formats import coco_shapes, coco_writer, crowds, labelme
 from lit_collate.io.formats.base import FileFormat
 from lit_collate.io.formats.boxes import obey_box_format
 from lit_collate.io.formats.figures import rectangle
-from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import (
     MAX_CLASSES,
     PASSED_OVER,
@@ -30,6 +29,7 @@ from lit_collate.io.index.shapes import SHAPE_BITS, Shapes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import own_folders
 from lit_collate.io.locate.paths import name_of, stem_of
+from lit_collate.io.opening import MAX_PIXELS
 from lit_collate.io.split_names import split_of_file
 from lit_collate.io.text import MAX_TABLE_BYTES, UNREADABLE_ANNOTATION, as_number, parse_json
 from lit_collate.problems import DatasetError

@@ -5,8 +5,8 @@ import numpy as np
 
 from lit_collate.io.formats.figures import smallest_rectangle
 from lit_collate.io.formats.outlines import polygons_of
-from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.shapes import Points, Shapes, bad_shape, four_corners, point_rows
+from lit_collate.io.opening import MAX_PIXELS
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.structures.masks import Mask, Polygons, RunLengths
 

@@ -18,9 +18,9 @@ from lit_collate.io.formats.drawn_objects import (
     placed,
 )
 from lit_collate.io.formats.figures import Figure, Point, ellipse, polygon, rectangle
-from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import MAX_BOXES, IndexBuilder, declared_size, too_many_boxes
 from lit_collate.io.locate.file_index import FileIndex
+from lit_collate.io.opening import MAX_PIXELS
 from lit_collate.io.split_names import is_other_split, split_of_file, split_of_folder
 from lit_collate.io.text import UNREADABLE_ANNOTATION, parse_number, tag_of
 from lit_collate.structures.masks import Mask

@@ -14,10 +14,10 @@ from lit_collate.io.formats.boxes import Corners, extent
 from lit_collate.io.formats.figures import Figure, Point, smallest_rectangle
 from lit_collate.io.formats.outlines import polygons_of
 from lit_collate.io.formats.readings import labelled_size
-from lit_collate.io.images import MAX_PIXELS
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.index.shape_rules import FILLED_BOXES
 from lit_collate.io.index.shapes import Shapes
+from lit_collate.io.opening import MAX_PIXELS
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.structures.affine import Size, Warp, Window
 from lit_collate.structures.masks import Mask, Patch, Polygons

@@ -11,12 +11,12 @@ from typing import Literal, get_args
 import numpy as np
 
 from lit_collate.io.grouping import GroupBy, check_group_by
-from lit_collate.io.images import MAX_PIXELS, UNREADABLE_IMAGE
 from lit_collate.io.index.findings import Fault, Finding, Findings
 from lit_collate.io.index.shapes import SHAPE_OPTIONS, ShapeCollector, Shapes
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE, PathResolver
 from lit_collate.io.locate.paths import as_posix, folder_of, name_of, stem_of
+from lit_collate.io.opening import MAX_PIXELS, UNREADABLE_IMAGE
 from lit_collate.io.split_names import (
     is_held_out,
     is_other_split,

@@ -13,7 +13,7 @@ import numpy as np
 from torch import Tensor
 
 from lit_collate.io.grouping import GroupBy, first_same, link_groups, named_groups
-from lit_collate.io.images import decode
+from lit_collate.io.images import check_image, decode
 from lit_collate.io.index.class_list import (
     BACKGROUND_CLASSES,
     SIMILAR_NAMES,
@@ -270,6 +270,13 @@ class Index:
     ) -> tuple[Tensor, Size]:
         """Decode a row's image and give its full size, as `images.decode` does."""
         return decode(self.path(row), self.exif, self.size(row), target_size, mode)
+
+    def check_image(self, row: int) -> Size | str:
+        """Decode a row's image, and give its size or what is wrong with it."""
+        try:
+            return check_image(self.path(row), self.exif, self.size(row))
+        except DatasetError as error:
+            return error.reason
 
 
 def merge_indexes(indexes: Sequence[Index]) -> Index:
