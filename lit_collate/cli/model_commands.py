@@ -61,7 +61,9 @@ def run_predict(args: argparse.Namespace) -> int:
     module = load_module(args.checkpoint, args.device, args.max_detections)
     folder = FolderImages(str(args.path)) if args.path.is_dir() else None
     given = [args.path] if folder is None else folder
-    images = module.predict(given, args.min_score, args.size, batch_size=args.batch_size)
+    images = module.predict(
+        given, args.min_score, args.size, batch_size=args.batch_size, tile=args.tile
+    )
     if args.json:
         skipped = {} if folder is None else folder.skipped
         document: dict[str, object] = {
@@ -147,7 +149,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
     dataset = _labelled_split(args, module.training_record)
     if module.classes is None:
         _check_class_count(module, dataset)
-    found = module.predict(dataset, None, args.size, batch_size=args.batch_size)
+    found = module.predict(dataset, None, args.size, batch_size=args.batch_size, tile=args.tile)
     sigmas = module.hparams.get("sigmas") if args.iou_type == "keypoints" else None
     evaluation = evaluate(
         found, dataset, dataset.classes, args.metric, iou_type=args.iou_type, sigmas=sigmas

@@ -34,6 +34,7 @@ from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.results import expand_masks, note_classes, original_predictions
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.tiling import Tile, check_tile
 from lit_collate.structures.types import (
     MIN_SCORE,
     Detections,
@@ -56,6 +57,7 @@ def predict(
     size: SizeLike | None = None,
     batch_size: int = 8,
     transform: SampleTransform | None = None,
+    tile: Tile = "auto",
     max_detections: int | None = None,
 ) -> Detections | list[Detections]:
     """Detect objects in one image or in several, which are prepared as ``record`` says.
@@ -68,8 +70,12 @@ def predict(
         raise INVALID_ARGUMENT.exception(
             f"min_score={min_score!r} would keep nothing: scores are in 0..1."
         )
+    check_tile(tile)
+    side = record.tile_side if tile == "auto" else int(tile) or None
     size = record.size if size is None else as_size(size)
-    record = replace(record, size=size, transform=transform or record.transform)
+    if size is None and side is not None:  # a model of any size sees the tiles as they are
+        size = side, side
+    record = replace(record, size=size, tile_side=side, transform=transform or record.transform)
     record.check_transform(is_given=record.transform is not None)
     several = several_images(images)
     given = [cast(ImageLike, images)] if several is None else several
@@ -139,7 +145,9 @@ def _best_first(found: Prediction, classes: ClassMap | None, min_score: float | 
 def _batches(
     images: IndexSubset | Iterable[ImageLike | InputImage], record: TrainingRecord, batch_size: int
 ) -> Iterator[DetectionBatch]:
-    options = PipelineOptions(record.size, record.mode, normalisation=record.normalisation)
+    options = PipelineOptions(
+        record.size, record.mode, normalisation=record.normalisation, tile_side=record.tile_side
+    )
     transform = None if record.transform is None else ValTransform(record.transform)
     pipeline = SamplePipeline(options, transform=transform)
     decoded = enumerate(_samples(images, record, options))

@@ -60,7 +60,7 @@ INVALID_HOOK = Code(
     raises=TypeError,
 )
 
-_SHARDED_MODELS = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
+SHARDED_MODELS = (FSDPStrategy, DeepSpeedStrategy, ModelParallelStrategy)
 """The strategies whose every forward pass waits for all ranks."""
 
 Stage = Literal["fit", "resume", "score", "predict"]
@@ -182,7 +182,7 @@ class LoaderBuilder:
             multiprocessing_context=data.multiprocessing_context,
             stream_shards_itself=data.stream_shards_itself,
             shard=shard,
-            equal_steps=trainer is not None and isinstance(trainer.strategy, _SHARDED_MODELS),
+            equal_steps=trainer is not None and isinstance(trainer.strategy, SHARDED_MODELS),
             resumes=trainer is not None,
             ranks_per_node=ranks_per_node,
             draws=draws,

@@ -38,6 +38,7 @@ from lit_collate.lightning.steps import (
     is_moved,
     log_predictions,
     pairs_to_score,
+    refuse_sharded_tiles,
     require_labels,
     unpack_batch,
 )
@@ -57,6 +58,7 @@ from lit_collate.problems import INVALID_ARGUMENT, check_count
 from lit_collate.structures.batch import records_of
 from lit_collate.structures.classes import LABEL_BACKGROUND, ClassMap
 from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.tiling import Tile
 from lit_collate.structures.torch_private import COMPILED_PREFIX
 from lit_collate.structures.types import (
     Detections,
@@ -90,6 +92,7 @@ class DetectionModule(RecordedModule):
         first_label: the lowest label that is a class; detections below it are filtered out.
         classes: the class names. None takes those of the training data, or the model's own.
         max_detections: how many detections to keep and score per image. None follows the data.
+            Each tile of a large image may keep as many.
         log_per_class: also log each class's AP, as ``val_ap_cat`` and ``test_ap_cat``.
         sigmas: the tolerance of each keypoint in ``val_keypoint_map``, as in `COCOMeanAP`.
 
@@ -246,6 +249,8 @@ class DetectionModule(RecordedModule):
     def forward(self, batch: AnyBatch) -> list[Prediction]:
         """Detect objects in a batch. Boxes are in its pixels, as `DetectionBatch.show` takes them.
 
+        The tiles of large images are run too, as by `DetectionBatch.detect`.
+
         Args:
             batch: a `DetectionBatch`, or torchvision's ``(images, targets)``.
         """
@@ -265,6 +270,7 @@ class DetectionModule(RecordedModule):
         *,
         batch_size: int = 8,
         transform: SampleTransform | None = None,
+        tile: Tile = "auto",
     ) -> Any:
         """Detect objects in images, which are rotated upright and prepared as in training.
 
@@ -280,6 +286,8 @@ class DetectionModule(RecordedModule):
             size: the size to which images are resized. None is that of training.
             batch_size: how many images are held at a time.
             transform: the data module's ``val_transforms()``, which no checkpoint can hold.
+            tile: the side of the tiles into which a larger image is cut, in its own pixels.
+                ``"auto"`` is that of training, if it had any. False leaves images whole.
         """
         self.require_record()
         record = self.training_record
@@ -295,6 +303,7 @@ class DetectionModule(RecordedModule):
                 size=size,
                 batch_size=batch_size,
                 transform=transform,
+                tile=tile,
                 max_detections=self._max_detections,
             )
 
@@ -303,6 +312,7 @@ class DetectionModule(RecordedModule):
     ) -> object:
         if (trainer := trainer_of(self)) is not None:
             batch = self.class_matcher.match(batch, trainer, self.training_record, dataloader_idx)
+            refuse_sharded_tiles(trainer, records_of(batch))
         self._records_before_transfer = records_of(batch)
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from lit_collate.checks.box_search import no_boxes_error
 from lit_collate.inputs.rebatch import batch_of
 from lit_collate.io.index.findings import NO_BOXES
+from lit_collate.lightning.loaders import SHARDED_MODELS
 from lit_collate.loading.loaders import augments
 from lit_collate.models.adapters.base import AnyBatch, DetectorAdapter
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
@@ -23,6 +24,7 @@ from lit_collate.structures.carrier import COLUMNS, attach_records
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
 from lit_collate.structures.results import original_targets
+from lit_collate.structures.tile_detection import CANNOT_RUN_TILES, changed_error
 from lit_collate.structures.types import BoxDict, Target
 from lit_collate.viz.drawing import draw_grid
 
@@ -80,8 +82,11 @@ def for_adapter(
     if isinstance(batch, DetectionBatch):
         return batch.to(dtype)
     images, targets = batch
+    if records and records.has_tiles and not _fits(records, images):
+        raise changed_error(records[0])
     if isinstance(adapter, TorchvisionAdapter) or not len(images):
-        if records and records.normalisation and not records_of(batch):  # a hook has copied them
+        are_needed = records and (records.normalisation or records.has_tiles)
+        if records and are_needed and not records_of(batch):  # a hook has copied the targets
             for target, record in zip(targets, records):
                 attach_records(BatchRecords([record]), target["labels"])
         return cast(DetectionBatch, batch)
@@ -92,6 +97,17 @@ def for_adapter(
 def _fits(records: BatchRecords, images: Sequence[Tensor]) -> bool:
     canvases = [geometry.canvas for geometry in records.geometries]
     return [tuple(image.shape[-2:]) for image in images] == canvases
+
+
+def refuse_sharded_tiles(trainer: Trainer, records: BatchRecords | None) -> None:
+    """A sharded model needs as many forward passes on each rank, and images differ in tiles."""
+    is_sharded = trainer.world_size > 1 and isinstance(trainer.strategy, SHARDED_MODELS)
+    if is_sharded and records and records.has_tiles:
+        raise CANNOT_RUN_TILES.exception(
+            f"{type(trainer.strategy).__name__} needs every rank to run the model equally often, "
+            'and large images have different numbers of tiles. Use strategy="ddp", or give the '
+            "data tile=False."
+        )
 
 
 def require_labels(records: BatchRecords) -> None:
@@ -120,7 +136,10 @@ def pairs_to_score(
     if records is None or len(records) != len(targets):
         return found, targets
     truths: Sequence[BoxDict]
-    if is_moved(inputs, loader) or not all(map(SampleRecord.describes, records, targets)):
+    has_moved = is_moved(inputs, loader)
+    if has_moved and records.has_tiles:
+        raise changed_error(next(record for record in records if record.tiles))
+    if has_moved or not all(map(SampleRecord.describes, records, targets)):
         truths = [{**one, REPEAT_KEY: r.is_repeat} for one, r in zip(targets, records)]
     else:
         truths = original_targets(records, compact=True)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -21,11 +22,13 @@ from lit_collate.models.adapters.hugging_face import is_detector
 from lit_collate.models.precision import MODEL_PRECISION, is_half
 from lit_collate.problems import Code, plural
 from lit_collate.structures.arrays import as_array
-from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.box_problems import BOX_NORMALISED
 from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.fields import SHAPE_FIELDS
+from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.tile_detection import detect_in_tiles, most_in_a_tile
 from lit_collate.structures.types import BoxDict, Prediction
 
 DETECTIONS_CAPPED = Code(
@@ -54,17 +57,38 @@ def checked_detections(
 ) -> list[Prediction]:
     """Run ``detect``, check its result and drop the background, which some models detect.
 
-    ``most_objects`` is the most that a training image had. A model that ``is_learning`` may still
-    give any boxes.
+    The tiles of large images are run too, and merged in. ``most_objects`` is the most that a
+    training image had. A model that ``is_learning`` may still give any boxes.
     """
+    records = records_of(batch) or BatchRecords()
+    images: Tensor | Sequence[Tensor]
     if isinstance(batch, DetectionBatch):
+        images, normalisation = batch.images, batch.normalisation
         counts = batch.mask.sum(dim=1).tolist()
     else:
-        counts = [len(target.get("boxes", ())) for target in batch[1]] or [0] * len(batch[0])
+        images, normalisation = batch[0], records.normalisation
+        counts = [len(target.get("boxes", ())) for target in batch[1]] or [0] * len(images)
+    tiled = {position: one for position, one in enumerate(records) if one.tiles is not None}
+    for position, record in tiled.items():
+        counts[position] = most_in_a_tile(record)
     # Each image has its own cap, so that no result depends on the rest of its batch.
     caps = [_cap_for(adapter, max(count, most_objects)) for count in counts]
-    runs = {cap: _detect(_with_cap(adapter, cap), batch, len(caps)) for cap in set(caps)}
+    detect = {
+        cap: partial(_checked, _with_cap(adapter, cap), first_label, is_learning) for cap in caps
+    }
+    runs = {cap: run(batch) for cap, run in detect.items()}
     found = [runs[cap][position] for position, cap in enumerate(caps)]
+    for position, record in tiled.items():
+        found[position] = detect_in_tiles(
+            detect[caps[position]], record, images[position], found[position], normalisation
+        )
+    return found
+
+
+def _checked(
+    adapter: DetectorAdapter, first_label: int, is_learning: bool, batch: AnyBatch
+) -> list[Prediction]:
+    found = _detect(adapter, batch, len(batch if isinstance(batch, DetectionBatch) else batch[0]))
     if any(is_half(one["boxes"].dtype) for one in found):
         MODEL_PRECISION.warn(
             "The model gives its boxes in half precision, where bfloat16 counts in steps of 4 "

@@ -265,6 +265,36 @@ class DetectionBatch:
             )
         return real
 
+    def detect(self, function: Callable[["DetectionBatch"], Sequence[BoxDict]]) -> list[Prediction]:
+        """Run a detector on the batch and on the tiles of its large images, and merge the results.
+
+        It gives one dict per image, in the batch's pixels, for `restore` or `show`. Only those two
+        can read the ``masks`` of a tiled image. With no tiles, this is ``function(batch)``.
+
+        Args:
+            function: takes a `DetectionBatch`, and gives one dict of ``boxes``, ``labels`` and
+                ``scores`` per image, with corners in that batch's pixels. Tiles reach it as
+                unlabelled batches, with this one's device, dtype and normalisation.
+
+        Example:
+            >>> import torch
+            >>> import lit_collate as lc
+            >>> model = lc.build_detector("fcos_tiny", num_classes=2, size=64).eval()
+            >>> batch = lc.DetectionCollate(size=64)([torch.zeros(3, 60, 80)])
+            >>> found = batch.detect(lambda part: model(part.to_torchvision()[0]))
+            >>> sorted(batch.restore(found)[0])
+            ['boxes', 'labels', 'scores']
+        """
+        from lit_collate.structures import tile_detection  # it makes batches of the tiles
+
+        found = list(tile_detection.one_for_each(function(self), len(self)))
+        for position, (record, view) in enumerate(zip(self.origins, self.images)):
+            if record.tiles is not None:
+                found[position] = tile_detection.detect_in_tiles(
+                    function, record, view, found[position], self.normalisation
+                )
+        return cast(list[Prediction], found)
+
     def restore(
         self,
         predictions: Sequence[BoxDict],
@@ -273,7 +303,8 @@ class DetectionBatch:
     ) -> list[Prediction]:
         """Map one dict per image back to the original image's pixels, as corners clipped to it.
 
-        This undoes the square resize, not random augmentation.
+        This undoes the square resize, not random augmentation. If the batch has tiles, the
+        predictions must come from `detect`.
 
         Args:
             predictions: in the batch's pixels. ``boxes``, ``masks``, ``keypoints`` and ``corners``

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.problems import Problem
+from lit_collate.problems import Code, Problem, SampleRef
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Geometry, Size
@@ -16,6 +16,14 @@ from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.predicted_masks import restore_masks
 from lit_collate.structures.tiling import Tiles
 from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, Frame, Prediction, Target
+
+TILES_NOT_RUN = Code(
+    "tiles-not-run",
+    "error",
+    meaning="A batch has large images that are cut into tiles, and the model saw only their "
+    "shrunken whole views.",
+    fix="Run the model through `batch.detect(function)`, or give the data `tile=False`.",
+)
 
 REPEAT_KEY = "is_repeat"
 """Marks a target that a metric passes over."""
@@ -158,6 +166,10 @@ class BatchRecords(list[SampleRecord]):
         return self[0].normalisation if self else None
 
     @property
+    def has_tiles(self) -> bool:
+        return any(record.tiles is not None for record in self)
+
+    @property
     def shared_classes(self) -> tuple[str, ...] | None:
         """What the labels mean, if the dataset of every sample has said the same."""
         first = self[0].classes if self else None
@@ -185,6 +197,15 @@ class BatchRecords(list[SampleRecord]):
         relative_to: Frame = "content",
     ) -> list[Prediction]:
         """Predictions in the original images' pixels."""
+        for position, record in enumerate(self):
+            if record.tiles is not None and not record.tiles.were_run:
+                ref = SampleRef(position, record.id)
+                raise TILES_NOT_RUN.exception(
+                    f"{ref} is cut into tiles, and the model has seen only its shrunken whole "
+                    "view. Call batch.detect(function), which runs the function on the tiles too, "
+                    "or a DetectionModule on the batch. Or give the data tile=False.",
+                    ref,
+                )
         return [
             restore_prediction(prediction, geometry, box_format, geometry.frame(relative_to))
             for prediction, geometry in zip(predictions, self.geometries)
@@ -196,7 +217,9 @@ class BatchRecords(list[SampleRecord]):
         restored = self.restore(others)
         for one, given, geometry in zip(restored, predictions, self.geometries):
             if "masks" in given:
-                rows = restore_masks(torch.as_tensor(given["masks"]), geometry)
+                rows = given["masks"]
+                if not _are_merged(rows):
+                    rows = restore_masks(torch.as_tensor(rows), geometry)
                 one["masks"] = cast(Tensor, rows)
         return restored
 
@@ -233,10 +256,19 @@ def restore_prediction(
     limit = boxes.new_tensor(geometry.original[::-1])
     restored["boxes"] = corners.clamp(min=0).minimum(limit).reshape(-1, 4)
     for name in filter(prediction.__contains__, SHAPE_FIELDS):
+        if _are_merged(rows := prediction[name]):
+            pixels = box_field(name).decode(rows, geometry.original)
+            restored[name] = torch.from_numpy(pixels).bool().to(boxes.device)
+            continue
         values = torch.as_tensor(prediction[name]).as_subclass(Tensor)
         is_blank = values.shape == (0,)  # as from an empty list
         restored[name] = values if is_blank else box_field(name).restore(values, geometry)
     return cast(Prediction, restored)
+
+
+def _are_merged(masks: object) -> bool:
+    """Whether these are the masks of a tiled image: rows of `Mask`, already at its own size."""
+    return isinstance(masks, np.ndarray) and masks.dtype == object
 
 
 def _full_precision(values: object) -> Tensor:

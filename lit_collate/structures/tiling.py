@@ -141,3 +141,4 @@ class Tiles:
     """From the frame that the whole view was resized from, to each tile's canvas."""
     earlier: Geometry | None = None
     """From the original image to that frame, if a transform has moved it."""
+    were_run: bool = False

@@ -101,13 +101,13 @@ def cluster():
     write_coco_results(run.predict(NearlyRight(), data.predict_dataloader()), "r.json", range(4))
     results["written"] = [row["image_id"] for row in json.loads(Path("r.json").read_text())]
 
-    loaders._SHARDED_MODELS = (DDPStrategy,)
+    loaders.SHARDED_MODELS = (DDPStrategy,)
     for kind in (list, Stream):
         even = Given(val=kind(samples[:7]), batch_size=1)
         run.validate(model := Recorder(), even, verbose=False)
         (scores,) = run.validate(NearlyRight(), even, verbose=False)
         results[f"even {kind.__name__}"] = len(model.seen["val"]), scores["val_map"]
-    loaders._SHARDED_MODELS = ()
+    loaders.SHARDED_MODELS = ()
 
     def packed():
         data = FolderDataModule("packed", 64, 2, seed=1)

@@ -1,0 +1,218 @@
+"""Run a detector on the tiles of a large image, and give one prediction for the image."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lit_collate.problems import INVALID_ARGUMENT, BatchError, Code, SampleRef
+from lit_collate.structures.affine import Window
+from lit_collate.structures.arrays import as_array
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.carrier import COLUMNS
+from lit_collate.structures.fields import box_field
+from lit_collate.structures.geometry import Geometry
+from lit_collate.structures.masks import Patch, mask_rows
+from lit_collate.structures.merging import Found, merge
+from lit_collate.structures.normalisation import Normalisation
+from lit_collate.structures.pixels import as_float
+from lit_collate.structures.predicted_masks import restore_masks
+from lit_collate.structures.record import BatchRecords, SampleRecord
+from lit_collate.structures.resampling import draw, warp_image
+from lit_collate.structures.tiling import Tiles
+from lit_collate.structures.types import BoxDict, Prediction
+
+CANNOT_RUN_TILES = Code(
+    "cannot-run-tiles",
+    "error",
+    meaning="A batch has tiles, and its images were changed after the collate, or its model is "
+    "sharded over ranks.",
+    fix="Change images by `val_transforms`, `mean` and `std`, and use DDP. Or pass `tile=False`.",
+)
+
+Detect = Callable[[DetectionBatch], Sequence[BoxDict]]
+
+_PIXELS_AT_ONCE, _TILES_AT_ONCE = 2**21, 32
+_SPOT = 32
+_MOST_DIFFERENCE = 0.04
+"""In 0..1, between a whole view and its image. Half precision alone makes up to 0.01."""
+_POINTS = ("keypoints", "corners")
+
+
+def detect_in_tiles(
+    detect: Detect, record: SampleRecord, view: Tensor, whole: BoxDict, given: Normalisation | None
+) -> Prediction:
+    """Add the detections of an image's tiles to those of its ``whole`` view, in that one's pixels.
+
+    ``view`` is the whole view as the model got it, with the normalisation ``given``. The masks
+    that come back are rows of `Patch`, at the original image's size.
+    """
+    tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
+    _check_unchanged(record, view, given)
+    geometries, views = [geometry], [_in_original(whole, geometry)]
+    for batch in _batches(record, view, given):
+        found = one_for_each(detect(batch), len(batch))
+        geometries += batch.origins.geometries
+        views += map(_in_original, found, batch.origins.geometries)
+    tiles.were_run = True
+    merged = _merged(views, geometries)
+    merged["boxes"] = geometry.apply(merged["boxes"])
+    for name in filter(merged.__contains__, _POINTS):
+        merged[name][..., :2] = geometry.affine.apply(merged[name][..., :2])
+    tensors = {
+        name: rows if name == "masks" else torch.from_numpy(rows).to(view.device)
+        for name, rows in merged.items()
+    }
+    return cast(Prediction, {k: v for k, v in whole.items() if k not in views[0]} | tensors)
+
+
+def one_for_each(found: Sequence[BoxDict], images: int) -> Sequence[BoxDict]:
+    if not isinstance(found, Sequence) or len(found) != images:
+        raise INVALID_ARGUMENT.exception(
+            f"detect's function got a batch of {images}, and gave a {type(found).__name__} that "
+            "is not one dict per image. Run the model on the batch that the function is given.",
+            kind=BatchError,
+        )
+    return found
+
+
+def most_in_a_tile(record: SampleRecord) -> int:
+    """Count the annotated objects of the fullest tile."""
+    if not record.ground_truth:
+        return 0
+    boxes = record.ground_truth["boxes"]
+    windows = _windows(_from_original(cast(Tiles, record.tiles)))
+    return max(
+        int(((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(axis=1).sum())
+        for window in windows
+    )
+
+
+def _from_original(tiles: Tiles) -> list[Geometry]:
+    return tiles.grid if tiles.earlier is None else list(map(tiles.earlier.then, tiles.grid))
+
+
+def _windows(geometries: Sequence[Geometry]) -> np.ndarray:
+    """Give the box of the original image that each view shows."""
+    warps = (geometry.inverse_warp() for geometry in geometries)
+    return np.array([warp.extent((0, 0, *warp.content[::-1])) for warp in warps])
+
+
+def _batches(
+    record: SampleRecord, view: Tensor, given: Normalisation | None
+) -> Iterator[DetectionBatch]:
+    """Cut the tiles, a few at a time, as unlabelled images in the form of ``view``."""
+    tiles = cast(Tiles, record.tiles)
+    image, canvas, geometries = tiles.image, tiles.grid[0].canvas, _from_original(tiles)
+    step = min(_TILES_AT_ONCE, max(1, _PIXELS_AT_ONCE // math.prod(canvas)))
+    for start in range(0, len(geometries), step):
+        records = BatchRecords(
+            SampleRecord(record.id, record.path, False, geometry)
+            for geometry in geometries[start : start + step]
+        )
+        count = len(records)
+        pixels = torch.empty((count, len(image), *canvas), dtype=image.dtype)
+        for slot, tile, own in zip(pixels, tiles.grid[start : start + step], records):
+            draw(slot, [(image, tile.warp())])
+            own.normalisation = given
+        pixels = _with_channels(pixels.to(view.device), len(view))
+        if view.is_floating_point():
+            pixels = given.apply(as_float(pixels)) if given else as_float(pixels)
+        batch = DetectionBatch(
+            pixels.to(view.dtype),
+            torch.zeros(count, 1, 4),
+            torch.full((count, 1), -1),
+            torch.zeros(count, 1, dtype=torch.bool),
+            extras={},
+            meta={},
+            ids=records.ids,
+            original_sizes=torch.tensor([geometries[0].original] * count),
+            labelled=torch.zeros(count, dtype=torch.bool),
+            changes={},
+            origins=records,
+        )
+        batch.normalisation = given
+        yield batch.to(view.device)
+
+
+def _with_channels(images: Tensor, channels: int) -> Tensor:
+    """Make grey or RGBA images RGB, if the collate has done so for the rest of their batch."""
+    return images[:, :channels].expand(-1, channels, -1, -1).contiguous()
+
+
+def _check_unchanged(record: SampleRecord, view: Tensor, given: Normalisation | None) -> None:
+    """Refuse a whole view that a hook has changed, since its tiles would lack that change."""
+    tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
+    if view.shape[1:] == geometry.canvas:
+        spot = min(_SPOT, geometry.content[0]), min(_SPOT, geometry.content[1])
+        back = Geometry(tiles.grid[0].original, spot, spot)
+        affine = geometry.affine
+        if tiles.earlier is not None:
+            affine = tiles.earlier.affine.inverse().then(affine)
+        drawn = warp_image(tiles.image, replace(back.warp(), affine=affine))
+        expected = as_float(_with_channels(drawn[None], len(view))).float()
+        actual = as_float(view[None, :, : spot[0], : spot[1]]).float().cpu()
+        actual = given.undo(actual) if given and view.is_floating_point() else actual
+        if not (actual - expected).abs().mean() > _MOST_DIFFERENCE * max(1, expected.abs().max()):
+            return
+    raise changed_error(record)
+
+
+def changed_error(record: SampleRecord) -> Exception:
+    return CANNOT_RUN_TILES.exception(
+        f"{SampleRef(None, record.id)} is cut into tiles, and was changed after the collate, which "
+        "its tiles were not. Change it by val_transforms, or by mean= and std=. Or pass tile=False."
+    )
+
+
+def _in_original(found: BoxDict, geometry: Geometry) -> dict[str, np.ndarray]:
+    """Give a view's per-box values as arrays, in the original image's pixels."""
+    count, columns = len(found["boxes"]), {}
+    for name, values in found.items():
+        if name == "masks":
+            columns[name] = restore_masks(torch.as_tensor(values), geometry)
+        elif name in _POINTS and len(values):
+            columns[name] = as_array(box_field(name).restore(torch.as_tensor(values), geometry))
+        elif name in COLUMNS or (
+            isinstance(values, Tensor | np.ndarray) and values.shape[:1] == (count,)
+        ):
+            columns[name] = as_array(values)
+    corners = geometry.affine.inverse().apply(columns["boxes"].reshape(-1, 2))
+    return columns | {"boxes": corners.reshape(-1, 4)}
+
+
+def _merged(views: list[dict[str, np.ndarray]], geometries: list[Geometry]) -> dict[str, Any]:
+    counts = [len(view["boxes"]) for view in views]
+    if not any(counts):
+        return {
+            name: rows for name, rows in views[0].items() if name not in _POINTS or rows.ndim == 3
+        }
+    filled = [view for view, count in zip(views, counts) if count]
+    names = [name for name in filled[0] if all(name in view for view in filled)]
+    columns = {name: np.concatenate([view[name] for view in filled]) for name in names}
+    numbers = np.repeat(np.arange(len(views)), counts)
+    found = Found(*(columns[name] for name in COLUMNS), numbers, np.arange(len(numbers)))
+    pixels = 1 / np.array([min(geometry.scale) for geometry in geometries])
+    merged = merge(found, _windows(geometries), pixels)
+    objects = {name: rows[merged.rows] for name, rows in columns.items()}
+    if "masks" in columns:
+        parts: list[list[Patch]] = [[] for _ in merged.rows]
+        for owner, row in merged.parts.tolist():
+            parts[owner].append(columns["masks"][row])
+        objects["masks"] = mask_rows(map(_union, parts))
+    return objects | {"boxes": merged.boxes, "scores": merged.scores}
+
+
+def _union(parts: list[Patch]) -> Patch:
+    parts = [part for part in parts if not part.window.is_empty] or parts[:1]
+    lefts, tops, rights, bottoms = zip(*(part.window for part in parts))
+    window = Window(min(lefts), min(tops), max(rights), max(bottoms))
+    pixels = np.zeros(window.size, bool)
+    for part in parts:
+        place = Window(*np.subtract(part.window, window[:2] * 2))
+        pixels[place.slices] |= part.pixels
+    return Patch(parts[0].size, window, pixels)
