@@ -52,7 +52,8 @@ def detect_in_tiles(
     that come back are rows of `Patch`, at the original image's size.
     """
     tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
-    _check_unchanged(record, view, given)
+    if tiles.finish is None:
+        _check_unchanged(record, view, given)
     geometries, views = [geometry], [_in_original(whole, geometry)]
     for batch in _batches(record, view, given):
         found = one_for_each(detect(batch), len(batch))
@@ -119,8 +120,9 @@ def _batches(
         for slot, tile, own in zip(pixels, tiles.grid[start : start + step], records):
             draw(slot, [(image, tile.warp())])
             own.normalisation = given
+        pixels = tiles.finish(pixels) if tiles.finish else pixels
         pixels = _with_channels(pixels.to(view.device), len(view))
-        if view.is_floating_point():
+        if view.is_floating_point() and tiles.finish is None:
             pixels = given.apply(as_float(pixels)) if given else as_float(pixels)
         batch = DetectionBatch(
             pixels.to(view.dtype),

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -141,4 +142,6 @@ class Tiles:
     """From the frame that the whole view was resized from, to each tile's canvas."""
     earlier: Geometry | None = None
     """From the original image to that frame, if a transform has moved it."""
+    finish: Callable[[Tensor], Tensor] | None = None
+    """Does to a stack of tiles what a framework's own steps did to the resized whole view."""
     were_run: bool = False
