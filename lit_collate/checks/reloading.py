@@ -182,18 +182,20 @@ def _detach_handles(handles: dict[int, os.stat_result]) -> None:
 
 
 def _torch_batch(loader: Any, position: int) -> object:
-    sample, collate = loader.dataset[position], loader.collate_fn
-    # Augment is left out: it moves every box, which would hide that an earlier transform does not.
-    if isinstance(loader.dataset, MappedDataset):
-        pipeline = loader.dataset.pipeline
-        options = copy.copy(pipeline.options)
-        options.augment = None
-        collate = replace(pipeline, options=options).collate
+    dataset, collate = loader.dataset, loader.collate_fn
+    # Augment and windows are left out: they move every box, which would hide that another
+    # transform does not.
+    if isinstance(dataset, MappedDataset):
+        dataset, options = copy.copy(dataset), copy.copy(dataset.pipeline.options)
+        options.augment = options.tile_side = None
+        dataset.pipeline = replace(dataset.pipeline, options=options)
+        collate = dataset.pipeline.collate
     elif isinstance(collate, DetectionCollate):
         collate = copy.copy(collate)
         collate.output = "padded"
         if collate.pipeline.options.augment is not None:
             collate.augment = None
+    sample = dataset[position]
     return collate(sample if loader.batch_sampler is None else [sample])
 
 

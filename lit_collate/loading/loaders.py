@@ -29,10 +29,9 @@ from lit_collate.loading.ranks import (
 )
 from lit_collate.loading.samplers import EvalSampler, TrainSampler
 from lit_collate.loading.sources import index_sources
-from lit_collate.loading.store import STORE_BYTES
 from lit_collate.loading.tiles import (
     image_sizes,
-    largest_pixels,
+    most_builders,
     require_tileable,
     scoring_batch_size,
     stored_bytes,
@@ -153,6 +152,8 @@ class LoaderOptions:
     ranks_per_node: int = 1
     draws: np.ndarray | None = None
     """How often an epoch shows each training image on average; None is once."""
+    image_bytes: np.ndarray | None = None
+    """The room that each takes in the store, if they are tiled."""
 
 
 def build_loader(
@@ -189,20 +190,19 @@ def _with_tiles(
         return replace(options, batch_size=scoring_batch_size(source, tiling, options.batch_size))
     require_tileable(source, tiling.side)
     sizes = image_sizes(cast(MapDataset, source), pipeline.options)
-    return replace(options, draws=window_draws(sizes, tiling, options.draws))
+    draws = window_draws(sizes, tiling, options.draws)
+    return replace(options, draws=draws, image_bytes=stored_bytes(source, tiling, sizes))
 
 
 def _tile_parallelism(
     dataset: MappedDataset, tiling: Tiling, options: LoaderOptions
 ) -> Parallelism:
-    """Threads share their decoded images. In scoring, the batches ahead fit the store's bound."""
+    """Take threads where possible, since they share their decoded images."""
     chosen = choose_parallelism(
         dataset.thread_safe, False, options.ranks_per_node, options.multiprocessing_context
     )
-    count = max(chosen)
-    if not dataset.pipeline.training:
-        batch_bytes = 3 * options.batch_size * largest_pixels(dataset.source, tiling)
-        count = min(count, STORE_BYTES // max(1, batch_bytes))
+    scoring_batch = None if dataset.pipeline.training else options.batch_size
+    count = min(max(chosen), most_builders(dataset.source, tiling, scoring_batch))
     return Parallelism(threads=count) if dataset.thread_safe else Parallelism(workers=count)
 
 
@@ -211,8 +211,8 @@ def _for_dataset(
 ) -> tuple[dict[str, Any], Parallelism]:
     dataset = MappedDataset(source, pipeline, options.draws)
     sampler, tiling = _sampler(source, pipeline.training, options), pipeline.options.tiling
-    if tiling is not None and isinstance(sampler, TrainSampler):
-        sampler.image_bytes = stored_bytes(source, tiling)
+    if isinstance(sampler, TrainSampler):
+        sampler.image_bytes = options.image_bytes
     if options.num_workers is None and tiling is not None:
         parallelism = _tile_parallelism(dataset, tiling, options)
     elif options.num_workers is None:

@@ -5,18 +5,22 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import SampleSeeder, seeded
 from lit_collate.loading.litdata import LitDataSource, StreamedItem
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.ranks import Shard
-from lit_collate.loading.samplers import NO_IMAGE, Repeat, SeededIndex, draw_index
+from lit_collate.loading.samplers import NO_IMAGE, Repeat, SeededIndex, draw_again, draw_index
 from lit_collate.loading.sources import index_sources
+from lit_collate.loading.store import ImageStore
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.resampling import resample
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.types import MapDataset
 
@@ -35,6 +39,7 @@ class MappedDataset(Dataset[Sample | NoSample]):
         is_stock_stream = isinstance(source, LitDataSource) and not source.runs_users_code
         is_ours = is_stock_stream or index_sources(source) is not None
         self.thread_safe = is_ours and not pipeline.uses_global_rng
+        self._store = None if is_ours or pipeline.options.tiling is None else ImageStore()
 
     def __len__(self) -> int:
         return len(self.source)
@@ -55,16 +60,42 @@ class MappedDataset(Dataset[Sample | NoSample]):
             seed = position if self.repeats_augmentation else int(torch.randint(2**62, ()))
         # A user's dataset may draw random numbers of its own.
         with nullcontext() if self.thread_safe else self._seeded(seed):
-            sample = self.pipeline.prepare(self.source[key], position, seed)
+            sample = self.pipeline.prepare(self._raw_sample(index, key), position, seed)
         if isinstance(sample, Sample):
+            sample.index = index
             sample.is_in_plain_epoch = isinstance(index, SeededIndex) and index.is_in_plain_epoch
         return sample
 
     def collate(self, prepared: Sequence[Sample | NoSample]) -> DetectionBatch:
-        return self.pipeline.collate(prepared, self._draw_sample)
+        return self.pipeline.collate(prepared, partial(self._draw_sample, prepared))
 
-    def _draw_sample(self, rng: random.Random) -> Sample | None:
-        sample = self[draw_index(len(self), self.draws, rng)]
+    def _raw_sample(self, index: int, key: int) -> object:
+        """A user's dataset gives an image once in an epoch, for all of its windows."""
+        tiling = self.pipeline.options.tiling
+        if self._store is None or tiling is None or not isinstance(index, SeededIndex):
+            return self.source[key]
+
+        def load() -> Sample | None:
+            with self._seeded((index.epoch_seed + key) % 2**63):
+                raw = self.source[key]
+            if raw is None:
+                return None
+            sample = parse_sample(raw, self.pipeline.options, key)
+            if tiling.cuts(sample.size):
+                sample.image = resample(sample.image, tiling.kept(sample.size))
+            return sample
+
+        sample = self._store.get((key, index.epoch_seed), load)
+        if sample is not None and not tiling.cuts(sample.size):
+            sample.image = sample.image.clone()  # a transform may write into it
+        return sample
+
+    def _draw_sample(self, batch: Sequence[Sample | NoSample], rng: random.Random) -> Sample | None:
+        own = [one.index for one in batch if isinstance(one, Sample) and one.index is not None]
+        if own and self.pipeline.options.tiling:  # another image would have to be decoded
+            sample = self[draw_again(rng.choice(own), rng)]
+        else:
+            sample = self[draw_index(len(self), self.draws, rng)]
         return sample if isinstance(sample, Sample) else None
 
 

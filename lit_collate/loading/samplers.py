@@ -34,6 +34,8 @@ class SeededIndex(int):
 
     seed: int
     is_in_plain_epoch = False
+    epoch_seed = 0
+    """The same for all windows of an epoch, so that they can share one load of their image."""
 
 
 def draw_index(length: int, draws: np.ndarray | None, rng: random.Random) -> SeededIndex:
@@ -42,6 +44,14 @@ def draw_index(length: int, draws: np.ndarray | None, rng: random.Random) -> See
     index = SeededIndex(generator.choice(length, p=None if draws is None else draws / draws.sum()))
     index.seed = rng.getrandbits(63)
     return index
+
+
+def draw_again(index: int, rng: random.Random) -> SeededIndex:
+    """Draw another window of an image."""
+    again = SeededIndex(index)
+    again.seed = rng.getrandbits(63)
+    again.epoch_seed = index.epoch_seed if isinstance(index, SeededIndex) else 0
+    return again
 
 
 def epoch_length(draws: np.ndarray) -> int:
@@ -137,7 +147,7 @@ class TrainSampler(ShardSampler):
             own = used[window_order(images[used], self.image_bytes, rng)].reshape(ranks, -1)[rank]
         for draw in own[self.skip : len(self)]:
             seeded = SeededIndex(images[draw])
-            seeded.seed = int(seeds[draw])
+            seeded.seed, seeded.epoch_seed = int(seeds[draw]), int(seeds[0])
             if self.is_in_plain_epoch:
                 seeded.is_in_plain_epoch = True
             yield seeded

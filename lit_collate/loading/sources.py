@@ -68,10 +68,8 @@ class IndexSource:
         return len(self.images)
 
     def __getitem__(self, i: int) -> object:
-        if self.store is not None and self._is_cut(i):
-            sample = self.store.get((id(self), i), partial(self._load, i))
-        else:
-            sample = self._load(i)
+        load, store = partial(self._load, i), self.store
+        sample = store.get((id(self), i), load) if store and self._is_cut(i) else load()
         return sample if self.own_classes is None else DatasetSample(sample, self.own_classes)
 
     def _declared_size(self, i: int) -> Size:
@@ -152,8 +150,10 @@ def open_source(
             raise INVALID_ARGUMENT.exception(
                 "A StreamingDataset has its own cache of chunks. Leave cache off."
             )
-        stream, target_size = cast("StreamingDataset", dataset), _target_size(options, full_size)
-        return LitDataSource(stream, options, target_size, infos[id(dataset)])
+        target_size = _target_size(options, full_size or options.tiling is not None)
+        return LitDataSource(
+            cast("StreamingDataset", dataset), options, target_size, infos[id(dataset)]
+        )
     opened: dict[int, object] = {}
     store = ImageStore() if for_windows and options.tiling else None
 

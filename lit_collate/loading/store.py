@@ -26,12 +26,13 @@ class ImageStore:
     def __reduce__(self) -> tuple[type["ImageStore"], tuple[()]]:
         return ImageStore, ()
 
-    def get(self, key: Hashable, load: Callable[[], Sample]) -> Sample:
+    def get(self, key: Hashable, load: Callable[[], Sample | None]) -> Sample | None:
         """Give a copy of a sample that shares its arrays. Only one thread loads a missing one."""
         with self._lock:
             loading = self._loading[key]
         with loading:
-            sample = self._samples.get(key) or load()
+            if (sample := self._samples.get(key) or load()) is None:
+                return None
             with self._lock:
                 self._keep(key, sample)
         fields, meta = dict(sample.fields), dict(sample.meta)
@@ -42,7 +43,9 @@ class ImageStore:
             self._bytes += sample.image.nbytes
         self._samples[key] = sample
         while self._bytes > STORE_BYTES and len(self._samples) > _LEAST_IMAGES:
-            self._bytes -= self._samples.popitem(last=False)[1].image.nbytes
+            oldest, dropped = self._samples.popitem(last=False)
+            self._bytes -= dropped.image.nbytes
+            self._loading.pop(oldest, None)
 
 
 def fits_store(image_bytes: np.ndarray) -> bool:

@@ -1,5 +1,6 @@
 """What tiles ask of a loader: the choice of a side, an epoch's draws, and bounded batches."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.sources import IndexSource
+from lit_collate.loading.store import STORE_BYTES
 from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.boxes import box_areas
@@ -29,6 +31,8 @@ OBJECTS_TOO_SMALL = Code(
 
 _SCORING_PIXELS = 2**25
 """The most that a scoring batch holds for its tiles, unless it is a single image."""
+_DECODING_PIXELS = 2**29
+"""The most that are being decoded at one time, unless they are a single image."""
 
 
 def _subset_of(part: object) -> IndexSubset | None:
@@ -129,12 +133,30 @@ def window_draws(sizes: list[Size], tiling: Tiling, draws: np.ndarray | None = N
     return counts if draws is None else counts * draws
 
 
-def stored_bytes(source: Any, tiling: Tiling) -> np.ndarray | None:
-    """The room that each image takes in the store, for `window_order`. None if none is used."""
-    parts = list(parts_of(source))
-    if not all(isinstance(part, IndexSource) and part.cache is None for part in parts):
+def stored_bytes(source: Any, tiling: Tiling, sizes: list[Size] | None = None) -> np.ndarray | None:
+    """The room that each image takes in the store, for `window_order`. None if it is cached.
+
+    A user's dataset needs its `image_sizes`, and is taken to give floats.
+    """
+    if all(isinstance(part, IndexSource) and part.cache for part in parts_of(source)):
         return None
-    return np.array([3 * tiling.kept_pixels(size) for size in indexed_sizes(source)])
+    pixels = [tiling.kept_pixels(size) for size in sizes or indexed_sizes(source)]
+    return (
+        np.array(pixels) * (3 if is_indexed(source) else 12) if len(pixels) == len(source) else None
+    )
+
+
+def most_builders(source: object, tiling: Tiling, scoring_batch: int | None) -> int:
+    """How many threads or workers may build batches, within the bounds on memory.
+
+    Each may be decoding an image in full. In scoring, each holds a batch, and two more wait.
+    """
+    largest = max(map(math.prod, indexed_sizes(source))) if is_indexed(source) else 1
+    most = max(1, _DECODING_PIXELS // max(1, largest))
+    if scoring_batch is None:
+        return most
+    batch_bytes = 3 * scoring_batch * largest_pixels(source, tiling)
+    return min(most, max(0, STORE_BYTES // max(1, batch_bytes) - 2))
 
 
 def largest_pixels(dataset: object, tiling: Tiling) -> int:

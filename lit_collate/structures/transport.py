@@ -27,6 +27,13 @@ def new_images(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     return torch.empty(0, dtype=dtype).set_(storage).view(shape)
 
 
+def shared_in_worker(image: Tensor) -> Tensor:
+    """In a worker, copy an image into shared memory. torch would share all that it is a view of."""
+    if get_worker_info() is None:
+        return image
+    return new_images(tuple(image.shape), image.dtype).copy_(image)
+
+
 def empty_on_huge_pages(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """NumPy asks Linux for huge pages and torch does not. On ordinary pages, first touching a
     batch's memory can take longer than filling it."""

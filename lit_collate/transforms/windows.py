@@ -11,6 +11,7 @@ from lit_collate.structures.geometry import Geometry, Mode, resize_geometry
 from lit_collate.structures.resampling import resample, warp_image
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.tiling import SPECK, Tiles, Tiling
+from lit_collate.structures.transport import shared_in_worker
 from lit_collate.structures.warping import Placement, warp_annotations
 from lit_collate.transforms.left_behind import image_sized, unmoved_error
 
@@ -52,5 +53,5 @@ def _are_outside(boxes: np.ndarray, geometry: Geometry) -> np.ndarray:
 def attach_tiles(sample: Sample, tiling: Tiling) -> None:
     """Keep a large image for its tiles, while the sample goes on as the whole view."""
     if tiling.cuts(sample.size):
-        sample.image = resample(sample.image, tiling.kept(sample.size))
+        sample.image = shared_in_worker(resample(sample.image, tiling.kept(sample.size)))
         sample.record.tiles = Tiles(sample.image, tiling.grid(sample.size), sample.record.geometry)
