@@ -140,10 +140,9 @@ def stored_bytes(source: Any, tiling: Tiling, sizes: list[Size] | None = None) -
     """
     if all(isinstance(part, IndexSource) and part.cache for part in parts_of(source)):
         return None
-    pixels = [tiling.kept_pixels(size) for size in sizes or indexed_sizes(source)]
-    return (
-        np.array(pixels) * (3 if is_indexed(source) else 12) if len(pixels) == len(source) else None
-    )
+    if is_indexed(source):
+        return 3 * np.array([tiling.kept_pixels(size) for size in indexed_sizes(source)])
+    return None if sizes is None else 12 * np.array([tiling.kept_pixels(size) for size in sizes])
 
 
 def most_builders(source: object, tiling: Tiling, scoring_batch: int | None) -> int:

@@ -21,6 +21,7 @@ from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.results import note_classes, original_targets
+from lit_collate.structures.tiling import Tiles
 from lit_collate.structures.transport import dumps_by_value
 from lit_collate.structures.types import (
     BOX_FORMATS,
@@ -34,6 +35,8 @@ from lit_collate.structures.types import (
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
+
+_State = tuple[Tensor, dict[str, Tensor], bytes, dict[int, Tiles]]
 
 
 class DetrInputs(TypedDict):
@@ -388,15 +391,22 @@ class DetectionBatch:
         vars(batch).update(vars(self))
         return batch
 
-    def __getstate__(self) -> tuple[Tensor, dict[str, Tensor], bytes]:
-        """Images, and any field that was padded to their size, go through shared memory."""
+    def __getstate__(self) -> _State:
+        """Images, tiles and any field of the images' size go through shared memory."""
         large = {k: v for k, v in self._extras.items() if isinstance(v, Tensor) and k == "masks"}
         small = {**vars(self), "images": None, "_extras": self._extras | dict.fromkeys(large)}
-        return self.images, large, dumps_by_value(small)
+        tiles = {i: record.tiles for i, record in enumerate(self.origins) if record.tiles}
+        if tiles:
+            small["origins"] = records = self.origins.copy()
+            for i in tiles:
+                records[i].tiles = None
+        return self.images, large, dumps_by_value(small), tiles
 
-    def __setstate__(self, state: tuple[Tensor, dict[str, Tensor], bytes]) -> None:
-        images, large, small = state
+    def __setstate__(self, state: _State) -> None:
+        images, large, small, tiles = state
         vars(self).update(pickle.loads(small), images=images)
+        for i, own in tiles.items():
+            self.origins[i].tiles = own
         self._extras |= large
         self._pad_extras()
         warn_once(self.origins, self._warning_scope)
