@@ -50,6 +50,7 @@ from lit_collate.structures.classes import ClassMap, checked_rename
 from lit_collate.structures.flip_pairs import as_flip_pairs
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.tiling import Tile
 from lit_collate.structures.types import BoxFormat, MapDataset
 from lit_collate.transforms.transform_warnings import transform_problems
 
@@ -61,7 +62,7 @@ _PARSE_OPTIONS = ("box_format", "keys", "per_box", "rename")
 class DetectionDataLoaders(DataLoaders):
     """Training and validation loaders for detection, from a folder, a DataFrame or datasets.
 
-    Each ``from_*`` method takes the options of `DetectionDL`, such as ``augment`` and ``balance``,
+    Each ``from_*`` method takes the options of `DetectionDL`, such as ``augment`` and ``tile``,
     and those of ``DataBlock.dataloaders``.
 
     Example:
@@ -98,6 +99,7 @@ class DetectionDataLoaders(DataLoaders):
         splitter: Splitter | None = None,
         seed: int | None = None,
         group_by: GroupBy = "auto",
+        tile: Tile = "auto",
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -125,6 +127,8 @@ class DetectionDataLoaders(DataLoaders):
             seed: the seed of ``valid_pct``. With None, every run has the same split.
             group_by: the images that an automatic split keeps on one side, as in
                 `lit_collate.read_dataset`.
+            tile: "auto" cuts images into tiles if their objects are too small to learn whole.
+                False never does, and a number is a tile's side in the image's own pixels.
             masks: also read each object's mask.
             keypoints: also read each object's keypoints.
             rotated: also read the corners of each rotated box.
@@ -143,6 +147,7 @@ class DetectionDataLoaders(DataLoaders):
         options = _pop_read_options(kwargs, vocab, group_by=group_by, **shapes)
         index = read_index(path, options)
         datasets, match, split = _select(index, options, splits or {}, splitter, given)
+        kwargs["tile"] = tile
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
         return _with_split(
             dls, split, _reading(options, splits=splits and dict(splits), **given, **shapes)
@@ -170,6 +175,7 @@ class DetectionDataLoaders(DataLoaders):
         splitter: Splitter | None = None,
         seed: int | None = None,
         group_by: GroupBy = "auto",
+        tile: Tile = "auto",
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -202,6 +208,8 @@ class DetectionDataLoaders(DataLoaders):
             seed: the seed of ``valid_pct``. With None, every run has the same split.
             group_by: the images that an automatic split keeps on one side, as in
                 `lit_collate.read_dataset`.
+            tile: "auto" cuts images into tiles if their objects are too small to learn whole.
+                False never does, and a number is a tile's side in the image's own pixels.
             masks: also read each object's mask.
             keypoints: also read each object's keypoints.
             rotated: also read the corners of each rotated box.
@@ -219,6 +227,7 @@ class DetectionDataLoaders(DataLoaders):
         root = os.path.abspath(os.path.expanduser(options.images or path))
         index = read_frame(df, root, columns, options, kwargs.get("on_bad_box"))
         datasets, match, split = _select(index, options, {}, splitter, given)
+        kwargs["tile"] = tile
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
         return _with_split(dls, split, _reading(options, **given, **shapes))
 
@@ -239,6 +248,7 @@ class DetectionDataLoaders(DataLoaders):
         splitter: Splitter | None = None,
         seed: int | None = None,
         group_by: GroupBy = "auto",
+        tile: Tile = "auto",
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -267,6 +277,8 @@ class DetectionDataLoaders(DataLoaders):
             seed: the seed of ``valid_pct``. With None, every run has the same split.
             group_by: the images that an automatic split keeps on one side, as in
                 `lit_collate.read_dataset`.
+            tile: "auto" cuts images into tiles if their objects are too small to learn whole.
+                False never does, and a number is a tile's side in the image's own pixels.
             masks: require each object's mask.
             keypoints: require each object's keypoints.
             rotated: require the corners of each rotated box.
@@ -278,6 +290,7 @@ class DetectionDataLoaders(DataLoaders):
         if flip_pairs is not None:
             kwargs["flip_pairs"] = flip_pairs
         if isinstance(train, FilteredBase) or kwargs.keys() & {"dl_type", "after_item"}:
+            kwargs |= {} if tile == "auto" else {"tile": tile}
             return super().from_dsets(*datasets, bs=bs or 64, **kwargs)
         if any(map(is_stream, datasets)):
             raise INVALID_ARGUMENT.exception(
@@ -302,6 +315,7 @@ class DetectionDataLoaders(DataLoaders):
         chosen, given = choose(SeenImages()), _given({}, valid_pct, seed)
         if np.shape(weights := kwargs.get("sample_weights", ())) == (len(train),):
             kwargs["sample_weights"] = np.asarray(weights)[positions_in(train, chosen[0])]
+        kwargs["tile"] = tile
         dls = cls._build(chosen, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs)
         for entry in filter(None, (record_at(loader.dataset) for loader in dls.loaders[:2])):
             for option in filter(shapes.get, FIELD_OF_OPTION):

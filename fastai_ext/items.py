@@ -79,8 +79,8 @@ def _prepare(
         image = image if upright is image else retain_type(upright, image)
     if len(item) == 1:  # there is no getter of boxes for keys to look into
         pipeline.options.keys = None
-    # Without a transform only the size matters, so a placeholder saves converting the pixels.
-    is_transformed = pipeline.transform is not None
+    # Often only the size matters, and a placeholder saves converting the pixels.
+    is_transformed = pipeline.transform is not None or pipeline.options.tiling is not None
     pixels = as_chw(image) if is_transformed else torch.empty(()).expand(1, *size_of(image))
     parsed = parse_sample((pixels, target), pipeline.options, ref.position)
     if is_renamed:  # the vocab gives a dropped class the label 0

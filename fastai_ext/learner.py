@@ -15,7 +15,7 @@ from fastai.torch_core import get_model
 from fastcore.basics import PrettyString, defaults, listify
 from torch import Tensor, nn
 
-from fastai_ext import weights
+from fastai_ext import tiles, weights
 from fastai_ext.batches import (
     Batch,
     OneBatch,
@@ -24,6 +24,7 @@ from fastai_ext.batches import (
     loader_of,
     normalisation_of,
     own_loader,
+    plain,
     size_of,
 )
 from fastai_ext.fastai_private import replace_loader_wrapping
@@ -53,9 +54,11 @@ from lit_collate.problems import (
     list_problems,
 )
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.carrier import attach_records
+from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.tile_detection import CANNOT_RUN_TILES
+from lit_collate.structures.tiling import Tile
 from lit_collate.structures.types import MetricName, Prediction
 
 Callbacks: TypeAlias = Callback | Iterable[Callback] | None
@@ -142,6 +145,9 @@ class DetectionLearner(Learner):
     """The part of `training_record` that the loaders cannot tell."""
     first_classes: ClassMap | None = None
     """The names that the model came with, which training replaces."""
+    _has_checked_objects = True
+    _given_views: Tensor | None = None
+    """A tiled batch's images as the loader gave them, to notice a callback that changes them."""
 
     def __getstate__(self) -> dict[str, object]:
         return {**super().__getstate__(), "trained_on": self.trained_on.to_dict()}
@@ -178,7 +184,34 @@ class DetectionLearner(Learner):
             knows_images=True,
             normalisation=normalisation_of(steps.loader),
             channels=1 if steps.is_grey else self.trained_on.channels,
+            tile_side=self._tile_side(steps.loader),
         )
+
+    def _tile_side(self, loader: TfmdDL) -> int | None:
+        """The loader's side. With a model that has been trained, "auto" means that of training."""
+        record = self.trained_on
+        is_trained = record.knows_images or record.has_old_split
+        if not isinstance(loader, DetectionDL) or (loader.tile == "auto" and is_trained):
+            return record.tile_side
+        return loader.tile_side
+
+    def _follow_tiles(self, *loaders: TfmdDL) -> None:
+        for loader in map(own_loader, loaders):
+            if isinstance(loader, DetectionDL):
+                loader.use_tiles(self._tile_side(loader))
+
+    def _choose_tiles(self, is_resumed: bool) -> None:
+        """A new fit decides again what "auto" means."""
+        record, train = self.trained_on, own_loader(self.dls.train)
+        if not isinstance(train, DetectionDL):
+            record.tile_side = None
+        elif train.tile == "auto" and not is_resumed:
+            record.tile_side = tiles.choose_auto_side(train)
+            self._has_checked_objects = record.tile_side is not None
+        else:
+            record.tile_side, self._has_checked_objects = self._tile_side(train), True
+        record.knows_images = True
+        self._follow_tiles(*self.dls.loaders)
 
     def add_cb(self, cb: Callback | type[Callback]) -> Self:
         return super().add_cb(_adapt_callback(cb() if isinstance(cb, type) else cb))
@@ -189,6 +222,7 @@ class DetectionLearner(Learner):
 
     def _split(self, b: Batch) -> None:
         super()._split(b)
+        self._given_views = self.xb[0].clone() if find_records(*self.xb).has_tiles else None
         has_validator = any(isinstance(cb, BatchValidator) for cb in self.cbs)
         if self.iter == 0 and not has_validator and (problems := list(setup_problems(self))):
             raise error_for(problems, list_problems(problems))
@@ -196,6 +230,7 @@ class DetectionLearner(Learner):
     def fit(self, *args: Any, **kwargs: Any) -> None:
         """Train as fastai does, on the split that the model had in any earlier training."""
         self._keep_split(self._validation_loader)
+        self._choose_tiles(is_resumed=bool(kwargs.get("start_epoch")))
         super().fit(*args, **kwargs)
 
     def _do_fit(self) -> None:
@@ -207,6 +242,7 @@ class DetectionLearner(Learner):
     def _keep_split(self, dl: TfmdDL) -> None:
         follow_split(dl, self.trained_on)
         check_held_out(dl, self.dls, self.trained_on)
+        self._follow_tiles(dl)
 
     def _do_epoch_train(self) -> None:
         """Tell the loader's augmentation how many epochs are left, for ``plain_epochs``."""
@@ -228,10 +264,13 @@ class DetectionLearner(Learner):
         batch.labels = matching.to_model(batch.labels)
         detector = self.detector_adapter
         if self.training:
+            self._check_first_objects(batch)
             self.pred = detector.losses(batch)
         else:
+            self._check_views(batch)
             most_objects, is_learning = self.trained_on.most_objects, bool(self.yb)
-            found = checked_detections(detector, batch, 1, most_objects, is_learning)
+            with tiles.finishing_tiles(loader_of(self), batch.origins):
+                found = checked_detections(detector, batch, 1, most_objects, is_learning)
             self.pred = list(map(matching.to_data, found))
         self("after_pred")
         if self.yb:
@@ -241,6 +280,19 @@ class DetectionLearner(Learner):
         self("after_loss")
         if self.training and self.yb:
             self._do_grad_opt()
+
+    def _check_first_objects(self, batch: DetectionBatch) -> None:
+        if not self._has_checked_objects and batch.mask.any():
+            self._has_checked_objects = True
+            tiles.refuse_specks(loader_of(self), batch)
+
+    def _check_views(self, batch: DetectionBatch) -> None:
+        given, self._given_views = self._given_views, None
+        if given is not None and not plain(given).to(batch.images).equal(batch.images):
+            raise CANNOT_RUN_TILES.exception(
+                "A callback has changed a batch's images, and their tiles would lack that change. "
+                "Change them in batch_tfms, or pass tile=False."
+            )
 
     def _note_data(self, batch: DetectionBatch) -> None:
         """Keep the record up to date with a labelled batch."""
@@ -295,8 +347,10 @@ class DetectionLearner(Learner):
         else:
             record = self.trained_on
             record.classes, record.seen, record.has_old_split = None, SeenImages(), True
+            record.tile_side = None
         with suppress(DatasetError):  # predicting needs no split, and scoring raises it again
             follow_split(self.dls.train, self.trained_on)
+        self._follow_tiles(*self.dls.loaders)
         return self
 
     def validate(
@@ -360,7 +414,9 @@ class DetectionLearner(Learner):
         :meta private:
         """
         self._keep_split(dl)
-        self._gather(_in_order(dl) if reorder else dl, gathered, inner, cbs)
+        has_windows = isinstance(own := own_loader(dl), DetectionDL) and own.tile_side is not None
+        with _as_validation(dl):
+            self._gather(_in_order(dl) if reorder or has_windows else dl, gathered, inner, cbs)
         classes = Matching.between(
             self._model_classes, classes_of(dl) or classes_of(self.dls), bool(gathered.targets)
         ).classes
@@ -375,6 +431,7 @@ class DetectionLearner(Learner):
         *,
         min_score: float | None = None,
         size: SizeLike | None = None,
+        tile: Tile = "auto",
         batch_size: int = 8,
     ) -> Any:
         """Detect objects in whole, upright images, as `lit_collate.DetectionModule.predict` does.
@@ -403,6 +460,7 @@ class DetectionLearner(Learner):
                 images,
                 min_score,
                 size=size,
+                tile=tile,
                 batch_size=batch_size,
                 transform=steps.transform,
                 max_detections=self.adapter_options.max_detections,
@@ -421,6 +479,7 @@ class DetectionLearner(Learner):
     ) -> None:
         """Draw detections from ``min_score`` up in colour, over the true boxes in white."""
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
+        self._follow_tiles(dl)
         batch = dl.one_batch()
         gathered = GatherDetections(with_input=True, to_score=())
         self._gather(OneBatch(batch, dl), gathered)

@@ -15,7 +15,7 @@ from fastai.data.transforms import Normalize, ToTensor
 from fastai.vision.core import BBoxLabeler
 from torch import Tensor
 
-from fastai_ext import items
+from fastai_ext import items, tiles
 from fastai_ext.batches import Batch, Item, to_fastai
 from fastai_ext.fields import find_fields, has_shapes, left_behind_error
 from fastai_ext.options import (
@@ -39,19 +39,23 @@ from lit_collate.loading.samplers import (
     expected_draws,
     repeat_factors,
 )
+from lit_collate.loading.store import fits_store, window_order
+from lit_collate.loading.tiles import scoring_batch_size, stored_bytes, window_draws
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import Rename, checked_rename
+from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.normalisation import Normalisation, PerChannel
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.tiling import Tile, Tiling, check_tile
 from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, OnBadBox
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
 
-_FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights")
+_FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights", "tile")
 """The options that take effect while the loaders are made, and so cannot be changed later."""
 _FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none", "per_box")
 """The same, in `DetectionDataLoaders`, whose datasets parse their own samples."""
@@ -91,6 +95,8 @@ class DetectionDL(TfmdDL):
         balance: show images with rare classes more than once in each epoch.
         sample_weights: one relative weight per training image, for how often it is drawn.
         augment: a `lit_collate.Augment`, or a v2 or albumentations transform, for training only.
+        tile: "auto" cuts images into tiles if their objects are too small to learn whole. False
+            never does, and a number is a tile's side in the image's own pixels.
         kwargs: those of ``TfmdDL``. A keyword that it does not know raises.
 
     Example:
@@ -107,6 +113,13 @@ class DetectionDL(TfmdDL):
     is_balanced = False
     """Whether ``balance`` alone has set the draws."""
     augmentation: Augmentation | None = None
+    tile: Tile = "auto"
+    _tiling: Tiling | None = None
+    _window_mode: Mode = "letterbox"
+    _sizes: list[Size] | None = None
+    """Of the images, once they have been read for their windows."""
+    _window_draws: np.ndarray | None = None
+    """``draws``, with one for each window of an image."""
     _rename: Rename | None = None
     _skipped = 0
     """How many samples have been None since the last batch."""
@@ -132,9 +145,12 @@ class DetectionDL(TfmdDL):
         balance: bool = False,
         sample_weights: Sequence[float] | None = None,
         augment: AugmentLike | Augmentation | None = None,
+        tile: Tile = "auto",
         **kwargs: Any,
     ) -> None:
         check_keywords(kwargs)
+        check_tile(tile)
+        vars(self)["tile"] = tile
         kwargs["after_item"], augmentations = take_augmentations(kwargs.get("after_item"))
         if (normalisation := Normalisation.of(mean, std)) is not None:
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)
@@ -165,6 +181,7 @@ class DetectionDL(TfmdDL):
         for pipeline in (self.after_item, self.before_batch, self.after_batch):
             pipeline.setup(self)
         warn_of_crops([*self.after_item.fs, *self.after_batch.fs])
+        self.use_tiles(tiles.choose_auto_side(self) if tile == "auto" else None)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         """Learners from the first release lack most options, and have one other name."""
@@ -191,7 +208,9 @@ class DetectionDL(TfmdDL):
     @property
     def augment(self) -> AugmentLike | None:
         """The training loader's augmentation. Assigning it replaces any that ``item_tfms`` held."""
-        return self.augmentation.given[-1] if self.augmentation else None
+        return (
+            self.augmentation.given[-1] if self.augmentation and self.augmentation.given else None
+        )
 
     @augment.setter
     def augment(self, augment: AugmentLike | None) -> None:
@@ -201,6 +220,29 @@ class DetectionDL(TfmdDL):
             )
         self._set_augmentation(Augmentation(augment))
 
+    @property
+    def tile_side(self) -> int | None:
+        """The side of the tiles in use, in the images' own pixels. None if images stay whole."""
+        return None if self._tiling is None else self._tiling.side
+
+    def use_tiles(self, auto_side: int | None) -> None:
+        """Tile as ``tile=`` says from now on, with this meaning of ``"auto"``.
+
+        :meta private:
+        """
+        side = auto_side if self.tile == "auto" else int(self.tile) or None
+        if side is None and self._tiling is None:
+            return
+        self._tiling = None
+        if side is not None:
+            self._tiling, self._window_mode = tiles.tiling_for(self, side)
+            self.augmentation = self.augmentation or Augmentation()  # which seeds the windows
+            if self.bs and not self._is_training():
+                images = tiles.images_behind(self.dataset)
+                self.bs: int = scoring_batch_size(images, self._tiling, self.bs)
+        self._decode_for_tiles()
+        self._set_draws(self.draws)
+
     def new(
         self, dataset: Datasets | None = None, cls: type[TfmdDL] | None = None, **kwargs: Any
     ) -> TfmdDL:
@@ -209,11 +251,13 @@ class DetectionDL(TfmdDL):
             match_vocab(dataset, self._rename, is_split="rename" in kwargs)
             if self._is_training() and getattr(dataset, "split_idx", None):
                 self._leave_out(dataset)
-        loader = super().new(dataset, cls, **inherited | kwargs)
+        loader = super().new(dataset, cls, **inherited | {"tile": self.tile} | kwargs)
         loader._rename = self._rename  # noqa: SLF001
         loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
         if loader.dataset is self.dataset and isinstance(loader, DetectionDL):
             loader._take_over(self, kwargs)  # noqa: SLF001
+        if isinstance(loader, DetectionDL):
+            loader.use_tiles(self.tile_side)
         return loader
 
     def without_augment(self) -> "DetectionDL":
@@ -230,8 +274,8 @@ class DetectionDL(TfmdDL):
 
         :meta private:
         """
-        is_whole = self.n == len(self.dataset) or self.draws is not None
-        self.dataset.items = entries
+        is_whole = self.n == len(self.dataset) or self._epoch_draws() is not None
+        self.dataset.items, self._sizes, self._window_draws = entries, None, None
         self.n: int = len(entries) if is_whole else min(self.n, len(entries))
         self.drop_last: bool = self.drop_last and self.n >= (self.bs or 1)
         if self.is_balanced:
@@ -249,6 +293,7 @@ class DetectionDL(TfmdDL):
 
     def before_iter(self) -> None:
         super().before_iter()
+        self._decode_for_tiles()  # another loader may share the source
         if augmentation := self._active_augmentation():
             augmentation.start_epoch(self.rng)
 
@@ -257,10 +302,15 @@ class DetectionDL(TfmdDL):
             augmentation.end_epoch()
 
     def get_idxs(self) -> Iterable[int]:
-        if self.draws is None or not self.shuffle:
+        if (draws := self._epoch_draws()) is None or not self.shuffle:
             return super().get_idxs()
         rng = np.random.default_rng(self.rng.getrandbits(64))
-        return rng.permutation(draw_images(self.draws, rng))[: self.n].tolist()
+        images = rng.permutation(draw_images(draws, rng))[: self.n]
+        entry = items.record_at(self.dataset)
+        room = stored_bytes(entry.source.source, self._tiling) if entry and self._tiling else None
+        if room is not None and not fits_store(room):
+            images = images[window_order(images, room, rng)]
+        return images.tolist()
 
     def sample(self) -> Iterable[int]:
         return self.with_seeds(super().sample(), self.num_workers, self.offs)
@@ -300,6 +350,8 @@ class DetectionDL(TfmdDL):
 
         prepared = [prepare(item) for item in (*b, *[None] * skipped)]
         batch = pipeline.collate(prepared, self._sample_drawer(lambda i: prepare(self.do_item(i))))
+        if batch.origins.has_tiles:
+            tiles.run_item_steps(self, batch.origins)
         first = b[0]
         parts = to_fastai(batch, prepared, type(first[0]))[: len(first)]
         if len(first) > 3:  # there are further blocks
@@ -380,7 +432,9 @@ class DetectionDL(TfmdDL):
             and not isinstance(tfm, ToTensor | BBoxLabeler)
             and tfm.name != "noop"
         ]
-        return steps[0] if len(steps) == 1 and type(steps[0]) is SquareResize else None
+        if len(steps) != 1 or type(resize := steps[0]) is not SquareResize:
+            return None
+        return resize if self._tiling is None or self._tiling.canvas == resize.size else None
 
     def _is_replaced(self, hook: str) -> bool:
         """Whether a keyword, an assignment or a subclass has replaced one of the methods."""
@@ -401,7 +455,15 @@ class DetectionDL(TfmdDL):
     def _pipeline(self) -> SamplePipeline:
         augmentation = self._active_augmentation()
         transform = augmentation.transform if augmentation else None
-        return SamplePipeline(self._options(), self._is_training(), transform, self.warning_scope)
+        options = self._options()
+        if (tiling := self._tiling) is not None:
+            options.size, options.mode = tiling.canvas, self._window_mode
+            options.tile_side = tiling.side
+        return SamplePipeline(options, self._is_training(), transform, self.warning_scope)
+
+    def _decode_for_tiles(self) -> None:
+        if entry := items.record_at(self.dataset):
+            entry.source.decode_for_tiles(self._tiling, self._is_training())
 
     def _seeded(self, position: int | None) -> AbstractContextManager[None]:
         """Seed the transforms of ``augment=``. fastai's own draw as they always do."""
@@ -430,6 +492,7 @@ class DetectionDL(TfmdDL):
         for name in changes.keys() & {"classes", "rename", *_FIXED_FOR_RECORDS}:
             self._check_changeable(name)
         self.augmentation, self.is_balanced = other.augmentation, other.is_balanced
+        self._sizes = other._sizes  # noqa: SLF001
         if "augment" in changes:
             self._set_augmentation(Augmentation(changes["augment"]))
         if changes.keys() & {"balance", "sample_weights"}:
@@ -443,7 +506,7 @@ class DetectionDL(TfmdDL):
                 "The items have blocks after the labels, which augment= cannot move with the "
                 "image. Use fastai's own transforms for this DataBlock."
             )
-        self.augmentation = augmentation if augmentation.given else None
+        self.augmentation = augmentation if augmentation.given or self._tiling else None
 
     def _set_weights(self, balance: bool, sample_weights: Sequence[float] | None) -> None:
         self.is_balanced = balance and sample_weights is None
@@ -456,6 +519,16 @@ class DetectionDL(TfmdDL):
             )
 
     def _set_draws(self, draws: np.ndarray | None) -> None:
-        self.draws = draws
-        if draws is not None and self.shuffle and self.n == len(draws):
-            self.n = epoch_length(draws)
+        if self._window_draws is not None and self.n == epoch_length(self._window_draws):
+            self.n = len(self.dataset)
+        self.draws, self._window_draws = draws, None
+        is_drawn = self.shuffle and self._is_training() and not self._is_replaced("get_idxs")
+        if self._tiling is not None and is_drawn and len(self.dataset):
+            self._sizes = self._sizes or tiles.sizes_of(self.dataset)
+            self._window_draws = window_draws(self._sizes, self._tiling, draws)
+        if (every := self._epoch_draws()) is not None and self.shuffle:
+            is_whole = self.n in (len(every), None if draws is None else epoch_length(draws))
+            self.n = epoch_length(every) if is_whole else self.n
+
+    def _epoch_draws(self) -> np.ndarray | None:
+        return self.draws if self._window_draws is None else self._window_draws

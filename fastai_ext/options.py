@@ -55,6 +55,7 @@ OPTIONS = (
     "balance",
     "sample_weights",
     "augment",
+    "tile",
 )
 
 _KEYWORDS = {

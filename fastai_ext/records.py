@@ -32,6 +32,7 @@ from lit_collate.loading.workers import prefetch_map
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import MapDataset
 from lit_collate.transforms.augment_batch import DrawSample
 
@@ -44,6 +45,8 @@ class RecordSource:
 
     split: object = None
     """How its loaders were split, if they can follow a model's split."""
+    _tiling: Tiling | None = None
+    _for_windows = False
 
     def __init__(
         self,
@@ -60,7 +63,7 @@ class RecordSource:
 
     def _read(self, dataset: MapDataset) -> None:
         options, match = self.options, self._match
-        self.dataset, self.source = dataset, self._open(dataset, options, match=match)
+        self.dataset, self.source = dataset, self._opened(dataset)
         self.is_indexed = index_sources(self.source) is not None
         self._full_size_source = open_source(dataset, replace(options, size=None), match=match)
 
@@ -81,7 +84,19 @@ class RecordSource:
     def decode_for(self, size: Size, mode: Mode) -> None:
         if (size, mode) != (self.options.size, self.options.mode):
             self.options = replace(self.options, size=size, mode=mode)
-            self.source = self._open(self.dataset, self.options, match=self._match)
+            self.source = self._opened(self.dataset)
+
+    def decode_for_tiles(self, tiling: Tiling | None, is_training: bool) -> None:
+        if tiling != self._tiling or (tiling and is_training and not self._for_windows):
+            self._tiling, self._for_windows = tiling, is_training
+            self.source = self._opened(self.dataset)
+
+    def _opened(self, dataset: MapDataset) -> MapDataset:
+        options = self.options
+        if self._tiling is not None:
+            options = replace(options, size=self._tiling.canvas, tile_side=self._tiling.side)
+        source = self._open(dataset, options, match=self._match, for_windows=self._for_windows)
+        return cast(MapDataset, source)
 
     def original(self, i: int) -> Sample:
         """A sample at its full size, for the getters. A blank one takes the place of None."""

@@ -35,7 +35,10 @@ from lit_collate.loading.ranks import gather_from_ranks
 from lit_collate.models.predictions import with_names
 from lit_collate.problems import INVALID_ARGUMENT, SOME_SAMPLE, BatchError
 from lit_collate.structures.carrier import COLUMNS, find_records
+from lit_collate.structures.fields import box_field
+from lit_collate.structures.masks import mask_rows
 from lit_collate.structures.pixels import rgb_array
+from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.results import note_classes, original_predictions, original_targets
 from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName, Prediction, Target
 from lit_collate.viz.drawing import draw_grid
@@ -153,7 +156,8 @@ class GatherDetections(Callback):
         self.paths += [one.path for one in records][: len(found)] or [None] * len(found)
         if self.with_input and found:
             self.images += list(to_cpu(self.learn.xb[0]))
-            self.on_canvas += to_cpu(self.learn.pred)
+            shown = to_cpu(self.learn.pred)
+            self.on_canvas += map(_on_canvas, shown, records) if records.has_tiles else shown
 
     def describe(self, classes: Sequence[str]) -> None:
         """Say what the labels mean, so that `lit_collate.evaluate` matches them by name."""
@@ -167,6 +171,15 @@ class GatherDetections(Callback):
             for name in ("images", "on_canvas", "found", "targets", "paths"):
                 shards = gather_from_ranks(getattr(self, name))
                 setattr(self, name, [one for shard in shards for one in shard])
+
+
+def _on_canvas(found: Prediction, record: SampleRecord) -> Prediction:
+    """The masks of a tiled image are at its own size. Shrink them to its whole view."""
+    if record.tiles is None or record.geometry is None or "masks" not in found:
+        return found
+    warp = record.geometry.warp()
+    rows = mask_rows(mask.warp(warp) for mask in cast(np.ndarray, found["masks"]))
+    return {**found, "masks": torch.from_numpy(box_field("masks").decode(rows, warp.canvas))}
 
 
 class DetectionInterpretation(Evaluation):
