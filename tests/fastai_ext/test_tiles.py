@@ -135,7 +135,7 @@ def test_masks_are_scored_and_shown_through_tiles():
     train, valid = ([layout(seed, (100, 150), shapes=True, count=10)] for seed in (0, 1))
     dls = DetectionDataLoaders.from_dsets(train, valid, size=TILE, tile=TILE, bs=2, num_workers=0)
     learn = detection_learner(dls, PatchFinder(shapes=True), sigmas=[0.1])
-    assert learn.validate()[1:3] == pytest.approx([1, 1])
+    assert list(learn.validate()[1:3]) == pytest.approx([1, 1])
     learn.show_results()
     fa.plt.close("all")
 
