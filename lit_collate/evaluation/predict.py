@@ -21,6 +21,7 @@ from lit_collate.io.image_inputs import (
 )
 from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.loading.tiles import SCORING_PIXELS
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
 from lit_collate.models.training_record import TrainingRecord
@@ -152,7 +153,7 @@ def _batches(
     pipeline = SamplePipeline(options, transform=transform)
     decoded = enumerate(_samples(images, record, options))
     samples = (cast(Sample, pipeline.prepare(sample, position)) for position, sample in decoded)
-    while chunk := list(itertools.islice(samples, batch_size)):
+    while chunk := _next_samples(samples, batch_size):
         if len({sample.image.dtype for sample in chunk}) > 1:
             for sample in chunk:
                 sample.image = as_float(sample.image)
@@ -161,13 +162,25 @@ def _batches(
         yield batch
 
 
+def _next_samples(samples: Iterator[Sample], batch_size: int) -> list[Sample]:
+    """Take a batch's samples, or fewer once the images that are kept for tiles are enough."""
+    chunk, pixels = [], 0
+    for sample in itertools.islice(samples, batch_size):
+        chunk.append(sample)
+        pixels += sample.image[0].numel() if sample.record.tiles else 0
+        if pixels >= SCORING_PIXELS:
+            break
+    return chunk
+
+
 def _samples(
     images: IndexSubset | Iterable[ImageLike | InputImage],
     record: TrainingRecord,
     options: PipelineOptions,
 ) -> Iterator[Sample]:
     """Decode the images as validation does: at a reduced size, unless a transform comes first."""
-    reduced_for = record.size if record.transform is None else None
+    target = record.size if options.tiling is None else options.tiling.decoded_for
+    reduced_for = target if record.transform is None else None
     if isinstance(images, IndexSubset):
         for position in range(len(images)):
             pixels, size = images.decode(position, reduced_for, record.mode)

@@ -50,7 +50,7 @@ from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.carrier import CLASSES, PATH, SOURCE, STRAY_SPECK
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.fields import box_field
-from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.geometry import Mode, Size, TargetSize
 from lit_collate.structures.reads import note_read
 from lit_collate.structures.record import SampleRecord, Source
 from lit_collate.structures.results import note_classes
@@ -103,7 +103,7 @@ class IndexSubset:
     def decode(
         self,
         i: int,
-        target_size: Size | None = None,
+        target_size: TargetSize | None = None,
         mode: Mode = "letterbox",
     ) -> tuple[Tensor, Size]:
         """Decode image ``i``, and refuse it if it is not of its declared size."""

@@ -14,7 +14,7 @@ from lit_collate.io.images import decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.opening import UNREADABLE_IMAGE
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
-from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.geometry import Mode, Size, TargetSize
 from lit_collate.structures.pixels import as_chw, is_channels_last
 
 ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray | Tensor
@@ -41,7 +41,7 @@ class InputImage(NamedTuple):
 
 
 def open_image_input(
-    image: ImageLike | InputImage, target_size: Size | None = None, mode: Mode = "letterbox"
+    image: ImageLike | InputImage, target_size: TargetSize | None = None, mode: Mode = "letterbox"
 ) -> InputImage:
     """Open one image, upright. An array or a tensor may have its channels first or last."""
     if isinstance(image, InputImage):
@@ -102,7 +102,7 @@ class FolderImages:
     def __iter__(self) -> Iterator[str]:
         return iter(self._paths)
 
-    def opened(self, target_size: Size | None, mode: Mode) -> Iterator[InputImage]:
+    def opened(self, target_size: TargetSize | None, mode: Mode) -> Iterator[InputImage]:
         """Open each image that can be read, and then list the others in one warning."""
         for path in self._paths:
             try:

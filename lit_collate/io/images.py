@@ -21,7 +21,7 @@ from torch import Tensor
 
 from lit_collate.io.opening import MAX_PIXELS, UNREADABLE_IMAGE, as_unreadable_image, open_image
 from lit_collate.problems import BatchError, Code, DatasetError, SampleRef
-from lit_collate.structures.geometry import Mode, Size, resize_geometry
+from lit_collate.structures.geometry import Mode, Size, TargetSize, resize_geometry
 from lit_collate.structures.pixels import rgb_array
 from lit_collate.structures.resampling import resample
 from lit_collate.structures.types import ExifRule
@@ -89,7 +89,7 @@ def decode(
     path: str,
     exif: ExifRule = "auto",
     declared: Size | None = None,
-    target_size: Size | None = None,
+    target_size: TargetSize | None = None,
     mode: Mode = "letterbox",
 ) -> tuple[Tensor, Size]:
     """Decode an image file to a uint8 RGB tensor of ``(3, H, W)``, and give its full size.
@@ -106,7 +106,7 @@ def decode_bytes(
     path: str = "The image given as bytes",
     exif: ExifRule = "auto",
     declared: Size | None = None,
-    target_size: Size | None = None,
+    target_size: TargetSize | None = None,
     mode: Mode = "letterbox",
 ) -> tuple[Tensor, Size]:
     """Decode a file's content, as `decode` does. ``path`` names it in errors."""
@@ -119,7 +119,7 @@ def _decode(
     path: str,
     exif: ExifRule,
     declared: Size | None,
-    target_size: Size | None,
+    target_size: TargetSize | None,
     mode: Mode,
 ) -> tuple[Tensor, Size]:
     pixels, orientation = None, 1
@@ -217,9 +217,9 @@ def _plain_jpeg_size(data: bytes) -> Size | None:
     return (height, width) if plain else None
 
 
-def _jpeg_reduction(size: Size, canvas: Size, mode: Mode) -> int:
+def _jpeg_reduction(size: Size, canvas: TargetSize, mode: Mode) -> int:
     """Choose the factor by which the decoder may shrink an image that is resized afterwards."""
-    needed = resize_geometry(size, canvas, mode).scaled
+    needed = resize_geometry(size, canvas(size) if callable(canvas) else canvas, mode).scaled
     ratio = min(size[0] / needed[0], size[1] / needed[1])
     # An eighth skips the inverse DCT altogether. That is worth falling 3% short of the size, as
     # 12 megapixels do of 512 px, where whole blocks keep every pixel in its place.

@@ -29,7 +29,7 @@ OBJECTS_TOO_SMALL = Code(
     fix="Pass the `tile=` that the message names, or `tile=False` to train on whole images.",
 )
 
-_SCORING_PIXELS = 2**25
+SCORING_PIXELS = 2**25
 """The most that a scoring batch holds for its tiles, unless it is a single image."""
 _DECODING_PIXELS = 2**29
 """The most that are being decoded at one time, unless they are a single image."""
@@ -161,13 +161,13 @@ def most_builders(source: object, tiling: Tiling, scoring_batch: int | None) -> 
 def largest_pixels(dataset: object, tiling: Tiling) -> int:
     """The most pixels that an image holds for its tiles. Unknown images count as a whole batch."""
     if not is_indexed(dataset):
-        return _SCORING_PIXELS
+        return SCORING_PIXELS
     return max(map(tiling.kept_pixels, indexed_sizes(dataset)), default=0)
 
 
 def scoring_batch_size(dataset: object, tiling: Tiling, batch_size: int) -> int:
     """Lower a batch size, so that the images that are kept for their tiles stay in bounds."""
-    return min(batch_size, max(1, _SCORING_PIXELS // max(1, largest_pixels(dataset, tiling))))
+    return min(batch_size, max(1, SCORING_PIXELS // max(1, largest_pixels(dataset, tiling))))
 
 
 def most_in_a_tile(dataset: object, tiling: Tiling) -> int:

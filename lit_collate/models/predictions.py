@@ -28,7 +28,7 @@ from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.record import BatchRecords
-from lit_collate.structures.tile_detection import detect_in_tiles, most_in_a_tile
+from lit_collate.structures.tile_detection import detect_in_tiles, fullest_tile
 from lit_collate.structures.types import BoxDict, Prediction
 
 DETECTIONS_CAPPED = Code(
@@ -70,7 +70,7 @@ def checked_detections(
         counts = [len(target.get("boxes", ())) for target in batch[1]] or [0] * len(images)
     tiled = {position: one for position, one in enumerate(records) if one.tiles is not None}
     for position, record in tiled.items():
-        counts[position] = most_in_a_tile(record)
+        counts[position] = fullest_tile(record)
     # Each image has its own cap, so that no result depends on the rest of its batch.
     caps = [_cap_for(adapter, max(count, most_objects)) for count in counts]
     detect = {

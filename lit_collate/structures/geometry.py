@@ -1,7 +1,7 @@
 """The square resize, and the record of it that leads back to the original image."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, Literal, get_args
@@ -15,6 +15,8 @@ from lit_collate.structures.affine import Affine, FlipPairs, Warp
 from lit_collate.structures.affine import Size as Size
 
 SizeLike = int | Sequence[int]
+TargetSize = Size | Callable[[Size], Size]
+"""The canvas that an image is decoded for, which may depend on its own size."""
 Mode = Literal["letterbox", "stretch", "crop"]
 MODES: tuple[Mode, ...] = get_args(Mode)
 

@@ -70,12 +70,12 @@ def merge(found: Found, windows: np.ndarray, pixels: np.ndarray) -> Merged:
     is_cut = (tiles.boxes - interiors[tiles.views]) * _OUTWARDS > 0
     is_needed = ~is_cut.any(axis=1) | ~_in_a_tile(tiles.boxes, windows[1:], interiors[1:])
     tiles, is_cut = tiles.select(is_needed), is_cut[is_needed]
-    whole = whole.select(~_in_a_tile(whole.boxes, windows[1:], interiors[1:] + _OUTWARDS * blur))
 
     limits = np.where(is_cut, edges[tiles.views], _OUTWARDS * np.inf)
     groups = _group(tiles, _links(tiles, limits), is_cut.any(axis=1))
     objects, is_complete, parts = _join(tiles, groups, is_cut, reach)
     objects = _with_shapes_of(whole, objects, found)
+    whole = whole.select(~_in_a_tile(whole.boxes, windows[1:], interiors[1:] + _OUTWARDS * blur))
     whole = whole.select(~_is_explained(whole, objects.select(is_complete), blur))
 
     both = Found(*map(np.concatenate, zip(objects, whole)))

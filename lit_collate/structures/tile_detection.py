@@ -3,28 +3,26 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT, BatchError, Code, SampleRef
-from lit_collate.structures.affine import Window
-from lit_collate.structures.arrays import as_array
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.carrier import COLUMNS
-from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Geometry
-from lit_collate.structures.masks import Patch, mask_rows
-from lit_collate.structures.merging import Found, merge
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
-from lit_collate.structures.predicted_masks import restore_masks
 from lit_collate.structures.record import BatchRecords, SampleRecord
 from lit_collate.structures.resampling import draw, warp_image
 from lit_collate.structures.tiling import Tiles
 from lit_collate.structures.types import BoxDict, Prediction
+from lit_collate.structures.view_detections import (
+    POINT_FIELDS,
+    in_original,
+    merge_views,
+    windows_of,
+)
 
 CANNOT_RUN_TILES = Code(
     "cannot-run-tiles",
@@ -40,7 +38,6 @@ _PIXELS_AT_ONCE, _TILES_AT_ONCE = 2**21, 32
 _SPOT = 32
 _MOST_DIFFERENCE = 0.04
 """In 0..1, between a whole view and its image. Half precision alone makes up to 0.01."""
-_POINTS = ("keypoints", "corners")
 
 
 def detect_in_tiles(
@@ -54,15 +51,15 @@ def detect_in_tiles(
     tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
     if tiles.finish is None:
         _check_unchanged(record, view, given)
-    geometries, views = [geometry], [_in_original(whole, geometry)]
+    geometries, views = [geometry], [in_original(whole, geometry)]
     for batch in _batches(record, view, given):
         found = one_for_each(detect(batch), len(batch))
         geometries += batch.origins.geometries
-        views += map(_in_original, found, batch.origins.geometries)
+        views += map(in_original, found, batch.origins.geometries)
     tiles.were_run = True
-    merged = _merged(views, geometries)
+    merged = merge_views(views, geometries)
     merged["boxes"] = geometry.apply(merged["boxes"])
-    for name in filter(merged.__contains__, _POINTS):
+    for name in filter(merged.__contains__, POINT_FIELDS):
         merged[name][..., :2] = geometry.affine.apply(merged[name][..., :2])
     tensors = {
         name: rows if name == "masks" else torch.from_numpy(rows).to(view.device)
@@ -81,12 +78,12 @@ def one_for_each(found: Sequence[BoxDict], images: int) -> Sequence[BoxDict]:
     return found
 
 
-def most_in_a_tile(record: SampleRecord) -> int:
+def fullest_tile(record: SampleRecord) -> int:
     """Count the annotated objects of the fullest tile."""
     if not record.ground_truth:
         return 0
     boxes = record.ground_truth["boxes"]
-    windows = _windows(_from_original(cast(Tiles, record.tiles)))
+    windows = windows_of(_from_original(cast(Tiles, record.tiles)))
     return max(
         int(((boxes[:, :2] < window[2:]) & (boxes[:, 2:] > window[:2])).all(axis=1).sum())
         for window in windows
@@ -95,12 +92,6 @@ def most_in_a_tile(record: SampleRecord) -> int:
 
 def _from_original(tiles: Tiles) -> list[Geometry]:
     return tiles.grid if tiles.earlier is None else list(map(tiles.earlier.then, tiles.grid))
-
-
-def _windows(geometries: Sequence[Geometry]) -> np.ndarray:
-    """Give the box of the original image that each view shows."""
-    warps = (geometry.inverse_warp() for geometry in geometries)
-    return np.array([warp.extent((0, 0, *warp.content[::-1])) for warp in warps])
 
 
 def _batches(
@@ -169,52 +160,3 @@ def changed_error(record: SampleRecord) -> Exception:
         f"{SampleRef(None, record.id)} is cut into tiles, and was changed after the collate, which "
         "its tiles were not. Change it by val_transforms, or by mean= and std=. Or pass tile=False."
     )
-
-
-def _in_original(found: BoxDict, geometry: Geometry) -> dict[str, np.ndarray]:
-    """Give a view's per-box values as arrays, in the original image's pixels."""
-    count, columns = len(found["boxes"]), {}
-    for name, values in found.items():
-        if name == "masks":
-            columns[name] = restore_masks(torch.as_tensor(values), geometry)
-        elif name in _POINTS and len(values):
-            columns[name] = as_array(box_field(name).restore(torch.as_tensor(values), geometry))
-        elif name in COLUMNS or (
-            isinstance(values, Tensor | np.ndarray) and values.shape[:1] == (count,)
-        ):
-            columns[name] = as_array(values)
-    corners = geometry.affine.inverse().apply(columns["boxes"].reshape(-1, 2))
-    return columns | {"boxes": corners.reshape(-1, 4)}
-
-
-def _merged(views: list[dict[str, np.ndarray]], geometries: list[Geometry]) -> dict[str, Any]:
-    counts = [len(view["boxes"]) for view in views]
-    if not any(counts):
-        return {
-            name: rows for name, rows in views[0].items() if name not in _POINTS or rows.ndim == 3
-        }
-    filled = [view for view, count in zip(views, counts) if count]
-    names = [name for name in filled[0] if all(name in view for view in filled)]
-    columns = {name: np.concatenate([view[name] for view in filled]) for name in names}
-    numbers = np.repeat(np.arange(len(views)), counts)
-    found = Found(*(columns[name] for name in COLUMNS), numbers, np.arange(len(numbers)))
-    pixels = 1 / np.array([min(geometry.scale) for geometry in geometries])
-    merged = merge(found, _windows(geometries), pixels)
-    objects = {name: rows[merged.rows] for name, rows in columns.items()}
-    if "masks" in columns:
-        parts: list[list[Patch]] = [[] for _ in merged.rows]
-        for owner, row in merged.parts.tolist():
-            parts[owner].append(columns["masks"][row])
-        objects["masks"] = mask_rows(map(_union, parts))
-    return objects | {"boxes": merged.boxes, "scores": merged.scores}
-
-
-def _union(parts: list[Patch]) -> Patch:
-    parts = [part for part in parts if not part.window.is_empty] or parts[:1]
-    lefts, tops, rights, bottoms = zip(*(part.window for part in parts))
-    window = Window(min(lefts), min(tops), max(rights), max(bottoms))
-    pixels = np.zeros(window.size, bool)
-    for part in parts:
-        place = Window(*np.subtract(part.window, window[:2] * 2))
-        pixels[place.slices] |= part.pixels
-    return Patch(parts[0].size, window, pixels)

@@ -75,6 +75,10 @@ class Tiling:
         """The size at which an image is held while its tiles are cut. It is never enlarged."""
         return min(size, self.scaled(size))
 
+    def decoded_for(self, size: Size) -> Size:
+        """The size to which an image is going to be resized."""
+        return self.kept(size) if self.cuts(size) else self.canvas
+
     def kept_pixels(self, size: Size) -> int:
         return math.prod(self.kept(size)) if self.cuts(size) else 0
 

@@ -53,7 +53,7 @@ class PatchFinder(torch.nn.Module):
 
 
 def layout(seed, size=None, shapes=False, count=40, least=4, kinds=("box",)):
-    """Small, thin and large objects, 2 px or more apart, most on a border of a tile or the image."""
+    """Small, thin and large objects, 2 px or more apart, most on an edge of a tile."""
     rng = np.random.default_rng(seed)
     size = size or tuple(rng.integers(100, 300, 2).tolist())
     starts = -np.array([one.shift for one in Tiling(TILE, (TILE, TILE)).grid(size)]).astype(int)

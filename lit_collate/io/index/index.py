@@ -40,7 +40,7 @@ from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import box_field
-from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.geometry import Mode, Size, TargetSize
 from lit_collate.structures.types import ExifRule
 
 
@@ -265,7 +265,7 @@ class Index:
     def decode(
         self,
         row: int,
-        target_size: Size | None = None,
+        target_size: TargetSize | None = None,
         mode: Mode = "letterbox",
     ) -> tuple[Tensor, Size]:
         """Decode a row's image and give its full size, as `images.decode` does."""
