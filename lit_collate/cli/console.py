@@ -162,7 +162,7 @@ class Command:
             "the side of the tiles of a large image, in its pixels; auto is as in training",
             type=_tile,
             default="auto",
-            metavar="auto|none|SIDE",
+            metavar="auto|off|SIDE",
         )
         self.add("--batch-size", "images per batch", type=positive, default=8)
         self.add(
@@ -176,14 +176,6 @@ class Command:
 def reading_options(args: argparse.Namespace) -> dict[str, Any]:
     shapes = {name: True for name in ("masks", "keypoints", "rotated") if getattr(args, name)}
     return {name: getattr(args, name) for name in _READING} | shapes
-
-
-def _tile(text: str) -> str | int:
-    if text in ("auto", "none"):
-        return text if text == "auto" else False
-    if not text.isdecimal():
-        raise usage_error(f"{text!r} must be auto, none or a number of pixels")
-    return positive(text)
 
 
 def existing(text: str) -> Path:
