@@ -22,7 +22,7 @@ from lit_collate.models.adapters.hugging_face import is_detector
 from lit_collate.models.precision import MODEL_PRECISION, is_half
 from lit_collate.problems import Code, plural
 from lit_collate.structures.arrays import as_array
-from lit_collate.structures.batch import DetectionBatch, records_of
+from lit_collate.structures.batch import DetectionBatch, on_tiles, records_of
 from lit_collate.structures.box_problems import BOX_NORMALISED
 from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
@@ -76,11 +76,12 @@ def checked_detections(
     detect = {
         cap: partial(_checked, _with_cap(adapter, cap), first_label, is_learning) for cap in caps
     }
-    runs = {cap: run(batch) for cap, run in detect.items()}
+    runs = {cap: detect[cap](batch) for cap in detect}
     found = [runs[cap][position] for position, cap in enumerate(caps)]
     for position, record in tiled.items():
+        run = on_tiles(detect[caps[position]])
         found[position] = detect_in_tiles(
-            detect[caps[position]], record, images[position], found[position], normalisation
+            run, record, images[position], found[position], normalisation
         )
     return found
 

@@ -21,6 +21,7 @@ from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.results import note_classes, original_targets
+from lit_collate.structures.tile_detection import Detect, detect_in_tiles, one_for_each
 from lit_collate.structures.tiling import Tiles
 from lit_collate.structures.transport import dumps_by_value
 from lit_collate.structures.types import (
@@ -288,13 +289,11 @@ class DetectionBatch:
             >>> sorted(batch.restore(found)[0])
             ['boxes', 'labels', 'scores']
         """
-        from lit_collate.structures import tile_detection  # it makes batches of the tiles
-
-        found = list(tile_detection.one_for_each(function(self), len(self)))
+        found = list(one_for_each(function(self), len(self)))
         for position, (record, view) in enumerate(zip(self.origins, self.images)):
             if record.tiles is not None:
-                found[position] = tile_detection.detect_in_tiles(
-                    function, record, view, found[position], self.normalisation
+                found[position] = detect_in_tiles(
+                    on_tiles(function), record, view, found[position], self.normalisation
                 )
         return cast(list[Prediction], found)
 
@@ -410,6 +409,30 @@ class DetectionBatch:
         self._extras |= large
         self._pad_extras()
         warn_once(self.origins, self._warning_scope)
+
+
+def on_tiles(function: Callable[[DetectionBatch], Sequence[BoxDict]]) -> Detect:
+    """Let a function of batches take tiles, as a batch of unlabelled images."""
+
+    def detect(images: Tensor, records: BatchRecords) -> Sequence[BoxDict]:
+        count = len(records)
+        batch = DetectionBatch(
+            images,
+            torch.zeros(count, 1, 4, dtype=torch.float32),
+            torch.full((count, 1), -1),
+            torch.zeros(count, 1, dtype=torch.bool),
+            extras={},
+            meta={},
+            ids=records.ids,
+            original_sizes=torch.tensor([geometry.original for geometry in records.geometries]),
+            labelled=torch.zeros(count, dtype=torch.bool),
+            changes={},
+            origins=records,
+        )
+        batch.normalisation = records.normalisation
+        return function(batch.to(images.device))
+
+    return detect
 
 
 def targets_of(batch: object) -> Sequence[BoxDict] | None:

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT, BatchError, Code, SampleRef
-from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
@@ -32,7 +31,8 @@ CANNOT_RUN_TILES = Code(
     fix="Change images by `val_transforms`, `mean` and `std`, and use DDP. Or pass `tile=False`.",
 )
 
-Detect = Callable[[DetectionBatch], Sequence[BoxDict]]
+Detect = Callable[[Tensor, BatchRecords], Sequence[BoxDict]]
+"""Takes the images and the records of some tiles."""
 
 _PIXELS_AT_ONCE, _TILES_AT_ONCE = 2**21, 32
 _SPOT = 32
@@ -52,10 +52,10 @@ def detect_in_tiles(
     if tiles.finish is None:
         _check_unchanged(record, view, given)
     geometries, views = [geometry], [in_original(whole, geometry)]
-    for batch in _batches(record, view, given):
-        found = one_for_each(detect(batch), len(batch))
-        geometries += batch.origins.geometries
-        views += map(in_original, found, batch.origins.geometries)
+    for images, records in _batches(record, view, given):
+        found = one_for_each(detect(images, records), len(records))
+        geometries += records.geometries
+        views += map(in_original, found, records.geometries)
     tiles.were_run = True
     merged = merge_views(views, geometries)
     merged["boxes"] = geometry.apply(merged["boxes"])
@@ -96,7 +96,7 @@ def _from_original(tiles: Tiles) -> list[Geometry]:
 
 def _batches(
     record: SampleRecord, view: Tensor, given: Normalisation | None
-) -> Iterator[DetectionBatch]:
+) -> Iterator[tuple[Tensor, BatchRecords]]:
     """Cut the tiles, a few at a time, as unlabelled images in the form of ``view``."""
     tiles = cast(Tiles, record.tiles)
     image, canvas, geometries = tiles.image, tiles.grid[0].canvas, _from_original(tiles)
@@ -115,21 +115,7 @@ def _batches(
         pixels = _with_channels(pixels.to(view.device), len(view))
         if view.is_floating_point() and tiles.finish is None:
             pixels = given.apply(as_float(pixels)) if given else as_float(pixels)
-        batch = DetectionBatch(
-            pixels.to(view.dtype),
-            torch.zeros(count, 1, 4),
-            torch.full((count, 1), -1),
-            torch.zeros(count, 1, dtype=torch.bool),
-            extras={},
-            meta={},
-            ids=records.ids,
-            original_sizes=torch.tensor([geometries[0].original] * count),
-            labelled=torch.zeros(count, dtype=torch.bool),
-            changes={},
-            origins=records,
-        )
-        batch.normalisation = given
-        yield batch.to(view.device)
+        yield pixels.to(view.dtype), records
 
 
 def _with_channels(images: Tensor, channels: int) -> Tensor:
