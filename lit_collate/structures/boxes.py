@@ -57,6 +57,10 @@ def from_xyxy(corners: np.ndarray, box_format: str, size: Size) -> np.ndarray:
 def all_valid(boxes: np.ndarray, size: Size) -> bool:
     """The quick test that nearly every sample passes; plain Python wins for a few boxes."""
     height, width = size
+    if len(boxes) > 100:
+        x1, y1, x2, y2 = boxes.T
+        is_valid = (x1 >= 0) & (x1 < x2) & (x2 <= width) & (y1 >= 0) & (y1 < y2) & (y2 <= height)
+        return bool(is_valid.all())
     for x1, y1, x2, y2 in boxes.tolist():
         if not (0 <= x1 < x2 <= width and 0 <= y1 < y2 <= height):
             return False
