@@ -22,6 +22,7 @@ PARTS = (
     "packed",
     "report",
     "convert",
+    "tiles",
     "loaders",
     "masks",
 )  # last: Ultralytics patches Pillow

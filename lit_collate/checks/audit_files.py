@@ -9,6 +9,7 @@ from lit_collate.checks.label_review import LABEL_SUSPECTS, Predictor, review_la
 from lit_collate.checks.leaks import note_related
 from lit_collate.checks.report import Report
 from lit_collate.checks.shape_rules import shape_faults
+from lit_collate.io.dataset import DetectionDataset
 from lit_collate.io.images import decode
 from lit_collate.io.index.builder import DAMAGED_IMAGES
 from lit_collate.io.index.findings import (
@@ -25,11 +26,12 @@ from lit_collate.io.index.identities import UNANNOTATED_IMAGES
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.sizes import is_nearly
 from lit_collate.io.parallel import map_with_progress
+from lit_collate.loading.tiles import auto_side
 from lit_collate.problems import BatchError, Code, DatasetError
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Size, resize_geometry
-from lit_collate.structures.tiling import Tile, Tiling, choose_side
+from lit_collate.structures.tiling import Tile, Tiling
 from lit_collate.viz.distributions import Distributions
 from lit_collate.viz.illustrations import (
     MAX_ILLUSTRATIONS,
@@ -131,16 +133,8 @@ def audit_index(
 def needed_side(index: Index, rows: np.ndarray, canvas: Size) -> int | None:
     """Give the side of the tiles that ``tile="auto"`` would train on."""
     training = np.intersect1d(index.splits.get("train", rows), rows)
-    row_of_box = np.repeat(np.arange(len(index)), np.diff(index.offsets))
-    chosen = np.isin(row_of_box, training if len(training) else rows) & ~index.is_ignored_region
-    return side_for(index.boxes[chosen], index.sizes[row_of_box[chosen]], canvas)
-
-
-def side_for(boxes: np.ndarray, sizes: np.ndarray, canvas: Size) -> int | None:
-    """Choose the tiles' side by the valid boxes. ``sizes`` has the size of each box's image."""
-    valid = (boxes[:, 2:] > boxes[:, :2]).all(axis=1) & (sizes > 0).all(axis=1)
-    valid &= np.isfinite(boxes).all(axis=1)
-    return choose_side(np.sqrt(box_areas(boxes[valid])), sizes[valid], canvas)
+    usable = np.setdiff1d(training if len(training) else rows, list(index.faults))
+    return auto_side(DetectionDataset(index, usable, []), canvas)
 
 
 def note_needed_tiles(findings: Findings, name: str, side: int | None) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lit_collate.checks.audit_files import note_boxes, note_needed_tiles, side_for
+from lit_collate.checks.audit_files import note_boxes, note_needed_tiles
 from lit_collate.checks.dataset_checks import declared_classes, name_problems
 from lit_collate.checks.loader_errors import find_cause
 from lit_collate.checks.options import CheckOptions, Expectations
@@ -33,8 +33,10 @@ from lit_collate.loading.sources import open_source
 from lit_collate.problems import BatchError, Code, DatasetError, Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array
 from lit_collate.structures.box_problems import BOX_CLIPPED, BOX_EMPTY
-from lit_collate.structures.boxes import from_xyxy
+from lit_collate.structures.boxes import box_areas, from_xyxy
 from lit_collate.structures.classes import CLASSES_DIFFER
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.tiling import choose_side
 from lit_collate.viz.distributions import Distributions
 from lit_collate.viz.illustrations import ShownBox
 
@@ -151,7 +153,9 @@ class _ProblemCollector:
             problems += self.counts.problems()
         boxes, sizes = np.hsplit(np.reshape(self.boxes, (-1, 6)), [4])
         if (canvas := self.options.size) is not None and self.tile_side is None:
-            note_needed_tiles(self.findings, type(source).__name__, side_for(boxes, sizes, canvas))
+            note_needed_tiles(
+                self.findings, type(source).__name__, _needed_side(boxes, sizes, canvas)
+            )
         problems += self.findings.problems()
         return Report(
             type(source).__name__,
@@ -163,6 +167,12 @@ class _ProblemCollector:
             distributions=Distributions.of_boxes(boxes, sizes, canvas, self.tile_side),
             tile_side=self.tile_side,
         )
+
+
+def _needed_side(boxes: np.ndarray, sizes: np.ndarray, canvas: Size) -> int | None:
+    """Choose the tiles' side by the valid boxes. ``sizes`` has the size of each box's image."""
+    valid = np.isfinite(boxes).all(axis=1) & (boxes[:, 2:] > boxes[:, :2]).all(axis=1)
+    return choose_side(np.sqrt(box_areas(boxes[valid])), sizes[valid], canvas)
 
 
 def _example(problem: Problem, where: str) -> str:

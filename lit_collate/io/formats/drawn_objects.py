@@ -17,7 +17,7 @@ from lit_collate.io.formats.readings import labelled_size
 from lit_collate.io.index.builder import IndexBuilder
 from lit_collate.io.index.shape_rules import FILLED_BOXES
 from lit_collate.io.index.shapes import Shapes
-from lit_collate.io.opening import MAX_PIXELS
+from lit_collate.io.opening import MAX_PIXELS, open_image
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.structures.affine import Size, Warp, Window
 from lit_collate.structures.masks import Mask, Patch, Polygons
@@ -151,8 +151,8 @@ def mask_size(builder: IndexBuilder, image: int) -> Size:
 def read_png(data: bytes) -> Image.Image:
     """Decode the image of a mask."""
     try:
-        image = Image.open(io.BytesIO(data), formats=["PNG"])
-        if image.width * image.height <= MAX_PIXELS:
+        image = open_image(io.BytesIO(data))
+        if image.format == "PNG":
             image.load()
             return image
     except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
