@@ -144,7 +144,9 @@ def loading(drone: Path, scratch: Path, rounds: int) -> None:
     assert side is not None
 
     def on_the_fly(**options: Any) -> Any:
-        return FolderDataModule(drone, _SIZE, batch_size=_BATCH, **options).train_dataloader()
+        return FolderDataModule(
+            drone, _SIZE, batch_size=_BATCH, tile=side, **options
+        ).train_dataloader()
 
     count = sum(map(len, on_the_fly()))
     _cut_into_files(train, Tiling(side, (_SIZE, _SIZE)), count, scratch / "cut")
