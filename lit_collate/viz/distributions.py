@@ -28,7 +28,7 @@ class Distributions:
 
     @classmethod
     def of_boxes(
-        cls, boxes: np.ndarray, sizes: np.ndarray, canvas: Size | None, tile_side: int | None
+        cls, boxes: np.ndarray, sizes: np.ndarray, canvas: Size | None, tile_side: int | None = None
     ) -> "Distributions":
         """Count boxes by size and place. ``sizes`` has the size of each box's image."""
         usable = np.isfinite(boxes).all(axis=1) & (sizes > 0).all(axis=1)
