@@ -191,7 +191,7 @@ def test_balance_and_weights_multiply_the_windows(folder):
 
 @pytest.mark.parametrize("cache", [False, True])
 def test_scoring_batches_are_bounded_and_cross_in_shared_memory(folder, monkeypatch, cache):
-    monkeypatch.setattr(tiles, "_SCORING_PIXELS", 2 * HEIGHT * WIDTH)
+    monkeypatch.setattr(tiles, "SCORING_PIXELS", 2 * HEIGHT * WIDTH)
     data = data_of(folder, cache=cache, num_workers=1, persistent_workers=False)
     batches = list(data.val_dataloader())
     assert [batch.ids for batch in batches] == [[4, 5], [6]]
