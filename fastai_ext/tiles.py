@@ -21,7 +21,6 @@ from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.tiles import (
     auto_side,
     image_sizes,
-    is_indexed,
     require_learnable,
     tiling_note,
 )
@@ -91,8 +90,9 @@ def sizes_of(dataset: Datasets) -> list[Size]:
 def refuse_specks(loader: TfmdDL, batch: DetectionBatch) -> None:
     """Refuse a training batch that ``tile="auto"`` would have tiled, had it been free to."""
     images, canvas = images_behind(loader.dataset), size_of(batch.images)
-    if not is_indexed(images) or auto_side(images, canvas) is not None:
-        require_learnable(batch, canvas, images or loader.dataset)
+    entry = record_at(loader.dataset)
+    opened = None if entry is None else (entry.source.source, entry.source.options)
+    require_learnable(batch, canvas, images or loader.dataset, opened)
 
 
 def run_item_steps(loader: TfmdDL, records: BatchRecords) -> None:

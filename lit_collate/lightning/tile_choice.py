@@ -5,8 +5,10 @@ from typing import cast
 
 from lightning.pytorch.utilities import rank_zero_info
 
+from lit_collate.inputs.seeding import seeded
 from lit_collate.lightning.loaders import Stage, call_hook
 from lit_collate.lightning.split_datasets import SplitDatasets
+from lit_collate.loading.mapped import MappedDataset
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.sources import open_source
 from lit_collate.loading.tiles import (
@@ -22,7 +24,10 @@ from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Size, as_size
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.tiling import LARGE_IMAGE, Tile
+from lit_collate.transforms.augmentation import checked_augment, split_transforms
 from lit_collate.transforms.val_transforms import ValTransform
+
+_TRIALS = 4
 
 
 class TileChoice(SplitDatasets):
@@ -46,6 +51,7 @@ class TileChoice(SplitDatasets):
         side = auto_side(self._training_data(split, canvas), canvas)
         if side is None or self._resizes_by_hand(options):
             return None
+        self._has_checked_objects = True
         if side != self._announced_side:
             self._announced_side = side
             rank_zero_info(tiling_note(side))
@@ -62,18 +68,33 @@ class TileChoice(SplitDatasets):
         return self._datasets.get("train")
 
     def _resizes_by_hand(self, options: PipelineOptions) -> bool:
-        """Whether ``val_transforms`` crops or resizes, which then decides the objects' scale."""
-        if (transform := call_hook(self, "val_transforms")) is None:
-            return False
-        source = open_source(self.get_dataset("train"), options, full_size=True)
-        pipeline = SamplePipeline(options, transform=ValTransform(transform))
-        geometry = cast(Sample, pipeline.prepare(source[0], 0)).record.geometry
-        return geometry is not None and geometry.canvas != geometry.original
+        """Whether a transform crops or resizes to one size, which then decides the objects' scale.
+
+        A random zoom gives many sizes, and works on a window as it does on an image.
+        """
+        train, evaluation = self.get_dataset("train"), call_hook(self, "val_transforms")
+        augment = None if isinstance(self.augment, str) else checked_augment(self.augment)
+        training, _ = split_transforms(call_hook(self, "train_transforms"), augment)
+        for transform in (training, None if evaluation is None else ValTransform(evaluation)):
+            if transform is None or not transform.needs_full_size:
+                continue
+            source = open_source(train, options, full_size=True)
+            pipeline, sizes = SamplePipeline(options, transform=transform), set()
+            for seed in range(_TRIALS):
+                with seeded(seed):
+                    sizes.add(cast(Sample, pipeline.prepare(source[0], 0, seed)).size)
+            if len(sizes) == 1 and sizes != {indexed_sizes(train)[0]}:
+                return True
+        return False
 
     def _require_learnable(self, batch: DetectionBatch) -> None:
-        """Check the first objects of a dataset whose sizes ``"auto"`` could not know ahead."""
+        """Check the first objects of a fit for which ``"auto"`` could not choose tiles."""
         if self._has_checked_objects or not batch.mask.any():
             return
-        self._has_checked_objects, train = True, self._datasets.get("train")
-        if self.tile == self._model_tile == "auto" and not is_indexed(train):
-            require_learnable(batch, as_size(self.size), train)
+        self._has_checked_objects = True
+        if self.tile == self._model_tile == "auto":
+            mapped = getattr(self.trainer and self.trainer.train_dataloader, "dataset", None)
+            opened = None
+            if isinstance(mapped, MappedDataset):
+                opened = mapped.source, mapped.pipeline.options
+            require_learnable(batch, as_size(self.size), self._datasets.get("train"), opened)

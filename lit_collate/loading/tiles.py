@@ -19,13 +19,13 @@ from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.geometry import Size
-from lit_collate.structures.tiling import SMALL, Tiling, choose_side
+from lit_collate.structures.tiling import LARGE_IMAGE, SMALL, Tiling, choose_side
 from lit_collate.structures.types import MapDataset
 
 OBJECTS_TOO_SMALL = Code(
     "objects-too-small",
     "error",
-    meaning="The resize leaves the objects of your own dataset too small to learn.",
+    meaning="The resize leaves the objects of your own dataset or transforms too small to learn.",
     fix="Pass the `tile=` that the message names, or `tile=False` to train on whole images.",
 )
 
@@ -33,6 +33,7 @@ SCORING_PIXELS = 2**25
 """The most that a scoring batch holds for its tiles, unless it is a single image."""
 _DECODING_PIXELS = 2**29
 """The most that are being decoded at one time, unless they are a single image."""
+_SAMPLED_IMAGES = 32
 
 
 def _subset_of(part: object) -> IndexSubset | None:
@@ -95,24 +96,54 @@ def require_tileable(dataset: object, side: int) -> None:
         )
 
 
-def require_learnable(batch: DetectionBatch, canvas: Size, dataset: object) -> None:
-    """Refuse a training batch that ``tile="auto"`` would have tiled, had it known the sizes."""
+def require_learnable(
+    batch: DetectionBatch,
+    canvas: Size,
+    dataset: object,
+    opened: tuple[MapDataset, PipelineOptions] | None = None,
+) -> None:
+    """Refuse a first training batch that ``tile="auto"`` would have tiled, had it been free to.
+
+    ``opened`` is the dataset as its loader reads it.
+    """
     records = batch.origins
     images = [
         (geometry.original, record.ground_truth["boxes"])
         for record, geometry in zip(records, records.geometries)
         if record.ground_truth
     ]
-    if (side := _side_for(images, canvas)) is None:
+    if not any(len(boxes) for _, boxes in images):
         return
     seen = float(np.median(np.sqrt(box_areas(batch.boxes[batch.mask].float().cpu().numpy()))))
-    if seen < SMALL:  # otherwise a transform crops the images
+    zoom = seen / _typical_on_canvas(images, canvas)  # over 1 if a transform crops the images
+    is_in_doubt = _side_for(images, canvas) or max(max(size) for size, _ in images) >= LARGE_IMAGE
+    if is_indexed(dataset):
+        images = list(_indexed_images(dataset))
+    elif is_in_doubt and opened and can_tile(dataset):  # one batch may be unlike the rest
+        images += _some_images(*opened)
+    if (side := _side_for(images, canvas)) is None:
+        return
+    if (typical := zoom * _typical_on_canvas(images, canvas)) < SMALL:
         source = "" if can_tile(dataset) else "Use a folder or a map-style dataset. "
         raise OBJECTS_TOO_SMALL.exception(
-            f"At size={canvas}, the typical object of the first batch is {seen:.1f} px across, "
+            f"At size={canvas}, the typical object is {typical:.1f} px across, "
             f"which is too small to learn. {source}Pass tile={side} to cut the images into tiles, "
             "or tile=False to train on them whole."
         )
+
+
+def _typical_on_canvas(images: list[tuple[Size, np.ndarray]], canvas: Size) -> float:
+    objects = [np.sqrt(box_areas(boxes)) * min(np.divide(canvas, size)) for size, boxes in images]
+    return float(np.median(np.concatenate(objects)))
+
+
+def _some_images(source: MapDataset, options: PipelineOptions) -> list[tuple[Size, np.ndarray]]:
+    """The sizes and boxes of a few images from all over a user's dataset."""
+    positions = np.unique(np.linspace(0, len(source) - 1, _SAMPLED_IMAGES).astype(int)).tolist()
+    with seeded(0):
+        raws = ((i, source[i]) for i in positions)
+        samples = (parse_sample(raw, options, i) for i, raw in raws if raw is not None)
+        return [(sample.size, sample.boxes) for sample in samples]
 
 
 def image_sizes(source: MapDataset, options: PipelineOptions) -> list[Size]:

@@ -238,6 +238,35 @@ def test_specks_of_an_own_dataset_are_refused_at_the_first_step():
     assert len(model.seen["train"]) == 2
 
 
+def test_a_training_crop_by_hand_is_left_alone_and_a_random_zoom_is_not(folder):
+    for augment, side in [(v2.RandomCrop(96), None), (v2.RandomZoomOut(p=1), 64)]:
+        assert side_of(data_of(folder, augment=augment).train_dataloader()) == side
+
+
+def test_specks_of_a_resize_by_hand_are_refused(folder):
+    with pytest.raises(lc.BatchError, match="tile=64") as error:
+        trainer(limit_val_batches=0).fit(Recorder(), data_of(folder, augment=v2.Resize((60, 100))))
+    assert error.value.code == "objects-too-small"
+
+
+def test_an_own_dataset_is_not_judged_by_an_unusual_first_batch():
+    class StartsWithFirst(Given):
+        def sample_weights(self, dataset):
+            return [1] + [0] * (len(dataset) - 1)
+
+    def fit(*sides):
+        image, labels = torch.zeros(3, 100, 1000, dtype=torch.uint8), torch.tensor([1])
+        boxes = [torch.tensor([[0.0, 0, 10 * side, side]]) for side in sides]
+        data = StartsWithFirst(train=[(image, {"boxes": one, "labels": labels}) for one in boxes])
+        data.batch_size = 2
+        trainer(limit_train_batches=1, limit_val_batches=0).fit(Recorder(), data)
+
+    fit(5, *[90] * 6)
+    with pytest.raises(lc.BatchError) as error:
+        fit(90, *[5] * 6)
+    assert error.value.code == "objects-too-small"
+
+
 def test_what_cannot_be_tiled_is_refused():
     for options in ({"tile": True}, {"tile": 2}, {"tile": 64, "train": Stream(scenes(1))}):
         with pytest.raises(ValueError) as error:
