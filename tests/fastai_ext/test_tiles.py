@@ -197,3 +197,23 @@ def test_only_real_sets_with_small_objects_are_tiled(real, name, is_tiled):
     dls = DetectionDataLoaders.from_path(real / name)
     assert (dls.train.tile_side is not None) == is_tiled
     assert dls.valid.tile_side == dls.train.tile_side
+
+
+class OneLayer(torch.nn.Module):
+    """Is called like a torchvision detector, and has no layers inside it."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.full((), 3.0))
+
+    def forward(self, images, targets=None):
+        if self.training:
+            return {"loss": self.weight}
+        return [PatchFinder()._in_image(image.numpy()) for image in images]
+
+
+def test_a_module_without_layers_gives_a_validation_loss(folder):
+    dls = DetectionDataLoaders.from_path(folder, size=TILE, tile=TILE, bs=2, num_workers=0)
+    learn = detection_learner(dls, OneLayer())
+    assert list(learn.validate()) == pytest.approx([3, 1])
+    assert not learn.model.training

@@ -236,9 +236,10 @@ def _shape_predictors(detector: TorchvisionDetector | None) -> dict[str, nn.Modu
 def _loss_mode(model: nn.Module) -> Iterator[None]:
     """Make a detector in evaluation mode return losses, which it does only in training mode.
 
-    Only containers change their mode, so BatchNorm does not learn from validation images.
+    Only it and its containers change mode, so BatchNorm does not learn from validation images.
     """
     with keeping_modes(model):
+        unwrap(model).training = True
         for module in model.modules():
             if list(module.children()) and not hasattr(module, "running_mean"):
                 module.training = True
