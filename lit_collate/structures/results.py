@@ -1,6 +1,7 @@
 """Predictions and targets as users get them: which image each is of, and what its labels mean."""
 
 import hashlib
+import math
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import cast
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.carrier import ANNOTATIONS, CLASSES, PATH, SIZE, SOURCE
 from lit_collate.structures.classes import ClassMap
@@ -19,6 +21,9 @@ from lit_collate.structures.types import BoxDict, Prediction, Target
 
 class_map = lru_cache(maxsize=16)(ClassMap.by_label)
 """`ClassMap.by_label` for the names that every image of a run repeats."""
+
+_MOST_MASK_PIXELS = 16 * 10**9
+"""Of one image's masks together. Each takes a byte."""
 
 
 def original_predictions(
@@ -47,6 +52,12 @@ def original_predictions(
 def expand_masks(prediction: Prediction, size: Size) -> None:
     """Turn compact masks, if there are any, into ``(N, H, W)`` bool."""
     if isinstance(rows := prediction.get("masks"), np.ndarray):
+        if len(rows) * math.prod(size) > _MOST_MASK_PIXELS:
+            raise INVALID_ARGUMENT.exception(
+                f"The {len(rows):,} masks of an image of {size[0]:,} x {size[1]:,} would take more "
+                f"than {_MOST_MASK_PIXELS // 10**9} GB. Keep fewer by a higher min_score, or "
+                "predict on parts of the image."
+            )
         pixels = box_field("masks").decode(rows, size)
         prediction["masks"] = torch.from_numpy(pixels).bool()
 

@@ -10,6 +10,7 @@ from PIL import Image
 import lit_collate as lc
 from lit_collate.cli import main
 from lit_collate.lightning import steps
+from lit_collate.structures import results
 from tests.support.lightning import Given, trainer
 from tests.support.ranks import on_ranks, run_ranks
 from tests.support.tiles import TILE, PatchFinder, layout, objects_of
@@ -84,6 +85,13 @@ def test_masks_keypoints_and_corners_come_along():
     found = finder(shapes=True).predict(image, size=TILE, tile=TILE)
     order = torch.cdist(target["boxes"], found["boxes"]).argmin(dim=1)
     assert torch.equal(found["masks"][order], target["masks"])
+
+
+def test_masks_past_the_limit_on_memory_are_refused(monkeypatch):
+    image, target = layout(5, (120, 170), shapes=True)
+    monkeypatch.setattr(results, "_MOST_MASK_PIXELS", target["masks"].numel() - 1)
+    module = finder(shapes=True)
+    assert code_of(lambda: module.predict(image, size=TILE, tile=TILE)) == "invalid-argument"
 
 
 def test_an_image_without_objects_has_empty_shapes():
