@@ -22,6 +22,7 @@ from lit_collate.loading.tiles import (
     auto_side,
     image_sizes,
     require_learnable,
+    sets_the_size,
     tiling_note,
 )
 from lit_collate.problems import INVALID_ARGUMENT
@@ -53,6 +54,12 @@ def choose_auto_side(loader: TfmdDL) -> int | None:
 
 
 def _resizes_by_hand(loader: TfmdDL) -> bool:
+    entry, transform = (
+        record_at(loader.dataset),
+        loader.augmentation and loader.augmentation.transform,
+    )
+    if entry and sets_the_size(transform, entry.source.dataset, entry.source.options):
+        return True
     for tfm in transforms_of(loader, "after_item"):
         for split_idx in () if isinstance(tfm, SquareResize) else (0, 1):
             item = with_trial_boxes(PILImage(Image.new("RGB", _TRIAL_SIZE)))

@@ -15,6 +15,7 @@ from lit_collate.io.seen_images import SeenImages, file_keys
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING, SEEN_IN_TRAINING
 from lit_collate.lightning.lightning_private import Checkpoint, data_module_of
 from lit_collate.lightning.loaders import active_loaders, record_of, stage_of
+from lit_collate.loading.loaders import pipeline_of
 from lit_collate.loading.mapped import MappedDataset
 from lit_collate.loading.sources import IndexSource
 from lit_collate.models.kept_split import SPLIT_OPTIONS, check_unseen, find_twins, paths_of, seen_in
@@ -56,12 +57,14 @@ def split_record_of(trainer: Trainer) -> TrainingRecord:
 
 
 def split_state(record: TrainingRecord) -> dict[str, Any]:
-    """The part of a record that says how the data was split, for a data module's state."""
+    """What a record says of how the data was split and tiled, for a data module's state."""
     reading = {name: one for name, one in record.reading.items() if name in _SPLIT_READING}
     return {
         "reading": reading,
         "seen": record.seen.to_dict(),
         "has_old_split": record.has_old_split,
+        "knows_images": record.knows_images,
+        "tile_side": record.tile_side,
     }
 
 
@@ -116,6 +119,9 @@ class SplitKeeper(Callback):
             record.seen = record.seen.after_fit(data.packed_images("train"), held_out)
         if record_of(trainer) is None:
             record.reading = split_state(record)["reading"]
+            pipeline = pipeline_of(trainer.train_dataloader)
+            record.knows_images = True
+            record.tile_side = None if pipeline is None else pipeline.options.tile_side
         self._paths_of_batches = {} if None in parts else None
         record.has_old_split = False
         if "paths" not in record.reading:  # a FolderDataModule keeps its splits apart

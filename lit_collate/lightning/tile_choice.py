@@ -1,33 +1,28 @@
 """Whether a data module cuts its images into tiles."""
 
 from contextlib import suppress
-from typing import cast
 
 from lightning.pytorch.utilities import rank_zero_info
 
-from lit_collate.inputs.seeding import seeded
 from lit_collate.lightning.loaders import Stage, call_hook
 from lit_collate.lightning.split_datasets import SplitDatasets
 from lit_collate.loading.mapped import MappedDataset
-from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
-from lit_collate.loading.sources import open_source
+from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.tiles import (
     auto_side,
     indexed_sizes,
     is_indexed,
     require_learnable,
+    sets_the_size,
     tiling_note,
 )
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import DatasetError
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.geometry import Size, as_size
-from lit_collate.structures.sample import Sample
 from lit_collate.structures.tiling import LARGE_IMAGE, Tile
 from lit_collate.transforms.augmentation import checked_augment, split_transforms
 from lit_collate.transforms.val_transforms import ValTransform
-
-_TRIALS = 4
 
 
 class TileChoice(SplitDatasets):
@@ -68,24 +63,11 @@ class TileChoice(SplitDatasets):
         return self._datasets.get("train")
 
     def _resizes_by_hand(self, options: PipelineOptions) -> bool:
-        """Whether a transform crops or resizes to one size, which then decides the objects' scale.
-
-        A random zoom gives many sizes, and works on a window as it does on an image.
-        """
-        train, evaluation = self.get_dataset("train"), call_hook(self, "val_transforms")
+        evaluation = call_hook(self, "val_transforms")
         augment = None if isinstance(self.augment, str) else checked_augment(self.augment)
         training, _ = split_transforms(call_hook(self, "train_transforms"), augment)
-        for transform in (training, None if evaluation is None else ValTransform(evaluation)):
-            if transform is None or not transform.needs_full_size:
-                continue
-            source = open_source(train, options, full_size=True)
-            pipeline, sizes = SamplePipeline(options, transform=transform), set()
-            for seed in range(_TRIALS):
-                with seeded(seed):
-                    sizes.add(cast(Sample, pipeline.prepare(source[0], 0, seed)).size)
-            if len(sizes) == 1 and sizes != {indexed_sizes(train)[0]}:
-                return True
-        return False
+        transforms = training, None if evaluation is None else ValTransform(evaluation)
+        return any(sets_the_size(one, self.get_dataset("train"), options) for one in transforms)
 
     def _require_learnable(self, batch: DetectionBatch) -> None:
         """Check the first objects of a fit for which ``"auto"`` could not choose tiles."""

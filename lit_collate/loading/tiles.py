@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,15 +12,17 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.litdata import LitDataSource, litdata_class_names
-from lit_collate.loading.pipeline import PipelineOptions
-from lit_collate.loading.sources import IndexSource
+from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.loading.sources import IndexSource, open_source
 from lit_collate.loading.store import STORE_BYTES
 from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.geometry import Size
+from lit_collate.structures.sample import Sample
 from lit_collate.structures.tiling import LARGE_IMAGE, SMALL, Tiling, choose_side
-from lit_collate.structures.types import MapDataset
+from lit_collate.structures.types import AnyDataset, MapDataset
+from lit_collate.transforms.augmentation import PipelineTransform
 
 OBJECTS_TOO_SMALL = Code(
     "objects-too-small",
@@ -34,6 +36,7 @@ SCORING_PIXELS = 2**25
 _DECODING_PIXELS = 2**29
 """The most that are being decoded at one time, unless they are a single image."""
 _SAMPLED_IMAGES = 32
+_TRIALS = 4
 
 
 def _subset_of(part: object) -> IndexSubset | None:
@@ -72,6 +75,23 @@ def _side_for(images: list[tuple[Size, np.ndarray]], canvas: Size) -> int | None
 def auto_side(dataset: object, canvas: Size) -> int | None:
     """The side that ``tile="auto"`` gives a training split. None also if it is not indexed."""
     return _side_for(list(_indexed_images(dataset)), canvas) if is_indexed(dataset) else None
+
+
+def sets_the_size(
+    transform: PipelineTransform | None, dataset: AnyDataset, options: PipelineOptions
+) -> bool:
+    """Whether a transform crops or resizes to one size, which then decides the objects' scale.
+
+    A random zoom gives many sizes, and works on a window as it does on an image.
+    """
+    if transform is None or not transform.needs_full_size:
+        return False
+    source = open_source(dataset, options, full_size=True)
+    pipeline, sizes = SamplePipeline(options, transform=transform), set()
+    for seed in range(_TRIALS):
+        with seeded(seed):
+            sizes.add(cast(Sample, pipeline.prepare(source[0], 0, seed)).size)
+    return len(sizes) == 1 and sizes != {indexed_sizes(dataset)[0]}
 
 
 def tiling_note(side: int) -> str:

@@ -6,6 +6,7 @@ import torch
 from fastai.vision import all as fa
 from PIL import Image, ImageOps
 from scipy import ndimage
+from torchvision.transforms import v2
 
 import lit_collate as lc
 from fastai_ext import (
@@ -217,3 +218,8 @@ def test_a_module_without_layers_gives_a_validation_loss(folder):
     learn = detection_learner(dls, OneLayer())
     assert list(learn.validate()) == pytest.approx([3, 1])
     assert not learn.model.training
+
+
+def test_a_crop_by_hand_in_augment_is_left_alone(folder):
+    assert from_folder(folder, augment=v2.RandomCrop(96)).train.tile_side is None
+    assert from_folder(folder, augment=v2.RandomVerticalFlip()).train.tile_side == 64

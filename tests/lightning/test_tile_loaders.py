@@ -267,6 +267,21 @@ def test_an_own_dataset_is_not_judged_by_an_unusual_first_batch():
     assert error.value.code == "objects-too-small"
 
 
+@pytest.mark.parametrize("tile", [False, 128])
+def test_an_own_module_keeps_the_tiles_of_its_training(folder, tmp_path, tile):
+    model, options = Recorder(), {"limit_train_batches": 1, "limit_val_batches": 1}
+    first, scorer, resumed = (
+        trainer(**options),
+        trainer(**options),
+        trainer(max_epochs=2, **options),
+    )
+    first.fit(model, data_of(folder, tile=tile))
+    first.save_checkpoint(tmp_path / "last.ckpt")
+    scorer.validate(model, data_of(folder), verbose=False)
+    resumed.fit(Recorder(), data_of(folder), ckpt_path=tmp_path / "last.ckpt")
+    assert side_of(scorer.val_dataloaders) == side_of(resumed.train_dataloader) == (tile or None)
+
+
 def test_what_cannot_be_tiled_is_refused():
     for options in ({"tile": True}, {"tile": 2}, {"tile": 64, "train": Stream(scenes(1))}):
         with pytest.raises(ValueError) as error:
