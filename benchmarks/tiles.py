@@ -77,7 +77,7 @@ def beside_sahi(drone: Path, checkpoint: str, rounds: int) -> None:
 def _as_sahi_model(module: DetectionModule, size: int) -> Any:
     from sahi.models.torchvision import TorchVisionDetectionModel
 
-    class Letterboxing(TorchVisionDetectionModel):  # type: ignore[misc]
+    class Letterboxing(TorchVisionDetectionModel):
         """Gives the model each slice, and the whole view, on the canvas that it was trained on."""
 
         def perform_inference(self, image: np.ndarray, image_size: int | None = None) -> None:
@@ -150,7 +150,8 @@ def loading(drone: Path, scratch: Path, rounds: int) -> None:
 
     count = sum(map(len, on_the_fly()))
     _cut_into_files(train, Tiling(side, (_SIZE, _SIZE)), count, scratch / "cut")
-    for name, options in (("One thread", {"num_workers": 0}), ("Default workers", {})):
+    choices: dict[str, Any] = {"One thread": {"num_workers": 0}, "Default workers": {}}
+    for name, options in choices.items():
         files = FolderDataModule(
             scratch / "cut", _SIZE, batch_size=_BATCH, tile=False, val_share=0, **options
         )

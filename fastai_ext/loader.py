@@ -150,7 +150,7 @@ class DetectionDL(TfmdDL):
     ) -> None:
         check_keywords(kwargs)
         check_tile(tile)
-        vars(self)["tile"] = tile
+        self.__dict__["tile"] = tile
         kwargs["after_item"], augmentations = take_augmentations(kwargs.get("after_item"))
         if (normalisation := Normalisation.of(mean, std)) is not None:
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)

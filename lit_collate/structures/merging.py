@@ -4,7 +4,7 @@ A detection that reaches an inner edge of its tile is *cut*: it may be only a pa
 All boxes here are in the original image's pixels, and only those of one class are compared.
 """
 
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 import shapely
@@ -37,8 +37,8 @@ class Found(NamedTuple):
     rows: np.ndarray
     """Each one's number among the detections of all views."""
 
-    def select(self, chosen: np.ndarray) -> Self:
-        return self._make(column[chosen] for column in self)
+    def select(self, chosen: np.ndarray) -> "Found":
+        return Found(*(column[chosen] for column in self))
 
 
 class Merged(NamedTuple):
@@ -158,7 +158,7 @@ def _join(
     np.logical_or.at(is_seen, owners, is_side)
     scores = np.where(is_full[leads], found.scores[leads], best)
     objects = found.select(leads)._replace(boxes=boxes, scores=scores)
-    return objects, is_seen.all(axis=1), np.column_stack([owners, parts.rows])
+    return objects, np.all(is_seen, axis=1), np.column_stack([owners, parts.rows])
 
 
 def _with_shapes_of(whole: Found, objects: Found, found: Found) -> Found:

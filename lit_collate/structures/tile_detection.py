@@ -136,7 +136,8 @@ def _check_unchanged(record: SampleRecord, view: Tensor, given: Normalisation | 
         expected = as_float(_with_channels(drawn[None], len(view))).float()
         actual = as_float(view[None, :, : spot[0], : spot[1]]).float().cpu()
         actual = given.undo(actual) if given and view.is_floating_point() else actual
-        if not (actual - expected).abs().mean() > _MOST_DIFFERENCE * max(1, expected.abs().max()):
+        white = max(1.0, float(expected.abs().max()))
+        if not (actual - expected).abs().mean() > _MOST_DIFFERENCE * white:
             return
     raise changed_error(record)
 

@@ -56,7 +56,8 @@ def merge_views(views: list[dict[str, np.ndarray]], geometries: list[Geometry]) 
     names = [name for name in filled[0] if all(name in view for view in filled)]
     columns = {name: np.concatenate([view[name] for view in filled]) for name in names}
     numbers = np.repeat(np.arange(len(views)), counts)
-    found = Found(*(columns[name] for name in COLUMNS), numbers, np.arange(len(numbers)))
+    boxes, labels, scores = (columns[name] for name in COLUMNS)
+    found = Found(boxes, labels, scores, numbers, np.arange(len(numbers)))
     pixels = 1 / np.array([min(geometry.scale) for geometry in geometries])
     merged = merge(found, windows_of(geometries), pixels)
     objects = {name: rows[merged.rows] for name, rows in columns.items()}
