@@ -32,13 +32,13 @@ from fastai_ext.results import show_batch, show_results
 from fastai_ext.transforms import SquareResize, warn_of_crops
 from fastai_ext.vocab import match_vocab, set_vocab
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
-from lit_collate.loading.samplers import (
+from lit_collate.loading.plans import (
     draw_images,
-    draw_index,
     epoch_length,
     expected_draws,
     repeat_factors,
 )
+from lit_collate.loading.samplers import draw_index
 from lit_collate.loading.store import fits_store, window_order
 from lit_collate.loading.tiles import scoring_batch_size, stored_bytes, window_draws
 from lit_collate.loading.workers import choose_parallelism, local_ranks

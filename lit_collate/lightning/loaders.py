@@ -34,8 +34,8 @@ from lit_collate.loading.loaders import (
 )
 from lit_collate.loading.mapped import MappedDataset
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
+from lit_collate.loading.plans import PlanSampler, expected_draws, repeat_factors
 from lit_collate.loading.ranks import Shard
-from lit_collate.loading.samplers import TrainSampler, expected_draws, repeat_factors
 from lit_collate.loading.sources import open_source, read_labels
 from lit_collate.loading.workers import local_ranks
 from lit_collate.models.training_record import TrainingRecord
@@ -197,7 +197,7 @@ class LoaderBuilder:
             loader.dataset.repeats_augmentation = True
         if augment is not None and augment.plain_epochs:
             loader.is_plain_epoch = partial(self._is_plain_epoch, augment.plain_epochs)
-        if isinstance(loader.sampler, TrainSampler) and loader.sampler.left_out:
+        if isinstance(loader.sampler, PlanSampler) and loader.sampler.left_out:
             is_tiled = cast(MappedDataset, loader.dataset).pipeline.options.tiling is not None
             left_out = plural(
                 loader.sampler.left_out, f"random {'window' if is_tiled else 'image'}"

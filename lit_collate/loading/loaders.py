@@ -8,18 +8,16 @@ from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import BatchSampler, DataLoader, Dataset
 
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.litdata import (
-    LitDataSource,
-    StreamEvalSampler,
-    StreamTrainSampler,
     litdata_class_names,
 )
 from lit_collate.loading.mapped import MappedDataset, MappedStream
 from lit_collate.loading.pipeline import SamplePipeline
+from lit_collate.loading.plans import BatchPlan, Blocks, BlockSource, PlanSampler
 from lit_collate.loading.ranks import (
     Shard,
     current_shard,
@@ -27,8 +25,8 @@ from lit_collate.loading.ranks import (
     gather_from_ranks,
     require_same_on_all_ranks,
 )
-from lit_collate.loading.samplers import EvalSampler, TrainSampler
 from lit_collate.loading.sources import index_sources
+from lit_collate.loading.store import store_blocks
 from lit_collate.loading.tiles import (
     image_sizes,
     most_builders,
@@ -58,12 +56,31 @@ class EpochPosition(NamedTuple):
     batches_done: int = 0
 
 
+class PlanBatches(BatchSampler):
+    """A `PlanSampler` in the form that Lightning knows how to rebuild.
+
+    Lightning does so to predict, and puts a sampler of single images in it for ``overfit_batches``.
+    """
+
+    def __iter__(self) -> Iterator[BatchPlan | list[int]]:  # type: ignore[override]
+        if not isinstance(self.sampler, PlanSampler):
+            return super().__iter__()
+        # Lightning hands these to prediction writers, which expect lists.
+        return (plan.images if plan == BatchPlan(plan.images) else plan for plan in self.sampler)
+
+    def __len__(self) -> int:
+        return len(self.sampler) if isinstance(self.sampler, PlanSampler) else super().__len__()
+
+
 class ThreadedLoader(DataLoader[object]):
     """A DataLoader that can build whole batches on ``threads``, in place of workers."""
 
     def __init__(self, dataset: Dataset[object], threads: int = 0, **kwargs: Any) -> None:
         super().__init__(dataset, **kwargs)
         self.threads = threads
+        if isinstance(plans := self.sampler, PlanSampler):
+            # torch takes a sampler or a batch sampler, and Lightning has to find both.
+            vars(self)["batch_sampler"] = PlanBatches(plans, plans.batch_size, drop_last=False)
 
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
         if isinstance(self.dataset, MappedStream) and self.dataset.follows_ranks:
@@ -74,8 +91,8 @@ class ThreadedLoader(DataLoader[object]):
         build = partial(self._build, device=torch.cuda.current_device() if pins else None)
         return prefetch_map(build, self.batch_sampler, self.threads)
 
-    def _build(self, indices: list[int], device: int | None) -> DetectionBatch:
-        batch = self.collate_fn([self.dataset[index] for index in indices])
+    def _build(self, plan: BatchPlan | list[int], device: int | None) -> DetectionBatch:
+        batch = self.collate_fn(cast(MappedDataset, self.dataset).__getitems__(plan))
         if device is None:
             return batch
         with torch.cuda.device(device):  # a new thread starts on device 0, whatever the rank
@@ -104,10 +121,9 @@ class TrainLoader(ThreadedLoader):
         is_plain = self.is_plain_epoch is not None and self.is_plain_epoch(self, self._epoch)
         if isinstance(self.dataset, MappedStream):
             self.dataset.epoch, self.dataset.is_in_plain_epoch = self._epoch, is_plain
-        elif isinstance(self.sampler, TrainSampler):  # it skips without loading anything
+        elif isinstance(self.sampler, PlanSampler):  # it skips without loading anything
             self.sampler.epoch, self.sampler.asked_epoch = self._epoch, None
-            self.sampler.is_in_plain_epoch = is_plain  # each index takes it to the workers
-            self.sampler.skip = to_skip * (self.batch_size or 1)
+            self.sampler.is_plain, self.sampler.skip = is_plain, to_skip
             to_skip = 0
         yield from itertools.islice(super().__iter__(), to_skip, None)
 
@@ -152,8 +168,8 @@ class LoaderOptions:
     ranks_per_node: int = 1
     draws: np.ndarray | None = None
     """How often an epoch shows each training image on average; None is once."""
-    image_bytes: np.ndarray | None = None
-    """The room that each takes in the store, if they are tiled."""
+    blocks: Blocks | None = None
+    """Those of the tiled training images."""
 
 
 def build_loader(
@@ -191,7 +207,7 @@ def _with_tiles(
     require_tileable(source, tiling.side)
     sizes = image_sizes(cast(MapDataset, source), pipeline.options)
     draws = window_draws(sizes, tiling, options.draws)
-    return replace(options, draws=draws, image_bytes=stored_bytes(source, tiling, sizes))
+    return replace(options, draws=draws, blocks=store_blocks(stored_bytes(source, tiling, sizes)))
 
 
 def _tile_parallelism(
@@ -210,9 +226,18 @@ def _for_dataset(
     source: MapDataset, pipeline: SamplePipeline, options: LoaderOptions
 ) -> tuple[dict[str, Any], Parallelism]:
     dataset = MappedDataset(source, pipeline, options.draws)
-    sampler, tiling = _sampler(source, pipeline.training, options), pipeline.options.tiling
-    if isinstance(sampler, TrainSampler):
-        sampler.image_bytes = options.image_bytes
+    tiling = pipeline.options.tiling
+    sampler = PlanSampler(
+        len(source),
+        options.batch_size,
+        training=pipeline.training,
+        shard=options.shard,
+        seed=options.seed,
+        drop_last=options.drop_last,
+        draws=options.draws,
+        blocks=source.blocks() if isinstance(source, BlockSource) else options.blocks,
+        equal_steps=options.equal_steps,
+    )
     if options.num_workers is None and tiling is not None:
         parallelism = _tile_parallelism(dataset, tiling, options)
     elif options.num_workers is None:
@@ -227,21 +252,6 @@ def _for_dataset(
     persistent = parallelism.workers > 0 and options.persistent_workers
     arguments = {"dataset": dataset, "sampler": sampler, "collate_fn": dataset.collate}
     return {**arguments, "persistent_workers": persistent}, parallelism
-
-
-def _sampler(
-    source: MapDataset, training: bool, options: LoaderOptions
-) -> TrainSampler | EvalSampler:
-    is_litdata = isinstance(source, LitDataSource)
-    if isinstance(source, LitDataSource):
-        source.ranks_per_node = options.ranks_per_node
-    if not training:
-        eval_class = StreamEvalSampler if is_litdata else EvalSampler
-        return eval_class(source, options.shard, options.equal_steps)
-    train_class = StreamTrainSampler if is_litdata else TrainSampler
-    return train_class(
-        source, options.shard, options.batch_size, options.seed, options.drop_last, options.draws
-    )
 
 
 def _for_stream(

@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import torch
@@ -13,10 +12,10 @@ from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import SampleSeeder, seeded
-from lit_collate.loading.litdata import LitDataSource, StreamedItem
+from lit_collate.loading.litdata import LitDataSource
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
+from lit_collate.loading.plans import BatchPlan, draw_image
 from lit_collate.loading.ranks import Shard
-from lit_collate.loading.samplers import NO_IMAGE, Repeat, SeededIndex, draw_again, draw_index
 from lit_collate.loading.sources import index_sources
 from lit_collate.loading.store import ImageStore
 from lit_collate.structures.batch import DetectionBatch
@@ -26,7 +25,7 @@ from lit_collate.structures.types import MapDataset
 
 
 class MappedDataset(Dataset[Sample | NoSample]):
-    """The prepared samples of a map-style source. In training, each has a seed of its own."""
+    """A map-style source, which turns a `BatchPlan` into a batch."""
 
     repeats_augmentation = False
     """For ``overfit_batches``, which wants the very same batches in every epoch."""
@@ -44,59 +43,59 @@ class MappedDataset(Dataset[Sample | NoSample]):
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: int) -> Sample | NoSample:
-        if index == NO_IMAGE:
-            return NoSample.EMPTY_SHARD
-        position = int(index)
-        key = index if isinstance(index, StreamedItem) else position
+    def __getitem__(self, image: int) -> Sample | NoSample:
+        return self._prepare(int(image), None, None)
+
+    def __getitems__(self, plan: BatchPlan | Sequence[int]) -> DetectionBatch:
+        """Build a batch. Bare positions come from a sampler that has taken the place of ours."""
+        if not isinstance(plan, BatchPlan):
+            plan = BatchPlan(list(map(int, plan)))
+        prepared = [self._prepare(image, seed, plan) for image, seed in plan.seeded_images()]
+        loaded = [image for image, one in zip(plan, prepared) if isinstance(one, Sample)]
+
+        def draw_sample(rng: random.Random) -> Sample | None:
+            if self.pipeline.options.tiling:  # another image would have to be decoded
+                image, seed = rng.choice(loaded), rng.getrandbits(63)
+            else:
+                image, seed = draw_image(len(self), self.draws, rng)
+            sample = self._prepare(image, seed, plan)
+            return sample if isinstance(sample, Sample) else None
+
+        return self.pipeline.collate(prepared, draw_sample, plan)
+
+    def collate(self, loaded: DetectionBatch | Sequence[Sample | NoSample]) -> DetectionBatch:
+        """The loader's ``collate_fn``, to which torch also hands the batches that are built."""
+        return loaded if isinstance(loaded, DetectionBatch) else self.pipeline.collate(loaded)
+
+    def _prepare(self, image: int, seed: int | None, plan: BatchPlan | None) -> Sample | NoSample:
         if not self.pipeline.training:
-            sample = self.pipeline.prepare(self.source[key], position)
-            if isinstance(index, Repeat) and isinstance(sample, Sample):
-                sample.record.is_repeat = True
-            return sample
-        if isinstance(index, SeededIndex):
-            seed = index.seed
-        else:  # another sampler has taken the place of ours
-            seed = position if self.repeats_augmentation else int(torch.randint(2**62, ()))
+            return self.pipeline.prepare(self.source[image], image)
+        if seed is None:
+            seed = image if self.repeats_augmentation else int(torch.randint(2**62, ()))
         # A user's dataset may draw random numbers of its own.
         with nullcontext() if self.thread_safe else self._seeded(seed):
-            sample = self.pipeline.prepare(self._raw_sample(index, key), position, seed)
-        if isinstance(sample, Sample):
-            sample.index = index
-            sample.is_in_plain_epoch = isinstance(index, SeededIndex) and index.is_in_plain_epoch
-        return sample
+            return self.pipeline.prepare(self._raw_sample(image, plan), image, seed)
 
-    def collate(self, prepared: Sequence[Sample | NoSample]) -> DetectionBatch:
-        return self.pipeline.collate(prepared, partial(self._draw_sample, prepared))
-
-    def _raw_sample(self, index: int, key: int) -> object:
+    def _raw_sample(self, image: int, plan: BatchPlan | None) -> object:
         """A user's dataset gives an image once in an epoch, for all of its windows."""
         tiling = self.pipeline.options.tiling
-        if self._store is None or tiling is None or not isinstance(index, SeededIndex):
-            return self.source[key]
+        if self._store is None or tiling is None or plan is None or plan.seeds is None:
+            return self.source[image]
 
         def load() -> Sample | None:
-            with self._seeded((index.epoch_seed + key) % 2**63):
-                raw = self.source[key]
+            with self._seeded((plan.epoch_seed + image) % 2**63):
+                raw = self.source[image]
             if raw is None:
                 return None
-            sample = parse_sample(raw, self.pipeline.options, key)
+            sample = parse_sample(raw, self.pipeline.options, image)
             if tiling.cuts(sample.size):
                 sample.image = resample(sample.image, tiling.kept(sample.size))
             return sample
 
-        sample = self._store.get((key, index.epoch_seed), load)
+        sample = self._store.get((image, plan.epoch_seed), load)
         if sample is not None and not tiling.cuts(sample.size):
             sample.image = sample.image.clone()  # a transform may write into it
         return sample
-
-    def _draw_sample(self, batch: Sequence[Sample | NoSample], rng: random.Random) -> Sample | None:
-        own = [one.index for one in batch if isinstance(one, Sample) and one.index is not None]
-        if own and self.pipeline.options.tiling:  # another image would have to be decoded
-            sample = self[draw_again(rng.choice(own), rng)]
-        else:
-            sample = self[draw_index(len(self), self.draws, rng)]
-        return sample if isinstance(sample, Sample) else None
 
 
 @dataclass(eq=False, repr=False)
@@ -140,7 +139,7 @@ class MappedStream(IterableDataset[Sample | NoSample]):
             yield sample
             current = following
         if count == 0 and worker == 0 and self.shard.ranks > 1 and not training:
-            yield NoSample.EMPTY_SHARD  # as EvalSampler does for an empty shard
+            yield NoSample.EMPTY_SHARD  # as PlanSampler does for an empty shard
 
     def _own_share(self, worker: int) -> Iterator[tuple[int, object, bool]]:
         """This rank's raw samples, each with its position and whether it is a repeat."""

@@ -18,6 +18,7 @@ from torch import Tensor
 
 from lit_collate.inputs.parse import ParseOptions, parse_sample
 from lit_collate.inputs.unread import has_place_for_boxes, unread_boxes_problem
+from lit_collate.loading.plans import BatchPlan
 from lit_collate.problems import check_choice, check_count
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.batch import DetectionBatch
@@ -169,7 +170,10 @@ class SamplePipeline:
         return pairs
 
     def collate(
-        self, prepared: Sequence[Sample | NoSample], draw_sample: DrawSample | None = None
+        self,
+        prepared: Sequence[Sample | NoSample],
+        draw_sample: DrawSample | None = None,
+        plan: BatchPlan | None = None,
     ) -> DetectionBatch:
         """Augment or resize prepared samples, and pad them into a batch. They are used up.
 
@@ -177,6 +181,11 @@ class SamplePipeline:
         """
         options, canvas = self.options, self.options.canvas
         samples = [sample for sample in prepared if isinstance(sample, Sample)]
+        if plan is not None:
+            canvas = plan.canvas or canvas
+            for sample in samples:
+                sample.is_in_plain_epoch = plan.is_plain
+                sample.record.is_repeat |= plan.is_repeat
         for sample in () if self.training and options.tiling else samples:
             self._rows.add(sample)
         if options.augment is not None and samples:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from lit_collate.loading.plans import Blocks
 from lit_collate.structures.sample import Sample
 
 STORE_BYTES = 2**29
@@ -46,6 +47,13 @@ class ImageStore:
             oldest, dropped = self._samples.popitem(last=False)
             self._bytes -= dropped.image.nbytes
             self._loading.pop(oldest, None)
+
+
+def store_blocks(image_bytes: np.ndarray | None) -> Blocks | None:
+    """Each image as a block of its windows, unless the store holds all of the images."""
+    if image_bytes is None or image_bytes.sum() <= STORE_BYTES:
+        return None
+    return Blocks(np.arange(len(image_bytes)), image_bytes, STORE_BYTES / 2)
 
 
 def fits_store(image_bytes: np.ndarray) -> bool:

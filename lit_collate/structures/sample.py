@@ -64,8 +64,6 @@ class Sample:
     """How its boxes were read, to name another format if they do not fit."""
     is_in_plain_epoch: bool = False
     """Whether `Augment` goes without mosaic and mixup."""
-    index: int | None = None
-    """What its training loader drew it by."""
 
     def ref(self, position: int | None = None) -> SampleRef:
         return SampleRef(position, self.record.id)

@@ -8,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lit_collate import DatasetError, DataWarning
-from lit_collate.loading.samplers import Shard, TrainSampler, draw_images
+from lit_collate.loading.plans import PlanSampler, Shard, draw_images
 from tests.support.datasets import folder_of
 from tests.support.lightning import Given, Recorder, Stream, trainer
 
@@ -78,8 +78,8 @@ def test_every_image_is_drawn_as_often_as_expected():
 
 def test_ranks_share_one_epoch_and_repeats_get_their_own_seeds():
     def epoch(shard):
-        sampler = TrainSampler(range(4), shard, 2, 0, False, np.array([5.0, 1, 1, 1]))
-        return [(int(index), index.seed) for index in sampler]
+        sampler = PlanSampler(4, 2, training=True, shard=shard, draws=np.array([5.0, 1, 1, 1]))
+        return [draw for plan in sampler for draw in plan.seeded_images()]
 
     whole = epoch(Shard())
     assert [epoch(Shard(2, rank)) for rank in (0, 1)] == [whole[0::2], whole[1::2]]
@@ -88,7 +88,7 @@ def test_ranks_share_one_epoch_and_repeats_get_their_own_seeds():
 
 def test_fewer_images_than_ranks_are_refused():
     with pytest.raises(DatasetError, match=r"too-few-images\] 2 .* 3 ranks"):
-        len(TrainSampler(range(2), Shard(3), 2, 0, False))
+        len(PlanSampler(2, 2, training=True, shard=Shard(3)))
 
 
 def test_several_workers_do_not_repeat_a_stream():
