@@ -15,7 +15,7 @@ from lit_collate.inputs.key_names import (
     OBJECTS_LABEL_KEYS,
 )
 from lit_collate.io.formats.voc import VOC_NAMES, from_voc_pixels
-from lit_collate.io.pack import is_packed_item
+from lit_collate.io.packed_items import is_packed_item
 from lit_collate.io.text import parse_flag, parse_number
 from lit_collate.problems import BatchError, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array

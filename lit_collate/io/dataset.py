@@ -307,7 +307,7 @@ def select_split(
         if fault.finding == OTHER_CLASSES:  # on_other_class= decides these, not on_bad_file=
             raise OTHER_CLASS.exception(fault.message)
     if on_bad_file == "skip":
-        faults |= _decoding_faults(index, [row for row in rows.tolist() if row not in faults])
+        faults |= decoding_faults(index, [row for row in rows.tolist() if row not in faults])
     skipped, rows = list(faults.values()), rows[~np.isin(rows, list(faults))]
     if skipped and (on_bad_file == "raise" or not len(rows)):
         finding, message = skipped[0]
@@ -414,7 +414,7 @@ def _rows_of(index: Index, name: str | None, on_bad_file: OnBadFile) -> np.ndarr
     return rows
 
 
-def _decoding_faults(index: Index, rows: list[int]) -> dict[int, Fault]:
+def decoding_faults(index: Index, rows: list[int]) -> dict[int, Fault]:
     checked = map_with_progress(index.check_image, rows, "Checking images")
     return {
         row: Fault(DAMAGED_IMAGES, found)

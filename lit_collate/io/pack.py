@@ -1,40 +1,49 @@
 """Write and read a dataset that is packed for streaming.
 
-A pack has one LitData dataset per split, and a manifest. Each item is
-``{"image": the file's bytes, "lit_collate": its annotations as JSON}``.
+A pack has one LitData dataset per split, and a manifest. `packed_items` describes the items.
 """
 
 import json
 import os
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset, select_split
-from lit_collate.io.images import decode_bytes, read_size
+from lit_collate.io.dataset import (
+    MISSING_SPLIT,
+    IndexSubset,
+    decoding_faults,
+    index_subset,
+    select_split,
+)
+from lit_collate.io.images import read_size
 from lit_collate.io.index.builder import IndexOptions, OnBadFile
 from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
+from lit_collate.io.index.shapes import SHAPE_OPTIONS
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
-from lit_collate.io.output import writing
+from lit_collate.io.object_storage import (
+    CHECKSUM,
+    INDEX,
+    checksum,
+    folder_for_chunks,
+    is_url,
+    read_file,
+)
+from lit_collate.io.output import check_output, writing
+from lit_collate.io.packed_items import VERSION, from_newer_release, pack_item
 from lit_collate.io.parallel import progress_bar
 from lit_collate.io.seen_images import write_pack_keys
 from lit_collate.io.split_names import find_split
-from lit_collate.problems import INVALID_ARGUMENT, NEWER_FORMAT, DatasetError, import_extra
-from lit_collate.structures.boxes import starts_as_speck
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, import_extra
+from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import ClassMap, check_renamed_exist
-from lit_collate.structures.geometry import Mode, Size
-from lit_collate.structures.record import SampleRecord
-from lit_collate.structures.sample import Sample
+from lit_collate.structures.flip_pairs import as_flip_pairs
 
-VERSION = 1
 MANIFEST = "lit-collate.json"
-
-PACKED_KEY = "lit_collate"
-"""Where an item of a packed dataset keeps its annotations."""
 
 _CHUNK_BYTES = 64 * 2**20
 _STANDARD = ("train", "val", "test", "trainval")
@@ -50,49 +59,59 @@ class PackedSplit(NamedTuple):
 class Manifest(NamedTuple):
     classes: list[str]
     splits: dict[str, PackedSplit]
+    shapes: Sequence[str] = ()
+    """Which of ``masks``, ``keypoints`` and ``corners`` the items have."""
+    keypoint_names: list[str] | None = None
+    flip_pairs: FlipPairs | None = None
 
     def write(self, folder: Path) -> None:
         splits = {name: split._asdict() for name, split in self.splits.items()}
-        document = {"version": VERSION, "classes": self.classes, "splits": splits}
+        document = {"version": VERSION, **self._asdict(), "splits": splits}
         (folder / MANIFEST).write_text(json.dumps(document, indent=1), encoding="utf-8")
 
 
 def read_manifest(folder: object) -> Manifest | None:
-    """Read a packed folder's manifest. None for anything that is not a packed folder."""
-    if not isinstance(folder, str | os.PathLike) or not Path(folder, MANIFEST).is_file():
+    """Read a pack's manifest. None for anything on a disk that is not a pack."""
+    if not isinstance(folder, str | os.PathLike):
         return None
-    path = Path(folder, MANIFEST)
+    path = f"{folder}/{MANIFEST}"
+    if (content := read_file(folder, MANIFEST)) is None:
+        if is_url(folder):
+            raise UNREADABLE_DATASET.exception(
+                f"{path} does not exist, and only a pack is read from object storage. Upload the "
+                "folder that lit-collate pack writes."
+            )
+        return None
     try:
-        document = json.loads(path.read_bytes())
-        if document["version"] <= VERSION:
+        document = json.loads(content)
+        if document.pop("version") <= VERSION:
             splits = {name: PackedSplit(**split) for name, split in document["splits"].items()}
-            return Manifest(document["classes"], splits)
+            return Manifest(**{**document, "splits": splits})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise UNREADABLE_DATASET.exception(
             f"{path} is damaged ({error!r}). Pack the dataset again."
         ) from None
-    raise _from_newer_release(path)
+    raise from_newer_release(path)
 
 
-def _from_newer_release(name: Path | str) -> Exception:
-    message = f"{name} comes from a newer lit-collate. Upgrade to open it."
-    return NEWER_FORMAT.exception(message, kind=DatasetError)
+def require_shapes(folder: Path | str, manifest: Manifest, options: IndexOptions) -> None:
+    """Refuse to read masks, keypoints or corners from a pack that lacks them."""
+    for name in options.shape_fields:
+        if name not in manifest.shapes:
+            option = SHAPE_OPTIONS[name]
+            raise INVALID_ARGUMENT.exception(
+                f"{option}=True cannot apply to {folder}, which was packed without {name}. Pack "
+                f"the dataset again with --{option}.",
+                kind=DatasetError,
+            )
 
 
-def _holds_only_boxes() -> Exception:
-    return INVALID_ARGUMENT.exception(
-        "A pack holds only boxes. For masks, keypoints or rotated boxes, read the source folder.",
-        kind=DatasetError,
-    )
-
-
-def open_split(folder: Path, manifest: Manifest, split: str, options: IndexOptions) -> Any:
-    """Open a split as a ``StreamingDataset``, whose ``classes`` follow the options.
+def open_split(folder: Path | str, manifest: Manifest, split: str, options: IndexOptions) -> Any:
+    """Open a split as a ``StreamingDataset``, whose ``classes`` and shapes follow the options.
 
     Its items keep the names that they were packed with, so the pipeline must apply ``rename=``.
     """
-    if options.shape_fields:
-        raise _holds_only_boxes()
+    require_shapes(folder, manifest, options)
     if (packed := manifest.splits.get(find_split(split, manifest.splits))) is None:
         raise MISSING_SPLIT.exception(
             f"{folder} has no split {split!r}. It has {', '.join(manifest.splits)}."
@@ -106,56 +125,22 @@ def open_split(folder: Path, manifest: Manifest, split: str, options: IndexOptio
             f"classes= lacks {missing[:10]}, which {folder} was packed with. Add them, or drop "
             "them with rename=."
         )
-    dataset = import_extra("litdata", "litdata").StreamingDataset(str(folder / packed.folder))
+    dataset = _open_stream(f"{folder}/{packed.folder}")
     ids = dict(zip(manifest.classes, packed.category_ids))
     dataset.classes = list(classes.names)
     dataset.category_ids = ids_by_label(ids, classes, options.rename, [None] * len(classes))
+    dataset.shape_fields = options.shape_fields
+    dataset.keypoint_names = manifest.keypoint_names if options.keypoints else None
+    dataset.flip_pairs = as_flip_pairs(manifest.flip_pairs) if options.keypoints else None
     return dataset
 
 
-def pack_item(images: IndexSubset, i: int) -> dict[str, bytes | str]:
-    index, row, target = images.index, images.rows[i], dict[str, Any](images.target(i))
-    image_id, labels = target.pop("image_id"), target.pop("labels").tolist()
-    is_speck = starts_as_speck(target["boxes"].numpy())
-    annotations = {
-        "version": VERSION,
-        "id": image_id,
-        "file": index.paths.text(row),
-        "size": index.size(row),
-        "exif": index.exif,
-        "labelled": bool(index.labelled[row]),
-        "labels": labels,
-        "names": [index.classes[label] for label in labels],
-        "boxes": target.pop("boxes").tolist(),
-        "fields": {name: values.tolist() for name, values in target.items()},
-        "has_stray_speck": is_speck and images.has_ordinary_neighbours(i),
-    }
-    return {"image": Path(images.path(i)).read_bytes(), PACKED_KEY: json.dumps(annotations)}
-
-
-def is_packed_item(item: object) -> bool:
-    return isinstance(item, Mapping) and PACKED_KEY in item
-
-
-def unpack_item(item: Any, target_size: Size | None, mode: Mode) -> tuple[Sample, list[str]]:
-    """Decode an item to a sample, and give the class name of each of its boxes."""
-    known = json.loads(item[PACKED_KEY])
-    name = f"The packed image {known['file']}"
-    if known["version"] > VERSION:
-        raise _from_newer_release(name)
-    declared = known["size"][0], known["size"][1]
-    image, size = decode_bytes(
-        bytes(item["image"]), name, known["exif"], declared, target_size, mode
-    )
-    fields = {
-        key: np.array(values, np.float32 if key == "area" else bool)
-        for key, values in known["fields"].items()
-    }
-    boxes = np.array(known["boxes"], np.float32).reshape(-1, 4)
-    record = SampleRecord(known["id"], None, known["labelled"])
-    record.has_stray_speck = known.get("has_stray_speck", False)
-    labels, meta = np.array(known["labels"], np.int64), {"image_id": record.id}
-    return Sample(image, size, boxes, labels, fields, meta, record), known["names"]
+def _open_stream(place: str) -> Any:
+    stream = import_extra("litdata", "litdata").StreamingDataset
+    if not is_url(place):
+        return stream(place)
+    resolver = import_extra("litdata.streaming.resolver", "litdata")
+    return stream(resolver.Dir(path=str(folder_for_chunks(place)), url=place))
 
 
 def pack(index: Index, out: Path, on_bad_file: OnBadFile = "raise") -> Manifest:
@@ -164,8 +149,7 @@ def pack(index: Index, out: Path, on_bad_file: OnBadFile = "raise") -> Manifest:
         raise INVALID_ARGUMENT.exception(
             f"{out} lies inside the dataset. Pack it into another folder.", kind=DatasetError
         )
-    if index.masks is not None or index.fields.keys() & {"keypoints", "corners"}:
-        raise _holds_only_boxes()
+    check_output(out, folder=True)
     subsets = _subsets(index, on_bad_file)
     with writing(out, folder=True) as partial:
         return _write(index, subsets, partial)
@@ -177,8 +161,15 @@ def _subsets(index: Index, on_bad_file: OnBadFile) -> dict[str, IndexSubset]:
         images = index_subset(select_split(index, name, on_bad_file))
         assert images is not None
         subsets[name] = images
-    packed = np.concatenate([images.rows for images in subsets.values()])
-    if len(rest := np.setdiff1d(np.arange(len(index)), [*packed, *index.faults])):
+    usable = np.setdiff1d(np.arange(len(index)), list(index.faults))
+    rest = np.setdiff1d(usable, np.concatenate([index.splits[name] for name in subsets]))
+    # To skip bad files, select_split has already decoded the images of the splits.
+    damaged = decoding_faults(index, (rest if on_bad_file == "skip" else usable).tolist())
+    if damaged and on_bad_file == "raise":
+        finding, message = next(iter(damaged.values()))
+        message += " Pass --skip-bad-files to leave such files out."
+        raise finding.code.exception(message, kind=DatasetError)
+    if len(rest := np.setdiff1d(rest, list(damaged))):
         subsets["unassigned"] = IndexSubset(index, rest)
     return subsets
 
@@ -205,7 +196,8 @@ def _write(index: Index, subsets: dict[str, IndexSubset], folder: Path) -> Manif
         for name, images in subsets.items()
     }
     write_pack_keys(folder, {k: map(one.path, range(len(one))) for k, one in subsets.items()})
-    manifest = Manifest(index.classes, splits)
+    shapes = [name for name in SHAPE_OPTIONS if name in index.fields_of(0, slice(0, 0))]
+    manifest = Manifest(index.classes, splits, shapes, index.keypoint_names, index.flip_pairs)
     manifest.write(folder)
     return manifest
 
@@ -213,7 +205,7 @@ def _write(index: Index, subsets: dict[str, IndexSubset], folder: Path) -> Manif
 def _write_split(
     images: IndexSubset, folder: Path, shuffle: bool, advance: Callable[[], object]
 ) -> None:
-    """Write one split. Training images are shuffled here: a stream only shuffles within chunks."""
+    """Write one split. Training images are shuffled here, since an epoch mixes few chunks."""
     folder.mkdir()
     streaming = import_extra("litdata.streaming", "litdata")
     cache = streaming.Cache(str(folder), chunk_bytes=_CHUNK_BYTES)
@@ -225,6 +217,10 @@ def _write_split(
         advance()
     cache.done()
     cache.merge()
+    document = json.loads((folder / INDEX).read_bytes())
+    for chunk in document["chunks"]:
+        chunk[CHECKSUM] = checksum(folder / chunk["filename"])
+    (folder / INDEX).write_text(json.dumps(document))
 
 
 def _link_together(parts: Sequence[Path], folder: Path) -> None:
@@ -232,7 +228,7 @@ def _link_together(parts: Sequence[Path], folder: Path) -> None:
     folder.mkdir()
     chunks: list[dict[str, object]] = []
     for part in parts:
-        document = json.loads((part / "index.json").read_bytes())
+        document = json.loads((part / INDEX).read_bytes())
         for chunk in document["chunks"]:
             name = f"chunk-0-{len(chunks)}.bin"
             try:
@@ -240,4 +236,4 @@ def _link_together(parts: Sequence[Path], folder: Path) -> None:
             except OSError:  # a file system without links
                 shutil.copyfile(part / chunk["filename"], folder / name)
             chunks.append({**chunk, "filename": name})
-    (folder / "index.json").write_text(json.dumps({**document, "chunks": chunks}))
+    (folder / INDEX).write_text(json.dumps({**document, "chunks": chunks}))

@@ -11,6 +11,8 @@ from typing import Self
 
 import numpy as np
 
+from lit_collate.io.object_storage import read_file
+
 _SAMPLE_BYTES = 256
 _PACK_KEYS = "image-keys.json"
 
@@ -44,10 +46,9 @@ def write_pack_keys(folder: Path, files: Mapping[str, Iterable[str]]) -> None:
     (folder / _PACK_KEYS).write_text(json.dumps(keys))
 
 
-def read_pack_keys(folder: Path, split: str | None) -> frozenset[int]:
+def read_pack_keys(folder: Path | str, split: str | None) -> frozenset[int]:
     """Give the keys of a packed split. A pack of an earlier release has none."""
-    path = folder / _PACK_KEYS
-    return _decode(json.loads(path.read_bytes()).get(split, "") if path.exists() else "")
+    return _decode(json.loads(read_file(folder, _PACK_KEYS) or "{}").get(split, ""))
 
 
 def _encode(keys: Iterable[int]) -> str:

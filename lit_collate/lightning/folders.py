@@ -23,7 +23,8 @@ from lit_collate.io.formats.detect import NoAnnotationsError
 from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
-from lit_collate.io.pack import Manifest, open_split, read_manifest
+from lit_collate.io.object_storage import is_url
+from lit_collate.io.pack import Manifest, open_split, read_manifest, require_shapes
 from lit_collate.io.read import ReadOptions, read_images, read_index
 from lit_collate.io.seen_images import file_key, read_pack_keys
 from lit_collate.io.split_names import canonical_split, find_split
@@ -53,7 +54,6 @@ from lit_collate.structures.types import AnyDataset, ExifRule
 
 _SHAPES = ("masks", "keypoints", "rotated")
 _FIXED_BY_PACKING = (
-    *_SHAPES,
     "split_seed",
     "val_share",
     "group_by",
@@ -82,7 +82,9 @@ PathLike = str | os.PathLike[str]
 
 
 def as_paths(path: PathLike | Sequence[PathLike]) -> Any:
-    """A ``Path``, or a list of them."""
+    """A ``Path``, or a list of them. The URL of a pack stays a string."""
+    if is_url(path):
+        return path.rstrip("/")
     if isinstance(path, str | os.PathLike):
         return Path(path).expanduser()
     return [Path(one).expanduser() for one in path]
@@ -96,7 +98,8 @@ class FolderDataModule(DetectionDataModule):
 
     Args:
         path: a dataset's folder or annotation file, or a list of them; a folder from
-            ``lit-collate pack``; or, to predict, a folder of images.
+            ``lit-collate pack``, which may be at ``"s3://bucket/folder"``; or, to predict, a folder
+            of images.
         size: an int for a square, or ``(height, width)``. None is the model's, or else 320.
         batch_size: images per batch, on each rank.
         cache: keep resized images on disk.
@@ -145,6 +148,7 @@ class FolderDataModule(DetectionDataModule):
     _needs_model_classes = False
     _follows: tuple[TrainingRecord, Stage] | None = None
     """The model whose split is kept, and the stage in which it was met."""
+    _remote_manifest: tuple[str, Manifest | None] | None = None
 
     def __init__(
         self,
@@ -233,6 +237,14 @@ class FolderDataModule(DetectionDataModule):
             self._read_with, self._cached_index, self._kept_index = settings, None, None
             self._datasets.clear()
 
+    def _manifest(self) -> Manifest | None:
+        """The manifest, if the path is a pack. Object storage is asked only once."""
+        if not is_url(path := as_paths(self.path)):
+            return read_manifest(path)
+        if self._remote_manifest is None or self._remote_manifest[0] != path:
+            self._remote_manifest = path, read_manifest(path)
+        return self._remote_manifest[1]
+
     def _index(self) -> Index:
         self._forget_outdated_data()
         if self._cached_index is None:
@@ -300,7 +312,7 @@ class FolderDataModule(DetectionDataModule):
 
     def reading_options(self) -> dict[str, object]:
         options = {name: as_plain(self._setting(name)) for name in self._reading_settings}
-        if read_manifest(as_paths(self.path)):  # these had no say in its split
+        if self._manifest():  # these had no say in its split
             options = {name: one for name, one in options.items() if name not in SPLIT_OPTIONS}
         has_classes = self._read_options().classes is not None
         return {**options, "has_classes": has_classes, "paths": self._paths()}
@@ -312,7 +324,7 @@ class FolderDataModule(DetectionDataModule):
         return None if rows is None else IndexSubset(index, rows)
 
     def packed_images(self, split: str) -> frozenset[int]:
-        if (manifest := read_manifest(as_paths(self.path))) is None:
+        if (manifest := self._manifest()) is None:
             return frozenset()
         name = self._name_of(split, manifest.splits, manifest.splits)
         return read_pack_keys(as_paths(self.path), name and find_split(name, manifest.splits))
@@ -326,7 +338,8 @@ class FolderDataModule(DetectionDataModule):
         return self._index()
 
     def _paths(self) -> list[str]:
-        paths = as_paths(self.path)
+        if is_url(paths := as_paths(self.path)):
+            return [paths]
         return [str(one.resolve()) for one in (paths if isinstance(paths, list) else [paths])]
 
     def _has_images_of(self, record: TrainingRecord) -> bool:
@@ -342,7 +355,7 @@ class FolderDataModule(DetectionDataModule):
 
     def _take_reading(self, record: TrainingRecord, stage: Stage) -> None:
         """Read the files as in training, as far as that fits this folder."""
-        reading, manifest = record.reading, read_manifest(as_paths(self.path))
+        reading, manifest = record.reading, self._manifest()
         is_same = _are_same_folders(reading.get("paths") or (), self._paths())
         names = self._reading_settings if is_same else () if manifest else _OF_ANY_FOLDER
         self._fill_in({name: reading.get(name) for name in names})
@@ -353,7 +366,7 @@ class FolderDataModule(DetectionDataModule):
             return
         if rename := reading.get("rename"):
             self._take_rename(rename, manifest)
-        for name in () if manifest else filter(reading.get, _SHAPES):
+        for name in filter(reading.get, _SHAPES):
             self._take_shape(name)
         if splits := reading.get("splits"):
             known = manifest.splits if manifest else self._index().split_names
@@ -373,7 +386,10 @@ class FolderDataModule(DetectionDataModule):
         """Read a kind of shape that the model was trained with, if this folder has it."""
         try:
             self._fill_in({name: True})
-            self._index()
+            if (manifest := self._manifest()) is None:
+                self._index()
+            else:
+                require_shapes(as_paths(self.path), manifest, self._read_options())
         except DatasetError as error:
             if error.code != INVALID_ARGUMENT.name:
                 raise
@@ -398,7 +414,7 @@ class FolderDataModule(DetectionDataModule):
 
     def _classes_of_files(self) -> list[str] | None:
         options = self._read_options()
-        if (manifest := read_manifest(as_paths(self.path))) is not None:
+        if (manifest := self._manifest()) is not None:
             packed = ClassMap.by_label(manifest.classes)
             check_renamed_exist(options.rename, packed, str(self.path))
             return list((options.class_map or packed.renamed(options.rename)).names)
@@ -435,7 +451,7 @@ class FolderDataModule(DetectionDataModule):
 
     def _rename_of_samples(self) -> Rename | None:
         rename = super()._rename_of_samples()
-        if not rename or read_manifest(as_paths(self.path)) is not None:
+        if not rename or self._manifest() is not None:
             return rename
         if not self._builds_own_datasets():
             return None  # the reader has applied it
@@ -445,7 +461,7 @@ class FolderDataModule(DetectionDataModule):
         path, options = as_paths(self.path), self._read_options()
         if split == "predict" and self.predict_path:
             return _images_to_predict(self.predict_path, replace(options, images=None, rename=None))
-        if (manifest := read_manifest(path)) is not None:
+        if (manifest := self._manifest()) is not None:
             return self._packed_dataset(split, path, manifest)
         if split == "predict" and self._only_images():
             return _images_to_predict(path, replace(options, rename=None))
@@ -485,7 +501,9 @@ class FolderDataModule(DetectionDataModule):
             return None  # it is being trained on
         return split if split == "train" or split in labelled else None
 
-    def _packed_dataset(self, split: str, path: Path, manifest: Manifest) -> AnyDataset | None:
+    def _packed_dataset(
+        self, split: str, path: Path | str, manifest: Manifest
+    ) -> AnyDataset | None:
         options = self._read_options()
         for option in _FIXED_BY_PACKING:
             if getattr(options, option) != getattr(ReadOptions(), option):

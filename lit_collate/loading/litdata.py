@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from lit_collate.inputs.datasets import DatasetInfo
 from lit_collate.inputs.labels import drop_renamed, labels_of_names
-from lit_collate.io.pack import is_packed_item, unpack_item
+from lit_collate.io.packed_items import is_packed_item, unpack_item
 from lit_collate.loading.litdata_private import (
     copy_for_rank,
     has_transform,
@@ -14,6 +14,7 @@ from lit_collate.loading.litdata_private import (
 )
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.ranks import Shard
+from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.geometry import Size
 
 if TYPE_CHECKING:
@@ -70,7 +71,8 @@ class LitDataSource:
     def _as_sample(self, item: object) -> object:
         if not is_packed_item(item):
             return self.info.describe(item)
-        sample, names = unpack_item(item, self.target_size, self.options.mode)
+        shapes = vars(self.dataset).get("shape_fields", SHAPE_FIELDS)
+        sample, names = unpack_item(item, self.target_size, self.options.mode, shapes)
         if self.options.class_map is not None:
             sample.labels = labels_of_names(names, None, self.options, sample.ref())
             drop_renamed(sample, self.options)

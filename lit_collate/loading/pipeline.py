@@ -164,8 +164,8 @@ class SamplePipeline:
     def _flip_pairs_of(self, sample: Sample, position: int | None) -> FlipPairs | None:
         """Those that were given, or else those of the sample's dataset."""
         pairs, source = self.options.flip_pairs, sample.record.source
-        if pairs is None and source is not None:
-            pairs = source.get("flip_pairs")
+        if pairs is None:
+            pairs = sample.flip_pairs if source is None else source.get("flip_pairs")
         check_pairs_fit(pairs or (), sample.fields["keypoints"], sample.ref(position))
         return pairs
 

@@ -277,12 +277,10 @@ def test_shapes_that_are_not_written_are_counted(tmp_path):
     assert counts(lc.write_dataset(both, tmp_path / "c", "coco")) == {}
 
 
-def test_convert_keeps_masks_and_pack_refuses_them(tmp_path):
+def test_convert_keeps_masks(tmp_path):
     root = str(coco(tmp_path / "in", {"segmentation": [TRIANGLE]}))
     assert main(["convert", root, str(tmp_path / "out"), "--to", "yolo", "--masks"]) == 0
     assert len((tmp_path / "out/labels/a.txt").read_text("utf-8").split()) == 7
-    assert main(["pack", root, str(tmp_path / "packed"), "--masks"]) != 0
-    assert not (tmp_path / "packed").exists()
 
 
 @pytest.mark.parametrize("format", ["coco", "yolo"])

@@ -134,7 +134,7 @@ def test_what_cannot_be_used_is_named(packed, shapes, capsys):
         lc.FolderDataModule(packed, balance=True).train_dataloader()
     packed = shutil.copytree(packed, "newer")
     manifest = Path(packed, "lit-collate.json")
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2}))
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3}))
     with pytest.raises(lc.DatasetError, match="newer"):
         lc.FolderDataModule(packed).train_dataloader()
 

@@ -11,7 +11,7 @@ from torchvision.transforms import v2
 import lit_collate as lc
 from fastai_ext import DetectionDataLoaders
 from lit_collate.io.dataset import index_subset
-from lit_collate.io.pack import pack_item, unpack_item
+from lit_collate.io.packed_items import pack_item, unpack_item
 from tests.support.files import put_image
 from tests.support.lightning import Given, painted_samples
 
