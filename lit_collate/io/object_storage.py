@@ -2,11 +2,12 @@
 
 import hashlib
 import os
+import threading
 import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeGuard
 
@@ -14,7 +15,7 @@ from filelock import FileLock, Timeout
 
 from lit_collate.io.cache_folder import cache_folder
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
-from lit_collate.problems import import_extra
+from lit_collate.problems import DatasetError, import_extra
 
 INDEX = "index.json"
 """LitData's list of a dataset's chunks."""
@@ -77,16 +78,32 @@ class ChunkCache:
     folder: Path
     max_bytes: int
     download: Callable[[str, BinaryIO], None]
+    _ahead: dict[str, threading.Thread] = field(default_factory=dict)
 
     def fetch(self, name: str, expected_checksum: int | None) -> None:
         """Make sure that a chunk is here. Only one thread or process downloads it."""
-        with _lock(path := self.folder / name):
+        if _was_used(path := self.folder / name, _IN_USE_SECONDS / 2):
+            return
+        with _lock(path):
             is_new = not path.exists()
             if is_new:
                 self._download(path, expected_checksum)
             path.touch()
         if is_new:
             self._make_room()
+
+    def fetch_ahead(self, name: str, expected_checksum: int | None) -> None:
+        """Start to download a chunk. A failure is raised only once the chunk is needed."""
+
+        def fetch() -> None:
+            with suppress(DatasetError, OSError):
+                self.fetch(name, expected_checksum)
+
+        is_started = name in self._ahead and self._ahead[name].is_alive()
+        if not is_started and not _was_used(self.folder / name, _IN_USE_SECONDS / 2):
+            thread = threading.Thread(target=fetch, name="lit-collate-fetch", daemon=True)
+            self._ahead[name] = thread
+            thread.start()
 
     def _download(self, path: Path, expected_checksum: int | None) -> None:
         url, partial = f"{self.url}/{path.name}", _partial(path)
@@ -118,11 +135,18 @@ class ChunkCache:
         for _, size, path in sorted(chunks):
             if excess <= 0:
                 return
-            with suppress(Timeout), _lock(path, timeout=0), suppress(FileNotFoundError):
-                if time.time() - path.stat().st_mtime < _IN_USE_SECONDS:
+            with suppress(Timeout), _lock(path, timeout=0):
+                if _was_used(path, _IN_USE_SECONDS):
                     continue
-                path.unlink()
+                path.unlink(missing_ok=True)
             excess -= size
+
+
+def _was_used(path: Path, seconds: float) -> bool:
+    try:
+        return time.time() - path.stat().st_mtime < seconds
+    except FileNotFoundError:
+        return False
 
 
 def _all_chunks() -> Path:

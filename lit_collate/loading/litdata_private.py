@@ -4,36 +4,72 @@ One more is read in `lit_collate.inputs.datasets`, an earlier layer: ``input_dir
 """
 
 import copy
-from typing import TYPE_CHECKING
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from lit_collate.io.object_storage import CHECKSUM, INDEX, ChunkCache
 
 if TYPE_CHECKING:
     from litdata import StreamingDataset
 
+_BUCKETS = ("s3://", "gs://", "r2://", "azure://")
 
-def whole_length(dataset: "StreamingDataset") -> int:
-    """The number of items on all ranks together. ``len`` gives only this rank's."""
-    return sum(stop - start for start, stop in dataset.region_of_interest)
+
+class Chunk(NamedTuple):
+    name: str
+    items: int
+    """How many of its items the dataset has."""
+    checksum: int | None
+    is_compressed: bool
+
+
+def chunks_of(dataset: "StreamingDataset") -> list[Chunk]:
+    """The chunks of all ranks together, in the order of the items."""
+    index = json.loads(Path(dataset.input_dir.path, INDEX).read_bytes())
+    checksums = {chunk["filename"]: chunk.get(CHECKSUM) for chunk in index.get("chunks", ())}
+    is_compressed = bool(index.get("config", index).get("compression"))
+    return [
+        Chunk(name, int(stop - start), checksums.get(name), is_compressed)
+        for name, (start, stop) in zip(dataset.subsampled_files, dataset.region_of_interest)
+    ]
 
 
 def has_transform(dataset: "StreamingDataset") -> bool:
     return hasattr(dataset, "transform")
 
 
-def copy_for_rank(
-    dataset: "StreamingDataset", ranks: int, rank: int, nodes: int, seed: int
-) -> "StreamingDataset":
-    """A copy that gives one rank's items one by one, from the start and in this process."""
-    stream = copy.deepcopy(dataset)
-    stream.distributed_env = type(stream.distributed_env)(ranks, rank, nodes)
-    stream.seed, stream.shuffler = seed % 2**32, None
+def is_in_bucket(dataset: "StreamingDataset") -> bool:
+    return (dataset.input_dir.url or "").startswith(_BUCKETS)
+
+
+def chunk_cache(dataset: "StreamingDataset") -> ChunkCache:
+    """A cache with the dataset's own folder, limit and credentials, for use in this process."""
+    from litdata.streaming.downloader import get_downloader
+    from litdata.utilities.format import _resolve_max_cache_size
+
+    url, folder = dataset.input_dir.url.rstrip("/"), dataset.input_dir.path
+    downloader = get_downloader(url, folder, [], dataset.storage_options, dataset.session_options)
+    max_bytes = _resolve_max_cache_size(dataset.max_cache_size, folder)
+    return ChunkCache(url, Path(folder), max_bytes, downloader.download_fileobj)
+
+
+def unshared_copy(dataset: "StreamingDataset") -> "StreamingDataset":
+    """A copy that has all items, whatever the rank, and has opened no file yet."""
+    stream = copy.copy(dataset)
+    stream.cache = stream.shuffler = None
+    stream.input_dir, stream.item_loader = copy.deepcopy((dataset.input_dir, dataset.item_loader))
+    stream.distributed_env = type(stream.distributed_env)(1, 0, 1)
     stream.reset_state_dict()
-    stream.set_batch_size(1)
-    stream.set_num_workers(1)
+    stream.set_drop_last(False)
     return stream
 
 
-def skip_items(stream: "StreamingDataset", count: int) -> None:
-    """Make the next pass start after ``count`` items, without reading them."""
-    stream.load_state_dict(
-        stream.state_dict(num_samples_yielded=count, num_workers=1, batch_size=1)
-    )
+def copy_for_random_access(dataset: "StreamingDataset", downloads: bool) -> "StreamingDataset":
+    """A copy to index. Unless it ``downloads``, it expects each chunk in its cache's folder."""
+    stream = unshared_copy(dataset)
+    stream.batch_decode = 0  # or each item is decoded together with its neighbours
+    stream._on_demand_bytes = False  # or each item costs two requests
+    if not downloads:
+        stream.input_dir.url = None
+    return stream

@@ -14,7 +14,7 @@ from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import SampleSeeder, seeded
 from lit_collate.loading.litdata import LitDataSource
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
-from lit_collate.loading.plans import BatchPlan, draw_image
+from lit_collate.loading.plans import BatchPlan, BlockSource, draw_image
 from lit_collate.loading.ranks import Shard
 from lit_collate.loading.sources import index_sources
 from lit_collate.loading.store import ImageStore
@@ -50,12 +50,16 @@ class MappedDataset(Dataset[Sample | NoSample]):
         """Build a batch. Bare positions come from a sampler that has taken the place of ours."""
         if not isinstance(plan, BatchPlan):
             plan = BatchPlan(list(map(int, plan)))
+        if isinstance(self.source, BlockSource):
+            self.source.look_ahead(plan)
         prepared = [self._prepare(image, seed, plan) for image, seed in plan.seeded_images()]
         loaded = [image for image, one in zip(plan, prepared) if isinstance(one, Sample)]
 
         def draw_sample(rng: random.Random) -> Sample | None:
             if self.pipeline.options.tiling:  # another image would have to be decoded
                 image, seed = rng.choice(loaded), rng.getrandbits(63)
+            elif isinstance(self.source, BlockSource):  # another block would have to be fetched
+                image, seed = self.source.draw_near(rng.choice(loaded), rng), rng.getrandbits(63)
             else:
                 image, seed = draw_image(len(self), self.draws, rng)
             sample = self._prepare(image, seed, plan)

@@ -23,6 +23,8 @@ TOO_FEW_IMAGES = Code(
     raises=DatasetError,
 )
 
+_BLOCKS_AT_ONCE = 4
+
 
 @dataclass(frozen=True)
 class BatchPlan:
@@ -40,6 +42,8 @@ class BatchPlan:
     """Whether it goes without mosaic and mixup."""
     epoch_seed: int = 0
     """The same for a whole epoch, so that the windows of an image can share one load of it."""
+    upcoming: Sequence[int] = ()
+    """One image of each of the blocks that training starts to read next."""
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.images)
@@ -63,7 +67,7 @@ class Blocks(NamedTuple):
     """How much of that may be in use at once."""
 
     @classmethod
-    def of_runs(cls, lengths: Sequence[int], at_once: int = 4) -> Self:
+    def of_runs(cls, lengths: Sequence[int], at_once: int = _BLOCKS_AT_ONCE) -> Self:
         """Runs of consecutive images, such as chunks. Batches mix up to ``at_once`` of them."""
         return cls(np.repeat(np.arange(len(lengths)), lengths), np.ones(len(lengths)), at_once)
 
@@ -81,12 +85,24 @@ class Blocks(NamedTuple):
         group = (np.cumsum(sizes) - sizes / 2) * groups // sizes.sum()
         return own[np.lexsort((rng.random(len(own)), group[block]))]
 
+    def first_reads(self, images: np.ndarray) -> np.ndarray:
+        """The positions in ``images`` at which a block is read for the first time."""
+        return np.sort(np.unique(self.of_image[images], return_index=True)[1])
+
 
 class BlockSource(ABC):
     """A map-style source whose images are best read block by block."""
 
     @abstractmethod
     def blocks(self) -> Blocks: ...
+
+    @abstractmethod
+    def draw_near(self, image: int, rng: random.Random) -> int:
+        """Draw an image from the block of another."""
+
+    @abstractmethod
+    def look_ahead(self, plan: BatchPlan) -> None:
+        """Start to fetch the blocks that come after a batch."""
 
 
 @dataclass(eq=False, repr=False)
@@ -171,8 +187,12 @@ class PlanSampler(DistributedSampler[BatchPlan]):
         else:
             own = used[self.blocks.share(images[used], shard, rng)]
         plan = BatchPlan([], is_plain=self.is_plain, epoch_seed=int(seeds[0]))
-        for start in range(self.skip * self.batch_size, len(own), self.batch_size):
+        own = own[self.skip * self.batch_size :]
+        first_reads = own[:0] if self.blocks is None else self.blocks.first_reads(images[own])
+        for start in range(0, len(own), self.batch_size):
             batch = own[start : start + self.batch_size]
+            ahead = first_reads[np.searchsorted(first_reads, start) :][:_BLOCKS_AT_ONCE]
+            plan = replace(plan, upcoming=tuple(images[own[ahead]].tolist()))
             yield replace(plan, images=images[batch].tolist(), seeds=seeds[batch].tolist())
 
     def _scoring_plans(self) -> Iterator[BatchPlan]:

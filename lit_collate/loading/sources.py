@@ -20,7 +20,7 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.io.parallel import progress_bar
-from lit_collate.loading.litdata import LitDataSource, litdata_class_names
+from lit_collate.loading.litdata import litdata_class_names, open_litdata
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.store import ImageStore
 from lit_collate.problems import INVALID_ARGUMENT
@@ -151,9 +151,8 @@ def open_source(
                 "A StreamingDataset has its own cache of chunks. Leave cache off."
             )
         target_size = _target_size(options, full_size or options.tiling is not None)
-        return LitDataSource(
-            cast("StreamingDataset", dataset), options, target_size, infos[id(dataset)]
-        )
+        stream = cast("StreamingDataset", dataset)
+        return open_litdata(stream, options, target_size, infos[id(dataset)], for_windows)
     opened: dict[int, object] = {}
     store = ImageStore() if for_windows and options.tiling else None
 

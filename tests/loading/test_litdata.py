@@ -16,6 +16,7 @@ import lit_collate as lc
 from lit_collate.cli import main
 from lit_collate.io import pack
 from lit_collate.loading import litdata_private
+from lit_collate.loading.ranks import Shard
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
 from tests.support.paint import assert_on_paint
 
@@ -32,20 +33,15 @@ def packed(shapes, tmp_path_factory):
 
 def test_litdata_still_has_the_undocumented_names_that_we_use(packed):
     dataset = litdata.StreamingDataset(str(packed / "train"))
-    attributes = "region_of_interest", "distributed_env", "seed", "shuffler", "input_dir"
-    methods = "reset_state_dict", "set_batch_size", "set_num_workers"
-    assert [name for name in (*attributes, *methods) if not hasattr(dataset, name)] == []
+    names = "distributed_env", "seed", "shuffler", "cache", "batch_decode", "_on_demand_bytes"
+    assert [name for name in names if not hasattr(dataset, name)] == []
     assert dataset.input_dir.path == str(packed / "train")
-    assert litdata_private.whole_length(dataset) == 14
+    chunks = litdata_private.chunks_of(dataset)
+    assert len(chunks) > 4 and sum(chunk.items for chunk in chunks) == 14
     assert not litdata_private.has_transform(dataset)
     assert litdata_private.has_transform(
         litdata.StreamingDataset(str(packed / "train"), transform=dict)
     )
-
-    first, second = (litdata_private.copy_for_rank(dataset, 2, rank, 1, seed=0) for rank in (0, 1))
-    litdata_private.skip_items(second, 2)
-    items = [dataset[i] for i in range(14)]
-    assert (list(first), list(second)) == (items[:7], items[9:])
 
 
 def by_id(loader):
@@ -102,17 +98,65 @@ def test_a_stream_is_shuffled_and_resumes_exactly(packed):
         assert steps(rest) == steps(whole)[7:]
 
 
-def test_a_users_own_stream_goes_through_the_pipeline(tmp_path):
-    cache = Cache(str(tmp_path), chunk_size=3)
-    for i, (image, target) in enumerate(painted_samples(8, count=2, least=16)):
+def own_stream(folder, count, **options):
+    cache = Cache(str(folder), chunk_size=3, **options)
+    for i, (image, target) in enumerate(painted_samples(count, count=2, least=16)):
         cache[i] = {"image": image, **target}
     cache.done()
     cache.merge()
-    data = Given(v2.RandomVerticalFlip(), train=litdata.StreamingDataset(str(tmp_path)))
+    return str(folder)
+
+
+def test_a_users_own_stream_goes_through_the_pipeline(tmp_path):
+    data = Given(v2.RandomVerticalFlip(), train=litdata.StreamingDataset(own_stream(tmp_path, 8)))
     samples = by_id(data.train_dataloader())
     assert sorted(samples) == list(range(8))
     for image, target in samples.values():
         assert_on_paint(image, target["boxes"], target["labels"])
+
+
+def test_the_parts_of_a_divided_stream_keep_their_items(tmp_path):
+    whole = litdata.StreamingDataset(own_stream(tmp_path, 20))
+    train, val = litdata.train_test_split(whole, [0.5, 0.5])
+    data = Given(train=train, val=val)
+    assert sorted(by_id(data.train_dataloader())) == sorted(item["image_id"] for item in train)
+    assert list(by_id(data.val_dataloader())) == [item["image_id"] for item in val]
+
+
+def test_a_subclass_keeps_its_own_iteration(tmp_path):
+    class Even(litdata.StreamingDataset):
+        def __next__(self):
+            while (item := super().__next__())["image_id"] % 2:
+                pass
+            return item
+
+    loader = Given(train=Even(own_stream(tmp_path, 12))).train_dataloader()
+    first, second = list(by_id(loader)), list(by_id(loader))
+    assert sorted(first) == sorted(second) == [0, 2, 4, 6, 8, 10] and first != second
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 4])  # a rank's share does not depend on its node
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("split", ["train", "val"], ids=["many chunks", "few chunks"])
+def test_each_image_comes_once_in_an_epoch(packed, shapes, ranks, workers, split):
+    def ids_by_epoch(loader, epochs):
+        ids = [[] for _ in range(epochs)]
+        for rank in range(ranks):
+            loader.sampler.shard = Shard(ranks, rank)
+            for epoch, drawn in enumerate(ids):
+                loader.sampler.set_epoch(epoch)
+                drawn.extend(key for batch in loader for key in batch.ids)
+        return ids
+
+    splits = {"train": split, "test": split}
+    data = lc.FolderDataModule(packed, 32, 8, splits=splits, num_workers=workers, seed=1)
+    every = [f"{split}_{i:04d}" for i in range(len(lc.read_dataset(shapes, split)))]
+    assert sorted(ids_by_epoch(data.test_dataloader(), 1)[0]) == every
+    epochs = ids_by_epoch(data.train_dataloader(), 3)
+    for drawn in epochs:
+        assert len(drawn) == len(set(drawn)) == len(every) // ranks * ranks
+    left_out = {frozenset(every) - set(drawn) for drawn in epochs}
+    assert len(left_out) > 1 or len(every) % ranks == 0
 
 
 def test_an_interrupted_pack_leaves_nothing(shapes, tmp_path, monkeypatch):
