@@ -30,11 +30,16 @@ def loader_hook_names() -> list[str]:
     return list(DataLoader._methods)
 
 
+def order_of_pass(loader: DataLoader) -> list[int]:
+    """What ``get_idxs`` gave for the pass that is under way."""
+    return loader._DataLoader__idxs
+
+
 def loader_class(datasets: Datasets) -> type[TfmdDL]:
     """The class of loader that the blocks ask for."""
     return datasets._dl_type
 
 
 def replace_loader_wrapping(trainer: Callback, wrap: Callable[..., TfmdDL]) -> None:
-    """Let a ``DistributedTrainer`` wrap its loaders with ``wrap(loader, default=its_own_way)``."""
-    trainer._wrap_dl = partial(wrap, default=trainer._wrap_dl)
+    """Let a ``DistributedTrainer`` wrap its loaders with ``wrap(loader, default, trainer)``."""
+    trainer._wrap_dl = partial(wrap, default=trainer._wrap_dl, trainer=trainer)

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels
 from fastai_ext.fields import attach_fields, checked_fields, fields_of, find_fields
-from fastai_ext.records import Record, seed_of, target_of, to_pil
+from fastai_ext.records import Record, target_of, to_pil
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
@@ -44,13 +44,14 @@ from lit_collate.structures.warping import move_onto
 def prepare_item(
     dataset: Datasets,
     position: int | None,
+    seed: int | None,
     run_blocks: Callable[[], Item],
     pipeline: SamplePipeline,
     repeated_ids: Mapping[str, str],
     is_renamed: bool,
 ) -> Item:
     """Make an item with the blocks, and put it through the box rules and ``augment=``."""
-    entries, seed = entries_of(dataset), seed_of(position)
+    entries = entries_of(dataset)
     if not _is_data_frame(entries):
         entry = _entry_at(dataset, position)
         ref = SampleRef(position or 0, _id_of(entry, repeated_ids))

@@ -4,8 +4,9 @@ import copy
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from fastai_ext import items, tiles
 from fastai_ext.batches import Batch, Item, to_fastai
+from fastai_ext.fastai_private import order_of_pass
 from fastai_ext.fields import find_fields, has_shapes, left_behind_error
 from fastai_ext.options import (
     INHERITED_OPTIONS,
@@ -27,19 +29,21 @@ from fastai_ext.options import (
     with_normalize,
 )
 from fastai_ext.pipeline import BoxPipeline
-from fastai_ext.records import direct_batches, prepare_record, seed_of, to_pil
+from fastai_ext.records import direct_batches, to_pil
 from fastai_ext.results import show_batch, show_results
 from fastai_ext.transforms import SquareResize, warn_of_crops
 from fastai_ext.vocab import match_vocab, set_vocab
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.plans import (
-    draw_images,
+    BatchPlan,
+    PlanSampler,
+    draw_image,
     epoch_length,
     expected_draws,
     repeat_factors,
 )
-from lit_collate.loading.samplers import draw_index
-from lit_collate.loading.store import fits_store, window_order
+from lit_collate.loading.ranks import Shard
+from lit_collate.loading.store import store_blocks
 from lit_collate.loading.tiles import scoring_batch_size, stored_bytes, window_draws
 from lit_collate.loading.workers import choose_parallelism, local_ranks
 from lit_collate.problems import INVALID_ARGUMENT
@@ -60,6 +64,16 @@ _FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights", "tile
 _FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none", "per_box")
 """The same, in `DetectionDataLoaders`, whose datasets parse their own samples."""
 _ITEM_HOOKS = ("create_item", "do_item", "create_batch", "do_batch")
+
+
+@dataclass
+class PlannedImages:
+    """One worker's plans. To fastai's hooks they are the positions of its images."""
+
+    plans: Iterable[BatchPlan]
+
+    def __iter__(self) -> Iterator[int]:
+        return chain.from_iterable(self.plans)
 
 
 class DetectionDL(TfmdDL):
@@ -123,6 +137,9 @@ class DetectionDL(TfmdDL):
     _rename: Rename | None = None
     _skipped = 0
     """How many samples have been None since the last batch."""
+    _plan: BatchPlan | None = None
+    _seed: int | None = None
+    """Of the batch and the item that are being made, since fastai's hooks do not pass them on."""
 
     def __init__(
         self,
@@ -236,7 +253,6 @@ class DetectionDL(TfmdDL):
         self._tiling = None
         if side is not None:
             self._tiling, self._window_mode = tiles.tiling_for(self, side)
-            self.augmentation = self.augmentation or Augmentation()  # which seeds the windows
             if self.bs and not self._is_training():
                 images = tiles.images_behind(self.dataset)
                 self.bs: int = scoring_batch_size(images, self._tiling, self.bs)
@@ -294,35 +310,50 @@ class DetectionDL(TfmdDL):
     def before_iter(self) -> None:
         super().before_iter()
         self._decode_for_tiles()  # another loader may share the source
-        if augmentation := self._active_augmentation():
-            augmentation.start_epoch(self.rng)
 
     def after_iter(self) -> None:
         if augmentation := self._active_augmentation():
             augmentation.end_epoch()
 
-    def get_idxs(self) -> Iterable[int]:
-        if (draws := self._epoch_draws()) is None or not self.shuffle:
-            return super().get_idxs()
-        rng = np.random.default_rng(self.rng.getrandbits(64))
-        images = rng.permutation(draw_images(draws, rng))[: self.n]
-        entry = items.record_at(self.dataset)
-        room = stored_bytes(entry.source.source, self._tiling) if entry and self._tiling else None
-        if room is not None and not fits_store(room):
-            images = images[window_order(images, room, rng)]
-        return images.tolist()
+    def __len__(self) -> int:
+        return len(self.plans(Shard())) if self._is_planned() else super().__len__()
 
-    def sample(self) -> Iterable[int]:
-        return self.with_seeds(super().sample(), self.num_workers, self.offs)
+    def plans(self, shard: Shard, order: Sequence[int] | None = None) -> PlanSampler:
+        """The plans of this pass. fastai seeds ``rng`` anew for each, from its last state.
 
-    def with_seeds(self, indices: Iterable[int], workers: int, worker: int) -> Iterable[int]:
-        """The indices of one of several workers, each with the seed of its augmentation.
+        ``order`` is what ``get_idxs`` gave, which counts unless the plans have drawn it.
 
         :meta private:
         """
-        if (augmentation := self._active_augmentation()) is None or not self.indexed:
-            return indices
-        return augmentation.with_seeds(indices, self.bs or 1, workers, worker)
+        augmentation = self._active_augmentation()
+        plans = PlanSampler(
+            self._pass_length(),
+            self.bs,
+            training=self._is_training() or self.drop_last or self._draws_images(),
+            shard=shard,
+            seed=copy.copy(self.rng).getrandbits(63),
+            smallest_batch=self.bs if self.drop_last else 1,
+            equal_steps=True,
+            is_plain=augmentation is not None and augmentation.is_plain_epoch,
+        )
+        if not self._draws_images():
+            return plans if order is None else replace(plans, count=len(order), order=order)
+        if (draws := self._epoch_draws()) is not None:
+            plans.count, plans.draws = len(draws), draws * (self.n / epoch_length(draws))
+        if self._tiling and (entry := items.record_at(self.dataset)):
+            plans.blocks = store_blocks(stored_bytes(entry.source.source, self._tiling))
+        return plans
+
+    def get_idxs(self) -> Iterable[int]:
+        if self._is_planned() and self._draws_images():
+            return list(PlannedImages(self.plans(Shard())))
+        return super().get_idxs()
+
+    def sample(self) -> Iterable[int]:
+        if not self._is_planned():
+            return super().sample()
+        plans = self.plans(Shard(), list(order_of_pass(self)))
+        return PlannedImages(islice(plans, self.offs, None, self.num_workers))
 
     def create_item(self, s: int | None) -> Item:
         """Make one item, and apply the box rules while the boxes are in the image's own pixels.
@@ -332,9 +363,10 @@ class DetectionDL(TfmdDL):
         if items.record_at(self.dataset, s) is not None:
             return self._item_from_record(s)
         run_blocks = partial(super().create_item, s)
-        with self._seeded(s):
+        pipeline, is_renamed = self._pipeline(), bool(self._rename)
+        with self._seeded(self._seed):
             return items.prepare_item(
-                self.dataset, s, run_blocks, self._pipeline(), self.repeated_ids, bool(self._rename)
+                self.dataset, s, self._seed, run_blocks, pipeline, self.repeated_ids, is_renamed
             )
 
     def create_batch(self, b: Sequence[Item]) -> Batch:
@@ -349,7 +381,8 @@ class DetectionDL(TfmdDL):
             return pipeline.prepare(item and items.item_to_sample(item, options))
 
         prepared = [prepare(item) for item in (*b, *[None] * skipped)]
-        batch = pipeline.collate(prepared, self._sample_drawer(lambda i: prepare(self.do_item(i))))
+        draw_sample = self._sample_drawer(lambda *draw: prepare(self._seeded_item(*draw)))
+        batch = pipeline.collate(prepared, draw_sample, self._plan)
         if batch.origins.has_tiles:
             tiles.run_item_steps(self, batch.origins)
         first = b[0]
@@ -370,14 +403,20 @@ class DetectionDL(TfmdDL):
 
         :meta private:
         """
+        if not self._is_planned():
+            return super().create_batches(indices)
+        if isinstance(indices, PlannedImages):
+            plans = indices.plans
+        else:  # the user has replaced `sample`
+            plans = map(BatchPlan, self.chunkify(indices))
         entry, resize = items.record_at(self.dataset), self._lone_resize()
         if entry is None or resize is None:
-            return super().create_batches(indices)
+            return filter(None, map(self._batch_of_items, plans))
         pipeline = self._pipeline()
         pipeline.options.size, pipeline.options.mode = resize.size, resize.mode
         prepare = partial(self._prepare_record, pipeline)
         draw_sample = self._sample_drawer(prepare)
-        return direct_batches(self.chunkify(indices), prepare, pipeline, draw_sample, entry.threads)
+        return direct_batches(plans, prepare, pipeline, draw_sample, entry.threads)
 
     def show_batch(
         self,
@@ -407,19 +446,37 @@ class DetectionDL(TfmdDL):
         """
         show_results(self, b, out, max_n, **kwargs)
 
+    def _batch_of_items(self, plan: BatchPlan) -> Batch | None:
+        made = [self._seeded_item(image, seed) for image, seed in plan.seeded_images()]
+        made, self._plan = [item for item in made if item is not None], plan
+        try:
+            return self.do_batch(made) if made else None
+        finally:
+            self._plan = None
+
+    def _seeded_item(self, image: int, seed: int | None) -> Item | None:
+        self._seed = seed
+        try:
+            return self.do_item(image)
+        finally:
+            self._seed = None
+
     def _item_from_record(self, s: int | None) -> Item:
         pipeline = self._pipeline()
         for position in range(len(self.dataset)) if s is None else [s]:
-            if isinstance(sample := self._prepare_record(pipeline, position), Sample):
+            if isinstance(sample := self._prepare_record(pipeline, position, self._seed), Sample):
                 if self._lone_resize() is None:  # or else batches are not made of items
                     items.check_fits_pil(sample, s)
                 return items.sample_to_item(sample, to_pil(sample.image))
         self._skipped += 1
         raise SkipItemException
 
-    def _prepare_record(self, pipeline: SamplePipeline, position: int) -> Sample | NoSample:
-        with self._seeded(position):
-            return prepare_record(self.dataset.items[position], position, pipeline)
+    def _prepare_record(
+        self, pipeline: SamplePipeline, position: int, seed: int | None
+    ) -> Sample | NoSample:
+        entry = self.dataset.items[position]
+        with self._seeded(seed):
+            return pipeline.prepare(entry.source[entry.index], int(position), seed)
 
     def _lone_resize(self) -> SquareResize | None:
         """The `SquareResize`, if the user has added no other step between an item and its batch."""
@@ -443,6 +500,19 @@ class DetectionDL(TfmdDL):
     def _is_training(self) -> bool:
         return getattr(self.dataset, "split_idx", None) == 0
 
+    def _is_planned(self) -> bool:
+        return bool(self.indexed and self.bs and self.n)
+
+    def _pass_length(self) -> int:
+        return self.n
+
+    def _draws_images(self) -> bool:
+        """Whether the plans choose the order, rather than the user or fastai."""
+        if not self.shuffle or self._is_replaced("get_idxs"):
+            return False
+        is_weighted = self._epoch_draws() is not None
+        return is_weighted or (self._is_training() and not self._is_replaced("shuffle_fn"))
+
     def _active_augmentation(self) -> Augmentation | None:
         return self.augmentation if self.augmentation and self._is_training() else None
 
@@ -465,18 +535,18 @@ class DetectionDL(TfmdDL):
         if entry := items.record_at(self.dataset):
             entry.source.decode_for_tiles(self._tiling, self._is_training())
 
-    def _seeded(self, position: int | None) -> AbstractContextManager[None]:
+    def _seeded(self, seed: int | None) -> AbstractContextManager[None]:
         """Seed the transforms of ``augment=``. fastai's own draw as they always do."""
-        augmentation, seed = self._active_augmentation(), seed_of(position)
+        augmentation = self._active_augmentation()
         if augmentation is None or augmentation.transform is None or seed is None:
             return nullcontext()
         return augmentation.seeder(seed)
 
-    def _sample_drawer(self, prepare: Callable[[int], Sample | NoSample]) -> DrawSample:
+    def _sample_drawer(self, prepare: Callable[[int, int], Sample | NoSample]) -> DrawSample:
         """How mosaic and mixup get a further random sample."""
 
         def draw(rng: random.Random) -> Sample | None:
-            sample = prepare(draw_index(len(self.dataset), self.draws, rng))
+            sample = prepare(*draw_image(len(self.dataset), self.draws, rng))
             return sample if isinstance(sample, Sample) else None
 
         return draw
@@ -506,7 +576,7 @@ class DetectionDL(TfmdDL):
                 "The items have blocks after the labels, which augment= cannot move with the "
                 "image. Use fastai's own transforms for this DataBlock."
             )
-        self.augmentation = augmentation if augmentation.given or self._tiling else None
+        self.augmentation = augmentation if augmentation.given else None
 
     def _set_weights(self, balance: bool, sample_weights: Sequence[float] | None) -> None:
         self.is_balanced = balance and sample_weights is None

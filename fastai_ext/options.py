@@ -1,11 +1,8 @@
-"""Check the options of `DetectionDL`, and turn them into fastai's transforms and into seeds."""
+"""Check the options of `DetectionDL`, and turn them into fastai's transforms."""
 
-import copy
 import difflib
 import inspect
-import random
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterable
 from typing import TypeAlias
 
 from fastai.data.core import TfmdDL
@@ -16,7 +13,6 @@ from fasttransform import Pipeline, Transform
 
 from fastai_ext.fastai_private import loader_hook_names
 from lit_collate.inputs.seeding import SampleSeeder, is_albumentations
-from lit_collate.loading.samplers import SeededIndex
 from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.transforms.augment import Augment
@@ -106,7 +102,7 @@ def _is_augmentation(step: object) -> bool:
 
 
 class Augmentation:
-    """What ``augment=`` asks of a training loader, and the seeds with which it is done.
+    """What ``augment=`` asks of a training loader.
 
     Attributes:
         given: the values that it was made from.
@@ -119,24 +115,21 @@ class Augmentation:
         self.transform, self._augment = split_transforms(*map(checked_augment, given))
         self.seeder = SampleSeeder(self.transform)
         self.epochs_left: int | None = None
-        self._epoch_seed = 0
 
     @property
     def augment(self) -> Augment | None:
-        """The `Augment` for the current epoch, which runs on each batch."""
-        augment = self._augment
-        if augment is None or self.epochs_left is None or self.epochs_left > augment.plain_epochs:
-            return augment
-        return replace(augment, mosaic=0, mixup=0)
+        """The `Augment`, which runs on each batch."""
+        return self._augment
+
+    @property
+    def is_plain_epoch(self) -> bool:
+        augment, left = self._augment, self.epochs_left
+        return augment is not None and left is not None and left <= augment.plain_epochs
 
     def without_augment(self) -> "Augmentation":
         transform_only = Augmentation()
         transform_only.given, transform_only.transform = self.given, self.transform
         return transform_only
-
-    def start_epoch(self, rng: random.Random) -> None:
-        # Drawing from a copy leaves the order of the images as it is without augmentation.
-        self._epoch_seed = copy.copy(rng).getrandbits(63)
 
     def end_epoch(self) -> None:
         if self._augment is not None and self._augment.plain_epochs and self.epochs_left is None:
@@ -144,17 +137,3 @@ class Augmentation:
                 "plain_epochs has no effect, since the number of epochs is unknown. Train with "
                 "detection_learner."
             )
-
-    def with_seeds(
-        self, indices: Iterable[int], batch_size: int, workers: int, worker: int
-    ) -> Iterator[SeededIndex]:
-        """Give a seed to each index of one worker.
-
-        A seed depends on the index's place in the whole epoch, not on the number of workers.
-        """
-        for count, index in enumerate(indices):
-            batch, row = divmod(count, batch_size)
-            seeded = SeededIndex(index)
-            place = f"{self._epoch_seed} {batch * workers + worker} {row}"
-            seeded.seed = random.Random(place).getrandbits(63)
-            yield seeded

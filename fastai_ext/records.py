@@ -26,7 +26,7 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
-from lit_collate.loading.samplers import SeededIndex
+from lit_collate.loading.plans import BatchPlan
 from lit_collate.loading.sources import index_sources, open_source
 from lit_collate.loading.workers import prefetch_map
 from lit_collate.structures.geometry import Mode, Size
@@ -137,33 +137,24 @@ def require_shape(source: RecordSource, option: str) -> None:
         )
 
 
-def prepare_record(entry: Record, position: int, pipeline: SamplePipeline) -> Sample | NoSample:
-    return pipeline.prepare(entry.source[entry.index], int(position), seed_of(position))
-
-
-def seed_of(position: int | None) -> int | None:
-    """The seed of a sample's augmentation. Only a loader that augments gives one."""
-    return position.seed if isinstance(position, SeededIndex) else None
-
-
 def direct_batches(
-    chunks: Iterable[list[int]],
-    prepare: Callable[[int], Sample | NoSample],
+    plans: Iterable[BatchPlan],
+    prepare: Callable[[int, int | None], Sample | NoSample],
     pipeline: SamplePipeline,
     draw_sample: DrawSample,
     threads: int,
 ) -> Iterator[Batch]:
     """Build batches without making fastai's items. Each image is resized into its batch."""
 
-    def build(chunk: list[int]) -> Batch | None:
-        prepared = list(map(prepare, chunk))
-        batch = pipeline.collate(prepared, draw_sample)
+    def build(plan: BatchPlan) -> Batch | None:
+        prepared = [prepare(image, seed) for image, seed in plan.seeded_images()]
+        batch = pipeline.collate(prepared, draw_sample, plan)
         if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
             batch.images = as_float(batch.images) * 255
         return to_fastai(batch, prepared) if len(batch) else None
 
     is_thread_safe = pipeline.transform is None and get_worker_info() is None
-    return filter(None, prefetch_map(build, chunks, threads if is_thread_safe else 0))
+    return filter(None, prefetch_map(build, plans, threads if is_thread_safe else 0))
 
 
 def to_pil(image: Tensor) -> PILImage:

@@ -26,6 +26,9 @@ class WeightedDetectionDL(WeightedDL, DetectionDL):
 class PartialDetectionDL(PartialDL, DetectionDL):
     """fastai's partial epochs, with our padding."""
 
+    def _pass_length(self) -> int:
+        return self.partial_n or self.n
+
 
 @cache
 def extend_fastai() -> None:

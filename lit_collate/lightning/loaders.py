@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any, Literal, cast
 
 import numpy as np
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.utilities import rank_zero_info
@@ -123,6 +122,7 @@ class LoaderBuilder:
             add_callback_once(trainer, ListBatchSize)
         draws = self._draws(dataset, source, pipeline) if training else None
         loader = build_loader(source, pipeline, self._loader_options(draws))
+        loader.pins_once_cuda_runs = trainer is None and data.pin_memory is None
         if isinstance(loader, TrainLoader):
             self._connect(loader, dataset, options.augment)
         return loader
@@ -167,7 +167,7 @@ class LoaderBuilder:
     def _loader_options(self, draws: np.ndarray | None) -> LoaderOptions:
         data, trainer = self.data, self.data.trainer
         if trainer is None:
-            shard, ranks_per_node, on_cuda = None, local_ranks(), torch.cuda.is_available()
+            shard, ranks_per_node, on_cuda = None, local_ranks(), False
         else:
             shard = Shard(trainer.world_size, trainer.global_rank)
             ranks_per_node = trainer.num_devices

@@ -75,6 +75,9 @@ class PlanBatches(BatchSampler):
 class ThreadedLoader(DataLoader[object]):
     """A DataLoader that can build whole batches on ``threads``, in place of workers."""
 
+    pins_once_cuda_runs = False
+    """For a loader that is older than its Trainer: pinning any earlier would start CUDA."""
+
     def __init__(self, dataset: Dataset[object], threads: int = 0, **kwargs: Any) -> None:
         super().__init__(dataset, **kwargs)
         self.threads = threads
@@ -85,6 +88,8 @@ class ThreadedLoader(DataLoader[object]):
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
         if isinstance(self.dataset, MappedStream) and self.dataset.follows_ranks:
             self.dataset.shard = current_shard()
+        if self.pins_once_cuda_runs:
+            self.pin_memory = torch.cuda.is_initialized()
         if not self.threads or self.batch_sampler is None:
             return super().__iter__()
         pins = self.pin_memory and torch.cuda.is_available()
@@ -233,7 +238,7 @@ def _for_dataset(
         training=pipeline.training,
         shard=options.shard,
         seed=options.seed,
-        drop_last=options.drop_last,
+        smallest_batch=options.batch_size if options.drop_last else 2,
         draws=options.draws,
         blocks=source.blocks() if isinstance(source, BlockSource) else options.blocks,
         equal_steps=options.equal_steps,

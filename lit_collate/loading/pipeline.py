@@ -19,6 +19,7 @@ from torch import Tensor
 from lit_collate.inputs.parse import ParseOptions, parse_sample
 from lit_collate.inputs.unread import has_place_for_boxes, unread_boxes_problem
 from lit_collate.loading.plans import BatchPlan
+from lit_collate.loading.workers import end_with_main_process
 from lit_collate.problems import check_choice, check_count
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.batch import DetectionBatch
@@ -179,6 +180,7 @@ class SamplePipeline:
 
         ``draw_sample`` gives one more sample, for a mosaic that needs it.
         """
+        end_with_main_process()
         options, canvas = self.options, self.options.canvas
         samples = [sample for sample in prepared if isinstance(sample, Sample)]
         if plan is not None:

@@ -125,7 +125,10 @@ class PlanSampler(DistributedSampler[BatchPlan]):
     """None follows the process group, which may be started later."""
     seed: int = 0
     epoch: int = 0
-    drop_last: bool = False
+    smallest_batch: int = 2
+    """A shorter last batch of training is left out. BatchNorm cannot train on one image."""
+    order: Sequence[int] | None = None
+    """The ``count`` images to take in turn, if the user has chosen them."""
     draws: np.ndarray | None = None
     """How often an epoch shows each image on average; None is once."""
     blocks: Blocks | None = None
@@ -170,8 +173,7 @@ class PlanSampler(DistributedSampler[BatchPlan]):
                 f"{total} training images are too few for {ranks} ranks. Use fewer devices."
             )
         in_last_batch = length % self.batch_size
-        # BatchNorm cannot train on a batch of one.
-        if (self.drop_last or in_last_batch == 1) and length > self.batch_size:
+        if in_last_batch < self.smallest_batch and length > self.batch_size:
             return length - in_last_batch
         return length
 
@@ -181,6 +183,8 @@ class PlanSampler(DistributedSampler[BatchPlan]):
         order = rng.permutation(self._epoch_length())
         seeds = rng.integers(2**63, size=len(order))
         images = np.arange(self.count) if self.draws is None else draw_images(self.draws, rng)
+        if self.order is not None:
+            images, order = np.asarray(self.order), np.arange(self.count)
         used = order[: len(order) - self.left_out]
         if self.blocks is None:
             own = used[shard.rank :: shard.ranks]
@@ -197,8 +201,9 @@ class PlanSampler(DistributedSampler[BatchPlan]):
 
     def _scoring_plans(self) -> Iterator[BatchPlan]:
         own, size = self._scored_share(self._shard()), self.batch_size
+        order = range(self.count) if self.order is None else self.order
         for step in range(len(self)):
-            images = list(own[step * size : (step + 1) * size])
+            images = [int(order[i]) for i in own[step * size : (step + 1) * size]]
             is_short = not images and self.equal_steps and self.count > 0
             yield BatchPlan([0], is_repeat=True) if is_short else BatchPlan(images)
 

@@ -1,4 +1,4 @@
-"""Keep decoded images while their windows are cut, and order an epoch so that they fit."""
+"""Keep decoded images while their windows are cut."""
 
 import threading
 from collections import OrderedDict, defaultdict
@@ -54,24 +54,3 @@ def store_blocks(image_bytes: np.ndarray | None) -> Blocks | None:
     if image_bytes is None or image_bytes.sum() <= STORE_BYTES:
         return None
     return Blocks(np.arange(len(image_bytes)), image_bytes, STORE_BYTES / 2)
-
-
-def fits_store(image_bytes: np.ndarray) -> bool:
-    return int(image_bytes.sum()) <= STORE_BYTES
-
-
-def window_order(
-    images: np.ndarray, image_bytes: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Shuffle an epoch's draws of ``images``, and give their positions.
-
-    The images are dealt into groups that fill half of the store, and one group follows another.
-    """
-    groups, group, used = np.zeros(len(image_bytes), np.int64), 0, 0
-    for image in rng.permutation(np.unique(images)).tolist():
-        used += image_bytes[image]
-        if used > STORE_BYTES // 2:
-            group, used = group + 1, image_bytes[image]
-        groups[image] = group
-    order = rng.permutation(len(images))
-    return order[np.argsort(groups[images[order]], kind="stable")]

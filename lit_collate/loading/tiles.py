@@ -185,7 +185,7 @@ def window_draws(sizes: list[Size], tiling: Tiling, draws: np.ndarray | None = N
 
 
 def stored_bytes(source: Any, tiling: Tiling, sizes: list[Size] | None = None) -> np.ndarray | None:
-    """The room that each image takes in the store, for `window_order`. None if it is cached.
+    """The room that each image takes in the store, for `store_blocks`. None if it is cached.
 
     A user's dataset needs its `image_sizes`, and is taken to give floats.
     """

@@ -2,10 +2,14 @@
 
 import multiprocessing
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cache
 from typing import NamedTuple, TypeVar
+
+from torch.utils.data import get_worker_info
 
 from lit_collate.io.parallel import usable_cores
 
@@ -49,6 +53,25 @@ def choose_parallelism(
     if cores > _FEW_CORES:
         return Parallelism(workers=min(_MAX_WORKERS, cores - 1))
     return Parallelism(threads=cores) if thread_safe else Parallelism(workers=cores)
+
+
+def end_with_main_process() -> None:
+    """Make this worker, if it is one, exit when the main process is killed.
+
+    torch's own check is not enough: a worker then waits for ever to hand over its last batch.
+    """
+    if get_worker_info() is not None:
+        _watch_parent(os.getpid())
+
+
+@cache
+def _watch_parent(_pid: int) -> None:
+    def watch() -> None:
+        if (parent := multiprocessing.parent_process()) is not None:
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=watch, name="lit-collate-watch", daemon=True).start()
 
 
 def prefetch_map(

@@ -77,7 +77,8 @@ def test_a_cluster_run_in_fastai(count):
     pytest.importorskip("accelerate")  # once, and not on each rank
     (learn := fastai_learner()).fit(1)
     ranks = run_ranks(fastai, count)
-    assert joined(ranks, "train") == list(range(21))
+    assert len(set(trained := joined(ranks, "train"))) == len(trained) == 21 // count * count
+    assert len(set(joined(ranks, "few"))) == 6
     for rank in ranks:
         assert rank["ids"] == list(range(9)) and rank["weight"] == ranks[0]["weight"]
         assert 0.05 < rank["map"] == learn.final_record[-1] < 0.95

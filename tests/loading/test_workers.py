@@ -1,6 +1,9 @@
 """Workers follow the cores that a rank has, and start unasked only where that is safe."""
 
+import multiprocessing
 import os
+import select
+import signal
 import subprocess
 import sys
 
@@ -10,6 +13,7 @@ import torch
 from lit_collate.io import parallel as cpu_count
 from lit_collate.models.small_fcos import memory_format_for
 from tests.support.files import put
+from tests.support.lightning import Given, painted_samples
 
 SLURM = {"SLURM_CPUS_PER_TASK": "8", "SLURM_NTASKS": "4"}
 
@@ -62,6 +66,25 @@ def test_a_script_with_no_main_guard_runs_under_spawn(shapes, tmp_path):
     script = put(tmp_path / "script.py", SCRIPT.format(path=str(shapes)))
     run = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=200)
     assert run.stdout.split() == ["8", "8"], run.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_killed_run_leaves_no_workers():
+    def run():
+        # Each batch is larger than a pipe, so the workers are still handing theirs over.
+        samples = [(x, {**y, "note": "a" * 2**18}) for x, y in painted_samples(32)]
+        batches = iter(Given(train=samples, num_workers=2).train_dataloader())
+        next(batches), next(batches)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    ended, held = os.pipe()  # it ends once every process that has inherited it is gone
+    main = multiprocessing.get_context("fork").Process(target=run)
+    main.start()
+    os.close(held)
+    assert select.select([ended], [], [], 30)[0]
+    os.close(ended)
+    main.join()
+    assert main.exitcode == -signal.SIGKILL
 
 
 def test_apples_gpus_do_not_get_channels_last():

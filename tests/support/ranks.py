@@ -144,11 +144,11 @@ class Blurred(PaintFinder):
         return [{**one, "boxes": one["boxes"] + 4 * (i % 3)} for one, i in zip(found, batch.ids)]
 
 
-def fastai_learner():
+def fastai_learner(count=21, drop_last=False):
     from fastai_ext import BatchValidator, DetectionDataLoaders, detection_learner
 
-    samples = painted_samples(21, count=2, least=16)
-    options = {"size": 64, "bs": 4, "num_workers": 0, "vocab": list("abc"), "drop_last": False}
+    samples = painted_samples(count, count=2, least=16)
+    options = {"size": 64, "bs": 4, "num_workers": 0, "vocab": list("abc"), "drop_last": drop_last}
     dls = DetectionDataLoaders.from_dsets(samples, samples[:9], **options)
     return detection_learner(dls, Blurred(), cbs=BatchValidator())
 
@@ -160,8 +160,12 @@ def fastai():
     with learn.distrib_ctx(sync_bn=False, cpu=True):
         learn.fit(1)
         score, (found, _) = learn.final_record[-1], learn.get_preds()
+    few = fastai_learner(6, drop_last=True)  # fewer than the ranks times bs
+    with few.distrib_ctx(sync_bn=False, cpu=True):
+        few.fit(1)
     ids = [one["image_id"] for one in found]
     return {
+        "few": few.model.trained,
         "train": learn.model.trained,
         "map": score,
         "ids": ids,
