@@ -363,8 +363,6 @@ class DetectionDataLoaders(DataLoaders):
             kwargs["num_workers"], threads = choose_parallelism(
                 thread_safe, cache and augmentation.augment is None, local_ranks()
             )
-        if len(sources[0]) < bs:  # fastai drops a short last batch, which here is the only one
-            kwargs.setdefault("drop_last", False)
 
         entries = [Record(source, i, threads) for source in sources for i in range(len(source))]
         bounds = list(pairwise(accumulate(map(len, sources), initial=0)))

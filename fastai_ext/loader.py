@@ -293,7 +293,6 @@ class DetectionDL(TfmdDL):
         is_whole = self.n == len(self.dataset) or self._epoch_draws() is not None
         self.dataset.items, self._sizes, self._window_draws = entries, None, None
         self.n: int = len(entries) if is_whole else min(self.n, len(entries))
-        self.drop_last: bool = self.drop_last and self.n >= (self.bs or 1)
         if self.is_balanced:
             self._set_weights(True, None)
         else:

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import BasePredictionWriter, ModelCheckpoint
 
 from lit_collate import Augment, DatasetError, DataWarning
 from lit_collate.loading.plans import Blocks, PlanSampler, Shard, draw_images
+from lit_collate.structures.carrier import find_records
 from tests.support.datasets import folder_of
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
 
@@ -97,7 +98,7 @@ def test_each_image_comes_once_per_epoch_on_any_layout(nodes, per_node, blocks):
     def of_ranks(**options):
         shards = [Shard(ranks, rank) for rank in range(ranks)]
         samplers = [PlanSampler(203, 8, shard=shard, blocks=blocks, **options) for shard in shards]
-        assert all(len(one) == len(list(one)) for one in samplers)
+        assert all(len(one) - one.skip == len(list(one)) for one in samplers)
         return list(map(list, samplers))
 
     left_out = set()
@@ -160,7 +161,7 @@ def test_fastais_ways_of_seeding_decide_the_order():
         dls = DetectionDataLoaders.from_dsets(
             one_rare(12), one_rare(2), size=8, bs=4, num_workers=0, vocab=list("ab")
         )
-        return [[dls.train.get_idxs() for _ in dls.train][0] for _ in range(2)]
+        return [[key for b in dls.train for key in find_records(*b).ids] for _ in range(2)]
 
     with no_random(1):
         first = epochs()
