@@ -26,7 +26,8 @@ from lit_collate.lightning.loaders import (
     Stage,
     stage_of,
 )
-from lit_collate.lightning.resume import SPLITS_OF_STAGE, ExactMonitors, ExactRuns, ResumeState
+from lit_collate.lightning.resume import SPLITS_OF_STAGE, ResumeState
+from lit_collate.lightning.resumed_hooks import make_resumable
 from lit_collate.lightning.settings import as_plain
 from lit_collate.lightning.split_keeper import SplitKeeper, split_record_of, split_state
 from lit_collate.lightning.tile_choice import TileChoice
@@ -225,8 +226,7 @@ class DetectionDataModule(TileChoice):
     def trainer(self, trainer: Trainer | None) -> None:
         vars(self)["trainer"], self._followed_run = trainer, None
         if isinstance(trainer, Trainer):
-            add_callback_once(trainer, ExactMonitors)
-            add_callback_once(trainer, ExactRuns)
+            make_resumable(trainer)
             add_callback_once(trainer, ScoredLoaders)
             add_callback_once(trainer, SplitKeeper)
             stop_logging_hyperparameters(self)  # a name such as size would clash with the model's

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
+from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch.utils.data import BatchSampler, DataLoader
 
@@ -38,6 +39,22 @@ def evaluation_source(trainer: Trainer) -> Any:
         "fit": trainer.fit_loop.epoch_loop.val_loop,
     }
     return next(loop for fn, loop in loops.items() if trainer.state.fn == fn)._data_source  # type: ignore[attr-defined]
+
+
+def training_source(trainer: Trainer) -> object:
+    """What gives a fit its training loaders: a data module, the module, or the loaders."""
+    return trainer.fit_loop._data_source.instance
+
+
+def starts_ranks_from_here(trainer: Trainer) -> bool:
+    """Whether the ranks are children of a main process, as under ``ddp_fork`` and ``ddp_spawn``."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def set_hyperparameters(module: LightningModule, values: Mapping[str, object]) -> None:
+    """Change ``hparams``, and the copy of them that loggers get."""
+    module.hparams.update(values)
+    module._hparams_initial.update(values)
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:
@@ -83,10 +100,45 @@ def is_between_batches(trainer: Trainer) -> bool:
     return batches_done(trainer) >= trainer.fit_loop.epoch_loop.batch_progress.current.ready
 
 
-def is_epoch_open(trainer: Trainer) -> bool:
-    """Whether an epoch has started, and its schedulers have yet to be stepped."""
+def awaits_epoch_end(trainer: Trainer) -> bool:
+    """Whether the epoch's last batch is done, and ``on_train_epoch_end`` is still to come."""
     epochs = trainer.fit_loop.epoch_progress.current
-    return epochs.completed < epochs.started  # type: ignore[attr-defined]
+    is_pending = epochs.processed < epochs.started  # type: ignore[attr-defined]
+    return is_pending and trainer.is_last_batch and is_between_batches(trainer)
+
+
+def epoch_logs(trainer: Trainer) -> dict[str, float]:
+    """The means of what training has logged with ``on_epoch=True``."""
+    logs = trainer.fit_loop.epoch_loop._results.metrics(on_step=False)
+    return {name: float(value) for name, value in logs["log"].items()}
+
+
+def epoch_metrics(trainer: Trainer) -> dict[str, float]:
+    """What callbacks will be able to monitor at the end of this epoch."""
+    means = trainer.fit_loop.epoch_loop._results.metrics(on_step=False)["callback"]
+    return {name: float(value) for name, value in (trainer.callback_metrics | means).items()}
+
+
+def give_no_more_batches(trainer: Trainer) -> None:
+    """End this epoch's batches. The next epoch starts the loader anew."""
+    fetcher: Any = trainer.fit_loop._data_fetcher
+    fetcher.done, fetcher.batches = True, []
+
+
+def count_logged_steps(trainer: Trainer) -> None:
+    """Set the step under which loggers file values. Lightning restores it one too low or high."""
+    loop, is_automatic = (
+        trainer.fit_loop.epoch_loop,
+        trainer.lightning_module.automatic_optimization,
+    )
+    batches = loop.batch_progress.total.completed
+    loop._batches_that_stepped = trainer.global_step if is_automatic else batches
+
+
+def is_ending_epoch(trainer: Trainer) -> bool:
+    """Whether ``on_train_epoch_end`` has begun, and plateau schedulers have yet to be stepped."""
+    epochs = trainer.fit_loop.epoch_progress.current
+    return epochs.completed < epochs.processed  # type: ignore[attr-defined]
 
 
 def validation_was_due(trainer: Trainer) -> bool:
@@ -125,3 +177,21 @@ def set_loop_position(checkpoint: Checkpoint, epoch: int, done: int, replayed: i
     batches["current"] = dict.fromkeys(_STAGES, done)
     batches["is_last_batch"] = False
     checkpoint["epoch"] = epoch
+
+
+def reopen_epoch(checkpoint: Checkpoint, epoch: int, batches: int) -> None:
+    """Set a checkpoint's counters to just after the last of that epoch's ``batches``."""
+    set_loop_position(checkpoint, epoch, batches, replayed=0)
+    checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]["is_last_batch"] = True
+
+
+def set_validation_position(checkpoint: Checkpoint, is_done: bool) -> None:
+    """Say whether the last batch has had its validation. If not, one that is due runs first.
+
+    Lightning goes back only to a validation that it finds in the middle of a batch.
+    """
+    batches = checkpoint["loops"]["fit_loop"]["epoch_loop.val_loop.batch_progress"]
+    done = batches["total"]["completed"]
+    started = done if is_done else done + 1
+    batches["total"] = dict(zip(_STAGES, (started, started, done, done)))
+    batches["current"], batches["is_last_batch"] = dict.fromkeys(_STAGES, 0), False

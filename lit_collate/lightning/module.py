@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self, cast
@@ -14,22 +15,27 @@ from torch import Tensor, nn
 
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.evaluation.metrics import make_metric
-from lit_collate.evaluation.metrics.base import checked_sigmas
+from lit_collate.evaluation.metrics.base import checked_sigmas, on_this_rank
 from lit_collate.evaluation.predict import as_results, predict
 from lit_collate.evaluation.shape_scores import ShapeScores
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.lightning.batch_classes import ClassMatcher, active_loader
 from lit_collate.lightning.lightning_private import (
-    Checkpoint,
     add_callback_once,
     data_module_of,
     restricted_classmethod,
     trainer_of,
 )
 from lit_collate.lightning.loaders import ScoredLoaders
-from lit_collate.lightning.optimizer import build_adamw, warm_up_and_decay
+from lit_collate.lightning.optimizer import (
+    OptimizerSettings,
+    build_adamw,
+    decayed_parameters,
+    warm_up_and_decay,
+)
 from lit_collate.lightning.record_keeper import RecordKeeper
 from lit_collate.lightning.recorded_module import RecordedModule
+from lit_collate.lightning.resumed_hooks import make_resumable
 from lit_collate.lightning.split_keeper import SplitKeeper
 from lit_collate.lightning.steps import (
     BATCH_MOVED,
@@ -59,7 +65,6 @@ from lit_collate.structures.batch import records_of
 from lit_collate.structures.classes import LABEL_BACKGROUND, ClassMap
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.tiling import Tile
-from lit_collate.structures.torch_private import COMPILED_PREFIX
 from lit_collate.structures.types import (
     Detections,
     MapDataset,
@@ -143,6 +148,7 @@ class DetectionModule(RecordedModule):
         traits = traits_of(adapter)
         self.lr = traits.lr if lr is None else lr
         self.backbone_lr_scale, self.weight_decay = backbone_lr_scale, weight_decay
+        self._decayed = decayed_parameters(self.model)  # before FSDP can make them flat
         self._log_per_class = log_per_class
         self.class_matcher = ClassMatcher(num_classes, first_label)
         self.training_record = TrainingRecord(self.class_matcher.by_label(traits.classes))
@@ -196,6 +202,8 @@ class DetectionModule(RecordedModule):
     def trainer(self, trainer: Trainer | None) -> None:
         LightningModule.trainer.fset(self, trainer)  # type: ignore[attr-defined]
         if isinstance(trainer, Trainer):
+            make_resumable(trainer)
+            add_callback_once(trainer, OptimizerSettings)
             add_callback_once(trainer, ScoredLoaders)
             add_callback_once(trainer, SplitKeeper)
             add_callback_once(trainer, RecordKeeper)
@@ -340,13 +348,6 @@ class DetectionModule(RecordedModule):
     def on_fit_start(self) -> None:
         self._box_search = BoxSearch()
 
-    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
-        self.load_record(checkpoint)
-        if not any(COMPILED_PREFIX in key for key in self.state_dict()):
-            weights = checkpoint["state_dict"]
-            for key in [key for key in weights if COMPILED_PREFIX in key]:
-                weights[key.replace(COMPILED_PREFIX, "")] = weights.pop(key)
-
     def validation_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         found, inputs = self(batch), self._unpack(batch)
         check_labels(batch, self.first_label, self.class_matcher.num_classes)
@@ -403,7 +404,10 @@ class DetectionModule(RecordedModule):
     def configure_optimizers(self) -> OptimizerLRScheduler:
         adapter = self.detector_adapter
         warn_of_ungrouped(self.model, adapter.parameter_groups())
-        optimizer = build_adamw(adapter, self.lr, self.backbone_lr_scale, self.weight_decay)
+        decayed = self._decayed + decayed_parameters(self)
+        optimizer = build_adamw(
+            adapter, self.lr, self.backbone_lr_scale, self.weight_decay, decayed
+        )
         scheduler = warm_up_and_decay(optimizer, self.trainer.estimated_stepping_batches)
         return {
             "optimizer": optimizer,
@@ -411,7 +415,9 @@ class DetectionModule(RecordedModule):
         }
 
     def _log_metric(self, stage: str) -> None:
-        values = self.metric.compute() | self._shape_scores.compute(self.trainer.world_size > 1)
+        has_ranks = self.trainer.world_size > 1  # a process group may be left from an earlier run
+        with nullcontext() if has_ranks else on_this_rank(self.metric):
+            values = self.metric.compute() | self._shape_scores.compute(has_ranks)
         per_class = values.pop("map_per_class", ())
         if self._log_per_class:
             names = dict(enumerate(self._shown_names(self.trainer)))

@@ -1,15 +1,24 @@
 """The part of `DetectionModule` that holds its `TrainingRecord`, saves it and loads it."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 from lightning.pytorch import LightningModule
-from torch import nn
+from torch import distributed, nn
 
 from lit_collate.lightning.batch_classes import ClassMatcher
-from lit_collate.lightning.lightning_private import Checkpoint
+from lit_collate.lightning.datamodule import DetectionDataModule
+from lit_collate.lightning.lightning_private import (
+    Checkpoint,
+    data_module_of,
+    starts_ranks_from_here,
+    trainer_of,
+)
+from lit_collate.lightning.loaders import call_hook
 from lit_collate.lightning.split_keeper import data_module_state, saved_split
 from lit_collate.models.adapters import find_adapter
+from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.models.detectors import describe_model, settings_to_save, take_saved_settings
 from lit_collate.models.training_record import (
@@ -21,6 +30,7 @@ from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import records_of, targets_of
 from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap
 from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.torch_private import COMPILED_PREFIX
 from lit_collate.structures.types import BoxDict
 
 _KEY = "lit_collate"
@@ -96,6 +106,44 @@ class RecordedModule(LightningModule):
                 "The classes and the size of training were not loaded. Call super() in "
                 "on_load_checkpoint."
             )
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> dict[str, Any]:  # type: ignore[override]
+        """The weights. A forked or spawned rank whose fit is over adds the record, since Lightning
+        sends nothing else back to the main process.
+
+        :meta private:
+        """
+        weights, trainer = super().state_dict(*args, **kwargs), trainer_of(self)
+        is_over = trainer is not None and trainer.state.finished and starts_ranks_from_here(trainer)
+        if is_over and distributed.is_initialized():
+            weights[_KEY] = self.training_record.to_dict()
+        return weights
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
+        """Load weights, and the record that a rank has sent with them.
+
+        :meta private:
+        """
+        if _KEY in state_dict:
+            state_dict = copy.copy(cast(dict[str, Any], state_dict))
+            self._take_record_of_ranks(TrainingRecord.from_dict(state_dict.pop(_KEY)))
+        return super().load_state_dict(state_dict, *args, **kwargs)
+
+    def _take_record_of_ranks(self, record: TrainingRecord) -> None:
+        data = (trainer := trainer_of(self)) and data_module_of(trainer)
+        if record.has_transform and isinstance(data, DetectionDataModule):
+            record.transform = call_hook(data, "val_transforms")
+        if classes := record.classes:
+            write_class_names(self.model, classes.names, classes.first_label)
+        self.training_record, self.has_lost_record = record, False
+
+    def on_load_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.load_record(checkpoint)
+        if weights := checkpoint.get("state_dict"):  # FSDP has taken them out
+            # Other parts of the model may be compiled now than when it was saved.
+            own = {key.replace(COMPILED_PREFIX, ""): key for key in self.state_dict()}
+            for key in list(weights):
+                weights[own.get(key.replace(COMPILED_PREFIX, ""), key)] = weights.pop(key)
 
     def on_save_checkpoint(self, checkpoint: Checkpoint) -> None:
         # The callback does this too, but Lightning calls none when it saves weights only.

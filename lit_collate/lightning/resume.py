@@ -1,18 +1,21 @@
 """Exact resume: a restarted run has the batches, gradients and schedules of an unbroken one."""
 
 import os
-from typing import NotRequired, Protocol, TypedDict, runtime_checkable
+from collections.abc import Mapping, Sized
+from functools import partial
+from typing import Any, NotRequired, Protocol, TypedDict, cast, runtime_checkable
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.utilities.types import LRSchedulerConfig
 from torch import Tensor
 
+from lit_collate.inputs.datasets import is_stream
 from lit_collate.lightning import lightning_private as private
 from lit_collate.lightning.lightning_private import Checkpoint
-from lit_collate.loading.loaders import EpochPosition
+from lit_collate.loading.loaders import EpochPosition, TrainLoader
 from lit_collate.loading.ranks import fingerprint, require_same_on_all_ranks
 from lit_collate.problems import Code
+from lit_collate.structures.torch_private import COMPILED_PREFIX, tree_leaves
 from lit_collate.structures.types import AnyDataset
 
 INEXACT_RESUME = Code(
@@ -30,7 +33,8 @@ SPLITS_OF_STAGE = {
     "predict": ("predict",),
 }
 _GRADIENTS = "lit_collate_gradients"
-_PLATEAU_METRICS = "lit_collate_plateau_metrics"
+_LOADER_STATE = "lit_collate_loader"
+_RANDOM_STATE = "lit_collate_random"
 
 
 class SavedPosition(TypedDict):
@@ -94,6 +98,10 @@ class ResumeState:
     def forget_position(self) -> None:
         self.saved = self._epoch = None
 
+    def reopen_epoch(self, epoch: int) -> None:
+        """Stand at the end of an epoch whose batches are all done, in place of the next's start."""
+        self.saved, self._epoch = None, epoch
+
     def load(self, seed: int, position: SavedPosition | None) -> None:
         self.seed, self._seed_is_final = seed, True
         self.saved, self._epoch = position and position.copy(), None
@@ -131,29 +139,70 @@ class ResumableData(Protocol):
 class ExactRuns(Callback):
     """Checks that all ranks have the same data, and resumes the loop at the data's position.
 
+    A data module saves that position. For a loader that is given to ``fit``, this callback does.
+
     A stop between two steps of the optimizer would lose the gradients gathered so far. One rank
     saves them. Several ranks, whose gradients differ, train on those batches again.
     """
 
     def __init__(self) -> None:
+        self._reset()
+
+    def _reset(self) -> None:
         self._gradients: dict[str, Tensor] = {}
+        self._random_state: dict[str, Tensor] = {}
+        self._loader_state, self._has_saved_seed = ResumeState(), False
+        self._loader: TrainLoader | None = None
+
+    def state_of(self, trainer: Trainer) -> ResumeState:
+        data = private.training_source(trainer)
+        return data.resume_state if isinstance(data, ResumableData) else self._loader_state
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._gradients = {}
+        self._reset()
+        self._follow(trainer, private.training_source(trainer))
         data = private.data_module_of(trainer)
         if trainer.world_size > 1 and isinstance(data, ResumableData):
             for split in SPLITS_OF_STAGE.get(stage, ()):
                 require_same_on_all_ranks(split, fingerprint(data.get_dataset(split)))
 
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        state, self._random_state = self._random_state, {}
+        if "cpu" in state:
+            torch.set_rng_state(state["cpu"].cpu())
+        if "cuda" in state and pl_module.device.type == "cuda":
+            torch.cuda.set_rng_state(state["cuda"].cpu(), pl_module.device)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._follow(trainer, trainer.train_dataloader)  # it may come from a hook
+
+    def _follow(self, trainer: Trainer, loaders: object) -> None:
+        """Tell a loader where to start, if it is the only one and no data module does."""
+        leaves, has_no_owner = tree_leaves(loaders), self.state_of(trainer) is self._loader_state
+        if has_no_owner and len(leaves) == 1 and isinstance(leaves[0], TrainLoader):
+            self._loader = leaves[0]
+            self._loader.find_start = partial(self._find_start, trainer)
+
+    def _find_start(self, trainer: Trainer, loader: TrainLoader) -> EpochPosition | None:
+        if loader is not self._loader or trainer.state.status != "running":
+            return None
+        if self._has_saved_seed and hasattr(loader.seeded, "seed"):
+            loader.seeded.seed = self._loader_state.seed
+        images = None if is_stream(loader.dataset) else len(cast(Sized, loader.dataset))
+        return self._loader_state.start_epoch(trainer, loader.batch_size or 1, images)
+
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
     ) -> None:
-        data = private.data_module_of(trainer)
-        if trainer.world_size > 1 or not isinstance(data, ResumableData):
-            return
-        position = data.resume_state.position(trainer, 1)
-        if position and position.get("accumulated") and private.is_between_batches(trainer):
-            parameters = pl_module.named_parameters()
+        checkpoint[_RANDOM_STATE] = self._random_state or _random_state(pl_module.device)
+        loader, state = self._loader, self.state_of(trainer)
+        position = state.position(trainer, 1 if loader is None else loader.batch_size or 1)
+        if loader is not None and position:
+            seed = getattr(loader.seeded, "seed", state.seed)  # overfit_batches has no seed
+            checkpoint[_LOADER_STATE] = {"seed": seed, "place": position}
+        is_accumulating = position and position.get("accumulated")
+        if is_accumulating and trainer.world_size == 1 and private.is_between_batches(trainer):
+            parameters = _by_plain_name(dict(pl_module.named_parameters())).items()
             own = {name: one.grad for name, one in parameters if one.grad is not None}
             if gradients := self._gradients or own:
                 checkpoint[_GRADIENTS] = gradients
@@ -161,17 +210,23 @@ class ExactRuns(Callback):
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
     ) -> None:
-        if not isinstance(data := private.data_module_of(trainer), ResumableData):
+        if trainer.state.fn != "fit":
             return
-        if (position := data.resume_state.saved) is None:
-            if trainer.state.fn == "fit" and private.is_mid_epoch(checkpoint):
+        self._random_state, state = checkpoint.get(_RANDOM_STATE, {}), self.state_of(trainer)
+        is_data_module = state is not self._loader_state
+        if (not is_data_module or state.saved is None) and (saved := _saved_state(checkpoint)):
+            state.load(saved["seed"], saved["place"])
+            self._has_saved_seed = True
+        if (position := state.saved) is None:
+            if (is_data_module or self._loader is not None) and private.is_mid_epoch(checkpoint):
                 INEXACT_RESUME.warn(
                     "The checkpoint was taken mid-epoch and holds no position in the data, so that "
-                    "epoch repeats or misses some images. Call super() in the data module's own "
-                    "state_dict, load_state_dict and train_dataloader."
+                    "epoch repeats or misses some images. If the data module has its own "
+                    "state_dict, load_state_dict or train_dataloader, call super() in them."
                 )
             return
-        self._gradients = checkpoint.get(_GRADIENTS, {}) if trainer.world_size == 1 else {}
+        if trainer.world_size == 1:
+            self._gradients = _by_plain_name(checkpoint.get(_GRADIENTS, {}))
         position.setdefault("accumulated", position["batches"] % trainer.accumulate_grad_batches)
         replayed = 0 if self._gradients else position["accumulated"]
         position["batches"] -= replayed
@@ -182,70 +237,26 @@ class ExactRuns(Callback):
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
     ) -> None:
         gradients, self._gradients = self._gradients, {}
-        for name, parameter in pl_module.named_parameters() if gradients else ():
+        if not gradients:
+            return
+        for name, parameter in _by_plain_name(dict(pl_module.named_parameters())).items():
             if name in gradients:
                 parameter.grad = parameter.detach().clone().copy_(gradients[name])
 
 
-class ExactMonitors(Callback):
-    """Keeps early stopping and plateau schedulers exact across restarts.
-
-    A job that stops mid-epoch validates once more, which must not use up any patience. And
-    Lightning steps a plateau scheduler after the epoch's checkpoint, so the next job has to.
-    """
-
-    def __init__(self) -> None:
-        self._stoppers_before_batch: dict[str, object] = {}
-        self._metrics_are_fresh = False
-        self._owed_metrics: dict[str, float] = {}
-
-    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._stoppers_before_batch, self._owed_metrics = {}, {}
-        self._metrics_are_fresh = False
-
-    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        metrics, self._owed_metrics = self._owed_metrics, {}
-        for config in _plateau_configs(trainer):
-            if config.monitor in metrics and trainer.current_epoch % config.frequency == 0:
-                pl_module.lr_scheduler_step(config.scheduler, metrics[config.monitor])
-
-    def on_train_batch_start(
-        self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int
-    ) -> None:
-        private.end_restart(trainer)
-        self._metrics_are_fresh = False
-        stoppers = trainer.early_stopping_callbacks
-        self._stoppers_before_batch = {one.state_key: one.state_dict() for one in stoppers}
-
-    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._metrics_are_fresh = not trainer.sanity_checking
-
-    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self._metrics_are_fresh = True
-
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
-    ) -> None:
-        metrics = self._owed_metrics
-        if not trainer.is_last_batch:
-            if self._stoppers_before_batch and not private.validation_was_due(trainer):
-                private.replace_callback_states(checkpoint, self._stoppers_before_batch)
-        elif self._metrics_are_fresh and private.is_epoch_open(trainer):
-            monitors = {config.monitor for config in _plateau_configs(trainer)}
-            logged = trainer.callback_metrics
-            metrics = {name: float(value) for name, value in logged.items() if name in monitors}
-        if metrics:
-            checkpoint[_PLATEAU_METRICS] = metrics
-
-    def on_load_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint
-    ) -> None:
-        self._owed_metrics = checkpoint.get(_PLATEAU_METRICS, {})
+def _saved_state(checkpoint: Checkpoint) -> Mapping[str, Any] | None:
+    """The seed and the position in a checkpoint, whether a loader or a data module had them."""
+    states = [checkpoint.get(_LOADER_STATE), *checkpoint.values()]
+    return next(
+        (s for s in states if isinstance(s, Mapping) and "seed" in s and "place" in s), None
+    )
 
 
-def _plateau_configs(trainer: Trainer) -> list[LRSchedulerConfig]:
-    """The plateau schedulers that Lightning steps once an epoch."""
-    if not trainer.lightning_module.automatic_optimization:
-        return []
-    configs = trainer.lr_scheduler_configs
-    return [one for one in configs if one.reduce_on_plateau and one.interval == "epoch"]
+def _random_state(device: torch.device) -> dict[str, Tensor]:
+    """The state of the generators from which dropout and a detector's samplers draw."""
+    on_device = {"cuda": torch.cuda.get_rng_state(device)} if device.type == "cuda" else {}
+    return {"cpu": torch.get_rng_state(), **on_device}
+
+
+def _by_plain_name(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name.replace(COMPILED_PREFIX, ""): tensor for name, tensor in tensors.items()}

@@ -114,13 +114,24 @@ class TrainLoader(ThreadedLoader):
     split_to_compare: object = None
     """The dataset to compare between ranks, if no Trainer does that and shares the seed."""
     _epoch = -1
+    _batches_given = 0
+    _saved: EpochPosition | None = None
+
+    @property
+    def seeded(self) -> PlanSampler | MappedStream:
+        """What holds the seed of the order and the augmentation."""
+        streams = isinstance(self.dataset, MappedStream)
+        return cast(PlanSampler | MappedStream, self.dataset if streams else self.sampler)
 
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
         # As a generator this starts at the first batch. Lightning calls iter() earlier than that,
         # at times before it has restored its own progress.
         start = self.find_start(self) if self.find_start else None
         asked = getattr(self.sampler, "asked_epoch", None)
+        saved, self._saved = self._saved, None
+        start = start or (saved if saved and saved.epoch == asked else None)
         self._epoch, to_skip = start or EpochPosition(self._epoch + 1 if asked is None else asked)
+        self._batches_given = to_skip
         if self.split_to_compare is not None and current_shard().ranks > 1:
             self._agree_with_ranks()
         is_plain = self.is_plain_epoch is not None and self.is_plain_epoch(self, self._epoch)
@@ -130,28 +141,33 @@ class TrainLoader(ThreadedLoader):
             self.sampler.epoch, self.sampler.asked_epoch = self._epoch, None
             self.sampler.is_plain, self.sampler.skip = is_plain, to_skip
             to_skip = 0
-        yield from itertools.islice(super().__iter__(), to_skip, None)
+        for batch in itertools.islice(super().__iter__(), to_skip, None):
+            self._batches_given += 1
+            yield batch
 
     def _agree_with_ranks(self) -> None:
         require_same_on_all_ranks("train", fingerprint(self.split_to_compare))
-        seeded: object = self.dataset if isinstance(self.dataset, MappedStream) else self.sampler
-        if hasattr(seeded, "seed"):
-            seeded.seed = gather_from_ranks(seeded.seed)[0]
+        if hasattr(self.seeded, "seed"):
+            self.seeded.seed = gather_from_ranks(self.seeded.seed)[0]
         self.split_to_compare = None
 
 
 class ResumingLoader(TrainLoader):
     """A `TrainLoader` with the two methods that tell Lightning that it can resume.
 
-    The position itself is in the data module's state, which is restored before any loader is
-    built. A loader's own state may be restored too late.
+    This state serves only where `find_start` is silent: Lightning does not restore it if the
+    module has asked for the number of steps.
     """
 
-    def state_dict(self) -> dict[str, object]:
-        return {}
+    def state_dict(self) -> dict[str, int]:
+        if not isinstance(self.sampler, PlanSampler):  # Lightning reads ahead in a stream
+            return {}
+        return {"seed": self.sampler.seed, "epoch": self._epoch, "batches": self._batches_given}
 
-    def load_state_dict(self, state: dict[str, object]) -> None:
-        pass
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        if state and isinstance(self.sampler, PlanSampler):
+            self.sampler.seed = state["seed"]
+            self._saved = EpochPosition(state["epoch"], state["batches"])
 
 
 @dataclass(frozen=True)
@@ -187,7 +203,7 @@ def build_loader(
         arguments, parallelism = _for_stream(cast(Iterable[object], source), pipeline, options)
     else:
         arguments, parallelism = _for_dataset(cast(MapDataset, source), pipeline, options)
-    train_class = ResumingLoader if options.resumes else TrainLoader
+    train_class = ResumingLoader if options.resumes or not is_stream(source) else TrainLoader
     loader_class = train_class if pipeline.training else ThreadedLoader
     rank = 0 if options.shard is None else options.shard.rank
     return loader_class(

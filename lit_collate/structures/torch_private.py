@@ -18,6 +18,8 @@ __all__ = [
 
 COMPILED_PREFIX = "_orig_mod."
 """What ``torch.compile`` puts into the names of a module's weights."""
+SHARDED_PREFIX = "_fsdp_wrapped_module."
+"""What FSDP puts into them."""
 
 
 def new_shared_storage(size: int) -> torch.UntypedStorage:
@@ -33,6 +35,16 @@ def register_collate(kind: type, collate: Callable[..., object]) -> None:
 def default_store() -> distributed.Store:
     """The key-value store of the default process group."""
     return distributed.distributed_c10d._get_default_store()
+
+
+def is_sharded(parameter: torch.Tensor) -> bool:
+    """Whether FSDP holds this parameter, which is then a flat and maybe empty part of itself."""
+    return getattr(parameter, "_fsdp_flattened", False)
+
+
+def unsharded(model: nn.Module) -> nn.Module:
+    """The model that FSDP wraps, or else the model itself."""
+    return getattr(model, "_fsdp_wrapped_module", model)
 
 
 def uncompiled(model: nn.Module) -> nn.Module:

@@ -17,9 +17,11 @@ from lightning.pytorch.callbacks import (
     OnExceptionCheckpoint,
     Timer,
 )
+from lightning.pytorch.loggers import Logger
 
-from lit_collate import Augment, DataWarning
+from lit_collate import Augment, DataWarning, DetectionModule, build_detector
 from tests.support.lightning import Given, Recorder, Stream, painted_samples, trainer
+from tests.support.models import PaintFinder
 
 
 class Scheduled(Recorder):
@@ -276,3 +278,117 @@ def test_a_killed_process_resumes(workers):
     trainer(max_epochs=2).fit(rest := Recorder(), data(num_workers=workers), ckpt_path="last.ckpt")
     first = json.loads(Path("steps.json").read_text())
     assert [*map(tuple, first), *steps(rest)] == steps(whole)
+
+
+class Rows(Logger):
+    name = version = "rows"
+
+    def __init__(self):
+        self.rows, self.settings = [], {}
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append((step, metrics))
+
+    def log_hyperparams(self, params):
+        self.settings = dict(params)
+
+
+class Noisy(PaintFinder):
+    """Its loss depends on the batch, and on torch's generator as dropout would."""
+
+    def losses(self, batch):
+        return {"loss": (self.weight - batch.boxes.mean() * torch.rand(())).square().sum()}
+
+
+class Watched(DetectionModule):
+    def __init__(self, **options):
+        super().__init__(Noisy(), **options)
+
+    def training_step(self, batch, batch_idx):
+        loss = super().training_step(batch, batch_idx)
+        self.log("ids", float(sum(key**2 for key in batch.ids)), batch_size=1)
+        self.log("steady", 1.0, on_step=False, on_epoch=True, batch_size=1)
+        return loss
+
+
+@pytest.mark.parametrize(
+    ("gives_loaders", "kind", "interval"),
+    [(False, list, 1.0), (True, list, 2), (True, Stream, 1.0)],
+)
+def test_weights_validations_and_logs_are_those_of_one_run(gives_loaders, kind, interval, tmp_path):
+    def run(seed, path=None, callbacks=()):
+        torch.manual_seed(seed)
+        module, model, logger = data(kind), Watched(), Rows()
+        given = [module.train_dataloader(), module.val_dataloader()] if gives_loaders else [module]
+        trainer(
+            max_epochs=2,
+            logger=logger,
+            log_every_n_steps=1,
+            val_check_interval=interval,
+            num_sanity_val_steps=0,
+            callbacks=[EarlyStopping("steady", check_on_train_epoch_end=True), *callbacks],
+            enable_checkpointing=bool(callbacks),
+        ).fit(model, *given, ckpt_path=path)
+        return logger.rows, next(model.parameters()).item()
+
+    saving = [
+        ModelCheckpoint(tmp_path, "{step}-batch", every_n_train_steps=1, save_top_k=-1),
+        ModelCheckpoint(tmp_path, "{step}-val", save_top_k=-1, save_on_train_epoch_end=False),
+    ]
+    rows, weight = run(0, callbacks=saving)
+    for step, name in ((1, "batch"), (2, "batch"), (4, "batch"), (4, "val"), (8, "batch")):
+        rest = [
+            (at, row)
+            for at, row in rows
+            if at >= step
+            or (at == step - 1 and ("steady" in row or (name == "batch" and "val_map" in row)))
+        ]
+        assert run(1, tmp_path / f"step={step}-{name}.ckpt") == (rest, weight), (step, name)
+
+
+def test_an_own_module_resumes_on_a_loader(tmp_path):
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    run = trainer(max_epochs=2, callbacks=saving, enable_checkpointing=True, limit_val_batches=0)
+    run.fit(whole := Recorder(), data(seed=5).train_dataloader())
+    for step in (2, 4, 5):
+        trainer(max_epochs=2, limit_val_batches=0).fit(
+            rest := Recorder(), data().train_dataloader(), ckpt_path=tmp_path / f"step={step}.ckpt"
+        )
+        assert steps(rest) == steps(whole)[step:]
+
+
+@pytest.mark.parametrize("at_end", [True, False])
+def test_a_run_that_stopped_early_stays_stopped(at_end, tmp_path):
+    for path in (None, tmp_path / "last.ckpt"):
+        callbacks = [
+            EarlyStopping("metric", patience=1),
+            ModelCheckpoint(
+                tmp_path, "last", save_on_train_epoch_end=at_end, enable_version_counter=False
+            ),
+        ]
+        run = trainer(max_epochs=9, callbacks=callbacks, enable_checkpointing=True)
+        run.fit(Plateaus([]), data(seed=5), ckpt_path=path)
+        assert run.global_step == 8
+
+
+def test_a_resumed_module_reports_the_lr_in_use():
+    (run := trainer()).fit(Watched(lr=0.01), data())
+    run.save_checkpoint("first.ckpt")
+    run, model = trainer(max_epochs=2, logger=Rows(), log_every_n_steps=1), Watched(lr=0.5)
+    run.fit(model, data(), ckpt_path="first.ckpt")
+    run.save_checkpoint("next.ckpt")
+    saved = torch.load("next.ckpt")["hyper_parameters"]
+    assert run.optimizers[0].param_groups[0]["initial_lr"] == model.lr == 0.01
+    assert model.hparams.lr == run.logger.settings["lr"] == saved["lr"] == 0.01
+
+
+def test_a_backbone_may_be_compiled_in_either_job():
+    for step, is_compiled in enumerate([False, True, False], 1):
+        detector = build_detector("fcos_tiny", 4, 64)
+        if is_compiled:
+            detector.backbone = torch.compile(detector.backbone, backend="eager")
+        run = trainer(max_steps=step, limit_val_batches=0)
+        with torch.compiler.set_stance("force_eager"):
+            run.fit(DetectionModule(detector), data(), ckpt_path="last.ckpt" if step > 1 else None)
+        run.save_checkpoint("last.ckpt")
+        assert run.global_step == step

@@ -2,7 +2,8 @@
 
 import json
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import wraps
 from typing import NamedTuple, get_args
 
@@ -169,6 +170,16 @@ class DetectionMetric(Metric):
     ) -> nn.Module:
         """Keep the states on the CPU in float64, whatever the model's device and dtype."""
         return super()._apply(fn, exclude_state=list(self.metric_state))
+
+
+@contextmanager
+def on_this_rank(metric: Metric) -> Iterator[None]:
+    """Let a metric compute without the other ranks of a process group."""
+    before, metric._to_sync = metric._to_sync, False  # noqa: SLF001
+    try:
+        yield
+    finally:
+        metric._to_sync = before  # noqa: SLF001
 
 
 def checked_sigmas(sigmas: Sequence[float] | None) -> list[float] | None:

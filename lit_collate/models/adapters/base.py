@@ -13,7 +13,7 @@ from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import plain_id
-from lit_collate.structures.torch_private import uncompiled
+from lit_collate.structures.torch_private import uncompiled, unsharded
 from lit_collate.structures.types import Prediction, Target
 
 UNSUPPORTED_MODEL = Code(
@@ -233,10 +233,10 @@ def keeping_modes(model: nn.Module) -> Iterator[None]:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """Return the model inside ``torch.compile``, DDP or a PEFT model."""
+    """Return the model inside ``torch.compile``, DDP, FSDP or a PEFT model."""
     if isinstance(model, DistributedDataParallel):
         return unwrap(model.module)
-    if (inner := uncompiled(model)) is not model:
+    if (inner := unsharded(uncompiled(model))) is not model:
         return unwrap(inner)
     if callable(get_base_model := getattr(type(model), "get_base_model", None)):
         return get_base_model(model)

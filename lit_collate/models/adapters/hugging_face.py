@@ -36,6 +36,7 @@ from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.classes import BACKGROUND, UNUSED, ClassMap, is_background
 from lit_collate.structures.geometry import Mode, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
+from lit_collate.structures.torch_private import SHARDED_PREFIX, is_sharded
 from lit_collate.structures.types import Frame, Prediction
 
 if TYPE_CHECKING:
@@ -128,8 +129,9 @@ class HuggingFaceAdapter:
                 parts[name] = output.loss_dict[name] * weight
         parts["loss_auxiliary"] = output.loss - sum(parts.values())
         if distributed.is_initialized():  # DDP waits for layers that a batch may not use
-            weights = (one for one in self.model.parameters() if one.requires_grad)
-            parts["loss_auxiliary"] += sum(one.reshape(-1)[0] * 0 for one in weights)
+            trained = (one for one in self.model.parameters() if one.requires_grad)
+            weights = (one for one in trained if not is_sharded(one))
+            parts["loss_auxiliary"] += sum(one.reshape(-1)[:1].sum() * 0 for one in weights)
         return parts
 
     def detect(self, batch: DetectionBatch) -> list[Prediction]:
@@ -148,7 +150,8 @@ class HuggingFaceAdapter:
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         named = unwrap(self.model).named_parameters()
-        backbone = [one for name, one in named if name.startswith(_BACKBONE_PREFIXES)]
+        plain = ((name.replace(SHARDED_PREFIX, ""), one) for name, one in named)
+        backbone = [one for name, one in plain if name.startswith(_BACKBONE_PREFIXES)]
         return backbone_first(self.model, backbone)
 
     def _run(self, batch: DetectionBatch, with_labels: bool) -> "ModelOutput":
