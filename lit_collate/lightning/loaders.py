@@ -279,6 +279,9 @@ class ScoredLoaders(Callback):
         if any(isinstance(one, ThreadedLoader) for one in tree_leaves(self._given)):
             new = _map_loaders(self._given, rebuilt)
             evaluation_source(trainer).instance = new
+            for loader in tree_leaves(new):  # it may have been made for other ranks
+                if isinstance(loader, ThreadedLoader):
+                    loader.use_shard(Shard(trainer.world_size, trainer.global_rank))
 
 
 def _map_loaders(loaders: object, change: Callable[[ThreadedLoader], object]) -> object:

@@ -13,7 +13,7 @@ from lit_collate.inputs.datasets import is_stream
 from lit_collate.lightning import lightning_private as private
 from lit_collate.lightning.lightning_private import Checkpoint
 from lit_collate.loading.loaders import EpochPosition, TrainLoader
-from lit_collate.loading.ranks import fingerprint, require_same_on_all_ranks
+from lit_collate.loading.ranks import Shard, fingerprint, require_same_on_all_ranks
 from lit_collate.problems import Code
 from lit_collate.structures.torch_private import COMPILED_PREFIX, tree_leaves
 from lit_collate.structures.types import AnyDataset
@@ -160,11 +160,16 @@ class ExactRuns(Callback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._reset()
-        self._follow(trainer, private.training_source(trainer))
+        if stage == "fit":
+            self._follow(trainer, private.training_source(trainer))
         data = private.data_module_of(trainer)
         if trainer.world_size > 1 and isinstance(data, ResumableData):
             for split in SPLITS_OF_STAGE.get(stage, ()):
                 require_same_on_all_ranks(split, fingerprint(data.get_dataset(split)))
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._loader is not None:
+            self._loader.find_start = None  # it holds the Trainer
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         state, self._random_state = self._random_state, {}
@@ -182,6 +187,9 @@ class ExactRuns(Callback):
         if has_no_owner and len(leaves) == 1 and isinstance(leaves[0], TrainLoader):
             self._loader = leaves[0]
             self._loader.find_start = partial(self._find_start, trainer)
+            self._loader.use_shard(Shard(trainer.world_size, trainer.global_rank))
+            if trainer.world_size == 1:
+                self._loader.split_to_compare = None
 
     def _find_start(self, trainer: Trainer, loader: TrainLoader) -> EpochPosition | None:
         if loader is not self._loader or trainer.state.status != "running":

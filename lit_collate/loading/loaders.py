@@ -96,6 +96,13 @@ class ThreadedLoader(DataLoader[object]):
         build = partial(self._build, device=torch.cuda.current_device() if pins else None)
         return prefetch_map(build, self.batch_sampler, self.threads)
 
+    def use_shard(self, shard: Shard) -> None:
+        """Load this rank's share from now on, whatever the process group is."""
+        if isinstance(self.dataset, MappedStream):
+            self.dataset.shard, self.dataset.follows_ranks = shard, False
+        elif isinstance(self.sampler, PlanSampler):
+            self.sampler.shard = shard
+
     def _build(self, plan: BatchPlan | list[int], device: int | None) -> DetectionBatch:
         batch = self.collate_fn(cast(MappedDataset, self.dataset).__getitems__(plan))
         if device is None:

@@ -18,7 +18,14 @@ NAMES_ON_THE_TRAINER = [
     "_results.batch_size",
     "validate_loop._data_source.instance",
     "fit_loop.epoch_loop.val_loop._data_source.instance",
+    "lightning_module._hparams_initial",
     "fit_loop._restarting",
+    "fit_loop._data_source.instance",
+    "fit_loop._data_fetcher.done",
+    "fit_loop._data_fetcher.batches",
+    "fit_loop.epoch_loop._results.metrics",
+    "fit_loop.epoch_loop._batches_that_stepped",
+    "fit_loop.epoch_progress.current.processed",
     "fit_loop.epoch_loop.batch_idx",
     "fit_loop.epoch_loop.total_batch_idx",
     "fit_loop.epoch_loop.batch_progress.current.ready",
@@ -29,6 +36,9 @@ NAMES_ON_THE_TRAINER = [
 
 
 class LooksAtTheTrainer(Recorder):
+    def on_fit_start(self):
+        self.save_hyperparameters({"lr": 0.1})
+
     def on_train_batch_end(self, *_):
         for name in NAMES_ON_THE_TRAINER:
             attrgetter(name)(self.trainer)
@@ -44,7 +54,11 @@ def test_the_trainer_and_its_checkpoint_have_the_names():
     checkpoint = torch.load("last.ckpt")
     assert checkpoint.keys() >= {"callbacks", "epoch"}
     loop = checkpoint["loops"]["fit_loop"]
-    for name in ("epoch_progress", "epoch_loop.batch_progress"):
+    for name in (
+        "epoch_progress",
+        "epoch_loop.batch_progress",
+        "epoch_loop.val_loop.batch_progress",
+    ):
         for count in ("total", "current"):
             assert set(loop[name][count]) == set(lightning_private._STAGES), name
     assert lightning_private.is_mid_epoch(checkpoint)
