@@ -213,6 +213,8 @@ class LoaderBuilder:
     def _find_start(self, loader: TrainLoader) -> EpochPosition | None:
         if (trainer := self._trainer_fitting_on(loader)) is None:
             return None
+        if isinstance(cast(MappedDataset, loader.dataset).source, LitDataSource):
+            self.resume.warn_of_litdatas_order()
         images = None if is_stream(loader.dataset) else len(cast(Sized, loader.dataset))
         return self.resume.start_epoch(trainer, self.data.batch_size, images)
 

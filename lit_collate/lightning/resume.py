@@ -47,6 +47,8 @@ class SavedPosition(TypedDict):
     """The length of the training set."""
     accumulated: NotRequired[int]
     """How many of the ``batches`` came after the last step of the optimizer."""
+    is_planned: NotRequired[bool]
+    """Absent in releases in which LitData chose the order of its datasets."""
 
 
 class ResumeState:
@@ -93,6 +95,7 @@ class ResumeState:
             "images_a_step": int(batch_size) * trainer.world_size,
             "images": self._images,
             "accumulated": batches % trainer.accumulate_grad_batches,
+            "is_planned": True,
         }
 
     def forget_position(self) -> None:
@@ -105,6 +108,14 @@ class ResumeState:
     def load(self, seed: int, position: SavedPosition | None) -> None:
         self.seed, self._seed_is_final = seed, True
         self.saved, self._epoch = position and position.copy(), None
+
+    def warn_of_litdatas_order(self) -> None:
+        """For a ``StreamingDataset``, before its first epoch starts."""
+        if self.saved is not None and self.saved["batches"] and "is_planned" not in self.saved:
+            INEXACT_RESUME.warn(
+                "The checkpoint was taken mid-epoch by an earlier lit-collate, which read packs "
+                "and streams in another order. This epoch repeats or misses some images."
+            )
 
     def start_epoch(self, trainer: Trainer, batch_size: int, images: int | None) -> EpochPosition:
         """Find the epoch whose order to follow, and how many of its batches to skip."""

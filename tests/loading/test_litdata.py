@@ -97,6 +97,12 @@ def test_a_stream_is_shuffled_and_resumes_exactly(packed):
         trainer(max_epochs=2).fit(rest, resumed, ckpt_path="last.ckpt")
         assert steps(rest) == steps(whole)[7:]
 
+    checkpoint = torch.load("last.ckpt")
+    del checkpoint["Given"]["place"]["is_planned"]
+    torch.save(checkpoint, "earlier.ckpt")
+    with pytest.warns(lc.DataWarning, match="inexact-resume"):
+        trainer(max_epochs=2).fit(Recorder(), data(), ckpt_path="earlier.ckpt")
+
 
 def own_stream(folder, count, **options):
     cache = Cache(str(folder), chunk_size=3, **options)
