@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-lowest lint docs reference notebooks bench
+.PHONY: demo test test-gpu test-lowest lint docs reference notebooks bench
 
 demo: .venv/.core
 	$(BIN)/python examples/train_voc_lightning.py
 
 test: .venv/.dev
 	$(BIN)/python -m pytest -n 2 --dist worksteal
+
+test-gpu: .venv/.dev
+	$(BIN)/python -m pytest tests/gpu -rs
+	$(BIN)/python -m benchmarks.gpu_feeding
 
 test-lowest: .venv-lowest/.dev
 	.venv-lowest/bin/python -m pytest -n 2 --dist worksteal

@@ -21,6 +21,7 @@ from fastai_ext.fields import attach_fields, checked_fields, fields_of, find_fie
 from lit_collate.inputs.rebatch import batch_of
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.carrier import attach_records, find_records
+from lit_collate.structures.devices import cpu_values, to_cpu
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.sample import Sample
@@ -83,11 +84,13 @@ def to_fastai(
 def from_fastai(xb: Sequence[Tensor], yb: Sequence[Tensor], loader: TfmdDL) -> DetectionBatch:
     """Convert a Learner's inputs and targets to the batch that a `DetectorAdapter` takes."""
     images = plain(xb[0])
+    records, fields = find_records(*xb, *yb), find_fields(*xb, *yb)
+    yb = to_cpu(yb[:2])
     targets = to_targets(yb[0], yb[1], size_of(images)) if yb else []
-    batch = batch_of(images, targets, find_records(*xb, *yb) or None, normalisation_of(loader))
-    if yb and (fields := find_fields(*xb, *yb)):
+    batch = batch_of(images, targets, records or None, normalisation_of(loader))
+    if yb and fields:
         fields = checked_fields(fields, yb, size_of(images), "A callback or a step of the loader")
-        real = _real_rows(to_pixels(yb[0], size_of(images)), plain(yb[1])).cpu().numpy()
+        real = _real_rows(to_pixels(yb[0], size_of(images)), plain(yb[1])).numpy()
         batch.extras |= pad_fields([one.select(r) for one, r in zip(fields, real)], batch.mask)
     return batch
 
@@ -95,7 +98,7 @@ def from_fastai(xb: Sequence[Tensor], yb: Sequence[Tensor], loader: TfmdDL) -> D
 def normalisation_of(loader: TfmdDL) -> Normalisation | None:
     for tfm in transforms_of(loader, "after_batch"):
         if isinstance(tfm, Normalize):
-            return Normalisation.of(tfm.mean.tolist(), tfm.std.tolist())
+            return Normalisation.of(cpu_values(tfm.mean).tolist(), cpu_values(tfm.std).tolist())
     return None
 
 

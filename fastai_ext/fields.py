@@ -14,6 +14,7 @@ from torch import Tensor
 
 from lit_collate.structures.affine import FlipPairs, RowWarps, Size, Warp
 from lit_collate.structures.carrier import FIELDS
+from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.sample import Sample
 from lit_collate.transforms.left_behind import FIELDS_MISALIGNED
@@ -113,18 +114,18 @@ def left_behind_error(fields: Sequence[Fields], step: str) -> Exception:
 
 def pad_fields(fields: Sequence[Fields], real: Tensor) -> dict[str, Tensor]:
     """Spread the rows over the places that ``real``, of ``(B, M)``, marks, and on its device."""
-    places, padded = real.cpu().numpy(), {}
+    places, padded = cpu_values(real).numpy(), {}
     for name in dict.fromkeys(name for one in fields for name in one.rows):
         having = [one.rows[name] for one in fields if name in one.rows]
         rows = np.concatenate([rows for rows in having if len(rows)] or having[:1])
         values = box_field(name).pad(rows, places, fields[0].size)
-        padded[name] = torch.from_numpy(values).to(real.device)
-    return padded
+        padded[name] = torch.from_numpy(values)
+    return to_device(padded, real.device)
 
 
 def objects_of(targets: Sequence[Tensor]) -> list[tuple[np.ndarray, np.ndarray]]:
     """A copy of each image's boxes and labels. With no labels, every box is of class 1."""
-    boxes, *others = (np.array(part.as_subclass(Tensor).tolist()) for part in targets[:2])
+    boxes, *others = (np.array(part.as_subclass(Tensor).tolist()) for part in to_cpu(targets[:2]))
     boxes = boxes.reshape(targets[0].shape)
     labels = others[0].astype(np.int64) if others else _has_area(boxes).astype(np.int64)
     return [(boxes, labels)] if boxes.ndim == 2 else list(zip(boxes, labels))

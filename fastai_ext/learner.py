@@ -56,6 +56,7 @@ from lit_collate.problems import (
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.classes import ClassMap
+from lit_collate.structures.devices import cpu_values
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.tile_detection import CANNOT_RUN_TILES
 from lit_collate.structures.tiling import Tile
@@ -271,7 +272,7 @@ class DetectionLearner(Learner):
             most_objects, is_learning = self.trained_on.most_objects, bool(self.yb)
             with tiles.finishing_tiles(loader_of(self), batch.origins):
                 found = checked_detections(detector, batch, 1, most_objects, is_learning)
-            self.pred = list(map(matching.to_data, found))
+            self.pred = matching.to_data(found)
         self("after_pred")
         if self.yb:
             parts = self.pred if self.training else detector.losses(batch)
@@ -282,7 +283,7 @@ class DetectionLearner(Learner):
             self._do_grad_opt()
 
     def _check_first_objects(self, batch: DetectionBatch) -> None:
-        if not self._has_checked_objects and batch.mask.any():
+        if not self._has_checked_objects and cpu_values(batch.mask).any():
             self._has_checked_objects = True
             tiles.refuse_specks(loader_of(self), batch)
 
@@ -440,6 +441,7 @@ class DetectionLearner(Learner):
         ``labels`` count in ``dls.vocab``. ``with_input`` puts the model's input first. The result
         for one image has no ``path``, so that each of its values has one row per detection.
         """
+        self._follow_model()
         steps = ValidationSteps(self._validation_loader)
         inputs: list[Tensor] = []
         matching = Matching.between(self._model_classes, classes_of(self.dls), is_labelled=False)
@@ -468,6 +470,12 @@ class DetectionLearner(Learner):
         if isinstance(found, list):
             return (inputs, found) if with_input else found
         return (inputs[0], as_columns(found)) if with_input else as_columns(found)
+
+    def _follow_model(self) -> None:
+        """Move the loaders to a model that the user has moved. fastai would move the model back."""
+        weight = next(self.model.parameters(), None)
+        if weight is not None and not weight.is_cpu and self.dls.device != weight.device:
+            self.dls.to(weight.device)
 
     def show_results(
         self,

@@ -213,7 +213,7 @@ def _clip_boxes(item: Item, was_real: Tensor, sliver: float) -> tuple[Item, Tens
     at_border = (boxes[..., :2] <= -1 + 1e-5) | (boxes[..., 2:] >= 1 - 1e-5)
     least_side = torch.where(at_border, sliver, 0)
     real = ~(pixels[..., 2:] - pixels[..., :2] <= least_side).any(dim=-1)
-    if was_real.shape == real.shape and not was_real.all():
+    if was_real.shape == real.shape and (boxes.ndim == 3 or not was_real.all()):
         # A row that was padding stays so, unless the transform put a labelled box into it.
         filled = _has_area(boxes) & (plain(item[2]) != 0) if len(item) > 2 else False
         real &= was_real | filled

@@ -9,7 +9,6 @@ import torch
 from fastai.callback.core import Callback
 from fastai.data.core import TfmdDL
 from fastai.learner import Learner, Metric
-from fastai.torch_core import to_cpu
 from matplotlib import pyplot
 from PIL import Image
 from torch import Tensor
@@ -35,6 +34,7 @@ from lit_collate.loading.ranks import gather_from_ranks
 from lit_collate.models.predictions import with_names
 from lit_collate.problems import INVALID_ARGUMENT, SOME_SAMPLE, BatchError
 from lit_collate.structures.carrier import COLUMNS, find_records
+from lit_collate.structures.devices import to_cpu
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.masks import mask_rows
 from lit_collate.structures.pixels import rgb_array
@@ -70,7 +70,7 @@ def original_results(
         return original_predictions(records, found, compact), targets
     if not learn.yb:  # without SafeBBoxBlock there are no records, so the batch's pixels serve
         return found, []
-    return found, to_cpu(to_targets(learn.yb[0], learn.yb[1], size_of(learn.xb[0])))
+    return found, to_targets(*to_cpu((learn.yb[0], learn.yb[1])), size_of(learn.xb[0]))
 
 
 class MeanAP(Metric):
@@ -155,7 +155,7 @@ class GatherDetections(Callback):
         records = find_records(*self.learn.xb, *self.learn.yb)
         self.paths += [one.path for one in records][: len(found)] or [None] * len(found)
         if self.with_input and found:
-            self.images += list(to_cpu(self.learn.xb[0]))
+            self.images += list(self.learn.xb[0].cpu())
             shown = to_cpu(self.learn.pred)
             self.on_canvas += map(_on_canvas, shown, records) if records.has_tiles else shown
 
@@ -318,7 +318,7 @@ def _show_grid(
     truths: Sequence[BoxDict] = [{"boxes": torch.zeros(0, 4)}] * len(images)
     if len(batch) > 2:
         truths = from_fastai(batch[:1], batch[1:], loader).to("cpu").to_torchvision()[1]
-    grid = draw_grid(images, truths, found, list(getattr(loader, "vocab", ())), min_score)
+    grid = draw_grid(images, truths, to_cpu(found), list(getattr(loader, "vocab", ())), min_score)
     axes = pyplot.figure(figsize=figsize or (grid.width / 100, grid.height / 100)).add_axes(
         (0, 0, 1, 1)
     )

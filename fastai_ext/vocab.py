@@ -19,7 +19,7 @@ from lit_collate.inputs.parse import ParseOptions, parse_sample, split_parts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.inputs.unread import has_place_for_boxes
 from lit_collate.io.parallel import progress_bar
-from lit_collate.models.predictions import select_rows
+from lit_collate.models.predictions import select_in_each
 from lit_collate.problems import DatasetError
 from lit_collate.structures.arrays import as_names
 from lit_collate.structures.classes import (
@@ -30,6 +30,7 @@ from lit_collate.structures.classes import (
     check_renamed_exist,
     normalise_name,
 )
+from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.results import class_map
 from lit_collate.structures.types import MapDataset, Prediction
 
@@ -130,16 +131,19 @@ class Matching(NamedTuple):
             return labels
         return _relabel(labels, self.classes, self.model).where(labels > 0, labels)
 
-    def to_data(self, found: Prediction) -> Prediction:
+    def to_data(self, found: list[Prediction]) -> list[Prediction]:
         """Detections of a class that the loader lacks are left out."""
         if self.model is None or self.classes is None:
             return found
-        labels = _relabel(found["labels"], self.model, self.classes)
-        return select_rows({**found, "labels": labels}, labels > 0)
+        given = to_cpu([one["labels"] for one in found])
+        labels = [_relabel(rows, self.model, self.classes) for rows in given]
+        moved = to_device(labels, found[0]["labels"].device) if found else []
+        relabelled = [{**one, "labels": rows} for one, rows in zip(found, moved)]
+        return select_in_each(relabelled, [rows > 0 for rows in labels])
 
 
 def _relabel(labels: Tensor, own: ClassMap, to: ClassMap) -> Tensor:
-    return labels.new_tensor(own.relabel(labels.cpu().numpy(), to))
+    return labels.new_tensor(own.relabel(cpu_values(labels).numpy(), to))
 
 
 def match_datasets(

@@ -204,6 +204,9 @@ def _fastai_batch(loader: Any, position: int) -> object:
         loader = loader.without_augment()
     item = loader.do_item(position)
     batch = loader.do_batch(item if loader.prebatched else [item])
-    if loader.device is not None and loader.device.type != "cpu":
-        return batch  # the batch transforms run on the device, which a forked process cannot use
-    return loader.after_batch(batch)
+    steps = loader.after_batch
+    if torch.device(loader.device or "cpu").type != "cpu":
+        # A forked process cannot use the device, on which Normalize keeps its mean and std.
+        steps = copy.copy(steps)
+        steps.fs = [step for step in steps.fs if type(step).__name__ != "Normalize"]
+    return steps(batch)

@@ -29,6 +29,7 @@ from lit_collate.problems import INVALID_ARGUMENT, SampleRef, check_count
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.carrier import ANNOTATIONS, PATH, SIZE, SOURCE, Fact, path_of
 from lit_collate.structures.classes import ClassMap
+from lit_collate.structures.devices import to_cpu
 from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
@@ -106,7 +107,7 @@ def as_results(
 
     Without ``records`` they stay in the batch's pixels.
     """
-    best = [_best_first(one, classes, min_score) for one in found]
+    best = [_best_first(one, classes, min_score) for one in to_cpu(found)]
     if records is not None:
         best = original_predictions(records, best, compact=True)
     results = [_shown(one, classes, min_score) for one in best]
@@ -132,15 +133,14 @@ def _shown(found: Prediction, classes: ClassMap | None, min_score: float | None)
 
 
 def _best_first(found: Prediction, classes: ClassMap | None, min_score: float | None) -> Prediction:
-    """The finite detections that are wanted, in the order of their scores, on the CPU."""
+    """The finite detections that are wanted, in the order of their scores."""
     order = found["scores"].argsort(descending=True, stable=True)
     is_kept = found["scores"].isfinite() & found["boxes"].isfinite().all(dim=1)
     if classes is not None:  # a model may have more labels than its data had classes
         is_kept &= found["labels"] < len(classes)
     if min_score is not None:
         is_kept &= found["scores"] >= min_score
-    best = select_rows(found, order[is_kept[order]])
-    return cast(Prediction, {k: v.cpu() if isinstance(v, Tensor) else v for k, v in best.items()})
+    return select_rows(found, order[is_kept[order]])
 
 
 def _batches(

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.devices import to_cpu
 from lit_collate.structures.fields import BOX_FIELDS, USERS_OWN, box_field
 from lit_collate.structures.geometry import Size, as_size, padding_geometry
 from lit_collate.structures.normalisation import Normalisation
@@ -25,6 +26,7 @@ def batch_of(
     normalisation: Normalisation | None = None,
 ) -> DetectionBatch:
     """Pad images and targets into a batch on their device. Unlabelled images have no targets."""
+    targets = to_cpu(targets)
     sizes = [as_size(tuple(image.shape[-2:])) for image in images]
     canvas = max(height for height, _ in sizes), max(width for _, width in sizes)
     if not isinstance(images, Tensor):

@@ -46,6 +46,7 @@ from lit_collate.lightning.steps import (
     pairs_to_score,
     refuse_sharded_tiles,
     require_labels,
+    transfer_pair,
     unpack_batch,
 )
 from lit_collate.models.adapters import adapter_for_training, as_module, find_inputs
@@ -302,9 +303,10 @@ class DetectionModule(RecordedModule):
         if not record.knows_images:
             traits = traits_of(self.detector_adapter)
             record = replace(record, size=traits.size, mode=traits.mode, channels=traits.channels)
+        device = next((weight.device for weight in self.parameters()), self.device)
         with evaluating(self):
             return predict(
-                lambda batch: self(batch.to(self.device)),
+                lambda batch: self(batch.to(device)),
                 record,
                 images,
                 min_score,
@@ -322,6 +324,7 @@ class DetectionModule(RecordedModule):
             batch = self.class_matcher.match(batch, trainer, self.training_record, dataloader_idx)
             refuse_sharded_tiles(trainer, records_of(batch))
         self._records_before_transfer = records_of(batch)
+        batch = transfer_pair(batch, device)
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def _unpack(self, batch: AnyBatch) -> StepInputs:

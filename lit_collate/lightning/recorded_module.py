@@ -29,6 +29,7 @@ from lit_collate.models.training_record import (
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import records_of, targets_of
 from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap
+from lit_collate.structures.devices import to_cpu
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.torch_private import COMPILED_PREFIX
 from lit_collate.structures.types import BoxDict
@@ -176,7 +177,7 @@ def _in_order_of(targets: Sequence[BoxDict], records: BatchRecords) -> BatchReco
     if len(targets) != len(records):
         return records
     left, ordered = list(records), BatchRecords()
-    for target in targets:
+    for target in to_cpu([{k: one.get(k) for k in ("boxes", "labels")} for one in targets]):
         index = next((i for i, record in enumerate(left) if record.describes(target)), None)
         if index is None:
             return records

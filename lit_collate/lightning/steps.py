@@ -19,8 +19,9 @@ from lit_collate.loading.loaders import augments
 from lit_collate.models.adapters.base import AnyBatch, DetectorAdapter
 from lit_collate.models.adapters.torchvision import TorchvisionAdapter
 from lit_collate.problems import Code, SampleRef
-from lit_collate.structures.batch import DetectionBatch, records_of
+from lit_collate.structures.batch import DetectionBatch, records_of, targets_of
 from lit_collate.structures.carrier import COLUMNS, attach_records
+from lit_collate.structures.devices import to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
 from lit_collate.structures.results import original_targets
@@ -55,12 +56,27 @@ def unpack_batch(batch: AnyBatch, dtype: torch.dtype, records: BatchRecords | No
     return StepInputs(images, targets, records)
 
 
+def transfer_pair(batch: object, device: torch.device) -> object:
+    """Move ``(images, targets)`` in a few transfers. The targets keep their records."""
+    if targets_of(batch) is None or (moved := to_device(batch, device)) is batch:
+        return batch
+    for target, record in zip(targets_of(moved) or (), records_of(batch) or ()):
+        attach_records(BatchRecords([record]), target["labels"])
+    return moved
+
+
+def _boxes_on_cpu(targets: Sequence[BoxDict]) -> list[dict[str, Tensor]]:
+    return to_cpu([{k: one[k] for k in ("boxes", "labels") if k in one} for one in targets])
+
+
 def is_moved(inputs: StepInputs, loader: object) -> bool:
     """Whether the images have moved in a way that their records cannot undo."""
     images, targets, records = inputs
     if records is None:
         return False
-    return augments(loader) or not _fits(records, images) or any(map(_has_left, targets, records))
+    if augments(loader) or not _fits(records, images):
+        return True
+    return any(map(_has_left, _boxes_on_cpu(targets), records))
 
 
 def _has_left(target: BoxDict, record: SampleRecord) -> bool:
@@ -128,24 +144,26 @@ def require_labels(records: BatchRecords) -> None:
 def pairs_to_score(
     found: Sequence[BoxDict], inputs: StepInputs, loader: object
 ) -> tuple[Sequence[BoxDict], Sequence[BoxDict]]:
-    """The detections and the targets for a metric, in the original images' pixels.
+    """The detections and the targets for a metric, in the original images' pixels, on the CPU.
 
     A batch that was augmented, resized or edited is scored as it is, in its own pixels.
     """
-    _, targets, records = inputs
+    images, targets, records = inputs
     if records is None or len(records) != len(targets):
-        return found, targets
+        return to_cpu((found, targets))
     truths: Sequence[BoxDict]
-    has_moved = is_moved(inputs, loader)
+    boxes = _boxes_on_cpu(targets)
+    has_moved = is_moved(StepInputs(images, cast(list[Target], boxes), records), loader)
     if has_moved and records.has_tiles:
         raise changed_error(next(record for record in records if record.tiles))
-    if has_moved or not all(map(SampleRecord.describes, records, targets)):
+    if has_moved or not all(map(SampleRecord.describes, records, boxes)):
+        found, targets = to_cpu((found, targets))
         truths = [{**one, REPEAT_KEY: r.is_repeat} for one, r in zip(targets, records)]
     else:
         truths = original_targets(records, compact=True)
         names = {*COLUMNS, *(name for one in truths for name in one if name in SHAPE_FIELDS)}
         found = records.restore_compactly(
-            [{k: one[k] for k in names & one.keys()} for one in found]
+            to_cpu([{k: one[k] for k in names & one.keys()} for one in found])
         )
     scored = [position for position, record in enumerate(records) if record.labelled]
     return [found[i] for i in scored], [truths[i] for i in scored]
@@ -161,7 +179,7 @@ def log_predictions(
 
     @cache
     def grid() -> Image.Image:
-        return draw_grid(torch.stack(list(images)), targets, found, classes)
+        return draw_grid(*to_cpu((torch.stack(list(images)), targets, found)), classes)
 
     key = "test_predictions" if trainer.testing else "val_predictions"
     for logger in trainer.loggers:

@@ -26,6 +26,7 @@ from lit_collate.structures.batch import DetectionBatch, on_tiles, records_of
 from lit_collate.structures.box_problems import BOX_NORMALISED
 from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
+from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.tile_detection import detect_in_tiles, fullest_tile
@@ -64,7 +65,7 @@ def checked_detections(
     images: Tensor | Sequence[Tensor]
     if isinstance(batch, DetectionBatch):
         images, normalisation = batch.images, batch.normalisation
-        counts = batch.mask.sum(dim=1).tolist()
+        counts = cpu_values(batch.mask).sum(dim=1).tolist()
     else:
         images, normalisation = batch[0], records.normalisation
         counts = [len(target.get("boxes", ())) for target in batch[1]] or [0] * len(images)
@@ -95,10 +96,11 @@ def _checked(
             "The model gives its boxes in half precision, where bfloat16 counts in steps of 4 "
             "pixels past 512. Cast its head's output with .float() before decoding and NMS."
         )
+    boxes, labels = to_cpu([[one["boxes"] for one in found], [one["labels"] for one in found]])
     if found and not isinstance(adapter, BuiltInAdapter):
-        _check_boxes(torch.cat([one["boxes"].reshape(-1, 4) for one in found]), is_learning)
-        _check_labels(torch.cat([one["labels"] for one in found]), first_label, adapter.num_classes)
-    return [select_rows(one, one["labels"] >= first_label) for one in found]
+        _check_boxes(torch.cat([rows.reshape(-1, 4) for rows in boxes]), is_learning)
+        _check_labels(torch.cat(labels), first_label, adapter.num_classes)
+    return select_in_each(found, [rows >= first_label for rows in labels])
 
 
 def _cap_for(adapter: DetectorAdapter, objects: int) -> int | None:
@@ -191,8 +193,15 @@ def select_rows(prediction: BoxDict, rows: Tensor) -> Prediction:
     selected = dict(prediction)
     for name, value in prediction.items():
         if isinstance(value, Tensor | np.ndarray) and value.shape[:1] == (count,):
-            selected[name] = value[rows if isinstance(value, Tensor) else as_array(rows)]
+            is_beside = isinstance(value, Tensor) and value.device == rows.device
+            selected[name] = value[rows if is_beside else as_array(rows)]
     return cast(Prediction, selected)
+
+
+def select_in_each(found: Sequence[BoxDict], kept: Sequence[Tensor]) -> list[Prediction]:
+    """Select each image's detections by a mask on the CPU, without waiting for their device."""
+    rows = [mask.nonzero()[:, 0] for mask in kept]
+    return list(map(select_rows, found, to_device(rows, found[0]["boxes"].device))) if found else []
 
 
 def with_names(found: Prediction, classes: Sequence[str]) -> Prediction:

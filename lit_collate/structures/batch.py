@@ -15,6 +15,7 @@ from lit_collate.problems import INVALID_ARGUMENT, BatchError, SampleRef, check_
 from lit_collate.structures.carrier import attach_records, find_record
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.classes import LABEL_RANGE, ClassMap
+from lit_collate.structures.devices import constant, cpu_values, keep_cpu_values, to_cpu, to_device
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
@@ -23,6 +24,7 @@ from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.results import note_classes, original_targets
 from lit_collate.structures.tile_detection import Detect, detect_in_tiles, one_for_each
 from lit_collate.structures.tiling import Tiles
+from lit_collate.structures.torch_private import tree_map_only
 from lit_collate.structures.transport import dumps_by_value
 from lit_collate.structures.types import (
     BOX_FORMATS,
@@ -162,7 +164,7 @@ class DetectionBatch:
 
         Args:
             args: a device, a dtype or both, as for a tensor.
-            device: where every tensor goes.
+            device: where every tensor goes, also those in ``meta``.
             dtype: a float dtype for the images.
             non_blocking: whether the copy may run beside other work.
         """
@@ -173,9 +175,12 @@ class DetectionBatch:
                 non_blocking = value
             elif value is not None:
                 device = value
-        if non_blocking is None:
-            non_blocking = device is not None and torch.device(device).type == "cuda"
-        moved = self._map(lambda tensor: tensor.to(device=device, non_blocking=non_blocking))
+        moved = self._with_tensors(self._tensors())
+        if device is not None:
+            with torch.inference_mode(False):  # so that later edits of the copies are noticed
+                moved = self._with_tensors(to_device(self._tensors(), device, non_blocking))
+            for after, before in zip(moved._annotations(), self._annotations()):  # noqa: SLF001
+                keep_cpu_values(after, before)
         if dtype is not None and dtype != moved.images.dtype:
             if not dtype.is_floating_point:
                 raise INVALID_ARGUMENT.exception(
@@ -186,16 +191,20 @@ class DetectionBatch:
 
     def pin_memory(self) -> Self:
         """The batch in page-locked memory; a DataLoader with ``pin_memory=True`` calls this."""
-        return self._map(Tensor.pin_memory)
+        return self._with_tensors(tree_map_only(Tensor, Tensor.pin_memory, self._tensors()))
 
     def to_torchvision(self) -> tuple[list[Tensor], list[Target]]:
         """``(images, targets)`` for ``model(*batch.to_torchvision())``, with no padding."""
-        targets: list[dict[str, Any]] = self._unpadded(self.mask)
+        real = cpu_values(self.mask)
+        targets: list[dict[str, Any]] = self._unpadded(real)
+        handed_out = _real_rows(
+            {"boxes": cpu_values(self.boxes), "labels": cpu_values(self.labels)}, real
+        )
         for name, values in self.meta.items():
             for target, value in zip(targets, values):
                 target[name] = value
-        for target, record in zip(targets, self.origins.copy()):
-            record.handed_out = {name: target[name].clone() for name in ("boxes", "labels")}
+        for target, record, values in zip(targets, self.origins.copy(), handed_out):
+            record.handed_out = {name: rows.clone() for name, rows in values.items()}
             record.field_names = tuple(self.extras)
             attach_records(BatchRecords([record]), target["labels"])
         return list(self._float_images()), cast(list[Target], targets)
@@ -221,10 +230,10 @@ class DetectionBatch:
         pixel_mask = torch.zeros_like(images[:, 0], dtype=torch.int64)
         for content, geometry in zip(pixel_mask, self.origins.geometries):
             content[: geometry.content[0], : geometry.content[1]] = 1
-        centred = images - images.new_tensor(mean)[:, None, None]
-        pixels = centred / images.new_tensor(std)[:, None, None] * pixel_mask[:, None]
+        centred = images - constant(mean, images)[:, None, None]
+        pixels = centred / constant(std, images)[:, None, None] * pixel_mask[:, None]
         inputs: DetrInputs = {"pixel_values": pixels, "pixel_mask": pixel_mask}
-        if self.labelled.any():
+        if cpu_values(self.labelled).any():
             inputs["labels"] = self._detr_labels(relative_to, first_label)
         return inputs
 
@@ -237,11 +246,11 @@ class DetectionBatch:
         Args:
             first_label: the label that becomes class 0.
         """
-        real = self._trainable_rows(first_label)
-        height, width = self.images.shape[2:]
+        rows = to_device(self._trainable_rows(first_label).nonzero(), self.boxes.device)
+        real, (height, width) = rows.unbind(dim=1), self.images.shape[2:]
         return {
             "img": self._images_in_unit_range(),
-            "batch_idx": real.nonzero()[:, 0].float(),
+            "batch_idx": real[0].float(),
             "cls": (self.labels[real] - first_label).float()[:, None],
             "bboxes": _as_unit_centres(self.boxes[real], (height, width)),
         }
@@ -257,11 +266,12 @@ class DetectionBatch:
         ]
 
     def _trainable_rows(self, first_label: int) -> Tensor:
-        real = self.mask
+        """Mark the rows that are neither padding nor crowds, on the CPU."""
+        real, labels = cpu_values(self.mask), cpu_values(self.labels)
         if "iscrowd" in self.extras:
-            real = real & (self.extras["iscrowd"] == 0)
-        for position, row in (real & (self.labels < first_label)).nonzero().tolist():
-            ref, label = SampleRef(position, self.ids[position]), int(self.labels[position, row])
+            real = real & (cpu_values(self.extras["iscrowd"]) == 0)
+        for position, row in (real & (labels < first_label)).nonzero().tolist():
+            ref, label = SampleRef(position, self.ids[position]), int(labels[position, row])
             raise LABEL_RANGE.exception(
                 f"{ref} has the label {label}, below first_label={first_label}. If your classes "
                 "start at 0, pass first_label=0.",
@@ -350,7 +360,9 @@ class DetectionBatch:
         """
         from lit_collate.viz.drawing import draw_grid  # drawing builds on this package
 
-        images, targets = self._images_in_unit_range(), self._unpadded(self.mask)
+        images, targets, predictions = to_cpu(
+            (self._images_in_unit_range(), self._unpadded(cpu_values(self.mask)), predictions)
+        )
         return draw_grid(images, targets, predictions, self._names_to_show(classes), min_score)
 
     def _names_to_show(self, given: Sequence[str] | None) -> Sequence[str] | None:
@@ -374,15 +386,21 @@ class DetectionBatch:
         return self.normalisation.undo(self.images) if self.normalisation else self.images
 
     def _unpadded(self, real: Tensor) -> list[dict[str, Tensor]]:
-        counts = real.sum(dim=1).tolist()
-        padded = {"boxes": self.boxes, "labels": self.labels, **self.extras}
-        rows = {name: values[real].split(counts) for name, values in padded.items() if counts}
-        return [{name: rows[name][position] for name in rows} for position in range(len(counts))]
+        return _real_rows({"boxes": self.boxes, "labels": self.labels, **self.extras}, real)
 
-    def _map(self, change: Callable[[Tensor], Tensor]) -> Self:
+    def _annotations(self) -> list[Tensor]:
+        """The small tensors whose values a step reads."""
+        crowds = [self.extras["iscrowd"]] if "iscrowd" in self.extras else []
+        return [self.boxes, self.labels, self.mask, self.labelled, *crowds]
+
+    def _tensors(self) -> dict[str, object]:
+        """The attributes that are tensors or may hold some."""
+        tensors = {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return {**tensors, "_extras": dict(self.extras), "meta": self.meta}
+
+    def _with_tensors(self, tensors: Mapping[str, object]) -> Self:
         batch = copy.copy(self)
-        vars(batch).update({k: change(v) for k, v in vars(self).items() if isinstance(v, Tensor)})
-        batch.extras = {name: change(values) for name, values in self.extras.items()}
+        vars(batch).update(tensors)
         return batch
 
     def __copy__(self) -> Self:
@@ -458,6 +476,14 @@ def records_of(batch: object) -> BatchRecords | None:
     return records
 
 
+def _real_rows(padded: Mapping[str, Tensor], real: Tensor) -> list[dict[str, Tensor]]:
+    """Give each image's rows of the padded fields. ``real`` marks them, and is on the CPU."""
+    counts = real.sum(dim=1).tolist()
+    places = to_device(real.nonzero(), padded["boxes"].device).unbind(dim=1)
+    rows = {name: values[places].split(counts) for name, values in padded.items() if counts}
+    return [{name: rows[name][position] for name in rows} for position in range(len(counts))]
+
+
 def _as_unit_centres(corners: Tensor, frame: Size) -> Tensor:
     low, high = corners.split(2, dim=1)
-    return torch.cat([(low + high) / 2, high - low], dim=1) / corners.new_tensor(frame[::-1] * 2)
+    return torch.cat([(low + high) / 2, high - low], dim=1) / constant(frame[::-1] * 2, corners)

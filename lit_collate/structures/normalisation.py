@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT, Code, SampleRef
+from lit_collate.structures.devices import constant
 
 IMAGE_RANGE = Code(
     "image-range",
@@ -121,5 +122,5 @@ class Normalisation:
         return images * std + mean
 
     def _as_tensors(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        mean, std = images.new_tensor(self.mean), images.new_tensor(self.std)
+        mean, std = constant(self.mean, images), constant(self.std, images)
         return mean[:, None, None], std[:, None, None]

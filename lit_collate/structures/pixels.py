@@ -85,7 +85,10 @@ def is_channels_last(shape: tuple[int, ...]) -> bool:
 
 
 def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
-    """View a PIL image, a CHW tensor or an HWC array as a plain CHW tensor."""
+    """View a PIL image, a CHW tensor or an HWC array as a plain CHW tensor on the CPU.
+
+    An image that was decoded on a device is copied back, since the kernels run only on the CPU.
+    """
     if isinstance(image, Image.Image):
         image = rgb_array(image)
     if isinstance(image, np.ndarray):
@@ -117,7 +120,7 @@ def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
         raise IMAGE_LAYOUT.exception(
             f"{sample} has an image of shape {tuple(pixels.shape)}. Give each as (C, H, W).", sample
         )
-    return pixels if pixels.ndim == 3 else pixels[None]
+    return (pixels if pixels.ndim == 3 else pixels[None]).cpu()
 
 
 def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:

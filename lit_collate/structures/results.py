@@ -4,16 +4,15 @@ import hashlib
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import cast
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.carrier import ANNOTATIONS, CLASSES, PATH, SIZE, SOURCE
 from lit_collate.structures.classes import ClassMap
+from lit_collate.structures.devices import to_cpu
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import BatchRecords
@@ -33,13 +32,10 @@ def original_predictions(
 
     Masks are ``(N, H, W)`` bool. With ``compact``, which is for metrics, each is a `Mask`.
     """
-    restored = records.restore_compactly(found)
+    restored = records.restore_compactly(to_cpu(found))
     for prediction, record, geometry in zip(restored, records, records.geometries):
         if not compact:
             expand_masks(prediction, geometry.original)
-        # Lightning would move them to the CPU next, and the copies would carry nothing.
-        on_cpu = {k: v.cpu() for k, v in prediction.items() if isinstance(v, Tensor)}
-        prediction.update(cast(Prediction, on_cpu))
         prediction["image_id"] = record.id
         PATH.put(record.path, prediction)
         SIZE.put(record.geometry.original if record.geometry else None, prediction)

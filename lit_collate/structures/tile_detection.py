@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT, BatchError, Code, SampleRef
+from lit_collate.structures.devices import to_cpu, to_device
 from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
@@ -51,20 +52,18 @@ def detect_in_tiles(
     tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
     if tiles.finish is None:
         _check_unchanged(record, view, given)
-    geometries, views = [geometry], [in_original(whole, geometry)]
+    geometries, views = [geometry], [in_original(to_cpu(whole), geometry)]
     for images, records in _batches(record, view, given):
         found = one_for_each(detect(images, records), len(records))
         geometries += records.geometries
-        views += map(in_original, found, records.geometries)
+        views += map(in_original, to_cpu(found), records.geometries)
     tiles.were_run = True
     merged = merge_views(views, geometries)
     merged["boxes"] = geometry.apply(merged["boxes"])
     for name in filter(merged.__contains__, POINT_FIELDS):
         merged[name][..., :2] = geometry.affine.apply(merged[name][..., :2])
-    tensors = {
-        name: rows if name == "masks" else torch.from_numpy(rows).to(view.device)
-        for name, rows in merged.items()
-    }
+    tensors = {k: rows if k == "masks" else torch.from_numpy(rows) for k, rows in merged.items()}
+    tensors = to_device(tensors, view.device)
     return cast(Prediction, {k: v for k, v in whole.items() if k not in views[0]} | tensors)
 
 

@@ -9,6 +9,7 @@ from torch.utils.data._utils.collate import default_collate_fn_map
 
 __all__ = [
     "default_store",
+    "edit_count",
     "new_shared_storage",
     "register_collate",
     "tree_leaves",
@@ -25,6 +26,11 @@ SHARDED_PREFIX = "_fsdp_wrapped_module."
 def new_shared_storage(size: int) -> torch.UntypedStorage:
     """Bytes in shared memory, as torch's own collate makes them in a worker."""
     return torch.UntypedStorage._new_shared(size)
+
+
+def edit_count(tensor: torch.Tensor) -> int:
+    """A number that grows with each change in place of a tensor, or of a view of it."""
+    return tensor._version
 
 
 def register_collate(kind: type, collate: Callable[..., object]) -> None:

@@ -1,5 +1,6 @@
 """torch still has the private names that we use."""
 
+import torch
 from torch import distributed
 from torch.utils.data import default_collate
 
@@ -8,6 +9,13 @@ from lit_collate.structures import torch_private
 
 def test_tree_leaves():
     assert torch_private.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+
+
+def test_edit_count():
+    values = torch.zeros(2)
+    before = torch_private.edit_count(values)
+    values[:1].add_(1)
+    assert torch_private.edit_count(values) > before
 
 
 def test_new_shared_storage():

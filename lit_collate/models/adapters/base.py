@@ -11,6 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lit_collate.problems import Code, SampleRef, plural
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
+from lit_collate.structures.devices import cpu_values, to_cpu
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.torch_private import uncompiled, unsharded
@@ -158,11 +159,12 @@ def traits_of(adapter: DetectorAdapter | None) -> ModelTraits:
 def check_labels(batch: AnyBatch, first_label: int, num_classes: int | None) -> None:
     """Refuse a box whose label the model does not have, or takes for the background."""
     if isinstance(batch, DetectionBatch):
-        rows = batch.labels.masked_fill(~batch.mask, first_label).tolist()
+        rows = cpu_values(batch.labels).masked_fill(~cpu_values(batch.mask), first_label).tolist()
         ids = batch.ids
     else:
-        rows = [target["labels"].tolist() if "labels" in target else [] for target in batch[1]]
-        ids = [plain_id(target.get("image_id")) for target in batch[1]]
+        given = to_cpu([(target.get("labels"), target.get("image_id")) for target in batch[1]])
+        rows = [[] if labels is None else labels.tolist() for labels, _ in given]
+        ids = [plain_id(image_id) for _, image_id in given]
     for position, (labels, image_id) in enumerate(zip(rows, ids)):
         ref = SampleRef(position, image_id)
         if (label := min(labels, default=first_label)) < first_label:

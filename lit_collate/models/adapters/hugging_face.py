@@ -34,6 +34,7 @@ from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionBatch
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.classes import BACKGROUND, UNUSED, ClassMap, is_background
+from lit_collate.structures.devices import cpu_values
 from lit_collate.structures.geometry import Mode, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
 from lit_collate.structures.torch_private import SHARDED_PREFIX, is_sharded
@@ -159,7 +160,7 @@ class HuggingFaceAdapter:
         mean, std = self._mean_and_std(batch)
         if not with_labels:
             batch = copy.copy(batch)
-            batch.labelled = torch.zeros_like(batch.labelled)
+            batch.labelled = torch.zeros_like(batch.labelled, device="cpu")
         frame, first_label = self._conventions.frame, self.options.first_label
         inputs: dict[str, Any] = {**batch.to_detr(mean, std, frame, first_label)}
         if not self._conventions.uses_mask:
@@ -246,7 +247,7 @@ class HuggingFaceAdapter:
                 f"{size}. Use that size, or load the model with anchor_image_size=None."
             )
         if images.is_floating_point() and batch.normalisation is None and channels == 3:
-            low, high = (float(value) for value in images.detach().aminmax())
+            low, high = torch.stack(images.detach().aminmax()).tolist()
             if high > BRIGHTEST_NORMALISED or (low < -0.5 and any(map(is_normalised, images))):
                 raise IMAGE_RANGE.exception(
                     f"The batch has pixels outside 0..1, and the adapter for {model} expects 0..1. "
@@ -258,9 +259,8 @@ def _unmask_moved_images(batch: DetectionBatch) -> DetectionBatch:
     """Mask no padding of an image that a step after the collate has moved, such as a flip."""
     batch = copy.copy(batch)
     batch.origins, size = batch.origins.copy(), as_size(tuple(batch.images.shape[2:]))
-    for record, geometry, (right, bottom) in zip(
-        batch.origins, batch.origins.geometries, batch.boxes[..., 2:].amax(dim=1).tolist()
-    ):
+    ends = cpu_values(batch.boxes)[..., 2:].amax(dim=1).tolist()
+    for record, geometry, (right, bottom) in zip(batch.origins, batch.origins.geometries, ends):
         height, width = geometry.content
         if geometry.canvas != size or right > width + 1 or bottom > height + 1:
             record.geometry = replace(geometry, canvas=size, content=size)

@@ -31,6 +31,7 @@ from lit_collate.models.precision import float32_coordinates, widen_anchor_input
 from lit_collate.models.torchvision_private import proposal_limits
 from lit_collate.structures.batch import DetectionBatch, records_of
 from lit_collate.structures.carrier import find_record
+from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Size, as_size
 from lit_collate.structures.record import BatchRecords
@@ -90,7 +91,7 @@ class TorchvisionAdapter:
     def losses(self, batch: AnyBatch) -> dict[str, Tensor]:
         check_labels(batch, int(_has_background(_find_detector(self.model))), self.num_classes)
         images, targets = self._as_pair(batch)
-        given = list(map(self._training_target, images, targets))
+        given = list(map(self._training_target, images, targets, _without_crowds(targets)))
         mode = nullcontext() if self.model.training else _loss_mode(self.model)
         with mode, float32_coordinates(self.model, partial(add_float32_hooks, self.model)):
             return self.model(list(images), given)
@@ -116,9 +117,10 @@ class TorchvisionAdapter:
         inside = list(body.parameters()) if isinstance(body, nn.Module) else []
         return backbone_first(self.model, inside)
 
-    def _training_target(self, image: Tensor, target: BoxDict) -> dict[str, Tensor]:
-        """Select the fields that the model takes, without crowd regions."""
-        rows = target["iscrowd"] == 0 if "iscrowd" in target else slice(None)
+    def _training_target(
+        self, image: Tensor, target: BoxDict, rows: Tensor | slice
+    ) -> dict[str, Tensor]:
+        """Select these rows of the fields that the model takes."""
         own = record.field_names if (record := find_record(target["labels"])) else None
         names = *_MODEL_FIELDS, *(name for name in own or () if not box_field(name).is_flag)
         fields = {name: target[name][rows] for name in names if name in target}
@@ -161,6 +163,18 @@ def add_float32_hooks(model: nn.Module) -> list[RemovableHandle]:
     return handles
 
 
+def _without_crowds(targets: Sequence[BoxDict]) -> list[Tensor | slice]:
+    """Give the rows of each target that are not crowd regions."""
+    flags = to_cpu([target.get("iscrowd") for target in targets])
+    rows: list[Tensor | slice] = [
+        torch.as_tensor(crowds == 0).nonzero()[:, 0]
+        if crowds is not None and crowds.any()
+        else slice(None)
+        for crowds in flags
+    ]
+    return to_device(rows, targets[0]["boxes"].device) if targets else rows
+
+
 def _has_background(detector: TorchvisionDetector | None) -> bool:
     return hasattr(detector, "roi_heads") or isinstance(detector, SSD)
 
@@ -169,7 +183,7 @@ def _is_trained(detector: TorchvisionDetector) -> bool:
     """Whether the first BatchNorm has seen batches. SSDlite's constructor runs one itself."""
     layers = getattr(detector, "backbone", detector).modules()
     counts = (getattr(layer, "num_batches_tracked", None) for layer in layers)
-    return int(next((count for count in counts if count is not None), 0)) > 1
+    return int(next((cpu_values(count) for count in counts if count is not None), 0)) > 1
 
 
 @contextmanager
