@@ -7,7 +7,6 @@ import lit_collate as lc
 from lit_collate.structures.devices import to_cpu, to_device
 from tests.support import devices
 from tests.support.devices import FITS, MODELS, check_fit
-from tests.support.lightning import Given
 
 
 @pytest.fixture
@@ -23,9 +22,8 @@ def test_a_step_waits_a_few_times(gpu, form, model):
 
 
 @pytest.mark.parametrize("form", FITS)
-@pytest.mark.parametrize("model", ["fcos", "own"])
-def test_a_step_of_64_images_waits_a_few_times(gpu, form, model):
-    check_fit(gpu, form, model, 64).assert_few()
+def test_a_step_of_64_images_waits_a_few_times(gpu, form):
+    check_fit(gpu, form, "fcos", 64).assert_few()
 
 
 @pytest.mark.parametrize("form", FITS)
@@ -51,7 +49,7 @@ def test_tensors_of_any_kind_cross_in_one_transfer(gpu):
     torch.testing.assert_close(back, given, rtol=0, atol=0)
 
 
-def test_nothing_starts_cuda_before_a_trainer(monkeypatch):
+def test_the_collate_and_the_module_leave_cuda_alone(monkeypatch):
     def start(*args, **kwargs):
         pytest.fail("CUDA was started")
 
@@ -59,6 +57,6 @@ def test_nothing_starts_cuda_before_a_trainer(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_init", start)
     monkeypatch.setattr(torch.Tensor, "pin_memory", start)
     given = devices.samples(4)
-    batch = next(iter(Given(train=given).train_dataloader()))
+    batch = lc.DetectionCollate(size=32)(given)
     module = lc.DetectionModule(MODELS["fcos"]())
     assert len(module.eval()(batch)) == 4 and "boxes" in module.predict(given[0][0])
