@@ -1,6 +1,9 @@
 """Real runs of several processes on the CPU."""
 
+from types import SimpleNamespace
+
 import pytest
+import torch
 
 from lit_collate import BatchValidator, FolderDataModule
 from lit_collate.cli import main
@@ -82,3 +85,17 @@ def test_a_cluster_run_in_fastai(count):
     for rank in ranks:
         assert rank["ids"] == list(range(9)) and rank["weight"] == ranks[0]["weight"]
         assert 0.05 < rank["map"] == learn.final_record[-1] < 0.95
+
+
+def test_a_fastai_rank_loads_and_transforms_on_its_own_device():
+    def devices():
+        from fastai_ext import DetectionDataLoaders
+        from fastai_ext.distributed import distribute
+
+        samples, options = painted_samples(4), {"mean": 0.5, "std": 0.2, "vocab": list("abc")}
+        dls = DetectionDataLoaders.from_dsets(samples, samples, size=64, bs=2, **options)
+        rank = SimpleNamespace(dls=dls, accelerator=SimpleNamespace(device=torch.device("meta")))
+        loader = distribute(dls.train, None, rank)
+        return [one.device.type for one in (dls, loader, loader.dl.after_batch.normalize.mean)]
+
+    assert run_ranks(devices, 1) == [["meta"] * 3]
