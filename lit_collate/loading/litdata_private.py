@@ -67,9 +67,12 @@ def unshared_copy(dataset: "StreamingDataset") -> "StreamingDataset":
 
 def copy_for_random_access(dataset: "StreamingDataset", downloads: bool) -> "StreamingDataset":
     """A copy to index. Unless it ``downloads``, it expects each chunk in its cache's folder."""
+    from litdata.streaming.posix_fast import detect_posix_fast
+
     stream = unshared_copy(dataset)
     stream.batch_decode = 0  # or each item is decoded together with its neighbours
     stream._on_demand_bytes = False  # or each item costs two requests
     if not downloads:
         stream.input_dir.url = None
+        stream.posix_fast = detect_posix_fast(stream.input_dir.path)  # keeps several chunks open
     return stream

@@ -33,7 +33,8 @@ def packed(shapes, tmp_path_factory):
 
 def test_litdata_still_has_the_undocumented_names_that_we_use(packed):
     dataset = litdata.StreamingDataset(str(packed / "train"))
-    names = "distributed_env", "seed", "shuffler", "cache", "batch_decode", "_on_demand_bytes"
+    names = ["distributed_env", "seed", "shuffler", "cache", "batch_decode", "posix_fast"]
+    names.append("_on_demand_bytes")
     assert [name for name in names if not hasattr(dataset, name)] == []
     assert dataset.input_dir.path == str(packed / "train")
     chunks = litdata_private.chunks_of(dataset)
