@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias, cast
 
 import torch
@@ -44,6 +45,7 @@ from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, tr
 from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.detectors import settings_to_save, take_saved_settings
+from lit_collate.models.precision import widen
 from lit_collate.models.predictions import checked_detections
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import (
@@ -60,6 +62,7 @@ from lit_collate.structures.devices import cpu_values
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.tile_detection import CANNOT_RUN_TILES
 from lit_collate.structures.tiling import Tile
+from lit_collate.structures.torch_private import tree_map_only
 from lit_collate.structures.types import MetricName, Prediction
 
 Callbacks: TypeAlias = Callback | Iterable[Callback] | None
@@ -516,6 +519,11 @@ def _as_validation(dl: TfmdDL) -> AbstractContextManager[object]:
     return getattr(getattr(dl, "dataset", None), "set_split_idx", nullcontext)(1)
 
 
+def _widen_predictions(callback: Callback) -> None:
+    """Make ``pred`` float32. fastai's own step fails on arrays, such as a tiled image's masks."""
+    callback.learn.pred = tree_map_only(Tensor, widen, callback.learn.pred)
+
+
 def _adapt_callback(callback: Callback) -> Callback:
     """Make one of fastai's callbacks work with a detector, or refuse it."""
     name = type(callback).__name__
@@ -525,6 +533,8 @@ def _adapt_callback(callback: Callback) -> Callback:
             "augment=Augment(mixup=0.2) or Augment(mosaic=1) to the DataLoaders instead.",
             kind=TypeError,
         )
+    if isinstance(callback, fp16.MixedPrecision):
+        callback.after_pred = partial(_widen_predictions, callback)
     if is_instance(callback, "fastai.distributed", "DistributedTrainer"):
         from fastai_ext.distributed import distribute  # importing it patches every Learner
 

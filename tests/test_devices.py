@@ -31,6 +31,10 @@ def test_tiles_run(gpu, form):
     assert check_fit(gpu, form, "own", 2, tile=32).last()["train"] <= devices.MOST_WAITS
 
 
+def test_to_fp16_takes_the_masks_of_tiles():
+    check_fit(devices.Device("cpu"), "fastai", "own", 2, precision="to_fp16", tile=32)
+
+
 @pytest.mark.parametrize("check", devices.CHECKS)
 def test_outside_the_steps(gpu, check):
     check(gpu)
