@@ -4,19 +4,20 @@ fastai's boxes are in -1..1, which is called "unit" here, and its padding has th
 """
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import torch
 from fastai.data.core import TfmdDL
 from fastai.data.transforms import Normalize
 from fastai.learner import Learner
-from fastai.torch_core import TensorImage, TensorMultiCategory
+from fastai.torch_core import TensorImage, TensorMultiCategory, to_device
 from fastai.vision.core import TensorBBox
 from fasttransform import Transform
 from PIL import Image
 from torch import Tensor
 
+from fastai_ext.fastai_private import start_pass
 from fastai_ext.fields import attach_fields, checked_fields, fields_of, find_fields, pad_fields
 from lit_collate.inputs.rebatch import batch_of
 from lit_collate.structures.batch import DetectionBatch
@@ -25,6 +26,7 @@ from lit_collate.structures.devices import cpu_values, to_cpu
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import Target
 
 AnyImage = Image.Image | Tensor
@@ -93,6 +95,28 @@ def from_fastai(xb: Sequence[Tensor], yb: Sequence[Tensor], loader: TfmdDL) -> D
         real = _real_rows(to_pixels(yb[0], size_of(images)), plain(yb[1])).numpy()
         batch.extras |= pad_fields([one.select(r) for one, r in zip(fields, real)], batch.mask)
     return batch
+
+
+def with_facts_of(source: Batch, moved: Batch) -> Batch:
+    """Attach the records and the fields again, after a move to another device."""
+    for before, after in zip(tree_leaves(source), tree_leaves(moved)):
+        if isinstance(before, Tensor):
+            vars(after).update(vars(before))
+    return moved
+
+
+def one_pass(loader: TfmdDL) -> Iterator[Batch]:
+    """Iterate with fastai's hooks. The batches keep their facts on the way to the device."""
+    loader.randomize()
+    loader.before_iter()
+    for batch in start_pass(loader):
+        if loader.pin_memory and type(batch) is list:  # pinning has made it one
+            batch = tuple(batch)
+        if (device := loader.device) is not None:
+            batch = with_facts_of(batch, to_device(batch, device, device.type == "cuda"))
+        yield loader.after_batch(batch)
+    loader.after_iter()
+    vars(loader).pop("it", None)  # fastai's iterator over the dataset cannot be pickled
 
 
 def normalisation_of(loader: TfmdDL) -> Normalisation | None:

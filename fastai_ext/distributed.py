@@ -1,13 +1,13 @@
 """Share a `DetectionDL` out among several ranks, under fastai's ``distrib_ctx``."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 from fastai.data.core import TfmdDL
 from fastai.distributed import DistributedDL, DistributedTrainer
 from fastai.torch_core import to_detach
 
-from fastai_ext.batches import Batch
+from fastai_ext.batches import Batch, one_pass
 from fastai_ext.items import identity_of
 from fastai_ext.loader import DetectionDL, PlannedImages
 from lit_collate.loading.ranks import (
@@ -26,6 +26,9 @@ class DistributedDetectionDL(DistributedDL):
         shard = current_shard()
         dl.to(device)  # with its batch transforms
         super().__init__(dl, shard.rank, shard.ranks, device)
+
+    def __iter__(self) -> Iterator[Batch]:
+        return one_pass(self)
 
     def __len__(self) -> int:
         return len(self.dl.plans(Shard(self.world_size, self.rank))) if self.dl.n else 0

@@ -1,11 +1,12 @@
 """The names of fastai that we use and that it does not promise to keep. A test checks each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 from fastai.callback.core import Callback
 from fastai.data.core import Datasets, TfmdDL
-from fastai.data.load import DataLoader
+from fastai.data.load import DataLoader, _loaders
 
 PRIVATE_NAMES = {
     # `DetectionLearner` overrides or calls these.
@@ -16,6 +17,7 @@ PRIVATE_NAMES = {
         "_do_fit",
         "_do_grad_opt",
         "_do_one_batch",
+        "_set_device",
         "_split",
     ),
     # The functions below use these.
@@ -28,6 +30,12 @@ PRIVATE_NAMES = {
 def loader_hook_names() -> list[str]:
     """The methods of a loader that a keyword of its constructor can replace."""
     return list(DataLoader._methods)
+
+
+def start_pass(loader: DataLoader) -> Iterator[Any]:
+    """Draw the order of a pass, and give its batches as they were made, on the CPU."""
+    loader._DataLoader__idxs = loader.get_idxs()
+    return _loaders[loader.fake_l.num_workers == 0](loader.fake_l)
 
 
 def order_of_pass(loader: DataLoader) -> list[int]:

@@ -1,7 +1,7 @@
 """A Learner for detectors."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias, cast
@@ -27,6 +27,7 @@ from fastai_ext.batches import (
     own_loader,
     plain,
     size_of,
+    with_facts_of,
 )
 from fastai_ext.fastai_private import replace_loader_wrapping
 from fastai_ext.loader import DetectionDL
@@ -223,6 +224,9 @@ class DetectionLearner(Learner):
     def _component_attr_filter(self, name: str) -> bool:
         """Hide an adapter's ``losses`` method, which would shadow the Recorder's ``losses``."""
         return name != "losses" and super()._component_attr_filter(name)
+
+    def _set_device(self, b: Batch) -> Batch:
+        return with_facts_of(b, super()._set_device(b))
 
     def _split(self, b: Batch) -> None:
         super()._split(b)
@@ -444,11 +448,8 @@ class DetectionLearner(Learner):
         ``labels`` count in ``dls.vocab``. ``with_input`` puts the model's input first. The result
         for one image has no ``path``, so that each of its values has one row per detection.
         """
-        self._follow_model()
-        steps = ValidationSteps(self._validation_loader)
         inputs: list[Tensor] = []
         matching = Matching.between(self._model_classes, classes_of(self.dls), is_labelled=False)
-        record = replace(self._record_with(steps), classes=matching.classes, normalisation=None)
 
         def detect(batch: DetectionBatch) -> list[Prediction]:
             images = steps.finish(batch.images)
@@ -457,28 +458,38 @@ class DetectionLearner(Learner):
             inputs.extend(images.cpu() if with_input else ())
             return cast(list[Prediction], self.pred)
 
-        images = cast(ImageLike, steps.images(item, rm_type_tfms))
-        with self.no_bar(), self.validation_context():
-            found = predict(
-                detect,
-                record,
-                images,
-                min_score,
-                size=size,
-                tile=tile,
-                batch_size=batch_size,
-                transform=steps.transform,
-                max_detections=self.adapter_options.max_detections,
-            )
+        with self._following_model():
+            steps = ValidationSteps(self._validation_loader)
+            record = replace(self._record_with(steps), classes=matching.classes, normalisation=None)
+            images = cast(ImageLike, steps.images(item, rm_type_tfms))
+            with self.no_bar(), self.validation_context():
+                found = predict(
+                    detect,
+                    record,
+                    images,
+                    min_score,
+                    size=size,
+                    tile=tile,
+                    batch_size=batch_size,
+                    transform=steps.transform,
+                    max_detections=self.adapter_options.max_detections,
+                )
         if isinstance(found, list):
             return (inputs, found) if with_input else found
         return (inputs[0], as_columns(found)) if with_input else as_columns(found)
 
-    def _follow_model(self) -> None:
-        """Move the loaders to a model that the user has moved. fastai would move the model back."""
-        weight = next(self.model.parameters(), None)
-        if weight is not None and not weight.is_cpu and self.dls.device != weight.device:
-            self.dls.to(weight.device)
+    @contextmanager
+    def _following_model(self) -> Iterator[None]:
+        """Lend the loaders to a model that the user has moved. fastai would move the model back."""
+        weight, own = next(self.model.parameters(), None), self.dls.device
+        if weight is None or weight.is_cpu or own == weight.device:
+            yield
+            return
+        self.dls.to(weight.device)
+        try:
+            yield
+        finally:
+            self.dls.to("cpu").to(own)  # None alone would leave the batch transforms there
 
     def show_results(
         self,

@@ -17,7 +17,7 @@ from fastai.vision.core import BBoxLabeler
 from torch import Tensor
 
 from fastai_ext import items, tiles
-from fastai_ext.batches import Batch, Item, to_fastai
+from fastai_ext.batches import Batch, Item, one_pass, to_fastai
 from fastai_ext.fastai_private import order_of_pass
 from fastai_ext.fields import find_fields, has_shapes, left_behind_error
 from fastai_ext.options import (
@@ -313,6 +313,9 @@ class DetectionDL(TfmdDL):
     def after_iter(self) -> None:
         if augmentation := self._active_augmentation():
             augmentation.end_epoch()
+
+    def __iter__(self) -> Iterator[Batch]:
+        return one_pass(self)
 
     def __len__(self) -> int:
         return len(self.plans(Shard())) if self._is_planned() else super().__len__()

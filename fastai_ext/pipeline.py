@@ -98,6 +98,7 @@ class BoxPipeline(Pipeline):
             check_followable(tfm, fields)
             tfm = self._affine_part(tfm)
             moved, marks = _apply_with_marks(tfm, item, self.split_idx, _FRAME_AND_POINTS)
+            marks = marks.cpu()
             self._note_frame(tfm, marks[0, 0], before, size_of(moved[0]), records)
             return follow(tfm, item, moved, marks[:, 1:], fields, records)
         if has_shapes(fields):

@@ -14,13 +14,14 @@ from fastai.vision.augment import AffineCoordTfm, DihedralItem, FlipItem, dihedr
 from fasttransform import Transform
 from torch import Tensor
 
-from fastai_ext.batches import Item, size_of, to_pixels, to_unit
+from fastai_ext.batches import Item, size_of, to_pixels, to_unit, with_facts_of
 from fastai_ext.fields import Fields, fields_of, left_behind_error, objects_of
 from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.transforms import affine_steps
 from fastai_ext.trials import Run, copy_of, keeps_boxes, with_trial_boxes
 from lit_collate.inputs.seeding import seeded
 from lit_collate.structures.affine import Affine, RowWarps, Size, Warp
+from lit_collate.structures.devices import to_device
 from lit_collate.structures.fields import warp_boxes
 from lit_collate.structures.record import BatchRecords, SampleRecord
 from lit_collate.structures.sample import Sample
@@ -88,7 +89,7 @@ def follow(
 ) -> tuple[Item, list[Fields]]:
     """Warp the objects of ``before`` onto the image of ``after``, where `POINTS` have landed."""
     frame, canvas = fields[0].size, size_of(after[0])
-    landed = to_pixels(points, canvas)[..., :2].cpu().double().numpy()
+    landed = to_pixels(points, canvas)[..., :2].double().numpy()
     affines = [_affine_through(one, frame) for one in landed]
     if any(affine.determinant < 0 for affine in affines):
         _check_may_mirror(tfm, fields)
@@ -97,7 +98,8 @@ def follow(
     for sample, affine in zip(samples, affines):
         _warp(sample, Warp(affine, frame, canvas, frame, sample.flip_pairs or ()))
     targets = _as_targets(samples, before[1])[: len(before) - 1]
-    return (after[0], *targets, *after[3:]), fields_of(samples, targets)
+    moved = to_device(targets, before[1].device)
+    return (after[0], *with_facts_of(targets, moved), *after[3:]), fields_of(samples, targets)
 
 
 def _warp(sample: Sample, warp: Warp) -> None:
@@ -131,7 +133,7 @@ def _as_sample(
 
 
 def _as_targets(samples: list[Sample], like: Tensor) -> tuple[Tensor, Tensor]:
-    """The boxes and labels of an item, or of a batch with as many rows as ``like``."""
+    """The boxes and labels of an item, or of a batch with as many rows as ``like``, on the CPU."""
     size, is_batch = samples[0].size, like.ndim == 3
     rows = like.shape[1] if is_batch else len(samples[0].boxes)
     centre = torch.tensor(size[::-1] * 2) / 2  # which is 0 in -1..1, as padding is
@@ -142,4 +144,4 @@ def _as_targets(samples: list[Sample], like: Tensor) -> tuple[Tensor, Tensor]:
         labels[position, : len(sample.boxes)] = torch.from_numpy(sample.labels)
     if not is_batch:
         boxes, labels = boxes[0], labels[0]
-    return to_unit(boxes.to(like.device), size), TensorMultiCategory(labels.to(like.device))
+    return to_unit(boxes, size), TensorMultiCategory(labels)

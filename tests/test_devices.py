@@ -2,11 +2,13 @@
 
 import pytest
 import torch
+from fastai.vision.augment import aug_transforms
 
 import lit_collate as lc
 from lit_collate.structures.devices import to_cpu, to_device
 from tests.support import devices
 from tests.support.devices import FITS, MODELS, check_fit
+from tests.support.lightning import Given
 
 
 @pytest.fixture
@@ -31,6 +33,11 @@ def test_tiles_run(gpu, form):
     assert check_fit(gpu, form, "own", 2, tile=32).last()["train"] <= devices.MOST_WAITS
 
 
+def test_masks_follow_fastais_augmentation_in_a_few_waits(gpu):
+    steps = aug_transforms(max_warp=0, do_flip=False)
+    check_fit(gpu, "fastai", "maskrcnn", batch_tfms=steps).assert_few()
+
+
 def test_to_fp16_takes_the_masks_of_tiles():
     check_fit(devices.Device("cpu"), "fastai", "own", 2, precision="to_fp16", tile=32)
 
@@ -53,7 +60,7 @@ def test_tensors_of_any_kind_cross_in_one_transfer(gpu):
     torch.testing.assert_close(back, given, rtol=0, atol=0)
 
 
-def test_the_collate_and_the_module_leave_cuda_alone(monkeypatch):
+def test_a_look_before_any_trainer_leaves_cuda_alone(monkeypatch):
     def start(*args, **kwargs):
         pytest.fail("CUDA was started")
 
@@ -61,6 +68,6 @@ def test_the_collate_and_the_module_leave_cuda_alone(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_init", start)
     monkeypatch.setattr(torch.Tensor, "pin_memory", start)
     given = devices.samples(4)
-    batch = lc.DetectionCollate(size=32)(given)
+    batch = next(iter(Given(train=given, val=given, size=32, batch_size=4).train_dataloader()))
     module = lc.DetectionModule(MODELS["fcos"]())
     assert len(module.eval()(batch)) == 4 and "boxes" in module.predict(given[0][0])

@@ -4,12 +4,13 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from torch.utils.data import Dataset
 
 from lit_collate.evaluation.class_matching import named_detections
 from lit_collate.evaluation.metrics.base import (
@@ -132,6 +133,12 @@ def _categories(
     category_ids: Sequence[int | str | None] | Mapping[str, int | str],
 ) -> tuple[Mapping[object, object], ClassMap | None]:
     """The id of each label, and the labels' names if those are known."""
+    if isinstance(category_ids, str | Dataset) or not isinstance(category_ids, Iterable):
+        raise INVALID_ARGUMENT.exception(
+            f"category_ids is a {type(category_ids).__name__}. Pass dataset.category_ids, a dict "
+            "of each name's id, or a list of each label's id.",
+            kind=TypeError,
+        )
     if not isinstance(category_ids, Mapping):
         names = category_ids.classes if isinstance(category_ids, CategoryIds) else None
         return dict(enumerate(category_ids)), ClassMap.by_label(names) if names else None

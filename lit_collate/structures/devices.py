@@ -33,11 +33,15 @@ def to_device(values: Nested, device: Device, non_blocking: bool | None = None) 
     if non_blocking is None:
         non_blocking = device.type == "cuda"
     tensors = {id(leaf): leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)}
+    if device.type == "mps":  # which has no float64
+        tensors = {key: t.float() if t.dtype == torch.float64 else t for key, t in tensors.items()}
     away = [tensor for tensor in tensors.values() if tensor.device != device]
     if not away:
         return values
+    moved: dict[int, Tensor] = {}
     for group in _groups(away, device):
-        tensors.update(zip(map(id, group), _move_together(group, device, non_blocking)))
+        moved.update(zip(map(id, group), _move_together(group, device, non_blocking)))
+    tensors = {key: moved.get(id(tensor), tensor) for key, tensor in tensors.items()}
     return tree_map_only(Tensor, lambda tensor: tensors[id(tensor)], values)
 
 

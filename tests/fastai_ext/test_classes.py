@@ -70,7 +70,7 @@ def test_rename_for_files_and_for_bare_numbers(tmp_path):
     rows = [["a.jpg", name, 1, 1, 9, 9] for name in ("kitten", "junk")]
     frame = pd.DataFrame(rows, columns=["file", "label", "xmin", "ymin", "xmax", "ymax"])
     frame.to_csv(tmp_path / "boxes.csv", index=False)
-    options = {"rename": {"kitten": "cat", "junk": None}, "valid_pct": 0, "size": 16, **QUIET}
+    options = {"rename": {"kitten": "cat", "junk": None}, "valid_pct": 0, "size": 32, **QUIET}
     for dls in (
         DetectionDataLoaders.from_df(frame, tmp_path, **options),
         DetectionDataLoaders.from_path(tmp_path, **options),

@@ -307,6 +307,7 @@ def check_predict(device):
         assert found["boxes"].is_cpu and found["boxes"].tolist() == [[16, 8, 40, 24]]
         assert found["masks"].shape == (1, 40, 64)
     assert device.holds(module.model.weight, learn.model.weight)
+    assert learn.dls.one_batch()[0].is_cpu
 
 
 CHECKS = (check_batch_moves, check_decoded_on_device, check_batch_tfms_are_probed, check_predict)
