@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, Self
 
@@ -140,9 +140,10 @@ class Warp:
         if size == self.frame:
             return self
         across, down = self.frame[1] / size[1], self.frame[0] / size[0]
-        affine = Affine.upright((across, down)).then(self.affine)
+        xx, xy, dx, yx, yy, dy = self.affine
+        affine = Affine(xx * across, xy * down, dx, yx * across, yy * down, dy)
         content = self.content[0] / down, self.content[1] / across
-        other = replace(self, affine=affine, frame=size, content=content)
+        other = type(self)(affine, size, self.canvas, content, self.flip_pairs)
         vars(other)["window"] = self.window  # so that rounding cannot move it
         return other
 

@@ -5,10 +5,13 @@ Importing Numba is slow, so import this module where it is needed.
 
 import math
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from llvmlite import ir
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy import float32, uint64
 
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -64,38 +67,59 @@ def _filter_columns(
             sums[i] = total
 
 
+@intrinsic
+def _add_pixel(typing: Any, total: Any, row: Any, at: Any, weight: Any) -> Any:
+    """Give ``total + weight * row[at : at + 4]``, for a tuple of four float32.
+
+    This is one vector operation. Numba would do each channel apart, which is much slower.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        total, row, at, weight = arguments
+        four = ir.VectorType(ir.FloatType(), 4)
+        data = context.make_array(signature.args[1])(context, builder, row).data
+        pixel = builder.load(builder.bitcast(builder.gep(data, [at]), four.as_pointer()), align=4)
+        sums = weights = four(None)
+        lanes = [ir.IntType(32)(lane) for lane in range(4)]
+        for lane in lanes:
+            sums = builder.insert_element(sums, builder.extract_value(total, lane.constant), lane)
+            weights = builder.insert_element(weights, weight, lane)
+        product = builder.fmul(pixel, weights, flags=["contract"])
+        sums = builder.fadd(sums, product, flags=["contract"])
+        return cgutils.pack_array(builder, [builder.extract_element(sums, lane) for lane in lanes])
+
+    return total(total, row, at, weight), generate
+
+
 @numba.njit(inline="always")
 def _filter_row(
-    rgb: np.ndarray,
-    row: np.ndarray,
-    starts: np.ndarray,
-    steps: tuple[int, int, int],
-    weights: np.ndarray,
-    taps: int,
+    mixed: np.ndarray, row: np.ndarray, starts: np.ndarray, weights: np.ndarray, taps: int
 ) -> None:
-    """``steps`` lead from a pixel's red to its green, to its blue, and to the next pixel."""
-    to_green, to_blue, to_next = uint64(steps[0]), uint64(steps[1]), uint64(steps[2])
+    """Mix a row of RGB pixels across. Each result has a fourth number, which means nothing."""
+    zero = float32(0)
     for x in range(len(starts)):
-        red, green, blue, at = float32(0), float32(0), float32(0), uint64(starts[x])
+        total = zero, zero, zero, zero
         for tap in range(taps):
-            red += weights[x, tap] * row[at]
-            green += weights[x, tap] * row[at + to_green]
-            blue += weights[x, tap] * row[at + to_blue]
-            at += to_next
-        rgb[0, x], rgb[1, x], rgb[2, x] = red, green, blue
+            total = _add_pixel(total, row, starts[x] + 3 * tap, weights[x, tap])
+        mixed[4 * x], mixed[4 * x + 1], mixed[4 * x + 2], mixed[4 * x + 3] = total
 
 
 @numba.njit(inline="always")
 def _store_row(
-    canvas: np.ndarray, y: int, left: int, rgb: np.ndarray, colour: np.ndarray, limits: np.ndarray
+    canvas: np.ndarray,
+    y: int,
+    left: int,
+    mixed: np.ndarray,
+    colour: np.ndarray,
+    limits: tuple[float, float],
 ) -> None:
-    low, high = limits[0], limits[1]
+    low, high = float32(limits[0]), float32(limits[1])
+    offset = float32(0.5 if canvas.itemsize == 1 else 0)  # so that bytes are rounded
     for channel in range(len(canvas)):
         red, green, blue = colour[channel, 0], colour[channel, 1], colour[channel, 2]
-        offset = colour[channel, 3]
         target = canvas[channel, y, left:]
-        for x in range(rgb.shape[1]):
-            value = red * rgb[0, x] + green * rgb[1, x] + blue * rgb[2, x] + offset
+        for x in range(len(mixed) // 4):
+            value = red * mixed[4 * x] + green * mixed[4 * x + 1] + blue * mixed[4 * x + 2] + offset
             target[x] = low if value < low else high if value > high else value
 
 
@@ -107,17 +131,17 @@ def draw_upright(
     content: tuple[int, int],
     inverse: tuple[float, ...],
     colour: np.ndarray,
-    limits: np.ndarray,
+    limits: tuple[float, float],
 ) -> None:
     """Scale, flip, shift and recolour an image of up to three channels, in one pass.
 
     Args:
         canvas: ``(C, H, W)``, whose ``window`` is filled.
         window: left, top, right and bottom.
-        image: ``(1, H, W, C)`` as decoders give it, or ``(C, H, W, 1)``.
+        image: ``(1, H, W, 3)`` as decoders give it, or ``(C, H, W, 1)``.
         content: the height and width of the part of it that may be read.
         inverse: the affine map from the canvas to the image.
-        colour: ``(3, 4)``, with each channel's share of red, green and blue, and an offset.
+        colour: ``(3, 3)``, with each channel's share of red, green and blue.
         limits: the lowest and the highest value.
     """
     left, top, right, bottom = window
@@ -125,25 +149,28 @@ def draw_upright(
     rows, down, taps_down = _filter(top, bottom, inverse[4], inverse[5], content[0])
     planes, height, width, depth = image.shape
     lines = image.reshape(planes, height, width * depth)
-    start, stop = columns.min() * depth, (columns.max() + taps) * depth
-    starts, last = columns * depth - start, len(canvas) - 1
-    to_channel = stop - start if planes > 1 else 1
-    steps = min(1, last) * to_channel, last * to_channel, depth
-    row, rgb = np.empty((planes, stop - start), float32), np.empty((3, right - left), float32)
-    flat = row.reshape(-1)
+    first, count = columns.min(), columns.max() + taps - columns.min()
+    starts, by_plane = (columns - first) * 3, np.empty((planes, count), float32)
+    row, mixed = np.zeros(3 * count + 1, float32), np.empty(4 * (right - left), float32)
+    red, green, blue = by_plane[0], by_plane[min(1, planes - 1)], by_plane[planes - 1]
     for y in range(bottom - top):
-        for plane in range(planes):
-            _filter_columns(row[plane], lines[plane, rows[y] :], start, down[y], taps_down)
+        if depth == 3:
+            _filter_columns(row[:-1], lines[0, rows[y] :], 3 * first, down[y], taps_down)
+        else:
+            for plane in range(planes):
+                _filter_columns(by_plane[plane], lines[plane, rows[y] :], first, down[y], taps_down)
+            for x in range(count):
+                row[3 * x], row[3 * x + 1], row[3 * x + 2] = red[x], green[x], blue[x]
         # With a constant number of taps the loop is unrolled, which is a third faster.
         if taps == 2:
-            _filter_row(rgb, flat, starts, steps, across, 2)
+            _filter_row(mixed, row, starts, across, 2)
         elif taps == 3:
-            _filter_row(rgb, flat, starts, steps, across, 3)
+            _filter_row(mixed, row, starts, across, 3)
         elif taps == 4:
-            _filter_row(rgb, flat, starts, steps, across, 4)
+            _filter_row(mixed, row, starts, across, 4)
         else:
-            _filter_row(rgb, flat, starts, steps, across, taps)
-        _store_row(canvas, top + y, left, rgb, colour, limits)
+            _filter_row(mixed, row, starts, across, taps)
+        _store_row(canvas, top + y, left, mixed, colour, limits)
 
 
 @_compiled

@@ -34,7 +34,7 @@ def draw(
 ) -> None:
     """Fill a contiguous canvas of ``(C, H, W)`` with images of its dtype, and the rest with grey.
 
-    ``colour`` is a ``(3, 3)`` matrix that mixes the channels, in threes.
+    ``colour`` is a float32 ``(3, 3)`` matrix that mixes the channels, in threes.
     """
     dtype = canvas.dtype
     grey = GREY / 255 if dtype.is_floating_point else GREY * (_WHITE.get(dtype, 255) // 255)
@@ -68,8 +68,9 @@ def _fill_around(canvas: np.ndarray, images: Sequence[tuple[Tensor, Warp]], grey
         canvas.fill(grey)
         return
     left, top, right, bottom = warp.window
-    canvas[:, :top] = canvas[:, bottom:] = grey
-    canvas[:, top:bottom, :left] = canvas[:, top:bottom, right:] = grey
+    beside = canvas[:, top:bottom]
+    for margin in (canvas[:, :top], canvas[:, bottom:], beside[..., :left], beside[..., right:]):
+        margin.fill(grey)
 
 
 def _draw_one(canvas: np.ndarray, image: np.ndarray, warp: Warp, colour: np.ndarray | None) -> None:
@@ -99,15 +100,13 @@ def _draw_upright(
 ) -> None:
     from lit_collate.structures.kernels import draw_upright
 
-    is_bytes = image.dtype == np.uint8
-    mixing = np.full((3, 4), 0.5 * is_bytes, np.float32)  # a half rounds to the nearest byte
-    mixing[:, :3] = _SAME_COLOUR if colour is None else colour
-    limits = np.array((0, 255) if is_bytes else _float_limits(image, colour), np.float32)
+    mixing = _SAME_COLOUR if colour is None else colour
+    limits = (0.0, 255.0) if image.itemsize == 1 else _float_limits(image, colour)
     content = max(1, round(warp.content[0])), max(1, round(warp.content[1]))
     window, inverse = tuple(warp.window), tuple(warp.affine.inverse())
     for first in range(0, len(image), 3):
         planes, target = image[first : first + 3], canvas[first : first + 3]
-        if (interleaved := planes.transpose(1, 2, 0)).flags.c_contiguous:
+        if len(planes) == 3 and (interleaved := planes.transpose(1, 2, 0)).flags.c_contiguous:
             pixels = interleaved[None]
         else:
             pixels = np.ascontiguousarray(planes)[..., None]
@@ -118,7 +117,7 @@ def _float_limits(image: np.ndarray, colour: np.ndarray | None) -> tuple[float, 
     """A change of colour keeps floats in 0..1 or 0..255, if they were."""
     if colour is None or image.min() < -0.01:
         return -math.inf, math.inf
-    return 0, next((white for white in (1, 255) if image.max() < 1.01 * white), math.inf)
+    return 0.0, next((white for white in (1.0, 255.0) if image.max() < 1.01 * white), math.inf)
 
 
 def _draw_rotated(
