@@ -69,6 +69,8 @@ class _Step(NamedTuple):
     is_for_batches: bool = False
     moves: bool = False
     """Whether it is known to be a resize, crop or warp, also where it changes nothing."""
+    stays: bool = False
+    """Whether it is known to leave the pixels in place. A trial would wait for the device."""
 
 
 class _Trial(NamedTuple):
@@ -171,7 +173,8 @@ class ValidationSteps:
         if any(map(_may_change_image, transforms_of(self.loader, "before_batch"))):
             yield _Step("before_batch", lambda item: self.loader.before_batch([item])[0])
         for tfm in filter(_may_change_image, transforms_of(self.loader, "after_batch")):
-            yield _Step(tfm.name, partial(_call, tfm), True, isinstance(tfm, _MOVING))
+            moves, stays = isinstance(tfm, _MOVING), isinstance(tfm, PIXELS_ONLY)
+            yield _Step(tfm.name, partial(_call, tfm), True, moves, stays)
 
     def _try(self, size: Size) -> _Trial:
         image = flat_like(self._as_opened(torch.zeros((3, *size), dtype=torch.uint8)))
@@ -184,7 +187,7 @@ class ValidationSteps:
             item = result = with_trial_boxes(image)
             with suppress(Exception):  # it may need other channels, and is judged when it runs
                 result = step.run(copy_of(item))
-            if not step.moves and _is_in_place(item, result):
+            if step.stays or (not step.moves and _is_in_place(item, result)):
                 is_ahead = isinstance(result[0], Image.Image) and not has_moved
                 (ahead if is_ahead else behind).append(step)
             else:
@@ -236,7 +239,7 @@ def _is_in_place(item: Item, result: Item) -> bool:
 def _run(steps: Iterable[_Step], image: AnyImage) -> AnyImage:
     for step in steps:
         result = step.run(with_trial_boxes(image))
-        if not _is_in_place(with_trial_boxes(image), result):
+        if not (step.stays or _is_in_place(with_trial_boxes(image), result)):
             raise UNSUPPORTED_TOOL.exception(
                 f"The transform {step.name} moves pixels and may change their values, so predict "
                 "cannot show the model the whole image with the values of validation. Make two "

@@ -30,7 +30,7 @@ def test_a_step_of_64_images_waits_a_few_times(gpu, form):
 
 @pytest.mark.parametrize("form", FITS)
 def test_tiles_run(gpu, form):
-    assert check_fit(gpu, form, "own", 2, tile=32).last()["train"] <= devices.MOST_WAITS
+    check_fit(gpu, form, "fcos", 2, tile=32).assert_few()
 
 
 def test_masks_follow_fastais_augmentation_in_a_few_waits(gpu):

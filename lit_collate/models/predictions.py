@@ -74,23 +74,17 @@ def checked_detections(
         counts[position] = fullest_tile(record)
     # Each image has its own cap, so that no result depends on the rest of its batch.
     caps = [_cap_for(adapter, max(count, most_objects)) for count in counts]
-    detect = {
-        cap: partial(_checked, _with_cap(adapter, cap), first_label, is_learning) for cap in caps
-    }
-    runs = {cap: detect[cap](batch) for cap in detect}
+    detect = {cap: partial(_detect, _with_cap(adapter, cap)) for cap in caps}
+    check = partial(_checked, adapter, first_label, is_learning)
+    runs = {cap: check(detect[cap](batch)) for cap in detect}
     found = [runs[cap][position] for position, cap in enumerate(caps)]
-    for position, record in tiled.items():
-        run = on_tiles(detect[caps[position]])
-        found[position] = detect_in_tiles(
-            run, record, images[position], found[position], normalisation
-        )
-    return found
+    detects = {position: on_tiles(detect[caps[position]]) for position in tiled}
+    return detect_in_tiles(detects, records, images, found, normalisation, check)
 
 
 def _checked(
-    adapter: DetectorAdapter, first_label: int, is_learning: bool, batch: AnyBatch
+    adapter: DetectorAdapter, first_label: int, is_learning: bool, found: Sequence[BoxDict]
 ) -> list[Prediction]:
-    found = _detect(adapter, batch, len(batch if isinstance(batch, DetectionBatch) else batch[0]))
     if any(is_half(one["boxes"].dtype) for one in found):
         MODEL_PRECISION.warn(
             "The model gives its boxes in half precision, where bfloat16 counts in steps of 4 "
@@ -128,7 +122,8 @@ def _with_cap(adapter: DetectorAdapter, cap: int | None) -> DetectorAdapter:
     return type(adapter)(adapter.model, adapter.options._replace(max_detections=cap))
 
 
-def _detect(adapter: DetectorAdapter, batch: AnyBatch, images: int) -> Sequence[Prediction]:
+def _detect(adapter: DetectorAdapter, batch: AnyBatch) -> Sequence[Prediction]:
+    images = len(batch if isinstance(batch, DetectionBatch) else batch[0])
     found: object = adapter.detect(cast(DetectionBatch, batch))
     if (
         not isinstance(found, Sequence)

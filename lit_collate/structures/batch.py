@@ -299,13 +299,10 @@ class DetectionBatch:
             >>> sorted(batch.restore(found)[0])
             ['boxes', 'labels', 'scores']
         """
-        found = list(one_for_each(function(self), len(self)))
-        for position, (record, view) in enumerate(zip(self.origins, self.images)):
-            if record.tiles is not None:
-                found[position] = detect_in_tiles(
-                    on_tiles(function), record, view, found[position], self.normalisation
-                )
-        return cast(list[Prediction], found)
+        found = one_for_each(function(self), len(self))
+        tiled = [position for position, one in enumerate(self.origins) if one.tiles is not None]
+        detects = dict.fromkeys(tiled, on_tiles(function))
+        return detect_in_tiles(detects, self.origins, self.images, found, self.normalisation)
 
     def restore(
         self,

@@ -1,10 +1,12 @@
 """Run a detector on the tiles of a large image, and give one prediction for the image."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from itertools import groupby
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,6 +18,7 @@ from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords, SampleRecord
 from lit_collate.structures.resampling import draw, warp_image
 from lit_collate.structures.tiling import Tiles
+from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import BoxDict, Prediction
 from lit_collate.structures.view_detections import (
     POINT_FIELDS,
@@ -36,34 +39,84 @@ Detect = Callable[[Tensor, BatchRecords], Sequence[BoxDict]]
 """Takes the images and the records of some tiles."""
 
 _PIXELS_AT_ONCE, _TILES_AT_ONCE = 2**21, 32
+_MOST_HELD = 2**27
+"""The bytes of detections that wait on a device. Only masks reach this."""
 _SPOT = 32
 _MOST_DIFFERENCE = 0.04
 """In 0..1, between a whole view and its image. Half precision alone makes up to 0.01."""
 
 
-def detect_in_tiles(
-    detect: Detect, record: SampleRecord, view: Tensor, whole: BoxDict, given: Normalisation | None
-) -> Prediction:
-    """Add the detections of an image's tiles to those of its ``whole`` view, in that one's pixels.
+class _Run(NamedTuple):
+    """The detections of one image's whole view, or of some of its tiles."""
 
-    ``view`` is the whole view as the model got it, with the normalisation ``given``. The masks
-    that come back are rows of `Patch`, at the original image's size.
+    position: int
+    geometries: Sequence[Geometry]
+    found: Sequence[BoxDict]
+
+
+def detect_in_tiles(
+    detects: Mapping[int, Detect],
+    records: BatchRecords,
+    views: Tensor | Sequence[Tensor],
+    wholes: Sequence[BoxDict],
+    given: Normalisation | None,
+    check: Callable[[Sequence[BoxDict]], Sequence[BoxDict]] = list,
+) -> list[Prediction]:
+    """Add the detections of tiles to those of a batch's whole views, in those views' pixels.
+
+    ``detects`` has the function for each tiled position. ``views`` are as the model got them, with
+    the normalisation ``given``. ``check`` gets the detections of tiles once they are on the CPU.
+    The masks of a tiled image come back as rows of `Patch`, at the original image's size.
     """
-    tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
-    if tiles.finish is None:
-        _check_unchanged(record, view, given)
-    geometries, views = [geometry], [in_original(to_cpu(whole), geometry)]
-    for images, records in _batches(record, view, given):
-        found = one_for_each(detect(images, records), len(records))
-        geometries += records.geometries
-        views += map(in_original, to_cpu(found), records.geometries)
-    tiles.were_run = True
+    raw = [i for i in detects if cast(Tiles, records[i].tiles).finish is None]
+    for i, corner in zip(raw, to_cpu([views[i][:, :_SPOT, :_SPOT] for i in raw])):
+        _check_unchanged(records[i], views[i], corner, given)
+
+    def runs() -> Iterator[_Run]:
+        for i, detect in detects.items():
+            yield _Run(i, [cast(Geometry, records[i].geometry)], [wholes[i]])
+            for images, own in _batches(records[i], views[i], given):
+                yield _Run(i, own.geometries, one_for_each(detect(images, own), len(own)))
+
+    results = cast(list[Prediction], list(wholes))
+    for i, own_runs in groupby(_on_cpu(runs()), key=lambda run: run.position):
+        geometries: list[Geometry] = []
+        found: list[dict[str, np.ndarray]] = []
+        for run in own_runs:
+            found += map(in_original, check(run.found) if found else run.found, run.geometries)
+            geometries += run.geometries
+        cast(Tiles, records[i].tiles).were_run = True
+        results[i] = _merged(wholes[i], found, geometries, views[i].device)
+    return results
+
+
+def _on_cpu(runs: Iterable[_Run]) -> Iterator[_Run]:
+    """Leave the detections on their device until they are large, and then read them together."""
+    held: list[_Run] = []
+    size = 0
+    for run in runs:
+        away = [one for one in tree_leaves(run.found) if isinstance(one, Tensor) and not one.is_cpu]
+        held.append(run)
+        size += sum(tensor.nbytes for tensor in away)
+        if not away or size > _MOST_HELD:
+            yield from to_cpu(held)
+            held, size = [], 0
+    yield from to_cpu(held)
+
+
+def _merged(
+    whole: BoxDict,
+    views: list[dict[str, np.ndarray]],
+    geometries: list[Geometry],
+    device: torch.device,
+) -> Prediction:
+    geometry = geometries[0]
     merged = merge_views(views, geometries)
     merged["boxes"] = geometry.apply(merged["boxes"])
     for name in filter(merged.__contains__, POINT_FIELDS):
         merged[name][..., :2] = geometry.affine.apply(merged[name][..., :2])
     tensors = {k: rows if k == "masks" else torch.from_numpy(rows) for k, rows in merged.items()}
-    tensors = to_device(tensors, view.device)
+    tensors = to_device(tensors, device)
     return cast(Prediction, {k: v for k, v in whole.items() if k not in views[0]} | tensors)
 
 
@@ -122,7 +175,9 @@ def _with_channels(images: Tensor, channels: int) -> Tensor:
     return images[:, :channels].expand(-1, channels, -1, -1).contiguous()
 
 
-def _check_unchanged(record: SampleRecord, view: Tensor, given: Normalisation | None) -> None:
+def _check_unchanged(
+    record: SampleRecord, view: Tensor, corner: Tensor, given: Normalisation | None
+) -> None:
     """Refuse a whole view that a hook has changed, since its tiles would lack that change."""
     tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
     if view.shape[1:] == geometry.canvas:
@@ -133,7 +188,7 @@ def _check_unchanged(record: SampleRecord, view: Tensor, given: Normalisation | 
             affine = tiles.earlier.affine.inverse().then(affine)
         drawn = warp_image(tiles.image, replace(back.warp(), affine=affine))
         expected = as_float(_with_channels(drawn[None], len(view))).float()
-        actual = as_float(view[None, :, : spot[0], : spot[1]]).float().cpu()
+        actual = as_float(corner[None, :, : spot[0], : spot[1]]).float()
         actual = given.undo(actual) if given and view.is_floating_point() else actual
         white = max(1.0, float(expected.abs().max()))
         if not (actual - expected).abs().mean() > _MOST_DIFFERENCE * white:

@@ -131,6 +131,12 @@ def test_a_detection_that_is_not_finite_never_matches(make, bad, column):
     assert not Path("results.json").exists()
 
 
+def test_a_dataset_is_refused_as_category_ids():
+    dataset = torch.utils.data.TensorDataset(torch.zeros(1))
+    with pytest.raises(TypeError, match="invalid-argument.*category_ids"):
+        write_coco_results([], "results.json", dataset)
+
+
 def test_dense_images():
     truth = {"boxes": [[x, 0, x + 9, 9] for x in range(0, 1500, 10)], "labels": [1] * 150}
     found = {**truth, "scores": [0.9] * 150}

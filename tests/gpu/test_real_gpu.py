@@ -58,7 +58,7 @@ def test_batches_from_workers(gpu, form):
 
 @pytest.mark.parametrize("form", FITS)
 def test_tiles_run(gpu, form):
-    assert check_fit(gpu, form, "own", 2, tile=32).last()["train"] <= devices.MOST_WAITS
+    check_fit(gpu, form, "fcos", 2, tile=32).assert_few()
 
 
 @pytest.mark.parametrize("check", devices.CHECKS)

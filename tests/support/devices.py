@@ -310,4 +310,28 @@ def check_predict(device):
     assert learn.dls.one_batch()[0].is_cpu
 
 
-CHECKS = (check_batch_moves, check_decoded_on_device, check_batch_tfms_are_probed, check_predict)
+def check_tiles_of_a_batch(device):
+    """The waits do not grow with the tiled images of a batch, and the results are the CPU's."""
+    counts = []
+    for size in (1, 3):
+        given = samples(size)
+        data = Given(val=given, size=SIZE, batch_size=1, classes=CLASSES, tile=32, num_workers=0)
+        batch = next(iter(data.val_dataloader()))
+        batch.images = batch.images.repeat(size, 1, 1, 1)
+        batch.origins += [batch.origins.copy()[0] for _ in range(size - 1)]
+        moved, model = batch.to(device.name), Fixed().to(device.name)
+        device.waits.clear()
+        found = moved.detect(model.detect)
+        counts.append(sum(n for place, n in device.waits.items() if place[0].startswith(_OURS)))
+        for ours, theirs in zip(found, batch.detect(Fixed().detect), strict=True):
+            assert len(ours["boxes"]) > 1 and torch.equal(ours["boxes"].cpu(), theirs["boxes"])
+    assert counts[0] == counts[1]
+
+
+CHECKS = (
+    check_tiles_of_a_batch,
+    check_batch_moves,
+    check_decoded_on_device,
+    check_batch_tfms_are_probed,
+    check_predict,
+)
