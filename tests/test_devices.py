@@ -60,6 +60,13 @@ def test_tensors_of_any_kind_cross_in_one_transfer(gpu):
     torch.testing.assert_close(back, given, rtol=0, atol=0)
 
 
+def test_pinning_takes_any_tensor_in_meta(gpu):
+    batch = lc.DetectionCollate(size=32)(devices.samples(2))
+    batch.meta["camera"] = [torch.ones(1).expand(3), torch.eye(3).to(gpu.name)]
+    expanded, away = batch.pin_memory().meta["camera"]
+    assert expanded.stride() == (1,) and away is batch.meta["camera"][1]
+
+
 def test_a_look_before_any_trainer_leaves_cuda_alone(monkeypatch):
     def start(*args, **kwargs):
         pytest.fail("CUDA was started")

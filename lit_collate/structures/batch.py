@@ -15,7 +15,14 @@ from lit_collate.problems import INVALID_ARGUMENT, BatchError, SampleRef, check_
 from lit_collate.structures.carrier import attach_records, find_record
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.classes import LABEL_RANGE, ClassMap
-from lit_collate.structures.devices import constant, cpu_values, keep_cpu_values, to_cpu, to_device
+from lit_collate.structures.devices import (
+    constant,
+    cpu_values,
+    keep_cpu_values,
+    pinned,
+    to_cpu,
+    to_device,
+)
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
@@ -191,7 +198,7 @@ class DetectionBatch:
 
     def pin_memory(self) -> Self:
         """The batch in page-locked memory; a DataLoader with ``pin_memory=True`` calls this."""
-        return self._with_tensors(tree_map_only(Tensor, Tensor.pin_memory, self._tensors()))
+        return self._with_tensors(tree_map_only(Tensor, pinned, self._tensors()))
 
     def to_torchvision(self) -> tuple[list[Tensor], list[Target]]:
         """``(images, targets)`` for ``model(*batch.to_torchvision())``, with no padding."""

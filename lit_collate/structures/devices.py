@@ -53,6 +53,13 @@ def to_cpu(values: Nested) -> Nested:
     return to_device(plain, "cpu")
 
 
+def pinned(tensor: Tensor) -> Tensor:
+    """Pin what can be pinned. torch keeps the strides, and cannot write to expanded ones."""
+    if not tensor.is_cpu or tensor.layout != torch.strided:
+        return tensor
+    return (tensor.contiguous() if 0 in tensor.stride() else tensor).pin_memory()
+
+
 def constant(values: Sequence[float], like: Tensor) -> Tensor:
     """``like.new_tensor(values)``, which on a CUDA device would wait for it."""
     return torch.tensor(values, dtype=like.dtype).to(like.device, non_blocking=like.is_cuda)
