@@ -45,7 +45,7 @@ class DistributedDetectionDL(DistributedDL):
         super().before_iter()
 
     def sample(self) -> Iterable[int]:
-        return PlannedImages(self.own_plans[self.offs :: self.num_workers])
+        return PlannedImages(self.own_plans[self.offs :: self.num_workers], keeps_steps=True)
 
     def after_batch(self, b: Batch) -> Batch:
         return self.dl.after_batch(b)

@@ -15,6 +15,7 @@ from fastai.data.load import SkipItemException, fa_collate
 from fastai.data.transforms import Normalize, ToTensor
 from fastai.vision.core import BBoxLabeler
 from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from fastai_ext import items, tiles
 from fastai_ext.batches import Batch, Item, one_pass, to_fastai
@@ -29,7 +30,7 @@ from fastai_ext.options import (
     with_normalize,
 )
 from fastai_ext.pipeline import BoxPipeline
-from fastai_ext.records import direct_batches, to_pil
+from fastai_ext.records import direct_batch, to_pil
 from fastai_ext.results import show_batch, show_results
 from fastai_ext.transforms import SquareResize, warn_of_crops
 from fastai_ext.vocab import match_vocab, set_vocab
@@ -45,7 +46,7 @@ from lit_collate.loading.plans import (
 from lit_collate.loading.ranks import Shard
 from lit_collate.loading.store import store_blocks
 from lit_collate.loading.tiles import scoring_batch_size, stored_bytes, window_draws
-from lit_collate.loading.workers import choose_parallelism, local_ranks
+from lit_collate.loading.workers import choose_parallelism, local_ranks, prefetch_map
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
@@ -71,9 +72,22 @@ class PlannedImages:
     """One worker's plans. To fastai's hooks they are the positions of its images."""
 
     plans: Iterable[BatchPlan]
+    keeps_steps: bool = False
+    """Whether each plan must give a batch, since other ranks wait for it."""
 
     def __iter__(self) -> Iterator[int]:
         return chain.from_iterable(self.plans)
+
+
+def _batch_or_repeat(
+    build: Callable[[BatchPlan], Batch | None], count: int, plan: BatchPlan
+) -> Batch | None:
+    """If all of a plan's samples are skipped, take the next images that load, as repeats."""
+    others = (
+        replace(plan, images=[(image + shift) % count for image in plan], is_repeat=True)
+        for shift in range(1, count)
+    )
+    return next(filter(None, map(build, chain([plan], others))), None)
 
 
 class DetectionDL(TfmdDL):
@@ -407,18 +421,12 @@ class DetectionDL(TfmdDL):
         """
         if not self._is_planned():
             return super().create_batches(indices)
-        if isinstance(indices, PlannedImages):
-            plans = indices.plans
-        else:  # the user has replaced `sample`
-            plans = map(BatchPlan, self.chunkify(indices))
-        entry, resize = items.record_at(self.dataset), self._lone_resize()
-        if entry is None or resize is None:
-            return filter(None, map(self._batch_of_items, plans))
-        pipeline = self._pipeline()
-        pipeline.options.size, pipeline.options.mode = resize.size, resize.mode
-        prepare = partial(self._prepare_record, pipeline)
-        draw_sample = self._sample_drawer(prepare)
-        return direct_batches(plans, prepare, pipeline, draw_sample, entry.threads)
+        if not isinstance(indices, PlannedImages):  # the user has replaced `sample`
+            indices = PlannedImages(map(BatchPlan, self.chunkify(indices)))
+        build, threads = self._batch_builder()
+        if indices.keeps_steps:
+            build = partial(_batch_or_repeat, build, len(self.dataset))
+        return filter(None, prefetch_map(build, indices.plans, threads))
 
     def show_batch(
         self,
@@ -447,6 +455,18 @@ class DetectionDL(TfmdDL):
         :meta private:
         """
         show_results(self, b, out, max_n, **kwargs)
+
+    def _batch_builder(self) -> tuple[Callable[[BatchPlan], Batch | None], int]:
+        """What turns a plan into a batch, and on how many threads it may run."""
+        entry, resize = items.record_at(self.dataset), self._lone_resize()
+        if entry is None or resize is None:
+            return self._batch_of_items, 0
+        pipeline = self._pipeline()
+        pipeline.options.size, pipeline.options.mode = resize.size, resize.mode
+        prepare = partial(self._prepare_record, pipeline)
+        build = partial(direct_batch, prepare, pipeline, self._sample_drawer(prepare))
+        is_thread_safe = pipeline.transform is None and get_worker_info() is None
+        return build, entry.threads if is_thread_safe else 0
 
     def _batch_of_items(self, plan: BatchPlan) -> Batch | None:
         made = [self._seeded_item(image, seed) for image, seed in plan.seeded_images()]

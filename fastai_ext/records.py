@@ -5,7 +5,7 @@ sample, so variables call it ``entry``.
 """
 
 import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self, cast
@@ -14,7 +14,6 @@ import torch
 from fastai.vision.core import PILImage
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import get_worker_info
 
 from fastai_ext.batches import Batch, to_fastai
 from fastai_ext.options import OPTION_UNUSED
@@ -28,7 +27,6 @@ from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.plans import BatchPlan
 from lit_collate.loading.sources import index_sources, open_source
-from lit_collate.loading.workers import prefetch_map
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.sample import Sample
@@ -137,24 +135,18 @@ def require_shape(source: RecordSource, option: str) -> None:
         )
 
 
-def direct_batches(
-    plans: Iterable[BatchPlan],
+def direct_batch(
     prepare: Callable[[int, int | None], Sample | NoSample],
     pipeline: SamplePipeline,
     draw_sample: DrawSample,
-    threads: int,
-) -> Iterator[Batch]:
-    """Build batches without making fastai's items. Each image is resized into its batch."""
-
-    def build(plan: BatchPlan) -> Batch | None:
-        prepared = [prepare(image, seed) for image, seed in plan.seeded_images()]
-        batch = pipeline.collate(prepared, draw_sample, plan)
-        if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
-            batch.images = as_float(batch.images) * 255
-        return to_fastai(batch, prepared) if len(batch) else None
-
-    is_thread_safe = pipeline.transform is None and get_worker_info() is None
-    return filter(None, prefetch_map(build, plans, threads if is_thread_safe else 0))
+    plan: BatchPlan,
+) -> Batch | None:
+    """Build a batch without making fastai's items. Each image is resized into it."""
+    prepared = [prepare(image, seed) for image, seed in plan.seeded_images()]
+    batch = pipeline.collate(prepared, draw_sample, plan)
+    if batch.images.dtype != torch.uint8:  # IntToFloatTensor divides any dtype by 255
+        batch.images = as_float(batch.images) * 255
+    return to_fastai(batch, prepared) if len(batch) else None
 
 
 def to_pil(image: Tensor) -> PILImage:

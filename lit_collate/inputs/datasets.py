@@ -188,6 +188,11 @@ def replace_parts(dataset: object, replace: Callable[[Any], object]) -> Any:
     return replace(dataset)
 
 
+def litdata_class_names(dataset: object) -> set[str]:
+    """The LitData classes that a dataset is an instance of. LitData is not imported for this."""
+    return {cls.__name__ for cls in type(dataset).__mro__ if cls.__module__.startswith("litdata.")}
+
+
 def is_stream(dataset: object) -> bool:
     """Whether it can only be iterated over, and not indexed."""
     return isinstance(dataset, IterableDataset) or not hasattr(dataset, "__getitem__")

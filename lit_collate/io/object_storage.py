@@ -113,8 +113,8 @@ class ChunkCache:
         except Exception as error:  # each storage has errors of its own
             partial.unlink(missing_ok=True)
             raise UNREADABLE_DATASET.exception(
-                f"{url} cannot be copied to {self.folder} ({error}). Check that the upload is "
-                "complete, and that the disk has room."
+                f"{url} cannot be copied to {self.folder} ({error}). Check that the server "
+                "runs, that the upload is complete, and that the disk has room."
             ) from error
         if expected_checksum not in (None, checksum(partial)):
             partial.unlink()

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from lit_collate.checks.box_search import BoxSearch
 from lit_collate.inputs.class_matching import listed_classes
-from lit_collate.inputs.datasets import parts_of
+from lit_collate.inputs.datasets import litdata_class_names, parts_of
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
@@ -31,7 +31,6 @@ from lit_collate.lightning.resumed_hooks import make_resumable
 from lit_collate.lightning.settings import as_plain
 from lit_collate.lightning.split_keeper import SplitKeeper, split_record_of, split_state
 from lit_collate.lightning.tile_choice import TileChoice
-from lit_collate.loading.litdata import litdata_class_names
 from lit_collate.loading.loaders import ThreadedLoader
 from lit_collate.loading.pipeline import PipelineOptions
 from lit_collate.loading.tiles import most_in_a_tile

@@ -1,10 +1,12 @@
 """The names of Lightning that we use and that it does not promise to keep. A test checks each."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, wraps
 from typing import Any
 
 from lightning.pytorch import Callback, LightningDataModule, LightningModule, Trainer
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
+from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch.utils.data import BatchSampler, DataLoader
 
@@ -44,6 +46,19 @@ def evaluation_source(trainer: Trainer) -> Any:
 def training_source(trainer: Trainer) -> object:
     """What gives a fit its training loaders: a data module, the module, or the loaders."""
     return trainer.fit_loop._data_source.instance
+
+
+@cache
+def call_when_data_is_attached(hook: Callable[[Trainer], None]) -> None:
+    """Lightning hands its Trainer to a data module, and has no such hook for a bare loader."""
+    attach = _DataConnector.attach_data
+
+    @wraps(attach)
+    def attach_data(connector: _DataConnector, *args: Any, **kwargs: Any) -> None:
+        attach(connector, *args, **kwargs)
+        hook(connector.trainer)
+
+    _DataConnector.attach_data = attach_data  # type: ignore[method-assign,assignment]
 
 
 def starts_ranks_from_here(trainer: Trainer) -> bool:

@@ -17,11 +17,13 @@ from lit_collate.inputs.datasets import is_stream
 from lit_collate.lightning.lightning_private import (
     Checkpoint,
     add_callback_once,
+    call_when_data_is_attached,
     evaluation_source,
     set_logged_batch_size,
     unpatch_loaders,
 )
 from lit_collate.lightning.resume import ResumeState
+from lit_collate.lightning.resumed_hooks import make_resumable_on_our_loader
 from lit_collate.lightning.settings import UNSAVED_TRANSFORM, DataSettings
 from lit_collate.loading.litdata import LitDataSource
 from lit_collate.loading.loaders import (
@@ -193,6 +195,7 @@ class LoaderBuilder:
         loader.find_start = self._find_start
         if (trainer := self.data.trainer) is None:
             loader.split_to_compare = dataset
+            call_when_data_is_attached(make_resumable_on_our_loader)
         elif getattr(trainer, "overfit_batches", 0) and isinstance(loader.dataset, MappedDataset):
             loader.dataset.repeats_augmentation = True
         if augment is not None and augment.plain_epochs:

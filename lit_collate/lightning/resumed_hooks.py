@@ -11,6 +11,8 @@ from lightning.pytorch.utilities.types import LRSchedulerConfig
 from lit_collate.lightning import lightning_private as private
 from lit_collate.lightning.lightning_private import Checkpoint
 from lit_collate.lightning.resume import ExactRuns, ResumeState
+from lit_collate.loading.loaders import TrainLoader
+from lit_collate.structures.torch_private import tree_leaves
 
 _PLATEAU_METRICS = "lit_collate_plateau_metrics"
 _AFTER_BATCH = "lit_collate_after_batch"
@@ -38,6 +40,12 @@ def make_resumable(trainer: Trainer) -> None:
     """Give a Trainer the callbacks that keep restarts exact. The last one added runs first."""
     for kind in (ExactMonitors, ExactEpochs, ExactRuns):
         private.add_callback_once(trainer, kind)
+
+
+def make_resumable_on_our_loader(trainer: Trainer) -> None:
+    """The same for any module that is fitted on our loader. Other runs are left alone."""
+    if any(isinstance(one, TrainLoader) for one in tree_leaves(private.training_source(trainer))):
+        make_resumable(trainer)
 
 
 class ExactEpochs(Callback):

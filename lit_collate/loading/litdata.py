@@ -7,14 +7,14 @@ division of the items among nodes, ranks and workers is not used.
 import os
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from lit_collate.inputs.datasets import DatasetInfo
+from lit_collate.inputs.datasets import DatasetInfo, litdata_class_names
 from lit_collate.inputs.labels import drop_renamed, labels_of_names
 from lit_collate.io.packed_items import is_packed_item, unpack_item
 from lit_collate.loading import litdata_private as private
@@ -25,11 +25,6 @@ from lit_collate.structures.geometry import Size
 
 if TYPE_CHECKING:
     from lit_collate.loading.litdata_private import StreamingDataset
-
-
-def litdata_class_names(dataset: object) -> set[str]:
-    """The LitData classes that a dataset is an instance of. LitData is not imported for this."""
-    return {cls.__name__ for cls in type(dataset).__mro__ if cls.__module__.startswith("litdata.")}
 
 
 def open_litdata(
@@ -43,7 +38,7 @@ def open_litdata(
     source = LitDataSource(dataset, options, target_size, info)
     iteration = type(dataset).__iter__, type(dataset).__next__
     is_stock = all(method.__module__.startswith("litdata.") for method in iteration)
-    return source if is_stock else LitDataStream(source, training)
+    return source if is_stock else LitDataStream(dataset, training, source.as_sample)
 
 
 class _Reader:
@@ -131,13 +126,16 @@ class LitDataSource(BlockSource):
 
 @dataclass(eq=False, repr=False)
 class LitDataStream(IterableDataset[object]):
-    """A subclass with an iteration of its own. Each rank reads all of it, and they take turns."""
+    """A LitData dataset that has to be iterated. Each rank reads all of it, and they take turns."""
 
-    source: LitDataSource
-    shuffles: bool
+    dataset: "StreamingDataset"
+    training: bool
+    as_sample: Callable[[object], object] | None = None
 
     def __iter__(self) -> Iterator[object]:
-        stream = private.unshared_copy(self.source.dataset)
-        stream.set_shuffle(self.shuffles)
-        stream.seed = random.getrandbits(31)  # the loader seeds this alike on all ranks
-        return map(self.source.as_sample, stream)
+        stream = private.unshared_copy(self.dataset)
+        if "StreamingDataset" in litdata_class_names(stream):
+            stream.set_shuffle(self.training)  # the parts of other kinds may have to stay in step
+        if self.training:
+            private.reseed(stream, random.getrandbits(30))  # seeded alike on all ranks
+        return iter(stream) if self.as_sample is None else map(self.as_sample, stream)

@@ -8,7 +8,9 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from lit_collate.io.object_storage import CHECKSUM, INDEX, ChunkCache
+from lit_collate.inputs.datasets import litdata_class_names
+from lit_collate.io.object_storage import CHECKSUM, INDEX, ChunkCache, is_url
+from lit_collate.problems import import_extra
 
 if TYPE_CHECKING:
     from litdata import StreamingDataset
@@ -35,6 +37,11 @@ def chunks_of(dataset: "StreamingDataset") -> list[Chunk]:
     ]
 
 
+def identity_of(dataset: "StreamingDataset") -> list[object]:
+    """What tells its items from another dataset's, wherever either is stored."""
+    return [*chunks_of(dataset), *(int(start) for start, _ in dataset.region_of_interest)]
+
+
 def has_transform(dataset: "StreamingDataset") -> bool:
     return hasattr(dataset, "transform")
 
@@ -49,7 +56,10 @@ def chunk_cache(dataset: "StreamingDataset") -> ChunkCache:
     from litdata.utilities.format import _resolve_max_cache_size
 
     url, folder = dataset.input_dir.url.rstrip("/"), dataset.input_dir.path
-    downloader = get_downloader(url, folder, [], dataset.storage_options, dataset.session_options)
+    options = dataset.storage_options or {}
+    if is_url(url):  # AWS's own number of attempts. LitData would make 1,000, for hours.
+        options = {"config": import_extra("botocore.config", "litdata").Config(), **options}
+    downloader = get_downloader(url, folder, [], options, dataset.session_options)
     max_bytes = _resolve_max_cache_size(dataset.max_cache_size, folder)
     return ChunkCache(url, Path(folder), max_bytes, downloader.download_fileobj)
 
@@ -57,12 +67,28 @@ def chunk_cache(dataset: "StreamingDataset") -> ChunkCache:
 def unshared_copy(dataset: "StreamingDataset") -> "StreamingDataset":
     """A copy that has all items, whatever the rank, and has opened no file yet."""
     stream = copy.copy(dataset)
+    if _has_parts(dataset):
+        stream._datasets = list(map(unshared_copy, dataset._datasets))
+        stream._world_size, stream._global_rank = 1, 0
+        return stream
     stream.cache = stream.shuffler = None
     stream.input_dir, stream.item_loader = copy.deepcopy((dataset.input_dir, dataset.item_loader))
     stream.distributed_env = type(stream.distributed_env)(1, 0, 1)
     stream.reset_state_dict()
     stream.set_drop_last(False)
     return stream
+
+
+def reseed(stream: "StreamingDataset", offset: int) -> None:
+    """Give a copy another order. Parts that shuffle alike go on doing so."""
+    if _has_parts(stream):
+        stream._seed += offset
+    for part in stream._datasets if _has_parts(stream) else [stream]:
+        part.seed += offset
+
+
+def _has_parts(dataset: object) -> bool:
+    return "_BaseStreamingDatasetWrapper" in litdata_class_names(dataset)
 
 
 def copy_for_random_access(dataset: "StreamingDataset", downloads: bool) -> "StreamingDataset":

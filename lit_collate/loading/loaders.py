@@ -10,11 +10,9 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, Dataset
 
-from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.datasets import is_stream, litdata_class_names, parts_of, replace_parts
 from lit_collate.loading.collate import DetectionCollate
-from lit_collate.loading.litdata import (
-    litdata_class_names,
-)
+from lit_collate.loading.litdata import LitDataStream
 from lit_collate.loading.mapped import MappedDataset, MappedStream
 from lit_collate.loading.pipeline import SamplePipeline
 from lit_collate.loading.plans import BatchPlan, Blocks, BlockSource, PlanSampler
@@ -36,7 +34,7 @@ from lit_collate.loading.tiles import (
     window_draws,
 )
 from lit_collate.loading.workers import Parallelism, choose_parallelism, prefetch_map
-from lit_collate.problems import Code
+from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import AnyDataset, MapDataset
@@ -162,8 +160,8 @@ class TrainLoader(ThreadedLoader):
 class ResumingLoader(TrainLoader):
     """A `TrainLoader` with the two methods that tell Lightning that it can resume.
 
-    This state serves only where `find_start` is silent: Lightning does not restore it if the
-    module has asked for the number of steps.
+    This state serves only where `find_start` is silent, as for one of several loaders. Lightning
+    does not restore it if the module has asked for the number of steps.
     """
 
     def state_dict(self) -> dict[str, int]:
@@ -285,12 +283,21 @@ def _for_dataset(
 def _for_stream(
     source: Iterable[object], pipeline: SamplePipeline, options: LoaderOptions
 ) -> tuple[dict[str, Any], Parallelism]:
-    workers = options.num_workers or 0
-    shards_itself = options.stream_shards_itself or bool(litdata_class_names(source))
+    def unshared(part: Any) -> object:
+        return LitDataStream(part, pipeline.training) if litdata_class_names(part) else part
+
+    source, workers = replace_parts(source, unshared), options.num_workers or 0
+    is_whole = [isinstance(part, LitDataStream) for part in parts_of(source)]
+    shards_itself = options.stream_shards_itself and not all(is_whole)
+    if shards_itself and any(is_whole):
+        raise INVALID_ARGUMENT.exception(
+            "stream_shards_itself=True cannot apply to a chain that holds a LitData dataset, which "
+            "each rank reads whole. Leave it out, and let no part divide its samples."
+        )
     if workers > 1 and not shards_itself:
         ONE_WORKER.warn(
             "An iterable dataset is read by one worker, since several would repeat its samples. "
-            "If it divides them itself, pass stream_shards_itself=True."
+            "If it is your own and divides them itself, pass stream_shards_itself=True."
         )
         workers = 1
     stream = MappedStream(

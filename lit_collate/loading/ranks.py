@@ -3,15 +3,16 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from datetime import timedelta
-from typing import NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import distributed
 from torch.utils.data import ConcatDataset, Subset
 
-from lit_collate.inputs.datasets import is_stream
+from lit_collate.inputs.datasets import is_stream, litdata_class_names
 from lit_collate.io.dataset import index_subset
+from lit_collate.loading import litdata_private
 from lit_collate.problems import Code, DatasetError
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.torch_private import default_store
@@ -62,14 +63,21 @@ def all_ranks_arrive(seconds: float) -> bool:
     return True
 
 
-def fingerprint(dataset: object) -> tuple[int, str] | None:
+def fingerprint(dataset: Any) -> tuple[int, str] | None:
     """A dataset's length, and a hash of its images' names and order. No image is loaded."""
+    if "StreamingDataset" in litdata_class_names(dataset):  # its len() is one rank's share
+        count = sum(chunk.items for chunk in litdata_private.chunks_of(dataset))
+        return count, _digest(litdata_private.identity_of(dataset))
     if dataset is None or is_stream(dataset):
         return None
+    return len(dataset), _digest(_identity(dataset))
+
+
+def _digest(parts: Iterable[object]) -> str:
     digest = hashlib.sha256()
-    for part in _identity(dataset):
+    for part in parts:
         digest.update(ascii(part).encode())
-    return len(cast(Sized, dataset)), digest.hexdigest()
+    return digest.hexdigest()
 
 
 def require_same_on_all_ranks(split: str, own: tuple[int, str] | None) -> None:
@@ -82,7 +90,7 @@ def require_same_on_all_ranks(split: str, own: tuple[int, str] | None) -> None:
                 f"The split {split!r} differs between ranks: rank 0 has {counts[0]:,} images and "
                 f"rank {rank} has {counts[1]:,}, and they are not the same ones in the same order. "
                 "Validation images would be trained on. Give random_split a seeded generator, call "
-                "seed_everything first, and sort lists of files."
+                "seed_everything first, sort lists of files, and give every node the same files."
             )
 
 

@@ -12,6 +12,7 @@ from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import (
     DatasetInfo,
     is_stream,
+    litdata_class_names,
     parts_of,
     replace_parts,
 )
@@ -20,7 +21,7 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.io.parallel import progress_bar
-from lit_collate.loading.litdata import litdata_class_names, open_litdata
+from lit_collate.loading.litdata import open_litdata
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.store import ImageStore
 from lit_collate.problems import INVALID_ARGUMENT
@@ -184,7 +185,7 @@ def _open_part(
         return source
     is_plain = info._replace(classes=None) == DatasetInfo()
     if is_stream(part):
-        if is_plain or litdata_class_names(part):  # LitData's type says that it shards itself
+        if is_plain or litdata_class_names(part):  # the loader has to know LitData's by its type
             return part
         return DescribedStream(cast(Iterable[object], part), info)
     if cache:

@@ -6,12 +6,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from lit_collate.inputs.datasets import is_stream, parts_of, places_of
+from lit_collate.inputs.datasets import is_stream, litdata_class_names, parts_of, places_of
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import IndexSubset, index_subset
 from lit_collate.io.parallel import progress_bar
-from lit_collate.loading.litdata import LitDataSource, litdata_class_names
+from lit_collate.loading.litdata import LitDataSource
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.sources import IndexSource, open_source
 from lit_collate.loading.store import STORE_BYTES

@@ -346,13 +346,16 @@ def test_weights_validations_and_logs_are_those_of_one_run(gives_loaders, kind, 
         assert run(1, tmp_path / f"step={step}-{name}.ckpt") == (rest, weight), (step, name)
 
 
-def test_an_own_module_resumes_on_a_loader(tmp_path):
+@pytest.mark.parametrize("kind", [list, Stream])
+def test_an_own_module_resumes_on_a_loader(kind, tmp_path):
     saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     run = trainer(max_epochs=2, callbacks=saving, enable_checkpointing=True, limit_val_batches=0)
-    run.fit(whole := Recorder(), data(seed=5).train_dataloader())
+    run.fit(whole := Scheduled(), data(kind, seed=5).train_dataloader())
     for step in (2, 4, 5):
         trainer(max_epochs=2, limit_val_batches=0).fit(
-            rest := Recorder(), data().train_dataloader(), ckpt_path=tmp_path / f"step={step}.ckpt"
+            rest := Scheduled(),
+            data(kind).train_dataloader(),
+            ckpt_path=tmp_path / f"step={step}.ckpt",
         )
         assert steps(rest) == steps(whole)[step:]
 

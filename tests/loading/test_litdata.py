@@ -16,9 +16,10 @@ import lit_collate as lc
 from lit_collate.cli import main
 from lit_collate.io import pack
 from lit_collate.loading import litdata_private
-from lit_collate.loading.ranks import Shard
+from lit_collate.loading.ranks import Shard, fingerprint
 from tests.support.lightning import Given, Recorder, painted_samples, trainer
 from tests.support.paint import assert_on_paint
+from tests.support.ranks import on_ranks, run_ranks
 
 
 @pytest.fixture(scope="module")
@@ -140,6 +141,49 @@ def test_a_subclass_keeps_its_own_iteration(tmp_path):
     loader = Given(train=Even(own_stream(tmp_path, 12))).train_dataloader()
     first, second = list(by_id(loader)), list(by_id(loader))
     assert sorted(first) == sorted(second) == [0, 2, 4, 6, 8, 10] and first != second
+
+
+def paired(items):
+    assert items[0]["image_id"] == items[1]["image_id"]
+    return items[0]
+
+
+def test_ranks_share_out_joined_streams_and_hold_one_pack(packed, tmp_path):
+    folder = own_stream(tmp_path / "own", 14)
+    shutil.copytree(packed, "copy 0")
+    index = Path(shutil.copytree(packed, "copy 1"), "train/index.json")
+    document = json.loads(index.read_text())
+    document["chunks"][0]["crc32"] += 1
+    index.write_text(json.dumps(document))
+
+    def scenario():
+        def whole():
+            return litdata.StreamingDataset(folder, shuffle=True)
+
+        results = {}
+        for name, dataset in {
+            "combined": litdata.CombinedStreamingDataset(
+                litdata.train_test_split(whole(), [0.5] * 2)
+            ),
+            "parallel": litdata.ParallelStreamingDataset([whole(), whole()], transform=paired),
+            "chain": torch.utils.data.ChainDataset([whole()]),
+        }.items():
+            data = Given(train=dataset, val=dataset, batch_size=7, stream_shards_itself=True)
+            on_ranks(max_epochs=2).fit(model := Recorder(), data)
+            results[name] = {stage: model.ids(stage) for stage in ("train", "val")}
+        with pytest.raises(lc.DatasetError, match="ranks-differ"):
+            on_ranks().fit(Recorder(), lc.FolderDataModule(f"copy {os.environ['RANK']}", 32))
+        return results
+
+    first, second = run_ranks(scenario)
+    for name in first:
+        for stage in ("train", "val"):
+            for epoch in (slice(7), slice(7, None)):
+                drawn = first[name][stage][epoch] + second[name][stage][epoch]
+                assert sorted(drawn) == list(range(14)), (name, stage)
+        assert first[name]["train"][:7] != first[name]["train"][7:]
+    here, there = (lc.FolderDataModule(path).get_dataset("train") for path in (packed, "copy 0"))
+    assert fingerprint(here) == fingerprint(there) and fingerprint(here)[0] == 14
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 4])  # a rank's share does not depend on its node

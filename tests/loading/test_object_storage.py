@@ -96,6 +96,17 @@ def test_what_is_missing_or_damaged_is_named(packed):
         assert caught.value.code == "unreadable-dataset"
 
 
+def test_a_server_that_has_died_is_an_error(packed, monkeypatch):
+    with local_s3():
+        loader = lc.FolderDataModule(upload(packed[0], "dying"), num_workers=0).val_dataloader()
+        settings = {name: one for name, one in os.environ.items() if name.startswith("AWS_")}
+    for name, value in {**settings, "AWS_MAX_ATTEMPTS": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(lc.DatasetError, match="unreadable-dataset.*server"):
+        contents(loader)
+    assert not cached_chunks()
+
+
 def test_a_users_own_stream_keeps_its_cache_folder_and_its_options(packed, monkeypatch):
     folder, url = packed
     options = {"endpoint_url": os.environ["AWS_ENDPOINT_URL"], "aws_access_key_id": "dummy"}

@@ -144,12 +144,13 @@ class Blurred(PaintFinder):
         return [{**one, "boxes": one["boxes"] + 4 * (i % 3)} for one, i in zip(found, batch.ids)]
 
 
-def fastai_learner(count=21, drop_last=False):
+def fastai_learner(count=21, drop_last=False, missing=()):
     from fastai_ext import BatchValidator, DetectionDataLoaders, detection_learner
 
     samples = painted_samples(count, count=2, least=16)
+    samples = [None if i in missing else sample for i, sample in enumerate(samples)]
     options = {"size": 64, "bs": 4, "num_workers": 0, "vocab": list("abc"), "drop_last": drop_last}
-    dls = DetectionDataLoaders.from_dsets(samples, samples[:9], **options)
+    dls = DetectionDataLoaders.from_dsets(samples, samples[:9], skip_none=True, **options)
     return detection_learner(dls, Blurred(), cbs=BatchValidator())
 
 
@@ -163,6 +164,10 @@ def fastai():
     few = fastai_learner(6, drop_last=True)  # fewer than the ranks times bs
     with few.distrib_ctx(sync_bn=False, cpu=True):
         few.fit(1)
+    holes = fastai_learner(missing=range(4, 20))  # whole batches are skipped, on one rank only
+    with holes.distrib_ctx(sync_bn=False, cpu=True):
+        holes.fit(2)
+        assert [one["image_id"] for one in holes.get_preds()[0]] == [0, 1, 2, 3]
     ids = [one["image_id"] for one in found]
     return {
         "few": few.model.trained,
