@@ -18,7 +18,7 @@ CHUNK_BYTES = 4 * 2**20
 
 
 def images_per_second(path: Path | str, workers: int | None, scratch: Path) -> float:
-    """Time one epoch after its first batch. No chunk is in the cache when it starts."""
+    """Time one epoch after its first batch, which warms up. The cache of chunks starts empty."""
     with tempfile.TemporaryDirectory(dir=scratch) as empty:
         cache = {"LIT_COLLATE_CACHE": empty} if isinstance(path, str) else {}
         with mock.patch.dict(os.environ, cache):
@@ -37,9 +37,8 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
         paths: list[Path | str] = [data, packed, upload(packed, "packed")]
         for workers in (None, 2):
             speeds = [
-                [images_per_second(path, workers, scratch) for path in paths]
-                for _ in range(1 + rounds)  # the first warms up
+                [images_per_second(path, workers, scratch) for path in paths] for _ in range(rounds)
             ]
-            folder, disk, s3 = map(statistics.median, zip(*speeds[1:]))
+            folder, disk, s3 = map(statistics.median, zip(*speeds))
             rows.append((workers, f"{folder:.0f}", f"{disk / folder:.2f}", f"{s3 / folder:.2f}"))
     table(("num_workers", "Folder, images/s", "Pack on the disk, ratio", "From S3, ratio"), rows)
