@@ -4,7 +4,7 @@ import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -42,8 +42,8 @@ class BatchPlan:
     """Whether it goes without mosaic and mixup."""
     epoch_seed: int = 0
     """The same for a whole epoch, so that the windows of an image can share one load of it."""
-    upcoming: Sequence[int] = ()
-    """One image of each of the blocks that training starts to read next."""
+    upcoming: Sequence[int] = field(default=(), compare=False)
+    """One image of each of the blocks that training starts to read next. It changes no batch."""
 
     def __iter__(self) -> Iterator[int]:
         return iter(self.images)
