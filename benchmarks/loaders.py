@@ -81,6 +81,7 @@ def at_its_best(make: Callable[[int], Any]) -> Any:
 
 def _ours(data: Path) -> dict[str, Any]:
     splits = {"train": "trainval", "val": "trainval"}
+    apart = {"train": "test", "val": "trainval"}  # fastai would divide a split that serves both
     module = partial(FolderDataModule, data, peers.SIZE, peers.BATCH, splits=splits)
     pipeline = peers.albumentations_pipeline(augments=True)
     loaders = {"albumentations through lit-collate": module(augment=pipeline).train_dataloader()}
@@ -90,7 +91,7 @@ def _ours(data: Path) -> dict[str, Any]:
         strong = module(cache, augment=Augment.strong())
         loaders[f"Augment.strong(){suffix}"] = strong.train_dataloader()
         loaders[f"from_path{suffix}"] = DetectionDataLoaders.from_path(
-            data, peers.SIZE, peers.BATCH, splits=splits, cache=cache, device="cpu"
+            data, peers.SIZE, peers.BATCH, splits=apart, cache=cache, device="cpu"
         ).valid
     drain(map(drain, loaders.values()))
     return loaders

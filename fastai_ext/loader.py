@@ -469,8 +469,8 @@ class DetectionDL(TfmdDL):
         return build, entry.threads if is_thread_safe else 0
 
     def _batch_of_items(self, plan: BatchPlan) -> Batch | None:
-        made = [self._seeded_item(image, seed) for image, seed in plan.seeded_images()]
-        made, self._plan = [item for item in made if item is not None], plan
+        tried = [self._seeded_item(image, seed) for image, seed in plan.seeded_images()]
+        made, self._plan = [item for item in tried if item is not None], plan
         try:
             return self.do_batch(made) if made else None
         finally:

@@ -69,7 +69,7 @@ def starts_ranks_from_here(trainer: Trainer) -> bool:
 def set_hyperparameters(module: LightningModule, values: Mapping[str, object]) -> None:
     """Change ``hparams``, and the copy of them that loggers get."""
     module.hparams.update(values)
-    module._hparams_initial.update(values)
+    module._hparams_initial.update(values)  # type: ignore[union-attr,operator]
 
 
 def trainer_of(module: LightningModule) -> Trainer | None:

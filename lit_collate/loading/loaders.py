@@ -81,7 +81,7 @@ class ThreadedLoader(DataLoader[object]):
         self.threads = threads
         if isinstance(plans := self.sampler, PlanSampler):
             # torch takes a sampler or a batch sampler, and Lightning has to find both.
-            vars(self)["batch_sampler"] = PlanBatches(plans, plans.batch_size, drop_last=False)
+            vars(self)["batch_sampler"] = PlanBatches(cast(Any, plans), plans.batch_size, False)
 
     def __iter__(self) -> Iterator[DetectionBatch]:  # type: ignore[override]
         if isinstance(self.dataset, MappedStream) and self.dataset.follows_ranks:
@@ -102,7 +102,8 @@ class ThreadedLoader(DataLoader[object]):
             self.sampler.shard = shard
 
     def _build(self, plan: BatchPlan | list[int], device: int | None) -> DetectionBatch:
-        batch = self.collate_fn(cast(MappedDataset, self.dataset).__getitems__(plan))
+        loaded: Any = cast(MappedDataset, self.dataset).__getitems__(plan)
+        batch = self.collate_fn(loaded)
         if device is None:
             return batch
         with torch.cuda.device(device):  # a new thread starts on device 0, whatever the rank

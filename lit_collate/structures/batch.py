@@ -210,8 +210,8 @@ class DetectionBatch:
         for name, values in self.meta.items():
             for target, value in zip(targets, values):
                 target[name] = value
-        for target, record, values in zip(targets, self.origins.copy(), handed_out):
-            record.handed_out = {name: rows.clone() for name, rows in values.items()}
+        for target, record, own in zip(targets, self.origins.copy(), handed_out):
+            record.handed_out = {name: rows.clone() for name, rows in own.items()}
             record.field_names = tuple(self.extras)
             attach_records(BatchRecords([record]), target["labels"])
         return list(self._float_images()), cast(list[Target], targets)
