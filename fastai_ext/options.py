@@ -21,7 +21,7 @@ from lit_collate.transforms.transform_warnings import TRANSFORM_UNDONE
 
 OPTION_UNUSED = Code(
     "option-unused",
-    "error",
+    "error or warning",
     meaning="An option of a fastai loader has no effect, because of the data or another option.",
     fix="Remove one of the options that the message names.",
     raises=ValueError,

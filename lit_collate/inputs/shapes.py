@@ -9,7 +9,8 @@ import numpy as np
 
 from lit_collate.inputs.key_names import MISNAMED_BOX_KEYS
 from lit_collate.io.formats.coco_shapes import read_segmentation
-from lit_collate.problems import SampleRef
+from lit_collate.io.index.shapes import bad_shape
+from lit_collate.problems import DatasetError, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array, as_numbers
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.masks import Mask, Patch, Polygons, mask_rows
@@ -74,8 +75,9 @@ def coco_masks(given: object, size: Size, ref: SampleRef) -> np.ndarray | None:
     try:
         return mask_rows(_coco_mask(segmentation, size) for segmentation in given)
     except (KeyError, TypeError, ValueError) as error:
+        cause = error.reason if isinstance(error, DatasetError) else f"{error}."
         raise UNREADABLE_SAMPLE.exception(
-            f"{ref} has masks that cannot be read: {error}. Give each object pixels, polygons as "
+            f"{ref} has masks that cannot be read: {cause} Give each object pixels, polygons as "
             f"[[x, y, x, y, ...], ...], or RLE, for an image of {size}.",
             ref,
         ) from None
@@ -97,11 +99,11 @@ def _coco_mask(segmentation: Any, size: Size) -> Mask:
         rle = json.dumps(dict(segmentation), default=_as_json)
         runs = read_segmentation(msgspec.Raw(rle.encode()), origin=0).run_lengths
         if runs is None or runs.size != size:
-            raise ValueError(f"an RLE has the size {segmentation['size']}")
+            raise bad_shape(f"an RLE has the size {segmentation['size']}")
         return runs
     if not segmentation:
-        raise ValueError("an object has no segmentation")
+        raise bad_shape("an object has no segmentation")
     parts = [np.asarray(part, np.float64).reshape(-1, 2) for part in segmentation]
     if not all(len(part) and (abs(part) < _FARTHEST * max(size)).all() for part in parts):
-        raise ValueError("a polygon is empty, or far outside the image")
+        raise bad_shape("a polygon is empty, or far outside the image")
     return Polygons(size, parts)

@@ -91,7 +91,7 @@ def test_limits(tmp_path):
         put(tmp_path / name / file, content)
     os.truncate(tmp_path / "xml-size/a.xml", 2**26)
     os.truncate(tmp_path / "json-size/x.json", 5 * 2**30)
-    put(tmp_path / "pixels/a.jpg", huge_png(13_000))
+    put(tmp_path / "pixels/a.jpg", huge_png(20_001))
     put(tmp_path / "more-pixels/a.jpg", huge_png(100_000))
 
     run = subprocess.run(

@@ -6,7 +6,10 @@ import re
 from lit_collate.problems.codes import import_all_codes
 from tests.test_packages import SOURCES
 
-PROTOCOL = {"AttributeError", "NotImplementedError", "SystemExit", "KeyError"}
+PROTOCOL = {
+    *("AttributeError", "NotImplementedError", "SystemExit", "KeyError"),
+    "Image.DecompressionBombError",
+}
 """What Python itself asks to be raised, and control flow that users never see."""
 
 

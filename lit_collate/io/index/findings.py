@@ -143,7 +143,7 @@ CROWDS = Finding(CROWD_REGION, "Crowd regions, which are left out of training", 
 
 NOT_WRITTEN = Code(
     "not-written",
-    "audit",
+    "error or audit",
     meaning="`write_dataset` left out or changed something that the format cannot hold.",
     fix="Keep the source, or write another format, if you need it.",
 )
