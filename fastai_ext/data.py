@@ -20,7 +20,6 @@ from fastai_ext.block import SafeBBoxBlock
 from fastai_ext.items import record_at
 from fastai_ext.options import OPTION_UNUSED, OPTIONS, Augmentation, Transforms, take_augmentations
 from fastai_ext.records import (
-    FIELD_OF_OPTION,
     Record,
     RecordSource,
     names_of,
@@ -38,6 +37,7 @@ from lit_collate.io.data_frame import read_frame
 from lit_collate.io.dataset import refuse_unused_group_by, select_split
 from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.index import Index
+from lit_collate.io.index.shapes import SHAPE_OPTIONS
 from lit_collate.io.read import PathLike, ReadOptions, read_index
 from lit_collate.io.seen_images import SeenImages
 from lit_collate.io.split_names import canonical_split
@@ -318,8 +318,9 @@ class DetectionDataLoaders(DataLoaders):
         kwargs["tile"] = tile
         dls = cls._build(chosen, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs)
         for entry in filter(None, (record_at(loader.dataset) for loader in dls.loaders[:2])):
-            for option in filter(shapes.get, FIELD_OF_OPTION):
-                require_shape(entry.source, option)
+            for name, option in SHAPE_OPTIONS.items():
+                if shapes.get(option):
+                    require_shape(entry.source, name)
         split = Split(None, None if splitter else choose, given)
         return _with_split(
             dls, split, _reading(None, rename=rename, group_by=group_by, **given, **shapes)
@@ -406,7 +407,9 @@ def _shape_options(
 ) -> dict[str, Any]:
     """Those that differ from their defaults, as plain data."""
     asked = {
-        name: value for name, value in zip(FIELD_OF_OPTION, (masks, keypoints, rotated)) if value
+        name: value
+        for name, value in zip(SHAPE_OPTIONS.values(), (masks, keypoints, rotated))
+        if value
     }
     return asked if flip_pairs is None else {**asked, "flip_pairs": as_flip_pairs(flip_pairs)}
 

@@ -24,6 +24,7 @@ from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
+from lit_collate.io.index.shapes import SHAPE_OPTIONS
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.plans import BatchPlan
 from lit_collate.loading.sources import index_sources, open_source
@@ -33,9 +34,6 @@ from lit_collate.structures.sample import Sample
 from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import MapDataset
 from lit_collate.transforms.augment_batch import DrawSample
-
-FIELD_OF_OPTION = {"masks": "masks", "keypoints": "keypoints", "rotated": "corners"}
-"""The field that each option asks for."""
 
 
 class RecordSource:
@@ -122,9 +120,9 @@ class Record:
         return f"Record({self.index if images is None else images.path(self.index)!r})"
 
 
-def require_shape(source: RecordSource, option: str) -> None:
-    """Refuse an option such as ``masks=True``, for a dataset whose objects lack that field."""
-    name = FIELD_OF_OPTION[option]
+def require_shape(source: RecordSource, name: str) -> None:
+    """Refuse an option such as ``masks=True``, for a dataset whose objects lack the field."""
+    option = SHAPE_OPTIONS[name]
     with seeded(0):
         samples = (source[position] for position in spread_positions(len(source)))
         sample = next((one for one in samples if one is not None and len(one.boxes)), None)

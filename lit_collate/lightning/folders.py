@@ -23,6 +23,7 @@ from lit_collate.io.formats.detect import NoAnnotationsError
 from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
+from lit_collate.io.index.shapes import SHAPE_OPTIONS
 from lit_collate.io.object_storage import is_url
 from lit_collate.io.pack import Manifest, open_split, read_manifest, require_shapes
 from lit_collate.io.read import ReadOptions, read_images, read_index
@@ -52,7 +53,7 @@ from lit_collate.structures.classes import (
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.types import AnyDataset, ExifRule
 
-_SHAPES = ("masks", "keypoints", "rotated")
+_SHAPES = tuple(SHAPE_OPTIONS.values())
 _FIXED_BY_PACKING = (
     "split_seed",
     "val_share",

@@ -192,7 +192,7 @@ def stored_bytes(source: Any, tiling: Tiling, sizes: list[Size] | None = None) -
     if all(isinstance(part, IndexSource) and part.cache for part in parts_of(source)):
         return None
     if is_indexed(source):
-        return 3 * np.array([tiling.kept_pixels(size) for size in indexed_sizes(source)])
+        return 3 * np.array([tiling.kept_pixels(size) for size in sizes or indexed_sizes(source)])
     return None if sizes is None else 12 * np.array([tiling.kept_pixels(size) for size in sizes])
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cache
 
 import numpy as np
 import torch
@@ -57,6 +58,7 @@ def cast_like(values: Tensor, image: Tensor) -> Tensor:
     return values.round().clamp_(limits.min, limits.max).to(image.dtype)
 
 
+@cache
 def load_kernels() -> None:
     """Load the usual kernel now, so that forked workers need not each load it, in every epoch."""
     resample(torch.zeros((3, 2, 2), dtype=torch.uint8), (1, 1))

@@ -105,7 +105,8 @@ class DetectionMetric(Metric):
                 shapes.check_comparable(ours, theirs)
                 shapes.erase(ours, ~finite_rows(found))
                 packed = self._pack(shapes, ours, theirs)
-                if self.iou_type != "keypoints":  # keypoints do not outline their object
+                # Keypoints do not outline their object.
+                if self.iou_type != "keypoints" and "area" not in truth:
                     areas = shapes.areas(theirs)
             truth.setdefault("area", areas)
             for name in SCORED_FLAGS:
