@@ -42,8 +42,8 @@ def assert_resumes(module, data, checkpoint, release):
     remaining = stored.read_json("mid_epoch.json", release)["remaining"]
     assert [step["ids"] for step in steps.seen] == [step["ids"] for step in remaining]
     assert [step["lr"] for step in steps.seen] == pytest.approx([step["lr"] for step in remaining])
-    # Releases without the one warp moved an augmented image to whole pixels.
-    stored.assert_holds(steps.seen, remaining, tolerance=1.0)
+    # The run of 480aec8 has an Augment, which then moved each image to whole pixels.
+    stored.assert_holds(steps.seen, remaining, tolerance=0.6 if release == "480aec8" else 0.01)
 
 
 @pytest.mark.parametrize("release", ["668c82e"])

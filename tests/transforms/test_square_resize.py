@@ -66,8 +66,10 @@ def test_masks_and_keypoints_stay_aligned(run, mode):
         for box, mask, points in zip(result["boxes"], result["masks"], result["keypoints"]):
             assert extent(mask) is None or np.abs(extent(mask) - box.numpy()).max() <= 1
             corners = points[:, :2].clamp(0, 96).flatten()
-            slack = 0.51 if mode == "crop" else 1e-4  # a cut object's box is that of its mask
-            torch.testing.assert_close(corners, box, atol=slack, rtol=0)
+            if torch.equal(corners, points[:, :2].flatten()):
+                torch.testing.assert_close(corners, box)
+            else:  # a cut object's box is that of its mask, in whole pixels
+                torch.testing.assert_close(corners, box, atol=0.51, rtol=0)
             assert torch.equal(
                 points[:, 2] == 1, ((points[:, :2] >= 0) & (points[:, :2] <= 96)).all(1)
             )
