@@ -16,7 +16,7 @@ LAYERS = [  # a package may import those of earlier layers
     {"loading"},
     {"models"},
     {"evaluation"},
-    {"checks"},
+    {"checks", "exporting"},
     {"conversion", "lightning", "fastai_ext"},
     {"cli"},
 ]

@@ -1,0 +1,1 @@
+"""Export a detector, with its resize and the way back, to ONNX or to a ``.pt2`` file."""

@@ -1,0 +1,87 @@
+"""Write a graph as an ONNX or a ``.pt2`` file, and run such a file."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch.export import Dim, ExportedProgram
+
+from lit_collate.exporting.graph import ExportGraph
+from lit_collate.problems import import_extra
+
+SUFFIXES = (".onnx", ".pt2")
+
+Run = Callable[[np.ndarray], dict[str, np.ndarray]]
+"""Gives an exported model's outputs for a uint8 RGB image of ``(H, W, 3)``."""
+
+_MIN_SCORE = "min_score"
+"""The name of the graph's buffer, and so of the constant in both kinds of file."""
+_ANY_SIZE = ({0: Dim("height", min=1), 1: Dim("width", min=1)},)
+
+
+def write(graph: ExportGraph, path: Path, metadata: Mapping[str, str]) -> None:
+    """Write one file, in the format that its suffix names."""
+    example = torch.zeros((37, 53, 3), dtype=torch.uint8)
+    with torch.no_grad():
+        program = torch.export.export(graph, (example,), dynamic_shapes=_ANY_SIZE, strict=False)
+    if path.suffix.lower() == ".onnx":
+        _write_onnx(program, path, metadata)
+    else:
+        _write_pt2(program, path, metadata)
+
+
+def load(path: Path, min_score: float | None = None) -> Run:
+    """Load a written file. ``min_score`` replaces the file's own, in the loaded copy only."""
+    return (_load_onnx if path.suffix.lower() == ".onnx" else _load_pt2)(path, min_score)
+
+
+def _write_onnx(program: ExportedProgram, path: Path, metadata: Mapping[str, str]) -> None:
+    import_extra("onnxscript", "onnx")
+    names = program.call_spec.out_spec.context
+    exported = torch.onnx.export(
+        program, output_names=names, dynamic_shapes=_ANY_SIZE, optimize=False, verbose=False
+    )
+    assert exported is not None
+    graph = exported.model.graph
+    # While it is an input, the optimiser does not merge it with another constant of its value.
+    graph.inputs.append(graph.initializers[_MIN_SCORE])
+    exported.optimize()
+    graph.inputs.pop()
+    for node in graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    exported.model.metadata_props.update(metadata)
+    exported.save(path, external_data=False)
+
+
+def _load_onnx(path: Path, min_score: float | None) -> Run:
+    onnx, runtime = import_extra("onnx", "onnx"), import_extra("onnxruntime", "onnx")
+    model = onnx.load(path, format="protobuf")
+    if min_score is not None:
+        constant = next(one for one in model.graph.initializer if one.name == _MIN_SCORE)
+        constant.CopyFrom(onnx.numpy_helper.from_array(np.array(min_score, "f"), _MIN_SCORE))
+    session = runtime.InferenceSession(
+        model.SerializeToString(), providers=["CPUExecutionProvider"]
+    )
+    names = [output.name for output in session.get_outputs()]
+    return lambda image: dict(zip(names, session.run(names, {"image": image})))
+
+
+def _write_pt2(program: ExportedProgram, path: Path, metadata: Mapping[str, str]) -> None:
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)
+    with path.open("wb") as file:
+        torch.export.save(program, file, extra_files=dict(metadata))
+
+
+def _load_pt2(path: Path, min_score: float | None) -> Run:
+    with path.open("rb") as file:
+        module = torch.export.load(file).module()
+    if min_score is not None:
+        setattr(module, _MIN_SCORE, torch.tensor(min_score, dtype=torch.float32))
+
+    @torch.no_grad()
+    def run(image: np.ndarray) -> dict[str, np.ndarray]:
+        return {name: rows.numpy() for name, rows in module(torch.tensor(image)).items()}
+
+    return run

@@ -1,0 +1,84 @@
+"""The square resize as tensor operations, so that one exported graph takes images of any size.
+
+It gives the numbers of `resize_geometry` and the pixels of `warp_image`. Tests hold it to both.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.resampling import GREY
+
+
+class Placement(NamedTuple):
+    """Where an image lies on the canvas. Each tensor is int64, and holds a height and a width."""
+
+    size: Size
+    """The image's own size. In a trace these are symbols, which can give a tensor its shape."""
+    canvas: Size
+    original: Tensor
+    """The same as ``size``."""
+    scaled: Tensor
+    """The size of the whole image after scaling, before any crop."""
+    cropped: Tensor
+    """How much of that is cut off, above and to the left."""
+    content: Tensor
+    """The part of the canvas, from its top-left corner, that holds the image."""
+
+    def undo(self, points: Tensor) -> Tensor:
+        """Move points of ``(..., 2)``, in x and y, from the canvas to the image's own pixels."""
+        scale = self.scaled.float() / self.original.float()
+        return (points + self.cropped.float().flip(0)) / scale.flip(0)
+
+
+def place(size: Size, canvas: Size, mode: Mode) -> Placement:
+    original = torch.stack([torch.full((), side, dtype=torch.int64) for side in size])
+    scaled = limit = torch.tensor(canvas)
+    if mode != "stretch":
+        ratios = limit.double() / original.double()  # float32 would round some sizes the other way
+        ratio = ratios.min() if mode == "letterbox" else ratios.max()
+        scaled = (original.double() * ratio + 0.5).long().clamp(min=1)
+    content = torch.minimum(scaled, limit)
+    return Placement(size, canvas, original, scaled, (scaled - content) // 2, content)
+
+
+def draw(image: Tensor, placement: Placement) -> Tensor:
+    """Draw a uint8 image of ``(H, W, C)`` on a grey canvas of ``(C, H, W)``, as floats in 0..255."""
+    columns = _resize_axis(image, placement, 0).transpose(0, 1)
+    pixels = (_resize_axis(columns, placement, 1) + 0.5).floor().permute(2, 1, 0)
+    (height, width), (_, rows, across) = placement.canvas, pixels.shape
+    padded = F.pad(pixels, (0, width - across, 0, height - rows), value=GREY)
+    return padded.reshape(image.shape[2], height, width)  # tells a trace that the size is fixed
+
+
+def _resize_axis(lines: Tensor, placement: Placement, axis: int) -> Tensor:
+    """Resize the first dimension of ``lines``, which is this axis of the image."""
+    sources, weights = _filter(placement, axis)
+    (count, taps), (_, length, channels) = sources.shape, lines.shape
+    taken = lines.index_select(0, sources.flatten()).reshape(count, taps, length * channels)
+    return torch.bmm(weights[:, None], taken.float()).reshape(count, length, channels)
+
+
+def _filter(placement: Placement, axis: int) -> tuple[Tensor, Tensor]:
+    """Give each pixel of the content its source pixels along an axis, and their weights.
+
+    The filter is a triangle, which widens as the image shrinks. ONNX's Resize is not used, since
+    not every runtime antialiases, and it would scale all of an image before a crop.
+    """
+    length, scaled = placement.original[axis], placement.scaled[axis]
+    step = length.double() / scaled.double()
+    radius = torch.maximum(step, torch.ones_like(step))
+    taps = torch.minimum((2 * torch.maximum(length, scaled) + scaled - 1) // scaled, length)
+    pixels = _count_to(placement.content[axis]) + placement.cropped[axis]
+    centres = ((pixels.double() + 0.5) * step)[:, None]
+    firsts = torch.minimum((centres - radius + 0.5).long().clamp(min=0), length - taps)
+    sources = firsts + _count_to(taps)
+    weights = (1 - ((sources.double() + 0.5 - centres) / radius).float().abs()).clamp(min=0)
+    return sources, weights / weights.sum(dim=1, keepdim=True)
+
+
+def _count_to(count: Tensor) -> Tensor:
+    return torch.arange(count.item())
