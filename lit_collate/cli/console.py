@@ -93,6 +93,9 @@ class Command:
 
     def add_dataset(self, val_share: float | None = 0.2, nargs: str | None = None) -> None:
         self.add("path", "a dataset's folder or annotation file", type=existing, nargs=nargs)
+        self.add_reading(val_share)
+
+    def add_reading(self, val_share: float | None) -> None:
         self.add(
             "--format", "the annotations' format, such as coco (default: detected)", type=_format
         )

@@ -146,9 +146,9 @@ def run_evaluate(args: argparse.Namespace) -> int:
     from lit_collate import evaluate
 
     module = load_module(args.checkpoint, args.device, args.max_detections)
-    dataset = _labelled_split(args, module.training_record)
+    dataset = labelled_split(args, module.training_record)
     if module.classes is None:
-        _check_class_count(module, dataset)
+        check_class_count(module, dataset)
     found = module.predict(dataset, None, args.size, batch_size=args.batch_size, tile=args.tile)
     sigmas = module.hparams.get("sigmas") if args.iou_type == "keypoints" else None
     evaluation = evaluate(
@@ -164,7 +164,7 @@ def run_evaluate(args: argparse.Namespace) -> int:
     return 0
 
 
-def _labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "DetectionDataset":
+def labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "DetectionDataset":
     """Read the split to score. Options that were not given are those of training."""
     from lit_collate import FolderDataModule
     from lit_collate.evaluation.pairing import NOT_SCORABLE
@@ -215,7 +215,7 @@ def _check_split_is_known(
     raise SEEN_IN_TRAINING.exception(f"{cause}. {_TO_SCORE_ANYWAY}")
 
 
-def _check_class_count(module: "DetectionModule", dataset: "DetectionDataset") -> None:
+def check_class_count(module: "DetectionModule", dataset: "DetectionDataset") -> None:
     """A checkpoint without class names takes the dataset's, if there are as many."""
     from lit_collate.structures.classes import CLASSES_DIFFER
 
