@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from lit_collate.exporting.resize import Placement, draw, place
+from lit_collate.exporting.shapes import RESTORE_SHAPE
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.geometry import Size
@@ -65,11 +66,14 @@ class ExportGraph(nn.Module):
             is_kept = is_kept & (labels < len(self.record.classes))
         rows = is_kept.nonzero()[:, 0]
         rows = rows[scores[rows].sort(descending=True).indices]
-        return {name: found[name].index_select(0, rows) for name in COLUMNS}
+        names = *COLUMNS, *filter(found.__contains__, RESTORE_SHAPE)
+        return {name: found[name].index_select(0, rows) for name in names}
 
 
 def restore(found: dict[str, Tensor], placement: Placement) -> dict[str, Tensor]:
     """Take detections from the canvas to the image's own pixels. These are the graph's outputs."""
     corners = placement.undo(found["boxes"].float().unflatten(1, (2, 2)))
     boxes = torch.minimum(corners.clamp(min=0), placement.original.float().flip(0)).flatten(1)
-    return {"boxes": boxes, "labels": found["labels"].long(), "scores": found["scores"].float()}
+    columns = {"boxes": boxes, "labels": found["labels"].long(), "scores": found["scores"].float()}
+    shapes = filter(found.__contains__, RESTORE_SHAPE)
+    return columns | {name: RESTORE_SHAPE[name](found[name], placement) for name in shapes}
