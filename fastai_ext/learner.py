@@ -39,6 +39,7 @@ from fastai_ext.summary import summary_of
 from fastai_ext.validator import BatchValidator, setup_problems
 from fastai_ext.vocab import Matching, classes_of, has_same_names
 from lit_collate.evaluation.predict import predict
+from lit_collate.exporting.source import CANNOT_EXPORT, ExportSource, in_float32_on_cpu
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.io.seen_images import SeenImages
 from lit_collate.models.adapters import Detector, adapter_for_training, as_module
@@ -478,18 +479,44 @@ class DetectionLearner(Learner):
             return (inputs, found) if with_input else found
         return (inputs[0], as_columns(found)) if with_input else as_columns(found)
 
-    @contextmanager
-    def _following_model(self) -> Iterator[None]:
+    def _following_model(self) -> AbstractContextManager[None]:
         """Lend the loaders to a model that the user has moved. fastai would move the model back."""
-        weight, own = next(self.model.parameters(), None), self.dls.device
-        if weight is None or weight.is_cpu or own == weight.device:
+        weight = next(self.model.parameters(), None)
+        return nullcontext() if weight is None or weight.is_cpu else self._loading_to(weight.device)
+
+    @contextmanager
+    def _loading_to(self, device: torch.device) -> Iterator[None]:
+        if (own := self.dls.device) == device:
             yield
             return
-        self.dls.to(weight.device)
+        self.dls.to(device)
         try:
             yield
         finally:
             self.dls.to("cpu").to(own)  # None alone would leave the batch transforms there
+
+    @contextmanager
+    def export_source(self) -> Iterator[ExportSource]:
+        """Lend the model to `lit_collate.export`.
+
+        :meta private:
+        """
+        steps = ValidationSteps(self._validation_loader)
+        if steps.own_steps:
+            raise CANNOT_EXPORT.exception(
+                f"Validation images go through {', '.join(steps.own_steps)}, which is Python code "
+                "that a file cannot hold. Move it into the model. If it is an augmentation, set "
+                "split_idx = 0 in its class."
+            )
+        matching = Matching.between(self._model_classes, classes_of(self.dls), is_labelled=False)
+        record = replace(self._record_with(steps), classes=matching.classes)
+        own, self.model = self.model, in_float32_on_cpu(self.model)
+        try:
+            with self._loading_to(torch.device("cpu")):
+                adapter = self.detector_adapter
+                yield ExportSource(self.model, adapter, record, self.predict, 1, matching.labels())
+        finally:
+            self.model = own
 
     def show_results(
         self,

@@ -61,6 +61,7 @@ UNSUPPORTED_TOOL = Code(
 _TRIAL_SIZES = ((300, 400), (480, 360))
 _MOVING = (SquareResize, augment.Resize, augment.AffineCoordTfm, augment.RandomResizedCropGPU)
 _OPENERS = ("PILBase.create", "open_image")
+_STANDARD = ("ToTensor", "IntToFloatTensor", "Normalize")
 
 
 class _Step(NamedTuple):
@@ -134,6 +135,15 @@ class ValidationSteps:
 
         # With a transform, predict also takes a block's own tensors in any range.
         return run if self._ahead or issubclass(self._image_type, Tensor) else None
+
+    @property
+    def own_steps(self) -> list[str]:
+        """The names of the steps that may change pixel values, other than by a mean and std."""
+        names = [step.name for step in self._column.tfms.fs] if self._column is not None else []
+        opener = next((i for i, name in enumerate(names) if name in _OPENERS), len(names))
+        names = [*names[opener + 1 :], *(step.name for step in self._ahead + self._behind)]
+        short = (name.partition(" -- ")[0] for name in names)  # fastai adds a step's arguments
+        return [name for name in short if name not in _STANDARD]
 
     def finish(self, images: Tensor) -> Tensor:
         """Run the steps behind the resize on a batch."""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
+import torch
 from fastai.data.core import Datasets
 from fastai.data.transforms import CategoryMap, MultiCategorize
 from fasttransform import Pipeline
@@ -125,6 +126,12 @@ class Matching(NamedTuple):
                 "with rename= to rename or drop it."
             )
         return cls(data, model)
+
+    def labels(self) -> list[int] | None:
+        """The label that `to_data` gives for each of the model's. None if it changes none."""
+        if self.model is None or self.classes is None:
+            return None
+        return _relabel(torch.arange(len(self.model)), self.model, self.classes).tolist()
 
     def to_model(self, labels: Tensor) -> Tensor:
         if self.model is None or self.classes is None:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lit_collate.evaluation.evaluation import Evaluation
     from lit_collate.evaluation.metrics.coco import COCOMeanAP
     from lit_collate.evaluation.metrics.voc import VOCMeanAP
+    from lit_collate.exporting.export import export
     from lit_collate.io.dataset import DetectionDataset
     from lit_collate.io.download import download_voc
     from lit_collate.io.read import read_dataset
@@ -70,6 +71,7 @@ _MODULES = {
     "download_voc": "io.download",
     "draw": "viz.drawing",
     "evaluate": "evaluation.evaluate",
+    "export": "exporting.export",
     "generate_shapes": "io.synthetic",
     "read_dataset": "io.read",
     "write_coco_results": "evaluation.coco_results",
@@ -106,6 +108,7 @@ __all__ = [
     "download_voc",
     "draw",
     "evaluate",
+    "export",
     "generate_shapes",
     "read_dataset",
     "write_coco_results",

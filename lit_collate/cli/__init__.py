@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import lit_collate
-from lit_collate.cli import convert, data_commands, model_commands
+from lit_collate.cli import convert, data_commands, export, model_commands
 from lit_collate.cli.console import NoteHandler, example, print_to_stderr
 from lit_collate.problems import BatchError, DatasetError
 
@@ -21,6 +21,7 @@ _COMMANDS = (
     data_commands.add_pack,
     model_commands.add_predict,
     model_commands.add_evaluate,
+    export.add_export,
 )
 
 

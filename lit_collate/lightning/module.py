@@ -2,8 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, Self, cast
@@ -18,6 +18,7 @@ from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import checked_sigmas, on_this_rank
 from lit_collate.evaluation.predict import as_results, predict
 from lit_collate.evaluation.shape_scores import ShapeScores
+from lit_collate.exporting.source import ExportSource, in_float32_on_cpu
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.lightning.batch_classes import ClassMatcher, active_loader
 from lit_collate.lightning.lightning_private import (
@@ -298,11 +299,7 @@ class DetectionModule(RecordedModule):
             tile: the side of the tiles into which a larger image is cut, in its own pixels.
                 ``"auto"`` is that of training, if it had any. False leaves images whole.
         """
-        self.require_record()
-        record = self.training_record
-        if not record.knows_images:
-            traits = traits_of(self.detector_adapter)
-            record = replace(record, size=traits.size, mode=traits.mode, channels=traits.channels)
+        record = self._record_to_predict()
         device = next((weight.device for weight in self.parameters()), self.device)
         with evaluating(self):
             return predict(
@@ -316,6 +313,24 @@ class DetectionModule(RecordedModule):
                 tile=tile,
                 max_detections=self._max_detections,
             )
+
+    def _record_to_predict(self) -> TrainingRecord:
+        self.require_record()
+        record = self.training_record
+        if record.knows_images:
+            return record
+        traits = traits_of(self.detector_adapter)
+        return replace(record, size=traits.size, mode=traits.mode, channels=traits.channels)
+
+    @contextmanager
+    def export_source(self) -> Iterator[ExportSource]:
+        """Lend the model to `export`.
+
+        :meta private:
+        """
+        record, module = self._record_to_predict(), in_float32_on_cpu(self)
+        adapter = module.detector_adapter
+        yield ExportSource(module.model, adapter, record, module.predict, self.first_label)
 
     def transfer_batch_to_device(
         self, batch: object, device: torch.device, dataloader_idx: int

@@ -97,6 +97,11 @@ def _checked(
     return select_in_each(found, [rows >= first_label for rows in labels])
 
 
+def with_cap_for(adapter: DetectorAdapter, objects: int) -> DetectorAdapter:
+    """Give the adapter that `checked_detections` runs on an image of so many objects."""
+    return _with_cap(adapter, _cap_for(adapter, objects))
+
+
 def _cap_for(adapter: DetectorAdapter, objects: int) -> int | None:
     """The number of detections to keep for so many objects. None if the adapter's own stays.
 

@@ -1,0 +1,168 @@
+"""Run an exported file beside ``predict``, and refuse it if the two find other objects."""
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from PIL import Image, ImageDraw
+
+from lit_collate.evaluation.predict import predict
+from lit_collate.exporting.comparison import Finder, Found, compare, with_noise
+from lit_collate.exporting.source import ExportSource
+from lit_collate.io.image_inputs import (
+    FolderImages,
+    ImageLike,
+    InputImage,
+    open_image_input,
+    several_images,
+)
+from lit_collate.models.predictions import checked_detections
+from lit_collate.problems import INVALID_ARGUMENT, Code
+from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.carrier import COLUMNS
+from lit_collate.structures.fields import SHAPE_FIELDS
+from lit_collate.structures.geometry import Size
+from lit_collate.structures.pixels import as_float
+from lit_collate.structures.types import MapDataset, Prediction
+
+EXPORT_DIFFERS = Code(
+    "export-differs",
+    "error",
+    meaning="The exported model finds other objects than `predict` does, so no file was written. "
+    "A file holds the detector, and not what a subclass, a hook or a callback adds around it.",
+    fix="Move such code into the detector, or export without it and apply it to the outputs.",
+)
+EXPORT_UNCHECKED = Code(
+    "export-unchecked",
+    "warning",
+    meaning="The model gave no detection, at any score, by which the exported file could be "
+    "compared with `predict`.",
+    fix="Pass images in which the model finds objects, as `images=` or by `--check`.",
+)
+
+Images = ImageLike | Iterable[ImageLike | InputImage] | MapDataset
+
+_SHAPES = ((0.7, 1.0), (1.9, 1.3), (0.4, 0.55), (0.9, 2.3))
+"""The heights and widths of the generated images, relative to the canvas."""
+_GIVEN_TRIALS = 4
+_LONGEST_TRIAL = 1024
+"""A trial may have a hundred masks, and each is as large as its image."""
+
+
+class ExportCheck:
+    """The check of one export.
+
+    A model may find nothing above ``min_score``. So a few images, the trials, are compared at any
+    score. They are the first of the given ``images``, and generated ones. ``options`` are for
+    the source's ``predict``.
+    """
+
+    def __init__(
+        self, source: ExportSource, images: Images | None, options: Mapping[str, object]
+    ) -> None:
+        self._source, self._options = source, options
+        given = iter(()) if images is None else open_as_rgb(images)
+        first = list(itertools.islice(given, _GIVEN_TRIALS))
+        if images is not None and not first:
+            raise INVALID_ARGUMENT.exception("images= is empty. Pass some, or leave it out.")
+        self._trials = [*map(_thinned, first), *_generated(cast(Size, source.record.size))]
+        self._images = itertools.chain(first or self._trials[:1], given)
+
+    def predict(self, image: np.ndarray, min_score: float) -> Found:
+        """Run the user's own ``predict``, which a subclass may have changed."""
+        given = Image.fromarray(image)
+        try:
+            with torch.compiler.set_stance("force_eager"):  # compiling takes longer than exporting
+                return _arrays(self._source.predict(given, min_score=min_score, **self._options))
+        except (TypeError, KeyError) as error:
+            raise EXPORT_DIFFERS.exception(
+                f"A file is checked against predict, which failed with {error!r}. A subclass's "
+                "predict must take min_score=, and give a dict of boxes, labels and scores."
+            ) from error
+
+    def check_source(self) -> None:
+        """Refuse, before the slow work, a ``predict`` that does more than run the detector."""
+        for image in self._trials:
+            own = partial(self.predict, min_score=0)
+            if difference := compare(own, self._run_detector, image, None).difference:
+                raise EXPORT_DIFFERS.exception(
+                    "predict does more than resize, normalise and run the detector, or it draws "
+                    f"random numbers: {difference}. Move what a subclass's forward or predict, a "
+                    "hook or a callback adds into the detector, or export without it."
+                )
+
+    def check_file(self, at_any_score: Finder, as_written: Finder, min_score: float) -> None:
+        same = self._count_same(at_any_score, self._trials, 0)
+        same += self._count_same(as_written, self._images, min_score)
+        if not same:
+            EXPORT_UNCHECKED.warn(
+                "The model gave no detection, at any score, by which to compare the file with "
+                "predict. Pass images in which it finds objects, as images= or by --check."
+            )
+
+    def _count_same(self, file: Finder, images: Iterable[np.ndarray], min_score: float) -> int:
+        own, same = partial(self.predict, min_score=min_score), 0
+        for image in images:
+            outcome = compare(own, file, image, min_score)
+            if outcome.difference:
+                raise EXPORT_DIFFERS.exception(
+                    f"On an image of {image.shape[1]} x {image.shape[0]} px, {outcome.difference}. "
+                    "No file was written. Try the other format, and remove any code of the "
+                    "detector that does not run in a trace."
+                )
+            same += outcome.same
+        return same
+
+    def _run_detector(self, image: np.ndarray) -> Found:
+        source = self._source
+
+        def detect(batch: DetectionBatch) -> list[Prediction]:
+            given, most_objects = batch.to(torch.float32), source.record.most_objects
+            found = checked_detections(source.adapter, given, source.first_label, most_objects)
+            return [cast(Prediction, source.relabelled(one)) for one in found]
+
+        with torch.compiler.set_stance("force_eager"):
+            return _arrays(predict(detect, source.record, Image.fromarray(image), 0))
+
+
+def open_as_rgb(images: Images) -> Iterator[np.ndarray]:
+    """Open images as an exported file takes them: upright, whole, and as uint8 ``(H, W, 3)``."""
+    several = several_images(images)
+    if isinstance(several, FolderImages):
+        several = several.opened(None, "letterbox")
+    for image in [cast(ImageLike, images)] if several is None else several:
+        pixels = open_image_input(image).pixels
+        if pixels.dtype != torch.uint8:
+            pixels = (as_float(pixels) * 255).round().clamp(0, 255).byte()
+        pixels = pixels[:3] if len(pixels) >= 3 else pixels[:1].expand(3, -1, -1)
+        yield pixels.permute(1, 2, 0).contiguous().numpy()
+
+
+def _generated(canvas: Size) -> Iterator[np.ndarray]:
+    """Draw shapes on images that are wider, taller, smaller and larger than the canvas."""
+    rng = np.random.default_rng(0)
+    for shape in _SHAPES:
+        height, width = np.ceil(np.multiply(shape, canvas)).astype(int).tolist()
+        patches = Image.fromarray(rng.integers(0, 256, (4, 4, 3), np.uint8))
+        image = patches.resize((width, height), Image.Resampling.BICUBIC)
+        pen = ImageDraw.Draw(image)
+        for draw in (pen.ellipse, pen.rectangle) * 4:
+            start, sides = rng.uniform(0, 0.8, 2), rng.uniform(0.1, 0.4, 2)
+            box = np.stack([start, start + sides]) * (width, height)
+            draw(box.ravel().tolist(), tuple(rng.integers(0, 256, 3).tolist()))
+        yield _thinned(with_noise(np.asarray(image), 12, rng))  # noise shows a wrong filter
+
+
+def _thinned(image: np.ndarray) -> np.ndarray:
+    step = math.ceil(max(image.shape) / _LONGEST_TRIAL)
+    return np.ascontiguousarray(image[::step, ::step])
+
+
+def _arrays(result: object) -> Found:
+    found = cast(Mapping[str, object], result)
+    names = (*COLUMNS, *(name for name in SHAPE_FIELDS if name in found))
+    return {name: np.asarray(found[name]) for name in names}
