@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
+from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
+from torch.nn import functional as F
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from lit_collate.exporting.graph import ExportGraph
+from lit_collate.exporting.nms import nms_in_onnx, nms_in_torch, traceable_nms
 from lit_collate.problems import import_extra
 
 SUFFIXES = (".onnx", ".pt2")
@@ -18,12 +23,17 @@ Run = Callable[[np.ndarray], dict[str, np.ndarray]]
 _MIN_SCORE = "min_score"
 """The name of the graph's buffer, and so of the constant in both kinds of file."""
 _ANY_SIZE = ({0: Dim("height", min=1), 1: Dim("width", min=1)},)
+_IN_TORCH_ALONE = {
+    torch.ops.lit_collate.nms.default: nms_in_torch,
+    torch.ops.torchvision.nms.default: nms_in_torch,
+}
 
 
 def write(graph: ExportGraph, path: Path, metadata: Mapping[str, str]) -> None:
     """Write one file, in the format that its suffix names."""
     example = torch.zeros((37, 53, 3), dtype=torch.uint8)
-    with torch.no_grad():
+    padding = patch.object(GeneralizedRCNNTransform, "batch_images", staticmethod(_padded))
+    with torch.no_grad(), traceable_nms(), padding:
         program = torch.export.export(graph, (example,), dynamic_shapes=_ANY_SIZE, strict=False)
     if path.suffix.lower() == ".onnx":
         _write_onnx(program, path, metadata)
@@ -36,11 +46,23 @@ def load(path: Path, min_score: float | None = None) -> Run:
     return (_load_onnx if path.suffix.lower() == ".onnx" else _load_pt2)(path, min_score)
 
 
+def _padded(images: list[Tensor], size_divisible: int = 32) -> Tensor:
+    """Batch one image as torchvision does. Its own copy becomes a scatter, which is slow."""
+    (image,) = images
+    height, width = image.shape[1:]
+    return F.pad(image, (0, -width % size_divisible, 0, -height % size_divisible))[None]
+
+
 def _write_onnx(program: ExportedProgram, path: Path, metadata: Mapping[str, str]) -> None:
     import_extra("onnxscript", "onnx")
     names = program.call_spec.out_spec.context
     exported = torch.onnx.export(
-        program, output_names=names, dynamic_shapes=_ANY_SIZE, optimize=False, verbose=False
+        program,
+        output_names=names,
+        dynamic_shapes=_ANY_SIZE,
+        optimize=False,
+        verbose=False,
+        custom_translation_table={torch.ops.lit_collate.nms.default: nms_in_onnx},
     )
     assert exported is not None
     graph = exported.model.graph
@@ -68,8 +90,10 @@ def _load_onnx(path: Path, min_score: float | None) -> Run:
 
 
 def _write_pt2(program: ExportedProgram, path: Path, metadata: Mapping[str, str]) -> None:
-    for node in program.graph.nodes:
-        node.meta.pop("stack_trace", None)
+    program = program.run_decompositions(_IN_TORCH_ALONE)
+    for module in program.graph_module.modules():  # the body of a loop is a graph of its own
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            node.meta.pop("stack_trace", None)
     with path.open("wb") as file:
         torch.export.save(program, file, extra_files=dict(metadata))
 

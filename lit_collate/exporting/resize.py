@@ -46,20 +46,24 @@ def place(size: Size, canvas: Size, mode: Mode) -> Placement:
 
 
 def draw(image: Tensor, placement: Placement) -> Tensor:
-    """Draw a uint8 image of ``(H, W, C)`` on a grey canvas of ``(C, H, W)``, as floats in 0..255."""
-    columns = _resize_axis(image, placement, 0).transpose(0, 1)
-    pixels = (_resize_axis(columns, placement, 1) + 0.5).floor().permute(2, 1, 0)
+    """Draw a uint8 image of ``(H, W, C)`` on a grey canvas of ``(C, H, W)``, as whole floats."""
+    columns = _resize_axis(image, placement, 0)
+    pixels = (_resize_axis(columns, placement, 1) + 0.5).floor()
     (height, width), (_, rows, across) = placement.canvas, pixels.shape
     padded = F.pad(pixels, (0, width - across, 0, height - rows), value=GREY)
     return padded.reshape(image.shape[2], height, width)  # tells a trace that the size is fixed
 
 
 def _resize_axis(lines: Tensor, placement: Placement, axis: int) -> Tensor:
-    """Resize the first dimension of ``lines``, which is this axis of the image."""
+    """Resize the first of three dimensions, which is this axis of the image, and make it the last.
+
+    So both passes read whole lines, and transpose a plain matrix. Runtimes do that fastest.
+    """
     sources, weights = _filter(placement, axis)
-    (count, taps), (_, length, channels) = sources.shape, lines.shape
-    taken = lines.index_select(0, sources.flatten()).reshape(count, taps, length * channels)
-    return torch.bmm(weights[:, None], taken.float()).reshape(count, length, channels)
+    (count, taps), (_, second, third) = sources.shape, lines.shape
+    taken = lines.index_select(0, sources.flatten()).reshape(count, taps, second * third)
+    mixed = torch.bmm(weights[:, None], taken.float())
+    return mixed.squeeze(1).t().reshape(second, third, count)
 
 
 def _filter(placement: Placement, axis: int) -> tuple[Tensor, Tensor]:
