@@ -1,6 +1,10 @@
 """Write a graph as an ONNX or a ``.pt2`` file, and run such a file."""
 
-from collections.abc import Callable, Mapping
+import io
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from unittest.mock import patch
 
@@ -11,8 +15,8 @@ from torch.export import Dim, ExportedProgram
 from torch.nn import functional as F
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
+from lit_collate.exporting import nms
 from lit_collate.exporting.graph import ExportGraph
-from lit_collate.exporting.nms import nms_in_onnx, nms_in_torch, traceable_nms
 from lit_collate.problems import import_extra
 
 SUFFIXES = (".onnx", ".pt2")
@@ -24,23 +28,38 @@ _MIN_SCORE = "min_score"
 """The name of the graph's buffer, and so of the constant in both kinds of file."""
 _ANY_SIZE = ({0: Dim("height", min=1), 1: Dim("width", min=1)},)
 _IN_TORCH_ALONE = {
-    torch.ops.lit_collate.nms.default: nms_in_torch,
-    torch.ops.torchvision.nms.default: nms_in_torch,
+    nms.OPERATION: nms.nms_in_torch,
+    torch.ops.torchvision.nms.default: nms.nms_in_torch,
 }
 
 
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Hide the exporters' remarks on their own work, and the graph that they print on a failure."""
+    disabled = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"), redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)
+
+
+@_quiet()
 def write(graph: ExportGraph, path: Path, metadata: Mapping[str, str]) -> None:
     """Write one file, in the format that its suffix names."""
     example = torch.zeros((37, 53, 3), dtype=torch.uint8)
     padding = patch.object(GeneralizedRCNNTransform, "batch_images", staticmethod(_padded))
-    with torch.no_grad(), traceable_nms(), padding:
+    with torch.no_grad(), padding:
         program = torch.export.export(graph, (example,), dynamic_shapes=_ANY_SIZE, strict=False)
+    nms.stop_nms_early(program.graph_module)
     if path.suffix.lower() == ".onnx":
         _write_onnx(program, path, metadata)
     else:
         _write_pt2(program, path, metadata)
 
 
+@_quiet()
 def load(path: Path, min_score: float | None = None) -> Run:
     """Load a written file. ``min_score`` replaces the file's own, in the loaded copy only."""
     return (_load_onnx if path.suffix.lower() == ".onnx" else _load_pt2)(path, min_score)
@@ -62,7 +81,7 @@ def _write_onnx(program: ExportedProgram, path: Path, metadata: Mapping[str, str
         dynamic_shapes=_ANY_SIZE,
         optimize=False,
         verbose=False,
-        custom_translation_table={torch.ops.lit_collate.nms.default: nms_in_onnx},
+        custom_translation_table={nms.OPERATION: nms.nms_in_onnx},
     )
     assert exported is not None
     graph = exported.model.graph

@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
-from typing import TYPE_CHECKING
+from typing import TypeVar
 from unittest.mock import patch
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 from torchvision import ops
 
-if TYPE_CHECKING:
-    from onnx_ir import Value
+from lit_collate.problems import import_extra
+
+Value = TypeVar("Value")
+"""A tensor of an ONNX graph. The exporter reads annotations, and its packages are optional."""
 
 _NO_LIMIT = 2**31 - 1
 
@@ -27,29 +28,39 @@ def _some_rows(boxes: Tensor, scores: Tensor, iou_threshold: float, limit: int) 
     return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
 
 
-def batched_nms(
-    boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float, limit: int | None = None
-) -> Tensor:
+OPERATION = torch.ops.lit_collate.nms.default
+
+
+def batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
     """Do what torchvision's function does, without its branches on the number of boxes."""
     span = torch.cat([boxes.flatten(), boxes.new_zeros(1)]).max() + 1
     apart = boxes + (idxs.to(boxes.dtype) * span)[:, None]  # so that no two classes overlap
-    return nms(apart, scores, iou_threshold, limit or _NO_LIMIT)
+    return nms(apart, scores, iou_threshold, _NO_LIMIT)
 
 
 @contextmanager
-def traceable_nms(limit: int | None = None) -> Iterator[None]:
-    """Let a model's own code call `batched_nms` in place of torchvision's.
-
-    ``limit`` is the most boxes that the model takes from any one call.
-    """
-    ours = partial(batched_nms, limit=limit)
-    with patch.object(ops, "batched_nms", ours), patch.object(ops.boxes, "batched_nms", ours):
+def traceable_nms() -> Iterator[None]:
+    """Let a model's own code call `batched_nms` in place of torchvision's."""
+    with (
+        patch.object(ops, "batched_nms", batched_nms),
+        patch.object(ops.boxes, "batched_nms", batched_nms),
+    ):
         yield
 
 
-def nms_in_onnx(boxes: "Value", scores: "Value", iou_threshold: float, limit: int) -> "Value":
-    from onnxscript import opset18 as op
+def stop_nms_early(traced: fx.GraphModule) -> None:
+    """Where a model takes only ``keep[:n]``, stop at ``n``. An SSD has thousands of candidates."""
+    for node in traced.graph.find_nodes(op="call_function", target=OPERATION):
+        uses = [use for use in node.users if use.target != torch.ops.aten.sym_size.int]
+        if [use.target for use in uses] == [torch.ops.aten.slice.Tensor]:
+            match uses[0].args[2:]:
+                case (0 | None, int(end)) if end > 0:
+                    node.update_arg(3, end)
+    traced.recompile()
 
+
+def nms_in_onnx(boxes: Value, scores: Value, iou_threshold: float, limit: int) -> Value:
+    op = import_extra("onnxscript", "onnx").opset18
     as_batch = op.Unsqueeze(boxes, [0]), op.Unsqueeze(scores, [0, 1])
     kept = op.NonMaxSuppression(*as_batch, [limit], [iou_threshold])
     return op.Gather(kept, 2, axis=1)  # each row is an image, a class and a box

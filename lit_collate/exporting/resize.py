@@ -12,6 +12,9 @@ from torch.nn import functional as F
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.resampling import GREY
 
+_BLOCK = 8
+"""So many lines are made by one matrix product. They share source lines, which are read once."""
+
 
 class Placement(NamedTuple):
     """Where an image lies on the canvas. Each tensor is int64, and holds a height and a width."""
@@ -27,6 +30,11 @@ class Placement(NamedTuple):
     """How much of that is cut off, above and to the left."""
     content: Tensor
     """The part of the canvas, from its top-left corner, that holds the image."""
+
+    def mask(self) -> Tensor:
+        """Tell for each pixel of the canvas whether it holds the image."""
+        rows, columns = map(torch.arange, self.canvas)
+        return (rows[:, None] < self.content[0]) & (columns < self.content[1])
 
     def undo(self, points: Tensor) -> Tensor:
         """Move points of ``(..., 2)``, in x and y, from the canvas to the image's own pixels."""
@@ -50,38 +58,42 @@ def draw(image: Tensor, placement: Placement) -> Tensor:
     columns = _resize_axis(image, placement, 0)
     pixels = (_resize_axis(columns, placement, 1) + 0.5).floor()
     (height, width), (_, rows, across) = placement.canvas, pixels.shape
-    padded = F.pad(pixels, (0, width - across, 0, height - rows), value=GREY)
-    return padded.reshape(image.shape[2], height, width)  # tells a trace that the size is fixed
+    fitted = F.pad(pixels, (0, width - across, 0, height - rows))
+    fitted = fitted.reshape(image.shape[2], height, width)  # tells a trace that the size is fixed
+    return torch.where(placement.mask(), fitted, GREY)
 
 
 def _resize_axis(lines: Tensor, placement: Placement, axis: int) -> Tensor:
     """Resize the first of three dimensions, which is this axis of the image, and make it the last.
 
     So both passes read whole lines, and transpose a plain matrix. Runtimes do that fastest.
+    The last block is filled up with copies of the last line.
     """
     sources, weights = _filter(placement, axis)
-    (count, taps), (_, second, third) = sources.shape, lines.shape
-    taken = lines.index_select(0, sources.flatten()).reshape(count, taps, second * third)
-    mixed = torch.bmm(weights[:, None], taken.float())
-    return mixed.squeeze(1).t().reshape(second, third, count)
+    (blocks, taps), (_, second, third) = sources.shape, lines.shape
+    taken = lines.index_select(0, sources.flatten()).reshape(blocks, taps, second * third)
+    mixed = torch.bmm(weights, taken.float()).flatten(0, 1)
+    return mixed.t().reshape(second, third, blocks * _BLOCK)
 
 
 def _filter(placement: Placement, axis: int) -> tuple[Tensor, Tensor]:
-    """Give each pixel of the content its source pixels along an axis, and their weights.
+    """Give the source pixels of each block along an axis, and their weights for each of its pixels.
 
     The filter is a triangle, which widens as the image shrinks. ONNX's Resize is not used, since
     not every runtime antialiases, and it would scale all of an image before a crop.
     """
-    length, scaled = placement.original[axis], placement.scaled[axis]
-    step = length.double() / scaled.double()
+    length, content = placement.original[axis], placement.content[axis]
+    step = length.double() / placement.scaled[axis].double()
     radius = torch.maximum(step, torch.ones_like(step))
-    taps = torch.minimum((2 * torch.maximum(length, scaled) + scaled - 1) // scaled, length)
-    pixels = _count_to(placement.content[axis]) + placement.cropped[axis]
-    centres = ((pixels.double() + 0.5) * step)[:, None]
-    firsts = torch.minimum((centres - radius + 0.5).long().clamp(min=0), length - taps)
+    pixels = _count_to((content + _BLOCK - 1) // _BLOCK)[:, None] * _BLOCK + torch.arange(_BLOCK)
+    pixels = torch.minimum(pixels, content - 1) + placement.cropped[axis]
+    centres = (pixels.double() + 0.5) * step
+    taps = torch.minimum(((_BLOCK - 1) * step + 2 * radius).long() + 1, length)
+    firsts = torch.minimum((centres[:, :1] - radius + 0.5).long().clamp(min=0), length - taps)
     sources = firsts + _count_to(taps)
-    weights = (1 - ((sources.double() + 0.5 - centres) / radius).float().abs()).clamp(min=0)
-    return sources, weights / weights.sum(dim=1, keepdim=True)
+    distances = (sources.double()[:, None] + 0.5 - centres[..., None]) / radius
+    weights = (1 - distances.float().abs()).clamp(min=0)
+    return sources, weights / weights.sum(dim=2, keepdim=True)
 
 
 def _count_to(count: Tensor) -> Tensor:
