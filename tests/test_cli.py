@@ -74,7 +74,7 @@ def test_the_version_is_the_installed_one(capsys):
     assert printed_by(capsys, "--version") == f"lit-collate {version('lit-collate')}\n"
 
 
-@pytest.mark.parametrize("command", ["", "check", "show", "pack", "predict", "evaluate"])
+@pytest.mark.parametrize("command", ["", "check", "show", "pack", "train", "predict", "evaluate"])
 def test_help_has_an_example_that_parses(capsys, command):
     example = re.search(r"example:\n +lit-collate (.*)", printed_by(capsys, *command.split(), "-h"))
     for name in ("my_dataset", "photos", "last.ckpt"):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import lit_collate
-from lit_collate.cli import convert, data_commands, export, model_commands
+from lit_collate.cli import convert, data_commands, export, model_commands, train
 from lit_collate.cli.console import NoteHandler, example, print_to_stderr
 from lit_collate.problems import BatchError, DatasetError
 
@@ -19,6 +19,7 @@ _COMMANDS = (
     data_commands.add_show,
     convert.add_convert,
     data_commands.add_pack,
+    train.add_train,
     model_commands.add_predict,
     model_commands.add_evaluate,
     export.add_export,
@@ -28,7 +29,7 @@ _COMMANDS = (
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="lit-collate",
-        description="Check and look at detection data, and use a trained detector.",
+        description="Check and look at detection data, train a detector, and use it.",
         epilog=f"{example('check my_dataset')}\n\nEach command has its own --help.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )

@@ -14,7 +14,7 @@ from lit_collate.io.output import writing
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 
 if TYPE_CHECKING:
-    from lit_collate import DetectionDataset, DetectionModule
+    from lit_collate import DetectionDataset, DetectionModule, Evaluation
     from lit_collate.io.index.index import Index
     from lit_collate.models.training_record import TrainingRecord
     from lit_collate.structures.types import Detections
@@ -77,22 +77,23 @@ def run_predict(args: argparse.Namespace) -> int:
     elif not args.to:
         print_to_stdout("\n".join(line for image in images for line in _lines(image)))
     if args.pictures:
-        _draw_all(images, args.path.parent if folder is None else args.path, args.pictures)
+        with writing(args.pictures, folder=True) as partial:
+            draw_all(images, args.path.parent if folder is None else args.path, partial)
+        print_to_stderr(f"Wrote {plural(len(images), 'image')} to {args.pictures}")
     if args.to:
         print_to_stderr(f"Wrote {write_dataset(images, args.out, args.to)}")
     return 0
 
 
-def _draw_all(images: list["Detections"], root: Path, out: Path) -> None:
+def draw_all(images: list["Detections"], root: Path, out: Path) -> None:
+    """Draw each image's detections into ``out``, under its path from ``root``."""
     from lit_collate import draw
 
-    with writing(out, folder=True) as partial:
-        for image in images:  # the suffix stays, so that a.jpg and a.png remain two files
-            path = Path(str(image["path"]))
-            file = partial / f"{path.relative_to(root)}.jpg"
-            file.parent.mkdir(parents=True, exist_ok=True)
-            draw(path, image).save(file, quality=90)
-    print_to_stderr(f"Wrote {plural(len(images), 'image')} to {out}")
+    for image in images:  # the suffix stays, so that a.jpg and a.png remain two files
+        path = Path(str(image["path"]))
+        file = out / f"{path.relative_to(root)}.jpg"
+        file.parent.mkdir(parents=True, exist_ok=True)
+        draw(path, image).save(file, quality=90)
 
 
 def _as_json(found: "Detections") -> dict[str, object]:
@@ -157,11 +158,15 @@ def run_evaluate(args: argparse.Namespace) -> int:
     print_to_stdout(evaluation.to_json() if args.json else str(evaluation))
     if args.pictures:
         with writing(args.pictures, folder=True) as partial:
-            evaluation.plot_curves().save(partial / "curves.png")
-            evaluation.plot_confusion().save(partial / "confusion.png")
-            evaluation.plot_worst().save(partial / "worst.png")
+            save_plots(evaluation, partial)
         print_to_stderr(f"Wrote 3 images to {args.pictures}")
     return 0
+
+
+def save_plots(evaluation: "Evaluation", out: Path) -> None:
+    evaluation.plot_curves().save(out / "curves.png")
+    evaluation.plot_confusion().save(out / "confusion.png")
+    evaluation.plot_worst().save(out / "worst.png")
 
 
 def labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "DetectionDataset":

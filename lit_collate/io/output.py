@@ -29,6 +29,9 @@ WRITE_FAILED = Code(
 IsOwn = Callable[[Path], bool]
 """Tells whether a file is an earlier output of the kind that is being written."""
 
+RUN_FILE = "lit-collate-run.json"
+"""Describes a training run. The readers pass over a folder that holds one."""
+
 _PARTIAL = ".lit-collate-partial"
 
 

@@ -1,6 +1,6 @@
-"""Plot an evaluation as PIL images, without touching pyplot's state."""
+"""Plot an evaluation or a training run as PIL images, without touching pyplot's state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -50,10 +50,28 @@ def plot_confusion(counts: np.ndarray, captions: Sequence[Caption]) -> Image.Ima
     return _as_image(axes)
 
 
+def plot_training(epochs: Sequence[Mapping[str, float]]) -> Image.Image:
+    """Plot the losses beside the mAPs. Each row has its ``epoch``, and values by their names."""
+    losses, scores = _new_figure(10, 4).subplots(1, 2)
+    for name in dict.fromkeys(name for row in epochs for name in row if name != "epoch"):
+        points = [(row["epoch"], row[name]) for row in epochs if name in row]
+        (losses if name.endswith("loss") else scores).plot(*zip(*points), ".-", label=name)
+    for axes in (losses, scores):
+        axes.set(xlabel="epoch")
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+        axes.legend()
+    scores.set(ylim=(0, 1.02))
+    return _as_image(scores)
+
+
 def _new_axes(width: float, height: float) -> "Axes":
+    return _new_figure(width, height).add_subplot()
+
+
+def _new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure
 
-    return Figure((width, height), dpi=100, layout="constrained").add_subplot()
+    return Figure((width, height), dpi=100, layout="constrained")
 
 
 def _shortened(caption: Caption) -> str:

@@ -10,6 +10,7 @@ from functools import cached_property
 from lit_collate.io.images import are_same_image
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
+from lit_collate.io.output import RUN_FILE
 from lit_collate.io.split_names import split_of_folder
 from lit_collate.io.text import peek
 from lit_collate.problems import Code, DatasetError
@@ -34,6 +35,8 @@ UNREADABLE_DATASET = Code(
 
 class FileIndex:
     """The files below a root, as relative paths. Hidden and system files are left out.
+
+    So are the folders that ``lit-collate train`` wrote.
 
     Attributes:
         left_out: the skipped folders that the user should hear of, each with the reason.
@@ -109,7 +112,7 @@ class FileIndex:
                     self._note_link(folder, self._walked[real])
             elif folder not in tops and _MODEL_OUTPUT.fullmatch(folder):
                 self.left_out[folder] = "which holds a model's output"
-            else:
+            elif folder in tops or not os.path.exists(os.path.join(real, RUN_FILE)):
                 self._walked[real] = folder
                 folders, links = self._list(folder)
                 pending.extendleft(folders)
