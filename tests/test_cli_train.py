@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from lit_collate import DetectionModule, generate_shapes
-from lit_collate.cli import build_parser, main
+from lit_collate.cli import main
 from lit_collate.lightning import training_run
 from tests.support.files import put, put_image, voc_xml
 
@@ -200,7 +200,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_frees_the_folder(shapes, ca
     assert train(shapes, "run", "--lr", "1e30") == 1
     assert "[loss-not-finite]" in capsys.readouterr().err
     assert train(shapes, "run", "--epochs", "1", "--tile", "96") == 0
-    assert build_parser().parse_args(next_commands(capsys)["export"]).tile is False
+    assert next_commands(capsys)["export"][-2:] == ["--tile", "off"]
 
 
 @pytest.mark.parametrize(
