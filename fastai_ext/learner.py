@@ -47,6 +47,7 @@ from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, tr
 from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.detectors import settings_to_save, take_saved_settings
+from lit_collate.models.losses import sum_losses, validation_losses
 from lit_collate.models.precision import widen
 from lit_collate.models.predictions import checked_detections
 from lit_collate.models.training_record import TrainingRecord
@@ -128,7 +129,7 @@ def detection_learner(
 
 def total_loss(parts: dict[str, Tensor], *targets: Tensor) -> Tensor:
     """Add up the losses that the detector has computed. This is the default ``loss_func``."""
-    return torch.stack([part.float() for part in parts.values()]).sum()
+    return sum_losses(parts)
 
 
 def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
@@ -283,7 +284,7 @@ class DetectionLearner(Learner):
             self.pred = matching.to_data(found)
         self("after_pred")
         if self.yb:
-            parts = self.pred if self.training else detector.losses(batch)
+            parts = self.pred if self.training else validation_losses(self.model, detector, batch)
             self.loss_grad = self.loss_func(parts, *self.yb)
             self.loss = self.loss_grad.clone()
         self("after_loss")

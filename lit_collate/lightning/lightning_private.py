@@ -8,6 +8,7 @@ from lightning.pytorch import Callback, LightningDataModule, LightningModule, Tr
 from lightning.pytorch.strategies.launchers import _MultiProcessingLauncher
 from lightning.pytorch.trainer.connectors.data_connector import _DataConnector
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
+from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader
 
 Checkpoint = dict[str, Any]
@@ -99,6 +100,16 @@ def set_logged_batch_size(trainer: Trainer, size: int) -> None:
     """Set the weight of the values that this step logs."""
     if trainer._results is not None:
         trainer._results.batch_size = size
+
+
+def log_unless_logged(trainer: Trainer, name: str, value: Tensor) -> None:
+    """Log an epoch's value that all ranks hold, unless the user's code logs that name.
+
+    It is filed under no hook, so a value that the user logs later replaces it without a clash.
+    """
+    results: Any = trainer._results
+    if not any(one.meta.name == name and one.meta.fx != __name__ for one in results.values()):
+        results.log(__name__, name, value, prog_bar=True, sync_dist=True, batch_size=1)
 
 
 def end_restart(trainer: Trainer) -> None:

@@ -44,12 +44,14 @@ from lit_collate.lightning.steps import (
     for_adapter,
     is_moved,
     log_predictions,
+    log_scores,
     pairs_to_score,
     refuse_sharded_tiles,
     require_labels,
     transfer_pair,
     unpack_batch,
 )
+from lit_collate.lightning.validation_loss import ValidationLoss
 from lit_collate.models.adapters import adapter_for_training, as_module, find_inputs
 from lit_collate.models.adapters.base import (
     AdapterOptions,
@@ -82,8 +84,8 @@ _is_loading_checkpoint = ContextVar("is_loading_checkpoint", default=False)
 class DetectionModule(RecordedModule):
     """Train a detector, score it by mAP over the whole set, and predict in original pixels.
 
-    It logs ``train_loss``, ``val_map`` and ``test_map``, and sends a drawing of the first
-    validation batch to loggers that take images. AdamW runs with a warm-up and a cosine decay.
+    It logs ``train_loss``, ``val_loss``, ``val_map`` and ``test_map``, and draws the first
+    validation batch for loggers that take images. AdamW runs with a warm-up and a cosine decay.
     Where the model and the data both have masks, keypoints or corners, it also logs
     ``val_mask_map``, ``val_keypoint_map`` or ``val_rotated_map``, and the same for ``test``.
 
@@ -161,6 +163,7 @@ class DetectionModule(RecordedModule):
             metric, num_classes, first_label, max_detections=max_detections, per_class=log_per_class
         )
         self._shape_scores = ShapeScores(num_classes, first_label, max_detections, sigmas)
+        self._loss_mean = ValidationLoss()
         optional = {
             "model": getattr(self.model, "build_arguments", None),
             "max_detections": max_detections,
@@ -375,6 +378,8 @@ class DetectionModule(RecordedModule):
         trainer = trainer_of(self)
         if batch_idx == 0 and trainer and trainer.is_global_zero and not trainer.sanity_checking:
             log_predictions(trainer, inputs, found, self._shown_names(trainer))
+        if trainer and not trainer.testing:
+            self._loss_mean.update(trainer, self.detector_adapter, batch, inputs)
 
     def test_step(self, batch: AnyBatch, batch_idx: int, dataloader_idx: int = 0) -> None:
         DetectionModule.validation_step(self, batch, batch_idx, dataloader_idx)
@@ -414,6 +419,7 @@ class DetectionModule(RecordedModule):
         self._reset_metrics()
 
     def on_validation_epoch_end(self) -> None:
+        self._loss_mean.log(self.trainer)
         self._log_metric("val")
 
     def on_test_epoch_end(self) -> None:
@@ -436,25 +442,14 @@ class DetectionModule(RecordedModule):
         has_ranks = self.trainer.world_size > 1  # a process group may be left from an earlier run
         with nullcontext() if has_ranks else on_this_rank(self.metric):
             values = self.metric.compute() | self._shape_scores.compute(has_ranks)
-        per_class = values.pop("map_per_class", ())
-        if self._log_per_class:
-            names = dict(enumerate(self._shown_names(self.trainer)))
-            scored = ((label, ap) for label, ap in enumerate(per_class) if not ap.isnan())
-            values |= {f"ap_{names.get(label, label)}": ap for label, ap in scored}
-        for name, value in values.items():
-            if not value.ndim:  # every rank holds the same value; saying so quiets Lightning
-                self.log(
-                    f"{stage}_{name}",
-                    value.to(self.device),
-                    prog_bar=name == "map" or name.endswith("_map"),
-                    sync_dist=True,
-                    reduce_fx="max",
-                )
+        names = self._shown_names(self.trainer) if self._log_per_class else None
+        log_scores(self, stage, values, names)
         self._reset_metrics()
 
     def _reset_metrics(self) -> None:
         self.metric.reset()
         self._shape_scores.reset()
+        self._loss_mean.reset()
 
 
 def _other_class_count(num_classes: int, adapter: DetectorAdapter) -> Exception:

@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 
 import numpy as np
 import torch
-from lightning.pytorch import Trainer
+from lightning.pytorch import LightningModule, Trainer
 from PIL import Image
 from torch import Tensor
 
@@ -115,10 +115,13 @@ def _fits(records: BatchRecords, images: Sequence[Tensor]) -> bool:
     return [tuple(image.shape[-2:]) for image in images] == canvases
 
 
+def shards_model(trainer: Trainer) -> bool:
+    return trainer.world_size > 1 and isinstance(trainer.strategy, SHARDED_MODELS)
+
+
 def refuse_sharded_tiles(trainer: Trainer, records: BatchRecords | None) -> None:
     """A sharded model needs as many forward passes on each rank, and images differ in tiles."""
-    is_sharded = trainer.world_size > 1 and isinstance(trainer.strategy, SHARDED_MODELS)
-    if is_sharded and records and records.has_tiles:
+    if shards_model(trainer) and records and records.has_tiles:
         raise CANNOT_RUN_TILES.exception(
             f"{type(trainer.strategy).__name__} needs every rank to run the model equally often, "
             'and large images have different numbers of tiles. Use strategy="ddp", or give the '
@@ -167,6 +170,26 @@ def pairs_to_score(
         )
     scored = [position for position, record in enumerate(records) if record.labelled]
     return [found[i] for i in scored], [truths[i] for i in scored]
+
+
+def log_scores(
+    module: LightningModule, stage: str, values: dict[str, Tensor], classes: Sequence[str] | None
+) -> None:
+    """Log a metric's values. Unless ``classes`` is None, each class's AP is logged too."""
+    per_class = values.pop("map_per_class", ())
+    if classes is not None:
+        names = dict(enumerate(classes))
+        scored = ((label, ap) for label, ap in enumerate(per_class) if not ap.isnan())
+        values |= {f"ap_{names.get(label, label)}": ap for label, ap in scored}
+    for name, value in values.items():
+        if not value.ndim:  # every rank holds the same value; saying so quiets Lightning
+            module.log(
+                f"{stage}_{name}",
+                value.to(module.device),
+                prog_bar=name == "map" or name.endswith("_map"),
+                sync_dist=True,
+                reduce_fx="max",
+            )
 
 
 def log_predictions(

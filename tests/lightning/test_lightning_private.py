@@ -16,6 +16,7 @@ NAMES_ON_THE_TRAINER = [
     "overfit_batches",
     "val_check_batch",
     "_results.batch_size",
+    "_results.log",
     "validate_loop._data_source.instance",
     "fit_loop.epoch_loop.val_loop._data_source.instance",
     "lightning_module._hparams_initial",

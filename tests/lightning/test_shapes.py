@@ -46,7 +46,7 @@ class PaintFinder(torch.nn.Linear):
         self.score, self.batches = score, []
 
     def losses(self, batch):
-        self.batches.append(batch)
+        self.batches += [batch] * self.training
         return {"bias": self.bias.square().sum()}
 
     def detect(self, batch):
@@ -211,6 +211,7 @@ def test_uneven_ranks_give_the_mask_map_of_one_process():
     samples[1] = torch.zeros_like(samples[1][0]), samples[1][1]  # its rank finds nothing at all
 
     def scores_on(run):
+        torch.manual_seed(0)
         data = Given(val=samples, size=64, batch_size=2)
         return run.validate(lc.DetectionModule(PaintFinder()), data, verbose=False)[0]
 
@@ -224,4 +225,4 @@ def test_uneven_ranks_give_the_mask_map_of_one_process():
 
     expected = scores_on(trainer())
     assert 0 < expected["val_mask_map"] < 0.8
-    assert run_ranks(scenario) == [expected] * 2
+    assert run_ranks(scenario) == [pytest.approx(expected)] * 2

@@ -73,7 +73,7 @@ def test_a_torchvision_model_gets_every_tile_in_its_precision(output):
     model.model.register_forward_pre_hook(lambda _, args: seen.extend(x.dtype for x in args[0]))
     data = tiled([layout(0, (100, 100))], output=output)
     trainer(precision="64-true").validate(model, data, verbose=False)
-    assert seen == [torch.float64] * 5
+    assert seen == [torch.float64] * 6  # four tiles, and the whole view again for its loss
 
 
 def test_masks_keypoints_and_corners_come_along():

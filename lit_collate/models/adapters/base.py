@@ -103,7 +103,7 @@ class DetectorAdapter(Protocol):
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
         """Return the losses by name. Their sum is minimised.
 
-        fastai also calls this in evaluation mode.
+        Validation also calls this, in evaluation mode. It must not wait for other ranks there.
 
         Args:
             batch: on the model's device. Only the rows of ``batch.mask`` are real boxes.
