@@ -3,6 +3,7 @@
 import argparse
 
 import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import nn
 from transformers import AutoModelForObjectDetection
 
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("--size", type=int, default=512)
     parser.add_argument("--batch-size", type=int, default=4)
     parser.add_argument("--epochs", type=int, default=0)
-    parser.add_argument("--steps", type=int, default=-1, help="stop fine-tuning after this many")
+    parser.add_argument("--steps", type=int, help="end each epoch after this many")
     args = parser.parse_args()
 
     L.seed_everything(0)
@@ -49,22 +50,23 @@ def main() -> None:
             args.data,
             args.size,
             args.batch_size,
-            splits={"train": "trainval"},
             classes=model.classes,  # the labels get the model's numbers
         )
+        best = ModelCheckpoint(monitor="val_map", mode="max")
         trainer = L.Trainer(
             max_epochs=args.epochs,
-            max_steps=args.steps,
+            limit_train_batches=args.steps,
             gradient_clip_val=0.1,
-            callbacks=[lc.BatchValidator()],
+            callbacks=[lc.BatchValidator(), best],
             default_root_dir="runs/detr",
         )
         trainer.fit(model, data)
+        model = lc.DetectionModule.load_from_checkpoint(best.best_model_path)
 
     found = model.predict(test, min_score=0, size=args.size, batch_size=args.batch_size)
     evaluation = lc.evaluate(found, test, test.classes)
     print(evaluation)
-    print(f"mAP: {evaluation.map:.3f}")
+    print(f"Test mAP: {evaluation.map:.3f}")
 
 
 if __name__ == "__main__":

@@ -12,3 +12,5 @@ trainer:
   default_root_dir: runs/cli
   callbacks:
     - class_path: lit_collate.BatchValidator
+    - class_path: lightning.pytorch.callbacks.ModelCheckpoint
+      init_args: {monitor: val_map, mode: max}

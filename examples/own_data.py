@@ -4,6 +4,7 @@ from typing import Any
 
 import lightning as L
 import numpy as np
+from lightning.pytorch.callbacks import ModelCheckpoint
 from PIL import Image, ImageDraw
 from torch.utils.data import Dataset
 from torchvision.transforms import v2
@@ -42,8 +43,10 @@ class CoinData(lc.DetectionDataModule):
 if __name__ == "__main__":
     data = CoinData(size=96, batch_size=8)
     model = lc.DetectionModule(lc.build_detector("fcos_tiny", len(Coins.classes), size=96))
+    best = ModelCheckpoint(monitor="val_map", mode="max")
     trainer = L.Trainer(
-        max_epochs=3, callbacks=[lc.BatchValidator()], default_root_dir="runs/coins"
+        max_epochs=3, callbacks=[lc.BatchValidator(), best], default_root_dir="runs/coins"
     )
     trainer.fit(model, data)
-    print(f"mAP: {trainer.callback_metrics['val_map']:.3f}")
+    print(f"Saved the best epoch as {best.best_model_path}")
+    print(f"Validation mAP: {best.best_model_score:.3f}")

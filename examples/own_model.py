@@ -4,6 +4,7 @@ import argparse
 
 import lightning as L
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torchvision import ops
@@ -74,11 +75,15 @@ def main() -> None:
     L.seed_everything(0)
     data = lc.FolderDataModule(args.data or lc.generate_shapes("data/shapes"), size=128)
     model = lc.DetectionModule(GridDetector(data.num_classes), lr=5e-3)
+    best = ModelCheckpoint(monitor="val_map", mode="max")
     trainer = L.Trainer(
-        max_epochs=args.epochs, callbacks=[lc.BatchValidator()], default_root_dir="runs/own_model"
+        max_epochs=args.epochs,
+        callbacks=[lc.BatchValidator(), best],
+        default_root_dir="runs/own_model",
     )
     trainer.fit(model, data)
-    print(f"mAP: {trainer.callback_metrics['val_map']:.3f}")
+    print(f"Saved the best epoch as {best.best_model_path}")
+    print(f"Validation mAP: {best.best_model_score:.3f}")
 
 
 if __name__ == "__main__":

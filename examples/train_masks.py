@@ -3,10 +3,13 @@
 import argparse
 import math
 import random
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 import lightning as L
+import numpy as np
+from lightning.pytorch.callbacks import ModelCheckpoint
 from PIL import Image, ImageDraw
 
 import lit_collate as lc
@@ -42,21 +45,22 @@ def with_lightning(args: argparse.Namespace) -> Callable:
     data = lc.FolderDataModule(args.data, args.size, args.batch_size, masks=True, augment=AUGMENT)
     detector = lc.build_detector(MODEL, data.num_classes, args.size, not args.from_scratch)
     model = lc.DetectionModule(detector, metric="coco")
+    best = ModelCheckpoint(monitor="val_mask_map", mode="max")
     trainer = L.Trainer(
         max_epochs=args.epochs,
-        check_val_every_n_epoch=args.epochs,
         num_sanity_val_steps=0,
         gradient_clip_val=10,
+        callbacks=[best],
         logger=False,
-        enable_checkpointing=False,
+        default_root_dir=args.out,
     )
     trainer.fit(model, data)
-    trainer.save_checkpoint(args.out / "detector.ckpt", weights_only=False)
-    return model.predict
+    shutil.copy(best.best_model_path, args.out / "detector.ckpt")
+    return lc.DetectionModule.load_from_checkpoint(best.best_model_path).predict
 
 
 def with_fastai(args: argparse.Namespace) -> Callable:
-    from fastai.vision.all import GradientClip
+    from fastai.vision.all import GradientClip, SaveModelCallback
 
     from fastai_ext import DetectionDataLoaders, detection_learner
 
@@ -66,7 +70,8 @@ def with_fastai(args: argparse.Namespace) -> Callable:
     detector = lc.build_detector(MODEL, len(dls.vocab), args.size, not args.from_scratch)
     learn = detection_learner(dls, detector, wd=0.05, cbs=[GradientClip(10)], path=args.out)
     lr = 2e-3 if args.from_scratch else slice(2e-3)
-    learn.fit_one_cycle(args.epochs, lr, pct_start=0.05, moms=(0.9,) * 3)
+    best = SaveModelCallback("mask_map", comp=np.greater)  # it loads the best epoch after the last
+    learn.fit_one_cycle(args.epochs, lr, pct_start=0.05, moms=(0.9,) * 3, cbs=best)
     learn.export("detector.pkl")
     return learn.predict
 
@@ -93,11 +98,11 @@ def main() -> None:
     found = predict(valid)
     for number, one in enumerate(found[:: math.ceil(len(found) / 8)]):
         lc.draw(one["path"], one).save(args.out / f"prediction_{number}.png")
-    print(f"Saved the detector and its drawn predictions in {args.out}")
+    print(f"Saved the best epoch and its drawn predictions in {args.out}")
     boxes = lc.evaluate(found, valid, valid.classes, "coco")
     masks = lc.evaluate(found, valid, valid.classes, iou_type="segm")
-    print(f"Box mAP: {boxes.map:.3f}")
-    print(f"Mask mAP: {masks.map:.3f}")
+    print(f"Validation box mAP: {boxes.map:.3f}")
+    print(f"Validation mask mAP: {masks.map:.3f}")
 
 
 if __name__ == "__main__":

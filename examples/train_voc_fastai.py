@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from fastai.vision.all import (
     BBoxLblBlock,
     DataBlock,
@@ -11,6 +12,7 @@ from fastai.vision.all import (
     FuncSplitter,
     GradientClip,
     ImageBlock,
+    SaveModelCallback,
     plt,
     set_seed,
 )
@@ -22,6 +24,10 @@ from fastai_ext import BatchValidator, SafeBBoxBlock, SquareResize, detection_le
 class Item(NamedTuple):
     dataset: lc.DetectionDataset
     i: int
+
+
+def items_of(dataset: lc.DetectionDataset) -> list[Item]:
+    return [Item(dataset, i) for i in range(len(dataset))]
 
 
 def main() -> None:
@@ -45,10 +51,7 @@ def main() -> None:
     size = args.size or (256 if real else 128)
 
     set_seed(0)
-    has_test = "test" in lc.read_dataset(path).splits  # then, as VOC does, train on train and val
-    train, valid = (
-        lc.read_dataset(path, s) for s in (("trainval", "test") if has_test else ("train", "val"))
-    )
+    train, valid = lc.read_dataset(path, "train"), lc.read_dataset(path, "val")
     classes = train.classes
     block = DataBlock(
         blocks=(ImageBlock, SafeBBoxBlock, BBoxLblBlock(vocab=classes[1:])),
@@ -61,7 +64,7 @@ def main() -> None:
         splitter=FuncSplitter(lambda item: item.dataset is valid),
         item_tfms=[FlipItem(), SquareResize(size)],
     )
-    items = [Item(dataset, i) for dataset in (train, valid) for i in range(len(dataset))]
+    items = items_of(train) + items_of(valid)
     augment = lc.Augment.strong(flip=0, plain_epochs=2) if args.strong else None
     dls = block.dataloaders(items, bs=args.batch_size, path=args.out, augment=augment)
 
@@ -69,17 +72,18 @@ def main() -> None:
     pretrained = name != "fcos_tiny"
     model = lc.build_detector(name, len(dls.vocab), size, pretrained)
     learn = detection_learner(dls, model, wd=0.05, cbs=[BatchValidator(), GradientClip(10)])
-    learn.fit_one_cycle(
-        epochs, slice(2e-3) if pretrained else 2e-3, pct_start=0.05, moms=(0.9,) * 3
-    )
-    score = learn.recorder.values[-1][-1]
+    best = SaveModelCallback("mAP", comp=np.greater)  # it loads the best epoch after the last
+    lr = slice(2e-3) if pretrained else 2e-3
+    learn.fit_one_cycle(epochs, lr, pct_start=0.05, moms=(0.9,) * 3, cbs=best)
 
-    args.out.mkdir(parents=True, exist_ok=True)
     learn.export("detector.pkl")
     learn.show_results(shuffle=False)
     plt.savefig(args.out / "predictions.png")
-    print(f"Saved detector.pkl and predictions.png in {args.out}")
-    print(f"mAP: {score:.3f}")
+    print(f"Saved the best epoch as detector.pkl, and predictions.png, in {args.out}")
+    print(f"Validation mAP: {best.best:.3f}")
+    if "test" in lc.read_dataset(path).splits:
+        test = dls.test_dl(items_of(lc.read_dataset(path, "test")), with_labels=True)
+        print(f"Test mAP: {learn.validate(dl=test)[-1]:.3f}")
 
 
 if __name__ == "__main__":

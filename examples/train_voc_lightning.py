@@ -1,9 +1,11 @@
 """Train a detector with Lightning: on generated shapes, on --data PATH, or on --download VOC."""
 
 import argparse
+import shutil
 from pathlib import Path
 
 import lightning as L
+from lightning.pytorch.callbacks import ModelCheckpoint
 
 import lit_collate as lc
 
@@ -31,27 +33,28 @@ def main() -> None:
     L.seed_everything(0)
     augment = lc.Augment.strong(plain_epochs=2) if args.strong else None
     data = lc.FolderDataModule(path, size, args.batch_size, augment=augment)
-    if data.get_dataset("test") is not None:  # as VOC does: train on train and val, score on test
-        splits = {"train": "trainval", "val": "test"}
-        data = lc.FolderDataModule(path, size, args.batch_size, splits=splits, augment=augment)
     epochs = args.epochs or (9 if len(data.get_dataset("train")) < 400 else 6)
     detector = lc.build_detector(name, data.num_classes, size, pretrained=name != "fcos_tiny")
     model = lc.DetectionModule(detector)
+    best = ModelCheckpoint(monitor="val_map", mode="max")
     trainer = L.Trainer(
         max_epochs=epochs,
-        check_val_every_n_epoch=epochs,
         gradient_clip_val=10,
-        callbacks=[lc.BatchValidator()],
+        callbacks=[lc.BatchValidator(), best],
         logger=False,
-        enable_checkpointing=False,
+        default_root_dir=args.out,
     )
     trainer.fit(model, data)
 
-    trainer.save_checkpoint(args.out / "detector.ckpt", weights_only=False)
+    shutil.copy(best.best_model_path, args.out / "detector.ckpt")
+    model = lc.DetectionModule.load_from_checkpoint(best.best_model_path, map_location="cpu")
     batch = next(iter(data.val_dataloader()))
     batch.show(model.eval()(batch), data.classes).save(args.out / "predictions.png")
-    print(f"Saved detector.ckpt and predictions.png in {args.out}")
-    print(f"mAP: {trainer.callback_metrics['val_map']:.3f}")
+    print(f"Saved the best epoch as detector.ckpt, and predictions.png, in {args.out}")
+    print(f"Validation mAP: {best.best_model_score:.3f}")
+    if data.get_dataset("test") is not None:
+        (scores,) = trainer.test(model, data, verbose=False)
+        print(f"Test mAP: {scores['test_map']:.3f}")
 
 
 if __name__ == "__main__":
