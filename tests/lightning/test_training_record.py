@@ -124,7 +124,8 @@ def test_images_are_normalised_once(output):
     module.model.backbone.register_forward_pre_hook(lambda _, given: seen.append(given[0]))
     score(module, loader(samples))
     score(module, loader(samples, mean=0.4, std=0.2, output=output))
-    assert torch.allclose(*seen, atol=1e-5)
+    assert len(seen) == 4  # for the detections and for the loss
+    assert all(torch.allclose(seen[0], other, atol=1e-5) for other in seen[1:])
 
 
 def test_the_cap_follows_the_data_unless_it_is_given():
