@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.resampling import GREY
 
-_BLOCK = 8
+_BLOCK = 4
 """So many lines are made by one matrix product. They share source lines, which are read once."""
 
 
