@@ -47,7 +47,8 @@ def _quiet() -> Iterator[None]:
 
 @_quiet()
 def write(graph: ExportGraph, path: Path, metadata: Mapping[str, str]) -> None:
-    """Write one file, in the format that its suffix names."""
+    """Write one file, in the format that its suffix names. The graph's weights are frozen."""
+    graph.requires_grad_(False)  # or a loaded .pt2 would track gradients
     example = torch.zeros((37, 53, 3), dtype=torch.uint8)
     padding = patch.object(GeneralizedRCNNTransform, "batch_images", staticmethod(_padded))
     with torch.no_grad(), padding:
@@ -123,7 +124,6 @@ def _load_pt2(path: Path, min_score: float | None) -> Run:
     if min_score is not None:
         setattr(module, _MIN_SCORE, torch.tensor(min_score, dtype=torch.float32))
 
-    @torch.no_grad()
     def run(image: np.ndarray) -> dict[str, np.ndarray]:
         return {name: rows.numpy() for name, rows in module(torch.tensor(image)).items()}
 

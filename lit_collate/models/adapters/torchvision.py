@@ -78,15 +78,18 @@ class TorchvisionAdapter:
             return ModelTraits()
         arguments = getattr(detector, "build_arguments", None)
         own_cap = getattr(getattr(detector, "roi_heads", detector), "detections_per_img", None)
-        normalises = any(detector.transform.image_mean)
         return ModelTraits(
             has_trained_backbone=arguments["pretrained"] if arguments else _is_trained(detector),
-            normalises=normalises,
-            undoes_normalisation=normalises and self.options.normalises_once,
+            normalises=_normalises(detector),
+            undoes_normalisation=self._undoes_normalisation,
             max_detections=self.options.max_detections or own_cap,
             size=as_size(arguments["size"]) if arguments else None,
             channels=max(3, len(detector.transform.image_mean)),
         )
+
+    @property
+    def _undoes_normalisation(self) -> bool:
+        return self.options.normalises_once and _normalises(_find_detector(self.model))
 
     def losses(self, batch: AnyBatch) -> dict[str, Tensor]:
         check_labels(batch, int(_has_background(_find_detector(self.model))), self.num_classes)
@@ -147,7 +150,7 @@ class TorchvisionAdapter:
         else:
             given = (records_of(batch) or BatchRecords()).normalisation
         images, targets = batch
-        if given and self.traits.undoes_normalisation:
+        if given and self._undoes_normalisation:
             return list(map(given.undo, images)), targets
         return images, targets
 
@@ -173,6 +176,10 @@ def _without_crowds(targets: Sequence[BoxDict]) -> list[Tensor | slice]:
         for crowds in flags
     ]
     return to_device(rows, targets[0]["boxes"].device) if targets else rows
+
+
+def _normalises(detector: TorchvisionDetector | None) -> bool:
+    return detector is not None and any(detector.transform.image_mean)
 
 
 def _has_background(detector: TorchvisionDetector | None) -> bool:
