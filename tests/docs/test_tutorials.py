@@ -26,6 +26,7 @@ def test_it_runs(path, tmp_path, monkeypatch):
     monkeypatch.delenv("MPLBACKEND")  # so that the kernel draws into the notebook
     monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
     assert_shows_every_step(outputs_of(run(path, tmp_path, "IMAGES, SIZE, EPOCHS = 24, 64, 1")))
+    assert (tmp_path / "detector.onnx").exists()
 
 
 @each_tutorial
