@@ -78,7 +78,7 @@ class ExportCheck:
         try:
             with torch.compiler.set_stance("force_eager"):  # compiling takes longer than exporting
                 return _arrays(self._source.predict(given, min_score=min_score, **self._options))
-        except (TypeError, KeyError) as error:
+        except (TypeError, KeyError, AttributeError) as error:
             raise EXPORT_DIFFERS.exception(
                 f"A file is checked against predict, which failed with {error!r}. A subclass's "
                 "predict must take min_score=, and give a dict of boxes, labels and scores."

@@ -9,6 +9,9 @@ from dataclasses import replace
 from functools import partial
 from numbers import Real
 from pathlib import Path
+from typing import cast
+
+from torch import nn
 
 from lit_collate.exporting import files
 from lit_collate.exporting.checking import ExportCheck, Images
@@ -22,6 +25,7 @@ from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, import_extra
 from lit_collate.structures.geometry import SizeLike, as_size
 from lit_collate.structures.tiling import Tile, check_tile
+from lit_collate.structures.torch_private import uncompiled
 from lit_collate.structures.types import MIN_SCORE
 
 _VERSION_KEY, _VERSION = "lit_collate_export", 1
@@ -95,6 +99,8 @@ def exporting(
 
     The file gets its place only if the block ends well.
     """
+    if isinstance(model, nn.Module):
+        model = cast(Exportable, uncompiled(model))
     if not isinstance(model, Exportable):
         raise INVALID_ARGUMENT.exception(
             f"export takes a DetectionModule or a learner from detection_learner, not a "

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from lit_collate.models.adapters.base import DetectorAdapter
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import Code
+from lit_collate.structures.torch_private import uncompiled
 
 CANNOT_EXPORT = Code(
     "cannot-export",
@@ -59,12 +60,20 @@ def in_float32_on_cpu(model: Module) -> Module:
 
 
 def copy_of(model: Module, beside: Beside) -> tuple[Module, Beside]:
-    """Copy a model together with an object that refers to it, such as its adapter."""
+    """Copy a model together with an object that refers to it, such as its adapter.
+
+    No part of the copy is compiled.
+    """
     values = (value for module in model.modules() for value in vars(module).values())
     # A result that a step has kept, such as its last loss, cannot be copied with its gradient.
-    detached = {id(one): one.detach() for one in values if isinstance(one, Tensor) and one.grad_fn}
+    copies: dict[int, object] = {
+        id(one): one.detach() for one in values if isinstance(one, Tensor) and one.grad_fn
+    }
     try:
-        return copy.deepcopy((model, beside), detached)
+        for module in reversed(list(model.modules())):  # inner parts first
+            if uncompiled(module) is not module:
+                copies[id(module)] = copy.deepcopy(uncompiled(module), copies)
+        return copy.deepcopy((model, beside), copies)
     except (TypeError, RuntimeError) as error:
         raise CANNOT_EXPORT.exception(
             f"The export works on a copy of the model, which cannot be made: {error}. Remove that "
