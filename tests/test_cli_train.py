@@ -12,7 +12,7 @@ import torch
 from PIL import Image
 
 from lit_collate import DetectionModule, generate_shapes
-from lit_collate.cli import main
+from lit_collate.cli import build_parser, main
 from lit_collate.lightning import training_run
 from tests.support.files import put, put_image, voc_xml
 
@@ -88,7 +88,8 @@ def test_a_finished_run_stays_and_its_next_commands_work(finished, shapes, capsy
     assert train(shapes, out) == 0 and contents(out) == before
     commands = next_commands(capsys)
     assert main(commands["evaluate"]) == main(commands["predict"]) == 0
-    assert commands["export"] == ["export", f"./{out}/best.ckpt", f"./{out}/model.onnx"]
+    export = build_parser().parse_args(commands["export"])
+    assert (export.checkpoint, export.out.parent) == (Path(out, "best.ckpt"), Path(out))
 
 
 def test_another_run_is_refused(finished, shapes, capsys):
@@ -200,7 +201,7 @@ def test_a_loss_that_is_not_finite_stops_the_run_and_frees_the_folder(shapes, ca
     assert train(shapes, "run", "--lr", "1e30") == 1
     assert "[loss-not-finite]" in capsys.readouterr().err
     assert train(shapes, "run", "--epochs", "1", "--tile", "96") == 0
-    assert next_commands(capsys)["export"][-2:] == ["--tile", "off"]
+    assert build_parser().parse_args(next_commands(capsys)["export"]).tile is False
 
 
 @pytest.mark.parametrize(

@@ -184,6 +184,8 @@ def _choose_model(args: argparse.Namespace) -> str | None:
             f"{args.model} finds no {wanted}. Pass --model {_DEFAULT_MODELS[wanted]}, or leave "
             f"--{wanted} out"
         )
+    if shape and not wanted:
+        print_to_stderr(f"note: {args.model} learns {shape}, so the data is read with --{shape}.")
     args.masks, args.keypoints = shape == "masks", shape == "keypoints"
     args.pretrained = not args.no_pretrained and args.model != "fcos_tiny"
     return shape
@@ -290,7 +292,7 @@ def _next_commands(
     if tile_side:
         lines.append(f"  # The exported model takes one tile of {tile_side} px at a time.")
         export += ["--tile", "off"]
-    return "\n".join([*lines, line(*export)])
+    return "\n".join([*lines, line(*export, "--check", dataset)])
 
 
 def _as_word(word: str | Path) -> str:
