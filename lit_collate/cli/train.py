@@ -35,6 +35,7 @@ _DEFAULT_MODELS = {
 }
 _SMALL_MODELS_LR = {"fcos_tiny": 2e-3, **dict.fromkeys(_DEFAULT_MODELS.values(), 1e-3)}
 _LARGE_MODELS_LR = 1e-4
+_PRETRAINED_BACKBONE_SHARE = 0.2
 _STEPS, _STEPS_FROM_SCRATCH = 400, 1600
 _FEWEST_EPOCHS, _MOST_EPOCHS = 8, 100
 
@@ -137,7 +138,8 @@ def _train(args: argparse.Namespace, folder: RunFolder) -> int:
     device = str(trainer.strategy.root_device)
     with seeded(args.seed):
         detector = _build_detector(args, train, download=not resumes)
-        module = DetectionModule(detector, lr=settings["--lr"])
+        scale = _PRETRAINED_BACKBONE_SHARE if args.pretrained else 1.0
+        module = DetectionModule(detector, lr=settings["--lr"], backbone_lr_scale=scale)
         with folder.claim(settings):
             print_to_stderr(
                 f"note: {'Resuming' if resumes else 'Training'} {args.model} at {args.size} px on "
