@@ -1,10 +1,12 @@
 """Run an exported file beside ``predict``, and refuse it if the two find other objects."""
 
+import copy
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from typing import cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -85,15 +87,31 @@ class ExportCheck:
             ) from error
 
     def check_source(self) -> None:
-        """Refuse, before the slow work, a ``predict`` that does more than run the detector."""
+        """Refuse, before the slow work, a ``predict`` that does more than run the detector.
+
+        The trials may not bring out every class, score and size. So made-up detections of all
+        kinds must pass through unchanged too.
+        """
         for image in self._trials:
-            own = partial(self.predict, min_score=0)
-            if difference := compare(own, self._run_detector, image, None).difference:
-                raise EXPORT_DIFFERS.exception(
-                    "predict does more than resize, normalise and run the detector, or it draws "
-                    f"random numbers: {difference}. Move what a subclass's forward or predict, a "
-                    "hook or a callback adds into the detector, or export without it."
-                )
+            self._check_nothing_is_added(image)
+        adapter, classes = self._source.adapter, self._source.record.classes
+        first = self._source.first_label
+        labels = range(first, adapter.num_classes or (len(classes) if classes else first + 1))
+        made_up = [_made_up(labels, cast(Size, self._source.record.size))]
+        with patch.object(type(adapter), "detect", create=True) as detect:
+            detect.side_effect = lambda batch: copy.deepcopy(made_up)
+            self.predict(self._trials[0], 0)
+            if detect.called:  # a subclass may call the model without its adapter
+                self._check_nothing_is_added(self._trials[0])
+
+    def _check_nothing_is_added(self, image: np.ndarray) -> None:
+        own = partial(self.predict, min_score=0)
+        if difference := compare(own, self._run_detector, image, None).difference:
+            raise EXPORT_DIFFERS.exception(
+                "predict does more than resize, normalise and run the detector, or it draws "
+                f"random numbers: {difference}. Move what a subclass's forward or predict, a "
+                "hook or a callback adds into the detector, or export without it."
+            )
 
     def check_file(self, at_any_score: Finder, as_written: Finder, min_score: float) -> None:
         same = self._count_same(at_any_score, self._trials, 0)
@@ -155,6 +173,18 @@ def _generated(canvas: Size) -> Iterator[np.ndarray]:
             box = np.stack([start, start + sides]) * (width, height)
             draw(box.ravel().tolist(), tuple(rng.integers(0, 256, 3).tolist()))
         yield _thinned(with_noise(np.asarray(image), 12, rng))  # noise shows a wrong filter
+
+
+def _made_up(labels: range, canvas: Size) -> Prediction:
+    """Draw detections of every label, and of all scores and sizes."""
+    rng, count = np.random.default_rng(0), max(200, len(labels))
+    sides = np.exp(rng.uniform(-5, 0, (count, 2)))
+    starts = rng.uniform(0, 1 - sides)
+    return {
+        "boxes": torch.tensor(np.hstack([starts, starts + sides]) * (canvas[::-1] * 2)).float(),
+        "labels": torch.tensor(np.resize(labels, count)),
+        "scores": torch.tensor(rng.uniform(0, 1, count)).float(),
+    }
 
 
 def _thinned(image: np.ndarray) -> np.ndarray:

@@ -18,6 +18,7 @@ from lit_collate.exporting import files, graph, resize
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.normalisation import Normalisation
 from tests.release import stored
+from tests.support.devices import fake_gpu
 from tests.support.fastai import loaders, painted_items
 from tests.support.models import PaintFinder
 
@@ -114,6 +115,19 @@ def test_a_module_is_exported_in_float32_and_left_as_it_was(written, change):
     assert {weight.dtype for weight in written[0][0].parameters()} == {torch.float32}
 
 
+@pytest.mark.parametrize("make", [trained, learner])
+def test_a_model_on_another_device_stays_there(written, make):
+    model = make()
+    with fake_gpu():
+        model.model.cuda()
+        if make is learner:
+            model.dls.cuda()
+        lc.export(model, "model.pt2")
+        assert all(weight.is_cuda for weight in model.model.parameters())
+        assert make is not learner or model.dls.device.type == "cuda"
+        assert all(weight.is_cpu for weight in written[0][0].parameters())
+
+
 def test_the_labels_count_in_the_learners_vocab(written):
     learn = learner()
     names = learn.predict(IMAGE)["names"]
@@ -201,6 +215,13 @@ class WithoutLast(lc.DetectionModule):
         return {name: found[name][:-1] for name in ("boxes", "labels", "scores")}
 
 
+class Capping(lc.DetectionModule):
+    """It changes none of the weak detections that an untrained model gives."""
+
+    def forward(self, batch):
+        return [one | {"scores": one["scores"].clamp(max=0.95)} for one in super().forward(batch)]
+
+
 class OtherArguments(lc.DetectionModule):
     def predict(self, images):
         return super().predict(images)
@@ -214,14 +235,23 @@ class Counting(lc.DetectionModule):
         return super().forward(batch)
 
 
-@pytest.mark.parametrize("kind", [Mirroring, WithoutLast, OtherArguments])
+@pytest.mark.parametrize("kind", [Mirroring, WithoutLast, Capping, OtherArguments])
 def test_a_subclass_that_predicts_otherwise_is_refused_before_the_trace(written, kind):
     assert refusal(untrained(kind), min_score=0.3).code == "export-differs"
     assert not written
 
 
-def test_a_subclass_that_predicts_the_same_is_exported(written):
-    assert lc.export(untrained(Counting), "model.pt2").is_file()
+class Direct(lc.DetectionModule):
+    def forward(self, batch):
+        return [
+            {name: rows[one["labels"] > 0] for name, rows in one.items()}
+            for one in self.model(batch.to_torchvision()[0])
+        ]
+
+
+@pytest.mark.parametrize("kind", [Counting, Direct])
+def test_a_subclass_that_predicts_the_same_is_exported(written, kind):
+    assert lc.export(untrained(kind), "model.pt2").is_file()
 
 
 def _changing(name, change):
