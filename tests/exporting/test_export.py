@@ -121,7 +121,7 @@ def test_a_model_on_another_device_stays_there(written, make):
     with fake_gpu():
         model.model.cuda()
         if make is learner:
-            model.dls.cuda()
+            model.dls.to(torch.device("cuda"))
         lc.export(model, "model.pt2")
         assert all(weight.is_cuda for weight in model.model.parameters())
         assert make is not learner or model.dls.device.type == "cuda"
