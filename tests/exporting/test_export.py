@@ -10,6 +10,7 @@ import pytest
 import torch
 from fastai.vision import all as fa
 from PIL import Image, ImageOps
+from torch.nn import functional as F
 
 import fastai_ext
 import lit_collate as lc
@@ -259,9 +260,11 @@ def _changing(name, change):
     return graph, "restore", lambda *given: (found := restore(*given)) | {name: change(found[name])}
 
 
-def _nearest(placement, axis, right=resize._filter):
-    sources, weights = right(placement, axis)
-    return sources, torch.eye(weights.shape[1])[weights.argmax(dim=1)]
+def _not_antialiased(image, placement):
+    size = placement.content.tolist()
+    resized = F.interpolate(image.permute(2, 0, 1)[None].float(), size, mode="bilinear")
+    pixels = resized[0].round().byte().permute(1, 2, 0)
+    return resize.draw(pixels, resize.place(size, placement.canvas, "letterbox"))
 
 
 def _brighter(self, *given, right=graph.ExportGraph.prepare):
@@ -271,7 +274,7 @@ def _brighter(self, *given, right=graph.ExportGraph.prepare):
 FAULTS = {
     "inverse": _changing("boxes", lambda boxes: boxes * 1.02),
     "one label": _changing("labels", lambda labels: labels.clamp(min=2)),
-    "resize": (resize, "_filter", _nearest),
+    "resize": (graph, "draw", _not_antialiased),
     "normalisation": (graph.ExportGraph, "prepare", _brighter),
 }
 
