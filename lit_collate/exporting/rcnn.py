@@ -6,10 +6,12 @@ values of the one whose place it takes.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torchvision.models.detection import roi_heads, transform
 from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.ops import MultiScaleRoIAlign, roi_align
@@ -28,12 +30,11 @@ _SPARE_BOXES = 2
 def traceable_rcnn(model: nn.Module) -> Iterator[None]:
     """Let each R-CNN in a model call this module's steps. It must have run once before."""
     with ExitStack() as stack:
-        replace = lambda *what: stack.enter_context(patch.object(*what))  # noqa: E731
-        replace(MultiScaleRoIAlign, "forward", pool)
-        replace(transform, "paste_masks_in_image", paste_masks)
-        replace(roi_heads, "heatmaps_to_keypoints", heatmaps_to_keypoints)
+        stack.enter_context(patch.object(MultiScaleRoIAlign, "forward", pool))
+        stack.enter_context(patch.object(transform, "paste_masks_in_image", paste_masks))
+        stack.enter_context(patch.object(roi_heads, "heatmaps_to_keypoints", heatmaps_to_keypoints))
         for heads in (one for one in model.modules() if isinstance(one, RoIHeads)):
-            replace(heads.box_coder, "decode", _decoder(heads))
+            stack.enter_context(patch.object(heads.box_coder, "decode", partial(_decode, heads)))
             for pooler, predictor in _branches(heads):
                 stack.enter_context(pooler.register_forward_pre_hook(_add_spare_boxes))
                 stack.enter_context(predictor.register_forward_hook(_drop_spare_rows))
@@ -58,6 +59,33 @@ def pool(
     order = torch.cat(rows)
     places = torch.zeros_like(levels).index_put((order,), torch.arange(order.shape[0]))
     return torch.cat(pooled).index_select(0, places)
+
+
+def roi_align_in_torch(
+    features: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
+) -> Tensor:
+    """RoIAlign from torch's own operations, so that a ``.pt2`` file loads without torchvision."""
+    if ratio < 1 or features.shape[0] != 1:  # the number of samples would depend on each box
+        return NotImplemented
+    corners = rois[:, 1:] * scale - (0.5 if aligned else 0)
+    sides = corners[:, 2:] - corners[:, :2]
+    sides = sides if aligned else sides.clamp(min=1)
+
+    def samples(axis: int, cells: int) -> tuple[Tensor, Tensor]:
+        """Give each box's places along x or y in -1..1, and mark those that are on the map."""
+        steps, length = (
+            (torch.arange(cells * ratio) + 0.5) / (cells * ratio),
+            features.shape[3 - axis],
+        )
+        places = corners[:, axis, None] + sides[:, axis, None] * steps
+        return (2 * places + 1) / length - 1, (places >= -1) & (places <= length)
+
+    (x, has_x), (y, has_y) = samples(0, width), samples(1, height)
+    grid = torch.stack(torch.broadcast_tensors(x[:, None], y[:, :, None]), dim=3).flatten(0, 1)
+    values = F.grid_sample(features, grid[None], padding_mode="border", align_corners=False)[0]
+    values = values * (has_x[:, None] & has_y[:, :, None]).flatten(0, 1)
+    cells = values.reshape(features.shape[1], rois.shape[0], height * ratio, width * ratio)
+    return F.avg_pool2d(cells.transpose(0, 1), ratio).contiguous()
 
 
 def paste_masks(masks: Tensor, boxes: Tensor, img_shape: Size, padding: int = 1) -> Tensor:
@@ -104,12 +132,10 @@ def _cubic_weights(counts: Tensor, length: int) -> Tensor:
     return torch.where(distance <= 1, near, far) @ is_source.float()
 
 
-def _decoder(heads: RoIHeads) -> object:
-    def decode(offsets: Tensor, proposals: Sequence[Tensor]) -> Tensor:
-        boxes = heads.box_coder.decode_single(offsets, proposals[0])
-        return boxes.unflatten(1, (offsets.shape[1] // 4, 4))
-
-    return decode
+def _decode(heads: RoIHeads, offsets: Tensor, proposals: Sequence[Tensor]) -> Tensor:
+    """Give one image's boxes, as ``(N, classes, 4)``."""
+    boxes = heads.box_coder.decode_single(offsets, proposals[0])
+    return boxes.unflatten(1, (offsets.shape[1] // 4, 4))
 
 
 def _branches(heads: RoIHeads) -> Iterator[tuple[nn.Module, nn.Module]]:

@@ -35,13 +35,8 @@ from lit_collate.structures.batch import IMAGENET_MEAN, IMAGENET_STD, DetectionB
 from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.classes import BACKGROUND, UNUSED, ClassMap, is_background
 from lit_collate.structures.devices import cpu_values
-from lit_collate.structures.geometry import Mode, Size, as_size
-from lit_collate.structures.normalisation import (
-    BRIGHTEST_NORMALISED,
-    IMAGE_RANGE,
-    Normalisation,
-    is_normalised,
-)
+from lit_collate.structures.geometry import Mode, as_size
+from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
 from lit_collate.structures.torch_private import SHARDED_PREFIX, is_sharded
 from lit_collate.structures.types import Frame, Prediction
 
@@ -96,7 +91,7 @@ class HuggingFaceAdapter:
 
     def __init__(self, model: nn.Module, options: AdapterOptions) -> None:
         self.model, self.options = model, options
-        self.conventions = CONVENTIONS[self._config.model_type]
+        self._conventions = CONVENTIONS[self._config.model_type]
 
     @property
     def _config(self) -> "PretrainedConfig":
@@ -115,8 +110,8 @@ class HuggingFaceAdapter:
             undoes_normalisation=self._channels == 3,
             max_detections=self._max_detections(),
             classes=self._classes(),
-            size=as_size(fixed_size or self.conventions.size),
-            mode=self.conventions.mode,
+            size=as_size(fixed_size or self._conventions.size),
+            mode=self._conventions.mode,
             channels=self._channels,
         )
 
@@ -145,14 +140,14 @@ class HuggingFaceAdapter:
             return []
         batch = _unmask_moved_images(batch)
         output = self._run(batch, with_labels=False)
-        frames = [one.frame(self.conventions.frame) for one in batch.origins.geometries]
-        return list(map(self.decode, output.logits, output.pred_boxes, frames))
-
-    def decode(self, logits: Tensor, boxes: Tensor, frame: Size) -> Prediction:
-        """Turn one image's queries into detections. Their boxes are in 0..1 of ``frame``."""
-        scores, queries, classes = self._best(widen(logits))
-        corners = to_xyxy(widen(boxes)[queries], "cxcywhn", frame)
-        return {"boxes": corners, "labels": classes + self.options.first_label, "scores": scores}
+        found: list[Prediction] = []
+        frames = [one.frame(self._conventions.frame) for one in batch.origins.geometries]
+        for logits, boxes, frame in zip(output.logits, output.pred_boxes, frames):
+            scores, queries, classes = self._best(widen(logits))
+            corners = to_xyxy(widen(boxes)[queries], "cxcywhn", frame)
+            labels = classes + self.options.first_label
+            found.append({"boxes": corners, "labels": labels, "scores": scores})
+        return found
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         named = unwrap(self.model).named_parameters()
@@ -162,13 +157,13 @@ class HuggingFaceAdapter:
 
     def _run(self, batch: DetectionBatch, with_labels: bool) -> "ModelOutput":
         self._check_images(batch)
-        mean, std = self.mean_and_std(batch.normalisation)
+        mean, std = self._mean_and_std(batch)
         if not with_labels:
             batch = copy.copy(batch)
-            batch.labelled = torch.zeros_like(batch.labelled, device="cpu")
-        frame, first_label = self.conventions.frame, self.options.first_label
+            batch.labelled = torch.tensor([False] * len(batch), device="cpu")
+        frame, first_label = self._conventions.frame, self.options.first_label
         inputs: dict[str, Any] = {**batch.to_detr(mean, std, frame, first_label)}
-        if not self.conventions.uses_mask:
+        if not self._conventions.uses_mask:
             del inputs["pixel_mask"]
         dtype = next(self.model.parameters()).dtype
         inputs["pixel_values"] = inputs["pixel_values"].to(dtype)
@@ -188,7 +183,7 @@ class HuggingFaceAdapter:
 
     def _best(self, logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Return the score, the query and the class of one image's detections, best first."""
-        if self.conventions.has_no_object_class:
+        if self._conventions.has_no_object_class:
             scores, classes = logits.softmax(-1)[:, :-1].max(-1)
             scores, queries = scores.topk(min(self._max_detections(), len(scores)))
             return scores, queries, classes[queries]
@@ -202,7 +197,7 @@ class HuggingFaceAdapter:
         return getattr(config, "num_queries", None) or config.num_detection_tokens
 
     def _top_k(self) -> int:
-        return self.options.max_detections or self.conventions.top_k or self._queries()
+        return self.options.max_detections or self._conventions.top_k or self._queries()
 
     def _max_detections(self) -> int:
         return min(self._top_k(), self._queries())
@@ -220,16 +215,17 @@ class HuggingFaceAdapter:
         marked = [f"{UNUSED}{n}" if _is_unused(n, name) else name for n, name in enumerate(names)]
         return list(ClassMap.by_label([BACKGROUND] * first + marked, first).names)
 
-    def mean_and_std(self, given: Normalisation | None) -> tuple[Sequence[float], Sequence[float]]:
+    def _mean_and_std(self, batch: DetectionBatch) -> tuple[Sequence[float], Sequence[float]]:
         """The family's for RGB. A model of other channels gets its images as the data made them."""
         if self._channels == 3:
-            is_normalised = self.conventions.is_normalised
+            is_normalised = self._conventions.is_normalised
             return (IMAGENET_MEAN, IMAGENET_STD) if is_normalised else ((0, 0, 0), (1, 1, 1))
+        given = batch.normalisation
         return ((0,), (1,)) if given is None else (given.mean, given.std)
 
     def _check_images(self, batch: DetectionBatch) -> None:
         images, model = batch.images, type(unwrap(self.model)).__name__
-        size, multiple = tuple(images.shape[2:]), self.conventions.size_multiple
+        size, multiple = tuple(images.shape[2:]), self._conventions.size_multiple
         channels = self._channels
         if images.shape[1] != channels and (images.shape[1], channels) != (1, 3):
             ref = SampleRef(0, batch.ids[0])
@@ -250,7 +246,8 @@ class HuggingFaceAdapter:
                 f"{model} has its anchors fixed for images of {tuple(fixed)}, and the batch has "
                 f"{size}. Use that size, or load the model with anchor_image_size=None."
             )
-        if images.is_floating_point() and batch.normalisation is None and channels == 3:
+        is_plain_rgb = batch.normalisation is None and channels == 3
+        if images.is_floating_point() and is_plain_rgb and not torch.compiler.is_exporting():
             low, high = torch.stack(images.detach().aminmax()).tolist()
             if high > BRIGHTEST_NORMALISED or (low < -0.5 and any(map(is_normalised, images))):
                 raise IMAGE_RANGE.exception(
@@ -261,6 +258,8 @@ class HuggingFaceAdapter:
 
 def _unmask_moved_images(batch: DetectionBatch) -> DetectionBatch:
     """Mask no padding of an image that a step after the collate has moved, such as a flip."""
+    if torch.compiler.is_exporting():  # a trace cannot read the boxes, and has no such step
+        return batch
     batch = copy.copy(batch)
     batch.origins, size = batch.origins.copy(), as_size(tuple(batch.images.shape[2:]))
     ends = cpu_values(batch.boxes)[..., 2:].amax(dim=1).tolist()
