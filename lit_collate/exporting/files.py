@@ -17,6 +17,7 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
 from lit_collate.exporting import nms
 from lit_collate.exporting.graph import ExportGraph
+from lit_collate.exporting.rcnn import roi_align_in_torch
 from lit_collate.problems import import_extra
 
 SUFFIXES = (".onnx", ".pt2")
@@ -30,6 +31,7 @@ _ANY_SIZE = ({0: Dim("height", min=1), 1: Dim("width", min=1)},)
 _IN_TORCH_ALONE = {
     nms.OPERATION: nms.nms_in_torch,
     torch.ops.torchvision.nms.default: nms.nms_in_torch,
+    torch.ops.torchvision.roi_align.default: roi_align_in_torch,
 }
 
 
