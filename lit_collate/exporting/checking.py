@@ -13,7 +13,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from lit_collate.evaluation.predict import predict
-from lit_collate.exporting.comparison import Finder, Found, compare, with_noise
+from lit_collate.exporting.comparison import Finder, Found, Outcome, compare, with_noise
 from lit_collate.exporting.source import ExportSource
 from lit_collate.io.image_inputs import (
     FolderImages,
@@ -126,7 +126,9 @@ class ExportCheck:
         own, same = partial(self.predict, min_score=min_score), 0
         for image in images:
             outcome = compare(own, file, image, min_score)
-            if outcome.difference:
+            if outcome.difference and not self._is_from_padding(
+                own, file, image, outcome, min_score
+            ):
                 raise EXPORT_DIFFERS.exception(
                     f"On an image of {image.shape[1]} x {image.shape[0]} px, {outcome.difference}. "
                     "No file was written. Try the other format, and remove any code of the "
@@ -134,6 +136,20 @@ class ExportCheck:
                 )
             same += outcome.same
         return same
+
+    def _is_from_padding(
+        self, own: Finder, file: Finder, image: np.ndarray, outcome: Outcome, min_score: float
+    ) -> bool:
+        """Whether most detections agree, and all do once the image has the canvas's shape.
+
+        An R-CNN's proposals in the flat padding are tied, and no noise reaches them.
+        """
+        if 2 * outcome.same <= len(own(image)["boxes"]):
+            return False
+        height, width = cast(Size, self._source.record.size)
+        filling = np.array(Image.fromarray(image).resize((2 * width, 2 * height)))
+        again = compare(own, file, filling, min_score)
+        return again.same > 0 and not again.difference
 
     def _run_detector(self, image: np.ndarray) -> Found:
         source = self._source

@@ -73,16 +73,18 @@ def nms_in_torch(
     order = scores.sort(descending=True, stable=True).indices
     x1, y1, x2, y2 = (side.index_select(0, order) for side in boxes.unbind(1))
     areas, rows = (x2 - x1) * (y2 - y1), torch.arange(order.shape[0])
+    # A number that differs between two loops would become an input that torch cannot save.
+    most, threshold = torch.full((), limit), boxes.new_full((), iou_threshold)
 
     def goes_on(is_open: Tensor, is_kept: Tensor) -> Tensor:
-        return is_open.any() & (is_kept.sum() < limit)
+        return is_open.any() & (is_kept.sum() < most)
 
     def keep_best(is_open: Tensor, is_kept: Tensor) -> tuple[Tensor, Tensor]:
         best = is_open.byte().argmax(dim=0, keepdim=True)
         width = (x2.minimum(x2[best]) - x1.maximum(x1[best])).clamp(min=0)
         height = (y2.minimum(y2[best]) - y1.maximum(y1[best])).clamp(min=0)
         shared, is_best = width * height, rows == best
-        is_duplicate = shared / (areas[best] + areas - shared) > iou_threshold
+        is_duplicate = shared / (areas[best] + areas - shared) > threshold
         return is_open & ~(is_duplicate | is_best), is_kept | is_best
 
     _, is_kept = torch.while_loop(goes_on, keep_best, (rows >= 0, rows < 0))
