@@ -71,8 +71,9 @@ def nms_in_torch(
 ) -> Tensor:
     """NMS from torch's own operations, so that a ``.pt2`` file loads without torchvision."""
     order = scores.sort(descending=True, stable=True).indices
-    x1, y1, x2, y2 = (side.index_select(0, order) for side in boxes.unbind(1))
-    areas, rows = (x2 - x1) * (y2 - y1), torch.arange(order.shape[0])
+    # The spare row is never open. Without it, a trace of argmax would demand at least one box.
+    x1, y1, x2, y2 = (torch.cat([side[order], side.new_zeros(1)]) for side in boxes.unbind(1))
+    areas, rows = (x2 - x1) * (y2 - y1), torch.arange(x1.shape[0])
     # A number that differs between two loops would become an input that torch cannot save.
     most, threshold = torch.full((), limit), boxes.new_full((), iou_threshold)
 
@@ -87,5 +88,5 @@ def nms_in_torch(
         is_duplicate = shared / (areas[best] + areas - shared) > threshold
         return is_open & ~(is_duplicate | is_best), is_kept | is_best
 
-    _, is_kept = torch.while_loop(goes_on, keep_best, (rows >= 0, rows < 0))
-    return order[is_kept]
+    _, is_kept = torch.while_loop(goes_on, keep_best, (rows < order.shape[0], rows < 0))
+    return order[is_kept.nonzero()[:, 0]]

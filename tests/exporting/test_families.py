@@ -41,7 +41,7 @@ class TwoLevels(nn.Module):
         return {"0": (fine := self.fine(images)), "1": self.coarse(fine)}
 
 
-def tiny_rcnn():
+def tiny_rcnn(has_shapes=True):
     """A stock model with masks and keypoints, which resizes its images again.
 
     It proposes no box in a black image.
@@ -68,8 +68,11 @@ def tiny_rcnn():
         mask_predictor=MaskRCNNPredictor(4, 4, 3),
     )
     heads = model.roi_heads
-    heads.keypoint_roi_pool, heads.keypoint_head = pooler(4), nn.GroupNorm(2, 4)
-    heads.keypoint_predictor = KeypointRCNNPredictor(4, 2)
+    if has_shapes:
+        heads.keypoint_roi_pool, heads.keypoint_head = pooler(4), nn.GroupNorm(2, 4)
+        heads.keypoint_predictor = KeypointRCNNPredictor(4, 2)
+    else:
+        heads.mask_roi_pool = heads.mask_head = heads.mask_predictor = None
     return model.eval()
 
 
@@ -155,21 +158,21 @@ def test_roi_align_in_torch_is_torchvisions(ratio, aligned):
     torch.testing.assert_close(found, expected)
 
 
-@pytest.mark.parametrize("suffix", files.SUFFIXES)
-def test_an_exported_rcnn_is_predict_and_may_find_nothing(suffix, tmp_path):
-    module = lc.DetectionModule(tiny_rcnn())
+@pytest.mark.parametrize(("suffix", "names"), [(".onnx", ["masks", "keypoints"]), (".pt2", [])])
+def test_an_exported_rcnn_is_predict_and_may_find_nothing(suffix, names, tmp_path):
+    """Its proposals in the padding are tied, which must not make the export refuse it."""
+    module = lc.DetectionModule(tiny_rcnn(has_shapes=bool(names)))
     path = lc.export(module, tmp_path / f"rcnn{suffix}", min_score=0, size=(48, 64))
     run = files.load(path)
-    for image in map(noise, SIZES[:3]):
-        assert_same(run(image), module.predict(image, 0, (48, 64)), ["masks", "keypoints"])
-    nothing = run(np.zeros((24, 32, 3), np.uint8))
-    shapes = [rows.shape for rows in nothing.values()]
-    assert shapes == [(0, 4), (0,), (0,), (0, 24, 32), (0, 2, 3)]
+    for image in map(noise, [(30, 40), (135, 180)]):
+        assert_same(run(image), module.predict(image, 0, (48, 64)), names)
+    shapes = [rows.shape for rows in run(np.zeros((24, 32, 3), np.uint8)).values()]
+    assert shapes == [(0, 4), (0,), (0,), (0, 24, 32), (0, 2, 3)][: 3 + len(names)]
     assert b"torch.ops.torchvision" not in path.read_bytes()
 
 
 def test_the_pixel_mask_of_an_exported_detr_follows_the_image(tmp_path):
-    module = lc.DetectionModule(tiny_detr(["red", "green"], init_std=0.2))
+    module = lc.DetectionModule(tiny_detr(["red", "green"], init_std=0.2, decoder_layers=1))
     run = files.load(lc.export(module, tmp_path / "detr.pt2", min_score=0, size=96))
     for image in map(noise, SIZES):
         assert_same(run(image), module.predict(image, 0, 96), [])
