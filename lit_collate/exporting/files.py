@@ -69,10 +69,11 @@ def load(path: Path, min_score: float | None = None) -> Run:
 
 
 def _padded(images: list[Tensor], size_divisible: int = 32) -> Tensor:
-    """Batch one image as torchvision does. Its own copy becomes a scatter, which is slow."""
-    (image,) = images
-    height, width = image.shape[1:]
-    return F.pad(image, (0, -width % size_divisible, 0, -height % size_divisible))[None]
+    """Batch images as torchvision does. Its own copy becomes a scatter, which is slow."""
+    sides = (max(image.shape[axis] for image in images) for axis in (1, 2))
+    height, width = (side + -side % size_divisible for side in sides)
+    margins = [(0, width - image.shape[2], 0, height - image.shape[1]) for image in images]
+    return torch.stack(list(map(F.pad, images, margins)))
 
 
 def _write_onnx(program: ExportedProgram, path: Path, metadata: Mapping[str, str]) -> None:
