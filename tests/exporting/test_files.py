@@ -10,8 +10,8 @@ import onnxruntime
 import pytest
 import torch
 from PIL import Image
-from torchvision.models.detection import RetinaNet
-from torchvision.models.detection.anchor_utils import AnchorGenerator
+from torchvision.models.detection.anchor_utils import DefaultBoxGenerator
+from torchvision.models.detection.ssd import SSD, SSDHead
 
 import lit_collate as lc
 from lit_collate.exporting.families import traceable_detect
@@ -78,10 +78,10 @@ def test_an_onnx_file_takes_any_size():
 
 
 def test_a_pt2_file_needs_only_torch():
-    anchors = AnchorGenerator([(16,), (32,), (64,)], [(0.5, 1, 2)] * 3)
-    backbone = Pyramid(TinyBody(), TinyBody.channels, 16)
-    model = RetinaNet(backbone, 3, 80, 120, anchor_generator=anchors, detections_per_img=20)
-    torch.nn.init.normal_(model.head.classification_head.cls_logits.weight, std=100)
+    backbone, head = Pyramid(TinyBody(), TinyBody.channels, 16), SSDHead([16] * 3, [4] * 3, 3)
+    model = SSD(
+        backbone, DefaultBoxGenerator([[2]] * 3), (64, 96), 3, head=head, detections_per_img=20
+    )
     module = lc.DetectionModule(model)  # which resizes and normalises once more, for itself
     facts = {"size": SIZES[0], "mode": "crop", "normalisation": NORMALISATION, "knows_images": True}
     vars(module.training_record).update(facts)
@@ -93,7 +93,7 @@ def test_a_pt2_file_needs_only_torch():
         found = {name: rows.numpy() for name, rows in run(torch.tensor(image)).items()}
         assert count_same(found, module.predict(image, 0)) == 20
     for name, weight in run.named_parameters():
-        if name.endswith("cls_logits.bias"):
-            weight.fill_(-1000)  # no candidate reaches NMS
+        if "classification_head" in name and name.endswith("bias"):
+            weight[::3] = 1000  # all is background, so no candidate reaches NMS
     shapes = [rows.shape for rows in run(torch.tensor(image)).values()]
     assert shapes == [(0, 4), (0,), (0,)]
