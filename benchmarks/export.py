@@ -1,7 +1,7 @@
 """Which models export to which format, and the time per image of predict and of onnxruntime.
 
 Only DETR has trained weights, which are downloaded. To time a model of your own, give its
-checkpoint. The whole table takes about an hour of one core.
+checkpoint.
 """
 
 import argparse

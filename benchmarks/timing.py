@@ -1,5 +1,6 @@
 """Interleaved timing: on a noisy machine, only ratios within one run mean anything."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -32,5 +33,5 @@ def drain(items: Iterable[object]) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in ((), header, ["---"] * len(header), *rows):
+    for row in itertools.chain([(), header, ["---"] * len(header)], rows):
         print(f"| {' | '.join(map(str, row))} |" if row else "", flush=True)

@@ -19,6 +19,7 @@ from lit_collate.exporting import nms
 from lit_collate.exporting.graph import ExportGraph
 from lit_collate.exporting.rcnn import roi_align_in_torch
 from lit_collate.problems import import_extra
+from lit_collate.structures.torch_private import IS_ALL_TRUE
 
 SUFFIXES = (".onnx", ".pt2")
 
@@ -78,6 +79,9 @@ def _padded(images: list[Tensor], size_divisible: int = 32) -> Tensor:
 
 def _write_onnx(program: ExportedProgram, path: Path, metadata: Mapping[str, str]) -> None:
     import_extra("onnxscript", "onnx")
+    for check in program.graph.find_nodes(op="call_function", target=IS_ALL_TRUE):
+        check.target = torch.ops.aten.all.default  # D-FINE has one, and the exporter lacks it
+    program.graph_module.recompile()
     names = program.call_spec.out_spec.context
     exported = torch.onnx.export(
         program,

@@ -21,6 +21,8 @@ COMPILED_PREFIX = "_orig_mod."
 """What ``torch.compile`` puts into the names of a module's weights."""
 SHARDED_PREFIX = "_fsdp_wrapped_module."
 """What FSDP puts into them."""
+IS_ALL_TRUE = torch.ops.aten._is_all_true.default
+"""The operation that stands for ``all`` in the trace of an assertion on a tensor."""
 
 
 def new_shared_storage(size: int) -> torch.UntypedStorage:

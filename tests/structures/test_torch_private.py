@@ -18,6 +18,11 @@ def test_edit_count():
     assert torch_private.edit_count(values) > before
 
 
+def test_is_all_true():
+    assert torch_private.IS_ALL_TRUE(torch.tensor([True, True]))
+    assert not torch_private.IS_ALL_TRUE(torch.tensor([True, False]))
+
+
 def test_new_shared_storage():
     assert torch_private.new_shared_storage(8).is_shared()
 
