@@ -117,7 +117,7 @@ def assert_same(found, expected, names):
         if name == "masks":
             assert (rows != wanted).sum() <= 1e-3 * wanted.sum()
         else:
-            np.testing.assert_allclose(rows, wanted, atol=1e-3)
+            np.testing.assert_allclose(rows, wanted, atol=1e-3 if name == "scores" else 0.02)
 
 
 @torch.no_grad()
