@@ -37,7 +37,7 @@ from lit_collate.structures.types import BoxFormat, OnProblem
 
 LOSS_NOT_FINITE = Code(
     "loss-not-finite",
-    "warning",
+    "error or warning",
     meaning="The loss is NaN or infinite.",
     fix="Fix any problem that the message lists for the batch. If there is none, lower the "
     "learning rate, warm it up, or clip the gradients.",
