@@ -1,5 +1,6 @@
 import csv
 import json
+import math
 import os
 import shlex
 import shutil
@@ -55,6 +56,12 @@ def at_step(monkeypatch, step, action):
 
 
 @pytest.fixture(scope="module")
+def shapes(tmp_path_factory):
+    """Two steps make an epoch."""
+    return generate_shapes(tmp_path_factory.mktemp("shapes"), train=8, val=3, test=1)
+
+
+@pytest.fixture(scope="module")
 def finished(shapes, tmp_path_factory):
     out = tmp_path_factory.mktemp("train") / "run"
     assert train(shapes, out) == 0
@@ -78,8 +85,23 @@ def test_the_best_checkpoint_is_that_of_the_best_validation(finished, shapes, ca
     scored = json.loads(capsys.readouterr().out)["map"]
     assert 0 < scored == pytest.approx(max(row["val_map"] for row in rows), abs=1e-4)
     assert json.loads((finished / "evaluation/scores.json").read_text())["map"] == scored
-    assert len(os.listdir(finished / "evaluation/predictions")) == 5
+    assert len(os.listdir(finished / "evaluation/predictions")) == 3
     assert Image.open(finished / "curves.png").size == (1000, 400)
+
+
+@pytest.mark.parametrize(("scores", "best"), [((0.5, 0.2, math.nan), 1), ((0.0, 0.0, 0.0), 3)])
+def test_the_best_epoch_outlasts_an_interruption(shapes, monkeypatch, capsys, scores, best):
+    def log_score(self):
+        self.log("val_map", scores[self.current_epoch])
+
+    monkeypatch.setattr(DetectionModule, "on_validation_epoch_end", log_score)
+    at_step(monkeypatch, 2, lambda: signal.raise_signal(signal.SIGINT))
+    assert (train(shapes, "run"), train(shapes, "run")) == (130, 0)
+    assert f"from epoch {best}" in capsys.readouterr().out
+    assert torch.load("run/best.ckpt")["global_step"] == 2 * best
+    for name in ("run/best.ckpt", "run/last.ckpt"):
+        loaded = DetectionModule.load_from_checkpoint(name).state_dict()
+        torch.testing.assert_close(loaded, weights(name), rtol=0, atol=0)
 
 
 def test_a_finished_run_stays_and_its_next_commands_work(finished, shapes, capsys):
@@ -115,11 +137,11 @@ def test_a_folder_of_the_users_is_refused(shapes, capsys):
 )
 def test_a_stopped_run_resumes_exactly(finished, shapes, monkeypatch, stop, status, seconds):
     monkeypatch.setattr(training_run, "_SECONDS_BETWEEN_SAVES", seconds)
-    at_step(monkeypatch, 6, lambda: signal.raise_signal(stop))
+    at_step(monkeypatch, 3, lambda: signal.raise_signal(stop))
     with pytest.raises(SystemExit) as caught:
         sys.exit(train(shapes, "run"))
     assert caught.value.code == status and len(curves("run")) == 1
-    assert torch.load("run/last.ckpt")["global_step"] == (4 if seconds else 6)
+    assert torch.load("run/last.ckpt")["global_step"] == (2 if seconds else 3)
     assert train(shapes, "run") == 0
     assert_same_run(Path("run"), finished)
 
@@ -131,7 +153,7 @@ def test_a_run_in_progress_is_refused_and_a_killed_one_resumes(finished, shapes,
         assert train(shapes, "run") == 1
         raise KeyboardInterrupt
 
-    at_step(monkeypatch, 9, meanwhile)
+    at_step(monkeypatch, 5, meanwhile)
     assert train(shapes, "run") == 130
     assert train(shapes, "killed") == 0
     assert_same_run(Path("killed"), finished)
@@ -155,7 +177,8 @@ def test_the_audit_stops_only_for_what_would_spoil_training(capsys):
     assert train("data", "data/run", *options) == 1 and not Path("data/run").exists()
     assert "--skip-bad-files" in capsys.readouterr().err
     assert train("data", "data/run", *options, "--skip-bad-files") == 0
-    assert "[box-outside]" in capsys.readouterr().err
+    said = capsys.readouterr().err
+    assert said.count("[box-outside]") == said.count("[unreadable-image]") == 1
     assert main(["check", "data", "--json"]) == 1  # the run's images and tables are no data
     report = json.loads(capsys.readouterr().out)
     assert report["images"] == 10
@@ -200,7 +223,7 @@ def test_weights_that_cannot_be_fetched_are_named(shapes, monkeypatch, capsys):
 def test_a_loss_that_is_not_finite_stops_the_run_and_frees_the_folder(shapes, capsys):
     assert train(shapes, "run", "--lr", "1e30") == 1
     assert "[loss-not-finite]" in capsys.readouterr().err
-    assert train(shapes, "run", "--epochs", "1", "--tile", "96") == 0
+    assert train(shapes, "run", "--epochs", "1", "--tile", "160") == 0
     assert build_parser().parse_args(next_commands(capsys)["export"]).tile is False
 
 
@@ -223,6 +246,6 @@ def test_the_model_decides_which_shapes_are_read(capsys, model, score):
     for i in range(3):
         Image.new("RGB", (40, 30), (80 * i, 0, 0)).save(f"data/{i}.jpg")
     options = ("--model", model, "--no-pretrained", "--epochs", "1", "--group-by", "none")
-    assert train("data", "run", *options, "--val-share", "0.34") == 0
+    assert train("data", "run", *options, "--size", "32", "--val-share", "0.34") == 0
     assert score in curves("run")[0]
     assert main(next_commands(capsys)["evaluate"]) == 0

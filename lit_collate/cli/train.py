@@ -3,6 +3,7 @@
 import argparse
 import math
 import shlex
+import warnings
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,7 +13,7 @@ from lit_collate.cli import console
 from lit_collate.cli.console import AddParser, Command, positive, print_to_stderr, print_to_stdout
 from lit_collate.cli.model_commands import load_module
 from lit_collate.cli.train_folder import RunFolder, hash_of
-from lit_collate.problems import Code, DatasetError, plural, printable
+from lit_collate.problems import Code, DatasetError, DataWarning, plural, printable
 
 if TYPE_CHECKING:
     from torch import nn
@@ -220,12 +221,13 @@ def _read_data(args: argparse.Namespace) -> "FolderDataModule":
         on_bad_file="skip" if args.skip_bad_files else "raise",
         **console.reading_options(args),
     )
-    data.get_dataset("train")
-    val = data.get_dataset("val")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DataWarning)  # the audit has just listed those findings
+        _, val = data.get_dataset("train"), data.get_dataset("val")
     if val is None or not any(len(val.target(i)["boxes"]) for i in range(len(val))):
         raise MISSING_SPLIT.exception(
             f"{args.path} has no validation image with a box, so the best checkpoint cannot be "
-            "chosen. Label its val split, or if it has none, pass a larger --val-share.",
+            "chosen. Label its val split. If it has none, add images or pass a larger --val-share.",
             kind=DatasetError,
         )
     return data

@@ -46,8 +46,9 @@ class RunSaver(Checkpoint):
 
     @property
     def best_epoch(self) -> Epoch:
-        """The epoch with the highest score. Of several, it is the latest."""
-        return max(reversed(self.epochs), key=lambda epoch: epoch.get(self.monitor, 0))
+        """The epoch with the highest score. Of several, it is the latest. NaN is no score."""
+        scored = [one for one in self.epochs if not math.isnan(one.get(self.monitor, math.nan))]
+        return max(reversed(scored), key=lambda one: one[self.monitor], default=self.epochs[-1])
 
     def state_dict(self) -> dict[str, Any]:
         return {"epochs": self.epochs, "losses": self._losses}
