@@ -197,6 +197,26 @@ def test_a_run_that_cannot_start_leaves_no_file(capsys, options, code):
 
 
 @pytest.mark.parametrize(
+    ("fields", "options"),
+    [
+        ({"iscrowd": 1}, ()),
+        ({"keypoints": [0, 0, 0]}, ("--model", "keypointrcnn_resnet18", "--no-pretrained")),
+    ],
+)
+def test_a_val_split_that_cannot_be_scored_is_refused_before_training(capsys, fields, options):
+    for red, (split, own) in enumerate({"train": {"keypoints": [6, 6, 2]}, "val": fields}.items()):
+        document = {
+            "images": [{"id": 1, "file_name": f"{split}.jpg", "width": 40, "height": 30}],
+            "annotations": [{"image_id": 1, "category_id": 1, "bbox": [4, 4, 20, 16], **own}],
+            "categories": [{"id": 1, "name": "kite", "keypoints": ["nose"]}],
+        }
+        put(Path(f"data/{split}/labels.json"), json.dumps(document))
+        Image.new("RGB", (40, 30), (200 * red, 0, 0)).save(f"data/{split}/{split}.jpg")
+    assert train("data", "run", *options) == 1 and "[missing-split]" in capsys.readouterr().err
+    assert not Path("run").exists()
+
+
+@pytest.mark.parametrize(
     "options", [("--model", "yolo"), ("--masks",), ("--rotated",), ("--lr", "0"), ("--seed", "-1")]
 )
 def test_wrong_usage(shapes, options):

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
     from lit_collate import DetectionDataset, FolderDataModule, Report
     from lit_collate.lightning.training_run import Epoch
+    from lit_collate.structures.types import BoxDict
 
 WEIGHTS_UNAVAILABLE = Code(
     "weights-unavailable",
@@ -224,13 +225,24 @@ def _read_data(args: argparse.Namespace) -> "FolderDataModule":
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DataWarning)  # the audit has just listed those findings
         _, val = data.get_dataset("train"), data.get_dataset("val")
-    if val is None or not any(len(val.target(i)["boxes"]) for i in range(len(val))):
+    if val is None or not any(_has_scored_object(val.target(i)) for i in range(len(val))):
+        needed = "a keypoint" if args.keypoints else "a box"
         raise MISSING_SPLIT.exception(
-            f"{args.path} has no validation image with a box, so the best checkpoint cannot be "
-            "chosen. Label its val split. If it has none, add images or pass a larger --val-share.",
+            f"{args.path} has no validation image with {needed} that the mAP counts, so the best "
+            "checkpoint cannot be chosen. Label its val split. If it has none, add images or pass "
+            "a larger --val-share.",
             kind=DatasetError,
         )
     return data
+
+
+def _has_scored_object(target: "BoxDict") -> bool:
+    scored = target["labels"] >= 0
+    for flag in target.keys() & {"difficult", "iscrowd"}:
+        scored &= target[flag] == 0
+    if "keypoints" in target:
+        scored &= target["keypoints"][..., 2].any(1)
+    return bool(scored.any())
 
 
 def _settings(args: argparse.Namespace, data: "FolderDataModule") -> dict[str, Any]:
