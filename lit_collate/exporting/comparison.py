@@ -64,9 +64,10 @@ def _outcome(expected: Found, found: Found, min_score: float | None) -> Outcome:
         return Outcome(len(pairs))
     score, number, row = max(left_over)
     own, other = sides[number], sides[1 - number]
-    has_equal = np.abs(own["scores"] - score) <= _TIE
-    has_rival = (np.abs(other["scores"] - score) <= _TIE) & (other["labels"] == own["labels"][row])
-    is_tied = has_equal.sum() > 1 or (has_rival.any() and len(pairs) > _MOST * len(has_equal))
+    has_equal, has_rival = (np.abs(side["scores"] - score) <= _TIE for side in (own, other))
+    is_tied_in_top_k = has_equal.sum() > 1 and has_rival.any()
+    has_rival &= other["labels"] == own["labels"][row]
+    is_tied = is_tied_in_top_k or (has_rival.any() and len(pairs) > _MOST * len(has_equal))
     if min_score is not None and (is_tied or abs(score - min_score) <= _TIE):
         return Outcome(len(pairs))
     names = ("predict", "the export") if number == 0 else ("the export", "predict")

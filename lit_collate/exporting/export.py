@@ -118,7 +118,9 @@ def exporting(
         check.check_source()
         with writing(path, is_own=_is_export) as hidden:
             with _refusing_untraceable(source, hidden.suffix):
-                files.write(_graph(source, min_score), hidden, _metadata(source.record, min_score))
+                graph = _graph(source, min_score)
+                check.check_graph(graph)
+                files.write(graph, hidden, _metadata(source.record, min_score))
                 at_any_score, as_written = files.load(hidden, min_score=0), files.load(hidden)
                 check.check_file(at_any_score, as_written, min_score)
             yield partial(check.predict, min_score=min_score), as_written

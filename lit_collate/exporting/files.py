@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, fx
 from torch.export import Dim, ExportedProgram
+from torch.fx.experimental.symbolic_shapes import free_symbols
 from torch.nn import functional as F
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
 
@@ -118,9 +119,13 @@ def _load_onnx(path: Path, min_score: float | None) -> Run:
 
 def _write_pt2(program: ExportedProgram, path: Path, metadata: Mapping[str, str]) -> None:
     program = program.run_decompositions(_IN_TORCH_ALONE)
-    for module in program.graph_module.modules():  # the body of a loop is a graph of its own
-        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
-            node.meta.pop("stack_trace", None)
+    modules = program.graph_module.modules()  # the body of a loop is a graph of its own
+    nodes = [node for one in modules if isinstance(one, fx.GraphModule) for node in one.graph.nodes]
+    for node in nodes:
+        node.meta.pop("stack_trace", None)
+    used = free_symbols([node.meta.get("val") for node in nodes])
+    for symbol in program.range_constraints.keys() - used:
+        del program.range_constraints[symbol]  # or loading the file would warn of it
     with path.open("wb") as file:
         torch.export.save(program, file, extra_files=dict(metadata))
 

@@ -142,5 +142,6 @@ def several_images(images: object) -> Iterable[ImageLike | InputImage] | None:
         return FolderImages(folder) if os.path.isdir(folder) else None
     if isinstance(images, np.ndarray | Tensor):
         return images if images.ndim == 4 else None
-    is_one = isinstance(images, bytes | bytearray | memoryview | Mapping) or hasattr(images, "read")
-    return images if isinstance(images, Iterable) and not is_one else None
+    is_one = isinstance(images, bytes | bytearray | memoryview | Mapping | InputImage)
+    is_file = hasattr(images, "read")
+    return images if isinstance(images, Iterable) and not (is_one or is_file) else None

@@ -40,6 +40,10 @@ def test_one_lost_or_changed_detection_is_a_fault(other):
     assert differs(found([0], [0.9]), other)
 
 
+def test_tied_detections_may_not_all_be_lost():
+    assert differs(found([0, 30, 60], [0.9, 0.4, 0.4]), found([0], [0.9]))
+
+
 def test_masks_and_keypoints_are_compared():
     masks, points = np.zeros((1, 30, 30), bool), np.ones((1, 3, 3))
     masks[:, 5:15, 5:15] = True

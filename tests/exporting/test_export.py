@@ -56,6 +56,12 @@ def untrained(kind=lc.DetectionModule):
     return kind(lc.build_detector("fcos_tiny", 4, 64), classes=stored.CLASSES)
 
 
+def finding_nothing():
+    model = untrained()
+    model.model.score_thresh = 0.9
+    return model
+
+
 def trained():
     return lc.DetectionModule.load_from_checkpoint(stored.unpack("mid_epoch.ckpt"))
 
@@ -179,6 +185,19 @@ def test_a_learners_own_transform_is_named_and_its_augmentation_is_not(written):
     assert lc.export(fastai_ext.detection_learner(dls, untrained().model), "model.pt2").is_file()
 
 
+def test_a_learner_of_grey_images_is_exported(written):
+    items = [one | {"image": np.asarray(one["image"])[..., 0]} for one in painted_items(4)]
+    squish, normalise = fa.Resize(64, "squish"), fa.Normalize.from_stats(*fa.imagenet_stats)
+    dls = loaders(items, squish, normalise, image_block=fa.ImageBlock(fa.PILImageBW))
+    learn = fastai_ext.detection_learner(dls, untrained().model)
+    lc.export(learn, "model.pt2", min_score=0)
+    grey = np.asarray(Image.fromarray(IMAGE).convert("L"))
+    found = files.load(None)(np.dstack([grey] * 3))
+    np.testing.assert_allclose(
+        found["scores"][:5], learn.predict(grey, min_score=0)["scores"][:5], atol=2e-3
+    )
+
+
 def test_bad_arguments_are_refused():
     model = untrained()
     errors = [refusal(model.model), refusal(model, "model.pt"), refusal(model, min_score=50)]
@@ -223,6 +242,12 @@ class Capping(lc.DetectionModule):
         return [one | {"scores": one["scores"].clamp(max=0.95)} for one in super().forward(batch)]
 
 
+class Renaming(lc.DetectionModule):
+    def predict(self, images, **options):
+        found = super().predict(images, **options)
+        return found | {"names": [name.upper() for name in found["names"]]}
+
+
 class OtherArguments(lc.DetectionModule):
     def predict(self, images):
         return super().predict(images)
@@ -236,7 +261,7 @@ class Counting(lc.DetectionModule):
         return super().forward(batch)
 
 
-@pytest.mark.parametrize("kind", [Mirroring, WithoutLast, Capping, OtherArguments])
+@pytest.mark.parametrize("kind", [Mirroring, WithoutLast, Capping, Renaming, OtherArguments])
 def test_a_subclass_that_predicts_otherwise_is_refused_before_the_trace(written, kind):
     assert refusal(untrained(kind), min_score=0.3).code == "export-differs"
     assert not written
@@ -280,7 +305,7 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-@pytest.mark.parametrize("make", [untrained, trained])
+@pytest.mark.parametrize("make", [finding_nothing, trained])
 def test_a_wrong_file_is_refused_though_nothing_reaches_min_score(
     written, monkeypatch, make, fault
 ):
@@ -299,11 +324,18 @@ def test_rounding_at_the_threshold_is_no_fault(written, monkeypatch):
         assert lc.export(model, "model.pt2", IMAGE, min_score=at_threshold).is_file()
 
 
-def test_a_check_that_compared_nothing_says_so(written):
-    model = untrained()
-    model.model.score_thresh = 0.9
-    with pytest.warns(lc.DataWarning, match="export-unchecked"):
-        lc.export(model, "model.pt2")
+def test_a_model_that_finds_nothing_is_exported(written):
+    assert lc.export(finding_nothing(), "model.pt2").is_file()
+
+
+def test_ties_do_not_excuse_a_file_whose_boxes_are_all_wrong(written, monkeypatch):
+    model, write = untrained(), files.write
+    for weight in model.model.head.parameters():
+        weight.detach().fill_(1 if weight.shape == (4,) else 0)
+    assert lc.export(model, "model.pt2").is_file()
+    fault = _changing("boxes", lambda boxes: boxes + 0.7)
+    monkeypatch.setattr(files, "write", lambda *given: (write(*given), monkeypatch.setattr(*fault)))
+    assert refusal(model, min_score=1).code == "export-differs"
 
 
 def test_the_command_prints_both_maps_and_keeps_no_file_if_they_differ(

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnx
@@ -88,7 +89,9 @@ def test_a_pt2_file_needs_only_torch():
     path = lc.export(module, "model.pt2", min_score=0)
     assert not any(folder in path.read_bytes() for folder in THIS_MACHINE)
     assert not re.search(rb"torch\.ops\.(torchvision|lit_collate)", path.read_bytes())
-    run = torch.export.load(path).module()
+    with patch("logging.Logger.warning") as warning:
+        run = torch.export.load(path).module()
+    assert not warning.called
     for image in (noise(80, 112), noise(97, 61), noise(20, 9)):
         found = {name: rows.numpy() for name, rows in run(torch.tensor(image)).items()}
         assert count_same(found, module.predict(image, 0)) == 20

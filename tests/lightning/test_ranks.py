@@ -87,6 +87,24 @@ def test_a_cluster_run_in_fastai(count):
         assert 0.05 < rank["map"] == learn.final_record[-1] < 0.95
 
 
+def test_fastai_ranks_validate_with_the_same_statistics():
+    pytest.importorskip("accelerate")
+
+    def statistics():
+        import fastai.distributed  # noqa: F401  (it adds distrib_ctx)
+
+        learn = fastai_learner(8)
+        learn.model.norm = norm = torch.nn.BatchNorm2d(3, affine=False)
+        losses = learn.model.losses
+        learn.model.losses = lambda batch: (norm(batch.images), losses(batch))[1]
+        with learn.distrib_ctx(sync_bn=False, cpu=True):
+            learn.fit(1)
+        return norm.running_mean.tolist()
+
+    one, other = run_ranks(statistics)
+    assert one == other and all(one)
+
+
 def test_a_fastai_rank_loads_and_transforms_on_its_own_device():
     def devices():
         from fastai_ext import DetectionDataLoaders

@@ -80,6 +80,30 @@ def test_unlabelled_images_are_left_out(output):
     assert "val_loss" not in scores(PaintFinder(), bare, output=output)
 
 
+@pytest.mark.parametrize("output", ["padded", "torchvision"])
+def test_crowds_are_left_out(output):
+    model, image = build_detector("fcos_tiny", 4, 64), SAMPLES[0][0]
+    target = {"boxes": torch.tensor([[2, 2, 30, 30], [4, 32, 36, 56]]), "labels": [1, 2]}
+    crowded = image, {**target, "iscrowd": torch.tensor([0, 1])}
+    without = image, {name: target[name][:1] for name in ("boxes", "labels")}
+    loss = scores(model, [crowded], output=output)["val_loss"]
+    assert loss == pytest.approx(scores(model, [without])["val_loss"])
+    assert loss != pytest.approx(scores(model, [(image, target)])["val_loss"])
+
+
+def test_classes_are_matched_by_name():
+    model = build_detector("fcos_tiny", 4, 64)
+    module = DetectionModule(model, classes=list("cba"))
+    turned = [
+        (image, {**one, "labels": 4 - torch.as_tensor(one["labels"])}) for image, one in SAMPLES
+    ]
+    loss = scores(module, classes=list("abc"))["val_loss"]
+    assert loss == pytest.approx(scores(model, turned)["val_loss"])
+    with pytest.raises(ValueError) as caught:
+        scores(module, classes=list("axy"))
+    assert caught.value.code == "classes-differ"
+
+
 def test_loaders_are_pooled():
     loaders = [Given(val=part).val_dataloader() for part in (SAMPLES[:2], SAMPLES[2:])]
     (run := trainer()).validate(DetectionModule(PaintFinder()), loaders, verbose=False)

@@ -35,12 +35,13 @@ def loaders(
     add_na=True,
     n_inp=1,
     quiet=True,
+    image_block=ImageBlock,
     **options,
 ):
     """Every item is in both the training and the validation set."""
     getters = [lambda item, key=key: item[key] for key in ("image", "boxes", "names")]
     data = DataBlock(
-        blocks=(ImageBlock, block, BBoxLblBlock(VOCAB, add_na)),
+        blocks=(image_block, block, BBoxLblBlock(VOCAB, add_na)),
         n_inp=n_inp,
         getters=getters,
         splitter=lambda items: [list(range(len(items)))] * 2,

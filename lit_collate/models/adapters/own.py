@@ -1,7 +1,7 @@
 """Users' own models, which implement `DetectorAdapter` themselves."""
 
-from collections.abc import Iterable
-from typing import cast
+from collections.abc import Callable, Iterable
+from typing import TypeVar, cast
 
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -25,6 +25,8 @@ UNTRAINED_PARAMETERS = Code(
     meaning="A trainable parameter is in none of the model's `parameter_groups()`.",
     fix="Add it to a group, or freeze it with `requires_grad_(False)`.",
 )
+
+Result = TypeVar("Result")
 
 _MEMBERS = ("num_classes", "losses", "detect", "parameter_groups")
 
@@ -67,7 +69,7 @@ class AdapterModule(nn.Module):
 
 
 class _ThroughDDP:
-    """Computes the losses inside DDP's ``forward``, since only then are gradients exchanged."""
+    """Runs inside DDP's ``forward``, since only then are gradients and buffers exchanged."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.ddp, self.inner = ddp, cast(DetectorAdapter, unwrap(ddp))
@@ -76,9 +78,15 @@ class _ThroughDDP:
         return getattr(self.inner, name)
 
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:
-        def redirect(_: None) -> dict[str, Tensor]:
+        return self._run(self.inner.losses, batch)
+
+    def detect(self, batch: DetectionBatch) -> list[Prediction]:
+        return self._run(self.inner.detect, batch)
+
+    def _run(self, method: Callable[[DetectionBatch], Result], batch: DetectionBatch) -> Result:
+        def redirect(_: None) -> Result:
             del self.ddp.module.forward
-            return self.inner.losses(batch)
+            return method(batch)
 
         self.ddp.module.forward = redirect
         return self.ddp(None)
