@@ -17,6 +17,15 @@ def _scratch(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _autograd_without_threads():
+    """A trace leaves torch with a fake GPU. If the first backward pass came after that, it would
+    start a thread for that GPU, and forked ranks could not train."""
+    import torch
+
+    torch.ones((), requires_grad=True).backward()
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     from lit_collate.inputs.seeding import seeded
