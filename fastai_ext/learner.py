@@ -145,6 +145,7 @@ class DetectionLearner(Learner):
     private methods of fastai's that it overrides are listed in ``fastai_private.py``.
     """
 
+    model: nn.Module
     pred: dict[str, Tensor] | list[Prediction]
     adapter_options = AdapterOptions()
     sigmas: Sequence[float] | None = None

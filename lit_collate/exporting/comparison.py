@@ -83,9 +83,10 @@ def _pairs(expected: Found, found: Found) -> list[tuple[int, int]]:
     )
     pairs = []
     for row, candidates in enumerate(are_close):
-        partners = (i for i in np.flatnonzero(candidates) if _same_shapes(expected, row, found, i))
+        close = np.flatnonzero(candidates).tolist()
+        partners = (i for i in close if _same_shapes(expected, row, found, i))
         if (partner := next(partners, None)) is not None:
-            pairs.append((row, int(partner)))
+            pairs.append((row, partner))
             are_close[:, partner] = False
     return pairs
 
