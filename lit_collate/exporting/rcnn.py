@@ -6,7 +6,6 @@ values of the one whose place it takes.
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -17,6 +16,7 @@ from torchvision.models.detection.roi_heads import RoIHeads
 from torchvision.ops import MultiScaleRoIAlign, roi_align
 
 from lit_collate.exporting.shapes import linear_weights, resample
+from lit_collate.models.torchvision_private import BoxCoder
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.torch_private import tree_map_only
 
@@ -33,12 +33,19 @@ def traceable_rcnn(model: nn.Module) -> Iterator[None]:
         stack.enter_context(patch.object(MultiScaleRoIAlign, "forward", pool))
         stack.enter_context(patch.object(transform, "paste_masks_in_image", paste_masks))
         stack.enter_context(patch.object(roi_heads, "heatmaps_to_keypoints", heatmaps_to_keypoints))
-        for heads in (one for one in model.modules() if isinstance(one, RoIHeads)):
-            stack.enter_context(patch.object(heads.box_coder, "decode", partial(_decode, heads)))
-            for pooler, predictor in _branches(heads):
-                stack.enter_context(pooler.register_forward_pre_hook(_add_spare_boxes))
-                stack.enter_context(predictor.register_forward_hook(_drop_spare_rows))
+        stack.enter_context(patch.object(BoxCoder, "decode", decode))
+        branches = list(_branches(model))
+        for pooler in {pooler for pooler, _ in branches}:  # two branches may share one
+            stack.enter_context(pooler.register_forward_pre_hook(_add_spare_boxes))
+        for predictor in {predictor for _, predictor in branches}:
+            stack.enter_context(predictor.register_forward_hook(_drop_spare_rows))
         yield
+
+
+def decode(coder: BoxCoder, rel_codes: Tensor, boxes: Sequence[Tensor]) -> Tensor:
+    """Move the boxes by their offsets. Give them as ``(N, classes, 4)``."""
+    moved = coder.decode_single(rel_codes.flatten(1), torch.cat(list(boxes)))
+    return moved.unflatten(1, (moved.shape[1] // 4, 4))
 
 
 def pool(
@@ -56,9 +63,10 @@ def pool(
         roi_align(values, rois[own], pooler.output_size, scale, pooler.sampling_ratio)
         for values, own, scale in zip(maps, rows, pooler.scales)
     ]
+    blank = maps[0].new_zeros(1, *pooled[0].shape[1:])  # for a box whose level the pyramid lacks
     order = torch.cat(rows)
-    places = torch.zeros_like(levels).index_put((order,), torch.arange(order.shape[0]))
-    return torch.cat(pooled).index_select(0, places)
+    places = torch.zeros_like(levels).index_put((order,), torch.arange(order.shape[0]) + 1)
+    return torch.cat([blank, *pooled]).index_select(0, places)
 
 
 def roi_align_in_torch(
@@ -110,13 +118,21 @@ def heatmaps_to_keypoints(maps: Tensor, rois: Tensor) -> tuple[Tensor, Tensor]:
     columns = _cubic_weights(counts[:, 0], maps.shape[3])
     rows = _cubic_weights(counts[:, 1], maps.shape[2])
     # One keypoint at a time: the resized maps of all may take gigabytes.
-    peaks = [resample(planes, rows, columns).flatten(1).max(dim=1) for planes in maps.unbind(1)]
-    scores, places = (torch.stack(values, dim=1) for values in zip(*peaks))
-    width = torch.full((), columns.shape[1], dtype=torch.int64)
-    pixels = torch.stack([places % width, places // width], dim=2).float()
-    pixels = torch.minimum(pixels, counts[:, None] - 1)
+    peaks = [_peak(resample(planes, rows, columns)) for planes in maps.unbind(1)]
+    pixels, scores = (torch.stack(values, dim=1) for values in zip(*peaks))
+    pixels = torch.minimum(pixels.float(), counts[:, None] - 1)
     points = (pixels + 0.5) * (sides / counts)[:, None] + rois[:, None, :2]
     return torch.cat([points, torch.ones_like(points[..., :1])], dim=2), scores
+
+
+def _peak(planes: Tensor) -> tuple[Tensor, Tensor]:
+    """Give the x and y of each plane's first highest pixel, and its value.
+
+    The row is found first, since onnxruntime's argmax is much slower than its maximum.
+    """
+    y = planes.amax(dim=2).argmax(dim=1)
+    values, x = planes[torch.arange(planes.shape[0]), y].max(dim=1)
+    return torch.stack([x, y], dim=1), values
 
 
 def _cubic_weights(counts: Tensor, length: int) -> Tensor:
@@ -132,19 +148,14 @@ def _cubic_weights(counts: Tensor, length: int) -> Tensor:
     return torch.where(distance <= 1, near, far) @ is_source.float()
 
 
-def _decode(heads: RoIHeads, offsets: Tensor, proposals: Sequence[Tensor]) -> Tensor:
-    """Give one image's boxes, as ``(N, classes, 4)``."""
-    boxes = heads.box_coder.decode_single(offsets, proposals[0])
-    return boxes.unflatten(1, (offsets.shape[1] // 4, 4))
-
-
-def _branches(heads: RoIHeads) -> Iterator[tuple[nn.Module, nn.Module]]:
-    """Give the first and the last layer of the box head, and of those for masks and keypoints."""
-    yield heads.box_roi_pool, heads.box_predictor
-    if heads.has_mask():
-        yield heads.mask_roi_pool, heads.mask_predictor
-    if heads.has_keypoint():
-        yield heads.keypoint_roi_pool, heads.keypoint_predictor
+def _branches(model: nn.Module) -> Iterator[tuple[nn.Module, nn.Module]]:
+    """Give the first and the last layer of each head for boxes, masks or keypoints."""
+    for heads in (one for one in model.modules() if isinstance(one, RoIHeads)):
+        yield heads.box_roi_pool, heads.box_predictor
+        if heads.has_mask():
+            yield heads.mask_roi_pool, heads.mask_predictor
+        if heads.has_keypoint():
+            yield heads.keypoint_roi_pool, heads.keypoint_predictor
 
 
 def _add_spare_boxes(

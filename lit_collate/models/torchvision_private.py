@@ -1,5 +1,6 @@
 """The names of torchvision that we use and that it does not promise to keep. A test checks each."""
 
+from torchvision.models.detection._utils import BoxCoder as BoxCoder
 from torchvision.models.detection.rpn import RegionProposalNetwork
 
 PRIVATE_SETTINGS = ("_pre_nms_top_n", "_post_nms_top_n", "_wh_pairs")

@@ -137,6 +137,35 @@ def test_masks_and_keypoints_of_an_rcnn_are_predicts(mode):
     assert_graph_is_predict(tiny_rcnn(), mode, ["masks", "keypoints"])
 
 
+def change_limits(model):
+    heads, rpn = model.roi_heads, model.rpn
+    heads.score_thresh, heads.nms_thresh, heads.detections_per_img = 0.3, 0.1, 5
+    rpn.nms_thresh, rpn.min_size = 0.3, 12
+
+
+def share_a_pooler(model):
+    model.roi_heads.keypoint_roi_pool = model.roi_heads.mask_roi_pool
+
+
+def override_decode(model):
+    class Shifted(type(model.roi_heads.box_coder)):
+        def decode(self, rel_codes, boxes):
+            return super().decode(rel_codes, boxes) + 3
+
+    model.roi_heads.box_coder = Shifted((10, 10, 5, 5))
+
+
+def skip_a_level(model):
+    model.backbone.coarse = nn.Conv2d(4, 4, 4, 4, bias=False)
+    model.roi_heads.box_roi_pool.canonical_scale = 16
+
+
+@pytest.mark.parametrize("change", [change_limits, share_a_pooler, override_decode, skip_a_level])
+def test_changes_to_an_rcnn_are_obeyed(change):
+    change(model := tiny_rcnn())
+    assert_graph_is_predict(model, "stretch", ["masks", "keypoints"])
+
+
 @each_mode
 @pytest.mark.parametrize(
     "as_mask",
