@@ -94,7 +94,10 @@ def milliseconds(
 def row(name: str, image: np.ndarray, rounds: int) -> list[str]:
     torch.manual_seed(0)
     if name in MODELS:
-        module, size = lc.DetectionModule(MODELS[name]()), SIZE
+        model = MODELS[name]()
+        module, size = lc.DetectionModule(model), SIZE
+        if not len(module.predict(image, 0, size)["boxes"]):
+            model.score_thresh = 0  # or the check would have no detection to compare
     else:
         module, size = lc.DetectionModule.load_from_checkpoint(name, map_location="cpu"), None
     with tempfile.TemporaryDirectory() as scratch:

@@ -4,7 +4,7 @@ import json
 import mmap
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from numbers import Real
@@ -16,7 +16,7 @@ from torch import nn
 from lit_collate.exporting import files
 from lit_collate.exporting.checking import ExportCheck, Images
 from lit_collate.exporting.comparison import Finder
-from lit_collate.exporting.families import traceable_detect
+from lit_collate.exporting.families import topk_as_in_onnx, traceable_detect
 from lit_collate.exporting.graph import ExportGraph
 from lit_collate.exporting.source import CANNOT_EXPORT, Exportable, ExportSource, copy_of
 from lit_collate.io.output import check_output, writing
@@ -122,7 +122,8 @@ def exporting(
                 check.check_graph(graph)
                 files.write(graph, hidden, _metadata(source.record, min_score))
                 at_any_score, as_written = files.load(hidden, min_score=0), files.load(hidden)
-                check.check_file(at_any_score, as_written, min_score)
+                with topk_as_in_onnx() if hidden.suffix.lower() == ".onnx" else nullcontext():
+                    check.check_file(at_any_score, as_written, min_score)
             yield partial(check.predict, min_score=min_score), as_written
 
 

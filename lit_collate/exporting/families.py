@@ -1,6 +1,9 @@
 """Run a detector of any family through its adapter, in a way that torch can trace."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import cast
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +35,23 @@ def traceable_detect(model: nn.Module, adapter: DetectorAdapter, record: Trainin
     with torch.no_grad():  # some layers measure their inputs when they first run
         run(torch.zeros(record.channels, *record.size), place(record.size, record.size, "stretch"))
     return detect
+
+
+@contextmanager
+def topk_as_in_onnx() -> Iterator[None]:
+    """Let top-k take the first of equal values. torch's own takes any of them.
+
+    An untrained RT-DETR chooses its queries among equal scores, and no output shows that tie.
+    """
+    with patch.object(torch, "topk", _stable_topk), patch.object(Tensor, "topk", _stable_topk):
+        yield
+
+
+def _stable_topk(
+    input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    in_order = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk([one.narrow(dim, 0, k) for one in in_order])
 
 
 def _batch_of(image: Tensor, placement: Placement, given: Normalisation | None) -> DetectionBatch:

@@ -14,7 +14,7 @@ from torchvision.ops import MultiScaleRoIAlign, roi_align
 import lit_collate as lc
 from lit_collate.evaluation.predict import predict
 from lit_collate.exporting import files
-from lit_collate.exporting.families import traceable_detect
+from lit_collate.exporting.families import topk_as_in_onnx, traceable_detect
 from lit_collate.exporting.graph import ExportGraph
 from lit_collate.exporting.rcnn import roi_align_in_torch
 from lit_collate.models.predictions import checked_detections
@@ -174,6 +174,14 @@ def test_changes_to_an_rcnn_are_obeyed(change):
 )
 def test_shapes_of_an_own_adapter_are_predicts(as_mask, mode):
     assert_graph_is_predict(OwnShapes(as_mask), mode, ["masks", "keypoints", "corners"])
+
+
+def test_the_check_of_an_onnx_file_takes_the_first_of_tied_queries():
+    scores = torch.zeros(1, 300).index_fill(1, torch.tensor(200), 1)
+    with topk_as_in_onnx():
+        for best in (scores.topk(4), torch.topk(scores, k=4, dim=1)):
+            assert best.indices.tolist() == [[200, 0, 1, 2]]
+            assert best.values.tolist() == [[1, 0, 0, 0]]
 
 
 @pytest.mark.parametrize("aligned", [False, True])
