@@ -34,7 +34,7 @@ from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.pixels import as_float
-from lit_collate.structures.types import MapDataset, Prediction
+from lit_collate.structures.types import Detections, MapDataset, Prediction
 
 EXPORT_DIFFERS = Code(
     "export-differs",
@@ -82,7 +82,7 @@ class ExportCheck:
         try:
             with torch.compiler.set_stance("force_eager"):  # compiling takes longer than exporting
                 found = self._source.predict(given, min_score=min_score, **self._options)
-            self._check_names(cast(Prediction, found))
+            self._check_names(cast(Detections, found))
             return _arrays(found)
         except (TypeError, KeyError, AttributeError) as error:
             raise EXPORT_DIFFERS.exception(
@@ -90,7 +90,7 @@ class ExportCheck:
                 "predict must take min_score=, and give a dict of boxes, labels and scores."
             ) from error
 
-    def _check_names(self, found: Prediction) -> None:
+    def _check_names(self, found: Detections) -> None:
         classes = self._source.record.classes
         if classes is None or "names" not in found:
             return
