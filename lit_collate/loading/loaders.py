@@ -191,6 +191,7 @@ class LoaderOptions:
     shard: Shard | None = field(default_factory=Shard)
     """None follows the process group, for a loader that is made before the ranks are."""
     equal_steps: bool = False
+    keeps_order: bool = False
     resumes: bool = False
     ranks_per_node: int = 1
     draws: np.ndarray | None = None
@@ -263,6 +264,8 @@ def _for_dataset(
         smallest_batch=options.batch_size if options.drop_last else 2,
         draws=options.draws,
         blocks=source.blocks() if isinstance(source, BlockSource) else options.blocks,
+        canvases=dataset.canvases,
+        keeps_order=options.keeps_order,
         equal_steps=options.equal_steps,
     )
     if options.num_workers is None and tiling is not None:

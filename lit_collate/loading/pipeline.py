@@ -23,6 +23,7 @@ from lit_collate.loading.workers import end_with_main_process
 from lit_collate.problems import check_choice, check_count
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.canvases import check_rect, rect_canvas
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.fields import USERS_OWN
 from lit_collate.structures.flip_pairs import as_flip_pairs, check_pairs_fit
@@ -60,6 +61,8 @@ class PipelineOptions(ParseOptions):
     flip_pairs: FlipPairs | None = field(default=None, kw_only=True)
     tile_side: int | None = None
     """In the images' own pixels. None leaves them whole."""
+    rect: bool = False
+    """Whether a batch gets the smallest of a few canvases that holds its images."""
     needs_boxes: bool = True
     """False for samples to predict on, whose annotations need not be read."""
     is_for_detector: bool = False
@@ -71,6 +74,8 @@ class PipelineOptions(ParseOptions):
         check_count("max_boxes", self.max_boxes)
         check_choice("on_bad_box", self.on_bad_box, get_args(OnBadBox))
         self.size, self.flip_pairs = self.canvas, as_flip_pairs(self.flip_pairs)
+        if self.rect:
+            check_rect(self.canvas, self.mode)
 
     @classmethod
     def of(cls, owner: Any, **others: Any) -> Self:
@@ -82,6 +87,11 @@ class PipelineOptions(ParseOptions):
     def canvas(self) -> Size | None:
         """``size`` as a height and a width."""
         return None if self.size is None else as_size(self.size)
+
+    @property
+    def cuts_padding(self) -> bool:
+        """Whether ``rect`` has an effect. A tile fills its canvas as it is."""
+        return self.rect and self.tile_side is None
 
     @property
     def tiling(self) -> Tiling | None:
@@ -184,15 +194,18 @@ class SamplePipeline:
         options, canvas = self.options, self.options.canvas
         samples = [sample for sample in prepared if isinstance(sample, Sample)]
         if plan is not None:
-            canvas = plan.canvas or canvas
             for sample in samples:
                 sample.is_in_plain_epoch = plan.is_plain
                 sample.record.is_repeat |= plan.is_repeat
         for sample in () if self.training and options.tiling else samples:
             self._rows.add(sample)
         if options.augment is not None and samples:
-            images = apply_augment(samples, options.augment, canvas, options.mode, draw_sample)
+            images = apply_augment(
+                samples, options.augment, canvas, options.mode, draw_sample, options.cuts_padding
+            )
         else:
+            if options.cuts_padding and canvas is not None:
+                canvas = rect_canvas((sample.size for sample in samples), canvas)
             images = resize_samples(samples, canvas, options.mode)
         for sample in samples:
             if options.min_box_size:

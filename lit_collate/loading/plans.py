@@ -34,8 +34,6 @@ class BatchPlan:
     """Their positions in the dataset."""
     seeds: list[int] | None = None
     """Of each image's augmentation, in training."""
-    canvas: Size | None = None
-    """None is the pipeline's own."""
     is_repeat: bool = False
     """Whether it only keeps this rank in step with the others, and so is not to be scored."""
     is_plain: bool = False
@@ -110,7 +108,8 @@ class PlanSampler(DistributedSampler[BatchPlan]):
     """The plans of one rank's batches. The seed and the epoch decide them.
 
     In training, the ranks take equal shares of one shuffle. Otherwise they take consecutive
-    shares, which hold each image exactly once.
+    shares, which hold each image exactly once. With ``canvases``, a rank has the same share, in
+    batches of like shape.
 
     It extends DistributedSampler only so that Lightning does not replace it with that class, which
     pads the shares with repeats that are then scored twice.
@@ -132,6 +131,10 @@ class PlanSampler(DistributedSampler[BatchPlan]):
     draws: np.ndarray | None = None
     """How often an epoch shows each image on average; None is once."""
     blocks: Blocks | None = None
+    canvases: Sequence[Size] | None = None
+    """Each image's own canvas, for ``rect=True``. A batch that is scored never mixes two."""
+    keeps_order: bool = False
+    """Whether only neighbours of like shape may share a batch."""
     equal_steps: bool = False
     """Whether a rank that is a step short in evaluation repeats an image."""
     is_plain: bool = False
@@ -147,9 +150,9 @@ class PlanSampler(DistributedSampler[BatchPlan]):
         if self.training:
             return math.ceil(self._trained_per_rank() / self.batch_size)
         ranks, rank = self._shard()
-        longest = self._scored_share(Shard(ranks, 0 if self.equal_steps else rank))
+        compared = range(ranks) if self.equal_steps else [rank]
         # Lightning skips the loop of a rank with no step, and the others would wait for ever.
-        return max(1, math.ceil(len(longest) / self.batch_size))
+        return max(1, *(len(self._scored_batches(Shard(ranks, one))) for one in compared))
 
     def __iter__(self) -> Iterator[BatchPlan]:
         # As a generator this starts at the first batch, once the loader has set the epoch.
@@ -190,6 +193,8 @@ class PlanSampler(DistributedSampler[BatchPlan]):
             own = used[shard.rank :: shard.ranks]
         else:
             own = used[self.blocks.share(images[used], shard, rng)]
+        if self.canvases is not None and not self.keeps_order:
+            own = own[_by_shape(np.asarray(self.canvases)[images[own]], self.batch_size, rng)]
         plan = BatchPlan([], is_plain=self.is_plain, epoch_seed=int(seeds[0]))
         own = own[self.skip * self.batch_size :]
         first_reads = own[:0] if self.blocks is None else self.blocks.first_reads(images[own])
@@ -200,17 +205,39 @@ class PlanSampler(DistributedSampler[BatchPlan]):
             yield replace(plan, images=images[batch].tolist(), seeds=seeds[batch].tolist())
 
     def _scoring_plans(self) -> Iterator[BatchPlan]:
-        own, size = self._scored_share(self._shard()), self.batch_size
-        order = range(self.count) if self.order is None else self.order
-        for step in range(len(self)):
-            images = [int(order[i]) for i in own[step * size : (step + 1) * size]]
-            is_short = not images and self.equal_steps and self.count > 0
-            yield BatchPlan([0], is_repeat=True) if is_short else BatchPlan(images)
+        batches = self._scored_batches(self._shard())
+        yield from (BatchPlan(list(map(int, images))) for images in batches)
+        repeats = self.equal_steps and self.count > 0
+        for _ in range(len(batches), len(self)):
+            yield BatchPlan([0], is_repeat=True) if repeats else BatchPlan([])
 
-    def _scored_share(self, shard: Shard) -> range:
-        """No rank has a longer share than the first."""
+    def _scored_batches(self, shard: Shard) -> list[Sequence[int]]:
         start, stop = (math.ceil(self.count * (shard.rank + k) / shard.ranks) for k in (0, 1))
-        return range(start, stop)
+        own = (range(self.count) if self.order is None else self.order)[start:stop]
+        size = self.batch_size
+        if (canvases := self.canvases) is None:
+            return [own[first : first + size] for first in range(0, len(own), size)]
+        batches: list[Sequence[int]] = []
+        latest: dict[Size, list[int]] = {}
+        for image in own:
+            batch = latest.get(canvases[image])
+            if not batch or len(batch) == size or (self.keeps_order and batch is not batches[-1]):
+                batch = latest[canvases[image]] = []
+                batches.append(batch)
+            batch.append(image)
+        return batches
+
+
+def _by_shape(canvases: np.ndarray, batch_size: int, rng: np.random.Generator) -> np.ndarray:
+    """A new order for shuffled images, in which each full batch is of like shape.
+
+    They are sorted from wide to tall and cut into batches, which are shuffled. So every batch is
+    as full as it was, and the few that mix shapes get a canvas that holds them all.
+    """
+    full = len(canvases) - len(canvases) % batch_size
+    wide_to_tall = np.argsort(canvases[:full, 0] / canvases[:full, 1], kind="stable")
+    batches = rng.permutation(wide_to_tall.reshape(-1, batch_size))
+    return np.concatenate([batches.ravel(), np.arange(full, len(canvases))])
 
 
 def draw_image(count: int, draws: np.ndarray | None, rng: random.Random) -> tuple[int, int]:

@@ -47,6 +47,7 @@ class TrainingRecord:
         knows_images: False until training has told how the images are prepared.
         is_normalised_twice: whether the model normalised them again, as earlier releases let it.
         tile_side: in the images' own pixels. None if they were not tiled.
+        rect: whether each image had a canvas that fits it, in place of all of ``size``.
     """
 
     classes: ClassMap | None = None
@@ -63,6 +64,7 @@ class TrainingRecord:
     knows_images: bool = False
     is_normalised_twice: bool = False
     tile_side: int | None = None
+    rect: bool = False
 
     def __getstate__(self) -> dict[str, object]:  # a user's transform may be a lambda
         return {**vars(self), "transform": None}
@@ -92,6 +94,7 @@ class TrainingRecord:
             "seen": self.seen.to_dict(),
             "has_old_split": self.has_old_split,
             "tile_side": self.tile_side,
+            "rect": self.rect,
             "most_objects": self.most_objects,
             "knows_images": self.knows_images,
             "is_normalised_twice": self.is_normalised_twice,
@@ -116,6 +119,7 @@ class TrainingRecord:
             seen=SeenImages.from_dict(saved.get("seen", {})),
             has_old_split=saved.get("has_old_split", False),
             tile_side=saved.get("tile_side"),
+            rect=saved.get("rect", False),
             most_objects=saved.get("most_objects", 0),
             knows_images=saved.get("knows_images", False),
             is_normalised_twice=saved.get("is_normalised_twice", False),

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_collate.structures.canvases import rect_canvas
 from lit_collate.structures.geometry import (
     Geometry,
     Mode,
@@ -48,6 +49,7 @@ def apply_augment(
     size: Size | None,
     mode: Mode,
     draw_sample: DrawSample | None = None,
+    rect: bool = False,
 ) -> Tensor:
     """Give the images. The samples' annotations are moved onto them."""
     seeds = [sample.record.seed for sample in samples]
@@ -65,6 +67,8 @@ def apply_augment(
         pool += filter(None, (draw_sample(rng) for _ in range(wanted - len(samples))))
     unify_images(pool)
     labelled = [sample for sample in pool if sample.record.labelled]  # others hide their objects
+    if rect and size is not None:
+        size = rect_canvas((sample.size for sample in pool), size)
     canvas = size or largest_size(samples)
     painter = _Painter(augment, canvas, None if size is None else mode, labelled, rng)
     first = samples[0].image
