@@ -46,7 +46,7 @@ class Fields:
     def stretch(self, size: Size) -> Self:
         if size == self.size:
             return self
-        warps = RowWarps([Warp.stretch(self.size, size)], np.zeros(len(self.boxes), np.intp))
+        warps = RowWarps.of([Warp.stretch(self.size, size)], [len(self.boxes)])
         rows = {name: box_field(name).warp(rows, warps) for name, rows in self.rows.items()}
         return replace(self, rows=rows, size=size)
 

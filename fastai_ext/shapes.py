@@ -104,7 +104,7 @@ def follow(
 
 def _warp(sample: Sample, warp: Warp) -> None:
     """Corners are not clipped, so a box that an earlier crop has cut must not grow back to them."""
-    warps = RowWarps([warp], np.zeros(len(sample.boxes), np.intp))
+    warps = RowWarps.of([warp], [len(sample.boxes)])
     sample.fields[_LIMITS] = warp_boxes(sample.boxes, warps).boxes.astype(np.float32)
     warp_annotations([[Placement(sample, warp)]])
     limits = sample.fields.pop(_LIMITS)

@@ -95,8 +95,9 @@ class PipelineOptions(ParseOptions):
 
     @property
     def tiling(self) -> Tiling | None:
-        canvas = self.canvas
-        return None if self.tile_side is None or canvas is None else Tiling(self.tile_side, canvas)
+        if self.tile_side is None or self.size is None:
+            return None
+        return Tiling(self.tile_side, as_size(self.size))
 
 
 class NoSample(Enum):

@@ -69,8 +69,10 @@ class IndexSource:
         return len(self.images)
 
     def __getitem__(self, i: int) -> object:
-        load, store = partial(self._load, i), self.store
-        sample = store.get((id(self), i), load) if store and self._is_cut(i) else load()
+        if self.store and self._is_cut(i):
+            sample = self.store.get((id(self), i), partial(self._load, i))
+        else:
+            sample = self._load(i)
         return sample if self.own_classes is None else DatasetSample(sample, self.own_classes)
 
     def _declared_size(self, i: int) -> Size:

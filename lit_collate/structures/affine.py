@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -74,6 +72,9 @@ class Affine(NamedTuple):
         return points @ [[self.xx, self.yx], [self.xy, self.yy]] + (self.dx, self.dy)
 
 
+_UNMOVED = Affine()
+
+
 class Window(NamedTuple):
     """A box of whole pixels."""
 
@@ -100,52 +101,66 @@ class Window(NamedTuple):
         return Window(left, top, max(left, right), max(top, bottom))
 
 
-@dataclass(frozen=True)
 class Warp:
-    """Where an image lands on a canvas. Its pixels and all its annotations follow this."""
+    """Where an image lands on a canvas. Its pixels and all its annotations follow this.
 
-    affine: Affine
-    frame: Size
-    """The size of the image that the affine map starts from."""
-    canvas: Size
-    content: tuple[float, float]
-    """The part of the frame, from its top-left corner, that is not padding."""
-    flip_pairs: FlipPairs = ()
+    Attributes:
+        frame: the size of the image that the affine map starts from.
+        content: the part of the frame, from its top-left corner, that is not padding.
+        window: the pixels of the canvas that the image fills, or that lie around it if it is
+            rotated.
+    """
+
+    __slots__ = ("affine", "canvas", "content", "flip_pairs", "frame", "window")
+
+    def __init__(
+        self,
+        affine: Affine,
+        frame: Size,
+        canvas: Size,
+        content: tuple[float, float],
+        flip_pairs: FlipPairs = (),
+        window: Window | None = None,
+    ) -> None:
+        self.affine, self.frame, self.canvas = affine, frame, canvas
+        self.content, self.flip_pairs = content, flip_pairs
+        self.window = window or self._find_window()
 
     @classmethod
     def stretch(cls, frame: Size, canvas: Size) -> Self:
         scale = canvas[1] / frame[1], canvas[0] / frame[0]
         return cls(Affine.upright(scale), frame, canvas, frame)
 
-    @cached_property
-    def window(self) -> Window:
-        """The pixels of the canvas that the image fills, or that lie around it if it is rotated."""
+    def _find_window(self) -> Window:
         x1, y1, x2, y2 = self.extent((0, 0, self.content[1], self.content[0]))
-        whole = Window(round(x1), round(y1), round(x2), round(y2))
-        return whole.within(Window(0, 0, self.canvas[1], self.canvas[0]))
+        left, top = max(round(x1), 0), max(round(y1), 0)
+        right, bottom = min(round(x2), self.canvas[1]), min(round(y2), self.canvas[0])
+        return Window(left, top, max(left, right), max(top, bottom))
 
     @property
     def only_pads(self) -> bool:
-        return self.affine == Affine() and self.window.size == self.frame
+        return self.affine == _UNMOVED and self.window.size == self.frame
 
     def extent(self, box: Sequence[float]) -> tuple[float, float, float, float]:
         """Give the box around a box of the frame, once that is on the canvas."""
         xx, xy, dx, yx, yy, dy = self.affine
-        xs = [xx * x + xy * y + dx for x in box[0::2] for y in box[1::2]]
-        ys = [yx * x + yy * y + dy for x in box[0::2] for y in box[1::2]]
-        return min(xs), min(ys), max(xs), max(ys)
+        x1, y1, x2, y2 = box
+        xs = sorted((xx * x1 + xy * y1, xx * x1 + xy * y2, xx * x2 + xy * y1, xx * x2 + xy * y2))
+        ys = sorted((yx * x1 + yy * y1, yx * x1 + yy * y2, yx * x2 + yy * y1, yx * x2 + yy * y2))
+        return xs[0] + dx, ys[0] + dy, xs[-1] + dx, ys[-1] + dy
 
-    def for_size(self, size: Size) -> Self:
-        """Give the same warp for a copy of the image at another size, such as a cached one."""
+    def for_size(self, size: Size) -> "Warp":
+        """Give the same warp for a copy of the image at another size, such as a cached one.
+
+        It keeps the window, so that rounding cannot move that.
+        """
         if size == self.frame:
             return self
         across, down = self.frame[1] / size[1], self.frame[0] / size[0]
         xx, xy, dx, yx, yy, dy = self.affine
         affine = Affine(xx * across, xy * down, dx, yx * across, yy * down, dy)
         content = self.content[0] / down, self.content[1] / across
-        other = type(self)(affine, size, self.canvas, content, self.flip_pairs)
-        vars(other)["window"] = self.window  # so that rounding cannot move it
-        return other
+        return Warp(affine, size, self.canvas, content, self.flip_pairs, self.window)
 
     def sources(self, window: Window) -> tuple[np.ndarray, np.ndarray]:
         """Give the row and the column of the frame under each pixel's centre. They broadcast."""
@@ -158,27 +173,28 @@ class Warp:
         return np.floor(rows).astype(np.intp), np.floor(columns).astype(np.intp)
 
 
-@dataclass(frozen=True)
-class RowWarps:
+class RowWarps(NamedTuple):
     """The warp of each object of a batch, so that a field is moved in one pass."""
 
     warps: Sequence[Warp]
     owners: np.ndarray
     """For each row, the position of its warp."""
+    matrices: np.ndarray
+    windows: np.ndarray
+
+    @classmethod
+    def of(cls, warps: Sequence[Warp], counts: Sequence[int]) -> Self:
+        """``counts`` is the number of rows that each warp has."""
+        owners = np.arange(len(warps)).repeat(counts)
+        matrices = np.array([value for warp in warps for value in warp.affine]).reshape(-1, 2, 3)
+        windows = np.array([side for warp in warps for side in warp.window]).reshape(-1, 4)
+        return cls(warps, owners, matrices[owners], windows[owners])
 
     def each(self) -> list[Warp]:
         return [self.warps[owner] for owner in self.owners.tolist()]
 
     def select(self, rows: np.ndarray) -> "RowWarps":
-        return RowWarps(self.warps, self.owners[rows])
-
-    @cached_property
-    def matrices(self) -> np.ndarray:
-        return np.array([warp.affine for warp in self.warps]).reshape(-1, 2, 3)[self.owners]
-
-    @cached_property
-    def windows(self) -> np.ndarray:
-        return np.array([warp.window for warp in self.warps])[self.owners]
+        return RowWarps(self.warps, self.owners[rows], self.matrices[rows], self.windows[rows])
 
     @property
     def are_rotated(self) -> np.ndarray:

@@ -53,7 +53,7 @@ def warp_annotations(canvases: Sequence[Sequence[Placement]], min_visibility: fl
     boxes, fields, rows = _warp_objects(
         np.concatenate([sample.boxes for sample in samples]),
         {name: np.concatenate(field_rows(samples, name)) for name in names},
-        RowWarps(each, np.arange(len(each)).repeat(counts)),
+        RowWarps.of(each, counts),
         min_visibility,
     )
     labels = np.concatenate([sample.labels for sample in samples])[rows]

@@ -44,7 +44,7 @@ def _extents(sample: Sample, name: str) -> np.ndarray | None:
     """The box around each shape's part in the image. None if the field outlines no object."""
     if (rows := sample.fields.get(name)) is None or not len(rows):
         return None
-    in_place = RowWarps([Warp.stretch(sample.size, sample.size)], np.zeros(len(rows), np.intp))
+    in_place = RowWarps.of([Warp.stretch(sample.size, sample.size)], [len(rows)])
     visible = box_field(name).visible(rows, rows, in_place)
     return None if visible is None else visible.boxes
 

@@ -56,12 +56,13 @@ def lay_out(
         ]
     movement = Affine.about(*pivot, zoom, angle).then(Affine.upright((1, 1), shift))
     placements = []
-    for sample, content, size, start in zip(samples, contents, fitted, starts):
-        flips = (
-            rng.random() < odds and sample.may_mirror for odds in (augment.flip, augment.vflip)
-        )
-        fit = Affine.upright((size[1] / content[1], size[0] / content[0]), start)
-        affine = Affine.mirror(content, *flips).then(fit).then(movement)
+    for sample, content, size, (left, top) in zip(samples, contents, fitted, starts):
+        across, down = size[1] / content[1], size[0] / content[0]
+        if rng.random() < augment.flip and sample.may_mirror:
+            across, left = -across, left + across * content[1]
+        if rng.random() < augment.vflip and sample.may_mirror:
+            down, top = -down, top + down * content[0]
+        affine = Affine(across, 0.0, left, 0.0, down, top).then(movement)
         warp = Warp(affine, sample.size, canvas, content, sample.flip_pairs or ())
         placements.append(Placement(sample, warp))
     return placements
