@@ -9,7 +9,8 @@ from fastai.torch_core import to_detach
 
 from fastai_ext.batches import Batch, one_pass
 from fastai_ext.items import identity_of
-from fastai_ext.loader import DetectionDL, PlannedImages
+from fastai_ext.loader import DetectionDL
+from fastai_ext.planning import PlannedImages
 from lit_collate.loading.ranks import (
     Shard,
     current_shard,

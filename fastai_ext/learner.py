@@ -1,7 +1,7 @@
 """A Learner for detectors."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn, Self, TypeAlias, cast
@@ -11,49 +11,42 @@ from fastai.callback import fp16, progress, schedule  # noqa: F401  (they add Le
 from fastai.callback.core import Callback
 from fastai.callback.mixup import MixHandler
 from fastai.data.core import DataLoaders, TfmdDL
-from fastai.learner import Learner
-from fastai.torch_core import get_model
 from fastcore.basics import PrettyString, defaults, listify
 from torch import Tensor, nn
 
-from fastai_ext import tiles, weights
+from fastai_ext import tiles
 from fastai_ext.batches import (
     Batch,
     OneBatch,
     from_fastai,
     is_instance,
     loader_of,
-    normalisation_of,
     own_loader,
     plain,
-    size_of,
     with_facts_of,
 )
 from fastai_ext.fastai_private import replace_loader_wrapping
+from fastai_ext.learner_record import RecordingLearner
 from fastai_ext.loader import DetectionDL
 from fastai_ext.predicting import UNSUPPORTED_TOOL, ValidationSteps, as_columns
 from fastai_ext.results import GatherDetections, MeanAP, show_results
-from fastai_ext.seen_images import check_held_out, follow_split, images_of
+from fastai_ext.seen_images import images_of
 from fastai_ext.shape_metrics import ShapeMeanAP, shapes_to_score
 from fastai_ext.summary import summary_of
 from fastai_ext.validator import BatchValidator, setup_problems
-from fastai_ext.vocab import Matching, classes_of, has_same_names
+from fastai_ext.vocab import Matching, classes_of
 from lit_collate.evaluation.predict import predict
 from lit_collate.exporting.source import CANNOT_EXPORT, ExportSource, in_float32_on_cpu
 from lit_collate.io.image_inputs import ImageLike
-from lit_collate.io.seen_images import SeenImages
 from lit_collate.models.adapters import Detector, adapter_for_training, as_module
-from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
-from lit_collate.models.adapters.hugging_face import write_class_names
+from lit_collate.models.adapters.base import AdapterOptions, traits_of
 from lit_collate.models.adapters.own import warn_of_ungrouped
-from lit_collate.models.detectors import settings_to_save, take_saved_settings
 from lit_collate.models.losses import sum_losses, validation_losses
 from lit_collate.models.precision import widen
 from lit_collate.models.predictions import checked_detections
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import (
     INVALID_ARGUMENT,
-    DatasetError,
     check_count,
     error_for,
     list_problems,
@@ -138,88 +131,17 @@ def split_parameters(model: nn.Module) -> list[list[nn.Parameter]]:
     return adapter.parameter_groups()
 
 
-class DetectionLearner(Learner):
+class DetectionLearner(RecordingLearner):
     """The Learner that `detection_learner` makes.
 
     Its ``pred`` is the dict of losses in training, and otherwise one prediction per image. The
     private methods of fastai's that it overrides are listed in ``fastai_private.py``.
     """
 
-    model: nn.Module
     pred: dict[str, Tensor] | list[Prediction]
-    adapter_options = AdapterOptions()
     sigmas: Sequence[float] | None = None
-    trained_on: TrainingRecord
-    """The part of `training_record` that the loaders cannot tell."""
-    first_classes: ClassMap | None = None
-    """The names that the model came with, which training replaces."""
-    _has_checked_objects = True
     _given_views: Tensor | None = None
     """A tiled batch's images as the loader gave them, to notice a callback that changes them."""
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**super().__getstate__(), "trained_on": self.trained_on.to_dict()}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Learners of earlier releases hold at most the model's classes, beside their loaders."""
-        old = {"classes": state.pop("model_classes", None), "has_old_split": True}
-        saved = state.get("trained_on") or old
-        super().__setstate__({**state, "trained_on": TrainingRecord.from_dict(saved)})
-
-    @property
-    def detector_adapter(self) -> DetectorAdapter:
-        return adapter_for_training(self.model, self.adapter_options)
-
-    @property
-    def training_record(self) -> TrainingRecord:
-        """What the model was trained on. How images are prepared follows the validation loader."""
-        return self._record_with(ValidationSteps(self._validation_loader))
-
-    @property
-    def _validation_loader(self) -> TfmdDL:
-        return self.dls.loaders[:2][-1]
-
-    @property
-    def _model_classes(self) -> ClassMap | None:
-        return self.trained_on.classes or classes_of(self.dls)
-
-    def _record_with(self, steps: ValidationSteps) -> TrainingRecord:
-        return replace(
-            self.trained_on,
-            classes=self._model_classes,
-            size=steps.size or (self.trained_on.size if steps.rescales else None),
-            mode=steps.mode,
-            knows_images=True,
-            normalisation=normalisation_of(steps.loader),
-            channels=1 if steps.is_grey else self.trained_on.channels,
-            tile_side=self._tile_side(steps.loader),
-        )
-
-    def _tile_side(self, loader: TfmdDL) -> int | None:
-        """The loader's side. With a model that has been trained, "auto" means that of training."""
-        record = self.trained_on
-        is_trained = record.knows_images or record.has_old_split
-        if not isinstance(loader, DetectionDL) or (loader.tile == "auto" and is_trained):
-            return record.tile_side
-        return loader.tile_side
-
-    def _follow_tiles(self, *loaders: TfmdDL) -> None:
-        for loader in map(own_loader, loaders):
-            if isinstance(loader, DetectionDL):
-                loader.use_tiles(self._tile_side(loader))
-
-    def _choose_tiles(self, is_resumed: bool) -> None:
-        """A new fit decides again what "auto" means."""
-        record, train = self.trained_on, own_loader(self.dls.train)
-        if not isinstance(train, DetectionDL):
-            record.tile_side = None
-        elif train.tile == "auto" and not is_resumed:
-            record.tile_side = tiles.choose_auto_side(train)
-            self._has_checked_objects = record.tile_side is not None
-        else:
-            record.tile_side, self._has_checked_objects = self._tile_side(train), True
-        record.knows_images = True
-        self._follow_tiles(*self.dls.loaders)
 
     def add_cb(self, cb: Callback | type[Callback]) -> Self:
         return super().add_cb(_adapt_callback(cb() if isinstance(cb, type) else cb))
@@ -249,11 +171,6 @@ class DetectionLearner(Learner):
         record.seen = record.seen.after_fit(*map(images_of, self.dls.loaders[:2]))
         record.reading = dict(vars(self.dls).get("reading", {}))
         super()._do_fit()
-
-    def _keep_split(self, dl: TfmdDL) -> None:
-        follow_split(dl, self.trained_on)
-        check_held_out(dl, self.dls, self.trained_on)
-        self._follow_tiles(dl)
 
     def _do_epoch_train(self) -> None:
         """Tell the loader's augmentation how many epochs are left, for ``plain_epochs``."""
@@ -304,65 +221,6 @@ class DetectionLearner(Learner):
                 "A callback has changed a batch's images, and their tiles would lack that change. "
                 "Change them in batch_tfms, or pass tile=False."
             )
-
-    def _note_data(self, batch: DetectionBatch) -> None:
-        """Keep the record up to date with a labelled batch."""
-        record = self.trained_on
-        if self.training:
-            record.most_objects = max(record.most_objects, batch.boxes.shape[1])
-        record.channels, record.size = batch.images.shape[1], size_of(batch.images)
-        data, known = self._data_classes(), record.classes
-        if self.training and data is not None and not has_same_names(known, data):
-            record.classes = data  # the model learns these anew
-            write_class_names(self.model, data.names, self.adapter_options.first_label)
-
-    def _data_classes(self) -> ClassMap | None:
-        return classes_of(loader_of(self)) or classes_of(self.dls)
-
-    def _matching(self) -> Matching:
-        return Matching.between(self._model_classes, self._data_classes(), bool(self.yb))
-
-    def save(self, file: object, **kwargs: Any) -> object:
-        """Save the weights with the training record. Plain fastai loads the file too."""
-        saved = self.training_record.to_dict()
-        with weights.storing(self.model, saved | settings_to_save(get_model(self.model))):
-            return super().save(file, **kwargs)
-
-    def load(self, file: object, device: object = None, **kwargs: Any) -> Self:
-        """Load weights, whose classes are matched to the vocab by name.
-
-        Weights of other classes are refused, unless ``strict=False``. A file that holds no names
-        is taken to have those of the vocab. An automatic split becomes that of the weights.
-        """
-        saved: dict[str, Any] = {}
-        needs_same_pixels = not traits_of(self.detector_adapter).undoes_normalisation
-
-        def check(stored: dict[str, Any]) -> None:
-            saved.update(stored)
-            record = TrainingRecord.from_dict(stored)
-            if kwargs.get("strict", True) and record.classes != self.first_classes:
-                weights.check_classes(record.classes, classes_of(self.dls))
-            if kwargs.get("strict", True) and needs_same_pixels:
-                weights.check_normalisation(record.normalisation, self.dls)
-            take_saved_settings(get_model(self.model), stored)
-
-        with weights.reading(self.model, check):
-            super().load(file, device, **kwargs)
-        if saved:
-            record = self.trained_on = TrainingRecord.from_dict(saved)
-            weights.take_size(record, self.dls)
-            if needs_same_pixels:
-                weights.take_normalisation(record.normalisation, self.dls)
-            if classes := record.classes:
-                write_class_names(self.model, classes.names, self.adapter_options.first_label)
-        else:
-            record = self.trained_on
-            record.classes, record.seen, record.has_old_split = None, SeenImages(), True
-            record.tile_side = None
-        with suppress(DatasetError):  # predicting needs no split, and scoring raises it again
-            follow_split(self.dls.train, self.trained_on)
-        self._follow_tiles(*self.dls.loaders)
-        return self
 
     def validate(
         self, ds_idx: int = 1, dl: TfmdDL | None = None, cbs: Callbacks = None

@@ -4,12 +4,11 @@ import copy
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
-import numpy as np
 from fastai.data.core import Datasets, TfmdDL
 from fastai.data.load import SkipItemException, fa_collate
 from fastai.data.transforms import Normalize, ToTensor
@@ -19,7 +18,6 @@ from torch.utils.data import get_worker_info
 
 from fastai_ext import items, tiles
 from fastai_ext.batches import Batch, Item, one_pass, to_fastai
-from fastai_ext.fastai_private import order_of_pass
 from fastai_ext.fields import find_fields, has_shapes, left_behind_error
 from fastai_ext.options import (
     INHERITED_OPTIONS,
@@ -30,6 +28,7 @@ from fastai_ext.options import (
     with_normalize,
 )
 from fastai_ext.pipeline import BoxPipeline
+from fastai_ext.planning import PlannedDL, PlannedImages
 from fastai_ext.records import direct_batch, to_pil
 from fastai_ext.results import show_batch, show_results
 from fastai_ext.transforms import SquareResize, warn_of_crops
@@ -37,25 +36,19 @@ from fastai_ext.vocab import match_vocab, set_vocab
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.plans import (
     BatchPlan,
-    PlanSampler,
     draw_image,
-    epoch_length,
-    expected_draws,
-    repeat_factors,
 )
-from lit_collate.loading.ranks import Shard
-from lit_collate.loading.store import store_blocks
-from lit_collate.loading.tiles import scoring_batch_size, stored_bytes, window_draws
+from lit_collate.loading.tiles import scoring_batch_size
 from lit_collate.loading.workers import choose_parallelism, local_ranks, prefetch_map
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import Rename, checked_rename
-from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.geometry import Mode
 from lit_collate.structures.normalisation import Normalisation, PerChannel
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.tiling import Tile, Tiling, check_tile
+from lit_collate.structures.tiling import Tile, check_tile
 from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, OnBadBox
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
@@ -65,18 +58,6 @@ _FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights", "tile
 _FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none", "per_box")
 """The same, in `DetectionDataLoaders`, whose datasets parse their own samples."""
 _ITEM_HOOKS = ("create_item", "do_item", "create_batch", "do_batch")
-
-
-@dataclass
-class PlannedImages:
-    """One worker's plans. To fastai's hooks they are the positions of its images."""
-
-    plans: Iterable[BatchPlan]
-    keeps_steps: bool = False
-    """Whether each plan must give a batch, since other ranks wait for it."""
-
-    def __iter__(self) -> Iterator[int]:
-        return chain.from_iterable(self.plans)
 
 
 def _batch_or_repeat(
@@ -90,7 +71,7 @@ def _batch_or_repeat(
     return next(filter(None, map(build, chain([plan], others))), None)
 
 
-class DetectionDL(TfmdDL):
+class DetectionDL(PlannedDL):
     """The loader behind `SafeBBoxBlock` and `DetectionDataLoaders`, which pass their options to it.
 
     ``create_item`` prepares a sample, fastai's item transforms run, and ``create_batch`` collates.
@@ -136,18 +117,8 @@ class DetectionDL(TfmdDL):
         (True, (4, 20, 4))
     """
 
-    draws: np.ndarray | None = None
-    """How often an epoch is expected to show each image. None is once each."""
-    is_balanced = False
-    """Whether ``balance`` alone has set the draws."""
-    augmentation: Augmentation | None = None
     tile: Tile = "auto"
-    _tiling: Tiling | None = None
     _window_mode: Mode = "letterbox"
-    _sizes: list[Size] | None = None
-    """Of the images, once they have been read for their windows."""
-    _window_draws: np.ndarray | None = None
-    """``draws``, with one for each window of an image."""
     _rename: Rename | None = None
     _skipped = 0
     """How many samples have been None since the last batch."""
@@ -262,16 +233,15 @@ class DetectionDL(TfmdDL):
         :meta private:
         """
         side = auto_side if self.tile == "auto" else int(self.tile) or None
-        if side is None and self._tiling is None:
-            return
-        self._tiling = None
+        was_tiled, self._tiling = self._tiling is not None, None
         if side is not None:
             self._tiling, self._window_mode = tiles.tiling_for(self, side)
             if self.bs and not self._is_training():
                 images = tiles.images_behind(self.dataset)
                 self.bs: int = scoring_batch_size(images, self._tiling, self.bs)
         self._decode_for_tiles()
-        self._set_draws(self.draws)
+        if was_tiled or side is not None:
+            self._set_draws(self.draws)
 
     def new(
         self, dataset: Datasets | None = None, cls: type[TfmdDL] | None = None, **kwargs: Any
@@ -299,27 +269,6 @@ class DetectionDL(TfmdDL):
         loader.augmentation = self.augmentation and self.augmentation.without_augment()
         return loader
 
-    def take_entries(self, entries: Sequence[object], draws: np.ndarray | None) -> None:
-        """Load other images from now on.
-
-        :meta private:
-        """
-        is_whole = self.n == len(self.dataset) or self._epoch_draws() is not None
-        self.dataset.items, self._sizes, self._window_draws = entries, None, None
-        self.n: int = len(entries) if is_whole else min(self.n, len(entries))
-        if self.is_balanced:
-            self._set_weights(True, None)
-        else:
-            self._set_draws(draws)
-
-    def _leave_out(self, scored: Datasets) -> np.ndarray:
-        """Stop training on the files that a DataBlock's other split has. Return those that stay."""
-        kept, entries = items.not_scored(self.dataset, scored), self.dataset.items
-        if len(kept) < len(entries):
-            entries = entries.iloc[kept] if hasattr(entries, "iloc") else [entries[i] for i in kept]
-            self.take_entries(entries, None if self.draws is None else self.draws[kept])
-        return kept
-
     def before_iter(self) -> None:
         super().before_iter()
         self._decode_for_tiles()  # another loader may share the source
@@ -330,46 +279,6 @@ class DetectionDL(TfmdDL):
 
     def __iter__(self) -> Iterator[Batch]:
         return one_pass(self)
-
-    def __len__(self) -> int:
-        return len(self.plans(Shard())) if self._is_planned() else super().__len__()
-
-    def plans(self, shard: Shard, order: Sequence[int] | None = None) -> PlanSampler:
-        """The plans of this pass. fastai seeds ``rng`` anew for each, from its last state.
-
-        ``order`` is what ``get_idxs`` gave, which counts unless the plans have drawn it.
-
-        :meta private:
-        """
-        augmentation = self._active_augmentation()
-        plans = PlanSampler(
-            self._pass_length(),
-            self.bs,
-            training=self._is_training() or self.drop_last or self._draws_images(),
-            shard=shard,
-            seed=copy.copy(self.rng).getrandbits(63),
-            smallest_batch=self.bs if self.drop_last else 1,
-            equal_steps=True,
-            is_plain=augmentation is not None and augmentation.is_plain_epoch,
-        )
-        if not self._draws_images():
-            return plans if order is None else replace(plans, count=len(order), order=order)
-        if (draws := self._epoch_draws()) is not None:
-            plans.count, plans.draws = len(draws), draws * (self.n / epoch_length(draws))
-        if self._tiling and (entry := items.record_at(self.dataset)):
-            plans.blocks = store_blocks(stored_bytes(entry.source.source, self._tiling))
-        return plans
-
-    def get_idxs(self) -> Iterable[int]:
-        if self._is_planned() and self._draws_images():
-            return list(PlannedImages(self.plans(Shard())))
-        return super().get_idxs()
-
-    def sample(self) -> Iterable[int]:
-        if not self._is_planned():
-            return super().sample()
-        plans = self.plans(Shard(), list(order_of_pass(self)))
-        return PlannedImages(islice(plans, self.offs, None, self.num_workers))
 
     def create_item(self, s: int | None) -> Item:
         """Make one item, and apply the box rules while the boxes are in the image's own pixels.
@@ -502,7 +411,7 @@ class DetectionDL(TfmdDL):
 
     def _lone_resize(self) -> SquareResize | None:
         """The `SquareResize`, if the user has added no other step between an item and its batch."""
-        if self.prebatched or any(map(self._is_replaced, _ITEM_HOOKS)):
+        if self.prebatched or any(self._is_replaced(hook, DetectionDL) for hook in _ITEM_HOOKS):
             return None
         steps = [
             tfm
@@ -514,29 +423,6 @@ class DetectionDL(TfmdDL):
         if len(steps) != 1 or type(resize := steps[0]) is not SquareResize:
             return None
         return resize if self._tiling is None or self._tiling.canvas == resize.size else None
-
-    def _is_replaced(self, hook: str) -> bool:
-        """Whether a keyword, an assignment or a subclass has replaced one of the methods."""
-        return hook in vars(self) or getattr(type(self), hook) is not getattr(DetectionDL, hook)
-
-    def _is_training(self) -> bool:
-        return getattr(self.dataset, "split_idx", None) == 0
-
-    def _is_planned(self) -> bool:
-        return bool(self.indexed and self.bs and self.n)
-
-    def _pass_length(self) -> int:
-        return self.n
-
-    def _draws_images(self) -> bool:
-        """Whether the plans choose the order, rather than the user or fastai."""
-        if not self.shuffle or self._is_replaced("get_idxs"):
-            return False
-        is_weighted = self._epoch_draws() is not None
-        return is_weighted or (self._is_training() and not self._is_replaced("shuffle_fn"))
-
-    def _active_augmentation(self) -> Augmentation | None:
-        return self.augmentation if self.augmentation and self._is_training() else None
 
     def _options(self) -> PipelineOptions:
         augmentation = self._active_augmentation()
@@ -599,28 +485,3 @@ class DetectionDL(TfmdDL):
                 "image. Use fastai's own transforms for this DataBlock."
             )
         self.augmentation = augmentation if augmentation.given else None
-
-    def _set_weights(self, balance: bool, sample_weights: Sequence[float] | None) -> None:
-        self.is_balanced = balance and sample_weights is None
-        repeats = repeat_factors(items.labels_per_item(self.dataset)) if balance else None
-        self._set_draws(expected_draws(len(self.dataset), repeats, sample_weights))
-        if self.draws is not None and (self._is_replaced("get_idxs") or not self.shuffle):
-            raise OPTION_UNUSED.exception(
-                "balance and sample_weights have no effect with shuffle=False, or in "
-                "weighted_dataloaders and partial_dataloaders. Use one of them alone."
-            )
-
-    def _set_draws(self, draws: np.ndarray | None) -> None:
-        if self._window_draws is not None and self.n == epoch_length(self._window_draws):
-            self.n = len(self.dataset)
-        self.draws, self._window_draws = draws, None
-        is_drawn = self.shuffle and self._is_training() and not self._is_replaced("get_idxs")
-        if self._tiling is not None and is_drawn and len(self.dataset):
-            self._sizes = self._sizes or tiles.sizes_of(self.dataset)
-            self._window_draws = window_draws(self._sizes, self._tiling, draws)
-        if (every := self._epoch_draws()) is not None and self.shuffle:
-            is_whole = self.n in (len(every), None if draws is None else epoch_length(draws))
-            self.n = epoch_length(every) if is_whole else self.n
-
-    def _epoch_draws(self) -> np.ndarray | None:
-        return self.draws if self._window_draws is None else self._window_draws

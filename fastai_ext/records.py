@@ -43,6 +43,9 @@ class RecordSource:
     """How its loaders were split, if they can follow a model's split."""
     _tiling: Tiling | None = None
     _for_windows = False
+    _wants_cache = False
+    _has_cache = False
+    """The cache is built once a loader has said how it tiles, since that changes what it holds."""
 
     def __init__(
         self,
@@ -54,7 +57,8 @@ class RecordSource:
         full_size: bool = False,
     ) -> None:
         self.options, self.vocab = options, vocab
-        self._match, self._open = match, partial(open_source, cache=cache, full_size=full_size)
+        self._match, self._open = match, partial(open_source, full_size=full_size)
+        self._wants_cache = cache
         self._read(dataset)
 
     def _read(self, dataset: MapDataset) -> None:
@@ -83,15 +87,23 @@ class RecordSource:
             self.source = self._opened(self.dataset)
 
     def decode_for_tiles(self, tiling: Tiling | None, is_training: bool) -> None:
-        if tiling != self._tiling or (tiling and is_training and not self._for_windows):
+        lacks_windows = tiling and is_training and not self._for_windows
+        if tiling != self._tiling or lacks_windows or self._has_cache != self._wants_cache:
             self._tiling, self._for_windows = tiling, is_training
+            self._has_cache = self._wants_cache
             self.source = self._opened(self.dataset)
 
     def _opened(self, dataset: MapDataset) -> MapDataset:
         options = self.options
         if self._tiling is not None:
             options = replace(options, size=self._tiling.canvas, tile_side=self._tiling.side)
-        source = self._open(dataset, options, match=self._match, for_windows=self._for_windows)
+        source = self._open(
+            dataset,
+            options,
+            cache=self._has_cache,
+            match=self._match,
+            for_windows=self._for_windows,
+        )
         return cast(MapDataset, source)
 
     def original(self, i: int) -> Sample:

@@ -223,3 +223,10 @@ def test_a_module_without_layers_gives_a_validation_loss(folder):
 def test_a_crop_by_hand_in_augment_is_left_alone(folder):
     assert from_folder(folder, augment=v2.RandomCrop(96)).train.tile_side is None
     assert from_folder(folder, augment=v2.RandomVerticalFlip()).train.tile_side == 64
+
+
+def test_a_tiled_split_has_one_cache(folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("LIT_COLLATE_CACHE", str(tmp_path))
+    dls = from_folder(folder, cache=True, balance=True)
+    assert all(len(loader.one_batch()[0]) for loader in dls.loaders)
+    assert len(list(tmp_path.rglob("*.images"))) == len(dls.loaders)
