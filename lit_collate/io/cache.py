@@ -14,10 +14,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 from torch import Tensor
 
-from lit_collate.io.cache_folder import cache_folder, files_key
+from lit_collate.io.cache_folder import cache_folder, files_key, lock_of, make_room, open_in_use
 from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.output import remove_partial, writing
 from lit_collate.io.parallel import map_with_progress
@@ -54,7 +53,7 @@ class ImageCache:
         self.path = cache_folder() / f"{_key(images, canvas, mode, tiling)}.images"
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock")):
+            with lock_of(self.path):
                 if self._damage_mark.exists() or not self._open():
                     _build(self.path, images, canvas, mode, tiling)
                     self._damage_mark.unlink(missing_ok=True)
@@ -74,7 +73,7 @@ class ImageCache:
     def _open(self) -> bool:
         self._pixels = None
         try:
-            with self.path.open("rb") as file:
+            with open_in_use(self.path) as file:
                 data = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
         except (OSError, ValueError):
             return False
@@ -161,6 +160,7 @@ def _build(
     remove_partial(path)
     sizes = (_stored_size(images.index.size(row), canvas, mode, tiling) for row in images.rows)
     needed = sum(3 * height * width for height, width in sizes) + _SPARE_BYTES
+    make_room(path, needed - _SPARE_BYTES)
     if needed > (free := shutil.disk_usage(path.parent).free):
         raise OSError(
             errno.ENOSPC,

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import threading
-import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,9 +10,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import BinaryIO, TypeGuard
 
-from filelock import FileLock, Timeout
-
-from lit_collate.io.cache_folder import cache_folder
+from lit_collate.io.cache_folder import (
+    CHUNK_SECONDS,
+    all_chunks,
+    chunks_folder,
+    chunks_in,
+    lock_of,
+    make_room,
+    remove_oldest,
+    was_used,
+)
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.problems import DatasetError, import_extra
 
@@ -23,8 +29,6 @@ CHECKSUM = "crc32"
 """The key that a pack adds to each chunk in that list."""
 
 _S3 = "s3://"
-_IN_USE_SECONDS = 10
-"""A chunk stays this long after it was asked for, so that its reader can open it."""
 
 
 def is_url(path: object) -> TypeGuard[str]:
@@ -53,9 +57,9 @@ def folder_for_chunks(url: str) -> Path:
     """Give the local folder for a split's chunks, with its index. Each packing has its own."""
     if (index := read_file(url, INDEX)) is None:
         raise UNREADABLE_DATASET.exception(f"{url}/{INDEX} is missing. Upload the whole pack.")
-    folder = _all_chunks() / hashlib.sha256(os.fsencode(url) + index).hexdigest()[:32]
+    folder = chunks_folder() / hashlib.sha256(os.fsencode(url) + index).hexdigest()[:32]
     folder.mkdir(parents=True, exist_ok=True)
-    with _lock(path := folder / INDEX):
+    with lock_of(path := folder / INDEX):
         if not path.exists():
             _partial(path).write_bytes(index)
             _partial(path).replace(path)
@@ -71,7 +75,7 @@ class ChunkCache:
     """The local copies of a stream's chunks, which all of a machine's ranks and workers share.
 
     When they exceed ``max_bytes``, those that were used longest ago are removed. All packs share
-    one limit.
+    one limit, and the bound of the cache folder applies too.
     """
 
     url: str
@@ -82,15 +86,18 @@ class ChunkCache:
 
     def fetch(self, name: str, expected_checksum: int | None) -> None:
         """Make sure that a chunk is here. Only one thread or process downloads it."""
-        if _was_used(path := self.folder / name, _IN_USE_SECONDS / 2):
+        if was_used(path := self.folder / name, CHUNK_SECONDS / 2):
             return
-        with _lock(path):
+        with lock_of(path):
             is_new = not path.exists()
             if is_new:
                 self._download(path, expected_checksum)
             path.touch()
-        if is_new:
-            self._make_room()
+        if is_new and self.folder.parent == chunks_folder():
+            remove_oldest(all_chunks(), self.max_bytes, path)
+            make_room(path)
+        elif is_new:  # a user's own stream has a folder of its own
+            remove_oldest(chunks_in(self.folder), self.max_bytes, path)
 
     def fetch_ahead(self, name: str, expected_checksum: int | None) -> None:
         """Start to download a chunk. A failure is raised only once the chunk is needed."""
@@ -100,7 +107,7 @@ class ChunkCache:
                 self.fetch(name, expected_checksum)
 
         is_started = name in self._ahead and self._ahead[name].is_alive()
-        if not is_started and not _was_used(self.folder / name, _IN_USE_SECONDS / 2):
+        if not is_started and not was_used(self.folder / name, CHUNK_SECONDS / 2):
             thread = threading.Thread(target=fetch, name="lit-collate-fetch", daemon=True)
             self._ahead[name] = thread
             thread.start()
@@ -123,38 +130,6 @@ class ChunkCache:
                 "whole pack, and then start the run again."
             )
         partial.replace(path)
-
-    def _make_room(self) -> None:
-        pattern = "../*/chunk-*.bin" if self.folder.parent == _all_chunks() else "chunk-*.bin"
-        chunks = []
-        for path in self.folder.glob(pattern):
-            with suppress(FileNotFoundError):  # another process has removed it
-                stat = path.stat()
-                chunks.append((stat.st_mtime, stat.st_size, path))
-        excess = sum(size for _, size, _ in chunks) - self.max_bytes
-        for _, size, path in sorted(chunks):
-            if excess <= 0:
-                return
-            with suppress(Timeout), _lock(path, timeout=0):
-                if _was_used(path, _IN_USE_SECONDS):
-                    continue
-                path.unlink(missing_ok=True)
-            excess -= size
-
-
-def _was_used(path: Path, seconds: float) -> bool:
-    try:
-        return time.time() - path.stat().st_mtime < seconds
-    except FileNotFoundError:
-        return False
-
-
-def _all_chunks() -> Path:
-    return cache_folder().absolute() / "chunks"
-
-
-def _lock(path: Path, timeout: float = -1) -> FileLock:
-    return FileLock(f"{path}.lit-collate-lock", timeout)
 
 
 def _partial(path: Path) -> Path:

@@ -65,7 +65,8 @@ def test_chunks_are_fetched_ahead_and_the_cache_is_bounded(packed, monkeypatch):
     next(iter(data.val_dataloader()))
     assert sum(chunk.stat().st_size for chunk in cached_chunks()) <= 30_000
 
-    monkeypatch.setattr(object_storage, "_IN_USE_SECONDS", 0.5)
+    monkeypatch.setattr(object_storage, "CHUNK_SECONDS", 0.5)
+    monkeypatch.setattr("lit_collate.io.cache_folder.CHUNK_SECONDS", 0.5)
     for _ in range(2):  # chunks that were removed are fetched again
         assert sorted(key for batch in data.train_dataloader() for key in batch.ids) == TRAIN
 
