@@ -31,7 +31,7 @@ PARTS = (
 def main() -> None:
     real = os.environ.get("LIT_COLLATE_DATA")
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--only", nargs="+", choices=(*PARTS, "headline"), default=PARTS)
     parser.add_argument(
         "--data",
         type=Path,
@@ -41,6 +41,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     warnings.simplefilter("ignore", DataWarning)
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["LIT_COLLATE_CACHE"] = os.environ["YOLO_CONFIG_DIR"] = scratch
         data = args.data or generate_shapes(Path(scratch, "shapes"))

@@ -1,7 +1,9 @@
 """Whole loaders beside the peers: one pass over trainval at 320 px, in float batches of 16."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib.metadata import distributions
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -17,24 +19,45 @@ from lit_collate.io.parallel import usable_cores
 from lit_collate.loading.workers import prefetch_map
 from lit_collate.structures.pixels import as_float
 
-_RATIOS = (
-    ("lit-collate", "Ultralytics"),
-    ("lit-collate", "torchvision"),
-    ("lit-collate", "decoding alone"),
-    ("from_path", "stock fastai"),
-    ("lit-collate, cached", "Ultralytics, RAM cache"),
+HEADLINE = (
     ("Augment.strong()", "Ultralytics, augmenting"),
     ("Augment.strong(), cached", "Ultralytics, augmenting, RAM cache"),
+    ("lit-collate", "Ultralytics"),
+    ("lit-collate", "decoding alone"),
+    ("lit-collate", "DALI"),
+)
+_OTHER_RATIOS = (
+    ("lit-collate", "torchvision"),
+    ("lit-collate", "albumentations"),
+    ("from_path", "stock fastai"),
+    ("lit-collate, cached", "Ultralytics, RAM cache"),
     ("albumentations through lit-collate", "albumentations, augmenting"),
+    ("lit-collate, with flips", "lit-collate"),
+    ("lit-collate, with flips, cached", "lit-collate, cached"),
+)
+_PACKAGES = re.compile(
+    "albumentations|fastai|nvidia.dali.*|opencv.*|simplejpeg|torch|torchvision|ultralytics"
 )
 
 
-def run(data: Path, scratch: Path, rounds: int) -> None:
+def run(
+    data: Path,
+    scratch: Path,
+    rounds: int,
+    pairs: Sequence[tuple[str, str]] = (*HEADLINE, *_OTHER_RATIOS),
+) -> None:
     dataset = read_dataset(data, "trainval")
-    loaders = _peers(dataset, scratch) | _ours(data)
+    theirs, ours = _peers(dataset, scratch), _ours(data)
+    names = {name for pair in pairs for name in pair}
+    loaders = {name: make() for name, make in theirs.items() if name in names}
+    for name in filter(names.__contains__, ours):
+        loaders[name] = ours[name]()
+        load_as_floats(loaders[name])
     jobs = {name: partial(load_as_floats, loader) for name, loader in loaders.items()}
     jobs["decoding alone"] = partial(_decode, dataset)
-    compare(jobs, _RATIOS, len(dataset), rounds)
+    compare(jobs, [pair for pair in pairs if pair[1] in jobs], len(dataset), rounds)
+    versions = {one.name: one.version for one in distributions() if _PACKAGES.fullmatch(one.name)}
+    table(("Package", "Version"), sorted(versions.items()))
 
 
 def compare(
@@ -55,7 +78,7 @@ def compare(
     table(("Loader", "Against", "Median ratio", "Range"), rows)
 
 
-def _peers(dataset: DetectionDataset, scratch: Path) -> dict[str, Any]:
+def _peers(dataset: DetectionDataset, scratch: Path) -> dict[str, Callable[[], Any]]:
     peers.write_yolo(dataset, scratch)
     ultralytics = partial(peers.ultralytics, folder=scratch)
     makers: dict[str, Any] = {
@@ -68,33 +91,50 @@ def _peers(dataset: DetectionDataset, scratch: Path) -> dict[str, Any]:
         "Ultralytics, augmenting": partial(ultralytics, cache=False, augments=True),
         "Ultralytics, augmenting, RAM cache": partial(ultralytics, cache=True, augments=True),
     }
-    return {name: at_its_best(partial(make, dataset)) for name, make in makers.items()}
+    best = {
+        name: partial(at_its_best, name, partial(make, dataset)) for name, make in makers.items()
+    }
+    try:
+        from benchmarks.dali import DaliLoader
+    except ImportError as error:
+        print(f"DALI is skipped: {error}")
+        return {**best}
+    peers.write_coco(dataset, annotations := scratch / "dali.json")
+    return {
+        **best,
+        "DALI": partial(at_its_best, "DALI", partial(DaliLoader, annotations), fewest=1),
+    }
 
 
-def at_its_best(make: Callable[[int], Any]) -> Any:
-    """The loader with the better of no workers and one per core, after a warm-up."""
-    loaders = {workers: make(workers) for workers in (0, usable_cores())}
+def at_its_best(name: str, make: Callable[[int], Any], fewest: int = 0) -> Any:
+    """The fastest loader after a warm-up: with the fewest workers, one per core, or one more."""
+    loaders = {workers: make(workers) for workers in (fewest, usable_cores(), usable_cores() + 1)}
     jobs = {workers: partial(load_as_floats, loader) for workers, loader in loaders.items()}
     seconds = median_seconds(jobs, 1)
-    return loaders[min(seconds, key=seconds.__getitem__)]
+    best = min(seconds, key=seconds.__getitem__)
+    print(f"{name} is fastest with {best} workers, of {list(loaders)}.")
+    return loaders[best]
 
 
-def _ours(data: Path) -> dict[str, Any]:
+def _ours(data: Path) -> dict[str, Callable[[], Any]]:
     splits = {"train": "trainval", "val": "trainval"}
     apart = {"train": "test", "val": "trainval"}  # fastai would divide a split that serves both
     module = partial(FolderDataModule, data, peers.SIZE, peers.BATCH, splits=splits)
-    pipeline = peers.albumentations_pipeline(augments=True)
-    loaders = {"albumentations through lit-collate": module(augment=pipeline).train_dataloader()}
-    for suffix, cache in (("", False), (", cached", True)):
-        loaders[f"lit-collate{suffix}"] = module(cache).val_dataloader()
-        loaders[f"lit-collate{suffix}, training with flips"] = module(cache).train_dataloader()
-        strong = module(cache, augment=Augment.strong())
-        loaders[f"Augment.strong(){suffix}"] = strong.train_dataloader()
-        loaders[f"from_path{suffix}"] = DetectionDataLoaders.from_path(
-            data, peers.SIZE, peers.BATCH, splits=apart, cache=cache, device="cpu"
-        ).valid
-    drain(map(drain, loaders.values()))
-    return loaders
+    pipeline, strong = peers.albumentations_pipeline(augments=True), Augment.strong()
+    return {
+        "lit-collate": lambda: module().val_dataloader(),
+        "lit-collate, cached": lambda: module(cache=True).val_dataloader(),
+        "lit-collate, with flips": lambda: module().train_dataloader(),
+        "lit-collate, with flips, cached": lambda: module(cache=True).train_dataloader(),
+        "Augment.strong()": lambda: module(augment=strong).train_dataloader(),
+        "Augment.strong(), cached": lambda: module(cache=True, augment=strong).train_dataloader(),
+        "albumentations through lit-collate": lambda: module(augment=pipeline).train_dataloader(),
+        "from_path": lambda: (
+            DetectionDataLoaders.from_path(
+                data, peers.SIZE, peers.BATCH, splits=apart, device="cpu"
+            ).valid
+        ),
+    }
 
 
 def load_as_floats(loader: Any) -> None:

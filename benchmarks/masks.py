@@ -39,7 +39,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
     }
     loaders = {name: _ours(dataset) for name, dataset in datasets.items()}
     theirs = partial(peers.ultralytics_segments, names, scratch / "yolo/images")
-    loaders["Ultralytics"] = at_its_best(theirs)
+    loaders["Ultralytics"] = at_its_best("Ultralytics", theirs)
     jobs = {name: partial(load_as_floats, loader) for name, loader in loaders.items()}
     compare(jobs, [(name, "Ultralytics") for name in datasets], len(coco["images"]), rounds)
 

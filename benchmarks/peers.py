@@ -1,5 +1,7 @@
 """The loaders that users have today, each in its usual recipe."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 from typing import Any
@@ -132,6 +134,24 @@ def write_yolo(dataset: DetectionDataset, folder: Path) -> None:
             "".join(" ".join(f"{v:g}" for v in row) + "\n" for row in rows)
         )
         shutil.copyfile(dataset.path(i), folder / f"images/{i}.jpg")
+
+
+def write_coco(dataset: DetectionDataset, path: Path) -> None:
+    """One file for DALI, whatever splits the images are of."""
+    images: list[Any] = []
+    objects: list[Any] = []
+    for i in range(len(dataset)):
+        image, target = dataset[i]
+        name = os.path.abspath(dataset.path(i))
+        images.append(
+            {"id": i, "file_name": name, "height": image.shape[1], "width": image.shape[2]}
+        )
+        for (x1, y1, x2, y2), label in zip(target["boxes"].tolist(), target["labels"].tolist()):
+            objects.append(
+                {"image_id": i, "category_id": label, "bbox": [x1, y1, x2 - x1, y2 - y1]}
+            )
+    classes = [{"id": label} for label in range(1, dataset.num_classes)]
+    path.write_text(json.dumps({"images": images, "annotations": objects, "categories": classes}))
 
 
 def ultralytics_segments(classes: list[str], folder: Path, workers: int) -> Any:
