@@ -10,7 +10,7 @@ from benchmarks.peers import BATCH, SIZE
 
 
 class DaliLoader:
-    """Gives float batches. DALI makes the floats while it pads, which is faster than leaving that to us."""
+    """Gives float batches. DALI makes the floats while it pads, which is its fastest way."""
 
     def __init__(self, annotations: Path, threads: int) -> None:
         """``annotations`` is a COCO file that names its images by absolute paths."""
