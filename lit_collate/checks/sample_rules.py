@@ -18,6 +18,7 @@ from lit_collate.structures.box_problems import (
     normalised_problem,
 )
 from lit_collate.structures.boxes import BoxStatus, classify_boxes, look_normalised
+from lit_collate.structures.canvases import rect_canvases
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
@@ -59,7 +60,10 @@ def image_problems(sample: SampleView, expected: Expectations) -> Iterator[Probl
             "image.permute(2, 0, 1), or v2.ToImage().",
             ref,
         )
-    if expected.size not in (None, sample.size):
+    is_rect = sample.record is not None and sample.record.is_rect
+    if expected.size and sample.size not in (
+        rect_canvases(expected.size) if is_rect else [expected.size]
+    ):
         yield IMAGE_SIZE.error(
             f"{ref} has an image of {sample.size}, not {expected.size}. Resize(n) scales only the "
             f"shorter side: use SquareResize({expected.size}).",

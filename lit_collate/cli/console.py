@@ -155,6 +155,13 @@ class Command:
             metavar="auto|off|SIDE",
         )
 
+    def add_rect(self, default: str = "as in training") -> None:
+        self.add(
+            "--rect",
+            f"give each image a canvas that fits it, with less padding (default: {default})",
+            action=argparse.BooleanOptionalAction,
+        )
+
     def add_model(self) -> None:
         self.add("checkpoint", "a DetectionModule's checkpoint", type=existing)
         self.add(
@@ -167,6 +174,7 @@ class Command:
             default="auto",
             metavar="auto|off|SIDE",
         )
+        self.add_rect()
         self.add("--batch-size", "images per batch", type=positive, default=8)
         self.add(
             "--max-detections",

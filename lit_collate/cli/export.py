@@ -31,6 +31,7 @@ def add_export(add_parser: AddParser) -> None:
         "--size", "the image size for the model (default: that of training)", type=console.positive
     )
     command.add_tile()
+    command.add_rect()
     command.add(
         "--max-detections",
         "how many detections to keep per image, for dense images",
@@ -63,7 +64,9 @@ def run_export(args: argparse.Namespace) -> int:
         if module.classes is None:
             check_class_count(module, dataset)
         images = itertools.islice(several_images(dataset) or (), _COMPARED_IMAGES)
-    with exporting(module, args.out, images, args.min_score, args.size, args.tile) as finders:
+    with exporting(
+        module, args.out, images, args.min_score, args.size, args.tile, args.rect
+    ) as finders:
         if dataset is not None:
             _check_map(finders, dataset, module.training_record.classes, args)
     print_to_stdout(f"Wrote {args.out}")

@@ -62,7 +62,7 @@ def run_predict(args: argparse.Namespace) -> int:
     folder = FolderImages(str(args.path)) if args.path.is_dir() else None
     given = [args.path] if folder is None else folder
     images = module.predict(
-        given, args.min_score, args.size, batch_size=args.batch_size, tile=args.tile
+        given, args.min_score, args.size, batch_size=args.batch_size, tile=args.tile, rect=args.rect
     )
     if args.json:
         skipped = {} if folder is None else folder.skipped
@@ -150,7 +150,9 @@ def run_evaluate(args: argparse.Namespace) -> int:
     dataset = labelled_split(args, module.training_record)
     if module.classes is None:
         check_class_count(module, dataset)
-    found = module.predict(dataset, None, args.size, batch_size=args.batch_size, tile=args.tile)
+    found = module.predict(
+        dataset, None, args.size, batch_size=args.batch_size, tile=args.tile, rect=args.rect
+    )
     sigmas = module.hparams.get("sigmas") if args.iou_type == "keypoints" else None
     evaluation = evaluate(
         found, dataset, dataset.classes, args.metric, iou_type=args.iou_type, sigmas=sigmas

@@ -25,12 +25,12 @@ from lit_collate.loading.tiles import SCORING_PIXELS
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
 from lit_collate.models.predictions import select_rows, with_names
 from lit_collate.models.training_record import TrainingRecord
-from lit_collate.problems import INVALID_ARGUMENT, SampleRef, check_count
+from lit_collate.problems import INVALID_ARGUMENT, SampleRef, check_choice, check_count
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.carrier import ANNOTATIONS, PATH, SIZE, SOURCE, Fact, path_of
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.devices import to_cpu
-from lit_collate.structures.geometry import SizeLike, as_size
+from lit_collate.structures.geometry import Size, SizeLike, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
@@ -60,6 +60,7 @@ def predict(
     batch_size: int = 8,
     transform: SampleTransform | None = None,
     tile: Tile = "auto",
+    rect: bool | None = None,
     max_detections: int | None = None,
 ) -> Detections | list[Detections]:
     """Detect objects in one image or in several, which are prepared as ``record`` says.
@@ -73,23 +74,27 @@ def predict(
             f"min_score={min_score!r} would keep nothing: scores are in 0..1."
         )
     check_tile(tile)
+    check_choice("rect", rect, (None, False, True))
     side = record.tile_side if tile == "auto" else int(tile) or None
     size = record.size if size is None else as_size(size)
     if size is None and side is not None:  # a model of any size sees the tiles as they are
         size = side, side
     record = replace(record, size=size, tile_side=side, transform=transform or record.transform)
+    record.rect = record.rect if rect is None else rect
     record.check_transform(is_given=record.transform is not None)
     several = several_images(images)
     given = [cast(ImageLike, images)] if several is None else several
     total = len(given) if isinstance(given, Sized) else None
     source = index_subset(without_subset(images)) or given
-    results: list[Detections] = []
+    by_position: dict[int, Detections] = {}
     with progress_bar("Predicting", total=total, delay=1 if total == 1 else 0) as bar:
         # Without a size, padding would make a result depend on the rest of its batch.
-        for batch in _batches(source, record, 1 if size is None else batch_size):
+        for positions, batch in _batches(source, record, 1 if size is None else batch_size):
             found = detect(batch)
-            results += as_results(found, batch.origins, record.classes, min_score, max_detections)
+            results = as_results(found, batch.origins, record.classes, min_score, max_detections)
+            by_position.update(zip(positions, results))
             bar.update(len(batch))
+    results = [by_position[position] for position in sorted(by_position)]
     for result in results:
         if result.get("image_id") is None:
             result.pop("image_id", None)
@@ -145,32 +150,47 @@ def _best_first(found: Prediction, classes: ClassMap | None, min_score: float | 
 
 def _batches(
     images: IndexSubset | Iterable[ImageLike | InputImage], record: TrainingRecord, batch_size: int
-) -> Iterator[DetectionBatch]:
+) -> Iterator[tuple[list[int], DetectionBatch]]:
+    """Give batches, each with the positions of its images."""
     options = PipelineOptions(
-        record.size, record.mode, normalisation=record.normalisation, tile_side=record.tile_side
+        record.size,
+        record.mode,
+        normalisation=record.normalisation,
+        tile_side=record.tile_side,
+        rect=record.rect,
     )
     transform = None if record.transform is None else ValTransform(record.transform)
     pipeline = SamplePipeline(options, transform=transform)
     decoded = enumerate(_samples(images, record, options))
     samples = (cast(Sample, pipeline.prepare(sample, position)) for position, sample in decoded)
-    while chunk := _next_samples(samples, batch_size):
+    for group in _groups(samples, options, batch_size):
+        positions, chunk = list(group), list(group.values())
+        group.clear()
         if len({sample.image.dtype for sample in chunk}) > 1:
             for sample in chunk:
                 sample.image = as_float(sample.image)
         batch = pipeline.collate(chunk)
         chunk.clear()
-        yield batch
+        yield positions, batch
 
 
-def _next_samples(samples: Iterator[Sample], batch_size: int) -> list[Sample]:
-    """Take a batch's samples, or fewer once the images that are kept for tiles are enough."""
-    chunk, pixels = [], 0
-    for sample in itertools.islice(samples, batch_size):
-        chunk.append(sample)
+def _groups(
+    samples: Iterator[Sample], options: PipelineOptions, batch_size: int
+) -> Iterator[dict[int, Sample]]:
+    """Gather samples of one canvas, by their positions.
+
+    The largest group goes once a batch's worth is held, or the images kept for tiles are enough.
+    """
+    waiting: dict[Size | None, dict[int, Sample]] = {}
+    positions, pixels = itertools.count(), 0
+    for sample in samples:
+        waiting.setdefault(options.canvas_for([sample.size]), {})[next(positions)] = sample
         pixels += sample.image[0].numel() if sample.record.tiles else 0
-        if pixels >= SCORING_PIXELS:
-            break
-    return chunk
+        del sample  # or it would be held while the next is decoded
+        if sum(map(len, waiting.values())) == batch_size or pixels >= SCORING_PIXELS:
+            pixels = 0
+            yield waiting.pop(max(waiting, key=lambda canvas: len(waiting[canvas])))
+    yield from waiting.values()
 
 
 def _samples(

@@ -30,6 +30,14 @@ from lit_collate.structures.types import MIN_SCORE
 
 _VERSION_KEY, _VERSION = "lit_collate_export", 1
 _ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+_TRACEABLE = (
+    "Its code must be made of tensor operations that torch.export can trace, with no branch or "
+    "loop on a tensor's values."
+)
+_WITHOUT_RECT = (
+    "With rect=True, the size of its input depends on the image. Pass rect=False (--no-rect) for "
+    "a file that pads every image to one size, as predict(..., rect=False) does."
+)
 
 
 def export(
@@ -40,6 +48,7 @@ def export(
     min_score: float = MIN_SCORE,
     size: SizeLike | None = None,
     tile: Tile = "auto",
+    rect: bool | None = None,
 ) -> Path:
     """Write a detector as one file that runs without this library, and return the file's path.
 
@@ -61,6 +70,7 @@ def export(
         size: the size to which the file resizes images. None is that of training.
         tile: a file cannot cut images into tiles, so a model that was trained on tiles is refused.
             False exports it for one tile, or one whole image, at a time.
+        rect: whether the file gives each image a canvas that fits it. None is as in training.
 
     Example:
         >>> import torch
@@ -70,7 +80,7 @@ def export(
         >>> list(detector(torch.zeros(60, 80, 3, dtype=torch.uint8)))
         ['boxes', 'labels', 'scores']
     """
-    with exporting(model, path, images, min_score, size, tile):
+    with exporting(model, path, images, min_score, size, tile, rect):
         return Path(path).expanduser()
 
 
@@ -94,6 +104,7 @@ def exporting(
     min_score: float,
     size: SizeLike | None,
     tile: Tile,
+    rect: bool | None,
 ) -> Iterator[tuple[Finder, Finder]]:
     """Do as `export` does, and give ``predict`` and the checked file, for further checks.
 
@@ -112,8 +123,8 @@ def exporting(
         raise INVALID_ARGUMENT.exception(f"min_score={min_score!r} must be a number in 0..1.")
     check_path(path)
     with model.export_source() as lent, evaluating(lent.model):
-        source = lent._replace(record=_record_to_export(lent.record, size, tile))
-        options = {"size": size, "tile": None if tile == "auto" else tile}
+        source = lent._replace(record=_record_to_export(lent.record, size, tile, rect))
+        options = {"size": size, "tile": None if tile == "auto" else tile, "rect": rect}
         check = ExportCheck(source, images, {k: v for k, v in options.items() if v is not None})
         check.check_source()
         with writing(path, is_own=_is_export) as hidden:
@@ -133,7 +144,9 @@ def _is_export(path: Path) -> bool:
         return content.find(_VERSION_KEY.encode()) >= 0
 
 
-def _record_to_export(record: TrainingRecord, size: SizeLike | None, tile: Tile) -> TrainingRecord:
+def _record_to_export(
+    record: TrainingRecord, size: SizeLike | None, tile: Tile, rect: bool | None
+) -> TrainingRecord:
     check_tile(tile)
     if record.has_transform:
         raise CANNOT_EXPORT.exception(
@@ -157,7 +170,11 @@ def _record_to_export(record: TrainingRecord, size: SizeLike | None, tile: Tile)
             "The model takes each image at its own size, and an exported file resizes all images "
             "to one. Pass that as size=, as you can to predict."
         )
-    return replace(record, size=record.size if size is None else as_size(size), tile_side=None)
+    size, rect = (
+        record.size if size is None else as_size(size),
+        record.rect if rect is None else rect,
+    )
+    return replace(record, size=size, tile_side=None, rect=rect)
 
 
 def _metadata(record: TrainingRecord, min_score: float) -> dict[str, str]:
@@ -165,6 +182,7 @@ def _metadata(record: TrainingRecord, min_score: float) -> dict[str, str]:
         _VERSION_KEY: _VERSION,
         "classes": record.classes and list(record.classes.names),
         "size": record.size,
+        "rect": record.rect,
         "min_score": float(min_score),
     }
     return {key: json.dumps(value) for key, value in values.items()}
@@ -197,6 +215,5 @@ def _refusing_untraceable(source: ExportSource, suffix: str) -> Iterator[None]:
         reason = str(cause).strip().partition("\n")[0][:300].rstrip(".")
         raise CANNOT_EXPORT.exception(
             f"This {type(source.model).__name__} cannot be exported to {suffix}: "
-            f"{type(cause).__name__}: {reason}. Its code must be made of tensor operations that "
-            "torch.export can trace, with no branch or loop on a tensor's values."
+            f"{type(cause).__name__}: {reason}. {_WITHOUT_RECT if source.record.rect else _TRACEABLE}"
         ) from None

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torchvision.transforms.v2.functional import rgb_to_grayscale
 
-from lit_collate.exporting.resize import Placement, draw, place
+from lit_collate.exporting.resize import Placement, draw, fit_canvas, place
 from lit_collate.exporting.shapes import RESTORE_SHAPE
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.structures.carrier import COLUMNS
@@ -48,7 +48,11 @@ class ExportGraph(nn.Module):
     def forward(self, image: Tensor) -> dict[str, Tensor]:
         """Detect objects in a uint8 RGB image of ``(H, W, 3)``."""
         placement = place((image.shape[0], image.shape[1]), self.canvas, self.record.mode)
-        found = self.detect(self.prepare(image, placement), placement)
+        pixels = self.prepare(image, placement)
+        if self.record.rect:
+            placement = fit_canvas(placement)
+            pixels = pixels.narrow(1, 0, placement.canvas[0]).narrow(2, 0, placement.canvas[1])
+        found = self.detect(pixels, placement)
         return restore(self.best_first(found), placement)
 
     def prepare(self, image: Tensor, placement: Placement) -> Tensor:

@@ -3,14 +3,17 @@
 It gives the numbers of `resize_geometry` and the pixels of `warp_image`. Tests hold it to both.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from lit_collate.structures.canvases import STRIDE, rect_canvases
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.resampling import GREY
+from lit_collate.structures.torch_private import check_in_trace
 
 _BLOCK = 4
 """So many lines are made by one matrix product. They share source lines, which are read once."""
@@ -51,6 +54,23 @@ def place(size: Size, canvas: Size, mode: Mode) -> Placement:
         scaled = (original.double() * ratio + 0.5).long().clamp(min=1)
     content = torch.minimum(scaled, limit)
     return Placement(size, canvas, original, scaled, (scaled - content) // 2, content)
+
+
+def fit_canvas(placement: Placement) -> Placement:
+    """Cut the canvas as `rect_canvas` does. In a trace its sides become symbols."""
+    canvases = torch.tensor(rect_canvases(placement.canvas))
+    scales = (canvases * placement.original.flip(0)).amin(dim=1)
+    first = (scales < scales[-1]).long().argmin(dim=0, keepdim=True)
+    chosen = canvases.index_select(0, first)[0]
+    sides = []
+    for axis, lengths in enumerate(map(set, zip(*rect_canvases(placement.canvas)))):
+        # A trace can follow the sizes of the model's feature maps if it knows this factor.
+        step = math.gcd(STRIDE, *lengths)
+        count = (chosen[axis] // step).item() if len(lengths) > 1 else max(lengths) // step
+        check_in_trace(count >= min(lengths) // step)
+        check_in_trace(count <= max(lengths) // step)
+        sides.append(count * step)
+    return placement._replace(canvas=(sides[0], sides[1]))
 
 
 def draw(image: Tensor, placement: Placement) -> Tensor:

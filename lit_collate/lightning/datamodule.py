@@ -64,12 +64,14 @@ from lit_collate.transforms.user_transforms import DefaultFlip
 
 _TRUE_PRECISIONS = {"16-true": torch.float16, "bf16-true": torch.bfloat16, "64-true": torch.float64}
 _STATE_VERSION = 2
+IMAGE_SETTINGS = ("size", "mode", "rect", "mean", "std")
+"""Those that say how a model's images are prepared."""
 
 
 class DetectionDataModule(TileChoice):
     """A data module that builds all four loaders from one method: write `build_dataset`.
 
-    Every argument up to ``tile`` is also an attribute. A change to one takes effect in the
+    Every argument up to ``rect`` is also an attribute. A change to one takes effect in the
     next loader, and is saved in checkpoints.
 
     When a Trainer validates, tests, predicts or resumes with a
@@ -115,6 +117,8 @@ class DetectionDataModule(TileChoice):
             the dataset's. If they are unknown, images with keypoints are not mirrored.
         tile: cut large images into tiles with this side, in their own pixels. ``"auto"`` does so
             if the resize would leave the typical object too small to learn. False never does.
+        rect: make batches of like shape, each on a canvas that fits it, so that the model gets
+            less padding. None is the model's, or else False.
         masks: require each object's mask. Whatever shapes the samples have reach the model anyway.
         keypoints: require each object's keypoints.
         rotated: require the corners of each rotated box.
@@ -134,7 +138,7 @@ class DetectionDataModule(TileChoice):
     _followed_run: tuple[object, TrainingRecord] | None = None
     _loaded_split: TrainingRecord | None = None
     """The split of a state that was loaded without a Trainer."""
-    _settings_from_model: tuple[str, ...] = ("size", "mode", "mean", "std", "rename", "flip_pairs")
+    _settings_from_model: tuple[str, ...] = (*IMAGE_SETTINGS, "rename", "flip_pairs")
 
     def __init__(
         self,
@@ -167,6 +171,7 @@ class DetectionDataModule(TileChoice):
         rename: Rename | None = None,
         flip_pairs: FlipPairs | None = None,
         tile: Tile = "auto",
+        rect: bool | None = None,
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -202,6 +207,7 @@ class DetectionDataModule(TileChoice):
             rename=rename,
             flip_pairs=flip_pairs,
             tile=tile,
+            rect=rect,
         )
         if classes is not None and self._given_classes is None:  # a subclass hides the property
             self._given_classes, self.classes = classes, list(ClassMap.of(classes).names)
@@ -428,6 +434,7 @@ class DetectionDataModule(TileChoice):
     def _take_images(self, record: TrainingRecord) -> None:
         if record.size is not None:
             self._fill_in({"size": record.size, "mode": record.mode})
+            self._fill_in({"rect": record.rect and self.mode == "letterbox"})
         if (normalisation := record.normalisation) is not None:
             self._fill_in({"mean": normalisation.mean, "std": normalisation.std})
         hook = getattr(self.val_transforms, "__func__", None)
@@ -453,8 +460,9 @@ class DetectionDataModule(TileChoice):
 
     def _loader(self, split: str, preview: bool = False) -> ThreadedLoader:
         is_running = self._follow_trainer()
-        is_scored = is_running and not preview and cast(Trainer, self.trainer).state.fn != "fit"
-        loader = self._build_loader(split, split == "train" and not is_scored, preview)
+        stage = stage_of(cast(Trainer, self.trainer)) if is_running and not preview else "fit"
+        training = split == "train" and stage in ("fit", "resume")
+        loader = self._build_loader(split, training, preview, predicts=stage == "predict")
         vars(loader)[REBUILD] = partial(_rebuild, self._copy(), split)
         return loader
 
@@ -465,9 +473,9 @@ class DetectionDataModule(TileChoice):
         before, dataset = self._taken_settings(), self._datasets.get(split)
         self._take_from_model(record, stage)
         is_same = self._taken_settings() == before and self.get_dataset(split) is dataset
-        if split != "train" and is_same:
+        if split != "train" and is_same and not (self.rect and stage == "predict"):
             return None
-        return self._build_loader(split, training=False)
+        return self._build_loader(split, training=False, predicts=stage == "predict")
 
     def _copy(self) -> Self:
         """The data module as it is now, which later changes to the settings do not reach."""
@@ -478,7 +486,9 @@ class DetectionDataModule(TileChoice):
     def _taken_settings(self) -> list[object]:
         return [self._left_out, self._model_transform, self._model_tile, self.classes]
 
-    def _build_loader(self, split: str, training: bool, preview: bool = False) -> ThreadedLoader:
+    def _build_loader(
+        self, split: str, training: bool, preview: bool = False, predicts: bool = False
+    ) -> ThreadedLoader:
         self._read_settings()
         dataset = self.get_dataset(split)
         has_length = hasattr(dataset, "__len__") and not litdata_class_names(dataset)
@@ -489,13 +499,17 @@ class DetectionDataModule(TileChoice):
         match, rename = self._match_for_loader(split), self._rename_of_samples()
         classes = match.classes if match.classes and match.classes.classes else None
         seen = self._seen_labels.setdefault(classes, SeenLabels())
-        options = PipelineOptions.of(self, class_map=classes, rename=rename, seen=seen)
+        options = PipelineOptions.of(
+            self, class_map=classes, rename=rename, seen=seen, rect=self.rect
+        )
         builder = LoaderBuilder(self, self.resume_state, self._warning_scope)
         options.needs_boxes = split != "predict"
         model = self.trainer and self.trainer.lightning_module
         options.is_for_detector = model is not None and find_adapter(model) is not None
         options.tile_side = self._tile_side(split, options)
-        return builder.build(dataset, options, match, training, preview)
+        return builder.build(
+            dataset, options, match, training, preview, predicts or split == "predict"
+        )
 
 
 def _rebuild(

@@ -30,7 +30,7 @@ from lit_collate.io.read import ReadOptions, read_images, read_index
 from lit_collate.io.seen_images import file_key, read_pack_keys
 from lit_collate.io.split_names import canonical_split, find_split
 from lit_collate.io.splits import NO_ROWS
-from lit_collate.lightning.datamodule import DetectionDataModule
+from lit_collate.lightning.datamodule import IMAGE_SETTINGS, DetectionDataModule
 from lit_collate.lightning.loaders import Stage
 from lit_collate.lightning.settings import as_plain
 from lit_collate.models.kept_split import (
@@ -145,7 +145,7 @@ class FolderDataModule(DetectionDataModule):
     _path_argument = "path"
     _reads_files = True
     _reading_settings: tuple[str, ...] = ("splits", "rename", *_OF_ANY_FOLDER, *_OF_SAME_FOLDER)
-    _settings_from_model = ("size", "mode", "mean", "std", *_reading_settings)
+    _settings_from_model = (*IMAGE_SETTINGS, *_reading_settings)
     _needs_model_classes = False
     _follows: tuple[TrainingRecord, Stage] | None = None
     """The model whose split is kept, and the stage in which it was met."""

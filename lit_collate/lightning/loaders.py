@@ -107,8 +107,12 @@ class LoaderBuilder:
         match: ClassMatch,
         training: bool,
         preview: bool,
+        keeps_order: bool,
     ) -> ThreadedLoader:
-        """A ``preview`` has all of the data, whatever the rank, and loads it in this process."""
+        """A ``preview`` has all of the data, whatever the rank, and loads it in this process.
+
+        ``keeps_order`` is for predictions, which come back in the order of the batches.
+        """
         data, trainer = self.data, self.data.trainer
         transform, options.augment = self._transforms(training)
         has_trainer = trainer is not None
@@ -123,7 +127,7 @@ class LoaderBuilder:
         if trainer is not None and data.output == "torchvision":
             add_callback_once(trainer, ListBatchSize)
         draws = self._draws(dataset, source, pipeline) if training else None
-        loader = build_loader(source, pipeline, self._loader_options(draws))
+        loader = build_loader(source, pipeline, self._loader_options(draws, keeps_order))
         loader.pins_once_cuda_runs = trainer is None and data.pin_memory is None
         if isinstance(loader, TrainLoader):
             self._connect(loader, dataset, options.augment)
@@ -166,7 +170,7 @@ class LoaderBuilder:
         repeats = repeat_factors(read_labels(source, pipeline)) if self.data.balance else None
         return expected_draws(len(source), repeats, weights)
 
-    def _loader_options(self, draws: np.ndarray | None) -> LoaderOptions:
+    def _loader_options(self, draws: np.ndarray | None, keeps_order: bool) -> LoaderOptions:
         data, trainer = self.data, self.data.trainer
         if trainer is None:
             shard, ranks_per_node, on_cuda = None, local_ranks(), False
@@ -185,6 +189,7 @@ class LoaderBuilder:
             stream_shards_itself=data.stream_shards_itself,
             shard=shard,
             equal_steps=trainer is not None and isinstance(trainer.strategy, SHARDED_MODELS),
+            keeps_order=keeps_order,
             resumes=trainer is not None,
             ranks_per_node=ranks_per_node,
             draws=draws,
@@ -219,7 +224,7 @@ class LoaderBuilder:
         if isinstance(cast(MappedDataset, loader.dataset).source, LitDataSource):
             self.resume.warn_of_litdatas_order()
         images = None if is_stream(loader.dataset) else len(cast(Sized, loader.dataset))
-        return self.resume.start_epoch(trainer, self.data.batch_size, images)
+        return self.resume.start_epoch(trainer, self.data.batch_size, images, loader.sorts_by_shape)
 
     def _is_plain_epoch(self, plain_epochs: int, loader: TrainLoader, epoch: int) -> bool:
         trainer = self._trainer_fitting_on(loader)

@@ -58,6 +58,7 @@ from lit_collate.models.adapters.base import (
     AnyBatch,
     DetectorAdapter,
     check_labels,
+    check_takes_rect,
     traits_of,
 )
 from lit_collate.models.adapters.own import warn_of_ungrouped
@@ -284,6 +285,7 @@ class DetectionModule(RecordedModule):
         batch_size: int = 8,
         transform: SampleTransform | None = None,
         tile: Tile = "auto",
+        rect: bool | None = None,
     ) -> Any:
         """Detect objects in images, which are rotated upright and prepared as in training.
 
@@ -301,7 +303,10 @@ class DetectionModule(RecordedModule):
             transform: the data module's ``val_transforms()``, which no checkpoint can hold.
             tile: the side of the tiles into which a larger image is cut, in its own pixels.
                 ``"auto"`` is that of training, if it had any. False leaves images whole.
+            rect: give each image a canvas that fits it. None is as in training.
         """
+        if rect:
+            check_takes_rect(self.detector_adapter)
         record = self._record_to_predict()
         device = next((weight.device for weight in self.parameters()), self.device)
         with evaluating(self):
@@ -314,6 +319,7 @@ class DetectionModule(RecordedModule):
                 batch_size=batch_size,
                 transform=transform,
                 tile=tile,
+                rect=rect,
                 max_detections=self._max_detections,
             )
 

@@ -16,7 +16,7 @@ from lit_collate.lightning.recorded_module import RecordedModule
 from lit_collate.loading.collate import DetectionCollate
 from lit_collate.loading.loaders import pipeline_of
 from lit_collate.models.adapters import find_adapter
-from lit_collate.models.adapters.base import traits_of
+from lit_collate.models.adapters.base import check_takes_rect, traits_of
 from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.predictions import leave_evaluation_mode
 from lit_collate.models.training_record import (
@@ -75,6 +75,7 @@ class RecordKeeper(Callback):
         pl_module.class_matcher.require_matched(batch, trainer, record, 0)
         record.most_objects = max([record.most_objects, *_object_counts(batch, records)])
         if self._is_new_epoch and (channels := _channels(batch)):
+            _check_rect(pl_module, trainer.train_dataloader)
             record.channels = channels
             _learn_images(record, trainer, records)
             if classes := record.classes:
@@ -101,6 +102,8 @@ class RecordKeeper(Callback):
             return
         record = pl_module.training_record
         pl_module.class_matcher.require_matched(batch, trainer, record, dataloader_idx)
+        if batch_idx == 0:
+            _check_rect(pl_module, active_loader(trainer, dataloader_idx))
         if batch_idx == 0 and not trainer.sanity_checking:
             loader, records = active_loader(trainer, dataloader_idx), pl_module.records_of(batch)
             _check_normalisation(pl_module, records)
@@ -132,6 +135,7 @@ def _learn_images(record: TrainingRecord, trainer: Trainer, records: BatchRecord
     else:
         record.size, record.mode = sized.canvas, sized.mode
     record.tile_side = None if sized is None else sized.tile_side
+    record.rect = sized is not None and sized.cuts_padding
     source = records or sized
     record.normalisation = None if source is None else source.normalisation
     if isinstance(data := data_module_of(trainer), DetectionDataModule):
@@ -170,6 +174,12 @@ def _channels(batch: object) -> int | None:
     images = batch[0] if isinstance(batch, tuple | list) and len(batch) == 2 else ()
     first = next(iter(images), None)
     return len(first) if isinstance(first, Tensor) and first.ndim == 3 else 3
+
+
+def _check_rect(module: RecordedModule, loaders: object) -> None:
+    pipelines = filter(None, map(pipeline_of, tree_leaves(loaders)))
+    if any(pipeline.options.cuts_padding for pipeline in pipelines):
+        check_takes_rect(find_adapter(module))
 
 
 def _check_normalisation(module: RecordedModule, records: BatchRecords | None) -> None:

@@ -49,6 +49,7 @@ class SavedPosition(TypedDict):
     """How many of the ``batches`` came after the last step of the optimizer."""
     is_planned: NotRequired[bool]
     """Absent in releases in which LitData chose the order of its datasets."""
+    rect: NotRequired[bool]
 
 
 class ResumeState:
@@ -66,6 +67,7 @@ class ResumeState:
         self._seed_is_final = self._seed_is_shared = False
         self._epoch: int | None = None
         self._images: int | None = None
+        self._rect = False
 
     def update_seed(self, given: int | None) -> None:
         """Follow the ``seed`` setting, and without one ``seed_everything``, until a run starts."""
@@ -96,6 +98,7 @@ class ResumeState:
             "images": self._images,
             "accumulated": batches % trainer.accumulate_grad_batches,
             "is_planned": True,
+            "rect": self._rect,
         }
 
     def forget_position(self) -> None:
@@ -117,9 +120,11 @@ class ResumeState:
                 "and streams in another order. This epoch repeats or misses some images."
             )
 
-    def start_epoch(self, trainer: Trainer, batch_size: int, images: int | None) -> EpochPosition:
+    def start_epoch(
+        self, trainer: Trainer, batch_size: int, images: int | None, rect: bool
+    ) -> EpochPosition:
         """Find the epoch whose order to follow, and how many of its batches to skip."""
-        saved, self.saved, self._images = self.saved, None, images
+        saved, self.saved, self._images, self._rect = self.saved, None, images, rect
         if saved is None:
             self._epoch = trainer.current_epoch
             return EpochPosition(self._epoch)
@@ -127,12 +132,16 @@ class ResumeState:
         images_per_step, before = batch_size * trainer.world_size, saved.get("images")
         changes = []
         if saved["images_a_step"] != images_per_step:
-            changes.append(f"images per step ({saved['images_a_step']}, now {images_per_step})")
+            changes.append(
+                f"number of images per step ({saved['images_a_step']}, now {images_per_step})"
+            )
         if before is not None and images is not None and before != images:
-            changes.append(f"training images ({before:,}, now {images:,})")
+            changes.append(f"number of training images ({before:,}, now {images:,})")
+        if saved.get("rect", False) != rect:
+            changes.append(f"rect ({not rect}, now {rect})")
         if changes and saved["batches"]:
             INEXACT_RESUME.warn(
-                "The checkpoint was taken mid-epoch, with another number of "
+                "The checkpoint was taken mid-epoch, with another "
                 f"{' and '.join(changes)}. This epoch repeats or misses some images."
             )
         return EpochPosition(self._epoch, saved["batches"])
@@ -208,7 +217,9 @@ class ExactRuns(Callback):
         if self._has_saved_seed and hasattr(loader.seeded, "seed"):
             loader.seeded.seed = self._loader_state.seed
         images = None if is_stream(loader.dataset) else len(cast(Sized, loader.dataset))
-        return self._loader_state.start_epoch(trainer, loader.batch_size or 1, images)
+        return self._loader_state.start_epoch(
+            trainer, loader.batch_size or 1, images, loader.sorts_by_shape
+        )
 
     def on_save_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: Checkpoint

@@ -30,6 +30,7 @@ _DEFAULTS = {
     "size": 320,
     "mode": "letterbox",
     "tile": "auto",
+    "rect": False,
     "exif": "auto",
     "splits": {},
     "on_bad_file": "raise",
@@ -75,6 +76,7 @@ class DataSettings(LightningDataModule):
     rename: Rename | None
     flip_pairs: FlipPairs | None
     tile: Tile
+    rect: bool
 
     _given_classes: Sequence[str] | None = None
     """The setting behind ``classes``, which falls back on the datasets."""
@@ -169,13 +171,14 @@ class DataSettings(LightningDataModule):
         check_count("num_workers", self.num_workers, least=0)
         check_count("seed", self.seed, least=0)
         check_tile(self.tile)
+        check_choice("rect", self.rect, (False, True))
         check_choice("output", self.output, get_args(Output))
         if not isinstance(self.keys, Mapping | None):
             raise INVALID_ARGUMENT.exception(
                 f'keys={self.keys!r} must be a dict such as {{"boxes": "gt.rects"}}. If the '
                 "attribute is your own, rename it."
             )
-        PipelineOptions.of(self, rename=self.rename)
+        PipelineOptions.of(self, rename=self.rename, rect=self.rect)
 
 
 def _says_nothing(name: str, value: object) -> bool:

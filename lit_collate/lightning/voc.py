@@ -8,6 +8,7 @@ from lit_collate.io.dataset import MISSING_SPLIT
 from lit_collate.io.download import as_years, download_voc, find_year
 from lit_collate.io.index.index import Index
 from lit_collate.io.read import read_index
+from lit_collate.lightning.datamodule import IMAGE_SETTINGS
 from lit_collate.lightning.folders import FolderDataModule, PathLike, as_paths
 from lit_collate.problems import check_choice
 from lit_collate.structures.geometry import SizeLike
@@ -38,7 +39,7 @@ class VOCDataModule(FolderDataModule):
 
     _path_argument = "root"
     _reading_settings = (*FolderDataModule._reading_settings, "years")  # noqa: SLF001
-    _settings_from_model = ("size", "mode", "mean", "std", *_reading_settings)
+    _settings_from_model = (*IMAGE_SETTINGS, *_reading_settings)
 
     def __init__(
         self,

@@ -26,6 +26,7 @@ from lit_collate.loading.ranks import (
 from lit_collate.loading.sources import index_sources
 from lit_collate.loading.store import store_blocks
 from lit_collate.loading.tiles import (
+    can_tile,
     image_sizes,
     most_builders,
     require_tileable,
@@ -124,6 +125,10 @@ class TrainLoader(ThreadedLoader):
     _saved: EpochPosition | None = None
 
     @property
+    def sorts_by_shape(self) -> bool:
+        return isinstance(self.sampler, PlanSampler) and self.sampler.canvases is not None
+
+    @property
     def seeded(self) -> PlanSampler | MappedStream:
         """What holds the seed of the order and the augmentation."""
         streams = isinstance(self.dataset, MappedStream)
@@ -206,6 +211,8 @@ def build_loader(
     """Build a `TrainLoader` for training, and otherwise a loader that gives each image once."""
     if (tiling := pipeline.options.tiling) is not None:
         options = _with_tiles(source, pipeline, tiling, options)
+    if pipeline.options.cuts_padding and not can_tile(source):
+        options = _without_known_sizes(pipeline, options)
     if is_stream(source):
         arguments, parallelism = _for_stream(cast(Iterable[object], source), pipeline, options)
     else:
@@ -238,6 +245,16 @@ def _with_tiles(
     return replace(options, draws=draws, blocks=store_blocks(stored_bytes(source, tiling, sizes)))
 
 
+def _without_known_sizes(pipeline: SamplePipeline, options: LoaderOptions) -> LoaderOptions:
+    """A pack or a stream cannot be sorted by shape, so ``rect`` scores one image at a time."""
+    if pipeline.training:
+        raise INVALID_ARGUMENT.exception(
+            "rect=True sorts the training images by their shapes, which a pack or an iterable "
+            "dataset does not tell in advance. Use a folder or a map-style dataset, or rect=False."
+        )
+    return replace(options, batch_size=1)
+
+
 def _tile_parallelism(
     dataset: MappedDataset, tiling: Tiling, options: LoaderOptions
 ) -> Parallelism:
@@ -264,7 +281,7 @@ def _for_dataset(
         smallest_batch=options.batch_size if options.drop_last else 2,
         draws=options.draws,
         blocks=source.blocks() if isinstance(source, BlockSource) else options.blocks,
-        canvases=dataset.canvases,
+        canvases=dataset.canvases if options.batch_size > 1 else None,
         keeps_order=options.keeps_order,
         equal_steps=options.equal_steps,
     )

@@ -7,7 +7,7 @@ The collate, the data modules and fastai's loader all go through it.
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any, Self, get_args
@@ -92,6 +92,11 @@ class PipelineOptions(ParseOptions):
     def cuts_padding(self) -> bool:
         """Whether ``rect`` has an effect. A tile fills its canvas as it is."""
         return self.rect and self.tile_side is None
+
+    def canvas_for(self, images: Iterable[Size]) -> Size | None:
+        """The canvas that images of these sizes share."""
+        canvas = self.canvas
+        return rect_canvas(images, canvas) if canvas and self.cuts_padding else canvas
 
     @property
     def tiling(self) -> Tiling | None:
@@ -205,13 +210,14 @@ class SamplePipeline:
                 samples, options.augment, canvas, options.mode, draw_sample, options.cuts_padding
             )
         else:
-            if options.cuts_padding and canvas is not None:
-                canvas = rect_canvas((sample.size for sample in samples), canvas)
+            canvas = options.canvas_for(sample.size for sample in samples)
             images = resize_samples(samples, canvas, options.mode)
         for sample in samples:
             if options.min_box_size:
                 sides = sample.boxes[:, 2:] - sample.boxes[:, :2]
                 sample.drop_boxes(sides.min(axis=1) < options.min_box_size, "small")
+            if options.rect:
+                sample.record.is_rect = True
             self._rows.check(sample)
         skipped = sum(sample is NoSample.SKIPPED for sample in prepared)
         batch = _pad_samples(images, samples, options.max_boxes, self.warning_scope, skipped)

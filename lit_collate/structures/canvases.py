@@ -10,7 +10,7 @@ from functools import lru_cache
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.geometry import Mode, Size
 
-_STRIDE = 32
+STRIDE = 32
 _COMMON_SHAPES = ((9, 16), (2, 3), (3, 4), (1, 1), (4, 3), (3, 2), (16, 9))
 
 
@@ -30,7 +30,7 @@ def rect_canvases(size: Size) -> tuple[Size, ...]:
     canvases = {size}
     for shape in _COMMON_SHAPES:
         zoom = min(size[0] * shape[1], size[1] * shape[0])
-        height, width = (math.ceil(zoom / (side * _STRIDE)) * _STRIDE for side in shape[::-1])
+        height, width = (math.ceil(zoom / (side * STRIDE)) * STRIDE for side in shape[::-1])
         canvases.add((min(height, size[0]), min(width, size[1])))
     return tuple(sorted(canvases, key=lambda canvas: (math.prod(canvas), canvas)))
 

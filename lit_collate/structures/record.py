@@ -68,6 +68,7 @@ class SampleRecord:
         seed: of its augmentation. With None, `Augment` draws one from torch's generator.
         cut_on_purpose: how many of the boxes that were cut `Augment` cut. None if it did not run.
         is_repeat: whether it only keeps its rank in step, and is scored on another.
+        is_rect: whether ``rect=True`` chose its canvas.
         normalisation: the ``mean`` and ``std`` that its image has as floats.
         irreversible_step: a transform that moved it in a way that ``geometry`` cannot hold.
         handed_out: its boxes or labels as they left the pipeline, to notice later edits.
@@ -84,6 +85,7 @@ class SampleRecord:
     seed: int | None = None
     cut_on_purpose: int | None = None
     is_repeat = False
+    is_rect = False
     has_stray_speck = False
     normalisation: Normalisation | None = None
     irreversible_step: str | None = None

@@ -30,6 +30,11 @@ def new_shared_storage(size: int) -> torch.UntypedStorage:
     return torch.UntypedStorage._new_shared(size)
 
 
+def check_in_trace(fact: bool) -> None:
+    """Tell a trace a fact about a number that it reads from a tensor."""
+    torch._check(fact)
+
+
 def edit_count(tensor: torch.Tensor) -> int:
     """A number that grows with each change in place of a tensor, or of a view of it."""
     return tensor._version

@@ -149,11 +149,21 @@ class ModelTraits(NamedTuple):
     """The size at which to predict when nothing else is known. None is each image's own."""
     mode: Mode = "letterbox"
     channels: int = 3
+    has_one_canvas: bool = False
+    """Whether its anchors or its own resize suit only one shape of image."""
 
 
 def traits_of(adapter: DetectorAdapter | None) -> ModelTraits:
     traits = getattr(adapter, "traits", None)
     return traits if isinstance(traits, ModelTraits) else ModelTraits()
+
+
+def check_takes_rect(adapter: DetectorAdapter | None) -> None:
+    if traits_of(adapter).has_one_canvas:
+        raise MODEL_SIZE.exception(
+            "rect=True gives batches of several shapes, and this model is made for one, as an SSD "
+            "is, or a model with fixed_size or anchor_image_size. Pass rect=False."
+        )
 
 
 def check_labels(batch: AnyBatch, first_label: int, num_classes: int | None) -> None:

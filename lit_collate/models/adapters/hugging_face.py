@@ -113,6 +113,7 @@ class HuggingFaceAdapter:
             size=as_size(fixed_size or self._conventions.size),
             mode=self._conventions.mode,
             channels=self._channels,
+            has_one_canvas=bool(fixed_size),
         )
 
     def losses(self, batch: DetectionBatch) -> dict[str, Tensor]:

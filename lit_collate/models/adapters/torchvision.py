@@ -78,6 +78,7 @@ class TorchvisionAdapter:
             return ModelTraits()
         arguments = getattr(detector, "build_arguments", None)
         own_cap = getattr(getattr(detector, "roi_heads", detector), "detections_per_img", None)
+        fixed_size = getattr(detector.transform, "fixed_size", None)
         return ModelTraits(
             has_trained_backbone=arguments["pretrained"] if arguments else _is_trained(detector),
             normalises=_normalises(detector),
@@ -85,6 +86,7 @@ class TorchvisionAdapter:
             max_detections=self.options.max_detections or own_cap,
             size=as_size(arguments["size"]) if arguments else None,
             channels=max(3, len(detector.transform.image_mean)),
+            has_one_canvas=isinstance(detector, SSD) or bool(fixed_size),
         )
 
     @property
