@@ -23,6 +23,7 @@ PARTS = (
     "report",
     "convert",
     "tiles",
+    "rect",
     "loaders",
     "masks",
 )  # last: Ultralytics patches Pillow

@@ -213,7 +213,8 @@ def _refusing_untraceable(source: ExportSource, suffix: str) -> Iterator[None]:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         reason = str(cause).strip().partition("\n")[0][:300].rstrip(".")
+        fix = _WITHOUT_RECT if source.record.rect else _TRACEABLE
         raise CANNOT_EXPORT.exception(
             f"This {type(source.model).__name__} cannot be exported to {suffix}: "
-            f"{type(cause).__name__}: {reason}. {_WITHOUT_RECT if source.record.rect else _TRACEABLE}"
+            f"{type(cause).__name__}: {reason}. {fix}"
         ) from None
