@@ -10,6 +10,7 @@ import torch
 from benchmarks import large_sets
 from benchmarks.timing import table
 from lit_collate import Problem, Report, audit
+from lit_collate.viz.drawing import as_pil
 from lit_collate.viz.illustrations import (
     MAX_ILLUSTRATIONS,
     THUMBNAIL,
@@ -27,7 +28,7 @@ def at_its_worst(report: Report) -> Report:
     noise = torch.randint(256, (3, *THUMBNAIL), dtype=torch.uint8)
     corners = np.random.default_rng(0).uniform(0, THUMBNAIL[0], (1000, 4)).tolist()
     boxes = [ShownBox(box, "class", "label" if i % 2 else "fault") for i, box in enumerate(corners)]
-    image = ShownImage.of_pixels("noise.jpg", noise, boxes)
+    image = ShownImage.of_image("noise.jpg", as_pil(noise), boxes)
     examples = tuple(f"{'folder/' * 20}{i}.jpg" for i in range(100))
     problems = [
         Problem(f"kind-{i}", "warning", f"Found {i}.", 100, examples) for i in range(PROBLEMS)

@@ -21,13 +21,14 @@ from lit_collate import (
 )
 from lit_collate.checks.validation_run import Step, ValidationRun
 from lit_collate.io.images import decode
+from lit_collate.io.samples import image_tensor
 
 
 def run(data: Path, scratch: Path, rounds: int) -> None:
     dataset, threads = read_dataset(data, "trainval"), torch.get_num_threads()
     paths = [dataset.path(i) for i in range(160)]
     files = [Path(path).read_bytes() for path in paths]
-    decoded = [(decode(path)[0], dataset.target(i)) for i, path in enumerate(paths)]
+    decoded = [(image_tensor(decode(path)[0]), dataset.target(i)) for i, path in enumerate(paths)]
     resize = DetectionCollate(320)
     chunks = [decoded[i : i + 16] for i in range(0, len(decoded), 16)]
     batches = [cast(DetectionBatch, resize(chunk)) for chunk in chunks]

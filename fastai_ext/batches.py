@@ -26,8 +26,8 @@ from lit_collate.structures.devices import cpu_values, to_cpu
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.targets import Target
 from lit_collate.structures.torch_private import tree_leaves
-from lit_collate.structures.types import Target
 
 AnyImage = Image.Image | Tensor
 Item = tuple[Any, ...]

@@ -56,10 +56,11 @@ from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.devices import cpu_values
 from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.targets import Prediction
 from lit_collate.structures.tile_detection import CANNOT_RUN_TILES
 from lit_collate.structures.tiling import Tile
 from lit_collate.structures.torch_private import tree_map_only
-from lit_collate.structures.types import MetricName, Prediction
+from lit_collate.structures.types import MetricName
 
 Callbacks: TypeAlias = Callback | Iterable[Callback] | None
 

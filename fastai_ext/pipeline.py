@@ -309,7 +309,7 @@ def _apply_affine(
     marks = torch.cat(quads[:, first_mark:].aminmax(dim=2), dim=-1)
     if len(boxes) == 1:  # an unlabelled batch has only the marks
         return image, [marks], rest
-    return image, [visible_bounds(quads[:, :first_mark]), marks], rest
+    return image, [visible_bounds(quads[:, :first_mark], torch), marks], rest
 
 
 def _crop_window(tfm: Transform, size: Size) -> tuple[list[float], list[float]]:

@@ -36,6 +36,7 @@ from fastai_ext.trials import (
     with_trial_boxes,
 )
 from lit_collate.inputs.seeding import seeded
+from lit_collate.io.dataset import DetectionDataset
 from lit_collate.io.image_inputs import (
     FolderImages,
     ImageLike,
@@ -46,7 +47,7 @@ from lit_collate.io.image_inputs import (
 from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.pixels import as_chw, as_float
-from lit_collate.structures.types import Detections
+from lit_collate.structures.targets import Detections
 
 UNSUPPORTED_TOOL = Code(
     "unsupported-tool",
@@ -115,7 +116,10 @@ class ValidationSteps:
         """One image or several, for the shared ``predict``. Entries go through their getters."""
         if self._column is None:
             return given
-        if isinstance(given, Dataset) and self._column.tfms.fs[-1].name in _OPENERS:
+        if (
+            isinstance(given, Dataset | DetectionDataset)
+            and self._column.tfms.fs[-1].name in _OPENERS
+        ):
             return given
         is_entry = type(given) is self._column.types[0] and not isinstance(given, str | os.PathLike)
         if is_entry or hasattr(given, "iloc") or (several := several_images(given)) is None:

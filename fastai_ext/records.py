@@ -25,6 +25,7 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
+from lit_collate.io.samples import load_target
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.plans import BatchPlan
 from lit_collate.loading.sources import index_sources, open_source
@@ -178,7 +179,7 @@ def target_of(entry: Record) -> dict:
     source = entry.source
     images = index_subset(source.dataset)
     if images and not source.options.rename and images.index.classes[1:] == source.vocab[1:]:
-        return dict(images.target(entry.index))  # no need to decode
+        return dict(load_target(images, entry.index))  # no need to decode
     sample = source.original(entry.index)
     arrays = {"boxes": sample.boxes, "labels": sample.labels, **sample.arrays()}
     return {name: torch.tensor(v) for name, v in arrays.items()} | {"image_id": sample.record.id}

@@ -37,10 +37,11 @@ from lit_collate.structures.carrier import COLUMNS, find_records
 from lit_collate.structures.devices import to_cpu
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.masks import mask_rows
-from lit_collate.structures.pixels import rgb_array
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.results import note_classes, original_predictions, original_targets
-from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName, Prediction, Target
+from lit_collate.structures.rgb import rgb_array
+from lit_collate.structures.targets import Prediction, Target
+from lit_collate.structures.types import MIN_SCORE, BoxDict, MetricName
 from lit_collate.viz.drawing import draw_grid
 
 

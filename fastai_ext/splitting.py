@@ -15,6 +15,7 @@ from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.io.dataset import index_subset, select_split, without_subset
 from lit_collate.io.grouping import GroupBy, check_group_by, link_groups, named_groups
 from lit_collate.io.parallel import progress_bar
+from lit_collate.io.samples import load_target
 from lit_collate.io.seen_images import SeenImages, file_key, key_of
 from lit_collate.io.similarity.links import Links, Relation, link_images
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING, SEEN_IN_TRAINING, VAL_SHARE
@@ -133,7 +134,9 @@ class SplitOptions:
             images = index_subset(part)
             assert images is not None
             own_paths.append(images.index.own_paths.text(images.rows[i]))
-            labels.append([images.index.classes[label] for label in images.target(i)["labels"]])
+            labels.append(
+                [images.index.classes[label] for label in load_target(images, i)["labels"]]
+            )
         paths = paths_of(pool)
         return names_of(own_paths), link_groups(paths, named_groups(self.group_by, paths)), labels
 

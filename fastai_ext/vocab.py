@@ -33,7 +33,8 @@ from lit_collate.structures.classes import (
 )
 from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.results import class_map
-from lit_collate.structures.types import MapDataset, Prediction
+from lit_collate.structures.targets import Prediction
+from lit_collate.structures.types import MapDataset
 
 
 def as_vocab(classes: ClassMap) -> list[str]:

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from lit_collate.problems.codes import Problem
     from lit_collate.problems.errors import BatchError, DatasetError, DataWarning
     from lit_collate.structures.batch import DetectionBatch
-    from lit_collate.structures.types import Prediction, Target
+    from lit_collate.structures.targets import Prediction, Target
     from lit_collate.transforms.augment import Augment
     from lit_collate.transforms.square_resize import SquareResize
     from lit_collate.viz.drawing import draw
@@ -56,11 +56,11 @@ _MODULES = {
     "DetectorAdapter": "models.adapters.base",
     "Evaluation": "evaluation.evaluation",
     "FolderDataModule": "lightning.folders",
-    "Prediction": "structures.types",
+    "Prediction": "structures.targets",
     "Problem": "problems.codes",
     "Report": "checks.report",
     "SquareResize": "transforms.square_resize",
-    "Target": "structures.types",
+    "Target": "structures.targets",
     "VOCDataModule": "lightning.voc",
     "VOCMeanAP": "evaluation.metrics.voc",
     "adapt": "models.adapters",

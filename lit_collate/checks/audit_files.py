@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import numpy as np
+from PIL import Image
 
 from lit_collate.checks.label_review import LABEL_SUSPECTS, Predictor, review_labels
 from lit_collate.checks.leaks import note_related
@@ -155,7 +156,7 @@ def _illustrations(index: Index, finding: Finding, group: Occurrences) -> Iterat
         if finding == UNANNOTATED_IMAGES and row < 0:  # the example is the image's path
             with suppress(DatasetError):
                 pixels, size = decode(text, target_size=THUMBNAIL)
-                shown = ShownImage.of_pixels(text, pixels, ())._replace(size=size)
+                shown = ShownImage.of_image(text, Image.fromarray(pixels), ())._replace(size=size)
                 yield Illustration(text, [shown])
         elif row >= 0 and finding != DAMAGED_IMAGES and index.paths.text(row):
             marked = [ShownBox(text.box)] if isinstance(text, BoxExample) else []

@@ -22,7 +22,8 @@ from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.classes import CLASSES_DIFFER, ClassMap
 from lit_collate.structures.results import noted_classes
-from lit_collate.structures.types import MIN_SCORE, Detections, Prediction
+from lit_collate.structures.targets import Detections, Prediction
+from lit_collate.structures.types import MIN_SCORE
 from lit_collate.viz.illustrations import MAX_ILLUSTRATIONS, Illustration, ShownBox, ShownImage
 
 LABEL_SUSPECTS = Finding.with_own_code(

@@ -22,8 +22,8 @@ from lit_collate.checks.reloading import Reloader
 from lit_collate.checks.shape_rules import shapes_of
 from lit_collate.inputs.batch_view import SampleView
 from lit_collate.problems import Code, Problem, SampleRef
+from lit_collate.structures.fields import extents
 from lit_collate.structures.pixels import is_channels_last
-from lit_collate.structures.shapes import extents
 
 _MAX_LOADS = 48
 _LOADS_PER_SAMPLE = 4

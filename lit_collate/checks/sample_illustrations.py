@@ -12,6 +12,7 @@ from lit_collate.problems import Problem
 from lit_collate.structures.box_problems import BOX_NORMALISED, STATUS_CODES
 from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.pixels import is_channels_last
+from lit_collate.viz.drawing import as_pil
 from lit_collate.viz.illustrations import MAX_ILLUSTRATIONS, Illustration, ShownBox, ShownImage
 
 
@@ -26,7 +27,9 @@ class SampleIllustrations(dict[str, list[Illustration]]):
             image = image.permute(2, 0, 1)
         at_fault = [box.corners for box in marked]
         others = [ShownBox(b, role="label") for b in _corners(sample).tolist() if b not in at_fault]
-        drawn = ShownImage.of_pixels(str(sample.ref), image, [*others, *marked], shapes_of(sample))
+        drawn = ShownImage.of_image(
+            str(sample.ref), as_pil(image), [*others, *marked], shapes_of(sample)
+        )
         shown.append(Illustration(text, [drawn]))
 
 

@@ -11,16 +11,9 @@ from lit_collate.inputs.batch_view import IMAGE_SIZE, SampleView
 from lit_collate.io.index.findings import Finding
 from lit_collate.problems import Code, Problem
 from lit_collate.structures.boxes import box_areas, look_normalised
-from lit_collate.structures.fields import visible_part
+from lit_collate.structures.fields import Shapes, are_visible, extents, visible_part
 from lit_collate.structures.geometry import Size
-from lit_collate.structures.shapes import (
-    FIELD_SHAPE,
-    Shapes,
-    are_visible,
-    describe_misfit,
-    extents,
-    read_shapes,
-)
+from lit_collate.structures.shapes import FIELD_SHAPE, describe_misfit, read_shapes
 
 _MOVE_TOGETHER = "Give them in the boxes' order and pixels, and move them with the image."
 

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lit_collate import DetectionDataset, DetectionModule, Evaluation
     from lit_collate.io.index.index import Index
     from lit_collate.models.training_record import TrainingRecord
-    from lit_collate.structures.types import Detections
+    from lit_collate.structures.targets import Detections
 
 UNREADABLE_CHECKPOINT = Code(
     "unreadable-checkpoint",
@@ -175,7 +175,8 @@ def labelled_split(args: argparse.Namespace, record: "TrainingRecord") -> "Detec
     """Read the split to score. Options that were not given are those of training."""
     from lit_collate import FolderDataModule
     from lit_collate.evaluation.pairing import NOT_SCORABLE
-    from lit_collate.io.dataset import IndexSubset, select_split
+    from lit_collate.io.dataset import select_split
+    from lit_collate.io.index.subset import IndexSubset
     from lit_collate.io.split_names import canonical_split
     from lit_collate.models.kept_split import check_unseen, seen_in
 

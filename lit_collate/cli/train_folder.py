@@ -149,7 +149,7 @@ def hash_of(*splits: "DetectionDataset") -> str:
         index, keys = images.index, [file_key(dataset.path(i)) for i in range(len(dataset))]
         digest.update(ascii((keys, index.classes, index.exif, index.flip_pairs)).encode())
         for row in images.rows:
-            own = slice(index.offsets[row], index.offsets[row + 1])
+            own = index.boxes_of(row)
             for values in (index.boxes, index.labels, *index.fields.values()):
                 digest.update(values[own].tobytes())
         for values in vars(index.masks).values() if index.masks else ():

@@ -120,7 +120,7 @@ class ImageFiles:
         self._findings.add(_ROTATION_REMOVED, path)
         if data := _jpeg_without_rotation(path):
             return suffix, data
-        return ".png", _as_pil(decode(path, "ignore")[0], path)
+        return ".png", Image.fromarray(decode(path, "ignore")[0])
 
 
 def _has_meaning(folder: str) -> bool:

@@ -14,12 +14,13 @@ from lit_collate.evaluation.pairing import flatten_predictions
 from lit_collate.inputs.class_matching import match_classes
 from lit_collate.inputs.datasets import is_stream, parts_of, places_of
 from lit_collate.inputs.labels import SeenLabels
-from lit_collate.io.dataset import IndexSubset, index_subset
+from lit_collate.io.dataset import index_subset
 from lit_collate.io.formats.base import FLAGS
 from lit_collate.io.images import read_size
 from lit_collate.io.index.class_list import OTHER_CLASS
 from lit_collate.io.index.findings import NOT_WRITTEN, Finding, Findings
 from lit_collate.io.index.shapes import SHAPE_BITS, SHAPE_OPTIONS
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.locate.paths import distinct_ids, stem_of
 from lit_collate.io.similarity.series import natural_key
@@ -173,7 +174,7 @@ def _from_index(subset: IndexSubset, findings: Findings) -> Source:
 
     def images() -> Iterator[SourceImage]:
         for row, path, stem, split in zip(rows, paths, distinct_ids(paths), splits):
-            own = slice(index.offsets.item(row), index.offsets.item(row + 1))
+            own = index.boxes_of(row)
             names = [index.classes[label] for label in index.labels[own].tolist()]
             fields = index.fields_of(row, own)
             size, boxes = index.size(row), index.boxes[own]

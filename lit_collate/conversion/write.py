@@ -18,7 +18,6 @@ from lit_collate.conversion.shapes import (
     settle_shapes,
 )
 from lit_collate.conversion.sources import Source, SourceImage, source_of
-from lit_collate.evaluation.pairing import NestedPredictions
 from lit_collate.io.formats import class_list_file
 from lit_collate.io.formats.base import DECIMALS, FLAGS, FileWriter, OutputDataset, OutputImage
 from lit_collate.io.formats.detect import FORMATS
@@ -31,7 +30,7 @@ from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import BACKGROUND, ClassMap, Rename, checked_rename
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.masks import Mask
-from lit_collate.structures.types import AnyDataset, BoxDict
+from lit_collate.structures.types import AnyDataset, BoxDict, NestedPredictions
 
 _ESCAPED_NAMES = Finding(
     NOT_WRITTEN, "Class names that the format cannot hold, and that were changed", "Use `rename=`."

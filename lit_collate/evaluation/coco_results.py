@@ -20,11 +20,7 @@ from lit_collate.evaluation.metrics.base import (
     finite_rows,
 )
 from lit_collate.evaluation.overlaps import SHAPES
-from lit_collate.evaluation.pairing import (
-    UNPAIRED_PREDICTIONS,
-    NestedPredictions,
-    flatten_predictions,
-)
+from lit_collate.evaluation.pairing import UNPAIRED_PREDICTIONS, flatten_predictions
 from lit_collate.evaluation.weak_detections import with_weak_detections
 from lit_collate.io.dataset import CategoryIds
 from lit_collate.io.output import writing
@@ -34,7 +30,7 @@ from lit_collate.structures.carrier import SOURCE, path_of
 from lit_collate.structures.classes import CLASSES_DIFFER, DROPPED, ClassMap, Rename, checked_rename
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.results import labels_of, noted_classes
-from lit_collate.structures.types import BoxDict
+from lit_collate.structures.types import BoxDict, NestedPredictions
 
 RESULTS_INCOMPLETE = Code(
     "results-incomplete",

@@ -11,13 +11,7 @@ from lit_collate.evaluation.evaluation import Evaluation, Scores, from_threshold
 from lit_collate.evaluation.metrics import make_metric
 from lit_collate.evaluation.metrics.base import PREDICTION_COLUMNS, ScoredImage, as_arrays
 from lit_collate.evaluation.overlaps import SHAPES, IouType
-from lit_collate.evaluation.pairing import (
-    NOT_SCORABLE,
-    NestedPredictions,
-    check_frames,
-    flatten_predictions,
-    pair_up,
-)
+from lit_collate.evaluation.pairing import NOT_SCORABLE, check_frames, flatten_predictions, pair_up
 from lit_collate.evaluation.predict import MAX_DETECTIONS
 from lit_collate.evaluation.weak_detections import check_not_cut_off
 from lit_collate.io.dataset import DetectionDataset, index_subset, without_subset
@@ -25,7 +19,7 @@ from lit_collate.io.image_inputs import ImageLike
 from lit_collate.problems import INVALID_ARGUMENT, SampleRef
 from lit_collate.structures.carrier import path_of
 from lit_collate.structures.classes import LABEL_RANGE, ClassMap, Rename, checked_rename
-from lit_collate.structures.types import BoxDict, MetricName
+from lit_collate.structures.types import BoxDict, MetricName, NestedPredictions
 
 
 def evaluate(

@@ -10,9 +10,9 @@ from lit_collate.evaluation.pairing import NOT_SCORABLE
 from lit_collate.problems import plural
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.boxes import box_areas
+from lit_collate.structures.fields import are_visible
 from lit_collate.structures.masks import Mask, Patch, RunLengths, mask_rows
 from lit_collate.structures.sample import COUNT_MISMATCH
-from lit_collate.structures.shapes import are_visible
 from lit_collate.structures.types import BoxDict
 
 IouType = Literal["bbox", "segm", "keypoints", "rotated"]

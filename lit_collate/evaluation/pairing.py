@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from lit_collate.io.dataset import DetectionDataset, index_subset
@@ -12,7 +12,7 @@ from lit_collate.problems import Code, plural
 from lit_collate.structures.carrier import ANNOTATIONS, path_of
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.results import digests
-from lit_collate.structures.types import BoxDict
+from lit_collate.structures.types import BoxDict, NestedPredictions
 
 NOT_SCORABLE = Code(
     "not-scorable",
@@ -29,7 +29,6 @@ UNPAIRED_PREDICTIONS = Code(
     fix="Predict on the dataset that holds the targets.",
 )
 
-NestedPredictions = Iterable["BoxDict | NestedPredictions"]
 Order = Sequence[int]
 """For each target, the position of its prediction."""
 

@@ -11,7 +11,7 @@ from torchvision.transforms.v2.functional import rgb_to_grayscale
 
 from lit_collate.evaluation.weak_detections import hide
 from lit_collate.inputs.parse import parse_sample
-from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
+from lit_collate.io.dataset import index_subset, without_subset
 from lit_collate.io.image_inputs import (
     FolderImages,
     ImageLike,
@@ -19,7 +19,9 @@ from lit_collate.io.image_inputs import (
     open_image_input,
     several_images,
 )
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.parallel import progress_bar
+from lit_collate.io.samples import build_sample, load_image
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.tiles import SCORING_PIXELS
 from lit_collate.models.adapters.base import IMAGE_CHANNELS, IMAGE_DTYPE
@@ -36,14 +38,9 @@ from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.results import expand_masks, note_classes, original_predictions
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.targets import Detections, Prediction, SampleTransform
 from lit_collate.structures.tiling import Tile, check_tile
-from lit_collate.structures.types import (
-    MIN_SCORE,
-    Detections,
-    MapDataset,
-    Prediction,
-    SampleTransform,
-)
+from lit_collate.structures.types import MIN_SCORE, MapDataset
 from lit_collate.transforms.val_transforms import ValTransform
 
 MAX_DETECTIONS = Fact[int]("max_detections")
@@ -203,9 +200,9 @@ def _samples(
     reduced_for = target if record.transform is None else None
     if isinstance(images, IndexSubset):
         for position in range(len(images)):
-            pixels, size = images.decode(position, reduced_for, record.mode)
+            pixels, size = load_image(images, position, reduced_for, record.mode)
             pixels = _model_pixels(pixels, record, SampleRef(position))
-            yield images.sample(position, pixels, size)
+            yield build_sample(images, position, pixels, size)
         return
     if isinstance(images, FolderImages):
         images = images.opened(reduced_for, record.mode)

@@ -34,7 +34,8 @@ from lit_collate.structures.carrier import COLUMNS
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.pixels import as_float
-from lit_collate.structures.types import Detections, MapDataset, Prediction
+from lit_collate.structures.targets import Detections, Prediction
+from lit_collate.structures.types import MapDataset
 
 EXPORT_DIFFERS = Code(
     "export-differs",

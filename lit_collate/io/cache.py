@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from lit_collate.io.cache_folder import cache_folder, files_key, lock_of, make_room, open_in_use
-from lit_collate.io.dataset import IndexSubset
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.output import remove_partial, writing
 from lit_collate.io.parallel import map_with_progress
+from lit_collate.io.samples import load_image
 from lit_collate.problems import Code
 from lit_collate.structures.geometry import Mode, Size, resize_geometry
 from lit_collate.structures.resampling import resample
@@ -153,7 +154,7 @@ def _build(
         declared = images.index.size(images.rows[i])
         is_cut = tiling is not None and tiling.cuts(declared)
         target = _stored_size(declared, canvas, mode, tiling) if is_cut else canvas
-        image, original = images.decode(i, target, mode)
+        image, original = load_image(images, i, target, mode)
         return resample(image, _stored_size(original, canvas, mode, tiling)).numpy(), original
 
     path.unlink(missing_ok=True)

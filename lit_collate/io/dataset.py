@@ -1,18 +1,14 @@
-"""Select one split of an index, as a torch dataset."""
+"""Select one split of an index, as a dataset. torch is imported with the first sample."""
 
 import copy
 import logging
-import os
+import sys
 import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any, cast
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.data import Dataset, Subset
 
 from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.builder import DAMAGED_IMAGES, OnBadFile
@@ -24,17 +20,13 @@ from lit_collate.io.index.class_list import (
 )
 from lit_collate.io.index.findings import (
     NO_BOXES,
-    WRONG_SIZE,
-    WRONG_SIZE_ADVICE,
     Fault,
     Finding,
-    wrong_size,
 )
 from lit_collate.io.index.given_splits import training_warnings
 from lit_collate.io.index.index import Index
-from lit_collate.io.index.sizes import is_nearly
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
-from lit_collate.io.locate.path_resolver import MISSING_IMAGE
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.split_names import find_split
 from lit_collate.io.splits import SEEN_IN_TRAINING
@@ -46,16 +38,19 @@ from lit_collate.problems import (
     plural,
     printable,
 )
-from lit_collate.structures.boxes import starts_as_speck
-from lit_collate.structures.carrier import CLASSES, PATH, SOURCE, STRAY_SPECK
 from lit_collate.structures.classes import CLASSES_DIFFER
-from lit_collate.structures.fields import box_field
-from lit_collate.structures.geometry import Mode, Size, TargetSize
-from lit_collate.structures.reads import note_read
-from lit_collate.structures.record import SampleRecord, Source
-from lit_collate.structures.results import note_classes
-from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import Target
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from torch.utils.data import ConcatDataset, Dataset
+
+    from lit_collate.structures.targets import Target
+
+# torch's Dataset is only a marker, which is not worth an import of seconds.
+if TYPE_CHECKING or sys.modules.get("torch"):
+    from torch.utils.data import Dataset as _Base
+else:
+    _Base = object
 
 MISSING_SPLIT = Code(
     "missing-split",
@@ -73,99 +68,6 @@ _TRAINING = ("train", "trainval")
 log = logging.getLogger("lit_collate")
 
 
-@dataclass(frozen=True, eq=False)
-class IndexSubset:
-    """Some rows of an index, numbered from 0. Loaders, the cache and the audit read these."""
-
-    index: Index
-    rows: np.ndarray
-    is_for_training: bool = False
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def path(self, i: int) -> str:
-        return self.index.path(self.rows[i])
-
-    @cached_property
-    def source(self) -> Source:
-        index = self.index
-        return {
-            "root": os.path.realpath(index.root),
-            "classes": list(index.classes),
-            "automatic_split": {"split_seed": index.split_seed, "val_share": index.val_share},
-            "has_own_ids": "coco" in index.format,
-            "exif": index.exif,
-            "is_for_training": self.is_for_training,
-            "flip_pairs": index.flip_pairs,
-        }
-
-    def decode(
-        self,
-        i: int,
-        target_size: TargetSize | None = None,
-        mode: Mode = "letterbox",
-    ) -> tuple[Tensor, Size]:
-        """Decode image ``i``, and refuse it if it is not of its declared size."""
-        index, row = self.index, self.rows[i]
-        if not index.paths.text(row):
-            raise MISSING_IMAGE.exception(
-                f"The image with the id {index.ids[row]!r} is not in {index.root}. "
-                "Put the images beside their annotations."
-            )
-        image, size = index.decode(row, target_size, mode)
-        self.check_size(i, size)
-        return image, size
-
-    def check_size(self, i: int, size: Size) -> None:
-        """Refuse a wrong declared size that the reader, which samples them, did not meet."""
-        row, offsets = self.rows.item(i), self.index.offsets
-        declared = self.index.size(row)
-        if size != declared and not is_nearly(size, declared) and offsets[row + 1] > offsets[row]:
-            found = wrong_size(self.path(i), declared, size)
-            raise WRONG_SIZE.exception(f"{found}. {WRONG_SIZE_ADVICE}")
-
-    def target(self, i: int, with_ignored_regions: bool = True, size: Size | None = None) -> Target:
-        """Give the annotations as tensors. ``size`` is that of the decoded image."""
-        index, row = self.index, self.rows[i]
-        every = slice(index.offsets[row], index.offsets[row + 1])
-        own = every if with_ignored_regions else index.objects_of(row)
-        arrays = {"boxes": index.boxes[own], "labels": index.labels[own]}
-        for name, rows in index.fields_of(row, own).items():
-            arrays[name] = box_field(name).decode(rows, size or index.size(row))
-        tensors = {
-            name: torch.from_numpy(values if name == "masks" else values.copy())
-            for name, values in arrays.items()
-        }
-        return cast(Target, {**tensors, "image_id": index.ids[row]})
-
-    def annotations(self, i: int) -> dict[str, object]:
-        """Give a target as views of the index's arrays, in which each mask is a `Mask`."""
-        index, row = self.index, self.rows[i]
-        own = slice(index.offsets[row], index.offsets[row + 1])
-        arrays = {"boxes": index.boxes[own], "labels": index.labels[own]}
-        return {**arrays, **index.fields_of(row, own), "image_id": index.ids[row]}
-
-    def sample(self, i: int, image: Tensor, size: Size) -> Sample:
-        """Build the sample of image ``i`` from its decoded pixels and the index's arrays."""
-        index, row = self.index, self.rows.item(i)
-        own = slice(index.offsets.item(row), index.offsets.item(row + 1))
-        fields = index.fields_of(row, own)
-        record = SampleRecord(index.ids[row], index.path(row), index.labelled.item(row))
-        record.source = self.source
-        meta: dict[str, object] = {"image_id": record.id}
-        if starts_as_speck(boxes := index.boxes[own]):
-            record.has_stray_speck = self.has_ordinary_neighbours(i)
-        labels = index.labels[own]
-        return Sample(image, size, boxes, labels, fields, meta, record, flip_pairs=index.flip_pairs)
-
-    def has_ordinary_neighbours(self, i: int) -> bool:
-        """Whether the boxes just before and after those of image ``i`` are not in 0..1."""
-        start, stop = self.index.offsets[self.rows[i] : self.rows[i] + 2]
-        around = np.concatenate([self.index.boxes[:start][-1:], self.index.boxes[stop:][:1]])
-        return len(around) > 0 and bool((around.max(axis=1) > 2).all())
-
-
 class CategoryIds(list[int | str | None]):
     """The id of each label. It also tells a writer their names, and the files' own image ids."""
 
@@ -175,10 +77,11 @@ class CategoryIds(list[int | str | None]):
         self.image_ids = index.ids if index is not None and "coco" in index.format else ()
 
 
-class DetectionDataset(Dataset[Any]):
+class DetectionDataset(_Base):
     """Images with their annotations, as `read_dataset` returns them.
 
-    ``ds[i]`` is ``(image, target)``, with a uint8 RGB tensor of ``(3, H, W)``.
+    ``ds[i]`` is ``(image, target)``, with a uint8 RGB tensor of ``(3, H, W)``. It works in
+    torch's ``DataLoader``, ``Subset``, ``random_split`` and ``ConcatDataset``.
 
     Attributes:
         classes: the name of each label, from ``"__background__"`` on. The same for every split.
@@ -222,23 +125,16 @@ class DetectionDataset(Dataset[Any]):
         index = self._images.index
         return f"DetectionDataset({index.root!r}, {index.format}, {len(self)} images)"
 
-    def __getitem__(self, i: int) -> tuple[Tensor, Target] | Tensor:
-        image, size = self._images.decode(i)
-        image = image.contiguous()
-        PATH.attach(self.path(i), image)
-        SOURCE.attach(self._images.source, image)
-        if not self._images.index.labelled[self._images.rows[i]]:
-            return image
-        if type(self).target is DetectionDataset.target:
-            # A loop with the user's own collate would train on ignored regions.
-            target = self._noted(i, self._images.target(i, not self._images.is_for_training, size))
-            note_read(self.classes)
-            if starts_as_speck(target["boxes"].numpy()):
-                STRAY_SPECK.put(self._images.has_ordinary_neighbours(i), target)
-        else:  # the subclass may have given the labels another meaning
-            target = self.target(i)
-            CLASSES.put(None, target)
-        return image, target
+    def __add__(self, other: "Dataset[Any]") -> "ConcatDataset[Any]":
+        from torch.utils.data import ConcatDataset
+
+        return ConcatDataset([self, other])
+
+    def __getitem__(self, i: int) -> "tuple[Tensor, Target] | Tensor":
+        from lit_collate.io.samples import dataset_item
+
+        own_target = None if type(self).target is DetectionDataset.target else self.target
+        return dataset_item(self._images, i, self.classes, own_target)
 
     def path(self, i: int) -> str:
         """Give the path of an image's file.
@@ -248,19 +144,15 @@ class DetectionDataset(Dataset[Any]):
         """
         return self._images.path(i)
 
-    def target(self, i: int) -> Target:
+    def target(self, i: int) -> "Target":
         """Give an image's ``boxes``, ``labels``, ``image_id`` and the rest, without decoding it.
 
         Args:
             i: the image's position in this split.
         """
-        return self._noted(i, self._images.target(i))
+        from lit_collate.io.samples import dataset_target
 
-    def _noted(self, i: int, target: Target) -> Target:
-        PATH.put(self.path(i), target)
-        SOURCE.put(self._images.source, target)
-        note_classes(target, self.classes)
-        return target
+        return dataset_target(self._images, i, self.classes)
 
 
 def index_subset(dataset: object) -> IndexSubset | None:
@@ -278,6 +170,8 @@ def index_subset(dataset: object) -> IndexSubset | None:
 
 def without_subset(dataset: Any) -> Any:
     """Turn a ``Subset`` of a `DetectionDataset` into a `DetectionDataset`. Others pass through."""
+    from torch.utils.data import Subset
+
     if type(dataset) is not Subset:
         return dataset
     whole = without_subset(dataset.dataset)

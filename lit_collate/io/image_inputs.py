@@ -13,6 +13,7 @@ from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.images import decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
 from lit_collate.io.opening import UNREADABLE_IMAGE
+from lit_collate.io.samples import image_tensor
 from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
 from lit_collate.structures.geometry import Mode, Size, TargetSize
 from lit_collate.structures.pixels import as_chw, is_channels_last
@@ -50,9 +51,11 @@ def open_image_input(
         image = image.read()
     if isinstance(image, str | os.PathLike):
         path = os.path.expanduser(image)
-        return InputImage(*decode(path, target_size=target_size, mode=mode), path)
+        decoded, size = decode(path, target_size=target_size, mode=mode)
+        return InputImage(image_tensor(decoded), size, path)
     if isinstance(image, bytes | bytearray | memoryview):
-        return InputImage(*decode_bytes(bytes(image), target_size=target_size, mode=mode))
+        decoded, size = decode_bytes(bytes(image), target_size=target_size, mode=mode)
+        return InputImage(image_tensor(decoded), size)
     if isinstance(image, Image.Image) and orientation_of(image) != 1:
         image = ImageOps.exif_transpose(image)
     elif isinstance(image, np.ndarray) and image.ndim == 3 and is_channels_last(image.shape[::-1]):

@@ -14,16 +14,13 @@ from typing import BinaryIO
 
 import numpy as np
 import simplejpeg
-import torch
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
-from torch import Tensor
 
 from lit_collate.io.opening import MAX_PIXELS, UNREADABLE_IMAGE, as_unreadable_image, open_image
 from lit_collate.problems import BatchError, Code, DatasetError, SampleRef
 from lit_collate.structures.geometry import Mode, Size, TargetSize, resize_geometry
-from lit_collate.structures.pixels import rgb_array
-from lit_collate.structures.resampling import resample
+from lit_collate.structures.rgb import rgb_array
 from lit_collate.structures.types import ExifRule
 
 ORIENTATION_TAG = 0x0112
@@ -91,8 +88,8 @@ def decode(
     declared: Size | None = None,
     target_size: TargetSize | None = None,
     mode: Mode = "letterbox",
-) -> tuple[Tensor, Size]:
-    """Decode an image file to a uint8 RGB tensor of ``(3, H, W)``, and give its full size.
+) -> tuple[np.ndarray, Size]:
+    """Decode an image file to a uint8 RGB array of ``(H, W, 3)``, and give its full size.
 
     If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
     A corrupt JPEG is refused if it would decode to wrong pixels.
@@ -108,7 +105,7 @@ def decode_bytes(
     declared: Size | None = None,
     target_size: TargetSize | None = None,
     mode: Mode = "letterbox",
-) -> tuple[Tensor, Size]:
+) -> tuple[np.ndarray, Size]:
     """Decode a file's content, as `decode` does. ``path`` names it in errors."""
     with as_unreadable_image(path):
         return _decode(io.BytesIO(data), path, exif, declared, target_size, mode)
@@ -121,7 +118,7 @@ def _decode(
     declared: Size | None,
     target_size: TargetSize | None,
     mode: Mode,
-) -> tuple[Tensor, Size]:
+) -> tuple[np.ndarray, Size]:
     pixels, orientation = None, 1
     if stored := _plain_jpeg_size(data := _read_if_jpeg(file)):
         size = stored
@@ -142,8 +139,7 @@ def _decode(
         applied = _applied_by_pillow(image)
         pixels = _upright(rgb_array(image), _INVERSE.get(applied, applied))
         del image  # before a rotation makes another copy
-    pixels = np.ascontiguousarray(_upright(pixels, orientation))
-    return torch.from_numpy(pixels.transpose(2, 0, 1)), size
+    return np.ascontiguousarray(_upright(pixels, orientation)), size
 
 
 def _read_if_jpeg(file: BinaryIO) -> bytes:
@@ -171,10 +167,14 @@ def decode_preview(path: str, side: int) -> np.ndarray:
         if _plain_jpeg_size(data := _read_if_jpeg(file)):
             with suppress(ValueError):
                 return simplejpeg.decode_jpeg(data, "GRAY", min_height=side, min_width=side)[..., 0]
-        image, size = decode(path, "ignore")
-        if math.prod(size) > _LARGE_PIXELS:
-            image = resample(image, (8 * side, 8 * side))
-        return image.permute(1, 2, 0).numpy()
+        pixels, size = decode(path, "ignore")
+        return _shrunk(pixels, 8 * side) if math.prod(size) > _LARGE_PIXELS else pixels
+
+
+def _shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
+    """Average an image into ``side`` rows and columns. Pillow gets strips, since it copies them."""
+    strips = map(Image.fromarray, np.array_split(pixels, min(side, len(pixels))))
+    return np.vstack([np.asarray(one.resize((side, 1), Image.Resampling.BOX)) for one in strips])
 
 
 def _turn_to_decode(path: str) -> AbstractContextManager[object]:
@@ -199,12 +199,14 @@ def are_same_image(one: str, other: str) -> bool:
         (ours, size), (theirs, other_size) = _decode_small(one), _decode_small(other)
     except DatasetError:
         return False
-    return size == other_size and bool((ours - theirs).abs().max() <= 24)
+    return size == other_size and bool(abs(ours - theirs).max() <= 24)
 
 
-def _decode_small(path: str) -> tuple[Tensor, Size]:
-    image, size = decode(path)
-    return resample(image, (64, 64)).int(), size
+def _decode_small(path: str) -> tuple[np.ndarray, Size]:
+    pixels, size = decode(path)
+    return np.asarray(
+        Image.fromarray(pixels).resize((64, 64), Image.Resampling.BILINEAR), int
+    ), size
 
 
 def _plain_jpeg_size(data: bytes) -> Size | None:

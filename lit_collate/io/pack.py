@@ -12,18 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lit_collate.io.dataset import (
-    MISSING_SPLIT,
-    IndexSubset,
-    decoding_faults,
-    index_subset,
-    select_split,
-)
+from lit_collate.io.dataset import MISSING_SPLIT, decoding_faults, index_subset, select_split
 from lit_collate.io.images import read_size
 from lit_collate.io.index.builder import IndexOptions, OnBadFile
 from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.object_storage import (
     CHECKSUM,

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.images import decode_bytes
+from lit_collate.io.index.subset import IndexSubset
+from lit_collate.io.samples import image_tensor
 from lit_collate.problems import NEWER_FORMAT, DatasetError
 from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
@@ -66,7 +67,7 @@ def unpack_item(
     if known["version"] > VERSION:
         raise from_newer_release(name)
     declared = known["size"][0], known["size"][1]
-    image, size = decode_bytes(
+    pixels, size = decode_bytes(
         bytes(item["image"]), name, known["exif"], declared, target_size, mode
     )
     fields = {
@@ -78,7 +79,7 @@ def unpack_item(
     record = SampleRecord(known["id"], None, known["labelled"])
     record.has_stray_speck = known.get("has_stray_speck", False)
     labels, meta = np.array(known["labels"], np.int64), {"image_id": record.id}
-    sample = Sample(image, size, boxes, labels, fields, meta, record)
+    sample = Sample(image_tensor(pixels), size, boxes, labels, fields, meta, record)
     if (pairs := known.get("flip_pairs")) is not None:
         sample.flip_pairs = tuple(map(tuple, pairs))
     return sample, known["names"]

@@ -16,8 +16,9 @@ from lit_collate.checks.box_search import BoxSearch
 from lit_collate.inputs.class_matching import listed_classes
 from lit_collate.inputs.datasets import litdata_class_names, parts_of
 from lit_collate.inputs.labels import SeenLabels
-from lit_collate.io.dataset import MISSING_SPLIT, IndexSubset, index_subset
+from lit_collate.io.dataset import MISSING_SPLIT, index_subset
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.lightning.lightning_private import add_callback_once, stop_logging_hyperparameters
 from lit_collate.lightning.loaders import (
     REBUILD,
@@ -50,15 +51,9 @@ from lit_collate.structures.classes import (
 )
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.normalisation import PerChannel
+from lit_collate.structures.targets import SampleTransform
 from lit_collate.structures.tiling import Tile, Tiling
-from lit_collate.structures.types import (
-    AnyDataset,
-    BoxFormat,
-    ExifRule,
-    OnBadBox,
-    Output,
-    SampleTransform,
-)
+from lit_collate.structures.types import AnyDataset, BoxFormat, ExifRule, OnBadBox, Output
 from lit_collate.transforms.augmentation import AugmentLike
 from lit_collate.transforms.user_transforms import DefaultFlip
 

@@ -14,7 +14,6 @@ from lit_collate.inputs.class_matching import ClassMatch
 from lit_collate.io.dataset import (
     MISSING_SPLIT,
     DetectionDataset,
-    IndexSubset,
     refuse_unused_group_by,
     select_split,
     without_subset,
@@ -24,6 +23,7 @@ from lit_collate.io.grouping import GroupBy
 from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.object_storage import is_url
 from lit_collate.io.pack import Manifest, open_split, read_manifest, require_shapes
 from lit_collate.io.read import ReadOptions, read_images, read_index

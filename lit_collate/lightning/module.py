@@ -69,14 +69,9 @@ from lit_collate.problems import INVALID_ARGUMENT, check_count
 from lit_collate.structures.batch import records_of
 from lit_collate.structures.classes import LABEL_BACKGROUND, ClassMap
 from lit_collate.structures.geometry import SizeLike
+from lit_collate.structures.targets import Detections, Prediction, SampleTransform
 from lit_collate.structures.tiling import Tile
-from lit_collate.structures.types import (
-    Detections,
-    MapDataset,
-    MetricName,
-    Prediction,
-    SampleTransform,
-)
+from lit_collate.structures.types import MapDataset, MetricName
 
 _OUR_OWN_HOOK = "You have overridden `transfer_batch_to_device` in `LightningModule` but"
 _is_loading_checkpoint = ContextVar("is_loading_checkpoint", default=False)

@@ -26,8 +26,8 @@ from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import DetectionBatch, targets_of
 from lit_collate.structures.geometry import MODES, Mode, Size, resize_geometry
 from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.targets import SampleTransform
 from lit_collate.structures.torch_private import tree_leaves
-from lit_collate.structures.types import SampleTransform
 from lit_collate.transforms.transform_warnings import STAGE_MISMATCH
 from lit_collate.transforms.val_transforms import ValTransform
 

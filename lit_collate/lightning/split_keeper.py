@@ -10,7 +10,8 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from lit_collate.inputs.datasets import parts_of
-from lit_collate.io.dataset import IndexSubset, index_subset, without_subset
+from lit_collate.io.dataset import index_subset, without_subset
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.seen_images import SeenImages, file_keys
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING, SEEN_IN_TRAINING
 from lit_collate.lightning.lightning_private import Checkpoint, data_module_of
@@ -22,8 +23,8 @@ from lit_collate.models.kept_split import SPLIT_OPTIONS, check_unseen, find_twin
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import printable
 from lit_collate.structures.batch import records_of
-from lit_collate.structures.record import Source
 from lit_collate.structures.torch_private import tree_leaves
+from lit_collate.structures.types import Source
 
 _DATA_MODULE_KEYS = {"version", "classes", "seed", "place"}
 _SPLIT_READING = ("splits", "paths", *SPLIT_OPTIONS)

@@ -25,8 +25,9 @@ from lit_collate.structures.devices import to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.record import REPEAT_KEY, BatchRecords, SampleRecord
 from lit_collate.structures.results import original_targets
+from lit_collate.structures.targets import Target
 from lit_collate.structures.tile_detection import CANNOT_RUN_TILES, changed_error
-from lit_collate.structures.types import BoxDict, Target
+from lit_collate.structures.types import BoxDict
 from lit_collate.viz.drawing import draw_grid
 
 BATCH_MOVED = Code(

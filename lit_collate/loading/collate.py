@@ -28,7 +28,8 @@ from lit_collate.structures.changes import new_warning_scope
 from lit_collate.structures.classes import Rename
 from lit_collate.structures.geometry import Mode, SizeLike
 from lit_collate.structures.normalisation import PerChannel
-from lit_collate.structures.types import BoxFormat, ExifRule, MapDataset, OnBadBox, Output, Target
+from lit_collate.structures.targets import Target
+from lit_collate.structures.types import BoxFormat, ExifRule, MapDataset, OnBadBox, Output
 from lit_collate.transforms.augmentation import (
     AugmentLike,
     checked_augment,

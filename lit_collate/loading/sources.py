@@ -19,8 +19,10 @@ from lit_collate.inputs.datasets import (
 from lit_collate.inputs.parse import DatasetSample, parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
-from lit_collate.io.dataset import IndexSubset, index_subset
+from lit_collate.io.dataset import index_subset
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.parallel import progress_bar
+from lit_collate.io.samples import build_sample, load_image
 from lit_collate.loading.litdata import open_litdata
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.store import ImageStore
@@ -86,11 +88,11 @@ class IndexSource:
             image, size = cached
             self.images.check_size(i, size)
         elif self.tiling is not None and self._is_cut(i):
-            image, size = self.images.decode(i, self.tiling.kept(self._declared_size(i)))
+            image, size = load_image(self.images, i, self.tiling.kept(self._declared_size(i)))
             image = resample(image, self.tiling.kept(size))
         else:
-            image, size = self.images.decode(i, self.target_size, self.mode)
-        return self.images.sample(i, image, size)
+            image, size = load_image(self.images, i, self.target_size, self.mode)
+        return build_sample(self.images, i, image, size)
 
 
 @dataclass(eq=False, repr=False)
@@ -250,5 +252,5 @@ class _Annotations:
 
     def __getitem__(self, i: int) -> DatasetSample:
         images = self.source.images
-        sample = images.sample(i, torch.empty(0), images.index.size(images.rows[i]))
+        sample = build_sample(images, i, torch.empty(0), images.index.size(images.rows[i]))
         return DatasetSample(sample, self.source.own_classes)

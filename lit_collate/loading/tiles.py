@@ -9,7 +9,8 @@ import numpy as np
 from lit_collate.inputs.datasets import is_stream, litdata_class_names, parts_of, places_of
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import seeded
-from lit_collate.io.dataset import IndexSubset, index_subset
+from lit_collate.io.dataset import index_subset
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.litdata import LitDataSource
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
@@ -20,7 +21,7 @@ from lit_collate.structures.batch import DetectionBatch
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.tiling import LARGE_IMAGE, SMALL, Tiling, choose_side
+from lit_collate.structures.tiling import LARGE_IMAGE, SMALL, Tiling, side_for
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augmentation import PipelineTransform
 
@@ -53,10 +54,7 @@ def _indexed_images(dataset: object) -> Iterator[tuple[Size, np.ndarray]]:
     subsets = {id(part): _subset_of(part) for part in parts_of(dataset)}
     for part, i in places_of(dataset):
         if (images := subsets[id(part)]) is not None:
-            index, row = images.index, images.rows.item(i)
-            own = slice(index.offsets.item(row), index.offsets.item(row + 1))
-            boxes, crowds = index.boxes[own], index.fields.get("iscrowd")
-            yield index.size(row), boxes if crowds is None else boxes[crowds[own] == 0]
+            yield images.size_and_objects(i)
 
 
 def indexed_sizes(dataset: object) -> list[Size]:
@@ -64,17 +62,9 @@ def indexed_sizes(dataset: object) -> list[Size]:
     return [size for size, _ in _indexed_images(dataset)]
 
 
-def _side_for(images: list[tuple[Size, np.ndarray]], canvas: Size) -> int | None:
-    if not images:
-        return None
-    sizes, boxes = zip(*images)
-    objects = np.sqrt(box_areas(np.concatenate(boxes)))
-    return choose_side(objects, np.repeat(sizes, list(map(len, boxes)), axis=0), canvas)
-
-
 def auto_side(dataset: object, canvas: Size) -> int | None:
     """The side that ``tile="auto"`` gives a training split. None also if it is not indexed."""
-    return _side_for(list(_indexed_images(dataset)), canvas) if is_indexed(dataset) else None
+    return side_for(list(_indexed_images(dataset)), canvas) if is_indexed(dataset) else None
 
 
 def sets_the_size(
@@ -136,12 +126,12 @@ def require_learnable(
         return
     seen = float(np.median(np.sqrt(box_areas(batch.boxes[batch.mask].float().cpu().numpy()))))
     zoom = seen / _typical_on_canvas(images, canvas)  # over 1 if a transform crops the images
-    is_in_doubt = _side_for(images, canvas) or max(max(size) for size, _ in images) >= LARGE_IMAGE
+    is_in_doubt = side_for(images, canvas) or max(max(size) for size, _ in images) >= LARGE_IMAGE
     if is_indexed(dataset):
         images = list(_indexed_images(dataset))
     elif is_in_doubt and opened and can_tile(dataset):  # one batch may be unlike the rest
         images += _some_images(*opened)
-    if (side := _side_for(images, canvas)) is None:
+    if (side := side_for(images, canvas)) is None:
         return
     if (typical := zoom * _typical_on_canvas(images, canvas)) < SMALL:
         source = "" if can_tile(dataset) else "Use a folder or a map-style dataset. "

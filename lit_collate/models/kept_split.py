@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from lit_collate.io.dataset import IndexSubset
 from lit_collate.io.index.index import Index
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.seen_images import SeenImages, file_key, file_keys
 from lit_collate.io.similarity.identical import first_identical, shows_something
 from lit_collate.io.split_names import canonical_split

@@ -29,8 +29,9 @@ from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.record import BatchRecords
+from lit_collate.structures.targets import Prediction
 from lit_collate.structures.tile_detection import detect_in_tiles, fullest_tile
-from lit_collate.structures.types import BoxDict, Prediction
+from lit_collate.structures.types import BoxDict
 
 DETECTIONS_CAPPED = Code(
     "detections-capped",

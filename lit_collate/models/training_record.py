@@ -9,7 +9,7 @@ from lit_collate.problems import NEWER_FORMAT, Code
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.geometry import Mode, Size, as_size
 from lit_collate.structures.normalisation import Normalisation
-from lit_collate.structures.types import SampleTransform
+from lit_collate.structures.targets import SampleTransform
 
 INCOMPLETE_CHECKPOINT = Code(
     "incomplete-checkpoint",

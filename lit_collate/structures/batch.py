@@ -29,19 +29,12 @@ from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.results import note_classes, original_targets
+from lit_collate.structures.targets import Prediction, Target
 from lit_collate.structures.tile_detection import Detect, detect_in_tiles, one_for_each
 from lit_collate.structures.tiling import Tiles
 from lit_collate.structures.torch_private import tree_map_only
 from lit_collate.structures.transport import dumps_by_value
-from lit_collate.structures.types import (
-    BOX_FORMATS,
-    MIN_SCORE,
-    BoxDict,
-    BoxFormat,
-    Frame,
-    Prediction,
-    Target,
-)
+from lit_collate.structures.types import BOX_FORMATS, MIN_SCORE, BoxDict, BoxFormat, Frame
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)

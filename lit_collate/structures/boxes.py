@@ -1,18 +1,20 @@
 """Box formats, and the rules for a valid box."""
 
 from enum import IntEnum
-from typing import TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lit_collate.structures.geometry import Size
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 ROUNDING = 0.01
 """Pixels by which a box may pass the border and be trimmed without being counted."""
 
-Array = TypeVar("Array", np.ndarray, Tensor)
+Array = TypeVar("Array", np.ndarray, "Tensor")
 
 
 class BoxStatus(IntEnum):
@@ -114,26 +116,31 @@ def box_corners(boxes: Array) -> Array:
     return boxes[..., [0, 1, 2, 1, 2, 3, 0, 3]].reshape(*boxes.shape[:-1], 4, 2)
 
 
-def visible_bounds(quads: Tensor) -> Tensor:
+@np.errstate(divide="ignore", invalid="ignore", over="ignore")
+def visible_bounds(quads: Array, xp: ModuleType) -> Array:
     """The bounds of each convex quadrilateral's part within -1..1; zeros if there is none.
 
     Clipping the box around all four corners would not do: it can reach into the image when the
     quadrilateral itself lies outside. The visible part's corners are among its own, the points
     where its edges cross the border, and the image's corners.
+
+    ``xp`` is the library of ``quads``: NumPy or torch.
     """
-    edges = quads.roll(-1, dims=-2) - quads
+    edges = xp.roll(quads, -1, -2) - quads
     candidates = [quads]
     for axis in (0, 1):
         for border in (-1.0, 1.0):
-            along = ((border - quads[..., axis]) / edges[..., axis]).nan_to_num(0.0).clamp(0, 1)
+            along = xp.nan_to_num((border - quads[..., axis]) / edges[..., axis]).clip(0, 1)
             candidates.append(quads + along[..., None] * edges)
-    frame = box_corners(quads.new_tensor([-1, -1, 1, 1])).expand_as(quads)
+    frame = xp.ones_like(quads)
+    frame[..., ::3, 0] *= -1
+    frame[..., :2, 1] *= -1
     offsets = frame[..., :, None, :] - quads[..., None, :, :]
     turns = edges[..., None, :, 0] * offsets[..., 1] - edges[..., None, :, 1] * offsets[..., 0]
-    covered = (turns > 0).all(dim=-1) | (turns < 0).all(dim=-1)
+    covered = (turns > 0).all(-1) | (turns < 0).all(-1)
 
-    points = torch.cat(candidates, dim=-2)
-    seen = torch.cat([(points.abs() <= 1 + 1e-5).all(dim=-1), covered], dim=-1)[..., None]
-    points = torch.cat([points, frame], dim=-2)
-    low, high = points.where(seen, 2).amin(dim=-2), points.where(seen, -2).amax(dim=-2)
-    return torch.cat([low, high], dim=-1).where(seen.any(dim=-2), 0)
+    points = xp.concatenate(candidates, -2)
+    seen = xp.concatenate([(abs(points) <= 1 + 1e-5).all(-1), covered], -1)[..., None]
+    points = xp.concatenate([points, frame], -2)
+    low, high = xp.amin(xp.where(seen, points, 2), -2), xp.amax(xp.where(seen, points, -2), -2)
+    return xp.where(seen.any(-2), xp.concatenate([low, high], -1), 0)

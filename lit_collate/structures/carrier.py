@@ -14,8 +14,8 @@ import numpy as np
 from torch import Tensor
 
 from lit_collate.structures.geometry import Size
-from lit_collate.structures.record import BatchRecords, SampleRecord, Source
-from lit_collate.structures.types import BoxDict
+from lit_collate.structures.record import BatchRecords, SampleRecord
+from lit_collate.structures.types import BoxDict, Source
 
 RECORD_KEY = "square_resize"
 COLUMNS = ("boxes", "labels", "scores")

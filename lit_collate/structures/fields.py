@@ -3,19 +3,22 @@
 A field is an array with one row per object. Its kind selects, warps, pads and encodes those rows.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lit_collate.structures.affine import RowWarps, Size, Warp
 from lit_collate.structures.boxes import box_areas, box_corners, visible_bounds
 from lit_collate.structures.flip_pairs import mirrored_order
-from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.masks import Mask, Patch, mask_rows
-from lit_collate.structures.predicted_masks import mask_planes, resized_windows, restore_masks
+
+Shapes = Mapping[str, np.ndarray]
+"""Masks, keypoints or corners by name, with one row per box, as their kinds encode them."""
+
+HALF = 0.5
+"""Above this value, a soft mask covers a pixel and a keypoint counts as visible."""
 
 
 class Visible(NamedTuple):
@@ -63,10 +66,6 @@ class Values:
         padded[real] = rows
         return padded
 
-    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
-        """Take a model's output from the canvas back to the original image."""
-        return predicted
-
 
 class Corners(Values):
     """``(N, 4, 2)``, in order round each box. They are not clipped, and so stay a rectangle."""
@@ -76,9 +75,6 @@ class Corners(Values):
 
     def visible(self, before: np.ndarray, after: np.ndarray, warps: RowWarps) -> Visible:
         return visible_part(after, warps.windows, np.ones(len(after), bool))
-
-    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
-        return geometry.undo(predicted)
 
 
 class Keypoints(Values):
@@ -91,10 +87,6 @@ class Keypoints(Values):
             if warp.affine.determinant < 0 and (own := warps.owners == position).any():
                 points[own] = points[own][:, mirrored_order(warp.flip_pairs, points.shape[1])]
         return hide_outside(points, warps.windows[:, None])
-
-    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
-        points = geometry.undo(predicted[..., :2])
-        return torch.cat([points, predicted[..., 2:].to(points.dtype)], dim=-1)
 
 
 class Masks(Values):
@@ -120,20 +112,6 @@ class Masks(Values):
         for (image, row), patch in zip(np.argwhere(real).tolist(), patches):
             padded[image, row][patch.window.slices] = patch.pixels
         return padded
-
-    def restore(self, predicted: Tensor, geometry: Geometry) -> Tensor:
-        """Keep the shape and the dtype: floats stay soft, and other masks keep their value."""
-        planes, size = mask_planes(predicted, geometry), geometry.original
-        restored = np.zeros((len(planes), *size), planes.dtype)
-        if predicted.is_floating_point():
-            floor = -np.inf if planes.min(initial=0) < 0 else 0
-            for plane, patch in zip(restored, resized_windows(planes, geometry, floor)):
-                plane[patch.window.slices] = patch.pixels
-        else:
-            for plane, given, patch in zip(restored, planes, restore_masks(predicted, geometry)):
-                plane[patch.window.slices] = patch.pixels * given.max()
-        shape = *predicted.shape[: max(1, predicted.ndim - 2)], *size
-        return torch.from_numpy(restored).to(predicted).reshape(shape)
 
 
 def _at_size(mask: Mask, size: Size) -> Patch:
@@ -171,8 +149,8 @@ def visible_part(corners: np.ndarray, windows: np.ndarray, are_rotated: np.ndarr
     boxes = whole.clip(windows[:, [0, 1, 0, 1]], windows[:, [2, 3, 2, 3]])
     if (cut := are_rotated & (boxes != whole).any(axis=1) & (box_areas(boxes) > 0)).any():
         low, high = windows[cut, None, :2], windows[cut, None, 2:]
-        bounds = visible_bounds(torch.from_numpy((corners[cut] - low) / (high - low) * 2 - 1))
-        units = (bounds.numpy().reshape(-1, 2, 2).clip(-1, 1) + 1) / 2
+        bounds = visible_bounds((corners[cut] - low) / (high - low) * 2 - 1, np)
+        units = (bounds.reshape(-1, 2, 2).clip(-1, 1) + 1) / 2
         boxes[cut] = (low + units * (high - low)).reshape(-1, 4)
     with np.errstate(invalid="ignore"):
         return Visible(boxes, box_areas(boxes) / box_areas(whole))
@@ -184,3 +162,21 @@ def hide_outside(points: np.ndarray, windows: np.ndarray) -> np.ndarray:
         xy = points[..., :2]
         points[..., 2] *= ((xy >= windows[..., :2]) & (xy <= windows[..., 2:])).all(axis=-1)
     return points
+
+
+def are_visible(keypoints: np.ndarray) -> np.ndarray:
+    """Mark the visible keypoints. With no third number, zeros, -1 and NaN stand for absent ones."""
+    if keypoints.shape[-1] == 3:
+        return keypoints[..., 2] > HALF
+    return keypoints.max(axis=-1) > 0
+
+
+def extents(name: str, rows: np.ndarray) -> np.ndarray:
+    """Give the box around each row. It is zeros for an empty mask, or with no visible keypoint."""
+    if name == "masks":
+        return np.array([mask.extent for mask in rows], np.float64).reshape(-1, 4)
+    counted = are_visible(rows) if name == "keypoints" else np.ones(rows.shape[:2], bool)
+    points = rows[..., :2].astype(np.float64)
+    low = points.min(axis=1, where=counted[..., None], initial=np.inf)
+    high = points.max(axis=1, where=counted[..., None], initial=-np.inf)
+    return np.where(counted.any(axis=1, keepdims=True), np.hstack([low, high]), 0)

@@ -7,8 +7,6 @@ from functools import cached_property, lru_cache
 from typing import Any, Literal, get_args
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.affine import Affine, FlipPairs, Warp
@@ -75,11 +73,6 @@ class Geometry:
     def apply(self, boxes: np.ndarray) -> np.ndarray:
         """Move ``(N, 4)`` boxes from original pixels to the canvas."""
         return self.affine.apply(boxes.reshape(-1, 2)).reshape(-1, 4).astype(np.float32)
-
-    def undo(self, points: Tensor) -> Tensor:
-        """Move a model's points of ``(..., 2)`` back to original pixels, in full precision."""
-        points = points if points.dtype == torch.float64 else points.float()
-        return (points - points.new_tensor(self.shift)) / points.new_tensor(self.scale)
 
     def then(self, later: "Geometry") -> "Geometry":
         """The geometry of this step followed by ``later``."""

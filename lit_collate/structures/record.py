@@ -2,7 +2,7 @@
 gives to the original image."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NotRequired, Self, TypedDict, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -13,9 +13,10 @@ from lit_collate.structures.boxes import to_xyxy
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.normalisation import Normalisation
-from lit_collate.structures.predicted_masks import restore_masks
+from lit_collate.structures.restoring import RESTORE, restore_masks, restore_points
+from lit_collate.structures.targets import Prediction, Target
 from lit_collate.structures.tiling import Tiles
-from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, Frame, Prediction, Target
+from lit_collate.structures.types import BoxDict, BoxFormat, Frame, Source
 
 TILES_NOT_RUN = Code(
     "tiles-not-run",
@@ -30,21 +31,6 @@ REPEAT_KEY = "is_repeat"
 
 GroundTruth = dict[str, np.ndarray]
 """The rows of the scored fields, in the original image's pixels: what a metric is measured by."""
-
-
-class Source(TypedDict):
-    """The dataset from `read_dataset` that a sample is of."""
-
-    root: str
-    classes: list[str]
-    automatic_split: dict[str, float]
-    """The ``split_seed`` and ``val_share`` with which they were read."""
-    has_own_ids: bool
-    """Whether the files state the images' ids, as COCO's do."""
-    exif: NotRequired[ExifRule]
-    flip_pairs: NotRequired[Sequence[Sequence[int]] | None]
-    is_for_training: bool
-    """Whether it was read as the split ``train`` or ``trainval``."""
 
 
 class SampleRecord:
@@ -254,7 +240,7 @@ def restore_prediction(
     """A copy of one image's prediction in original pixels. ``frame`` is what 0..1 refers to."""
     restored = dict(prediction)
     boxes = _full_precision(prediction["boxes"]).reshape(-1, 4)
-    corners = geometry.undo(to_xyxy(boxes, box_format, frame).reshape(-1, 2))
+    corners = restore_points(to_xyxy(boxes, box_format, frame).reshape(-1, 2), geometry)
     limit = boxes.new_tensor(geometry.original[::-1])
     restored["boxes"] = corners.clamp(min=0).minimum(limit).reshape(-1, 4)
     for name in filter(prediction.__contains__, SHAPE_FIELDS):
@@ -264,7 +250,7 @@ def restore_prediction(
             continue
         values = torch.as_tensor(prediction[name]).as_subclass(Tensor)
         is_blank = values.shape == (0,)  # as from an empty list
-        restored[name] = values if is_blank else box_field(name).restore(values, geometry)
+        restored[name] = values if is_blank else RESTORE[name](values, geometry)
     return cast(Prediction, restored)
 
 

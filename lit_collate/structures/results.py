@@ -16,7 +16,8 @@ from lit_collate.structures.devices import to_cpu
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.record import BatchRecords
-from lit_collate.structures.types import BoxDict, Prediction, Target
+from lit_collate.structures.targets import Prediction, Target
+from lit_collate.structures.types import BoxDict
 
 class_map = lru_cache(maxsize=16)(ClassMap.by_label)
 """`ClassMap.by_label` for the names that every image of a run repeats."""

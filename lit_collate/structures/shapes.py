@@ -1,13 +1,11 @@
 """Read the masks, keypoints and corners of a target or a prediction, to check or draw them."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from lit_collate.problems import Code
 from lit_collate.structures.affine import Size
 from lit_collate.structures.arrays import as_array
-from lit_collate.structures.fields import SHAPE_FIELDS, box_field
+from lit_collate.structures.fields import HALF, SHAPE_FIELDS, Shapes, box_field
 from lit_collate.structures.masks import Mask, mask_rows
 from lit_collate.structures.types import BoxDict
 
@@ -18,12 +16,6 @@ FIELD_SHAPE = Code(
     fix="Give masks as `(N, H, W)` at the image's size, keypoints as `(N, K, 3)` and corners as "
     "`(N, 4, 2)`, with one row per box.",
 )
-
-Shapes = Mapping[str, np.ndarray]
-"""Masks, keypoints or corners by name, with one row per box, as their kinds encode them."""
-
-_HALF = 0.5
-"""Above this value, a soft mask covers a pixel and a keypoint counts as visible."""
 
 
 def read_shapes(
@@ -46,7 +38,7 @@ def read_shapes(
         if values.shape not in _fitting_shapes(name, count, size, values.shape):
             misfits[name] = values.shape
         elif name == "masks":
-            shapes[name] = box_field(name).encode(values.reshape(count, *size) > _HALF)
+            shapes[name] = box_field(name).encode(values.reshape(count, *size) > HALF)
         else:
             shapes[name] = values.astype(np.float64)
     return shapes, misfits
@@ -82,21 +74,3 @@ def describe_misfit(name: str, shape: tuple[int, ...], count: int, size: Size) -
     wanted = {"masks": (count, *size), "keypoints": f"({count}, K, 3)", "corners": (count, 4, 2)}
     found = f"of shape {shape}" if shape else "that are no array of numbers"
     return f"{name} {found}. Give them as {wanted[name]}, with one row per box."
-
-
-def are_visible(keypoints: np.ndarray) -> np.ndarray:
-    """Mark the visible keypoints. With no third number, zeros, -1 and NaN stand for absent ones."""
-    if keypoints.shape[-1] == 3:
-        return keypoints[..., 2] > _HALF
-    return keypoints.max(axis=-1) > 0
-
-
-def extents(name: str, rows: np.ndarray) -> np.ndarray:
-    """Give the box around each row. It is zeros for an empty mask, or with no visible keypoint."""
-    if name == "masks":
-        return np.array([mask.extent for mask in rows], np.float64).reshape(-1, 4)
-    counted = are_visible(rows) if name == "keypoints" else np.ones(rows.shape[:2], bool)
-    points = rows[..., :2].astype(np.float64)
-    low = points.min(axis=1, where=counted[..., None], initial=np.inf)
-    high = points.max(axis=1, where=counted[..., None], initial=-np.inf)
-    return np.where(counted.any(axis=1, keepdims=True), np.hstack([low, high]), 0)

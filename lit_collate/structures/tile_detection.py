@@ -17,9 +17,10 @@ from lit_collate.structures.normalisation import Normalisation
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords, SampleRecord
 from lit_collate.structures.resampling import draw, warp_image
+from lit_collate.structures.targets import Prediction
 from lit_collate.structures.tiling import Tiles
 from lit_collate.structures.torch_private import tree_leaves
-from lit_collate.structures.types import BoxDict, Prediction
+from lit_collate.structures.types import BoxDict
 from lit_collate.structures.view_detections import (
     POINT_FIELDS,
     in_original,

@@ -4,14 +4,17 @@ import math
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
-from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.affine import Size
+from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.geometry import Geometry
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Tile = Literal["auto", False] | int
 """What ``tile=`` takes. A number is a tile's longer side, in the image's own pixels."""
@@ -57,6 +60,15 @@ def choose_side(objects: np.ndarray, images: np.ndarray, canvas: Size) -> int | 
     aim = min(_AIM, max(typical, SMALL))
     side = max(1, round(max(canvas) * typical / aim / _LEAST_SIDE)) * _LEAST_SIDE
     return side if side < length else None
+
+
+def side_for(images: list[tuple[Size, np.ndarray]], canvas: Size) -> int | None:
+    """`choose_side` for images that are given as their size and their boxes."""
+    if not images:
+        return None
+    sizes, boxes = zip(*images)
+    objects = np.sqrt(box_areas(np.concatenate(boxes)))
+    return choose_side(objects, np.repeat(sizes, list(map(len, boxes)), axis=0), canvas)
 
 
 @dataclass(frozen=True)
@@ -140,12 +152,12 @@ def _starts(length: int, tile: int) -> list[int]:
 class Tiles:
     """What a sample that is scored or predicted on carries beside its whole view."""
 
-    image: Tensor
+    image: "Tensor"
     """The whole image, from which the tiles are cut."""
     grid: list[Geometry]
     """From the frame that the whole view was resized from, to each tile's canvas."""
     earlier: Geometry | None = None
     """From the original image to that frame, if a transform has moved it."""
-    finish: Callable[[Tensor], Tensor] | None = None
+    finish: Callable[["Tensor"], "Tensor"] | None = None
     """Does to a stack of tiles what a framework's own steps did to the resized whole view."""
     were_run: bool = False

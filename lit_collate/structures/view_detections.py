@@ -11,11 +11,10 @@ from lit_collate.structures.affine import Window
 from lit_collate.structures.arrays import as_array
 from lit_collate.structures.boxes import box_corners
 from lit_collate.structures.carrier import COLUMNS
-from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.masks import Patch
 from lit_collate.structures.merging import Found, merge
-from lit_collate.structures.predicted_masks import restore_masks
+from lit_collate.structures.restoring import RESTORE, restore_masks
 from lit_collate.structures.types import BoxDict
 
 POINT_FIELDS = ("keypoints", "corners")
@@ -34,7 +33,7 @@ def in_original(found: BoxDict, geometry: Geometry) -> dict[str, np.ndarray]:
         if name == "masks":
             columns[name] = restore_masks(torch.as_tensor(values), geometry)
         elif name in POINT_FIELDS and len(values):
-            columns[name] = as_array(box_field(name).restore(torch.as_tensor(values), geometry))
+            columns[name] = as_array(RESTORE[name](torch.as_tensor(values), geometry))
         elif name in COLUMNS or (
             isinstance(values, Tensor | np.ndarray) and values.shape[:1] == (count,)
         ):

@@ -5,7 +5,7 @@ from typing import Any, Protocol, cast
 
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import SampleTransform
+from lit_collate.structures.targets import SampleTransform
 from lit_collate.transforms.augment import Augment
 
 AugmentLike = Augment | Mapping[str, Any] | SampleTransform

@@ -31,7 +31,7 @@ from lit_collate.structures.arrays import UNREADABLE_SAMPLE, as_array, as_number
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field, hide_outside
 from lit_collate.structures.pixels import as_chw
 from lit_collate.structures.sample import COUNT_MISMATCH, Sample
-from lit_collate.structures.types import SampleTransform
+from lit_collate.structures.targets import SampleTransform
 from lit_collate.transforms.left_behind import FIELDS_MISALIGNED
 from lit_collate.transforms.moved_shapes import check_sides_swapped, order_after_mirror
 from lit_collate.transforms.square_resize import SquareResize

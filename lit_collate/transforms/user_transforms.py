@@ -11,7 +11,7 @@ from lit_collate.structures.box_problems import BOX_NORMALISED, are_normalised
 from lit_collate.structures.fields import SHAPE_FIELDS
 from lit_collate.structures.geometry import resize_geometry
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import SampleTransform
+from lit_collate.structures.targets import SampleTransform
 from lit_collate.structures.warping import move_onto
 from lit_collate.transforms.albumentations import AlbumentationsTransform
 from lit_collate.transforms.left_behind import image_sized, unmoved_error

@@ -12,7 +12,7 @@ from lit_collate.structures.geometry import Geometry, Size
 from lit_collate.structures.masks import Polygons, mask_rows
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
-from lit_collate.structures.types import SampleTransform
+from lit_collate.structures.targets import SampleTransform
 from lit_collate.transforms.user_transforms import (
     adapt_transform,
     apply_transform,

@@ -16,12 +16,14 @@ from torch import Tensor
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.problems import INVALID_ARGUMENT, Code, printable
 from lit_collate.structures.classes import ClassMap, Rename, checked_rename
+from lit_collate.structures.fields import Shapes
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.resampling import resample
 from lit_collate.structures.results import noted_classes, own_names
+from lit_collate.structures.shapes import FIELD_SHAPE, describe_misfit, read_shapes
 from lit_collate.structures.types import MIN_SCORE, BoxDict
-from lit_collate.viz.overlays import Colour, draw_shapes, shapes_to_draw
+from lit_collate.viz.overlays import Colour, draw_shapes
 
 MISSING_FONT = Code(
     "missing-font",
@@ -151,7 +153,7 @@ def draw_objects(
     ``size`` is that of the image that the objects lie on, of which the canvas is a scaled copy.
     """
     boxes = torch.as_tensor(found["boxes"]).reshape(-1, 4).tolist()
-    shapes, zoom = shapes_to_draw(found, len(boxes), size), max(canvas.size) / max(size)
+    shapes, zoom = _shapes_to_draw(found, len(boxes), size), max(canvas.size) / max(size)
     labels, own = _labels_and_classes(found, classes, len(boxes))
     name_of = {
         label: (rename or {}).get(own.name_of(label), own.name_of(label)) for label in labels
@@ -192,6 +194,16 @@ def draw_objects(
         pen.text((x, y), text, fill="black", font=font)
 
 
+def _shapes_to_draw(found: BoxDict, count: int, size: Size) -> Shapes:
+    """Read the shapes of ``count`` boxes, and warn of those that do not fit the image."""
+    shapes, misfits = read_shapes(found, count, size)
+    for name, shape in misfits.items():
+        FIELD_SHAPE.warn(
+            f"The {name} are not drawn: an image has {describe_misfit(name, shape, count, size)}"
+        )
+    return shapes
+
+
 def _colour(label: int) -> Colour:
     red, green, blue = colorsys.hsv_to_rgb(label * 0.618 % 1, 0.7, 255)
     return int(red), int(green), int(blue)
@@ -200,7 +212,7 @@ def _colour(label: int) -> Colour:
 def _draw_truth(canvas: Image.Image, target: BoxDict, size: Size) -> None:
     """Draw thin white outlines, for detections to be drawn over."""
     pen, boxes = ImageDraw.Draw(canvas), target["boxes"].tolist()
-    shapes, zoom = shapes_to_draw(target, len(boxes), size), max(canvas.size) / max(size)
+    shapes, zoom = _shapes_to_draw(target, len(boxes), size), max(canvas.size) / max(size)
     for row, (box, is_crowd) in enumerate(zip(boxes, _crowd_flags(target))):
         if is_crowd or "corners" not in shapes:
             pen.rectangle(_corners(box, zoom), outline=_CROWD_COLOUR if is_crowd else "white")

@@ -4,15 +4,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
 
-import torch
-from torch import Tensor
+from PIL import Image
 
 from lit_collate.io.images import decode
 from lit_collate.io.index.index import Index
-from lit_collate.structures.fields import SHAPE_FIELDS
+from lit_collate.structures.fields import SHAPE_FIELDS, Shapes
 from lit_collate.structures.geometry import Size
-from lit_collate.structures.resampling import resample
-from lit_collate.structures.shapes import Shapes
 from lit_collate.structures.types import ExifRule
 
 MAX_ILLUSTRATIONS = 12
@@ -33,7 +30,7 @@ class ShownImage(NamedTuple):
 
     name: str
     size: Size
-    load: Callable[[], Tensor]
+    load: Callable[[], Image.Image]
     boxes: Sequence[ShownBox] = ()
     split: str = ""
     shapes: Shapes | None = None
@@ -54,15 +51,12 @@ class ShownImage(NamedTuple):
         return cls(path, size, load, [*boxes, *marked], split, shapes)
 
     @classmethod
-    def of_pixels(
-        cls, name: str, pixels: Tensor, boxes: Sequence[ShownBox], shapes: Shapes | None = None
+    def of_image(
+        cls, name: str, image: Image.Image, boxes: Sequence[ShownBox], shapes: Shapes | None = None
     ) -> "ShownImage":
-        """A ``(C, H, W)`` image that cannot be loaded again, so that a small copy is kept."""
-        size = pixels.shape[1], pixels.shape[2]
-        zoom = min(1, THUMBNAIL[0] / max(size))
-        height, width = (max(1, round(side * zoom)) for side in size)
-        small = resample(pixels.cpu(), (height, width)).clone()
-        return cls(name, size, partial(torch.clone, small), boxes, shapes=shapes)
+        """An RGB image that cannot be loaded again, so that a small copy is kept."""
+        (small := image.copy()).thumbnail(THUMBNAIL)
+        return cls(name, (image.height, image.width), small.copy, boxes, shapes=shapes)
 
 
 class Illustration(NamedTuple):
@@ -72,5 +66,5 @@ class Illustration(NamedTuple):
     images: Sequence[ShownImage]
 
 
-def _decode_small(path: str, exif: ExifRule, size: Size) -> Tensor:
-    return decode(path, exif, size, THUMBNAIL)[0]
+def _decode_small(path: str, exif: ExifRule, size: Size) -> Image.Image:
+    return Image.fromarray(decode(path, exif, size, THUMBNAIL)[0])

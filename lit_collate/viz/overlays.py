@@ -3,16 +3,9 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from lit_collate.structures.affine import Size, Warp
+from lit_collate.structures.affine import Warp
+from lit_collate.structures.fields import Shapes, are_visible
 from lit_collate.structures.masks import Mask
-from lit_collate.structures.shapes import (
-    FIELD_SHAPE,
-    Shapes,
-    are_visible,
-    describe_misfit,
-    read_shapes,
-)
-from lit_collate.structures.types import BoxDict
 
 Colour = str | tuple[int, int, int]
 
@@ -20,16 +13,6 @@ _OPACITY = 100
 """Of the inside of a mask, out of 255."""
 _FARTHEST = 2**15
 """Points are kept within this many pixels, since Pillow walks along the whole of a line."""
-
-
-def shapes_to_draw(found: BoxDict, count: int, size: Size) -> Shapes:
-    """Read the shapes of ``count`` boxes, and warn of those that do not fit the image."""
-    shapes, misfits = read_shapes(found, count, size)
-    for name, shape in misfits.items():
-        FIELD_SHAPE.warn(
-            f"The {name} are not drawn: an image has {describe_misfit(name, shape, count, size)}"
-        )
-    return shapes
 
 
 def draw_shapes(

@@ -9,7 +9,6 @@ import numpy as np
 
 from lit_collate.problems import DatasetError
 from lit_collate.structures.geometry import Size
-from lit_collate.viz.drawing import as_pil
 from lit_collate.viz.illustrations import THUMBNAIL, ShownBox, ShownImage
 from lit_collate.viz.overlays import draw_shapes
 
@@ -89,7 +88,7 @@ def make_thumbnail(image: ShownImage, height: int) -> Thumbnail:
 
 def _jpeg(image: ShownImage) -> str:
     try:
-        small = as_pil(image.load())
+        small = image.load()
     except DatasetError:  # it is damaged, or was moved after the audit
         return ""
     small.thumbnail(THUMBNAIL)

@@ -8,6 +8,7 @@ import torch
 from lit_collate.exporting.resize import draw, place
 from lit_collate.structures.geometry import MODES, resize_geometry
 from lit_collate.structures.resampling import warp_image
+from lit_collate.structures.restoring import restore_points
 
 CANVASES = [(32, 32), (21, 50)]
 SIZES = [(1, 1), (2, 3), (1, 700), (900, 2), (32, 32), (21, 50), (42, 100), (33, 31), (481, 640)]
@@ -23,7 +24,7 @@ def test_an_image_lies_where_predict_puts_it(mode):
         assert tuple(placement.scaled.tolist()) == geometry.scaled
         assert tuple(placement.content.tolist()) == geometry.content
         points = torch.tensor([[0.0, 0.0], [7.5, 20.25]])
-        assert torch.allclose(placement.undo(points), geometry.undo(points))
+        assert torch.allclose(placement.undo(points), restore_points(points, geometry))
 
 
 @pytest.mark.parametrize("mode", MODES)

@@ -68,7 +68,10 @@ def test_boxes_stay_on_their_paint(name):
 def test_a_rotated_rectangle_beside_a_corner_is_out_of_view():
     beside = torch.tensor([[0.8, 1.6], [1.6, 0.8], [2.0, 1.2], [1.2, 2.0]])
     around = torch.tensor([[0.0, -9], [9, 0], [0, 9], [-9, 0]])
-    assert visible_bounds(torch.stack([beside, around])).tolist() == [[0, 0, 0, 0], [-1, -1, 1, 1]]
+    assert visible_bounds(torch.stack([beside, around]), torch).tolist() == [
+        [0, 0, 0, 0],
+        [-1, -1, 1, 1],
+    ]
 
 
 @pytest.mark.parametrize("workers", [0, 2])

@@ -38,7 +38,7 @@ def test_cached_batches_are_identical(shapes, mode, size):
 
 def test_a_second_run_decodes_nothing_and_flips_stay_random(shapes, monkeypatch):
     FolderDataModule(shapes, 64, cache=True).train_dataloader()
-    monkeypatch.setattr("lit_collate.io.index.index.decode", None)
+    monkeypatch.setattr("lit_collate.io.index.subset.decode", None)
     loader = FolderDataModule(shapes, 64, cache=True, seed=0).train_dataloader()
     looks = {
         batch.images[batch.ids.index("train_0000")].numpy().tobytes()

@@ -4,10 +4,16 @@ import torch
 from PIL import Image, ImageOps
 
 from lit_collate import FolderDataModule, read_dataset
-from lit_collate.io.images import decode
+from lit_collate.io import images
+from lit_collate.io.samples import image_tensor
 from tests.io.codes import raises
 from tests.support.files import put, voc_xml
 from tests.support.paint import assert_on_paint, painted
+
+
+def decode(path, **options):
+    pixels, size = images.decode(path, **options)
+    return image_tensor(pixels), size
 
 
 def to_pil(image):

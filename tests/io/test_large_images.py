@@ -13,7 +13,7 @@ from PIL import Image
 from lit_collate import audit, draw, read_dataset, write_dataset
 from lit_collate.io import images, parallel
 from lit_collate.io.images import decode, read_size
-from lit_collate.structures import pixels
+from lit_collate.structures import rgb
 from tests.io.codes import raises
 from tests.support.files import put, put_image
 
@@ -55,7 +55,7 @@ def test_pillows_limit_is_neither_applied_nor_changed(tmp_path, monkeypatch):
         Image.new("RGB", (900, 800), (50 * i, 0, 0)).save(root / name, **options)
     put(root / "boxes.csv", "".join(f"{name},500,500,700,600,cat\n" for name in names))
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 300_000)
-    monkeypatch.setattr(pixels, "_BLOCK", 256)
+    monkeypatch.setattr(rgb, "_BLOCK", 256)
     dataset = read_dataset(root, None, on_bad_file="skip")
     assert len(dataset) == 4 and (report := audit(root, 64)).ok and report.to_html()
     assert write_dataset(dataset, tmp_path / "out", "coco").images == 4
@@ -70,9 +70,9 @@ def test_converting_in_blocks_gives_the_same_pixels(tmp_path, monkeypatch, mode,
     image = Image.fromarray(noise).convert("L" if mode == "I;16" else "RGB").convert(mode)
     image.save(tmp_path / "a.tif", **options)
     with Image.open(io.BytesIO((tmp_path / "a.tif").read_bytes())) as opened:
-        expected = pixels.rgb_array(opened)
-    monkeypatch.setattr(pixels, "_BLOCK", 16)
-    assert np.array_equal(decode(str(tmp_path / "a.tif"))[0].permute(1, 2, 0), expected)
+        expected = rgb.rgb_array(opened)
+    monkeypatch.setattr(rgb, "_BLOCK", 16)
+    assert np.array_equal(decode(str(tmp_path / "a.tif"))[0], expected)
 
 
 def test_threads_decode_one_large_image_at_a_time(tmp_path, monkeypatch):
@@ -85,7 +85,7 @@ def test_threads_decode_one_large_image_at_a_time(tmp_path, monkeypatch):
         was_alone.append(busy.acquire(blocking=False))
         time.sleep(0.005)
         busy.release()
-        return pixels.rgb_array(image)
+        return rgb.rgb_array(image)
 
     monkeypatch.setattr(images, "rgb_array", slowly)
     monkeypatch.setattr(images, "_LARGE_PIXELS", 100)

@@ -12,7 +12,7 @@ from PIL import Image
 from torchvision.transforms import v2
 
 import lit_collate as lc
-from lit_collate.io.index.index import Index
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.loading import store, tiles
 from tests.support.lightning import Given, Recorder, Stream, trainer
 from tests.support.models import PaintFinder
@@ -147,8 +147,8 @@ def test_an_epoch_covers_the_area_with_background_and_whole_views(folder):
 @pytest.mark.parametrize("room", [2**29, 6 * HEIGHT * WIDTH])
 def test_each_image_is_decoded_once_whatever_the_workers(folder, monkeypatch, room):
     monkeypatch.setattr(store, "STORE_BYTES", room)
-    decoded, decode = [], Index.decode
-    monkeypatch.setattr(Index, "decode", lambda *a: decoded.append(a[1]) or decode(*a))
+    decoded, decode = [], IndexSubset.decode
+    monkeypatch.setattr(IndexSubset, "decode", lambda *a: decoded.append(a[1]) or decode(*a))
     options = {"augment": lc.Augment(mosaic=1), "batch_size": 3}
     alone = pixels(data_of(folder, **options).train_dataloader())
     assert len(decoded) == 4

@@ -253,7 +253,7 @@ def test_paths_of_different_formats_with_the_same_ids(tmp_path):
 def test_folds_keep_the_classes_the_cache_and_the_fast_path(shapes, monkeypatch):
     dataset = read_dataset(shapes)
     (whole,) = Given(val=dataset, cache=True, batch_size=99).val_dataloader()
-    monkeypatch.setattr("lit_collate.io.index.index.decode", None)
+    monkeypatch.setattr("lit_collate.io.index.subset.decode", None)
     for fold in random_split(dataset, [0.5, 0.5]):
         nested = Subset(fold, torch.tensor([4, 0, 2]))
         data = Given(train=fold, val=nested, cache=True)

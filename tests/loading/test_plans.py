@@ -38,7 +38,7 @@ def test_a_class_in_1_image_of_60_is_drawn_more_often(common_classes):
 def test_balance_decodes_no_image_of_our_own_datasets(tmp_path, monkeypatch):
     dataset = folder_of(tmp_path / "a", "cat", count=30) + folder_of(tmp_path / "b", "dog", count=1)
     with monkeypatch.context() as patch:
-        patch.setattr("lit_collate.io.index.index.decode", None)
+        patch.setattr("lit_collate.io.index.subset.decode", None)
         loader = Given(train=dataset, balance=True, batch_size=99).train_dataloader()
     assert next(iter(loader)).ids.count("dog0") == 4
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from lit_collate import Problem, Report, audit
 from lit_collate.viz import report_page
 from lit_collate.viz.distributions import SIZE_STEPS, Distributions
+from lit_collate.viz.drawing import as_pil
 from lit_collate.viz.illustrations import Illustration, ShownBox, ShownImage
 from tests.support.files import put, put_image, voc_xml
 
@@ -63,7 +64,7 @@ def test_the_box_at_fault_is_drawn_on_its_paint(as_loader):
 
 def test_names_stay_text_and_nothing_is_fetched():
     name = '"><script src=//x></script>{{ 1 }} 猫 \u202e\udcff'
-    image = ShownImage.of_pixels(name, torch.rand(1, 8, 8), [ShownBox([1, 1, 4, 4], name)])
+    image = ShownImage.of_image(name, as_pil(torch.rand(1, 8, 8)), [ShownBox([1, 1, 4, 4], name)])
     report = illustrated([image._replace(split=name)], name)
     for html in (report.to_html(), report._repr_html_()):
         page = Page(html)
@@ -82,7 +83,9 @@ def test_a_notebooks_styles_are_left_alone():
 
 def test_the_size_is_bounded(monkeypatch):
     monkeypatch.setattr(report_page, "_BYTES_FOR_IMAGES", 200_000)
-    noise = ShownImage.of_pixels("a", torch.rand(3, 400, 400), [ShownBox([0, 0, 9, 9])] * 5000)
+    noise = ShownImage.of_image(
+        "a", as_pil(torch.rand(3, 400, 400)), [ShownBox([0, 0, 9, 9])] * 5000
+    )
     report = illustrated([noise] * 20, "long" * 100_000)
     report.class_counts = {str(label): label for label in range(20_000)}
     assert len(html := report.to_html()) < 700_000 and Page(html).find("image")

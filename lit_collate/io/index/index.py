@@ -10,10 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from torch import Tensor
 
 from lit_collate.io.grouping import GroupBy, first_same, link_groups, named_groups
-from lit_collate.io.images import check_image, decode
+from lit_collate.io.images import check_image
 from lit_collate.io.index.class_list import (
     BACKGROUND_CLASSES,
     SIMILAR_NAMES,
@@ -40,7 +39,7 @@ from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import ClassMap
 from lit_collate.structures.fields import box_field
-from lit_collate.structures.geometry import Mode, Size, TargetSize
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.types import ExifRule
 
 
@@ -216,6 +215,10 @@ class Index:
         has_region = np.isin(np.arange(len(self)), regions.images)
         return np.repeat(has_region, np.diff(self.offsets)) & (self.fields["iscrowd"] != 0)
 
+    def boxes_of(self, row: int) -> slice:
+        """Give the part of the per-box arrays that belongs to a row."""
+        return slice(self.offsets.item(row), self.offsets.item(row + 1))
+
     def objects_of(self, row: int) -> np.ndarray:
         """Give the positions of a row's boxes, without its ignored regions."""
         own = np.arange(self.offsets[row], self.offsets[row + 1])
@@ -261,15 +264,6 @@ class Index:
     def size(self, row: int) -> Size:
         height, width = self.sizes[row].tolist()
         return height, width
-
-    def decode(
-        self,
-        row: int,
-        target_size: TargetSize | None = None,
-        mode: Mode = "letterbox",
-    ) -> tuple[Tensor, Size]:
-        """Decode a row's image and give its full size, as `images.decode` does."""
-        return decode(self.path(row), self.exif, self.size(row), target_size, mode)
 
     def check_image(self, row: int) -> Size | str:
         """Decode a row's image, and give its size or what is wrong with it."""

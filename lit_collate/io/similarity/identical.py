@@ -56,5 +56,5 @@ def _digest(path: str) -> bytes:
 def shows_something(path: str) -> bool:
     with suppress(DatasetError):
         image = decode(path, target_size=(64, 64))[0]
-        return bool((image != image[:, :1, :1]).any())
+        return bool((image != image[0, 0]).any())
     return False

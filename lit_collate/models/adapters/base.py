@@ -14,8 +14,8 @@ from lit_collate.structures.classes import LABEL_BACKGROUND, LABEL_RANGE
 from lit_collate.structures.devices import cpu_values, to_cpu
 from lit_collate.structures.geometry import Mode, Size
 from lit_collate.structures.record import plain_id
+from lit_collate.structures.targets import Prediction, Target
 from lit_collate.structures.torch_private import uncompiled, unsharded
-from lit_collate.structures.types import Prediction, Target
 
 UNSUPPORTED_MODEL = Code(
     "unsupported-model",

@@ -37,8 +37,9 @@ from lit_collate.structures.classes import BACKGROUND, UNUSED, ClassMap, is_back
 from lit_collate.structures.devices import cpu_values
 from lit_collate.structures.geometry import Mode, as_size
 from lit_collate.structures.normalisation import BRIGHTEST_NORMALISED, IMAGE_RANGE, is_normalised
+from lit_collate.structures.targets import Prediction
 from lit_collate.structures.torch_private import SHARDED_PREFIX, is_sharded
-from lit_collate.structures.types import Frame, Prediction
+from lit_collate.structures.types import Frame
 
 if TYPE_CHECKING:
     from transformers import PretrainedConfig, PreTrainedModel

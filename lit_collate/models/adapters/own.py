@@ -17,7 +17,7 @@ from lit_collate.models.adapters.base import (
 )
 from lit_collate.problems import Code, plural
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.types import Prediction
+from lit_collate.structures.targets import Prediction
 
 UNTRAINED_PARAMETERS = Code(
     "untrained-parameters",

@@ -35,7 +35,8 @@ from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Size, as_size
 from lit_collate.structures.record import BatchRecords
-from lit_collate.structures.types import BoxDict, Prediction, Target
+from lit_collate.structures.targets import Prediction, Target
+from lit_collate.structures.types import BoxDict
 
 TorchvisionDetector: TypeAlias = FasterRCNN | RetinaNet | FCOS | SSD
 

@@ -1,9 +1,10 @@
-"""Take a model's masks from the canvas back to the original image, each within its own window."""
+"""Take a model's points and masks from the canvas back to the original image."""
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from lit_collate.problems import Code
@@ -20,18 +21,48 @@ MASK_SHAPE = Code(
 )
 
 
+def restore_points(points: Tensor, geometry: Geometry) -> Tensor:
+    """Move points of ``(..., 2)`` back to original pixels, in full precision."""
+    points = points if points.dtype == torch.float64 else points.float()
+    return (points - points.new_tensor(geometry.shift)) / points.new_tensor(geometry.scale)
+
+
+def _restore_keypoints(predicted: Tensor, geometry: Geometry) -> Tensor:
+    points = restore_points(predicted[..., :2], geometry)
+    return torch.cat([points, predicted[..., 2:].to(points.dtype)], dim=-1)
+
+
+def _restore_planes(predicted: Tensor, geometry: Geometry) -> Tensor:
+    """Keep the shape and the dtype: floats stay soft, and other masks keep their value."""
+    planes, size = _mask_planes(predicted, geometry), geometry.original
+    restored = np.zeros((len(planes), *size), planes.dtype)
+    if predicted.is_floating_point():
+        floor = -np.inf if planes.min(initial=0) < 0 else 0
+        for plane, patch in zip(restored, _resized_windows(planes, geometry, floor)):
+            plane[patch.window.slices] = patch.pixels
+    else:
+        for plane, given, patch in zip(restored, planes, restore_masks(predicted, geometry)):
+            plane[patch.window.slices] = patch.pixels * given.max()
+    shape = *predicted.shape[: max(1, predicted.ndim - 2)], *size
+    return torch.from_numpy(restored).to(predicted).reshape(shape)
+
+
+RESTORE = {"keypoints": _restore_keypoints, "corners": restore_points, "masks": _restore_planes}
+"""The way back for each of the `SHAPE_FIELDS`."""
+
+
 def restore_masks(predicted: Tensor, geometry: Geometry) -> np.ndarray:
     """Give one bool `Patch` per mask, thresholded after a bilinear resize."""
-    planes = mask_planes(predicted, geometry)
+    planes = _mask_planes(predicted, geometry)
     if planes.dtype.kind != "f":
         planes, threshold = planes != 0, 0.5
     else:
         threshold = 0.0 if planes.min(initial=0) < 0 else 0.5  # only logits are negative
-    patches = resized_windows(planes, geometry, threshold)
+    patches = _resized_windows(planes, geometry, threshold)
     return mask_rows(Patch(one.size, one.window, one.pixels > threshold) for one in patches)
 
 
-def mask_planes(predicted: Tensor, geometry: Geometry) -> np.ndarray:
+def _mask_planes(predicted: Tensor, geometry: Geometry) -> np.ndarray:
     """Check a model's masks, and give them as ``(N, H, W)``."""
     shape, (height, width) = tuple(predicted.shape), geometry.canvas
     fits = shape[1:-2] in ((), (1,)) and len(shape) > 2 and shape[-2:] == (height, width)
@@ -43,7 +74,7 @@ def mask_planes(predicted: Tensor, geometry: Geometry) -> np.ndarray:
     return as_array(predicted).reshape(-1, height, width)
 
 
-def resized_windows(planes: np.ndarray, geometry: Geometry, floor: float) -> Iterator[Patch]:
+def _resized_windows(planes: np.ndarray, geometry: Geometry, floor: float) -> Iterator[Patch]:
     """Resize the part of each plane that is over ``floor``. The canvas's padding is not read."""
     warp, (height, width) = geometry.inverse_warp(), geometry.content
     (scale_x, scale_y), (shift_x, shift_y) = geometry.scale, geometry.shift
