@@ -8,8 +8,8 @@ import math
 import os
 import re
 import threading
-from collections.abc import Sized
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections.abc import Iterator, Sized
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import BinaryIO
 
 import numpy as np
@@ -33,6 +33,9 @@ _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
 _MAX_STRAY_BYTES = 16
 _HEADER_BYTES = 8192
 _JPEG_START = b"\xff\xd8"
+_JPEG_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xdb-\xfe](..)", re.DOTALL)
+"""The marker and the length of a part of the header."""
+_JPEG_SCAN = b"\xff\xda"
 _LARGE_FILE_BYTES = 2**24
 
 _LARGE_PIXELS = 25_000_000
@@ -74,7 +77,7 @@ def read_frame(path: str, exif: ExifRule, declared: Size) -> tuple[Size, bool]:
     """Read the size that `decode` gives, and whether that is upright: it ignores no rotation."""
     with as_unreadable_image(path), open(path, "rb", buffering=0) as file:
         head = file.read(_HEADER_BYTES)
-    if b"Exif\0\0" not in head and (size := _plain_jpeg_size(head)):  # far faster than Pillow
+    if not _may_have_exif(head) and (size := _plain_jpeg_size(head)):  # far faster than Pillow
         return size, True
     with as_unreadable_image(path), open(path, "rb") as file:
         image = open_image(file)
@@ -94,7 +97,7 @@ def decode(
     If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
     A corrupt JPEG is refused if it would decode to wrong pixels.
     """
-    with as_unreadable_image(path), open(path, "rb") as file:
+    with _opened(path) as file:
         return _decode(file, path, exif, declared, target_size, mode)
 
 
@@ -122,7 +125,7 @@ def _decode(
     pixels, orientation = None, 1
     if stored := _plain_jpeg_size(data := _read_if_jpeg(file)):
         size = stored
-        if exif != "ignore" and b"Exif\0\0" in data:
+        if exif != "ignore" and _may_have_exif(data):
             size, orientation = _upright_size(open_image(file), exif, declared)
         factor = 1 if target_size is None else _jpeg_reduction(size, target_size, mode)
         try:
@@ -142,8 +145,19 @@ def _decode(
     return np.ascontiguousarray(_upright(pixels, orientation)), size
 
 
+@contextmanager
+def _opened(path: str) -> Iterator[BinaryIO]:
+    """Open a file to decode it. A small one is read at once: each system call gives up the GIL."""
+    with as_unreadable_image(path), open(path, "rb", buffering=0) as file:
+        size = os.fstat(file.fileno()).st_size
+        is_read = 0 < size <= _LARGE_FILE_BYTES and len(data := file.read(size)) == size
+        with io.BytesIO(data) if is_read else io.BufferedReader(file) as content:
+            yield content
+
+
 def _read_if_jpeg(file: BinaryIO) -> bytes:
     """Read all of a JPEG, and nothing of another file: Pillow reads those piece by piece."""
+    file.seek(0)
     if file.read(len(_JPEG_START)) != _JPEG_START:
         return b""
     if file.seek(0, os.SEEK_END) > _LARGE_FILE_BYTES:
@@ -152,10 +166,18 @@ def _read_if_jpeg(file: BinaryIO) -> bytes:
     return file.read()
 
 
+def _may_have_exif(jpeg: bytes) -> bool:
+    """Search a JPEG's header, or all of it if the header does not lead straight to the pixels."""
+    end = len(_JPEG_START)
+    while segment := _JPEG_SEGMENT.match(jpeg, end):
+        end += 2 + int.from_bytes(segment[1])
+    return b"Exif\0\0" in (jpeg[:end] if jpeg.startswith(_JPEG_SCAN, end) else jpeg)
+
+
 def check_image(path: str, exif: ExifRule, declared: Size) -> Size:
     """Decode an image only to see that it is not damaged, and give its size."""
-    with _turn_to_decode(path):
-        return decode(path, exif, declared, target_size=(256, 256))[1]
+    with _opened(path) as file, _turn_to_decode(file):
+        return _decode(file, path, exif, declared, (256, 256), "letterbox")[1]
 
 
 def decode_preview(path: str, side: int) -> np.ndarray:
@@ -163,11 +185,11 @@ def decode_preview(path: str, side: int) -> np.ndarray:
 
     It is as stored, with no EXIF rotation. A large image is shrunk to a square.
     """
-    with _turn_to_decode(path), as_unreadable_image(path), open(path, "rb") as file:
+    with _opened(path) as file, _turn_to_decode(file):
         if _plain_jpeg_size(data := _read_if_jpeg(file)):
             with suppress(ValueError):
                 return simplejpeg.decode_jpeg(data, "GRAY", min_height=side, min_width=side)[..., 0]
-        pixels, size = decode(path, "ignore")
+        pixels, size = _decode(file, path, "ignore", None, None, "letterbox")
         return _shrunk(pixels, 8 * side) if math.prod(size) > _LARGE_PIXELS else pixels
 
 
@@ -177,9 +199,10 @@ def _shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
     return np.vstack([np.asarray(one.resize((side, 1), Image.Resampling.BOX)) for one in strips])
 
 
-def _turn_to_decode(path: str) -> AbstractContextManager[object]:
+def _turn_to_decode(file: BinaryIO) -> AbstractContextManager[object]:
     """Let the threads that look through a dataset decode only one large image at a time."""
-    size, _ = read_frame(path, "ignore", (0, 0))
+    file.seek(0)
+    size = _plain_jpeg_size(file.read(_HEADER_BYTES)) or open_image(file).size
     return _LARGE_IMAGE_LOCK if math.prod(size) > _LARGE_PIXELS else nullcontext()
 
 

@@ -91,6 +91,18 @@ def test_the_declared_size_decides_on_rotation(tmp_path, declared, exif, shape):
     assert read_dataset(tmp_path, exif=exif)[0][0].shape[1:] == shape
 
 
+@pytest.mark.parametrize(
+    "ahead",
+    [b"\xff\xfe\x00\x04\xff\xda", b"\xff\xff", b"\xff\xfe\xff\xff" + bytes(0xFFFD)],
+    ids=["a comment like the start of the pixels", "fill bytes", "a long comment"],
+)
+def test_a_rotation_is_found_anywhere_in_the_header(tmp_path, ahead):
+    save_rotated(Image.new("RGB", (60, 40)), path := tmp_path / "a.jpg", 6)
+    data = path.read_bytes()
+    path.write_bytes(data[:2] + ahead + data[2:])
+    assert decode(str(path))[1] == images.read_frame(str(path), "auto", (0, 0))[0] == (60, 40)
+
+
 @pytest.mark.parametrize(("content", "words"), [(b"", "is empty"), (b"<html>", "not an image")])
 def test_unreadable_files_are_named(tmp_path, content, words):
     with raises("unreadable-image", rf"a\.jpg.*{words}"):
