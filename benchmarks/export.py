@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnxruntime
@@ -94,7 +95,7 @@ def milliseconds(
 def row(name: str, image: np.ndarray, rounds: int) -> list[str]:
     torch.manual_seed(0)
     if name in MODELS:
-        model = MODELS[name]()
+        model: Any = MODELS[name]()
         module, size = lc.DetectionModule(model), SIZE
         if not len(module.predict(image, 0, size)["boxes"]):
             model.score_thresh = 0  # or the check would have no detection to compare

@@ -95,7 +95,8 @@ class ExportCheck:
         classes = self._source.record.classes
         if classes is None or "names" not in found:
             return
-        for given, own in zip(found["names"], with_names(found, classes.names)["names"]):
+        named = cast(Detections, with_names(found, classes.names))
+        for given, own in zip(found["names"], named["names"]):
             if given != own:
                 raise EXPORT_DIFFERS.exception(
                     f"predict gives the name {given!r} where the file would give {own!r}. Rename "

@@ -50,8 +50,8 @@ def topk_as_in_onnx() -> Iterator[None]:
 def _stable_topk(
     input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True
 ) -> tuple[Tensor, Tensor]:
-    in_order = input.sort(dim=dim, descending=largest, stable=True)
-    return torch.return_types.topk([one.narrow(dim, 0, k) for one in in_order])
+    values, indices = input.sort(dim=dim, descending=largest, stable=True)
+    return torch.return_types.topk((values.narrow(dim, 0, k), indices.narrow(dim, 0, k)))
 
 
 def _batch_of(image: Tensor, placement: Placement, given: Normalisation | None) -> DetectionBatch:
