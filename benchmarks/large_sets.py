@@ -1,13 +1,30 @@
-"""Large generated datasets, whose images are links to a few small files."""
+"""Large generated datasets, whose images are links to a few small files.
 
+``python -m benchmarks.large_sets 100000`` times their first and second opening.
+"""
+
+import argparse
 import json
 import os
+import subprocess
+import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
+from benchmarks.timing import table
+
 BOXES_AN_IMAGE = 860_000 / 118_000
+
+_OPEN = """
+import sys, time
+from lit_collate import read_dataset
+start = time.perf_counter()
+read_dataset(*sys.argv[1:])
+print(time.perf_counter() - start)
+"""
 
 
 def write(folder: Path, format: str, count: int, polygons: bool = False) -> Path:
@@ -67,3 +84,38 @@ def write(folder: Path, format: str, count: int, polygons: bool = False) -> Path
             path = images / f"{name}.{'xml' if format == 'voc' else 'txt'}"
             path.write_text(f"<annotation>{text}</annotation>" if format == "voc" else text)
     return folder
+
+
+def _openings(folder: Path, *split: str) -> tuple[str, ...]:
+    """Open a dataset twice, each time in a new process, starting from an empty cache."""
+    with tempfile.TemporaryDirectory() as cache:
+        command = [sys.executable, "-W", "ignore", "-c", _OPEN, folder, *split]
+        environment = os.environ | {"LIT_COLLATE_CACHE": cache}
+        first, second = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
+        size = sum(path.stat().st_size for path in Path(cache).iterdir())
+    return f"{first:.2f}", f"{second:.2f}", f"{first / second:.1f}", f"{size / 1e6:.0f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("count", type=int)
+    parser.add_argument("--format", choices=("voc", "coco", "yolo", "csv"), default="voc")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = write(Path(scratch), args.format, args.count)
+        rows = [
+            ("All images", *_openings(folder)),
+            ("`train`, of the automatic split", *_openings(folder, "train")),
+        ]
+        if args.format == "voc":
+            (lists := folder / "ImageSets/Main").mkdir(parents=True)
+            names = [path.stem for path in sorted(folder.glob("images/*.xml"))]
+            for split, part in (("val", names[::5]), ("train", sorted({*names} - {*names[::5]}))):
+                (lists / f"{split}.txt").write_text("\n".join(part))
+            rows.append(("`train`, from a list", *_openings(folder, "train")))
+    title = f"{args.count:,} {args.format.upper()} images"
+    table((title, "First, s", "Second, s", "Ratio", "MB cached"), rows)
+
+
+if __name__ == "__main__":
+    main()

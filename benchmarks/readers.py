@@ -4,9 +4,11 @@ import contextlib
 import gc
 import io
 import multiprocessing
+import os
 import resource
 import shutil
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from lit_collate import read_dataset
 
 def _open(folder: Path, by_pycocotools: bool) -> tuple[float, float, float]:
     """Seconds, megabytes held afterwards, and megabytes at the peak."""
+    os.environ["LIT_COLLATE_CACHE"] = tempfile.mkdtemp(dir=folder.parent)  # a first opening
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     with contextlib.redirect_stdout(io.StringIO()):
         opened = COCO(folder / "instances.json") if by_pycocotools else read_dataset(folder)

@@ -1,14 +1,13 @@
 """Find the files that belong together: the same file twice, and the groups of ``group_by=``."""
 
-import filecmp
 import os
 import re
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from lit_collate.io.dependencies import have_same_bytes, note_error
 from lit_collate.io.locate.paths import as_posix, stem_of
 from lit_collate.io.similarity.identical import first_identical
 from lit_collate.io.similarity.links import Links, Relation, link_files
@@ -84,9 +83,11 @@ def first_same(paths: Sequence[str], by_name_only: bool = False) -> np.ndarray:
     by_stem: dict[str, int] = {}
     for position, path in enumerate(paths):
         twin = by_stem.setdefault(stem_of(path), position)
-        with suppress(OSError):  # a missing file is reported when its split is read
-            if twin != position and filecmp.cmp(paths[twin], path, shallow=False):
+        try:
+            if twin != position and have_same_bytes(paths[twin], path):
                 first[position] = first[twin]
+        except OSError as error:  # a missing file is reported when its split is read
+            note_error(error)
         first[position] = first[by_path.setdefault(path, position)]
     return first
 

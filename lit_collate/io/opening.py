@@ -14,6 +14,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import IMAGELENGTH, IMAGEWIDTH, TiffImageFile
 
+from lit_collate.io.dependencies import note_error, watch
 from lit_collate.problems import Code, DatasetError, printable
 
 MAX_PIXELS = 20_000 * 20_000
@@ -31,6 +32,7 @@ UNREADABLE_IMAGE = Code(
 
 @contextmanager
 def as_unreadable_image(path: str) -> Iterator[None]:
+    watch(path)
     try:
         yield
     except (DatasetError, MemoryError):
@@ -48,6 +50,7 @@ def as_unreadable_image(path: str) -> Iterator[None]:
         is_empty = os.path.isfile(path) and not os.path.getsize(path)
         problem = f"is {'empty' if is_empty else 'not an image'}. Replace or remove it."
     except Exception as error:  # Pillow's plugins raise many types on damaged files
+        note_error(error)
         if re.search("(out of|insufficient|allocate) memory", str(error), re.IGNORECASE):
             message = f"{printable(path)} needs more memory than is free."
             raise UNREADABLE_IMAGE.exception(message, kind=MemoryError) from error

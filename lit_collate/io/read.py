@@ -12,6 +12,7 @@ from lit_collate.io.dataset import (
     refuse_unused_group_by,
     select_split,
 )
+from lit_collate.io.dependencies import watch
 from lit_collate.io.formats import class_list_file
 from lit_collate.io.formats.agreement import require_agreement
 from lit_collate.io.formats.base import FileFormat
@@ -39,21 +40,24 @@ from lit_collate.io.index.builder import (
     TooManyClassesError,
     too_many_classes,
 )
+from lit_collate.io.index.cache import cached
 from lit_collate.io.index.class_list import check_class_options, unnamed_numbers
-from lit_collate.io.index.findings import Finding
+from lit_collate.io.index.findings import BoxExample, Fault, Finding, Findings, Occurrences
 from lit_collate.io.index.given_splits import assign_splits, check_split_folders
 from lit_collate.io.index.identities import (
     check_named_folders,
     note_repeated_entries,
     note_unannotated,
 )
-from lit_collate.io.index.index import Index, merge_indexes
+from lit_collate.io.index.index import Index, PackedNames, merge_indexes
 from lit_collate.io.index.shape_rules import refuse_missing_shapes
+from lit_collate.io.index.shapes import MaskTable
 from lit_collate.io.index.split_parts import find_parts
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
 from lit_collate.io.pack import read_manifest
-from lit_collate.io.splits import VAL_SHARE
+from lit_collate.io.seen_images import SeenImages
+from lit_collate.io.splits import VAL_SHARE, Folder
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import CLASSES_DIFFER, Rename
@@ -66,6 +70,11 @@ _UNSUPPORTED_IMAGES = Finding(
     "Images skipped for a format that is not supported",
     "Convert them to JPEG or PNG.",
 )
+_INDEX_TYPES = (
+    *(Index, PackedNames, MaskTable, Folder, SeenImages),
+    *(Findings, Finding, Occurrences, BoxExample, Fault),
+)
+"""The classes that a cached index may hold."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,7 +188,16 @@ def read_index(
         raise UNREADABLE_DATASET.exception(
             "The list of paths is empty. Pass at least one dataset's folder."
         )
-    return index_folders(_read_folders(paths, replace(options, group_by="auto"), within), options)
+    places, ungrouped = list(map(_existing, paths)), replace(options, group_by="auto")
+
+    def read() -> Index:
+        index = index_folders(_read_folders(places, ungrouped, within), ungrouped)
+        for row in range(len(index)):  # also those whose declared size was trusted
+            watch(index.path(row))
+        return index
+
+    request = [places, _image_folder(options), within, vars(ungrouped)]
+    return cached(request, read, _INDEX_TYPES).grouped_by(options.group_by)
 
 
 def index_folders(folders: list[tuple[IndexBuilder, FileFormat]], options: ReadOptions) -> Index:
@@ -196,7 +214,7 @@ def index_folders(folders: list[tuple[IndexBuilder, FileFormat]], options: ReadO
 
 
 def _read_folders(
-    paths: list[PathLike], options: ReadOptions, within: Sequence[str]
+    paths: list[str], options: ReadOptions, within: Sequence[str]
 ) -> list[tuple[IndexBuilder, FileFormat]]:
     """Read each path. ``classes=`` names bare numbers only if no folder has names of its own."""
     if len(paths) == 1:
@@ -232,16 +250,10 @@ def _refuse_unused_options(builders: list[IndexBuilder], options: ReadOptions) -
 
 
 def _read_one(
-    path: PathLike, options: ReadOptions, within: Sequence[str]
+    path: str, options: ReadOptions, within: Sequence[str]
 ) -> tuple[IndexBuilder, FileFormat]:
-    path = _existing(path)
     folder = path if os.path.isdir(path) else os.path.dirname(path)
-    images = options.images and os.path.abspath(os.path.expanduser(options.images))
-    if images and not os.path.isdir(images):
-        raise UNREADABLE_DATASET.exception(
-            f"images={images!r} is not a folder. Pass the one that holds them."
-        )
-    file_index = index_files(folder, within, images or None)
+    file_index = index_files(folder, within, images := _image_folder(options))
     try:
         with np.errstate(all="ignore"):  # absurd numbers become infinite, which is then reported
             builder, file_format = _read_files(file_index, path, options)
@@ -330,6 +342,16 @@ def _existing(path: PathLike) -> str:
             f"{path} is packed for streaming. Give it to a FolderDataModule, as its only path."
         )
     return path
+
+
+def _image_folder(options: ReadOptions) -> str | None:
+    if not options.images:
+        return None
+    if not os.path.isdir(images := os.path.abspath(os.path.expanduser(options.images))):
+        raise UNREADABLE_DATASET.exception(
+            f"images={images!r} is not a folder. Pass the one that holds them."
+        )
+    return images
 
 
 def _allow_no_images(builder: IndexBuilder) -> None:

@@ -10,6 +10,7 @@ from itertools import islice
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 
+from lit_collate.io.dependencies import note_error, watch
 from lit_collate.problems import Code, DatasetError
 
 MAX_TABLE_BYTES = 4 * 2**30
@@ -50,7 +51,7 @@ _FIRST_TAG = re.compile(r"<!--.*?-->|<(?:[\w.-]+:)?([^\W\d][\w.-]*)", re.DOTALL)
 
 def read_bytes(path: str, limit: int) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
+        with open(watch(path), "rb", buffering=0) as file:
             if (size := os.fstat(file.fileno()).st_size) > limit:
                 raise UNREADABLE_ANNOTATION.exception(
                     f"{path} has {size:,} bytes, and the limit for such a file is {limit:,}. "
@@ -63,6 +64,7 @@ def read_bytes(path: str, limit: int) -> bytes:
             file.seek(0)
             return file.read()
     except OSError as error:
+        note_error(error)
         raise UNREADABLE_ANNOTATION.exception(f"{path} cannot be read: {error.strerror}.") from None
 
 
@@ -112,9 +114,10 @@ def has_more_lines(content: str, limit: int) -> bool:
 def peek(path: str) -> str:
     """Read the start of a file, to tell its format. Bytes that cannot be decoded are replaced."""
     try:
-        with open(path, "rb") as file:
+        with open(watch(path), "rb") as file:
             data = file.read(_HEAD)
-    except OSError:
+    except OSError as error:
+        note_error(error)
         return ""
     return data.decode(json.detect_encoding(data), "replace")
 

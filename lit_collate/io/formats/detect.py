@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Sequence
 
+from lit_collate.io.dependencies import watch
 from lit_collate.io.formats import (
     coco,
     createml,
@@ -83,9 +84,9 @@ def index_files(folder: str, within: Sequence[str], images: str | None) -> FileI
 
 def image_folders_beside(folder: str) -> list[str]:
     parent = os.path.dirname(folder)
-    names = sorted(os.listdir(parent)) if os.access(parent, os.R_OK) else []
+    names = sorted(os.listdir(parent)) if os.access(watch(parent), os.R_OK) else []
     paths = (os.path.join(parent, name) for name in names if name.lower() in IMAGE_FOLDERS)
-    return [path for path in paths if path != folder and os.path.isdir(path)]
+    return [path for path in paths if path != folder and os.path.isdir(watch(path))]
 
 
 def format_of_file(file_index: FileIndex, path: str, asked: str | None) -> Found:

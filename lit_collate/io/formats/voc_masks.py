@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from lit_collate.io import text
+from lit_collate.io.dependencies import watch
 from lit_collate.io.formats.base import OutputDataset
 from lit_collate.io.formats.drawn_objects import read_png
 from lit_collate.io.index.builder import FILES_LEFT_OUT, IndexBuilder
@@ -60,7 +61,7 @@ def find_masks(builder: IndexBuilder, files: Sequence[str]) -> dict[str, str]:
 def _masks_near(folder: str) -> Iterator[tuple[str, str]]:
     for parent in (os.path.dirname(folder), folder):
         with suppress(OSError):
-            for entry in os.scandir(os.path.join(parent, "SegmentationObject")):
+            for entry in os.scandir(watch(os.path.join(parent, "SegmentationObject"))):
                 if entry.name.lower().endswith(".png"):
                     yield stem_of(entry.name), entry.path
 

@@ -10,6 +10,7 @@ import yaml
 
 from lit_collate.io import text
 from lit_collate.io.dataset import MISSING_SPLIT
+from lit_collate.io.dependencies import WORKING_FOLDER, watch
 from lit_collate.io.formats.split_lists import name_of_list, split_lists
 from lit_collate.io.index.builder import (
     FILES_LEFT_OUT,
@@ -267,22 +268,24 @@ def _images_at(builder: IndexBuilder, place: str, base: str, yaml_file: str) -> 
     """
     file_index, place, base = builder.file_index, as_posix(place), as_posix(base)
     home = os.path.dirname(file_index.full_path(yaml_file))
-    stated = next(filter(os.path.exists, _as_stated(place, base, home)), None)
+    stated = next(filter(os.path.exists, map(watch, _as_stated(place, base, home))), None)
     nearby = next(filter(None, map(file_index.existing, _endings(place, base, home))), None)
-    if stated is None or (nearby and os.path.isdir(stated) and not os.listdir(stated)):
+    if stated is None or (nearby and os.path.isdir(watch(stated)) and not os.listdir(stated)):
         stated = nearby
     elif (
-        nearby and not _is_within(stated, file_index.root) and not os.path.samefile(stated, nearby)
+        nearby
+        and not _is_within(stated, file_index.root)
+        and not os.path.samefile(stated, watch(nearby))
     ):
         example = f"{nearby}, since {file_index.full_path(yaml_file)} names {stated}"
         builder.findings.add(FILES_LEFT_OUT, example)
     if stated is None:
         return []
-    if os.path.isfile(stated):
+    if os.path.isfile(watch(stated)):
         return _listed_images(builder, file_index.include_file(stated))
     folder = file_index.include(stated)
     images, separator, rest = f"/{as_posix(stated)}/".rpartition("/images/")
-    if separator and os.path.isdir(labels := f"{images[1:]}/labels/{rest}"):
+    if separator and os.path.isdir(labels := watch(f"{images[1:]}/labels/{rest}")):
         file_index.include(labels)
     return file_index.images_below(folder)
 
@@ -311,7 +314,8 @@ def _listed_images(builder: IndexBuilder, file: str) -> list[str]:
 def _as_stated(place: str, base: str, home: str) -> Iterator[str]:
     """Yield the paths that Ultralytics would try: from the YAML, and from the working folder."""
     roots = [os.path.join(home, base)]
-    if base.strip("./"):
+    if base.strip("./") and not os.path.isabs(base):
+        watch(WORKING_FOLDER)
         roots.append(os.path.abspath(base))
     for root in roots:
         if place.startswith("../"):

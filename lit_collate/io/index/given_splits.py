@@ -1,10 +1,10 @@
 """Decide which parts of a dataset are its train, val and test, and say what is left or merged."""
 
-import filecmp
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from lit_collate.io.dependencies import have_same_bytes
 from lit_collate.io.index.builder import PASSED_OVER, IndexBuilder
 from lit_collate.io.index.findings import Finding
 from lit_collate.io.index.identities import UNANNOTATED_IMAGES
@@ -117,7 +117,7 @@ def _are_folds(builder: IndexBuilder, parts: Parts, trains: list[Part]) -> bool:
         trained[name_of(file)].append(file)
     sample = list(filter(os.path.isfile, files(parts[held_out][:_COMPARED_IMAGES])))
     shared = sum(
-        any(filecmp.cmp(file, twin, False) for twin in filter(os.path.isfile, twins))
+        any(have_same_bytes(file, twin) for twin in filter(os.path.isfile, twins))
         for file in sample
         if (twins := trained[name_of(file)])
     )

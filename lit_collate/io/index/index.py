@@ -7,12 +7,13 @@ end up copied once per worker. A few large arrays stay shared.
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
 from lit_collate.io.grouping import GroupBy, first_same, link_groups, named_groups
 from lit_collate.io.images import check_image
+from lit_collate.io.index.cache import cached
 from lit_collate.io.index.class_list import (
     BACKGROUND_CLASSES,
     SIMILAR_NAMES,
@@ -133,7 +134,8 @@ class Index:
         is_earlier_release = self.seen is None  # it compared only within each folder
         parts = [found[own] for own in self._by_folder(found)] if is_earlier_release else [found]
         for rows in parts:
-            same[rows] = rows[first_same(self._files(rows), by_name_only=is_earlier_release)]
+            arguments = self._files(rows), is_earlier_release
+            same[rows] = rows[cached(["same", *arguments], partial(first_same, *arguments))]
         return same
 
     @cached_property

@@ -7,6 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from functools import cached_property
 
+from lit_collate.io.dependencies import watch
 from lit_collate.io.images import are_same_image
 from lit_collate.io.locate.path_resolver import AmbiguousNameError, PathResolver
 from lit_collate.io.locate.paths import IMAGE_SUFFIXES, as_posix, folder_of, join_path
@@ -55,6 +56,7 @@ class FileIndex:
         """The relative path of each folder, by its real one."""
         self.image_folder: str | None = None
         self._known_as: dict[str, str] = {}
+        self.full_path("")  # paths that leave the root start from where it really is
         self._walk(within)
         if named := self._links_that_name_splits():
             self._known_as = {os.path.realpath(self.full_path(link)): link for link in named}
@@ -80,7 +82,7 @@ class FileIndex:
 
     def include(self, folder: str) -> str:
         """Walk a folder that may lie outside the root, and return its relative path."""
-        real = os.path.realpath(folder)
+        real = os.path.realpath(watch(folder))
         if real not in self._walked:
             self._walk([self._relative(real)])
             for name in ("images", "_by_lower_case"):
@@ -89,7 +91,7 @@ class FileIndex:
 
     def include_file(self, path: str) -> str:
         folder, name = os.path.split(path)
-        real = os.path.realpath(folder)
+        real = os.path.realpath(watch(folder))
         return f"{self._walked.get(real, self._relative(real))}/{name}".lstrip("/")
 
     def _relative(self, real: str) -> str:
@@ -112,7 +114,7 @@ class FileIndex:
                     self._note_link(folder, self._walked[real])
             elif folder not in tops and _MODEL_OUTPUT.fullmatch(folder):
                 self.left_out[folder] = "which holds a model's output"
-            elif folder in tops or not os.path.exists(os.path.join(real, RUN_FILE)):
+            elif folder in tops or not os.path.exists(watch(os.path.join(real, RUN_FILE))):
                 self._walked[real] = folder
                 folders, links = self._list(folder)
                 pending.extendleft(folders)
@@ -133,6 +135,8 @@ class FileIndex:
                     name = entry.name.lower()
                     if name.startswith((".", "~$")) or name in _SYSTEM_FOLDERS:
                         continue
+                    if entry.is_symlink():  # the folder does not change with the link's target
+                        watch(entry.path)
                     try:
                         is_file = entry.is_file()
                     except OSError:  # a loop of links
@@ -149,7 +153,8 @@ class FileIndex:
         return folders, links
 
     def full_path(self, path: str) -> str:
-        return join_path(self.root, path)
+        """Give the path to open. A cached index then depends on that file or folder."""
+        return watch(join_path(self.root, path))
 
     def peek(self, file: str) -> str:
         return peek(self.full_path(file))
@@ -184,7 +189,7 @@ class FileIndex:
 
     def existing(self, path: str) -> str | None:
         """Find a folder or a list file below the root, ignoring the letter case of its path."""
-        if os.path.exists(path):
+        if os.path.exists(watch(path)):
             return path
         found = self._by_lower_case.get(as_posix(path).lower())
         return None if found is None else self.full_path(found)
@@ -200,8 +205,8 @@ class FileIndex:
         leaves_root = name.startswith(("/", "../")) or name[1:3] == ":/"
         if leaves_root and self.image_folder is None:
             path = os.path.abspath(os.path.join(self.full_path(folder_of(near)), name))
-            if os.path.isfile(path):
-                is_walked = os.path.realpath(os.path.dirname(path)) in self._walked
+            if os.path.isfile(watch(path)):
+                is_walked = os.path.realpath(watch(os.path.dirname(path))) in self._walked
                 return self.include_file(path) if is_walked else as_posix(path)
         try:
             return self.images.find(name, near, split)

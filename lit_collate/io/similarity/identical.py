@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from lit_collate.io.dependencies import note_error, watch
 from lit_collate.io.images import decode
 from lit_collate.problems import DatasetError
 
@@ -36,9 +37,9 @@ def _alike(
     by_key = defaultdict(list)
     for position in positions:
         try:
-            by_key[key_of(paths[position])].append(position)
-        except OSError:  # a missing file is reported when its split is read
-            continue
+            by_key[key_of(watch(paths[position]))].append(position)
+        except OSError as error:  # a missing file is reported when its split is read
+            note_error(error)
     return [alike for alike in by_key.values() if len(alike) > 1]
 
 
