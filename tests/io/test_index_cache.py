@@ -169,6 +169,8 @@ def test_warnings_errors_and_masks_are_the_same(tmp_path, reads):
     root, other = written(tmp_path / "voc"), written(tmp_path / "labelme", "labelme")
     put(root / "Annotations/img 0.v1.xml", voc_xml([("cat", (1, 1, 999, 9))] * 2, 0, 0))
     put(root / "Annotations/img 1.v1.xml", "<annotation>")
+    triangle = '{"shapes": [{"label": "cat", "points": [[1, 1], [20, 1], [9, 20]]}]}'
+    put(other / "train/img 0.v1.json", triangle)
     put_image(root / "JPEGImages/new.jpg").rename(root / os.fsdecode(b"JPEGImages/caf\xe9.jpg"))
 
     def outcome():
