@@ -118,14 +118,18 @@ def test_a_transform_that_changes_the_shape_neither_crops_nor_shrinks():
 
 
 @pytest.mark.parametrize(
-    "augment", [lc.Augment(vflip=0.5, sizes=[96, 160]), lc.Augment(mosaic=1, scale=(0.8, 1.3))]
+    "augment",
+    [
+        lc.Augment(vflip=0.5, sizes=[96, 160]),
+        lc.Augment(mosaic=1, scale=(0.8, 1.3), min_visibility=0),
+    ],
 )
 def test_augment_draws_on_the_cut_canvas(augment):
     batches = list(data(augment=augment).train_dataloader())
     assert any(height < width for height, width in map(canvas, batches))
     for batch in batches:
         for image, target in zip(*batch.to_torchvision()):
-            assert_all_paint_is_boxed(image, target["boxes"], target["labels"], slack=12)
+            assert_all_paint_is_boxed(image, target["boxes"], target["labels"])
 
 
 def test_a_rotated_file_gets_the_canvas_of_its_upright_image(tmp_path):
