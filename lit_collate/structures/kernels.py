@@ -5,18 +5,18 @@ Importing Numba is slow, so import this module where it is needed.
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import numba
 import numpy as np
-from llvmlite import ir
-from numba.core import cgutils
-from numba.extending import intrinsic
-from numpy import float32, uint64
+from numpy import float32
+
+from lit_collate.structures.vectors import LANES, stream_unit_range, transpose, weighted_sum
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-_ROWS_AT_ONCE = 4
+_COLUMN = 3 * LANES
+"""The floats in one column of a band: a vector for each of red, green and blue."""
 _SUBPIXELS = 5
 """Polygons are traced on a grid that is this much finer, as pycocotools traces them."""
 
@@ -32,16 +32,15 @@ def _compiled(function: Function) -> Function:
 @_compiled
 def _filter(
     start: int, stop: int, scale: float, shift: float, length: int
-) -> tuple[np.ndarray, np.ndarray, int]:
-    """Along one axis, give each pixel its first source pixel, their weights, and their number.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Along one axis, give each pixel its first source pixel, and the weights from there on.
 
     The filter is a triangle, which widens as the image shrinks. That is what torch and Pillow
     call bilinear with antialiasing.
     """
     radius = max(1.0, abs(scale))
     taps = min(math.ceil(2 * radius), length)
-    firsts = np.empty(stop - start, np.int64)
-    weights = np.zeros((stop - start, taps + _ROWS_AT_ONCE - 1), float32)
+    firsts, weights = np.empty(stop - start, np.int64), np.empty((stop - start, taps), float32)
     for i in range(stop - start):
         centre = min(max((start + i + 0.5) * scale + shift, 0.5), length - 0.5)
         firsts[i], total = min(max(int(centre - radius + 0.5), 0), length - taps), 0.0
@@ -50,77 +49,26 @@ def _filter(
             total += weights[i, tap]
         for tap in range(taps):
             weights[i, tap] /= total
-    return firsts, weights, taps
+    return firsts, weights
 
 
-@numba.njit(inline="always")
-def _filter_columns(
-    sums: np.ndarray, lines: np.ndarray, start: int, weights: np.ndarray, taps: int
-) -> None:
-    """Mix the first ``taps`` lines into one, from the column ``start`` on."""
-    for first in range(0, taps, _ROWS_AT_ONCE):
-        for i in range(len(sums)):
-            total = sums[i] if first else float32(0)
-            for step in range(_ROWS_AT_ONCE):  # the weights past the last tap are zeros
-                tap, column = first + step, uint64(start + i)
-                total += weights[tap] * float32(lines[min(tap, taps - 1), column])
-            sums[i] = total
+@_compiled
+def _before_cache_line(floats: np.ndarray) -> int:
+    """Count the floats before the first that starts a cache line."""
+    return int(-(np.int64(floats.ctypes.data) // 4) % LANES)
 
 
-@intrinsic
-def _add_pixel(typing: Any, total: Any, row: Any, at: Any, weight: Any) -> Any:
-    """Give ``total + weight * row[at : at + 4]``, for a tuple of four float32.
-
-    This is one vector operation. Numba would do each channel apart, which is much slower.
-    """
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        total, row, at, weight = arguments
-        four = ir.VectorType(ir.FloatType(), 4)
-        data = context.make_array(signature.args[1])(context, builder, row).data
-        pixel = builder.load(builder.bitcast(builder.gep(data, [at]), four.as_pointer()), align=4)
-        sums = weights = four(None)
-        lanes = [ir.IntType(32)(lane) for lane in range(4)]
-        for lane in lanes:
-            sums = builder.insert_element(sums, builder.extract_value(total, lane.constant), lane)
-            weights = builder.insert_element(weights, weight, lane)
-        product = builder.fmul(pixel, weights, flags=["contract"])
-        sums = builder.fadd(sums, product, flags=["contract"])
-        return cgutils.pack_array(builder, [builder.extract_element(sums, lane) for lane in lanes])
-
-    return total(total, row, at, weight), generate
+@_compiled
+def _scratch(size: int) -> np.ndarray:
+    """Give room for floats, in which no vector lies across two cache lines."""
+    room = np.empty(size + LANES, float32)
+    return room[_before_cache_line(room) :]
 
 
-@numba.njit(inline="always")
-def _filter_row(
-    mixed: np.ndarray, row: np.ndarray, starts: np.ndarray, weights: np.ndarray, taps: int
-) -> None:
-    """Mix a row of RGB pixels across. Each result has a fourth number, which means nothing."""
-    zero = float32(0)
-    for x in range(len(starts)):
-        total = zero, zero, zero, zero
-        for tap in range(taps):
-            total = _add_pixel(total, row, starts[x] + 3 * tap, weights[x, tap])
-        mixed[4 * x], mixed[4 * x + 1], mixed[4 * x + 2], mixed[4 * x + 3] = total
-
-
-@numba.njit(inline="always")
-def _store_row(
-    canvas: np.ndarray,
-    y: int,
-    left: int,
-    mixed: np.ndarray,
-    colour: np.ndarray,
-    limits: tuple[float, float],
-) -> None:
-    low, high = float32(limits[0]), float32(limits[1])
-    offset = float32(0.5 if canvas.itemsize == 1 else 0)  # so that bytes are rounded
-    for channel in range(len(canvas)):
-        red, green, blue = colour[channel, 0], colour[channel, 1], colour[channel, 2]
-        target = canvas[channel, y, left:]
-        for x in range(len(mixed) // 4):
-            value = red * mixed[4 * x] + green * mixed[4 * x + 1] + blue * mixed[4 * x + 2] + offset
-            target[x] = low if value < low else high if value > high else value
+@_compiled
+def _pitch(length: int) -> int:
+    """Give a row an odd number of whole vectors, so that rows do not compete for the cache."""
+    return (length // LANES + 1 | 1) * LANES
 
 
 @_compiled
@@ -131,9 +79,11 @@ def draw_upright(
     content: tuple[int, int],
     inverse: tuple[float, ...],
     colour: np.ndarray,
-    limits: tuple[float, float],
 ) -> None:
     """Scale, flip, shift and recolour an image of up to three channels, in one pass.
+
+    It makes a band of `LANES` rows at a time. Mixing whole rows suits vectors, and mixing the
+    neighbours in a row does not. So the band is transposed for that, and then transposed back.
 
     Args:
         canvas: ``(C, H, W)``, whose ``window`` is filled.
@@ -142,35 +92,55 @@ def draw_upright(
         content: the height and width of the part of it that may be read.
         inverse: the affine map from the canvas to the image.
         colour: ``(3, 3)``, with each channel's share of red, green and blue.
-        limits: the lowest and the highest value.
     """
     left, top, right, bottom = window
-    columns, across, taps = _filter(left, right, inverse[0], inverse[2], content[1])
-    rows, down, taps_down = _filter(top, bottom, inverse[4], inverse[5], content[0])
-    planes, height, width, depth = image.shape
-    lines = image.reshape(planes, height, width * depth)
-    first, count = columns.min(), columns.max() + taps - columns.min()
-    starts, by_plane = (columns - first) * 3, np.empty((planes, count), float32)
-    row, mixed = np.zeros(3 * count + 1, float32), np.empty(4 * (right - left), float32)
-    red, green, blue = by_plane[0], by_plane[min(1, planes - 1)], by_plane[planes - 1]
-    for y in range(bottom - top):
-        if depth == 3:
-            _filter_columns(row[:-1], lines[0, rows[y] :], 3 * first, down[y], taps_down)
-        else:
-            for plane in range(planes):
-                _filter_columns(by_plane[plane], lines[plane, rows[y] :], first, down[y], taps_down)
-            for x in range(count):
-                row[3 * x], row[3 * x + 1], row[3 * x + 2] = red[x], green[x], blue[x]
-        # With a constant number of taps the loop is unrolled, which is a third faster.
-        if taps == 2:
-            _filter_row(mixed, row, starts, across, 2)
-        elif taps == 3:
-            _filter_row(mixed, row, starts, across, 3)
-        elif taps == 4:
-            _filter_row(mixed, row, starts, across, 4)
-        else:
-            _filter_row(mixed, row, starts, across, taps)
-        _store_row(canvas, top + y, left, mixed, colour, limits)
+    lefts, across = _filter(left, right, inverse[0], inverse[2], content[1])
+    tops, down = _filter(top, bottom, inverse[4], inverse[5], content[0])
+    (planes, height, width, depth), (channels, canvas_height, canvas_width) = (
+        image.shape,
+        canvas.shape,
+    )
+    first, count = min(lefts[0], lefts[-1]), right - left
+    span = (max(lefts[0], lefts[-1]) + across.shape[1] - first) * depth  # what is read of a row
+    pitch, new_pitch, step = _pitch(span), _pitch(count), _COLUMN // depth
+    rows, columns = _scratch(LANES * pitch), _scratch(step * pitch)
+    new_columns, new_rows = _scratch(_COLUMN * LANES), _scratch(_COLUMN * new_pitch)
+    rows[(bottom - top) * pitch :] = 0  # stray bits in the unused rows could be slow to multiply
+
+    for band in range(0, bottom - top, LANES):
+        band_height = min(LANES, bottom - top - band)
+        for plane in range(3 // depth):  # mix down
+            for y in range(band_height):
+                start = ((min(plane, planes - 1) * height + tops[band + y]) * width + first) * depth
+                weights = down[band + y, : down.shape[1] - (down[band + y, -1] == 0)]
+                weighted_sum(rows, y * pitch, image, start, width * depth, weights, span)
+            for x in range(0, span, LANES):
+                transpose(columns, x * step + plane * LANES, step, rows, x, pitch)
+
+        for block in range(0, count, LANES):  # mix across
+            for x in range(min(LANES, count - block)):
+                start, weights = (lefts[block + x] - first) * _COLUMN, across[block + x]
+                weighted_sum(new_columns, x * _COLUMN, columns, start, _COLUMN, weights, _COLUMN)
+            for channel in range(3):
+                at = channel * new_pitch + block
+                transpose(new_rows, at, 3 * new_pitch, new_columns, channel * LANES, _COLUMN)
+
+        for channel in range(channels):  # mix the colours
+            for y in range(band_height):
+                at = (channel * canvas_height + top + band + y) * canvas_width + left
+                start = 3 * y * new_pitch
+                weighted_sum(canvas, at, new_rows, start, new_pitch, colour[channel], count)
+
+
+@_compiled
+def to_unit_range(floats: np.ndarray, pixels: np.ndarray) -> None:
+    """Set ``floats`` to ``pixels / 255``. Both are flat."""
+    start = min(_before_cache_line(floats), len(floats))
+    stop = len(floats) - (len(floats) - start) % LANES
+    stream_unit_range(floats, pixels, start, stop)
+    for ends in (range(start), range(stop, len(floats))):
+        for i in ends:
+            floats[i] = float32(pixels[i]) / float32(255)
 
 
 @_compiled

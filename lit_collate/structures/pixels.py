@@ -18,6 +18,8 @@ IMAGE_LAYOUT = Code(
 )
 
 CHANNEL_COUNTS = (1, 3, 4)
+_LEAST_TO_STREAM = 2**20
+"""Fewer floats than this are best left in the processor's cache."""
 _MAX_BANDS = 16
 """The most channels that an image is taken to have, when its layout is in doubt."""
 
@@ -82,9 +84,12 @@ def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def _to_unit_range(images: Tensor) -> Tensor:
-    """Plane by plane on this thread: torch's pool would compete with the threads that load."""
+    """Work on this thread: torch's pool would compete with the threads that load."""
     floats = empty_on_huge_pages(images.shape, torch.float32)
-    for plane, pixels in zip(floats.flatten(0, 1).numpy(), images.flatten(0, 1).numpy()):
-        plane[:] = pixels
-        plane /= 255
+    if images.numel() < _LEAST_TO_STREAM:
+        np.divide(images.numpy(), np.float32(255), out=floats.numpy())
+    else:
+        from lit_collate.structures.kernels import to_unit_range
+
+        to_unit_range(floats.numpy().ravel(), images.numpy().ravel())
     return floats

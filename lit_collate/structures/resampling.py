@@ -103,7 +103,6 @@ def _draw_upright(
     from lit_collate.structures.kernels import draw_upright
 
     mixing = _SAME_COLOUR if colour is None else colour
-    limits = (0.0, 255.0) if image.itemsize == 1 else _float_limits(image, colour)
     content = max(1, round(warp.content[0])), max(1, round(warp.content[1]))
     window, inverse = tuple(warp.window), tuple(warp.affine.inverse())
     for first in range(0, len(image), 3):
@@ -112,12 +111,15 @@ def _draw_upright(
             pixels = interleaved[None]
         else:
             pixels = np.ascontiguousarray(planes)[..., None]
-        draw_upright(target, window, pixels, content, inverse, mixing, limits)
+        draw_upright(target, window, pixels, content, inverse, mixing)
+    if colour is not None and image.itemsize > 1:
+        drawn = canvas[:, *warp.window.slices]
+        drawn.clip(*_float_limits(image), out=drawn)
 
 
-def _float_limits(image: np.ndarray, colour: np.ndarray | None) -> tuple[float, float]:
+def _float_limits(image: np.ndarray) -> tuple[float, float]:
     """A change of colour keeps floats in 0..1 or 0..255, if they were."""
-    if colour is None or image.min() < -0.01:
+    if image.min() < -0.01:
         return -math.inf, math.inf
     return 0.0, next((white for white in (1.0, 255.0) if image.max() < 1.01 * white), math.inf)
 

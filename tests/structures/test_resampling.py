@@ -1,5 +1,6 @@
 """One set of kernels: the pixels of torch's antialiased resize, on every path."""
 
+import itertools
 import subprocess
 import sys
 
@@ -8,6 +9,7 @@ import torch
 from torch.nn import functional as F
 
 from lit_collate import Augment, DetectionCollate, SquareResize
+from lit_collate.structures.pixels import as_float
 from lit_collate.structures.resampling import resample
 
 
@@ -45,3 +47,17 @@ def test_opencv_is_never_imported():
         "assert 'cv2' not in sys.modules"
     )
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_sizes_around_a_whole_number_of_vectors():
+    for width, new in itertools.product((1, 5, 6, 15, 16, 17, 49), (1, 15, 16, 17, 33)):
+        for channels_last in (False, True):
+            image = noise(3, 20, width, channels_last)
+            exact = F.interpolate(image[None].float(), (new, new), mode="bilinear", antialias=True)
+            assert (resample(image, (new, new)) - exact[0]).abs().max() <= 0.51
+
+
+@pytest.mark.parametrize("side", [7, 593])
+def test_floats_have_the_bits_of_a_division(side):
+    images = noise(3, side, side)[None]
+    assert torch.equal(as_float(images), images.float() / 255)
