@@ -20,7 +20,8 @@ from torchvision.transforms import v2
 from benchmarks.timing import table
 from lit_collate import read_dataset
 from lit_collate.checks.dataset_checks import DatasetChecks
-from lit_collate.checks.options import CheckOptions, Expectations
+from lit_collate.checks.expectations import Expectations
+from lit_collate.checks.options import CheckOptions
 
 _OTHER_SETS = ("bccd", "cctv", "tiny_coco")
 _SIZES = (128, 320, None)

@@ -1,17 +1,17 @@
-"""Auditing a dataset: choosing between the audit of files, of a Dataset and of a loader."""
+"""Auditing a dataset: choosing between the audit of files, of a Dataset and of a loader.
+
+Only the last two, and a model, need torch. It is imported once the choice is made.
+"""
 
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
-from torch.utils.data import DataLoader
 
 from lit_collate.checks.audit_files import audit_index
-from lit_collate.checks.audit_samples import audit_dataset, audit_loader
-from lit_collate.checks.label_review import Predictor, as_predictor
 from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.report import Report
 from lit_collate.io.dataset import index_subset, refuse_unused_group_by, without_subset
@@ -20,12 +20,15 @@ from lit_collate.io.index.index import Index
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.read import ReadOptions, read_index
 from lit_collate.io.split_names import split_of_file, split_of_folder
-from lit_collate.models.adapters import Detector
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import SizeLike
 from lit_collate.structures.tiling import Tile, check_tile
 from lit_collate.structures.types import AnyDataset
+
+if TYPE_CHECKING:
+    from lit_collate.checks.label_review import Predictor
+    from lit_collate.models.adapters import Detector
 
 
 def audit(
@@ -33,7 +36,7 @@ def audit(
     size: SizeLike | None = None,
     *,
     tile: Tile = "auto",
-    model: Predictor | Detector | None = None,
+    model: "Predictor | Detector | None" = None,
     ignore: Collection[str] = (),
     **options: Any,
 ) -> Report:
@@ -62,13 +65,17 @@ def audit(
     """
     checks = CheckOptions.of(size=size, ignore=ignore)
     check_tile(tile)
-    report = _audit(source, None if model is None else as_predictor(model), checks, tile, options)
+    if model is not None:
+        from lit_collate.checks.label_review import as_predictor
+
+        model = as_predictor(model)
+    report = _audit(source, model, checks, tile, options)
     return replace(report, problems=[p for p in report.problems if p.code not in checks.ignore])
 
 
 def _audit(
     source: object,
-    model: Predictor | None,
+    model: "Predictor | None",
     checks: CheckOptions,
     tile: Tile,
     options: dict[str, Any],
@@ -89,6 +96,10 @@ def _audit(
             "path, or a dataset from read_dataset. evaluate(...).plot_worst() takes any other.",
             kind=TypeError,
         )
+    from torch.utils.data import DataLoader
+
+    from lit_collate.checks.audit_samples import audit_dataset, audit_loader
+
     first_label, box_format = options.pop("first_label", 1), options.pop("box_format", None)
     checks = CheckOptions.of(None, checks.size, first_label, box_format, checks.ignore)
     side = None if tile == "auto" else int(tile) or None  # "auto" never tiles a user's Dataset

@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 import numpy as np
 from PIL import Image
 
-from lit_collate.checks.label_review import LABEL_SUSPECTS, Predictor, review_labels
 from lit_collate.checks.leaks import note_related
 from lit_collate.checks.report import Report
-from lit_collate.checks.shape_rules import shape_faults
-from lit_collate.io.dataset import DetectionDataset
+from lit_collate.checks.shape_faults import shape_faults
 from lit_collate.io.images import decode
 from lit_collate.io.index.builder import DAMAGED_IMAGES
 from lit_collate.io.index.findings import (
@@ -26,13 +25,13 @@ from lit_collate.io.index.findings import (
 from lit_collate.io.index.identities import UNANNOTATED_IMAGES
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.sizes import is_nearly
+from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.loading.tiles import auto_side
 from lit_collate.problems import BatchError, Code, DatasetError
 from lit_collate.structures.boxes import box_areas
 from lit_collate.structures.classes import CLASSES_DIFFER
 from lit_collate.structures.geometry import Size, resize_geometry
-from lit_collate.structures.tiling import Tile, Tiling
+from lit_collate.structures.tiling import Tile, Tiling, side_for
 from lit_collate.viz.distributions import Distributions
 from lit_collate.viz.illustrations import (
     MAX_ILLUSTRATIONS,
@@ -41,6 +40,9 @@ from lit_collate.viz.illustrations import (
     ShownBox,
     ShownImage,
 )
+
+if TYPE_CHECKING:
+    from lit_collate.checks.label_review import Predictor
 
 WRONG_AREA = Code(
     "wrong-area",
@@ -74,7 +76,7 @@ _SMALL = 2.0
 
 
 def audit_index(
-    index: Index, rows: np.ndarray, canvas: Size | None, tile: Tile, model: Predictor | None
+    index: Index, rows: np.ndarray, canvas: Size | None, tile: Tile, model: "Predictor | None"
 ) -> Report:
     """Audit some rows of an index. ``canvas`` is the size that images will be letterboxed to."""
     findings = index.findings.concerning(rows)
@@ -105,6 +107,8 @@ def audit_index(
     shown = note_related(index, decoded, findings)
     scores: dict[str, float] = {}
     if model is not None:
+        from lit_collate.checks.label_review import LABEL_SUSPECTS, review_labels  # needs torch
+
         usable = decoded[index.labelled[decoded] & has_its_size]
         try:
             scores, shown[LABEL_SUSPECTS] = review_labels(index, usable, model, findings)
@@ -135,7 +139,8 @@ def needed_side(index: Index, rows: np.ndarray, canvas: Size) -> int | None:
     """Give the side of the tiles that ``tile="auto"`` would train on."""
     training = np.intersect1d(index.splits.get("train", rows), rows)
     usable = np.setdiff1d(training if len(training) else rows, list(index.faults))
-    return auto_side(DetectionDataset(index, usable, []), canvas)
+    images = IndexSubset(index, usable)
+    return side_for([images.size_and_objects(i) for i in range(len(images))], canvas)
 
 
 def note_needed_tiles(findings: Findings, name: str, side: int | None) -> None:

@@ -12,8 +12,9 @@ import torch
 
 from lit_collate.checks.audit_files import note_boxes, note_needed_tiles
 from lit_collate.checks.dataset_checks import declared_classes, name_problems
+from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.loader_errors import find_cause
-from lit_collate.checks.options import CheckOptions, Expectations
+from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.probe import BOXES_LEFT_BEHIND, probe
 from lit_collate.checks.reloading import Reloader, make_reloader, run_forked_if_possible
 from lit_collate.checks.report import Report

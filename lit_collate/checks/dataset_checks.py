@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch.utils.data import ConcatDataset, Subset
 
-from lit_collate.checks.options import CheckOptions, Expectations
+from lit_collate.checks.expectations import Expectations
+from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.probe import BOXES_LEFT_BEHIND, ProbeResult, probe
 from lit_collate.checks.reloading import (
     Reloader,

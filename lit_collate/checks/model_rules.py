@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from lit_collate.checks.options import Expectations
+from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.sample_rules import BOX_DTYPE, UNLESS_CONVERTED
 from lit_collate.inputs.annotations import LABEL_DTYPE
 from lit_collate.inputs.batch_view import BatchView, SampleView

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 
+from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.model_rules import input_problems, size_problems
-from lit_collate.checks.options import CheckOptions, Expectations
+from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.sample_rules import fitting_formats, image_problems, target_problems
 from lit_collate.checks.shape_rules import shape_problems
 from lit_collate.inputs.batch_forms import inspect_batch

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from lit_collate.checks.sample_rules import box_statuses
-from lit_collate.checks.shape_rules import shape_faults, shapes_of
+from lit_collate.checks.shape_faults import shape_faults
+from lit_collate.checks.shape_rules import shapes_of
 from lit_collate.inputs.batch_view import SampleView
 from lit_collate.problems import Problem
 from lit_collate.structures.box_problems import BOX_NORMALISED, STATUS_CODES

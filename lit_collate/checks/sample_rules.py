@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.checks.options import Expectations
+from lit_collate.checks.expectations import Expectations
 from lit_collate.inputs.annotations import BOX_SHAPE, LABEL_DTYPE
 from lit_collate.inputs.batch_view import IMAGE_SIZE, PADDING, SampleView
 from lit_collate.problems import Code, Problem, SampleRef, plural

@@ -14,8 +14,9 @@ from torch.utils.data import default_collate
 
 from lit_collate.checks.dataset_checks import DatasetChecks
 from lit_collate.checks.detector_watch import DetectorWatch
+from lit_collate.checks.expectations import Expectations
 from lit_collate.checks.model_rules import StageSummary, stage_mismatches
-from lit_collate.checks.options import CheckOptions, Expectations
+from lit_collate.checks.options import CheckOptions
 from lit_collate.checks.rules import BatchCounts, find_problems, has_error
 from lit_collate.checks.sample_rules import UNLESS_CONVERTED
 from lit_collate.inputs.batch_forms import inspect_batch

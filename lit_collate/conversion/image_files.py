@@ -9,10 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Literal
 
-import torch
 from PIL import Image
-from torch import Tensor
-from torchvision.transforms.v2.functional import to_pil_image
 
 from lit_collate.conversion.sources import SourceImage
 from lit_collate.io.formats.base import FileWriter
@@ -35,8 +32,6 @@ from lit_collate.io.locate.paths import (
 )
 from lit_collate.io.opening import open_image
 from lit_collate.io.split_names import is_other_split, split_of_folder
-from lit_collate.structures.normalisation import IMAGE_RANGE
-from lit_collate.structures.pixels import as_float
 
 ImageRule = Literal["copy", "link"]
 
@@ -108,8 +103,8 @@ class ImageFiles:
 
     def _content(self, image: SourceImage) -> tuple[str, str | bytes | Image.Image]:
         """Give a suffix, and the file to copy or else what to write."""
-        if isinstance(path := image.content, Tensor):
-            return ".png", _as_pil(path, image.stem)
+        if isinstance(path := image.content, Image.Image):
+            return ".png", path
         size, is_upright = read_frame(path, image.exif, image.size)
         if len(image.boxes) and not is_nearly(size, image.size):
             raise WRONG_SIZE.exception(f"{wrong_size(path, image.size, size)}. {WRONG_SIZE_ADVICE}")
@@ -144,15 +139,3 @@ def _jpeg_without_rotation(path: str) -> bytes | None:
     upright, changes = _ORIENTATION_ENTRY.subn(b"\1", exif, count=1)
     data = Path(path).read_bytes()
     return data.replace(exif, upright, 1) if changes and exif in data else None
-
-
-def _as_pil(pixels: Tensor, name: str) -> Image.Image:
-    if pixels.dtype != torch.uint8:
-        values = as_float(pixels).mul(255).round()
-        if not 0 <= values.min() <= values.max() <= 255:
-            raise IMAGE_RANGE.exception(
-                f"The image {name!r} has pixels outside 0..1, which a file cannot hold. Write the "
-                "dataset without the transform that normalises it."
-            )
-        pixels = values.to(torch.uint8)
-    return to_pil_image(pixels)

@@ -1,32 +1,15 @@
 """Choose the masks, keypoints and corners to write, and give every object a row of each."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from lit_collate.io.formats.base import DECIMALS, FileWriter, OutputImage
 from lit_collate.io.index.findings import NOT_WRITTEN, Finding, Findings
-from lit_collate.io.index.sizes import is_nearly
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 from lit_collate.structures.affine import FlipPairs, Size, Warp
-from lit_collate.structures.arrays import as_array
 from lit_collate.structures.boxes import box_corners
 from lit_collate.structures.masks import Mask, Patch, mask_rows
-
-
-def predicted_shapes(found: Mapping[str, object], size: Size, path: str) -> dict[str, np.ndarray]:
-    """Give a prediction's shapes as a sample has them. Masks may also be ``(N, 1, H, W)``."""
-    shapes = {name: as_array(found[name]) for name in ("keypoints", "corners") if name in found}
-    if "masks" in found:
-        masks = as_array(found["masks"])
-        masks = masks[:, 0] if masks.ndim == 4 and masks.shape[1] == 1 else masks
-        if len(masks) and (masks.ndim != 3 or not is_nearly(masks.shape[1:], size)):
-            raise _cannot_write(
-                f"The prediction of {path} has masks of shape {masks.shape}, and the image is "
-                f"{size[1]}x{size[0]}. Give them as (N, H, W), as predict does."
-            )
-        shapes["masks"] = mask_rows(Patch.of(mask > 0.5) for mask in masks)
-    return shapes
 
 
 def compact_masks(masks: np.ndarray, size: Size) -> np.ndarray:
@@ -65,7 +48,7 @@ def keypoint_count(images: Sequence[OutputImage]) -> int:
     files = {image.shapes["keypoints"].shape[1]: image.file for image in posed}
     if len(files) > 1:
         found = " and ".join(f"{count} in {file}" for count, file in files.items())
-        raise _cannot_write(
+        raise cannot_write(
             f"Objects differ in their number of keypoints: {found}. Write them apart."
         )
     return max(files, default=0)
@@ -75,7 +58,7 @@ def _rows_to_write(image: OutputImage, name: str, count: int) -> np.ndarray:
     rows = image.shapes.get(name) if len(image.boxes) else None
     if name == "masks":
         if rows is None and len(image.boxes):
-            raise _cannot_write(
+            raise cannot_write(
                 f"{image.file} has objects with no masks, and other images have masks. Read all "
                 "parts with masks=True, or write them apart."
             )
@@ -100,7 +83,7 @@ def names_for_pairs(count: int, flip_pairs: FlipPairs | None) -> list[str]:
     names = [f"point_{place}" for place in range(count)]
     for one, other in flip_pairs or ():
         if max(one, other) >= count:
-            raise _cannot_write(
+            raise cannot_write(
                 f"flip_pairs has the pair {one, other}, and objects have {count} keypoints. "
                 "Positions count from 0."
             )
@@ -108,5 +91,5 @@ def names_for_pairs(count: int, flip_pairs: FlipPairs | None) -> list[str]:
     return names
 
 
-def _cannot_write(message: str) -> Exception:
+def cannot_write(message: str) -> Exception:
     return INVALID_ARGUMENT.exception(message, kind=DatasetError)

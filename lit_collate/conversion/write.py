@@ -17,7 +17,8 @@ from lit_collate.conversion.shapes import (
     names_for_pairs,
     settle_shapes,
 )
-from lit_collate.conversion.sources import Source, SourceImage, source_of
+from lit_collate.conversion.sources import Source, SourceImage, from_index, with_classes
+from lit_collate.io.dataset import index_subset
 from lit_collate.io.formats import class_list_file
 from lit_collate.io.formats.base import DECIMALS, FLAGS, FileWriter, OutputDataset, OutputImage
 from lit_collate.io.formats.detect import FORMATS
@@ -99,7 +100,7 @@ def write_dataset(
         )
     writer, findings, out = writers[format], Findings(), Path(out).expanduser()
     given = None if classes is None else ClassMap.of(classes)
-    source = source_of(dataset, given, checked_rename(rename), findings)
+    source = _source_of(dataset, given, checked_rename(rename), findings)
     if any(out.resolve().is_relative_to(Path(root).resolve()) for root in source.roots):
         raise INVALID_ARGUMENT.exception(
             f"{out} lies inside the dataset, which would then hold each image twice. Write to "
@@ -121,6 +122,16 @@ def write_dataset(
         {name: counts[label] for label, name in enumerate(output.classes)},
         findings.problems(),
     )
+
+
+def _source_of(
+    data: object, classes: ClassMap | None, rename: Rename | None, findings: Findings
+) -> Source:
+    if (subset := index_subset(data)) is not None:
+        return with_classes(from_index(subset, findings), classes, rename)
+    from lit_collate.conversion.other_sources import other_source  # needs torch
+
+    return other_source(data, classes, rename, findings)
 
 
 def _place_images(

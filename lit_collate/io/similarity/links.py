@@ -7,12 +7,10 @@ from enum import IntEnum
 from itertools import chain, compress, groupby, pairwise
 
 import numpy as np
-from scipy.cluster.hierarchy import DisjointSet
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from lit_collate.io.cache_folder import cached_array, files_key
 from lit_collate.io.parallel import map_with_progress
+from lit_collate.io.similarity.disjoint_sets import DisjointSets
 from lit_collate.io.similarity.identical import first_identical
 from lit_collate.io.similarity.look_alikes import LookAlike, look_alikes
 from lit_collate.io.similarity.series import (
@@ -68,9 +66,10 @@ class Links:
 
     def groups(self, loosest: Relation = Relation.SERIES) -> np.ndarray:
         """Number each image's group. A chain of links up to ``loosest`` connects a group."""
-        ones, others = self.pairs[self.relations <= loosest].T
-        graph = coo_array((np.ones(len(ones), bool), (ones, others)), (self.count, self.count))
-        return connected_components(graph, directed=False)[1]
+        sets = DisjointSets(self.count)
+        for one, other in self.pairs[self.relations <= loosest].tolist():
+            sets.merge(one, other)
+        return np.unique(list(map(sets.first, range(self.count))), return_inverse=True)[1]
 
 
 Link = tuple[int, int, Relation]
@@ -142,18 +141,18 @@ def _overlap(thumbnails: np.ndarray, pairs: list[Pair]) -> Iterator[bool]:
 
 def _link_by_content(thumbnails: np.ndarray, order: np.ndarray, known: list[Link]) -> list[Link]:
     """Link the images that prove to match, wherever they are in the list."""
-    groups = DisjointSet(range(len(order)))
+    groups = DisjointSets(len(order))
     for one, other, relation in known:
         if relation <= Relation.OVERLAP:
             groups.merge(one, other)
     links = list(_confirm(look_alikes(thumbnails, order), thumbnails, groups))
     apart = (p for p in sharing_spots(thumbnails, order) if not groups.connected(p.one, p.other))
     partial = list(_confirm(apart, thumbnails, groups))
-    return links + [link for link in partial if groups.subset_size(link[0]) >= _MIN_TILES]
+    return links + [link for link in partial if groups.size(link[0]) >= _MIN_TILES]
 
 
 def _confirm(
-    pairs: Iterable[LookAlike], thumbnails: np.ndarray, groups: DisjointSet
+    pairs: Iterable[LookAlike], thumbnails: np.ndarray, groups: DisjointSets
 ) -> Iterator[Link]:
     """Compare each image with its best candidate, and with those that would join two groups."""
     for _, candidates in groupby(pairs, lambda pair: pair.one):

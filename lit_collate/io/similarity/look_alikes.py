@@ -10,10 +10,9 @@ from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
-from scipy import fft
 
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.io.similarity.thumbnails import Span, stretching
+from lit_collate.io.similarity.thumbnails import SIDE, Span, stretching
 
 _WHOLE: Span = (0.0, 1.0)
 _NINE_TENTHS = [(start, start + 0.9) for start in (0.0, 0.025, 0.05, 0.075, 0.1)]
@@ -78,7 +77,9 @@ def look_alikes(thumbnails: np.ndarray, order: np.ndarray) -> Iterator[LookAlike
 
 @cache
 def _transform(span: Span) -> np.ndarray:
-    return fft.dct(stretching(span), axis=0)[:_FREQUENCIES]
+    """Give the matrix that stretches a span, and takes the lowest terms of its cosine transform."""
+    angles = np.outer(np.arange(_FREQUENCIES), np.arange(SIDE) + 0.5) * np.pi / SIDE
+    return (2 * np.cos(angles) @ stretching(span)).astype(np.float32)
 
 
 def _frequencies(thumbnails: np.ndarray, rows: Span, columns: Span) -> np.ndarray:

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from scipy import fft
 
 from lit_collate.io.images import decode_preview
 from lit_collate.problems import DatasetError
@@ -118,9 +117,9 @@ def match(thumbnails: np.ndarray, pairs: Sequence[tuple[int, int]]) -> list[Matc
     used, positions = np.unique(pairs, return_inverse=True)
     ones, others = positions.reshape(-1, 2).T
     details = _detail(thumbnails[used])
-    spectra = fft.rfft2(details)
+    spectra = np.fft.rfft2(details)
     products = spectra[ones] * spectra[others].conj()
-    agreements = fft.irfft2(products * (1 / (abs(products) + 1e-3)))  # phase correlation
+    agreements = np.fft.irfft2(products * (1 / (abs(products) + 1e-3)))  # phase correlation
     return list(map(_match_at_peak, details[ones], details[others], agreements))
 
 
