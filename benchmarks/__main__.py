@@ -13,6 +13,7 @@ PARTS = (
     "stages",
     "large_images",
     "readers",
+    "startup",
     "scaling",
     "grouping",
     "probe",

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.structures.affine import FlipPairs, RowWarps, Size, Warp
+from lit_collate.structures.boxes import have_area
 from lit_collate.structures.carrier import FIELDS
 from lit_collate.structures.devices import cpu_values, to_cpu, to_device
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
@@ -52,7 +53,7 @@ class Fields:
 
     def belong_to(self, boxes: np.ndarray, labels: np.ndarray) -> bool:
         """Whether these are still the same objects, and in the same places if they have shapes."""
-        count, is_real = len(self.boxes), _has_area(boxes)
+        count, is_real = len(self.boxes), have_area(boxes)
         if len(boxes) < count or is_real[count:].any():
             return False
         boxes, labels, is_real = boxes[:count], labels[:count], is_real[:count]
@@ -127,9 +128,5 @@ def objects_of(targets: Sequence[Tensor]) -> list[tuple[np.ndarray, np.ndarray]]
     """A copy of each image's boxes and labels. With no labels, every box is of class 1."""
     boxes, *others = (np.array(part.as_subclass(Tensor).tolist()) for part in to_cpu(targets[:2]))
     boxes = boxes.reshape(targets[0].shape)
-    labels = others[0].astype(np.int64) if others else _has_area(boxes).astype(np.int64)
+    labels = others[0].astype(np.int64) if others else have_area(boxes).astype(np.int64)
     return [(boxes, labels)] if boxes.ndim == 2 else list(zip(boxes, labels))
-
-
-def _has_area(boxes: np.ndarray) -> np.ndarray:
-    return (boxes[..., 2:] != boxes[..., :2]).all(axis=-1)

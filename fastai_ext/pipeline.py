@@ -41,7 +41,7 @@ from fastai_ext.transforms import SquareResize, without_reflection
 from fastai_ext.trials import WHOLE, copy_of, find_frame, follows_paint
 from lit_collate.inputs.seeding import SampleSeeder
 from lit_collate.structures.box_problems import BOX_OUTSIDE
-from lit_collate.structures.boxes import box_corners, visible_bounds
+from lit_collate.structures.boxes import box_corners, have_area, visible_bounds
 from lit_collate.structures.carrier import attach_records, find_records
 from lit_collate.structures.changes import warn_once
 from lit_collate.structures.geometry import Geometry, Size
@@ -103,7 +103,7 @@ class BoxPipeline(Pipeline):
             return follow(tfm, item, moved, marks[:, 1:], fields, records)
         if has_shapes(fields):
             self._check_in_place(tfm, item, fields)
-        was_real = _has_area(plain(item[1])) if len(item) > 1 else None
+        was_real = have_area(plain(item[1])) if len(item) > 1 else None
         if records and self.split_idx != 0 and _is_users(tfm):
             item, frame = self._apply_and_follow(tfm, item)
         else:
@@ -180,10 +180,6 @@ class BoxPipeline(Pipeline):
         return moved, frame
 
 
-def _has_area(boxes: Tensor) -> Tensor:
-    return (boxes[..., 2:] != boxes[..., :2]).all(dim=-1)
-
-
 def _fields_left(fields: list[Fields], real: Tensor, item: Item) -> list[Fields]:
     """The fields of the rows that `_clip_boxes` has kept, with their new boxes."""
     kept = map(Fields.select, fields, real.reshape(len(fields), real.shape[-1]).cpu().numpy())
@@ -216,7 +212,7 @@ def _clip_boxes(item: Item, was_real: Tensor, sliver: float) -> tuple[Item, Tens
     real = ~(pixels[..., 2:] - pixels[..., :2] <= least_side).any(dim=-1)
     if was_real.shape == real.shape and (boxes.ndim == 3 or not was_real.all()):
         # A row that was padding stays so, unless the transform put a labelled box into it.
-        filled = _has_area(boxes) & (plain(item[2]) != 0) if len(item) > 2 else False
+        filled = have_area(boxes) & (plain(item[2]) != 0) if len(item) > 2 else False
         real &= was_real | filled
     labels = [plain(part).long() for part in item[2:3]]
     if boxes.ndim == 2:

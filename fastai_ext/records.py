@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fastai_ext.batches import Batch, to_fastai
 from fastai_ext.options import OPTION_UNUSED
-from lit_collate.checks.box_search import spread_positions
+from lit_collate.checks.box_search import MAX_SEARCHED
 from lit_collate.inputs.class_matching import ClassMatch
 from lit_collate.inputs.datasets import parts_of
 from lit_collate.inputs.parse import parse_sample
@@ -25,6 +25,7 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.image_inputs import ImageLike, open_image_input
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
+from lit_collate.io.parallel import spread_positions
 from lit_collate.io.samples import load_target
 from lit_collate.loading.pipeline import NoSample, PipelineOptions, SamplePipeline
 from lit_collate.loading.plans import BatchPlan
@@ -137,7 +138,7 @@ def require_shape(source: RecordSource, name: str) -> None:
     """Refuse an option such as ``masks=True``, for a dataset whose objects lack the field."""
     option = SHAPE_OPTIONS[name]
     with seeded(0):
-        samples = (source[position] for position in spread_positions(len(source)))
+        samples = (source[position] for position in spread_positions(len(source), MAX_SEARCHED))
         sample = next((one for one in samples if one is not None and len(one.boxes)), None)
     if sample is not None and name not in sample.fields:
         raise OPTION_UNUSED.exception(

@@ -10,10 +10,11 @@ from fastai_ext.batches import from_fastai, is_distributed
 from fastai_ext.fields import find_fields
 from fastai_ext.loader import DetectionDL
 from fastai_ext.results import original_results
-from lit_collate.checks.box_search import spread_positions
+from lit_collate.checks.box_search import MAX_SEARCHED
 from lit_collate.evaluation.metrics.base import checked_sigmas
 from lit_collate.evaluation.shape_scores import SHAPE_SCORES, ShapeScores, scored_shapes
 from lit_collate.inputs.seeding import seeded
+from lit_collate.io.parallel import spread_positions
 from lit_collate.models.adapters import BuiltInAdapter
 from lit_collate.models.predictions import evaluating
 
@@ -78,7 +79,7 @@ def shapes_to_score(learn: Learner) -> list[str]:
 def _first_with_objects(loader: DetectionDL) -> tuple[int, list[str]]:
     """The position of an image that has objects, and their shapes."""
     loader = copy.copy(loader)  # it counts the samples that it skips
-    for position in spread_positions(len(loader.dataset)):
+    for position in spread_positions(len(loader.dataset), MAX_SEARCHED):
         with suppress(Exception):  # the loader raises it when it gets there
             item = loader.create_item(position)
             if len(item[1]):

@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fastai_ext.options import OPTION_UNUSED
 from fastai_ext.records import RecordSource
-from lit_collate.checks.box_search import no_boxes_error, spread_positions
+from lit_collate.checks.box_search import MAX_SEARCHED, no_boxes_error
 from lit_collate.inputs.class_matching import ClassMatch, match_classes
 from lit_collate.inputs.datasets import Keys
 from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import ParseOptions, parse_sample, split_parts
 from lit_collate.inputs.seeding import seeded
 from lit_collate.inputs.unread import has_place_for_boxes
-from lit_collate.io.parallel import progress_bar
+from lit_collate.io.parallel import progress_bar, spread_positions
 from lit_collate.models.predictions import select_in_each
 from lit_collate.problems import DatasetError
 from lit_collate.structures.arrays import as_names
@@ -181,7 +181,7 @@ def require_boxes(source: RecordSource) -> None:
     """Raise unless some sample of a `RecordSource` has a place for boxes."""
     record = None
     with seeded(0):
-        for position in spread_positions(len(source)):
+        for position in spread_positions(len(source), MAX_SEARCHED):
             if (sample := source[position]) is not None:
                 record = sample.record
                 if has_place_for_boxes(record):

@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from lit_collate.inputs.annotations import BOXES_NOT_READ
 from lit_collate.inputs.datasets import is_stream
 from lit_collate.inputs.seeding import seeded
 from lit_collate.inputs.unread import has_place_for_boxes
+from lit_collate.io.parallel import spread_positions
 from lit_collate.problems import SampleRef
 from lit_collate.structures.batch import records_of
 from lit_collate.structures.record import BatchRecords, SampleRecord
@@ -52,13 +51,9 @@ def no_boxes_error(record: SampleRecord) -> Exception:
     )
 
 
-def spread_positions(length: int) -> list[int]:
-    return np.linspace(0, length - 1, min(length, MAX_SEARCHED)).round().astype(int).tolist()
-
-
 def _search_dataset(loader: Any) -> bool:
     with seeded(0):
-        for position in spread_positions(len(loader.dataset)):
+        for position in spread_positions(len(loader.dataset), MAX_SEARCHED):
             records = records_of(loader.collate_fn([loader.dataset[position]]))
             if records is None:
                 return True  # another collate, whose samples cannot be judged

@@ -14,6 +14,7 @@ from typing import Any
 from lit_collate.checks.reloading import run_forked_if_possible
 from lit_collate.inputs.batch_view import IMAGE_SIZE
 from lit_collate.inputs.datasets import is_stream
+from lit_collate.io.parallel import spread_positions
 from lit_collate.problems import Problem, SampleRef, add_to_message
 from lit_collate.structures.record import plain_id
 from lit_collate.structures.sample import NOT_STACKABLE
@@ -82,7 +83,7 @@ def _samples(loader: Any) -> Iterator[tuple[int, object]]:
         samples = enumerate(dataset)
     else:
         positions, load = range(len(dataset)), getattr(loader, "do_item", dataset.__getitem__)
-        spread = positions[:: -max(1, len(positions) // _FIRST_SAMPLES)]
+        spread = reversed(spread_positions(len(positions), _FIRST_SAMPLES))
         order = itertools.chain(positions[:_FIRST_SAMPLES], spread, positions[_FIRST_SAMPLES:])
         samples = ((position, load(position)) for position in order)
     return itertools.takewhile(lambda _: time.monotonic() < deadline, samples)

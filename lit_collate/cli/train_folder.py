@@ -115,10 +115,11 @@ class RunFolder:
     ) -> "Evaluation":
         """Score a model, and draw its predictions on images from all over the dataset."""
         from lit_collate import evaluate
+        from lit_collate.io.parallel import spread_positions
 
         evaluation = evaluate(module.predict(dataset), dataset, dataset.classes, iou_type=iou_type)
-        count = min(_DRAWN_IMAGES, len(dataset))
-        paths = [os.path.abspath(dataset.path(i * len(dataset) // count)) for i in range(count)]
+        drawn = spread_positions(len(dataset), _DRAWN_IMAGES)
+        paths = [os.path.abspath(dataset.path(i)) for i in drawn]
         root = Path(os.path.commonpath([os.path.dirname(path) for path in paths]))
         found = module.predict(paths, evaluation.best_threshold)
         with writing(self.evaluation, folder=True) as partial:

@@ -12,7 +12,7 @@ from lit_collate.inputs.parse import DatasetSample
 from lit_collate.inputs.sample_forms import declared_size
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.formats.voc import VOC_NAMES
-from lit_collate.io.pack import read_manifest
+from lit_collate.io.manifest import read_manifest
 from lit_collate.structures.classes import BACKGROUND, UNUSED, ClassMap, normalise_name
 from lit_collate.structures.geometry import Size
 

@@ -12,25 +12,13 @@ from torch.utils.data import Dataset
 from lit_collate.io.dataset import DetectionDataset, without_subset
 from lit_collate.io.images import decode, decode_bytes, orientation_of
 from lit_collate.io.locate.file_index import FileIndex
-from lit_collate.io.opening import UNREADABLE_IMAGE
+from lit_collate.io.opening import IMAGES_SKIPPED, UNREADABLE_IMAGE, UNSUPPORTED_SUFFIXES
 from lit_collate.io.samples import image_tensor
-from lit_collate.problems import INVALID_ARGUMENT, Code, DatasetError, plural, printable
+from lit_collate.problems import INVALID_ARGUMENT, DatasetError, plural, printable
 from lit_collate.structures.geometry import Mode, Size, TargetSize
 from lit_collate.structures.pixels import as_chw, is_channels_last
 
 ImageLike = str | os.PathLike[str] | bytes | BinaryIO | Image.Image | np.ndarray | Tensor
-
-IMAGES_SKIPPED = Code(
-    "images-skipped",
-    "warning",
-    meaning="Some images in a folder to predict on cannot be read, so they have no result.",
-    fix="Replace or remove the files that it lists, or convert them to JPEG or PNG.",
-)
-
-UNSUPPORTED_SUFFIXES = (
-    *("heic", "heif", "hif", "jxl", "jp2", "exr", "dcm", "psd"),
-    *("dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "rw2"),  # cameras' raw files
-)
 
 
 class InputImage(NamedTuple):

@@ -28,6 +28,17 @@ UNREADABLE_IMAGE = Code(
     fix='Replace or remove the file, or pass `on_bad_file="skip"`.',
     raises=DatasetError,
 )
+IMAGES_SKIPPED = Code(
+    "images-skipped",
+    "warning",
+    meaning="Some images in a folder to predict on cannot be read, so they have no result.",
+    fix="Replace or remove the files that it lists, or convert them to JPEG or PNG.",
+)
+
+UNSUPPORTED_SUFFIXES = (
+    *("heic", "heif", "hif", "jxl", "jp2", "exr", "dcm", "psd"),
+    *("dng", "cr2", "cr3", "nef", "arw", "raf", "orf", "rw2"),  # cameras' raw files
+)
 
 
 @contextmanager

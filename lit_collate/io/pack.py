@@ -8,7 +8,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -19,74 +19,25 @@ from lit_collate.io.index.class_list import OTHER_CLASS, ids_by_label
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
 from lit_collate.io.index.subset import IndexSubset
-from lit_collate.io.locate.file_index import UNREADABLE_DATASET
+from lit_collate.io.manifest import Manifest, PackedSplit
 from lit_collate.io.object_storage import (
     CHECKSUM,
     INDEX,
     checksum,
     folder_for_chunks,
     is_url,
-    read_file,
 )
 from lit_collate.io.output import check_output, writing
-from lit_collate.io.packed_items import VERSION, from_newer_release, pack_item
+from lit_collate.io.packed_items import pack_item
 from lit_collate.io.parallel import progress_bar
 from lit_collate.io.seen_images import write_pack_keys
 from lit_collate.io.split_names import find_split
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, import_extra
-from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.classes import ClassMap, check_renamed_exist
 from lit_collate.structures.flip_pairs import as_flip_pairs
 
-MANIFEST = "lit-collate.json"
-
 _CHUNK_BYTES = 64 * 2**20
 _STANDARD = ("train", "val", "test", "trainval")
-
-
-class PackedSplit(NamedTuple):
-    folder: str
-    images: int
-    labelled: bool
-    category_ids: list[int | str | None]
-
-
-class Manifest(NamedTuple):
-    classes: list[str]
-    splits: dict[str, PackedSplit]
-    shapes: Sequence[str] = ()
-    """Which of ``masks``, ``keypoints`` and ``corners`` the items have."""
-    keypoint_names: list[str] | None = None
-    flip_pairs: FlipPairs | None = None
-
-    def write(self, folder: Path) -> None:
-        splits = {name: split._asdict() for name, split in self.splits.items()}
-        document = {"version": VERSION, **self._asdict(), "splits": splits}
-        (folder / MANIFEST).write_text(json.dumps(document, indent=1), encoding="utf-8")
-
-
-def read_manifest(folder: object) -> Manifest | None:
-    """Read a pack's manifest. None for anything on a disk that is not a pack."""
-    if not isinstance(folder, str | os.PathLike):
-        return None
-    path = f"{folder}/{MANIFEST}"
-    if (content := read_file(folder, MANIFEST)) is None:
-        if is_url(folder):
-            raise UNREADABLE_DATASET.exception(
-                f"{path} does not exist, and only a pack is read from object storage. Upload the "
-                "folder that lit-collate pack writes."
-            )
-        return None
-    try:
-        document = json.loads(content)
-        if document.pop("version") <= VERSION:
-            splits = {name: PackedSplit(**split) for name, split in document["splits"].items()}
-            return Manifest(**{**document, "splits": splits})
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UNREADABLE_DATASET.exception(
-            f"{path} is damaged ({error!r}). Pack the dataset again."
-        ) from None
-    raise from_newer_release(path)
 
 
 def require_shapes(folder: Path | str, manifest: Manifest, options: IndexOptions) -> None:

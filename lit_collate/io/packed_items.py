@@ -9,8 +9,8 @@ import numpy as np
 
 from lit_collate.io.images import decode_bytes
 from lit_collate.io.index.subset import IndexSubset
+from lit_collate.io.manifest import VERSION, from_newer_release
 from lit_collate.io.samples import image_tensor
-from lit_collate.problems import NEWER_FORMAT, DatasetError
 from lit_collate.structures.boxes import starts_as_speck
 from lit_collate.structures.fields import SHAPE_FIELDS, box_field
 from lit_collate.structures.geometry import Mode, Size
@@ -18,16 +18,8 @@ from lit_collate.structures.masks import Mask, Polygons, RunLengths, mask_rows
 from lit_collate.structures.record import SampleRecord
 from lit_collate.structures.sample import Sample
 
-VERSION = 2
-"""Of a pack and of its items. Version 1 has no masks, keypoints or corners."""
-
 PACKED_KEY = "lit_collate"
 """Where an item keeps its annotations."""
-
-
-def from_newer_release(name: str) -> Exception:
-    message = f"{name} comes from a newer lit-collate. Upgrade to open it."
-    return NEWER_FORMAT.exception(message, kind=DatasetError)
 
 
 def pack_item(images: IndexSubset, i: int) -> dict[str, bytes | str]:

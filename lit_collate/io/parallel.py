@@ -1,4 +1,4 @@
-"""Count the usable cores, show progress, and work through many images in parallel."""
+"""Count the usable cores, show progress, and work through many images, or a few of them."""
 
 import math
 import os
@@ -52,6 +52,12 @@ def _quota() -> int | None:
         if quota > 0:
             return math.ceil(quota / period)
     return None
+
+
+def spread_positions(length: int, count: int) -> list[int]:
+    """Choose at most ``count`` evenly spread positions, from the first to the last."""
+    count = min(length, count)
+    return [round(i * (length - 1) / max(1, count - 1)) for i in range(count)]
 
 
 def progress_bar(

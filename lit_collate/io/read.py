@@ -25,7 +25,6 @@ from lit_collate.io.formats.detect import (
     index_files,
 )
 from lit_collate.io.grouping import GroupBy
-from lit_collate.io.image_inputs import IMAGES_SKIPPED, UNSUPPORTED_SUFFIXES
 from lit_collate.io.index.build import build_index
 from lit_collate.io.index.builder import (
     MAX_CLASSES,
@@ -55,7 +54,8 @@ from lit_collate.io.index.shapes import MaskTable
 from lit_collate.io.index.split_parts import find_parts
 from lit_collate.io.locate.file_index import UNREADABLE_DATASET, FileIndex
 from lit_collate.io.locate.paths import folder_of, stem_of
-from lit_collate.io.pack import read_manifest
+from lit_collate.io.manifest import read_manifest
+from lit_collate.io.opening import IMAGES_SKIPPED, UNSUPPORTED_SUFFIXES
 from lit_collate.io.seen_images import SeenImages
 from lit_collate.io.splits import VAL_SHARE, Folder
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError, check_choice

@@ -24,8 +24,9 @@ from lit_collate.io.index.builder import OnBadFile, OnOtherClass, OnWrongSize
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.shapes import SHAPE_OPTIONS
 from lit_collate.io.index.subset import IndexSubset
+from lit_collate.io.manifest import Manifest, read_manifest
 from lit_collate.io.object_storage import is_url
-from lit_collate.io.pack import Manifest, open_split, read_manifest, require_shapes
+from lit_collate.io.pack import open_split, require_shapes
 from lit_collate.io.read import ReadOptions, read_images, read_index
 from lit_collate.io.seen_images import file_key, read_pack_keys
 from lit_collate.io.split_names import canonical_split, find_split

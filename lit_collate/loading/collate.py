@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any, get_args
 
-import numpy as np
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
@@ -20,6 +19,7 @@ from lit_collate.inputs.labels import SeenLabels
 from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
+from lit_collate.io.parallel import spread_positions
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.affine import FlipPairs
@@ -187,7 +187,7 @@ def _compare_parts(dataset: Any, workers: int, options: PipelineOptions) -> bool
     has_positions = not is_stream(dataset) and hasattr(dataset, "__len__")
     if seen.classes and workers > 1 and has_positions and not is_one_folder:
         with seeded(0):
-            for i in _positions_to_look_at(len(dataset)):
+            for i in spread_positions(len(dataset), _LOOKS):
                 if (raw := _sample_at(dataset, i)) is not None:
                     parse_sample(raw, options, i)
     return True
@@ -197,15 +197,11 @@ def _check_labelled_sizes(dataset: Any, options: PipelineOptions) -> None:
     """Refuse a ``CocoDetection`` whose ``transform`` resizes images. Its samples do not show it."""
     places = places_of(dataset) if hasattr(dataset, "__len__") else []
     with seeded(0):
-        for i in _positions_to_look_at(len(places)) if places else ():
+        for i in spread_positions(len(places), _LOOKS) if places else ():
             part, position = places[i]
             if sizes := describe_dataset(part).sizes:
                 raw = DatasetInfo().describe(part[position], size=sizes[position])
                 parse_sample(raw, options, i)
-
-
-def _positions_to_look_at(count: int) -> list[int]:
-    return np.unique(np.linspace(0, count - 1, _LOOKS).astype(int)).tolist()
 
 
 def _sample_at(dataset: MapDataset, i: int) -> object:

@@ -21,7 +21,7 @@ from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.index.subset import IndexSubset
-from lit_collate.io.parallel import progress_bar
+from lit_collate.io.parallel import progress_bar, spread_positions
 from lit_collate.io.samples import build_sample, load_image
 from lit_collate.loading.litdata import open_litdata
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
@@ -205,7 +205,7 @@ def _refuse_bare_numbers(source: DescribedSource, options: PipelineOptions) -> N
     if not source.info.unnamed:
         return
     with seeded(0):
-        for i in range(len(source) - 1, -1, -max(1, len(source) // _MAX_LOOKED_AT)):
+        for i in reversed(spread_positions(len(source), _MAX_LOOKED_AT)):
             if (raw := source[i]) is not None:
                 parse_sample(raw, options, i)
 

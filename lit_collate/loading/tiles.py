@@ -11,7 +11,7 @@ from lit_collate.inputs.parse import parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.dataset import index_subset
 from lit_collate.io.index.subset import IndexSubset
-from lit_collate.io.parallel import progress_bar
+from lit_collate.io.parallel import progress_bar, spread_positions
 from lit_collate.loading.litdata import LitDataSource
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.sources import IndexSource, open_source
@@ -149,7 +149,7 @@ def _typical_on_canvas(images: list[tuple[Size, np.ndarray]], canvas: Size) -> f
 
 def _some_images(source: MapDataset, options: PipelineOptions) -> list[tuple[Size, np.ndarray]]:
     """The sizes and boxes of a few images from all over a user's dataset."""
-    positions = np.unique(np.linspace(0, len(source) - 1, _SAMPLED_IMAGES).astype(int)).tolist()
+    positions = spread_positions(len(source), _SAMPLED_IMAGES)
     with seeded(0):
         raws = ((i, source[i]) for i in positions)
         samples = (parse_sample(raw, options, i) for i, raw in raws if raw is not None)

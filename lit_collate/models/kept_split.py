@@ -8,6 +8,7 @@ import numpy as np
 
 from lit_collate.io.index.index import Index
 from lit_collate.io.index.subset import IndexSubset
+from lit_collate.io.parallel import spread_positions
 from lit_collate.io.seen_images import SeenImages, file_key, file_keys
 from lit_collate.io.similarity.identical import first_identical, shows_something
 from lit_collate.io.split_names import canonical_split
@@ -53,7 +54,7 @@ def is_dataset_of(record: TrainingRecord, index: Index, if_unknown: bool) -> boo
     if not paths or not all(map(os.path.exists, paths)):
         return if_unknown or os.path.basename(index.root) in map(os.path.basename, paths)
     folders = [path if os.path.isdir(path) else os.path.dirname(path) for path in paths]
-    for row in range(0, len(index), len(index) // _FILES_TO_COMPARE + 1):
+    for row in spread_positions(len(index), _FILES_TO_COMPARE):
         then = (os.path.join(folder, index.own_paths.text(row)) for folder in folders)
         if file_key(index.path(row)) in file_keys(then):
             return True

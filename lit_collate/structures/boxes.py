@@ -94,6 +94,11 @@ def box_areas(boxes: np.ndarray) -> np.ndarray:
     return (boxes[:, 2] - boxes[:, 0]) * (boxes[:, 3] - boxes[:, 1])
 
 
+def have_area(boxes: Array) -> Array:
+    """Mark the ``(..., 4)`` boxes that have both a width and a height."""
+    return (boxes[..., 2] != boxes[..., 0]) & (boxes[..., 3] != boxes[..., 1])
+
+
 def starts_as_speck(boxes: np.ndarray) -> bool:
     """The quick test ahead of `look_normalised`, for numbers in 0..1 read in any format."""
     return len(boxes) > 0 and boxes.item(2) <= 2 + ROUNDING

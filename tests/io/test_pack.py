@@ -12,7 +12,7 @@ from PIL import Image
 
 import lit_collate as lc
 from lit_collate.cli import main
-from lit_collate.io.pack import read_manifest
+from lit_collate.io.manifest import read_manifest
 
 OPTIONS = {"masks": "masks", "keypoints": "keypoints", "rotated": "corners"}
 POINTS = ["nose", "left_eye", "right_eye"]
