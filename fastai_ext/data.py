@@ -100,6 +100,7 @@ class DetectionDataLoaders(DataLoaders):
         seed: int | None = None,
         group_by: GroupBy = "auto",
         tile: Tile = "auto",
+        rect: bool | None = None,
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -129,6 +130,8 @@ class DetectionDataLoaders(DataLoaders):
                 `lit_collate.read_dataset`.
             tile: "auto" cuts images into tiles if their objects are too small to learn whole.
                 False never does, and a number is a tile's side in the image's own pixels.
+            rect: make batches of like shape, each on a canvas that fits it. None is as the model
+                was trained, or else False.
             masks: also read each object's mask.
             keypoints: also read each object's keypoints.
             rotated: also read the corners of each rotated box.
@@ -147,7 +150,7 @@ class DetectionDataLoaders(DataLoaders):
         options = _pop_read_options(kwargs, vocab, group_by=group_by, **shapes)
         index = read_index(path, options)
         datasets, match, split = _select(index, options, splits or {}, splitter, given)
-        kwargs["tile"] = tile
+        kwargs |= {"tile": tile, "rect": rect}
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
         return _with_split(
             dls, split, _reading(options, splits=splits and dict(splits), **given, **shapes)
@@ -176,6 +179,7 @@ class DetectionDataLoaders(DataLoaders):
         seed: int | None = None,
         group_by: GroupBy = "auto",
         tile: Tile = "auto",
+        rect: bool | None = None,
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -210,6 +214,8 @@ class DetectionDataLoaders(DataLoaders):
                 `lit_collate.read_dataset`.
             tile: "auto" cuts images into tiles if their objects are too small to learn whole.
                 False never does, and a number is a tile's side in the image's own pixels.
+            rect: make batches of like shape, each on a canvas that fits it. None is as the model
+                was trained, or else False.
             masks: also read each object's mask.
             keypoints: also read each object's keypoints.
             rotated: also read the corners of each rotated box.
@@ -227,7 +233,7 @@ class DetectionDataLoaders(DataLoaders):
         root = os.path.abspath(os.path.expanduser(options.images or path))
         index = read_frame(df, root, columns, options, kwargs.get("on_bad_box"))
         datasets, match, split = _select(index, options, {}, splitter, given)
-        kwargs["tile"] = tile
+        kwargs |= {"tile": tile, "rect": rect}
         dls = cls._build(datasets, match, size, bs, mode, item_tfms, batch_tfms, cache, kwargs)
         return _with_split(dls, split, _reading(options, **given, **shapes))
 
@@ -249,6 +255,7 @@ class DetectionDataLoaders(DataLoaders):
         seed: int | None = None,
         group_by: GroupBy = "auto",
         tile: Tile = "auto",
+        rect: bool | None = None,
         masks: bool = False,
         keypoints: bool = False,
         rotated: bool = False,
@@ -279,6 +286,8 @@ class DetectionDataLoaders(DataLoaders):
                 `lit_collate.read_dataset`.
             tile: "auto" cuts images into tiles if their objects are too small to learn whole.
                 False never does, and a number is a tile's side in the image's own pixels.
+            rect: make batches of like shape, each on a canvas that fits it. None is as the model
+                was trained, or else False.
             masks: require each object's mask.
             keypoints: require each object's keypoints.
             rotated: require the corners of each rotated box.
@@ -291,6 +300,7 @@ class DetectionDataLoaders(DataLoaders):
             kwargs["flip_pairs"] = flip_pairs
         if isinstance(train, FilteredBase) or kwargs.keys() & {"dl_type", "after_item"}:
             kwargs |= {} if tile == "auto" else {"tile": tile}
+            kwargs |= {} if rect is None else {"rect": rect}
             return super().from_dsets(*datasets, bs=bs or 64, **kwargs)
         if any(map(is_stream, datasets)):
             raise INVALID_ARGUMENT.exception(
@@ -315,7 +325,7 @@ class DetectionDataLoaders(DataLoaders):
         chosen, given = choose(SeenImages()), _given({}, valid_pct, seed)
         if np.shape(weights := kwargs.get("sample_weights", ())) == (len(train),):
             kwargs["sample_weights"] = np.asarray(weights)[positions_in(train, chosen[0])]
-        kwargs["tile"] = tile
+        kwargs |= {"tile": tile, "rect": rect}
         dls = cls._build(chosen, match, size, bs or 16, mode, item_tfms, batch_tfms, cache, kwargs)
         for entry in filter(None, (record_at(loader.dataset) for loader in dls.loaders[:2])):
             for name, option in SHAPE_OPTIONS.items():

@@ -14,6 +14,7 @@ from typing import Any, TypeGuard, cast
 import numpy as np
 import torch
 from fastai.data.core import Datasets
+from fastai.data.load import SkipItemException
 from fastai.torch_core import TensorMultiCategory
 from fastai.vision.core import TensorBBox
 from fastcore.imports import noop
@@ -25,19 +26,23 @@ from fastai_ext.batches import AnyImage, Item, plain, size_of, to_pixels
 from fastai_ext.fields import attach_fields, checked_fields, fields_of, find_fields
 from fastai_ext.records import Record, target_of, to_pil
 from lit_collate.inputs.parse import parse_sample
+from lit_collate.inputs.seeding import seeded
 from lit_collate.io.images import apply_exif_rule
 from lit_collate.io.locate.paths import distinct_ids, stem_of
+from lit_collate.io.parallel import progress_bar
 from lit_collate.io.splits import LEFT_OUT_OF_TRAINING
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.sources import read_labels
+from lit_collate.loading.tiles import image_sizes
 from lit_collate.models.kept_split import find_twins, warn_of_twins
 from lit_collate.problems import BatchError, Problem, SampleRef
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.carrier import RECORD_KEY, attach_records, find_records
-from lit_collate.structures.geometry import resize_geometry
+from lit_collate.structures.geometry import Size, resize_geometry
 from lit_collate.structures.pixels import CHANNEL_COUNTS, as_chw, as_float
 from lit_collate.structures.record import BatchRecords, plain_id
 from lit_collate.structures.sample import Sample
+from lit_collate.structures.types import ExifRule
 from lit_collate.structures.warping import move_onto
 
 
@@ -187,6 +192,25 @@ def labels_per_item(dataset: Datasets) -> list[list[int]]:
     if len(dataset.tls) < 3:  # with no block for labels, there is one class
         return [[]] * len(dataset)
     return [list(filter(None, labels.tolist())) for labels in dataset.tls[2]]
+
+
+def sizes_of(dataset: Datasets, exif: ExifRule) -> list[Size]:
+    """The size of each image, as the loader rotates it. Those of a DataBlock have to be opened."""
+    if record_at(dataset) is not None:
+        sources = {entry.source for entry in dataset.items}
+        sizes = {source: image_sizes(source.source, source.options) for source in sources}
+        return [sizes[entry.source][entry.index] for entry in dataset.items]
+
+    def size_at(position: int) -> Size:
+        try:
+            image = dataset.tls[0][position]
+        except SkipItemException:
+            return 1, 1
+        is_pil = isinstance(image, Image.Image)
+        return size_of(apply_exif_rule(image, exif, None, SampleRef(position)) if is_pil else image)
+
+    with seeded(0):
+        return list(map(size_at, progress_bar("Reading sizes", range(len(dataset)), delay=1)))
 
 
 def identity_of(dataset: Datasets) -> object:

@@ -28,6 +28,7 @@ from fastai_ext.batches import (
 from fastai_ext.fastai_private import replace_loader_wrapping
 from fastai_ext.learner_record import RecordingLearner
 from fastai_ext.loader import DetectionDL
+from fastai_ext.planning import keeping_order
 from fastai_ext.predicting import UNSUPPORTED_TOOL, ValidationSteps, as_columns
 from fastai_ext.results import GatherDetections, MeanAP, show_results
 from fastai_ext.seen_images import images_of
@@ -39,7 +40,7 @@ from lit_collate.evaluation.predict import predict
 from lit_collate.exporting.source import CANNOT_EXPORT, ExportSource, in_float32_on_cpu
 from lit_collate.io.image_inputs import ImageLike
 from lit_collate.models.adapters import Detector, adapter_for_training, as_module
-from lit_collate.models.adapters.base import AdapterOptions, traits_of
+from lit_collate.models.adapters.base import AdapterOptions, check_takes_rect, traits_of
 from lit_collate.models.adapters.own import warn_of_ungrouped
 from lit_collate.models.losses import sum_losses, validation_losses
 from lit_collate.models.precision import widen
@@ -164,7 +165,7 @@ class DetectionLearner(RecordingLearner):
     def fit(self, *args: Any, **kwargs: Any) -> None:
         """Train as fastai does, on the split that the model had in any earlier training."""
         self._keep_split(self._validation_loader)
-        self._choose_tiles(is_resumed=bool(kwargs.get("start_epoch")))
+        self._begin_record(is_resumed=bool(kwargs.get("start_epoch")))
         super().fit(*args, **kwargs)
 
     def _do_fit(self) -> None:
@@ -286,7 +287,9 @@ class DetectionLearner(RecordingLearner):
         self._keep_split(dl)
         has_windows = isinstance(own := own_loader(dl), DetectionDL) and own.tile_side is not None
         with _as_validation(dl):
-            self._gather(_in_order(dl) if reorder or has_windows else dl, gathered, inner, cbs)
+            source = _in_order(dl) if reorder or has_windows else dl
+            with keeping_order(own_loader(source)):
+                self._gather(source, gathered, inner, cbs)
         classes = Matching.between(
             self._model_classes, classes_of(dl) or classes_of(self.dls), bool(gathered.targets)
         ).classes
@@ -302,6 +305,7 @@ class DetectionLearner(RecordingLearner):
         min_score: float | None = None,
         size: SizeLike | None = None,
         tile: Tile = "auto",
+        rect: bool | None = None,
         batch_size: int = 8,
     ) -> Any:
         """Detect objects in whole, upright images, as `lit_collate.DetectionModule.predict` does.
@@ -323,6 +327,8 @@ class DetectionLearner(RecordingLearner):
         with self._following_model():
             steps = ValidationSteps(self._validation_loader)
             record = replace(self._record_with(steps), classes=matching.classes, normalisation=None)
+            if record.rect if rect is None else rect:
+                check_takes_rect(self.detector_adapter)
             images = cast(ImageLike, steps.images(item, rm_type_tfms))
             with self.no_bar(), self.validation_context():
                 found = predict(
@@ -332,6 +338,7 @@ class DetectionLearner(RecordingLearner):
                     min_score,
                     size=size,
                     tile=tile,
+                    rect=rect,
                     batch_size=batch_size,
                     transform=steps.transform,
                     max_detections=self.adapter_options.max_detections,
@@ -389,7 +396,7 @@ class DetectionLearner(RecordingLearner):
     ) -> None:
         """Draw detections from ``min_score`` up in colour, over the true boxes in white."""
         dl = self.dls[ds_idx].new(shuffle=shuffle) if dl is None else dl
-        self._follow_tiles(dl)
+        self._follow_record(dl)
         batch = dl.one_batch()
         gathered = GatherDetections(with_input=True, to_score=())
         self._gather(OneBatch(batch, dl), gathered)

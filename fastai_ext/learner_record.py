@@ -22,7 +22,12 @@ from fastai_ext.seen_images import check_held_out, follow_split
 from fastai_ext.vocab import Matching, classes_of, has_same_names
 from lit_collate.io.seen_images import SeenImages
 from lit_collate.models.adapters import adapter_for_training
-from lit_collate.models.adapters.base import AdapterOptions, DetectorAdapter, traits_of
+from lit_collate.models.adapters.base import (
+    AdapterOptions,
+    DetectorAdapter,
+    check_takes_rect,
+    traits_of,
+)
 from lit_collate.models.adapters.hugging_face import write_class_names
 from lit_collate.models.detectors import settings_to_save, take_saved_settings
 from lit_collate.models.training_record import TrainingRecord
@@ -98,10 +103,10 @@ class RecordingLearner(Learner):
         else:
             record = self.trained_on
             record.classes, record.seen, record.has_old_split = None, SeenImages(), True
-            record.tile_side = None
+            record.tile_side, record.rect = None, False
         with suppress(DatasetError):  # predicting needs no split, and scoring raises it again
             follow_split(self.dls.train, self.trained_on)
-        self._follow_tiles(*self.dls.loaders)
+        self._follow_record(*self.dls.loaders)
         return self
 
     @property
@@ -122,6 +127,7 @@ class RecordingLearner(Learner):
             normalisation=normalisation_of(steps.loader),
             channels=1 if steps.is_grey else self.trained_on.channels,
             tile_side=self._tile_side(steps.loader),
+            rect=self._uses_rect(steps.loader),
         )
 
     def _tile_side(self, loader: TfmdDL) -> int | None:
@@ -132,13 +138,20 @@ class RecordingLearner(Learner):
             return record.tile_side
         return loader.tile_side
 
-    def _follow_tiles(self, *loaders: TfmdDL) -> None:
+    def _uses_rect(self, loader: TfmdDL) -> bool:
+        return isinstance(loader, DetectionDL) and loader.rect_for(self.trained_on.rect)
+
+    def _follow_record(self, *loaders: TfmdDL) -> None:
+        """Give the loaders the model's tiles and ``rect``, unless they were given their own."""
         for loader in map(own_loader, loaders):
             if isinstance(loader, DetectionDL):
                 loader.use_tiles(self._tile_side(loader))
+                loader.uses_rect = self._uses_rect(loader)
+                if loader.uses_rect:
+                    check_takes_rect(self.detector_adapter)
 
-    def _choose_tiles(self, is_resumed: bool) -> None:
-        """A new fit decides again what "auto" means."""
+    def _begin_record(self, is_resumed: bool) -> None:
+        """Note how a fit prepares images. A new one decides again what "auto" tiles mean."""
         record, train = self.trained_on, own_loader(self.dls.train)
         if not isinstance(train, DetectionDL):
             record.tile_side = None
@@ -148,12 +161,13 @@ class RecordingLearner(Learner):
         else:
             record.tile_side, self._has_checked_objects = self._tile_side(train), True
         record.knows_images = True
-        self._follow_tiles(*self.dls.loaders)
+        record.rect = self._uses_rect(own_loader(self._validation_loader))
+        self._follow_record(*self.dls.loaders)
 
     def _keep_split(self, dl: TfmdDL) -> None:
         follow_split(dl, self.trained_on)
         check_held_out(dl, self.dls, self.trained_on)
-        self._follow_tiles(dl)
+        self._follow_record(dl)
 
     def _note_data(self, batch: DetectionBatch) -> None:
         """Keep the record up to date with a labelled batch."""

@@ -29,6 +29,7 @@ from fastai_ext.options import (
 )
 from fastai_ext.pipeline import BoxPipeline
 from fastai_ext.planning import PlannedDL, PlannedImages
+from fastai_ext.predicting import ValidationSteps
 from fastai_ext.records import direct_batch, to_pil
 from fastai_ext.results import show_batch, show_results
 from fastai_ext.transforms import SquareResize, warn_of_crops
@@ -40,7 +41,7 @@ from lit_collate.loading.plans import (
 )
 from lit_collate.loading.tiles import scoring_batch_size
 from lit_collate.loading.workers import choose_parallelism, local_ranks, prefetch_map
-from lit_collate.problems import INVALID_ARGUMENT
+from lit_collate.problems import INVALID_ARGUMENT, check_choice
 from lit_collate.structures.affine import FlipPairs
 from lit_collate.structures.arrays import UNREADABLE_SAMPLE
 from lit_collate.structures.changes import new_warning_scope
@@ -53,7 +54,7 @@ from lit_collate.structures.types import BoxDict, BoxFormat, ExifRule, OnBadBox
 from lit_collate.transforms.augment_batch import DrawSample
 from lit_collate.transforms.augmentation import AugmentLike
 
-_FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights", "tile")
+_FIXED = ("classes", "rename", "mean", "std", "balance", "sample_weights", "tile", "rect")
 """The options that take effect while the loaders are made, and so cannot be changed later."""
 _FIXED_FOR_RECORDS = ("box_format", "keys", "exif", "skip_none", "per_box")
 """The same, in `DetectionDataLoaders`, whose datasets parse their own samples."""
@@ -106,6 +107,8 @@ class DetectionDL(PlannedDL):
         augment: a `lit_collate.Augment`, or a v2 or albumentations transform, for training only.
         tile: "auto" cuts images into tiles if their objects are too small to learn whole. False
             never does, and a number is a tile's side in the image's own pixels.
+        rect: make batches of like shape, each on a canvas that fits it. None is as the model was
+            trained, or else False.
         kwargs: those of ``TfmdDL``. A keyword that it does not know raises.
 
     Example:
@@ -118,6 +121,7 @@ class DetectionDL(PlannedDL):
     """
 
     tile: Tile = "auto"
+    rect: bool | None = None
     _window_mode: Mode = "letterbox"
     _rename: Rename | None = None
     _skipped = 0
@@ -148,11 +152,13 @@ class DetectionDL(PlannedDL):
         sample_weights: Sequence[float] | None = None,
         augment: AugmentLike | Augmentation | None = None,
         tile: Tile = "auto",
+        rect: bool | None = None,
         **kwargs: Any,
     ) -> None:
         check_keywords(kwargs)
         check_tile(tile)
-        self.__dict__["tile"] = tile
+        check_choice("rect", rect, (None, False, True))
+        vars(self).update(tile=tile, rect=rect, uses_rect=bool(rect))
         kwargs["after_item"], augmentations = take_augmentations(kwargs.get("after_item"))
         if (normalisation := Normalisation.of(mean, std)) is not None:
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)
@@ -176,6 +182,7 @@ class DetectionDL(PlannedDL):
             self._set_augmentation(augment)
         else:
             self._set_augmentation(Augmentation(*augmentations, augment))
+        self._check_rect()
         self._set_weights(balance, sample_weights)
         self.has_own_normalisation = any(  # a bare Normalize() measures one batch
             isinstance(tfm, Normalize) and tfm.mean is not None for tfm in self.after_batch.fs
@@ -243,6 +250,15 @@ class DetectionDL(PlannedDL):
         if was_tiled or side is not None:
             self._set_draws(self.draws)
 
+    def rect_for(self, of_model: bool) -> bool:
+        """What ``rect=`` means for a model that was, or was not, trained with it.
+
+        :meta private:
+        """
+        if self.rect is not None:
+            return self.rect
+        return of_model and ValidationSteps(self).rect_obstacle() is None
+
     def new(
         self, dataset: Datasets | None = None, cls: type[TfmdDL] | None = None, **kwargs: Any
     ) -> TfmdDL:
@@ -251,13 +267,15 @@ class DetectionDL(PlannedDL):
             match_vocab(dataset, self._rename, is_split="rename" in kwargs)
             if self._is_training() and getattr(dataset, "split_idx", None):
                 self._leave_out(dataset)
-        loader = super().new(dataset, cls, **inherited | {"tile": self.tile} | kwargs)
+        inherited |= {"tile": self.tile, "rect": self.rect}
+        loader = super().new(dataset, cls, **inherited | kwargs)
         loader._rename = self._rename  # noqa: SLF001
         loader.warning_scope = loader.after_batch.warning_scope = self.warning_scope
         if loader.dataset is self.dataset and isinstance(loader, DetectionDL):
             loader._take_over(self, kwargs)  # noqa: SLF001
         if isinstance(loader, DetectionDL):
             loader.use_tiles(self.tile_side)
+            loader.uses_rect = loader.rect_for(self.uses_rect)
         return loader
 
     def without_augment(self) -> "DetectionDL":
@@ -272,6 +290,9 @@ class DetectionDL(PlannedDL):
     def before_iter(self) -> None:
         super().before_iter()
         self._decode_for_tiles()  # another loader may share the source
+        self._check_rect()  # transforms may have been added
+        self.after_item.cuts_padding = self._size_to_cut() is not None
+        self._canvases()  # or each worker would read the sizes
 
     def after_iter(self) -> None:
         if augmentation := self._active_augmentation():
@@ -300,6 +321,8 @@ class DetectionDL(PlannedDL):
             return super().create_batch(b)
         skipped, self._skipped = self._skipped, 0
         options = replace(self._options(), box_format=None, keys=None, skip_none=True)
+        if (size := self._size_to_cut()) is not None:
+            options.size, options.rect = size, True
         pipeline = SamplePipeline(options, warning_scope=self.warning_scope)
 
         def prepare(item: Item | None) -> Sample | NoSample:
@@ -372,6 +395,7 @@ class DetectionDL(PlannedDL):
             return self._batch_of_items, 0
         pipeline = self._pipeline()
         pipeline.options.size, pipeline.options.mode = resize.size, resize.mode
+        pipeline.options.rect = self.uses_rect
         prepare = partial(self._prepare_record, pipeline)
         build = partial(direct_batch, prepare, pipeline, self._sample_drawer(prepare))
         is_thread_safe = pipeline.transform is None and get_worker_info() is None
@@ -459,6 +483,13 @@ class DetectionDL(PlannedDL):
 
         return draw
 
+    def _check_rect(self) -> None:
+        if self.uses_rect and (obstacle := ValidationSteps(self).rect_obstacle()):
+            raise INVALID_ARGUMENT.exception(
+                f"rect=True cuts the padding off a letterbox, and {obstacle}. Resize with one "
+                "SquareResize(size) in item_tfms and nothing else, or pass rect=False."
+            )
+
     def _check_changeable(self, name: str) -> None:
         if name in _FIXED or (name in _FIXED_FOR_RECORDS and items.record_at(self.dataset)):
             raise INVALID_ARGUMENT.exception(
@@ -470,7 +501,7 @@ class DetectionDL(PlannedDL):
         for name in changes.keys() & {"classes", "rename", *_FIXED_FOR_RECORDS}:
             self._check_changeable(name)
         self.augmentation, self.is_balanced = other.augmentation, other.is_balanced
-        self._sizes = other._sizes  # noqa: SLF001
+        self._sizes = other._image_sizes() if other.uses_rect else other._sizes  # noqa: SLF001
         if "augment" in changes:
             self._set_augmentation(Augmentation(changes["augment"]))
         if changes.keys() & {"balance", "sample_weights"}:

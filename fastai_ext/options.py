@@ -52,6 +52,7 @@ OPTIONS = (
     "sample_weights",
     "augment",
     "tile",
+    "rect",
 )
 
 _KEYWORDS = {

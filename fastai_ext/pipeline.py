@@ -61,6 +61,8 @@ class BoxPipeline(Pipeline):
 
     warning_scope: str | None = None
     """Set on the pipeline that runs last, which warns of what was clipped or dropped."""
+    cuts_padding = False
+    """Whether a `SquareResize` gives each image its own canvas, for ``rect=True``."""
     _checked: tuple[Transform, ...] = ()
     """The user's transforms that were found to suit boxes in -1..1."""
     _in_place: tuple[Transform, ...] = ()
@@ -94,6 +96,10 @@ class BoxPipeline(Pipeline):
     ) -> tuple[Item, list[Fields]]:
         """Run a transform that may move boxes, and note in ``records`` what it did."""
         before = size_of(item[0])
+        if self.cuts_padding and isinstance(tfm, SquareResize):
+            # A cached image has rounded sides. In training, a crop may have changed the shape.
+            is_whole = records and self.split_idx != 0
+            tfm = tfm.cut_to(records.geometries[0].original if is_whole else before)
         if has_shapes(fields) and not _is_users(tfm):
             check_followable(tfm, fields)
             tfm = self._affine_part(tfm)

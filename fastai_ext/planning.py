@@ -2,18 +2,20 @@
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
 import numpy as np
 from fastai.data.core import Datasets, TfmdDL
 
-from fastai_ext import items, tiles
+from fastai_ext import items
 from fastai_ext.fastai_private import order_of_pass
 from fastai_ext.options import (
     OPTION_UNUSED,
     Augmentation,
 )
+from fastai_ext.predicting import square_resize_of
 from lit_collate.loading.plans import (
     BatchPlan,
     PlanSampler,
@@ -24,8 +26,10 @@ from lit_collate.loading.plans import (
 from lit_collate.loading.ranks import Shard
 from lit_collate.loading.store import store_blocks
 from lit_collate.loading.tiles import stored_bytes, window_draws
+from lit_collate.structures.canvases import rect_canvas
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.tiling import Tiling
+from lit_collate.structures.types import ExifRule
 
 
 @dataclass
@@ -48,9 +52,14 @@ class PlannedDL(TfmdDL):
     is_balanced = False
     """Whether ``balance`` alone has set the draws."""
     augmentation: Augmentation | None = None
+    exif: ExifRule
+    uses_rect = False
+    """What ``rect`` has come to, since None follows the model."""
+    keeps_order = False
+    """Whether ``rect`` must leave the images in their order, even though they are scored."""
     _tiling: Tiling | None = None
     _sizes: list[Size] | None = None
-    """Of the images, once they have been read for their windows."""
+    """Of the images, once they have been read for their windows or their shapes."""
     _window_draws: np.ndarray | None = None
     """``draws``, with one for each window of an image."""
 
@@ -74,6 +83,8 @@ class PlannedDL(TfmdDL):
             smallest_batch=self.bs if self.drop_last else 1,
             equal_steps=True,
             is_plain=augmentation is not None and augmentation.is_plain_epoch,
+            canvases=self._canvases(),
+            keeps_order=self._keeps_order(),
         )
         if not self._draws_images():
             return plans if order is None else replace(plans, count=len(order), order=order)
@@ -136,6 +147,26 @@ class PlannedDL(TfmdDL):
         is_weighted = self._epoch_draws() is not None
         return is_weighted or (self._is_training() and not self._is_replaced("shuffle_fn"))
 
+    def _image_sizes(self) -> list[Size]:
+        self._sizes = self._sizes or items.sizes_of(self.dataset, self.exif)
+        return self._sizes
+
+    def _size_to_cut(self) -> Size | None:
+        """The canvas whose padding ``rect`` cuts. None if it cuts none, as with tiles."""
+        resize = square_resize_of(self) if self.uses_rect and self._tiling is None else None
+        return resize and resize.size
+
+    def _canvases(self) -> list[Size] | None:
+        if (size := self._size_to_cut()) is None:
+            return None
+        canvas_of = {one: rect_canvas([one], size) for one in set(self._image_sizes())}
+        return [canvas_of[one] for one in self._image_sizes()]
+
+    def _keeps_order(self) -> bool:
+        """Whether the order may matter to the user. fastai's ``get_preds`` sets ``get_idxs``."""
+        is_scored = not self._is_training() and len(getattr(self.dataset, "tls", ())) > 1
+        return self.keeps_order or "get_idxs" in vars(self) or not (self.shuffle or is_scored)
+
     def _active_augmentation(self) -> Augmentation | None:
         return self.augmentation if self.augmentation and self._is_training() else None
 
@@ -155,11 +186,23 @@ class PlannedDL(TfmdDL):
         self.draws, self._window_draws = draws, None
         is_drawn = self.shuffle and self._is_training() and not self._is_replaced("get_idxs")
         if self._tiling is not None and is_drawn and len(self.dataset):
-            self._sizes = self._sizes or tiles.sizes_of(self.dataset)
-            self._window_draws = window_draws(self._sizes, self._tiling, draws)
+            self._window_draws = window_draws(self._image_sizes(), self._tiling, draws)
         if (every := self._epoch_draws()) is not None and self.shuffle:
             is_whole = self.n in (len(every), None if draws is None else epoch_length(draws))
             self.n = epoch_length(every) if is_whole else self.n
 
     def _epoch_draws(self) -> np.ndarray | None:
         return self.draws if self._window_draws is None else self._window_draws
+
+
+@contextmanager
+def keeping_order(loader: TfmdDL) -> Iterator[None]:
+    """A context in which ``rect`` puts only neighbours into one batch, to keep the order."""
+    if not isinstance(loader, PlannedDL):
+        yield
+        return
+    loader.keeps_order = True
+    try:
+        yield
+    finally:
+        loader.keeps_order = False

@@ -60,6 +60,8 @@ UNSUPPORTED_TOOL = Code(
 )
 
 _TRIAL_SIZES = ((300, 400), (480, 360))
+_FLAT_SIZES = ((150, 400), (400, 150))
+_CUT = "SquareResize with rect=True"
 _MOVING = (SquareResize, augment.Resize, augment.AffineCoordTfm, augment.RandomResizedCropGPU)
 _OPENERS = ("PILBase.create", "open_image")
 _STANDARD = ("ToTensor", "IntToFloatTensor", "Normalize")
@@ -85,6 +87,8 @@ class _Trial(NamedTuple):
     behind: list[_Step]
     """The other steps that may change pixel values. They get the resized image, and are refused
     if they move it further."""
+    resizes: list[str]
+    """The names of the steps that changed its size, other than the resize that was cut."""
 
 
 class ValidationSteps:
@@ -149,6 +153,17 @@ class ValidationSteps:
         short = (name.partition(" -- ")[0] for name in names)  # fastai adds a step's arguments
         return [name for name in short if name not in _STANDARD]
 
+    def rect_obstacle(self) -> str | None:
+        """Say what keeps these transforms from giving each image a canvas that fits it."""
+        resize = square_resize_of(self.loader)
+        with seeded(0):
+            names = [name for size in _FLAT_SIZES for name in self._try(size, resize).resizes]
+        if names:
+            return f"{names[0].partition(' -- ')[0]} sets the size of the images"
+        if resize is None:
+            return "item_tfms has no SquareResize"
+        return None if resize.mode == "letterbox" else f"mode={resize.mode!r} has no padding"
+
     def finish(self, images: Tensor) -> Tensor:
         """Run the steps behind the resize on a batch."""
         for_items = [step for step in self._behind if not step.is_for_batches]
@@ -181,21 +196,26 @@ class ValidationSteps:
             return self._image_type(plain(pixels))
         return self._image_type(to_pil(plain(pixels)).convert("L" if self.is_grey else "RGB"))
 
-    def _steps(self) -> Iterator[_Step]:
+    def _steps(self, size: Size, to_cut: SquareResize | None) -> Iterator[_Step]:
         for tfm in filter(_may_change_image, transforms_of(self.loader, "after_item")):
-            yield _Step(tfm.name, partial(_call, tfm), False, isinstance(tfm, _MOVING))
+            if tfm is to_cut:
+                yield _Step(_CUT, partial(_call, tfm.cut_to(size)), moves=True)
+            else:
+                yield _Step(tfm.name, partial(_call, tfm), False, isinstance(tfm, _MOVING))
         if any(map(_may_change_image, transforms_of(self.loader, "before_batch"))):
             yield _Step("before_batch", lambda item: self.loader.before_batch([item])[0])
         for tfm in filter(_may_change_image, transforms_of(self.loader, "after_batch")):
             moves, stays = isinstance(tfm, _MOVING), isinstance(tfm, PIXELS_ONLY)
             yield _Step(tfm.name, partial(_call, tfm), True, moves, stays)
 
-    def _try(self, size: Size) -> _Trial:
+    def _try(self, size: Size, to_cut: SquareResize | None = None) -> _Trial:
+        """Run the steps on a flat image. ``to_cut`` resizes as it does with ``rect=True``."""
         image = flat_like(self._as_opened(torch.zeros((3, *size), dtype=torch.uint8)))
         scale, has_moved = torch.ones(2), False
         ahead: list[_Step] = []
         behind: list[_Step] = []
-        for step in self._steps():
+        resizes: list[str] = []
+        for step in self._steps(size, to_cut):
             if step.is_for_batches and (isinstance(image, Image.Image) or image.ndim == 3):
                 image = to_device(TensorImage(as_chw(image)[None]), self._device)
             item = result = with_trial_boxes(image)
@@ -210,8 +230,16 @@ class ValidationSteps:
                 if (frame := frame_of_trial(result)) is not None:
                     growth = torch.tensor(size_of(result[0])) / torch.tensor(size_of(image))
                     scale *= (frame[2:] - frame[:2]) / 2 * growth.flip(0)
+            if step.name != _CUT and size_of(result[0]) != size_of(image):
+                resizes.append(step.name)
             image = result[0]
-        return _Trial(size_of(image), (float(scale[0]), float(scale[1])), ahead, behind)
+        return _Trial(size_of(image), (float(scale[0]), float(scale[1])), ahead, behind, resizes)
+
+
+def square_resize_of(loader: TfmdDL) -> SquareResize | None:
+    """The last one among a loader's item transforms."""
+    steps = reversed(transforms_of(loader, "after_item"))
+    return next((tfm for tfm in steps if isinstance(tfm, SquareResize)), None)
 
 
 class _Names(list[str]):

@@ -12,22 +12,20 @@ from torch import Tensor
 from fastai_ext.batches import plain, size_of, transforms_of
 from fastai_ext.items import record_at
 from fastai_ext.pipeline import apply_with_boxes
-from fastai_ext.predicting import ValidationSteps
+from fastai_ext.predicting import ValidationSteps, square_resize_of
 from fastai_ext.splitting import log
 from fastai_ext.transforms import SquareResize
 from fastai_ext.trials import with_trial_boxes
 from lit_collate.inputs.seeding import seeded
-from lit_collate.io.parallel import progress_bar
 from lit_collate.loading.tiles import (
     auto_side,
-    image_sizes,
     require_learnable,
     sets_the_size,
     tiling_note,
 )
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.geometry import Mode, Size
+from lit_collate.structures.geometry import Mode
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.tiling import Tiling
 
@@ -42,11 +40,10 @@ def images_behind(dataset: Datasets) -> object:
 
 def choose_auto_side(loader: TfmdDL) -> int | None:
     """Give the side that ``tile="auto"`` means for a training loader, and say so if it is new."""
-    images, item_tfms = images_behind(loader.dataset), transforms_of(loader, "after_item")
-    sizes = [tfm.size for tfm in item_tfms if isinstance(tfm, SquareResize)]
-    if not sizes or (side := auto_side(images, sizes[-1])) is None or _resizes_by_hand(loader):
+    images, resize = images_behind(loader.dataset), square_resize_of(loader)
+    if not resize or (side := auto_side(images, resize.size)) is None or _resizes_by_hand(loader):
         return None
-    if (canvas := ValidationSteps(loader).size) != sizes[-1]:  # batch_tfms resize again
+    if (canvas := ValidationSteps(loader).size) != resize.size:  # batch_tfms resize again
         side = canvas and auto_side(images, canvas)
     if side not in (None, loader.tile_side) and rank_distrib() == 0:
         log.warning(tiling_note(side))
@@ -85,18 +82,11 @@ def tiling_for(loader: TfmdDL, side: int) -> tuple[Tiling, Mode]:
     return Tiling(side, steps.size), steps.mode
 
 
-def sizes_of(dataset: Datasets) -> list[Size]:
-    """The size of each image. Those of a DataBlock have to be opened."""
-    if (entry := record_at(dataset)) is not None:
-        return image_sizes(entry.source.source, entry.source.options)
-    positions = progress_bar("Reading sizes", range(len(dataset)), delay=1)
-    with seeded(0):
-        return [size_of(dataset.tls[0][i]) for i in positions]
-
-
 def refuse_specks(loader: TfmdDL, batch: DetectionBatch) -> None:
     """Refuse a training batch that ``tile="auto"`` would have tiled, had it been free to."""
     images, canvas = images_behind(loader.dataset), size_of(batch.images)
+    if loader.uses_rect and (resize := square_resize_of(loader)):
+        canvas = resize.size
     entry = record_at(loader.dataset)
     opened = None if entry is None else (entry.source.source, entry.source.options)
     require_learnable(batch, canvas, images or loader.dataset, opened)

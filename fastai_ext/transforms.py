@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -22,11 +23,13 @@ from PIL import Image
 
 from fastai_ext.batches import plain, size_of
 from lit_collate.problems import Code, check_choice
+from lit_collate.structures.canvases import rect_canvas
 from lit_collate.structures.fields import box_field
 from lit_collate.structures.geometry import (
     MODES,
     Geometry,
     Mode,
+    Size,
     SizeLike,
     as_size,
     resize_geometry,
@@ -71,6 +74,15 @@ class SquareResize(Transform):
 
     def __repr__(self) -> str:
         return f"SquareResize({self.size}, {self.mode!r})"
+
+    def cut_to(self, image: Size) -> Self:
+        """A copy whose canvas is the one that ``rect=True`` gives an image of this size.
+
+        :meta private:
+        """
+        resize = copy.copy(self)
+        resize.size = rect_canvas([image], self.size)
+        return resize
 
     def __call__(self, item: object, **kwargs: object) -> object:
         parts = item if isinstance(item, tuple) else (item,)
