@@ -60,9 +60,8 @@ def image_problems(sample: SampleView, expected: Expectations) -> Iterator[Probl
             "image.permute(2, 0, 1), or v2.ToImage().",
             ref,
         )
-    is_rect = sample.record is not None and sample.record.is_rect
     if expected.size and sample.size not in (
-        rect_canvases(expected.size) if is_rect else [expected.size]
+        rect_canvases(expected.size) if sample.is_rect else [expected.size]
     ):
         yield IMAGE_SIZE.error(
             f"{ref} has an image of {sample.size}, not {expected.size}. Resize(n) scales only the "

@@ -63,6 +63,8 @@ class SampleView:
     fields: BoxDict = field(default_factory=dict)
     """What stands beside the boxes, such as masks and ``iscrowd``, without padding."""
     record: SampleRecord | None = None
+    is_rect: bool = False
+    """Whether ``rect=True`` chose its canvas."""
     problems: list[Problem] = field(default_factory=list)
     """Faults that only the form can see, such as those in padding that it has removed."""
 
@@ -117,6 +119,8 @@ class BatchView:
     def add_changes(self, records: BatchRecords) -> None:
         self.changes = records.unintended_changes
         self.is_augmented = any(record.cut_on_purpose is not None for record in records)
+        for sample, record in zip(self.samples, records):
+            sample.is_rect = record.is_rect
 
     def add_ids(self, ids: object) -> None:
         ids = ids.tolist() if isinstance(ids, Tensor | np.ndarray) else ids
