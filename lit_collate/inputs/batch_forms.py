@@ -399,7 +399,9 @@ def _inspect_one_box(batch: object) -> BatchView | None:
 
 
 def _inspect_images(batch: object) -> BatchView | None:
-    if (view := view_images(_parts(batch)[0], has_boxes=False)) is not None:
+    images = _parts(batch)[0]
+    if (view := view_images(images, has_boxes=False)) is not None:
+        view.add_changes(find_records(images))
         view.problems += unread_problems(batch, view)
     return view
 
