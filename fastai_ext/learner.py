@@ -329,6 +329,8 @@ class DetectionLearner(RecordingLearner):
             record = replace(self._record_with(steps), classes=matching.classes, normalisation=None)
             if record.rect if rect is None else rect:
                 check_takes_rect(self.detector_adapter)
+                if with_input:  # batches of like shape would give the inputs out of order
+                    batch_size = 1
             images = cast(ImageLike, steps.images(item, rm_type_tfms))
             with self.no_bar(), self.validation_context():
                 found = predict(

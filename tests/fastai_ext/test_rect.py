@@ -103,9 +103,8 @@ def test_each_result_has_its_own_image_and_canvas(folder, make):
     assert_in_order(targets)
 
     files = sorted(folder.glob("1*.png"))
-    inputs, found = learn.predict(files, with_input=True)
-    assert_in_order(found)
-    assert [one.tolist() for one in inputs] == [one.tolist() for one in images]
+    assert_in_order(learn.predict(files))
+    assert all(map(np.array_equal, learn.predict(files, with_input=True)[0], images))
     unlabelled = learn.dls.test_dl(files)
     assert_in_order(learn.get_preds(dl=unlabelled)[0])
     assert [size_of(one) for (batch,) in unlabelled for one in batch] == CANVASES
@@ -119,7 +118,7 @@ def test_validation_batches_are_those_of_lightning(folder, options):
     data.setup("validate")
     ours = from_folder(folder, **options).valid
     for (images, *_), batch in zip(ours, data.val_dataloader(), strict=True):
-        assert (images * 255).round().tolist() == batch.images.tolist()
+        assert np.array_equal((images * 255).round(), batch.images)
 
 
 @pytest.mark.parametrize(
