@@ -316,3 +316,9 @@ def test_round_trip(tmp_path, format, options, seed):
         assert np.allclose(before[key], after[key], atol=1e-3), key
     if "keypoints" in options:
         assert written.keypoint_names == source.keypoint_names
+
+
+def test_parts_are_joined_however_their_class_is_typed(tmp_path):
+    left = shape("polygon", [[1, 1], [9, 1], [5, 9]], "caf\u00e9 cup", group_id=1)
+    right = shape("polygon", [[11, 1], [19, 1], [15, 9]], "cafe\u0301  cup", group_id=1)
+    assert read(tmp_path, labelme(left, right)).target(0)["boxes"].tolist() == [[1, 1, 19, 9]]

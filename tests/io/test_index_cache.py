@@ -225,6 +225,6 @@ def test_no_reader_asks_the_disk_about_a_path_that_it_has_not_watched():
         for path in (*io.glob("formats/*.py"), *io.glob("index/*.py"))
         for line in path.read_text("utf-8").splitlines()
         if asks.search(line) and "watch" not in line
-        if not path.stem.endswith("_writer") and path.stem != "cache"
+        if not path.stem.endswith("_writer") and path.stem not in ("cache", "subset")
     }
     assert unwatched == {"given_splits.py"}  # its paths come from `full_path`

@@ -20,6 +20,7 @@ from lit_collate.io.index.shapes import Shapes
 from lit_collate.io.opening import MAX_PIXELS, open_image
 from lit_collate.io.text import UNREADABLE_ANNOTATION
 from lit_collate.structures.affine import Size, Warp, Window
+from lit_collate.structures.classes import normalise_name
 from lit_collate.structures.masks import Mask, Patch, Polygons
 
 UNREAD_MASK = Shapes(polygons=[()])
@@ -57,7 +58,7 @@ def join_parts(drawn: Sequence[DrawnObject]) -> list[DrawnObject]:
     """Join the figures of one class and one group. A lone rectangle among them is their box."""
     groups: dict[object, list[DrawnObject]] = defaultdict(list)
     for number, one in enumerate(drawn):
-        groups[number if one.group is None else (one.name, one.group)].append(one)
+        groups[number if one.group is None else (normalise_name(one.name), one.group)].append(one)
     parts: set[int] = set()
     for members in (members for members in groups.values() if len(members) > 1):
         outlines = [one for one in members if not one.figures[0].is_rectangle]
