@@ -1,15 +1,15 @@
 """Decode images by their content, whatever their names say, and apply their EXIF rotation.
 
-simplejpeg decodes plain JPEGs: it is fast, and releases the GIL. Pillow decodes all other images.
+simplejpeg decodes plain JPEGs, since it is fast. Pillow decodes all other images.
 """
 
 import io
 import math
 import os
-import re
 import threading
-from collections.abc import Iterator, Sized
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
@@ -17,26 +17,31 @@ import simplejpeg
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import TiffImageFile
 
-from lit_collate.io.opening import MAX_PIXELS, UNREADABLE_IMAGE, as_unreadable_image, open_image
+from lit_collate.io.jpeg import (
+    LARGE_FILE_BYTES,
+    decode_jpeg,
+    jpeg_reduction,
+    may_have_exif,
+    plain_jpeg_size,
+    read_if_jpeg,
+    spoils_pixels,
+)
+from lit_collate.io.opening import UNREADABLE_IMAGE, as_unreadable_image, open_image
 from lit_collate.problems import BatchError, Code, DatasetError, SampleRef
-from lit_collate.structures.geometry import Mode, Size, TargetSize, resize_geometry
+from lit_collate.structures.geometry import Mode, Size, TargetSize
 from lit_collate.structures.rgb import rgb_array
 from lit_collate.structures.types import ExifRule
 
 ORIENTATION_TAG = 0x0112
 
+Decoded = tuple[np.ndarray, Size]
+"""uint8 RGB pixels of ``(H, W, 3)``, and the full size of the image."""
+
 _INVERSE = {6: 8, 8: 6}
 """Every other orientation undoes itself."""
 
-_DAMAGE = re.compile(r"premature end|bad huffman|bad arithmetic|instead of rst", re.IGNORECASE)
-_LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0xd[0-79]")
-_MAX_STRAY_BYTES = 16
 _HEADER_BYTES = 8192
-_JPEG_START = b"\xff\xd8"
-_JPEG_SEGMENT = re.compile(rb"\xff[\xc0-\xcf\xdb-\xfe](..)", re.DOTALL)
-"""The marker and the length of a part of the header."""
-_JPEG_SCAN = b"\xff\xda"
-_LARGE_FILE_BYTES = 2**24
+_SMALL_FILE_BYTES = 2**19
 
 _LARGE_PIXELS = 25_000_000
 _LARGE_IMAGE_LOCK = threading.Lock()
@@ -77,7 +82,7 @@ def read_frame(path: str, exif: ExifRule, declared: Size) -> tuple[Size, bool]:
     """Read the size that `decode` gives, and whether that is upright: it ignores no rotation."""
     with as_unreadable_image(path), open(path, "rb", buffering=0) as file:
         head = file.read(_HEADER_BYTES)
-    if not _may_have_exif(head) and (size := _plain_jpeg_size(head)):  # far faster than Pillow
+    if not may_have_exif(head) and (size := plain_jpeg_size(head)):  # far faster than Pillow
         return size, True
     with as_unreadable_image(path), open(path, "rb") as file:
         image = open_image(file)
@@ -91,7 +96,7 @@ def decode(
     declared: Size | None = None,
     target_size: TargetSize | None = None,
     mode: Mode = "letterbox",
-) -> tuple[np.ndarray, Size]:
+) -> Decoded:
     """Decode an image file to a uint8 RGB array of ``(H, W, 3)``, and give its full size.
 
     If it will be resized to ``target_size``, a large JPEG is decoded at a reduced size.
@@ -108,10 +113,28 @@ def decode_bytes(
     declared: Size | None = None,
     target_size: TargetSize | None = None,
     mode: Mode = "letterbox",
-) -> tuple[np.ndarray, Size]:
+) -> Decoded:
     """Decode a file's content, as `decode` does. ``path`` names it in errors."""
     with as_unreadable_image(path):
         return _decode(io.BytesIO(data), path, exif, declared, target_size, mode)
+
+
+def decode_together(
+    files: Iterable[tuple[str, Size]], exif: ExifRule, target_size: TargetSize | None, mode: Mode
+) -> list[Decoded]:
+    """Decode files as `decode` does, given each one's path and declared size.
+
+    Small JPEGs are all read before any is decoded. Decoding fills the processor's caches, so
+    Python that runs between two images is several times slower.
+    """
+    images: list[_Jpeg | Decoded] = []
+    for path, declared in files:
+        with _opened(path) as file:
+            if (jpeg := _read_jpeg(file, path, exif, declared, target_size, mode)) is None:
+                images.append(_decode_with_pillow(file, exif, declared))
+            else:
+                images.append(jpeg if len(jpeg.data) <= _SMALL_FILE_BYTES else jpeg.decode())
+    return [image.decode() if isinstance(image, _Jpeg) else image for image in images]
 
 
 def _decode(
@@ -121,28 +144,65 @@ def _decode(
     declared: Size | None,
     target_size: TargetSize | None,
     mode: Mode,
-) -> tuple[np.ndarray, Size]:
-    pixels, orientation = None, 1
-    if stored := _plain_jpeg_size(data := _read_if_jpeg(file)):
-        size = stored
-        if exif != "ignore" and _may_have_exif(data):
-            size, orientation = _upright_size(open_image(file), exif, declared)
-        factor = 1 if target_size is None else _jpeg_reduction(size, target_size, mode)
-        try:
-            pixels = _decode_jpeg(data, stored, factor)
-        except ValueError as error:  # Pillow is more lenient, and reads the file instead
-            if _spoils_pixels(str(error), data):
-                raise UNREADABLE_IMAGE.exception(
-                    f"{path} is damaged, and some of its pixels are wrong ({error}). Replace "
-                    'it, or pass on_bad_file="skip".'
-                ) from None
-    if pixels is None:
-        image = open_image(file)
-        size, orientation = _upright_size(image, exif, declared)
-        applied = _applied_by_pillow(image)
-        pixels = _upright(rgb_array(image), _INVERSE.get(applied, applied))
-        del image  # before a rotation makes another copy
+) -> Decoded:
+    jpeg = _read_jpeg(file, path, exif, declared, target_size, mode)
+    return _decode_with_pillow(file, exif, declared) if jpeg is None else jpeg.decode()
+
+
+def _decode_with_pillow(file: BinaryIO, exif: ExifRule, declared: Size | None) -> Decoded:
+    image = open_image(file)
+    size, orientation = _upright_size(image, exif, declared)
+    applied = _applied_by_pillow(image)
+    pixels = _upright(rgb_array(image), _INVERSE.get(applied, applied))
+    del image  # before a rotation makes another copy
     return np.ascontiguousarray(_upright(pixels, orientation)), size
+
+
+@dataclass(slots=True)
+class _Jpeg:
+    """A plain JPEG whose header has been read."""
+
+    data: bytes
+    path: str
+    exif: ExifRule
+    declared: Size | None
+    stored: Size
+    size: Size
+    orientation: int
+    reduction: int
+
+    def decode(self) -> Decoded:
+        with as_unreadable_image(self.path):
+            try:
+                pixels = decode_jpeg(self.data, self.stored, self.reduction)
+            except ValueError as error:  # Pillow is more lenient, and reads the file instead
+                if spoils_pixels(str(error), self.data):
+                    raise UNREADABLE_IMAGE.exception(
+                        f"{self.path} is damaged, and some of its pixels are wrong ({error}). "
+                        'Replace it, or pass on_bad_file="skip".'
+                    ) from None
+                pixels = None
+            if pixels is None:
+                return _decode_with_pillow(io.BytesIO(self.data), self.exif, self.declared)
+            return np.ascontiguousarray(_upright(pixels, self.orientation)), self.size
+
+
+def _read_jpeg(
+    file: BinaryIO,
+    path: str,
+    exif: ExifRule,
+    declared: Size | None,
+    target_size: TargetSize | None,
+    mode: Mode,
+) -> _Jpeg | None:
+    """None for a file that is not a plain JPEG."""
+    if (stored := plain_jpeg_size(data := read_if_jpeg(file))) is None:
+        return None
+    size, orientation = stored, 1
+    if exif != "ignore" and may_have_exif(data):
+        size, orientation = _upright_size(open_image(file), exif, declared)
+    reduction = 1 if target_size is None else jpeg_reduction(size, target_size, mode)
+    return _Jpeg(data, path, exif, declared, stored, size, orientation, reduction)
 
 
 @contextmanager
@@ -150,28 +210,9 @@ def _opened(path: str) -> Iterator[BinaryIO]:
     """Open a file to decode it. A small one is read at once: each system call gives up the GIL."""
     with as_unreadable_image(path), open(path, "rb", buffering=0) as file:
         size = os.fstat(file.fileno()).st_size
-        is_read = 0 < size <= _LARGE_FILE_BYTES and len(data := file.read(size)) == size
+        is_read = 0 < size <= LARGE_FILE_BYTES and len(data := file.read(size)) == size
         with io.BytesIO(data) if is_read else io.BufferedReader(file) as content:
             yield content
-
-
-def _read_if_jpeg(file: BinaryIO) -> bytes:
-    """Read all of a JPEG, and nothing of another file: Pillow reads those piece by piece."""
-    file.seek(0)
-    if file.read(len(_JPEG_START)) != _JPEG_START:
-        return b""
-    if file.seek(0, os.SEEK_END) > _LARGE_FILE_BYTES:
-        open_image(file)  # refuses an image past the limit before it is read
-    file.seek(0)
-    return file.read()
-
-
-def _may_have_exif(jpeg: bytes) -> bool:
-    """Search a JPEG's header, or all of it if the header does not lead straight to the pixels."""
-    end = len(_JPEG_START)
-    while segment := _JPEG_SEGMENT.match(jpeg, end):
-        end += 2 + int.from_bytes(segment[1])
-    return b"Exif\0\0" in (jpeg[:end] if jpeg.startswith(_JPEG_SCAN, end) else jpeg)
 
 
 def check_image(path: str, exif: ExifRule, declared: Size) -> Size:
@@ -186,7 +227,7 @@ def decode_preview(path: str, side: int) -> np.ndarray:
     It is as stored, with no EXIF rotation. A large image is shrunk to a square.
     """
     with _opened(path) as file, _turn_to_decode(file):
-        if _plain_jpeg_size(data := _read_if_jpeg(file)):
+        if plain_jpeg_size(data := read_if_jpeg(file)):
             with suppress(ValueError):
                 return simplejpeg.decode_jpeg(data, "GRAY", min_height=side, min_width=side)[..., 0]
         pixels, size = _decode(file, path, "ignore", None, None, "letterbox")
@@ -202,7 +243,7 @@ def _shrunk(pixels: np.ndarray, side: int) -> np.ndarray:
 def _turn_to_decode(file: BinaryIO) -> AbstractContextManager[object]:
     """Let the threads that look through a dataset decode only one large image at a time."""
     file.seek(0)
-    size = _plain_jpeg_size(file.read(_HEADER_BYTES)) or open_image(file).size
+    size = plain_jpeg_size(file.read(_HEADER_BYTES)) or open_image(file).size
     return _LARGE_IMAGE_LOCK if math.prod(size) > _LARGE_PIXELS else nullcontext()
 
 
@@ -230,47 +271,6 @@ def _decode_small(path: str) -> tuple[np.ndarray, Size]:
     return np.asarray(
         Image.fromarray(pixels).resize((64, 64), Image.Resampling.BILINEAR), int
     ), size
-
-
-def _plain_jpeg_size(data: bytes) -> Size | None:
-    """Read the stored size of a grey or colour JPEG within the limit. None for other files."""
-    try:
-        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
-    except (ValueError, KeyError):  # the second for rare kinds of chroma subsampling
-        return None
-    plain = colours in ("YCbCr", "Gray", "RGB") and height * width <= MAX_PIXELS
-    return (height, width) if plain else None
-
-
-def _jpeg_reduction(size: Size, canvas: TargetSize, mode: Mode) -> int:
-    """Choose the factor by which the decoder may shrink an image that is resized afterwards."""
-    needed = resize_geometry(size, canvas(size) if callable(canvas) else canvas, mode).scaled
-    ratio = min(size[0] / needed[0], size[1] / needed[1])
-    # An eighth skips the inverse DCT altogether. That is worth falling 3% short of the size, as
-    # 12 megapixels do of 512 px, where whole blocks keep every pixel in its place.
-    if ratio >= 8 * 0.97 and not size[0] % 8 and not size[1] % 8:
-        return 8
-    # Otherwise spare pixels keep the shift from a partial last block well under one.
-    return next((factor for factor in (8, 4, 2) if 1.5 * factor <= ratio), 1)
-
-
-def _decode_jpeg(data: bytes, stored: Size, factor: int) -> np.ndarray | None:
-    """Decode with simplejpeg, which raises ValueError on any flaw. None leaves it to Pillow."""
-    height, width = (-(-side // factor) for side in stored)
-    pixels = simplejpeg.decode_jpeg(data, min_height=height, min_width=width)
-    if pixels.shape[:2] != (height, width):  # a tiny image, which it has shrunk further
-        return None
-    # A last row or column that stands for under half of its pixels would shift the image.
-    return pixels[: round(stored[0] / factor), : round(stored[1] / factor)]
-
-
-def _spoils_pixels(message: str, data: bytes) -> bool:
-    """Whether a decoder's complaint means wrong pixels, and not just a camera's padding."""
-    if (left_over := _LEFT_OVER.search(message)) is None:
-        return _DAMAGE.search(message) is not None
-    count, end = int(left_over[1]), data.rfind(b"\xff\xd9")
-    is_padding = len(set(data[max(0, end - count) : end])) == 1
-    return count > _MAX_STRAY_BYTES and not is_padding
 
 
 def orientation_of(image: Image.Image) -> int:

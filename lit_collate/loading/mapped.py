@@ -18,7 +18,7 @@ from lit_collate.loading.litdata import LitDataSource
 from lit_collate.loading.pipeline import NoSample, SamplePipeline
 from lit_collate.loading.plans import BatchPlan, BlockSource, draw_image
 from lit_collate.loading.ranks import Shard
-from lit_collate.loading.sources import index_sources
+from lit_collate.loading.sources import index_sources, load_ahead
 from lit_collate.loading.store import ImageStore
 from lit_collate.loading.tiles import image_sizes
 from lit_collate.structures.batch import DetectionBatch
@@ -57,7 +57,9 @@ class MappedDataset(Dataset[Sample | NoSample]):
             plan = BatchPlan(list(map(int, plan)))
         if isinstance(self.source, BlockSource):
             self.source.look_ahead(plan)
-        prepared = [self._prepare(image, seed, plan) for image, seed in plan.seeded_images()]
+        # A user's transform may shrink each image before the next is decoded.
+        raws = load_ahead(self.source, plan.images) if self.thread_safe else [None] * len(plan)
+        prepared = [self._prepare(*one, plan, raw) for one, raw in zip(plan.seeded_images(), raws)]
         loaded = [image for image, one in zip(plan, prepared) if isinstance(one, Sample)]
 
         def draw_sample(rng: random.Random) -> Sample | None:
@@ -96,14 +98,16 @@ class MappedDataset(Dataset[Sample | NoSample]):
         canvas_of = {one: rect_canvas([one], size) for one in set(sizes)}
         return [canvas_of[one] for one in sizes]
 
-    def _prepare(self, image: int, seed: int | None, plan: BatchPlan | None) -> Sample | NoSample:
+    def _prepare(
+        self, image: int, seed: int | None, plan: BatchPlan | None, raw: object = None
+    ) -> Sample | NoSample:
         if not self.pipeline.training:
-            return self.pipeline.prepare(self.source[image], image)
+            return self.pipeline.prepare(raw or self.source[image], image)
         if seed is None:
             seed = image if self.repeats_augmentation else int(torch.randint(2**62, ()))
         # A user's dataset may draw random numbers of its own.
         with nullcontext() if self.thread_safe else self._seeded(seed):
-            return self.pipeline.prepare(self._raw_sample(image, plan), image, seed)
+            return self.pipeline.prepare(raw or self._raw_sample(image, plan), image, seed)
 
     def _raw_sample(self, image: int, plan: BatchPlan | None) -> object:
         """A user's dataset gives an image once in an epoch, for all of its windows."""

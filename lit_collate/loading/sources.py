@@ -1,6 +1,6 @@
 """Where the pipeline gets its raw samples: a user's dataset, or the fast path from our index."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
@@ -20,9 +20,10 @@ from lit_collate.inputs.parse import DatasetSample, parse_sample
 from lit_collate.inputs.seeding import seeded
 from lit_collate.io.cache import ImageCache
 from lit_collate.io.dataset import index_subset
+from lit_collate.io.images import decode_together
 from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.parallel import progress_bar, spread_positions
-from lit_collate.io.samples import build_sample, load_image
+from lit_collate.io.samples import build_sample, image_tensor, load_image
 from lit_collate.loading.litdata import open_litdata
 from lit_collate.loading.pipeline import PipelineOptions, SamplePipeline
 from lit_collate.loading.store import ImageStore
@@ -75,6 +76,19 @@ class IndexSource:
             sample = self.store.get((id(self), i), partial(self._load, i))
         else:
             sample = self._load(i)
+        return self._with_classes(sample)
+
+    def load_together(self, positions: Sequence[int]) -> list[object]:
+        """Decode whole images, in less time than one by one."""
+        images, samples = self.images, []
+        files = map(images.file, positions)
+        decoded = decode_together(files, images.index.exif, self.target_size, self.mode)
+        for i, (pixels, size) in zip(positions, decoded):
+            images.check_size(i, size)
+            samples.append(self._with_classes(build_sample(images, i, image_tensor(pixels), size)))
+        return samples
+
+    def _with_classes(self, sample: Sample | None) -> object:
         return sample if self.own_classes is None else DatasetSample(sample, self.own_classes)
 
     def _declared_size(self, i: int) -> Size:
@@ -223,6 +237,13 @@ def index_sources(source: object) -> list[IndexSource] | None:
     parts = list(parts_of(source))
     fast = [part for part in parts if isinstance(part, IndexSource)]
     return fast if len(fast) == len(parts) else None
+
+
+def load_ahead(source: object, positions: Sequence[int]) -> list[object]:
+    """The raw samples of a batch. Each is None if they are better loaded one by one."""
+    if isinstance(source, IndexSource) and source.cache is None and source.tiling is None:
+        return source.load_together(positions)
+    return [None] * len(positions)
 
 
 def read_labels(source: MapDataset, pipeline: SamplePipeline) -> list[list[int]]:

@@ -46,6 +46,16 @@ class IndexSubset:
             "flip_pairs": index.flip_pairs,
         }
 
+    def file(self, i: int) -> tuple[str, Size]:
+        """Give the path of image ``i``, and its declared size."""
+        index, row = self.index, self.rows.item(i)
+        if not index.paths.text(row):
+            raise MISSING_IMAGE.exception(
+                f"The image with the id {index.ids[row]!r} is not in {index.root}. "
+                "Put the images beside their annotations."
+            )
+        return index.path(row), index.size(row)
+
     def decode(
         self,
         i: int,
@@ -53,13 +63,8 @@ class IndexSubset:
         mode: Mode = "letterbox",
     ) -> tuple[np.ndarray, Size]:
         """Decode image ``i`` to ``(H, W, 3)``, and refuse it if it is not of its declared size."""
-        index, row = self.index, self.rows[i]
-        if not index.paths.text(row):
-            raise MISSING_IMAGE.exception(
-                f"The image with the id {index.ids[row]!r} is not in {index.root}. "
-                "Put the images beside their annotations."
-            )
-        pixels, size = decode(index.path(row), index.exif, index.size(row), target_size, mode)
+        path, declared = self.file(i)
+        pixels, size = decode(path, self.index.exif, declared, target_size, mode)
         self.check_size(i, size)
         return pixels, size
 
