@@ -5,15 +5,40 @@ Importing Numba is slow, so import this module where it is needed.
 
 import math
 from collections.abc import Callable
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numpy import float32
+from numpy import float32, uint64
 
-from lit_collate.structures.vectors import LANES, stream_unit_range, transpose, weighted_sum
+from lit_collate.structures.vectors import (
+    LANES,
+    pointer_to,
+    stream_unit_range,
+    transpose,
+    weighted_sum,
+)
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+JOB = np.dtype(
+    [
+        ("canvas", np.intp),  # its position in the batch
+        ("channel", np.intp),  # the first of up to three that are drawn
+        ("window", np.intp, 4),  # left, top, right and bottom
+        ("fills", np.intp),  # whether the rest of the canvas is made grey first
+        ("address", np.intp),  # of the first pixel of that channel of the image
+        ("channel_step", np.intp),
+        ("row_step", np.intp),
+        ("pixel_step", np.intp),  # unless it copies: 1, or 3 with a channel step of 1
+        ("content", np.intp, 2),  # the height and width of the part that may be read
+        ("inverse", np.float64, 6),  # the affine map from the canvas to the image
+        ("copies", np.intp),  # whether pixels are only flipped and shifted
+        ("colour", float32, (3, 3)),  # each channel's share of red, green and blue
+    ],
+    align=True,
+)
+"""One image to draw. A table of these lets a whole batch be drawn without taking the GIL back."""
 
 _COLUMN = 3 * LANES
 """The floats in one column of a band: a vector for each of red, green and blue."""
@@ -72,34 +97,64 @@ def _pitch(length: int) -> int:
 
 
 @_compiled
-def draw_upright(
-    canvas: np.ndarray,
-    window: tuple[int, ...],
-    image: np.ndarray,
-    content: tuple[int, int],
-    inverse: tuple[float, ...],
-    colour: np.ndarray,
-) -> None:
-    """Scale, flip, shift and recolour an image of up to three channels, in one pass.
+def draw_upright(canvases: np.ndarray, jobs: np.ndarray, grey: float) -> None:
+    """Do each `JOB` on canvases of ``(B, C, H, W)``. The images have their dtype."""
+    for job in jobs:
+        canvas = canvases[job.canvas, job.channel : job.channel + 3]
+        image = numba.carray(pointer_to(job.address, canvases), 1)  # reads go past this length
+        if job.fills:
+            _fill_around(canvas, job, grey)
+        if job.copies:
+            _copy(canvas, image, job)
+        else:
+            _resample(canvas, image, job)
+
+
+@_compiled
+def _fill_around(canvas: np.ndarray, job: Any, grey: float) -> None:
+    (left, top, right, bottom), (channels, height, width) = job.window, canvas.shape
+    for channel in range(channels):
+        for y in range(height):
+            for x in range(left if top <= y < bottom else right):
+                canvas[channel, y, uint64(x)] = grey
+            for x in range(right, width):
+                canvas[channel, y, uint64(x)] = grey
+
+
+@_compiled
+def _copy(canvas: np.ndarray, image: np.ndarray, job: Any) -> None:
+    """Flip and shift an image."""
+    (left, top, right, bottom), (xx, _, dx, _, yy, dy) = job.window, job.inverse
+    first, step = int((left + 0.5) * xx + dx) * job.pixel_step, round(xx) * job.pixel_step
+    for channel in range(len(canvas)):
+        for y in range(top, bottom):
+            start = channel * job.channel_step + int((y + 0.5) * yy + dy) * job.row_step + first
+            row = canvas[channel, y, left:right]
+            if step == 1:  # with a constant step the loop is vectorised
+                _copy_row(row, image, start, 1)
+            elif step == -1:
+                _copy_row(row, image, start, -1)
+            else:
+                _copy_row(row, image, start, step)
+
+
+@numba.njit(inline="always")
+def _copy_row(row: np.ndarray, image: np.ndarray, start: int, step: int) -> None:
+    for x in range(len(row)):
+        row[x] = image[uint64(start + x * step)]
+
+
+@_compiled
+def _resample(canvas: np.ndarray, image: np.ndarray, job: Any) -> None:
+    """Scale, flip, shift and recolour an image, in one pass.
 
     It makes a band of `LANES` rows at a time. Mixing whole rows suits vectors, and mixing the
     neighbours in a row does not. So the band is transposed for that, and then transposed back.
-
-    Args:
-        canvas: ``(C, H, W)``, whose ``window`` is filled.
-        window: left, top, right and bottom.
-        image: ``(1, H, W, 3)`` as decoders give it, or ``(C, H, W, 1)``.
-        content: the height and width of the part of it that may be read.
-        inverse: the affine map from the canvas to the image.
-        colour: ``(3, 3)``, with each channel's share of red, green and blue.
     """
-    left, top, right, bottom = window
-    lefts, across = _filter(left, right, inverse[0], inverse[2], content[1])
-    tops, down = _filter(top, bottom, inverse[4], inverse[5], content[0])
-    (planes, height, width, depth), (channels, canvas_height, canvas_width) = (
-        image.shape,
-        canvas.shape,
-    )
+    (left, top, right, bottom), (xx, _, dx, _, yy, dy) = job.window, job.inverse
+    (channels, height, width), depth, colour = canvas.shape, job.pixel_step, job.colour
+    lefts, across = _filter(left, right, xx, dx, job.content[1])
+    tops, down = _filter(top, bottom, yy, dy, job.content[0])
     first, count = min(lefts[0], lefts[-1]), right - left
     span = (max(lefts[0], lefts[-1]) + across.shape[1] - first) * depth  # what is read of a row
     pitch, new_pitch, step = _pitch(span), _pitch(count), _COLUMN // depth
@@ -111,9 +166,10 @@ def draw_upright(
         band_height = min(LANES, bottom - top - band)
         for plane in range(3 // depth):  # mix down
             for y in range(band_height):
-                start = ((min(plane, planes - 1) * height + tops[band + y]) * width + first) * depth
+                start = min(plane, channels - 1) * job.channel_step + first * depth
+                start += tops[band + y] * job.row_step
                 weights = down[band + y, : down.shape[1] - (down[band + y, -1] == 0)]
-                weighted_sum(rows, y * pitch, image, start, width * depth, weights, span)
+                weighted_sum(rows, y * pitch, image, start, job.row_step, weights, span)
             for x in range(0, span, LANES):
                 transpose(columns, x * step + plane * LANES, step, rows, x, pitch)
 
@@ -127,7 +183,7 @@ def draw_upright(
 
         for channel in range(channels):  # mix the colours
             for y in range(band_height):
-                at = (channel * canvas_height + top + band + y) * canvas_width + left
+                at = (channel * height + top + band + y) * width + left
                 start = 3 * y * new_pitch
                 weighted_sum(canvas, at, new_rows, start, new_pitch, colour[channel], count)
 

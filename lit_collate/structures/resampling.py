@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,14 @@ GREY = 114
 _WHITE = {torch.uint8: 255, torch.uint16: 65535}
 _KERNEL_TYPES = (torch.uint8, torch.float32)
 _SAME_COLOUR = np.eye(3, dtype=np.float32)
+
+
+class Scene(NamedTuple):
+    """What one canvas shows. The images do not overlap."""
+
+    images: Sequence[tuple[Tensor, Warp]]
+    colour: np.ndarray | None = None
+    """A float32 ``(3, 3)`` matrix that mixes the channels, in threes."""
 
 
 def resample(image: Tensor, size: Size) -> Tensor:
@@ -33,21 +42,21 @@ def warp_image(image: Tensor, warp: Warp) -> Tensor:
 def draw(
     canvas: Tensor, images: Sequence[tuple[Tensor, Warp]], colour: np.ndarray | None = None
 ) -> None:
-    """Fill a contiguous canvas of ``(C, H, W)`` with images of its dtype, and the rest with grey.
+    """Draw one `Scene` on a canvas of ``(C, H, W)``."""
+    draw_batch(canvas[None], [Scene(images, colour)])
 
-    ``colour`` is a float32 ``(3, 3)`` matrix that mixes the channels, in threes.
-    """
-    dtype = canvas.dtype
+
+def draw_batch(canvases: Tensor, scenes: Sequence[Scene]) -> None:
+    """Fill contiguous canvases of ``(B, C, H, W)`` with images of their dtype, on grey."""
+    dtype = canvases.dtype
     grey = GREY / 255 if dtype.is_floating_point else GREY * (_WHITE.get(dtype, 255) // 255)
-    # NumPy works on the calling thread, where torch would wake a pool for each small copy.
-    target = canvas.numpy() if dtype in _KERNEL_TYPES else np.empty(canvas.shape, np.float32)
-    _fill_around(target, images, grey)
-    for image, warp in images:
-        if not warp.window.is_empty:
-            pixels = (image if dtype in _KERNEL_TYPES else image.float()).numpy(force=True)
-            _draw_one(target, pixels, warp.for_size((image.shape[1], image.shape[2])), colour)
-    if dtype not in _KERNEL_TYPES:
-        canvas.copy_(cast_like(torch.from_numpy(target), canvas))
+    if dtype in _KERNEL_TYPES:
+        _draw_scenes(canvases.numpy(), scenes, grey)
+        return
+    floats = np.empty((1, *canvases.shape[1:]), np.float32)
+    for canvas, (images, colour) in zip(canvases, scenes):
+        _draw_scenes(floats, [Scene([(one.float(), warp) for one, warp in images], colour)], grey)
+        canvas.copy_(cast_like(torch.from_numpy(floats[0]), canvas))
 
 
 def cast_like(values: Tensor, image: Tensor) -> Tensor:
@@ -64,57 +73,68 @@ def load_kernels() -> None:
     resample(torch.zeros((3, 2, 2), dtype=torch.uint8), (1, 1))
 
 
-def _fill_around(canvas: np.ndarray, images: Sequence[tuple[Tensor, Warp]], grey: float) -> None:
-    """Make grey at least what the images will not cover."""
-    if len(images) != 1 or (warp := images[0][1]).affine.is_rotated or warp.window.is_empty:
-        canvas.fill(grey)
-        return
-    left, top, right, bottom = warp.window
-    beside = canvas[:, top:bottom]
-    for margin in (canvas[:, :top], canvas[:, bottom:], beside[..., :left], beside[..., right:]):
-        margin.fill(grey)
+class _Part(NamedTuple):
+    """An upright image on the canvas at a position of the batch."""
+
+    position: int
+    image: np.ndarray
+    warp: Warp
+    colour: np.ndarray | None
+    fills: bool = False
+    """Whether the rest of the canvas is made grey first."""
 
 
-def _draw_one(canvas: np.ndarray, image: np.ndarray, warp: Warp, colour: np.ndarray | None) -> None:
-    if warp.affine.is_rotated:
-        _draw_rotated(canvas, image, warp, colour)
-    elif colour is None and (same := _same_pixels(image, warp)) is not None:
-        canvas[:, *warp.window.slices] = same
-    else:
-        _draw_upright(canvas, image, warp, colour)
+def _draw_scenes(canvases: np.ndarray, scenes: Sequence[Scene], grey: float) -> None:
+    parts = []
+    for position, (images, colour) in enumerate(scenes):
+        shown = [(image, warp) for image, warp in images if not warp.window.is_empty]
+        is_filled = not shown or any(warp.affine.is_rotated for _, warp in shown)
+        if is_filled:
+            canvases[position].fill(grey)
+        for image, warp in shown:
+            pixels = image.numpy(force=True)
+            own = warp.for_size((pixels.shape[1], pixels.shape[2]))
+            if own.affine.is_rotated:
+                _draw_rotated(canvases[position], pixels, own, colour)
+            else:
+                parts.append(_Part(position, pixels, own, colour, not is_filled))
+                is_filled = True
+    _draw_upright(canvases, parts, grey)
 
 
-def _same_pixels(image: np.ndarray, warp: Warp) -> np.ndarray | None:
-    """Give a view of the pixels for the window, if they need only be flipped and shifted."""
-    xx, _, dx, _, yy, dy = warp.affine
-    if max(abs(abs(xx) - 1), abs(abs(yy) - 1), abs(dx - round(dx)), abs(dy - round(dy))) > 1e-9:
-        return None
-    (height, width), window = warp.frame, warp.window
-    left, top = round(dx) - width * (xx < 0), round(dy) - height * (yy < 0)
-    flipped = image[:, :: round(yy), :: round(xx)]
-    return flipped[
-        :, window.top - top : window.bottom - top, window.left - left : window.right - left
-    ]
+def _moves_whole_pixels(affine: Affine) -> bool:
+    xx, _, dx, _, yy, dy = affine
+    return max(abs(abs(xx) - 1), abs(abs(yy) - 1), abs(dx - round(dx)), abs(dy - round(dy))) <= 1e-9
 
 
-def _draw_upright(
-    canvas: np.ndarray, image: np.ndarray, warp: Warp, colour: np.ndarray | None
-) -> None:
-    from lit_collate.structures.kernels import draw_upright
+def _as_planes_or_rgb(image: np.ndarray) -> np.ndarray:
+    """Give the image in one of the two layouts that can be resampled."""
+    channel_step, _, pixel_step = image.strides
+    is_rgb = len(image) == 3 and channel_step == image.itemsize and pixel_step == 3 * channel_step
+    return image if is_rgb or pixel_step == image.itemsize else image.copy()
 
-    mixing = _SAME_COLOUR if colour is None else colour
-    content = max(1, round(warp.content[0])), max(1, round(warp.content[1]))
-    window, inverse = tuple(warp.window), tuple(warp.affine.inverse())
-    for first in range(0, len(image), 3):
-        planes, target = image[first : first + 3], canvas[first : first + 3]
-        if len(planes) == 3 and (interleaved := planes.transpose(1, 2, 0)).flags.c_contiguous:
-            pixels = interleaved[None]
-        else:
-            pixels = np.ascontiguousarray(planes)[..., None]
-        draw_upright(target, window, pixels, content, inverse, mixing)
-    if colour is not None and image.itemsize > 1:
-        drawn = canvas[:, *warp.window.slices]
-        drawn.clip(*_float_limits(image), out=drawn)
+
+def _draw_upright(canvases: np.ndarray, parts: Sequence[_Part], grey: float = 0) -> None:
+    from lit_collate.structures.kernels import JOB, draw_upright
+
+    jobs, kept, size = [], [], canvases.itemsize
+    for position, image, warp, colour, fills in parts:
+        if image.dtype != canvases.dtype or len(image) != canvases.shape[1]:
+            raise ValueError(f"{len(image)} channels of {image.dtype} do not suit the canvas.")
+        copies = colour is None and _moves_whole_pixels(warp.affine)
+        pixels = image if copies else _as_planes_or_rgb(image)
+        kept.append(pixels)  # since a job holds only their address
+        content = max(1, round(warp.content[0])), max(1, round(warp.content[1]))
+        steps = [stride // size for stride in pixels.strides]
+        change = warp.affine.inverse(), copies, _SAME_COLOUR if colour is None else colour
+        for channel in range(0, len(pixels), 3):
+            address = pixels.ctypes.data + channel * pixels.strides[0]
+            jobs.append((position, channel, warp.window, fills, address, *steps, content, *change))
+    draw_upright(canvases, np.array(jobs, JOB), canvases.dtype.type(grey))
+    for position, image, warp, colour, _ in parts:
+        if colour is not None and size > 1:
+            drawn = canvases[position, :, *warp.window.slices]
+            drawn.clip(*_float_limits(image), out=drawn)
 
 
 def _float_limits(image: np.ndarray) -> tuple[float, float]:
@@ -140,6 +160,7 @@ def _draw_rotated(
     if part.is_empty:
         return
     crop = Affine.upright((1, 1), (-part.left, -part.top))
-    small = np.empty((len(image), *part.size), image.dtype)
-    _draw_one(small, image, Warp(shrink.then(crop), warp.frame, part.size, warp.content), colour)
-    draw_rotated(canvas, tuple(warp.window), small, tuple(inverse.then(crop)))
+    small = np.empty((1, len(image), *part.size), image.dtype)
+    to_small = Warp(shrink.then(crop), warp.frame, part.size, warp.content)
+    _draw_upright(small, [_Part(0, image, to_small, colour)])
+    draw_rotated(canvas, tuple(warp.window), small[0], tuple(inverse.then(crop)))

@@ -68,6 +68,16 @@ class _Vectors:
 
 
 @intrinsic
+def pointer_to(typing: Any, address: Any, like: Any) -> Any:
+    """Make a pointer to elements of the type that the array ``like`` has."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.inttoptr(arguments[0], context.get_value_type(signature.return_type))
+
+    return types.CPointer(like.dtype)(types.intp, like), generate
+
+
+@intrinsic
 def weighted_sum(
     typing: Any, target: Any, at: Any, source: Any, start: Any, step: Any, weights: Any, count: Any
 ) -> Any:

@@ -23,7 +23,7 @@ from lit_collate.structures.geometry import (
     padding_geometry,
     resize_geometry,
 )
-from lit_collate.structures.resampling import cast_like, draw
+from lit_collate.structures.resampling import Scene, cast_like, draw, draw_batch
 from lit_collate.structures.sample import Sample
 from lit_collate.structures.transport import new_images
 from lit_collate.structures.warping import Placement, warp_annotations
@@ -73,7 +73,7 @@ def apply_augment(
     painter = _Painter(augment, canvas, None if size is None else mode, labelled, rng)
     first = samples[0].image
     images = new_images((len(samples), first.shape[0], *canvas), first.dtype)
-    canvases = [painter.augment_into(image, sample) for image, sample in zip(images, samples)]
+    canvases = painter.paint(images, samples)
     geometries = [_geometry_of(placements, painter.mode) for placements in canvases]
     cut_before = [sample.record.changes.get("cut", 0) for sample in samples]
     warp_annotations(canvases, augment.min_visibility)
@@ -106,24 +106,32 @@ class _Painter:
     pool: list[Sample]
     rng: random.Random
 
-    def augment_into(self, image: Tensor, sample: Sample) -> list[Placement]:
-        """The placements that it drew, with the sample's own first."""
-        placements = self._paint(image, sample)
-        if self.rng.random() < self.augment.mixup and sample.record.labelled:
-            other = torch.empty_like(image)
-            placements += self._paint(other, self._partners(sample, 1)[0])
-            share = self.rng.betavariate(_MIXUP_BETA, _MIXUP_BETA)
-            image.copy_(cast_like(image.float().lerp(other.float(), share), image))
-        return placements
+    def paint(self, images: Tensor, samples: list[Sample]) -> list[list[Placement]]:
+        """Draw the batch. Give each canvas's placements, with the sample's own first."""
+        canvases, scenes, mixups = [], [], []
+        for position, sample in enumerate(samples):
+            placements, scene = self._compose(sample)
+            if self.rng.random() < self.augment.mixup and sample.record.labelled:
+                more, other = self._compose(self._partners(sample, 1)[0])
+                placements += more
+                share = self.rng.betavariate(_MIXUP_BETA, _MIXUP_BETA)
+                mixups.append((images[position], other, share))
+            canvases.append(placements)
+            scenes.append(scene)
+        draw_batch(images, scenes)
+        for image, scene, share in mixups:
+            second = torch.empty_like(image)
+            draw(second, *scene)
+            image.copy_(cast_like(image.float().lerp(second.float(), share), image))
+        return canvases
 
-    def _paint(self, image: Tensor, sample: Sample) -> list[Placement]:
+    def _compose(self, sample: Sample) -> tuple[list[Placement], Scene]:
         chosen = [sample]
         if self.rng.random() < self.augment.mosaic and sample.record.labelled:
             chosen += self._partners(sample, IMAGES_IN_A_MOSAIC - 1)
         placements = lay_out(chosen, self.augment, self.canvas, self.mode, self.rng)
-        colour = draw_colour(self.augment, image.shape[0], self.rng)
-        draw(image, [(one.image, warp) for one, warp in placements], colour)
-        return placements
+        colour = draw_colour(self.augment, sample.image.shape[0], self.rng)
+        return placements, Scene([(one.image, warp) for one, warp in placements], colour)
 
     def _partners(self, sample: Sample, count: int) -> list[Sample]:
         """Different images, as far as there are any."""

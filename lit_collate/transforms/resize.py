@@ -5,7 +5,7 @@ from torch import Tensor
 
 from lit_collate.structures.geometry import Mode, Size, padding_geometry, resize_geometry
 from lit_collate.structures.pixels import CHANNEL_COUNTS
-from lit_collate.structures.resampling import draw
+from lit_collate.structures.resampling import Scene, draw_batch
 from lit_collate.structures.sample import NOT_STACKABLE, Sample
 from lit_collate.structures.transport import new_images
 from lit_collate.structures.warping import Placement, warp_annotations
@@ -45,8 +45,7 @@ def _stack_images(placements: list[Placement], canvas: Size) -> Tensor:
     are_ready = all(image.shape[1:] == canvas and not image.requires_grad for image in contents)
     if are_ready and all(warp.frame == canvas and warp.only_pads for _, warp in placements):
         return torch.stack(contents, out=images)
-    for slot, (sample, warp) in zip(images.unbind(), placements):
-        draw(slot, [(sample.image, warp)])
+    draw_batch(images, [Scene([(sample.image, warp)]) for sample, warp in placements])
     return images
 
 

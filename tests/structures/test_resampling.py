@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from lit_collate import Augment, DetectionCollate, SquareResize
 from lit_collate.structures.pixels import as_float
-from lit_collate.structures.resampling import resample
+from lit_collate.structures.resampling import GREY, resample
 
 
 def noise(channels, height, width, channels_last=False):
@@ -61,3 +61,13 @@ def test_sizes_around_a_whole_number_of_vectors():
 def test_floats_have_the_bits_of_a_division(side):
     images = noise(3, side, side)[None]
     assert torch.equal(as_float(images), images.float() / 255)
+
+
+@pytest.mark.parametrize("channels_last", [False, True])
+@pytest.mark.parametrize("channels", [1, 3, 4])
+def test_a_view_is_drawn_as_its_copy_is(channels, channels_last):
+    view = noise(channels, 50, 60, channels_last)[:, 3:43:2, 5:45]
+    assert torch.equal(resample(view, (9, 21)), resample(view.contiguous(), (9, 21)))
+    batch = DetectionCollate(40, augment=Augment(flip=1))([view])
+    assert torch.equal(batch.images[0, :, :20], view.flip(2))
+    assert (batch.images[0, :, 20:] == GREY).all()
