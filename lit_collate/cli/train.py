@@ -75,6 +75,7 @@ def add_train(add_parser: AddParser) -> None:
         "--device", "such as cpu or cuda:1 (default: a GPU if there is one)", default="auto"
     )
     command.add_tile()
+    command.add_rect("on for fcos_tiny and the ResNet-18 models")
     command.add("--skip-bad-files", "leave damaged files out", action="store_true")
     command.add_dataset()
 
@@ -163,7 +164,8 @@ def _choose_model(args: argparse.Namespace) -> str | None:
 
     The model is built once here, so that a wrong name or a missing package is told at once.
     """
-    from lit_collate.models.adapters import find_inputs
+    from lit_collate.models.adapters import find_adapter, find_inputs
+    from lit_collate.models.adapters.base import check_takes_rect
     from lit_collate.models.detectors import assemble_detector
 
     asked = [name for name in ("masks", "keypoints", "rotated") if getattr(args, name)]
@@ -175,12 +177,15 @@ def _choose_model(args: argparse.Namespace) -> str | None:
     wanted = next(iter(asked), None)
     args.model = args.model or _DEFAULT_MODELS[wanted]
     try:
-        inputs = find_inputs(assemble_detector(args.model, 2, args.size, download=False))
+        model = assemble_detector(args.model, 2, args.size, download=False)
+        if args.rect:
+            check_takes_rect(find_adapter(model))
     except ValueError as error:
         args.refuse_usage(f"argument --model: {error}")
     except ModuleNotFoundError as error:
         error.msg += " Or pass --model fcos_tiny, which needs no extra but is less accurate."
         raise
+    inputs = find_inputs(model)
     assert inputs is not None
     shape = next((name for name in ("masks", "keypoints") if name in inputs.fields), None)
     if wanted not in (None, shape):
@@ -191,6 +196,7 @@ def _choose_model(args: argparse.Namespace) -> str | None:
     if shape and not wanted:
         print_to_stderr(f"note: {args.model} learns {shape}, so the data is read with --{shape}.")
     args.masks, args.keypoints = shape == "masks", shape == "keypoints"
+    args.rect = args.model in _SMALL_MODELS_LR if args.rect is None else args.rect
     args.pretrained = not args.no_pretrained and args.model != "fcos_tiny"
     return shape
 
@@ -218,6 +224,7 @@ def _read_data(args: argparse.Namespace) -> "FolderDataModule":
         args.batch_size,
         augment=augments[args.augment],
         tile=args.tile,
+        rect=args.rect,
         seed=args.seed,
         on_bad_file="skip" if args.skip_bad_files else "raise",
         **console.reading_options(args),
@@ -259,6 +266,7 @@ def _settings(args: argparse.Namespace, data: "FolderDataModule") -> dict[str, A
         "--no-pretrained": not args.pretrained,
         "--seed": args.seed,
         "--tile": args.tile or "off",
+        "--rect": args.rect,
         "data": hash_of(data.get_dataset("train"), data.get_dataset("val")),
     }
 

@@ -213,3 +213,17 @@ def test_the_pixel_mask_of_an_exported_detr_follows_the_image(tmp_path):
     run = files.load(lc.export(module, tmp_path / "detr.pt2", min_score=0, size=96))
     for image in map(noise, SIZES):
         assert_same(run(image), module.predict(image, 0, 96), [])
+
+
+@torch.no_grad()
+def test_a_graph_cuts_its_canvas_as_predict_does():
+    model, record = tiny_rcnn(), TrainingRecord(size=(128, 100), rect=True)
+    adapter = lc.adapt(model)
+    graph = ExportGraph(model, traceable_detect(model, adapter, record), record, min_score=0)
+
+    def detect(batch):
+        return checked_detections(adapter, batch.to(torch.float32))
+
+    for image in map(noise, [*SIZES, (200, 90), (96, 100), (97, 100)]):
+        expected = predict(detect, record, image, 0)
+        assert_same(graph(torch.tensor(image)), expected, ["masks", "keypoints"])
