@@ -215,15 +215,15 @@ def test_the_pixel_mask_of_an_exported_detr_follows_the_image(tmp_path):
         assert_same(run(image), module.predict(image, 0, 96), [])
 
 
-@torch.no_grad()
-def test_a_graph_cuts_its_canvas_as_predict_does():
-    model, record = tiny_rcnn(), TrainingRecord(size=(128, 100), rect=True)
-    adapter = lc.adapt(model)
-    graph = ExportGraph(model, traceable_detect(model, adapter, record), record, min_score=0)
+def test_a_file_cuts_its_canvas_as_predict_does(tmp_path):
+    class SeesPadding(OwnShapes):
+        def detect(self, batch):
+            return [super().detect(batch)[0] | {"scores": batch.images.mean()[None]}]
 
-    def detect(batch):
-        return checked_detections(adapter, batch.to(torch.float32))
-
-    for image in map(noise, [*SIZES, (200, 90), (96, 100), (97, 100)]):
-        expected = predict(detect, record, image, 0)
-        assert_same(graph(torch.tensor(image)), expected, ["masks", "keypoints"])
+    module = lc.DetectionModule(SeesPadding(lambda red: red[:, None]))
+    run = files.load(lc.export(module, tmp_path / "rect.pt2", min_score=0, size=96, rect=True))
+    for size in [*SIZES, (64, 96), (65, 96), (96, 64)]:
+        image = noise(size) // 2 + 120
+        expected = module.predict(image, 0, 96, rect=True)
+        assert_same(run(image), expected, ["masks", "keypoints", "corners"])
+    assert expected["scores"] > module.predict(image, 0, 96)["scores"] + 0.05
