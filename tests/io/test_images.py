@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
-from lit_collate import FolderDataModule, read_dataset
+from lit_collate import DetectionCollate, FolderDataModule, read_dataset
 from lit_collate.io import images
 from lit_collate.io.samples import image_tensor
 from tests.io.codes import raises
@@ -127,3 +127,21 @@ def test_large_jpegs_are_decoded_small_and_boxes_stay_on_their_paint(tmp_path, m
     data = FolderDataModule(tmp_path, 96, mode=mode, splits={"val": "trainval"})
     for image, target in zip(*next(iter(data.val_dataloader())).to_torchvision()):
         assert_on_paint(image, target["boxes"], target["labels"])
+
+
+def test_a_batch_of_mixed_files_holds_what_the_dataset_gives(tmp_path):
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 256, (500, 600, 3), np.uint8))
+    save_rotated(noise.resize((60, 40)), tmp_path / "0.jpg", 6)
+    noise.save(tmp_path / "1.jpg", quality=100, subsampling=0)  # too large to be read ahead
+    noise.resize((50, 70)).save(tmp_path / "2.png")
+    noise.resize((64, 48)).save(tmp_path / "3.jpg")
+    for i in range(4):
+        put(tmp_path / f"{i}.xml", voc_xml([("cat", (2, 2, 20 + i, 20))], "", ""))
+    module = FolderDataModule(tmp_path, 320, 4, splits={"val": "trainval"}, num_workers=0)
+    loader = module.val_dataloader()
+    batch, expected = next(iter(loader)), DetectionCollate(320)(list(read_dataset(tmp_path)))
+    assert batch.ids == expected.ids and all(map(torch.equal, batch, expected))
+
+    put(tmp_path / "3.jpg", (tmp_path / "3.jpg").read_bytes()[:-400])
+    with raises("unreadable-image", r"3\.jpg"):
+        next(iter(loader))
