@@ -119,12 +119,14 @@ def _draw_upright(canvases: np.ndarray, parts: Sequence[_Part], grey: float = 0)
 
     jobs, kept, size = [], [], canvases.itemsize
     for position, image, warp, colour, fills in parts:
-        if image.dtype != canvases.dtype or len(image) != canvases.shape[1]:
-            raise ValueError(f"{len(image)} channels of {image.dtype} do not suit the canvas.")
+        content = max(1, round(warp.content[0])), max(1, round(warp.content[1]))
+        is_whole = content[0] <= image.shape[1] and content[1] <= image.shape[2]
+        suits = image.dtype == canvases.dtype and (len(image), *warp.canvas) == canvases.shape[1:]
+        if not (is_whole and suits):  # the kernel checks no position
+            raise ValueError(f"An image of {image.shape} does not suit its warp or its canvas.")
         copies = colour is None and _moves_whole_pixels(warp.affine)
         pixels = image if copies else _as_planes_or_rgb(image)
         kept.append(pixels)  # since a job holds only their address
-        content = max(1, round(warp.content[0])), max(1, round(warp.content[1]))
         steps = [stride // size for stride in pixels.strides]
         change = warp.affine.inverse(), copies, _SAME_COLOUR if colour is None else colour
         for channel in range(0, len(pixels), 3):
