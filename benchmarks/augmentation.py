@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from benchmarks.timing import drain, median_seconds, table
 from lit_collate import Augment, DetectionCollate, FolderDataModule, read_dataset
 from lit_collate.structures.pixels import as_float
-from lit_collate.structures.resampling import draw, resample
+from lit_collate.structures.resampling import Scene, draw_batch, resample
 from lit_collate.structures.warping import warp_annotations
 from lit_collate.transforms.augment_batch import draw_colour
 from lit_collate.transforms.placement import lay_out
@@ -51,15 +51,15 @@ def _stages(raws: list[Any]) -> dict[str, Callable[[], object]]:
     augment, rng = Augment.strong(), random.Random(0)
     collate = DetectionCollate(_CANVAS, augment=augment)
     samples: Any = [collate.pipeline.prepare(raw) for raw in raws]
-    canvas, colour = torch.empty((3, *_CANVAS), dtype=torch.uint8), draw_colour(augment, 3, rng)
-    batch = canvas.repeat(16, 1, 1, 1)
+    batch, colour = torch.empty((16, 3, *_CANVAS), dtype=torch.uint8), draw_colour(augment, 3, rng)
 
     def lay_out_all() -> list[Any]:
         return [lay_out(rng.sample(samples, 4), augment, _CANVAS, "letterbox", rng) for _ in raws]
 
     def draw_all(colour: Any) -> None:
-        for placements in layouts:
-            draw(canvas, [(sample.image, warp) for sample, warp in placements], colour)
+        scenes = [Scene([(sample.image, warp) for sample, warp in one], colour) for one in layouts]
+        for i in starts:
+            draw_batch(batch, scenes[i : i + 16])
 
     def move_boxes() -> None:
         for i in starts:  # the first sample of each canvas is changed, so it is a copy

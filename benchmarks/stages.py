@@ -20,7 +20,7 @@ from lit_collate import (
     read_dataset,
 )
 from lit_collate.checks.validation_run import Step, ValidationRun
-from lit_collate.io.images import decode
+from lit_collate.io.images import decode, decode_together
 from lit_collate.io.samples import image_tensor
 
 
@@ -37,6 +37,10 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
     def each(work: Callable[[Any], object], items: list[Any]) -> Callable[[], None]:
         return lambda: drain(map(work, items))
 
+    def decode_batch(start: int) -> object:
+        undeclared = [(path, (0, 0)) for path in paths[start : start + 16]]
+        return decode_together(undeclared, "auto", (320, 320), "letterbox")
+
     torch.set_num_threads(1)
     cv2.setNumThreads(0)
     stages = {
@@ -45,7 +49,7 @@ def run(data: Path, scratch: Path, rounds: int) -> None:
             lambda file: cv2.imdecode(np.frombuffer(file, np.uint8), cv2.IMREAD_COLOR), files
         ),
         "Decode: Pillow": each(lambda file: np.asarray(Image.open(io.BytesIO(file))), files),
-        "Read, header and decode, as shipped": each(decode, paths),
+        "Read, header and decode, as shipped": each(decode_batch, list(range(0, len(paths), 16))),
         "Box rules, resize and collate": each(resize, chunks),
         "check_batch": each(check_batch, batches),
         "The validator after its first step": each(
