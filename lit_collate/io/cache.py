@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lit_collate.io.cache_folder import cache_folder, files_key, lock_of, make_room, open_in_use
+from lit_collate.io.cache_folder import cache_folder, lock_of, make_room, open_in_use
+from lit_collate.io.dependencies import files_key
 from lit_collate.io.index.subset import IndexSubset
 from lit_collate.io.output import remove_partial, writing
 from lit_collate.io.parallel import map_with_progress

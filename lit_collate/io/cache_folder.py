@@ -4,7 +4,6 @@ Past the bound, the files that were used longest ago are removed. A file is ours
 is, since the folder may also hold the user's files.
 """
 
-import hashlib
 import os
 import re
 import sys
@@ -14,12 +13,12 @@ from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import BinaryIO
-from zipfile import BadZipFile
 
 import numpy as np
 import platformdirs
 from filelock import FileLock
 
+from lit_collate.io.dependencies import recording
 from lit_collate.io.output import remove_partial, writing
 from lit_collate.problems import INVALID_ARGUMENT, DatasetError
 
@@ -36,15 +35,17 @@ _KEY = "[0-9a-f]{32}"
 _RESULT = rf"(?:\d+-)?{_KEY}\.(?:links|result)\.npz"
 _IMAGES = rf"{_KEY}\.images"
 _CHUNK = r"chunk-.+\.bin"
+_CHUNK_LIST = r"index\.json"
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("LIT_COLLATE_CACHE") or platformdirs.user_cache_dir("lit-collate"))
+    folder = os.environ.get("LIT_COLLATE_CACHE") or platformdirs.user_cache_dir("lit-collate")
+    return Path(os.path.expanduser(folder)).absolute()
 
 
 def chunks_folder() -> Path:
     """Give the folder that has a folder for each split that is streamed."""
-    return cache_folder().absolute() / "chunks"
+    return cache_folder() / "chunks"
 
 
 def lock_of(path: Path, timeout: float = -1) -> FileLock:
@@ -79,7 +80,9 @@ def make_room(path: Path, size: int = 0) -> None:
     if re.fullmatch(_RESULT, path.name):
         share, files = _RESULTS_SHARE, _own_files(cache_folder(), _RESULT)
     else:
-        share, files = 1 - _RESULTS_SHARE, _own_files(cache_folder(), _IMAGES) + all_chunks()
+        share, files = 1 - _RESULTS_SHARE, _own_files(cache_folder(), _IMAGES)
+        for folder in _stream_folders():  # a list of chunks goes only after all of its chunks
+            files += chunks_in(folder) or _own_files(folder, _CHUNK_LIST)
     remove_oldest(files, share * _bound() - size, path)
 
 
@@ -93,9 +96,12 @@ def _bound() -> float:
     )
 
 
+def _stream_folders() -> list[Path]:
+    return [one for one in chunks_folder().glob("*") if re.fullmatch(_KEY, one.name)]
+
+
 def all_chunks() -> list[tuple[Path, Path]]:
-    folders = (one for one in chunks_folder().glob("*") if re.fullmatch(_KEY, one.name))
-    return [file for folder in folders for file in chunks_in(folder)]
+    return [file for folder in _stream_folders() for file in chunks_in(folder)]
 
 
 def chunks_in(folder: Path) -> list[tuple[Path, Path]]:
@@ -145,35 +151,32 @@ def _remove(path: Path) -> bool:
     return False
 
 
-def files_key(paths: Iterable[str]) -> str:
-    """Give a key that changes when one of the files is changed, moved or removed."""
-    digest = hashlib.sha256()
-    for path in paths:
-        digest.update(os.fsencode(path))
-        try:
-            stat = os.stat(path)
-        except OSError:
-            digest.update(b"\0")
-        else:
-            digest.update(b"\0%d %d %d\0" % (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
-    return digest.hexdigest()[:32]
-
-
 def cached_array(name: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
     """Load an array, or compute and store it. Of several ranks, one computes and the others wait.
 
-    A cache that is damaged or cannot be written only costs time. The zip file has a checksum.
+    A cache that is damaged or cannot be written only costs time.
     """
     path = cache_folder() / f"{name}.npz"
     with ExitStack() as stack:
-        with suppress(OSError, ValueError, EOFError, KeyError, BadZipFile):
+        with suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock_of(path))
-            with open_in_use(path) as file:
-                return np.load(file)["array"]
-        array = compute()
-        save_arrays(path, {"array": array})
+        if "array" in (stored := load_arrays(path)):
+            return stored["array"]
+        with recording() as dependencies:
+            array = compute()
+        if not dependencies.had_passing_error:
+            save_arrays(path, {"array": array})
         return array
+
+
+def load_arrays(path: Path) -> dict[str, np.ndarray]:
+    """Load a result. It has no arrays if its file is missing or damaged."""
+    # A damaged zip file raises errors of many types.
+    with suppress(Exception), open_in_use(path) as file, np.load(file) as stored:
+        if stored.zip.testzip() is None:  # NumPy reads only as far as an array's header says
+            return dict(stored)
+    return {}
 
 
 def save_arrays(path: Path, arrays: dict[str, np.ndarray]) -> None:

@@ -1,4 +1,4 @@
-"""Record the files and folders that a result depends on, while it is computed.
+"""Tell whether files have changed, and record the files that a result depends on.
 
 The rule: a path goes through `watch` before the disk is asked anything about it, even whether it
 exists. `FileIndex.full_path` and the functions that read text and images do that for every format.
@@ -9,9 +9,8 @@ import filecmp
 import hashlib
 import os
 import stat
-import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
@@ -20,8 +19,8 @@ WORKING_FOLDER = ""
 
 _TICK_NS = 20_000_000
 """Two changes within this time may get the same time stamp."""
-_COARSE_NS = 10_000_000
-"""FAT and some network file systems round their times to this, and keep no true change time."""
+_COARSE_TICK_NS = 2_000_000_000
+"""It is added for a time stamp in whole seconds, as Lustre and FAT have."""
 
 
 class Dependencies:
@@ -29,24 +28,21 @@ class Dependencies:
 
     def __init__(self) -> None:
         self.paths: dict[str, None] = {}
-        self.may_miss_changes = sys.platform == "win32"  # its ctime is the time of creation
+        self.had_passing_error = False
         self._hash = hashlib.sha256()
-        self._devices: set[int] = set()
-        self._with_fine_times: set[int] = set()
+        self._started = time.time_ns()
 
     @property
-    def key(self) -> str | None:
-        """The hash. It is None if the files could change and still give the same one."""
-        is_sure = not self.may_miss_changes and self._devices == self._with_fine_times
-        return self._hash.hexdigest() if is_sure else None
+    def key(self) -> str:
+        return self._hash.hexdigest()[:32]
 
     def add(self, path: str) -> None:
-        if path not in self.paths:
-            self.paths[path] = None
-            try:
-                self._hash.update(self._state(path) + b"\0\0")
-            except (OSError, ValueError) as error:
-                self._hash.update(type(error).__name__.encode())
+        self.paths[path] = None
+        try:
+            state = self._state(path)
+        except (OSError, ValueError) as error:
+            state = type(error).__name__.encode()
+        self._hash.update(b"%b\0%b\0\0" % (path.encode(errors="surrogatepass"), state))
 
     def _state(self, path: str) -> bytes:
         if path == WORKING_FOLDER:
@@ -59,12 +55,25 @@ class Dependencies:
             with suppress(PermissionError):
                 names += sorted(os.listdir(path))
             return state + os.fsencode("\0".join(names))
-        self._devices.add(found.st_dev)
-        if changed % _COARSE_NS:
-            self._with_fine_times.add(found.st_dev)
-        if time.time_ns() - changed < _TICK_NS:
-            self.may_miss_changes = True
+        self._wait_out_tick(changed)
         return state
+
+    def _wait_out_tick(self, changed: int) -> None:
+        """Wait until another change of a file would get another time stamp."""
+        now = time.time_ns()
+        tick = _TICK_NS if changed % 10**9 else _TICK_NS + _COARSE_TICK_NS
+        if changed > now:  # a server's clock is ahead. One wait serves all of its files.
+            changed = self._started
+        if now < changed + tick:
+            time.sleep((changed + tick - now) / 1e9)
+
+
+def files_key(paths: Iterable[str]) -> str:
+    """Give a key that changes when one of the files is changed, moved or removed from now on."""
+    dependencies = Dependencies()
+    for path in paths:
+        dependencies.add(path)
+    return dependencies.key
 
 
 _current = ContextVar[Dependencies | None]("dependencies", default=None)
@@ -72,7 +81,7 @@ _current = ContextVar[Dependencies | None]("dependencies", default=None)
 
 @contextmanager
 def recording() -> Iterator[Dependencies]:
-    """Collect the paths that this thread watches."""
+    """Collect the paths that are watched, also in the threads of `map_with_progress`."""
     token = _current.set(dependencies := Dependencies())
     try:
         yield dependencies
@@ -82,7 +91,7 @@ def recording() -> Iterator[Dependencies]:
 
 def watch(path: str) -> str:
     """Note that the result depends on a file, on a folder's list of names, or on their absence."""
-    if (dependencies := _current.get()) is not None:
+    if (dependencies := _current.get()) is not None and path not in dependencies.paths:
         dependencies.add(path)
     return path
 
@@ -91,7 +100,7 @@ def note_error(error: Exception) -> None:
     """Keep a result out of the cache after a failure that may pass, such as a network's."""
     is_passing = isinstance(error, OSError) and error.errno is not None
     if is_passing and not isinstance(error, FileNotFoundError) and (found := _current.get()):
-        found.may_miss_changes = True
+        found.had_passing_error = True
 
 
 def have_same_bytes(one: str, other: str) -> bool:

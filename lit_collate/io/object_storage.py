@@ -17,6 +17,7 @@ from lit_collate.io.cache_folder import (
     chunks_in,
     lock_of,
     make_room,
+    open_in_use,
     remove_oldest,
     was_used,
 )
@@ -29,6 +30,8 @@ CHECKSUM = "crc32"
 """The key that a pack adds to each chunk in that list."""
 
 _S3 = "s3://"
+_open_indexes: dict[Path, BinaryIO] = {}
+"""They stay open while this process runs, so that no other one removes them."""
 
 
 def is_url(path: object) -> TypeGuard[str]:
@@ -63,6 +66,9 @@ def folder_for_chunks(url: str) -> Path:
         if not path.exists():
             _partial(path).write_bytes(index)
             _partial(path).replace(path)
+        if path in _open_indexes:
+            _open_indexes[path].close()
+        _open_indexes[path] = open_in_use(path)
     return folder
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -88,9 +89,14 @@ def progress_bar(
 def map_with_progress(
     work: Callable[[Item], Result], items: Sequence[Item], title: str, unit: str = "image"
 ) -> Iterator[Result]:
+    context = copy_context()  # the threads report to the caller's `dependencies.recording`
+
+    def work_in_context(item: Item) -> Result:
+        return context.copy().run(work, item)
+
     pool = ThreadPoolExecutor(min(usable_cores(), _MAX_THREADS), thread_name_prefix="lit-collate")
     with pool, progress_bar(title, total=len(items), unit=unit) as bar:
         for start in range(0, len(items), _CHUNK):
-            for result in pool.map(work, items[start : start + _CHUNK]):
+            for result in pool.map(work_in_context, items[start : start + _CHUNK]):
                 bar.update()
                 yield result

@@ -6,6 +6,7 @@ import pytest
 
 from lit_collate import FolderDataModule
 from lit_collate.io.cache_folder import cache_folder, cached_array
+from lit_collate.io.object_storage import folder_for_chunks
 
 KEY = "a" * 32
 
@@ -70,6 +71,28 @@ def test_a_small_result_does_not_remove_a_large_image_cache(monkeypatch):
     cached_array(f"4-{KEY}.links", lambda: np.arange(3))
     assert images.exists() and not old.exists()
     assert cached_array(f"4-{KEY}.links", None).tolist() == [0, 1, 2]
+
+
+def test_a_list_of_chunks_goes_after_its_chunks_unless_a_job_streams_it(shapes, monkeypatch):
+    monkeypatch.setenv("LIT_COLLATE_CACHE_GB", "0")
+    running = folder_for_chunks(str(put("pack/index.json").parent)) / "index.json"
+    ended = put(f"chunks/{KEY}/index.json")
+    build(shapes, 32)
+    assert running.exists() and not ended.exists()
+
+
+def test_a_damaged_header_of_an_array_is_noticed():
+    cached_array(f"{KEY}.links", lambda: np.arange(9000))
+    (path,) = cache_folder().glob("*.npz")
+    path.write_bytes(path.read_bytes().replace(b"(9000,)", b"(1000,)"))
+    assert len(cached_array(f"{KEY}.links", lambda: np.arange(9000))) == 9000
+
+
+def test_the_folder_may_start_with_a_tilde(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("LIT_COLLATE_CACHE", "~/cache")
+    cached_array(f"{KEY}.links", lambda: np.arange(3))
+    assert cached_array(f"{KEY}.links", None).tolist() == [0, 1, 2] and not os.listdir()
 
 
 def test_a_bound_that_is_no_number_is_refused(shapes, monkeypatch):

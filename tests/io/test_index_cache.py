@@ -6,6 +6,7 @@ import shutil
 import warnings
 from array import array
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,9 +23,8 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows keeps no time o
 
 @pytest.fixture(autouse=True)
 def reads(monkeypatch):
-    """Cache even quick reads of new files, and list the reads that were not served."""
+    """Cache even quick reads, and list the reads that were not served."""
     monkeypatch.setattr(cache, "MIN_SECONDS", 0)
-    monkeypatch.setattr(dependencies, "_TICK_NS", 0)
     calls, read_folders = [], read._read_folders
     monkeypatch.setattr(read, "_read_folders", lambda *a: calls.append(a) or read_folders(*a))
     return calls
@@ -67,7 +67,7 @@ def edit(path, old, new):
     """Change a file in place, and keep its size and its time of modification."""
     stat, content = path.stat(), path.read_bytes()
     assert old in content and len(old) == len(new)
-    while path.stat().st_ctime_ns == stat.st_ctime_ns:  # the tick is not waited for in these tests
+    while path.stat().st_ctime_ns == stat.st_ctime_ns:  # until the clock ticks
         path.write_bytes(content.replace(old, new))
         os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
 
@@ -135,20 +135,28 @@ def test_a_file_that_changes_while_it_is_read_is_read_again(tmp_path, monkeypatc
     assert "cow" in read_dataset(tmp_path).classes
 
 
-@pytest.mark.parametrize(
-    ("module", "name", "value"),
-    [
-        (dependencies, "_TICK_NS", 10**12),
-        (dependencies, "_COARSE_NS", 1),
-        (cache, "MIN_SECONDS", 99),
-    ],
-)
-def test_new_files_coarse_times_and_quick_reads_are_not_cached(
-    tmp_path, monkeypatch, module, name, value
-):
-    monkeypatch.setattr(module, name, value)
+def test_a_quick_read_is_not_cached(tmp_path, monkeypatch):
+    monkeypatch.setattr(cache, "MIN_SECONDS", 99)
     read_dataset(written(tmp_path), "train")
     assert not list(cache_folder().iterdir())
+
+
+@pytest.mark.parametrize("tick", [10**7, 10**9, 2 * 10**9])
+@pytest.mark.parametrize("ahead", [0, 3600 * 10**9])
+def test_no_later_change_gets_the_same_key_however_coarse_the_times(monkeypatch, tick, ahead):
+    start = 1000 * 10**9 + 10**7
+    clock = SimpleNamespace(now=start, time_ns=lambda: clock.now)
+    clock.sleep = lambda seconds: setattr(clock, "now", clock.now + round(seconds * 1e9))
+
+    def key_after_a_change():
+        stamp = (clock.now + ahead) // tick * tick
+        found = SimpleNamespace(st_mode=0, st_ino=1, st_size=1, st_mtime_ns=0, st_ctime_ns=stamp)
+        monkeypatch.setattr(dependencies, "os", SimpleNamespace(stat=lambda path: found))
+        return dependencies.files_key(map(str, range(100)))
+
+    monkeypatch.setattr(dependencies, "time", clock)
+    assert key_after_a_change() != key_after_a_change()
+    assert clock.now - start <= 2 * (tick + 2 * 10**9), "one wait serves all files"
 
 
 @pytest.mark.parametrize("suffix", [".xml", ".jpg"])
@@ -213,7 +221,7 @@ def test_a_damaged_or_unwritable_cache_only_costs_time(tmp_path, monkeypatch):
 
 
 def test_no_reader_asks_the_disk_about_a_path_that_it_has_not_watched():
-    """`FileIndex` watches what it walks. Threads would not be recorded."""
+    """`FileIndex` watches what it walks. Threads would record in no fixed order."""
     asks = re.compile(
         r"os\.(path\.(exists|lexists|is(file|dir|link)|samefile|realpath|get\w+)|access|l?stat"
         r"|listdir|scandir|walk|getcwd|environ)\b|(?<![\w.])open\(|\.r?glob\(|\.iterdir\("

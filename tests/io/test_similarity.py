@@ -1,3 +1,4 @@
+import errno
 import os
 
 import numpy as np
@@ -141,6 +142,17 @@ def test_missing_and_damaged_files_stand_alone(tmp_path):
 def test_images_that_are_not_files():
     images = [np.asarray(one) for one in (scene(0), scene(1), ImageOps.mirror(scene(0)), scene(1))]
     assert link_images(images, [""] * 4).groups().tolist() == [0, 1, 0, 1]
+
+
+def test_links_are_not_cached_after_a_passing_failure(tmp_path, monkeypatch):
+    def failing(*args, **options):
+        raise OSError(errno.EIO, "Input/output error")
+
+    paths = save(tmp_path, {"a.jpg": scene(0), "b.png": scene(0)})
+    with monkeypatch.context() as patch:
+        patch.setattr("lit_collate.io.images.open", failing, raising=False)
+        assert len(link_files(paths).pairs) == 0
+    assert len(link_files(paths).pairs) == 1
 
 
 def test_links_are_cached_until_a_file_changes(tmp_path, monkeypatch):

@@ -19,8 +19,8 @@ import numpy as np
 import PIL
 
 import lit_collate
-from lit_collate.io.cache_folder import cache_folder, files_key, open_in_use, save_arrays
-from lit_collate.io.dependencies import Dependencies, recording
+from lit_collate.io.cache_folder import cache_folder, load_arrays, save_arrays
+from lit_collate.io.dependencies import files_key, recording
 from lit_collate.problems.codes import CODES, Code
 
 Result = TypeVar("Result")
@@ -46,22 +46,24 @@ def cached(request: object, compute: Callable[[], Result], types: Sequence[type]
         compute: gives the result. If it raises, nothing is stored.
         types: the classes in the result, besides arrays, codes and Python's own.
     """
+    if sys.platform == "win32":  # its ctime is the time of creation, so an edit could be missed
+        return compute()
     known = {kind.__name__: kind for kind in (*_CONTAINERS, *types)}
     try:
         text = json.dumps([_CODE, request], default=_plain)
     except TypeError:
         return compute()
     path = cache_folder() / f"{hashlib.sha256(text.encode()).hexdigest()[:32]}.result.npz"
-    # The zip file has checksums, and its reader raises errors of many types for a damaged one.
-    with suppress(Exception), open_in_use(path) as file, np.load(file) as stored:
+    if "json" in (stored := load_arrays(path)):
         key, paths, tree = json.loads(stored["json"].tobytes())
-        if key == _present_key(paths):
-            return _decode(tree, stored, known)
+        if key == files_key(paths):
+            with suppress(KeyError):  # the zip file's list of arrays was damaged
+                return _decode(tree, stored, known)
 
     start = time.perf_counter()
     with recording() as dependencies:
         result = compute()
-    if dependencies.key and time.perf_counter() - start >= MIN_SECONDS:
+    if not dependencies.had_passing_error and time.perf_counter() - start >= MIN_SECONDS:
         arrays: dict[str, np.ndarray] = {}
         try:
             tree = _encode(result, arrays, known)
@@ -78,13 +80,6 @@ def _plain(value: object) -> object:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     raise TypeError(value)
-
-
-def _present_key(paths: list[str]) -> str | None:
-    dependencies = Dependencies()
-    for path in paths:
-        dependencies.add(path)
-    return dependencies.key
 
 
 def _encode(value: object, arrays: dict[str, np.ndarray], known: dict[str, type]) -> object:

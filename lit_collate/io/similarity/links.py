@@ -8,7 +8,8 @@ from itertools import chain, compress, groupby, pairwise
 
 import numpy as np
 
-from lit_collate.io.cache_folder import cached_array, files_key
+from lit_collate.io.cache_folder import cached_array
+from lit_collate.io.dependencies import files_key
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.similarity.disjoint_sets import DisjointSets
 from lit_collate.io.similarity.identical import first_identical
