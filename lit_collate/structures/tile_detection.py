@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple, cast
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT, BatchError, Code, SampleRef
+from lit_collate.structures.affine import Warp
 from lit_collate.structures.devices import to_cpu, to_device
 from lit_collate.structures.geometry import Geometry
 from lit_collate.structures.normalisation import Normalisation
@@ -183,11 +183,11 @@ def _check_unchanged(
     tiles, geometry = cast(Tiles, record.tiles), cast(Geometry, record.geometry)
     if view.shape[1:] == geometry.canvas:
         spot = min(_SPOT, geometry.content[0]), min(_SPOT, geometry.content[1])
-        back = Geometry(tiles.grid[0].original, spot, spot)
         affine = geometry.affine
         if tiles.earlier is not None:
             affine = tiles.earlier.affine.inverse().then(affine)
-        drawn = warp_image(tiles.image, replace(back.warp(), affine=affine))
+        frame = tiles.grid[0].original
+        drawn = warp_image(tiles.image, Warp(affine, frame, spot, frame))
         expected = as_float(_with_channels(drawn[None], len(view))).float()
         actual = as_float(corner[None, :, : spot[0], : spot[1]]).float()
         actual = given.undo(actual) if given and view.is_floating_point() else actual
