@@ -36,7 +36,6 @@ from fastai_ext.trials import (
     with_trial_boxes,
 )
 from lit_collate.inputs.seeding import seeded
-from lit_collate.io.dataset import DetectionDataset
 from lit_collate.io.image_inputs import (
     FolderImages,
     ImageLike,
@@ -120,10 +119,7 @@ class ValidationSteps:
         """One image or several, for the shared ``predict``. Entries go through their getters."""
         if self._column is None:
             return given
-        if (
-            isinstance(given, Dataset | DetectionDataset)
-            and self._column.tfms.fs[-1].name in _OPENERS
-        ):
+        if isinstance(given, Dataset) and self._column.tfms.fs[-1].name in _OPENERS:
             return given
         is_entry = type(given) is self._column.types[0] and not isinstance(given, str | os.PathLike)
         if is_entry or hasattr(given, "iloc") or (several := several_images(given)) is None:

@@ -11,7 +11,7 @@ import lit_collate as lc
 from tests.support.files import WRITERS, put, put_image, random_set
 
 PROGRAM = """
-import contextlib, pathlib, sys, warnings
+import contextlib, copy, pathlib, pickle, sys, warnings
 
 BLOCKED = "torch", "scipy", "matplotlib", "numba"
 sys.modules.update(dict.fromkeys(BLOCKED))
@@ -27,6 +27,7 @@ for folder in (generated, *pathlib.Path("formats").iterdir()):
     dataset = lc.read_dataset(folder, "train")
     assert len(dataset) and dataset.classes and pathlib.Path(dataset.path(0)).exists()
     assert lc.audit(folder).images == 7, folder
+assert lc.audit("generated", ignore=["image-not-finite", "label-suspect"]).ok
 assert main(["check", "faulty", "--size", "8", "--html", "report.html"]) == 1
 assert main(["convert", "generated", "converted", "--to", "yolo"]) == 0
 
@@ -40,9 +41,17 @@ for shape in ("masks", "keypoints", "rotated"):
             assert report.boxes == 6, report
             assert str(report) and report.to_json() and "base64" in report.to_html()
 
+class Own(lc.DetectionDataset):
+    pass
+
+stored = pickle.dumps(dataset)
 for name in BLOCKED[:3]:
     del sys.modules[name]
-from torch.utils.data import DataLoader, random_split
+from torch.utils.data import DataLoader, Dataset, random_split
+
+assert isinstance(dataset, Dataset) and issubclass(Own, Dataset)
+for other in (pickle.loads(stored), copy.deepcopy(dataset), lc.read_dataset("shapes")):
+    assert isinstance(other, Dataset) and type(other) is lc.DetectionDataset
 
 parts = random_split(dataset + dataset, [4, 8])
 (batch,) = DataLoader(parts[0], 4, collate_fn=lc.detection_collate)
@@ -85,6 +94,6 @@ def test_files_are_read_audited_and_converted_without_torch(tmp_path):
     assert "base64" in (tmp_path / "report.html").read_text("utf-8")
 
 
-def test_a_program_that_imports_torch_gets_its_kind_of_dataset(tmp_path):
+def test_a_program_that_imports_torch_first_gets_its_kind_of_dataset(tmp_path):
     write_shapes(tmp_path)
     assert isinstance(lc.read_dataset(tmp_path), Dataset)

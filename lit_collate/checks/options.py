@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
-from lit_collate.problems import CODES, Problem, check_choice, check_count, import_all_codes
+from lit_collate.problems import CODES, Problem, check_choice, check_count, code_names
 from lit_collate.structures.box_problems import FORMAT_CAUSES
 from lit_collate.structures.geometry import Size, SizeLike, as_size
 from lit_collate.structures.types import BOX_FORMATS, BoxFormat
@@ -42,7 +42,7 @@ class CheckOptions:
         codes |= {_NEW_NAMES[code] for code in codes & _NEW_NAMES.keys()}
         for code in codes - _NEW_NAMES.keys():
             if code not in CODES:
-                check_choice("ignore", code, sorted(import_all_codes()))
+                check_choice("ignore", code, code_names())
         canvas = None if size is None else as_size(size)
         return cls(num_classes, canvas, first_label, box_format, codes)
 

@@ -2,7 +2,6 @@
 
 import copy
 import logging
-import sys
 import warnings
 from collections.abc import Iterable
 from dataclasses import replace
@@ -30,6 +29,7 @@ from lit_collate.io.locate.file_index import UNREADABLE_DATASET
 from lit_collate.io.parallel import map_with_progress
 from lit_collate.io.split_names import find_split
 from lit_collate.io.splits import SEEN_IN_TRAINING
+from lit_collate.io.torch_dataset import TorchDataset
 from lit_collate.problems import (
     INVALID_ARGUMENT,
     Code,
@@ -45,12 +45,6 @@ if TYPE_CHECKING:
     from torch.utils.data import ConcatDataset, Dataset
 
     from lit_collate.structures.targets import Target
-
-# torch's Dataset is only a marker, which is not worth an import of seconds.
-if TYPE_CHECKING or sys.modules.get("torch"):
-    from torch.utils.data import Dataset as _Base
-else:
-    _Base = object
 
 MISSING_SPLIT = Code(
     "missing-split",
@@ -77,7 +71,7 @@ class CategoryIds(list[int | str | None]):
         self.image_ids = index.ids if index is not None and "coco" in index.format else ()
 
 
-class DetectionDataset(_Base):
+class DetectionDataset(TorchDataset):
     """Images with their annotations, as `read_dataset` returns them.
 
     ``ds[i]`` is ``(image, target)``, with a uint8 RGB tensor of ``(3, H, W)``. It works in

@@ -12,8 +12,8 @@ from lit_collate.problems.codes import (
     Code,
     Problem,
     Severity,
+    code_names,
     error_for,
-    import_all_codes,
     list_problems,
 )
 from lit_collate.problems.errors import BatchError, CodedError, DatasetError, DataWarning
@@ -35,8 +35,8 @@ __all__ = [
     "add_to_message",
     "check_choice",
     "check_count",
+    "code_names",
     "error_for",
-    "import_all_codes",
     "import_extra",
     "list_problems",
     "plural",

@@ -2,9 +2,12 @@
 
 import importlib
 import pkgutil
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
 from typing import Literal
 
 from lit_collate.problems.errors import BatchError, CodedError, DatasetError, DataWarning
@@ -108,6 +111,15 @@ class Code:
 
     def warn(self, message: str) -> None:
         self.warning(message).warn()
+
+
+@cache
+def code_names() -> tuple[str, ...]:
+    """List the name of every code. They are read from the source, since most modules need torch."""
+    definition = re.compile(r'(?:Code|with_own_code)\(\s*"([a-z0-9-]+)"')
+    files = Path(__file__).parents[1].rglob("*.py")
+    names = {name for file in files for name in definition.findall(file.read_text("utf-8"))}
+    return tuple(sorted(names))
 
 
 def import_all_codes(package: str = "lit_collate") -> dict[str, Code]:

@@ -3,7 +3,7 @@
 import ast
 import re
 
-from lit_collate.problems.codes import import_all_codes
+from lit_collate.problems.codes import code_names, import_all_codes
 from tests.test_packages import SOURCES
 
 PROTOCOL = {
@@ -59,3 +59,13 @@ def test_each_code_has_a_meaning_and_a_fix_in_sentences():
         if not (code.meaning.endswith(".") and code.fix.endswith("."))
     ]
     assert unfinished == []
+
+
+def test_the_names_that_are_read_from_the_source_are_those_of_the_codes():
+    own = set(all_codes()) - {
+        "outdated-object",
+        "option-unused",
+        "unsupported-tool",
+        "harmful-transform",
+    }
+    assert set(code_names()) == own
