@@ -322,3 +322,35 @@ def test_parts_are_joined_however_their_class_is_typed(tmp_path):
     left = shape("polygon", [[1, 1], [9, 1], [5, 9]], "caf\u00e9 cup", group_id=1)
     right = shape("polygon", [[11, 1], [19, 1], [15, 9]], "cafe\u0301  cup", group_id=1)
     assert read(tmp_path, labelme(left, right)).target(0)["boxes"].tolist() == [[1, 1, 19, 9]]
+
+
+PAST_THE_BORDER = [[100, 50], [230, 50], [230, 115], [100, 115]]
+"""As a box of x, y, width and height, its extent would fit if the size were a corner."""
+OUTLINES_PAST_THE_BORDER = {
+    "labelme": labelme(*[shape("polygon", PAST_THE_BORDER)] * 6),
+    "cvat": cvat(*[tag("polygon", points=";".join(f"{x},{y}" for x, y in PAST_THE_BORDER))] * 6),
+    "label_studio": label_studio(
+        *[result("polygon", {"points": [[x / 2, y] for x, y in PAST_THE_BORDER]})] * 6
+    ),
+    "yolo": ("a.txt", "".join(f"{label} .5 .5 1.15 .5 1.15 1.15 .5 1.15\n" for label in range(6))),
+    "dota": ("a.txt", f"{' '.join(f'{x} {y}' for x, y in PAST_THE_BORDER)} cat 0\n" * 6),
+}
+
+
+@pytest.mark.parametrize("masks", [False, True])
+@pytest.mark.parametrize("name", OUTLINES_PAST_THE_BORDER)
+def test_outlines_past_the_border_are_clipped_and_are_no_other_box_format(tmp_path, name, masks):
+    options = {"rotated" if name == "dota" else "masks": masks}
+    dataset = read(tmp_path, OUTLINES_PAST_THE_BORDER[name], **options)
+    assert dataset.target(0)["boxes"].tolist() == [[100, 50, 200, 100]] * 6
+
+
+def test_a_box_in_another_format_is_refused_beside_its_polygon(tmp_path):
+    box = {"bbox": [100, 50, 130, 65], "segmentation": [[100, 50, 130, 50, 130, 65]]}
+    document = {
+        "images": [{"id": 1, "file_name": "a.png", "width": 200, "height": 100}],
+        "annotations": [{"id": i, "image_id": 1, "category_id": 1, **box} for i in range(6)],
+        "categories": [{"id": 1, "name": "cat"}],
+    }
+    with raises("unreadable-annotation"):
+        read(tmp_path, ("x.json", json.dumps(document)), masks=True)

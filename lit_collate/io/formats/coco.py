@@ -159,6 +159,7 @@ def read(builder: IndexBuilder, files: list[str]) -> None:
         files = _keypoint_files(builder.file_index, files)
     builder.fields |= {"iscrowd", "area"}
     builder.ordered = builder.trust_sizes = builder.many_images_per_file = True
+    builder.states_every_box = True
     builder.one_split_is_whole = len(files) == 1 and split_of_file(files[0]) is None
     categories: list[_Category] = []
     listings: dict[str, _File] = {}

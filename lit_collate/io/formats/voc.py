@@ -99,6 +99,7 @@ def _is_voc(path: str) -> bool:
 
 def read(builder: IndexBuilder, files: list[str]) -> None:
     builder.fields |= {"difficult", "truncated"}
+    builder.states_every_box = True
     annotations, images = PathResolver(files), {}
     boxes, masks = _Boxes(), find_masks(builder, files)
     left_out = set(files) - masks.keys() if builder.options.masks and masks else set()

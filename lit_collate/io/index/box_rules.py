@@ -10,11 +10,13 @@ from lit_collate.io.index.builder import (
     CORNERS,
     CROWD,
     IMAGE,
+    KINDS,
     LINE,
     IndexBuilder,
     select_rows,
 )
 from lit_collate.io.index.findings import CROWDS, BoxExample, Finding
+from lit_collate.io.index.shapes import SHAPE_BITS
 from lit_collate.structures.box_problems import (
     BOX_CLIPPED,
     BOX_EMPTY,
@@ -76,19 +78,23 @@ def _refuse_if_misread(builder: IndexBuilder, rows: np.ndarray, frames: np.ndarr
     """Mark a split's images as unusable if its numbers mean something else than the file states.
 
     That is so if most boxes are invalid, or if over a tenth are wrong and another reading fits.
+    A box that is only the extent of an outline has no format, so it does not count for that.
     """
     boxes = rows[:, CORNERS]
     is_invalid = classify_boxes(boxes, frames) > BoxStatus.EMPTY
     overshoot = abs(boxes - clip_boxes(boxes, frames)) / np.tile(frames[:, ::-1], 2)
     is_wrong = is_invalid | (overshoot > 0.1).any(axis=1)
-    count = int(is_wrong.sum())
-    if count < _SEVERAL or count <= len(rows) / 10:
+    if not _are_several(is_wrong):
         return
-    first = int(is_wrong.argmax())
+    count, first = int(is_wrong.sum()), int(is_wrong.argmax())
     stated = Reading("the stated format", count, boxes[first])
     others = _mistaken_readings(np.roll(boxes, -first, 0), np.roll(frames, -first, 0), count)
     other = min(others, key=lambda reading: reading.misfits)
-    if builder.options.box_format is None and choose_reading("", [stated, other], len(rows), True):
+    if (
+        builder.options.box_format is None
+        and _are_several(is_wrong & _have_format(builder, rows))
+        and choose_reading("", [stated, other], len(rows), True)
+    ):
         advice = (
             f"They fit if {other.choice}, which gives {np.round(other.example, 2).tolist()}. "
             "Correct the file, or name the format that it has with box_format=."
@@ -106,6 +112,16 @@ def _refuse_if_misread(builder: IndexBuilder, rows: np.ndarray, frames: np.ndarr
     )
     for image in np.unique(rows[:, IMAGE]).astype(int).tolist():
         builder.add_fault(image, message)
+
+
+def _are_several(marks: np.ndarray) -> bool:
+    return bool(marks.sum() >= _SEVERAL and marks.sum() > len(marks) / 10)
+
+
+def _have_format(builder: IndexBuilder, rows: np.ndarray) -> np.ndarray:
+    """Tell which boxes the file gives as four numbers."""
+    outlines = rows[:, KINDS].astype(np.uint8) & (SHAPE_BITS["masks"] | SHAPE_BITS["corners"])
+    return (outlines == 0) | builder.states_every_box
 
 
 def _mistaken_readings(boxes: np.ndarray, frames: np.ndarray, wrong: int) -> list[Reading]:

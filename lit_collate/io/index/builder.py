@@ -235,6 +235,8 @@ class IndexBuilder:
         """The regions where no class is scored: their image's annotation file, and corners."""
         self.trust_sizes = False
         """Whether declared sizes are taken after opening only some of the images."""
+        self.states_every_box = False
+        """Whether an object with a mask or corners has a box of its own, and not their extent."""
         self.many_images_per_file = False
         self.one_split_is_whole = False
         """Whether a lone split is the whole dataset, as BCCD's ``test.csv`` is."""
