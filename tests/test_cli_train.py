@@ -20,6 +20,14 @@ from tests.support.files import put, put_image, voc_xml
 QUICK = ("--model", "fcos_tiny", "--size", "64", "--epochs", "3", "--batch-size", "4")
 
 
+@pytest.fixture(autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
 def train(path, out, *options):
     return main(["train", str(path), f"--out={out}", *QUICK, *options])
 

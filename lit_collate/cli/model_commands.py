@@ -38,7 +38,7 @@ _TO_SCORE_ANYWAY = "To score images whether or not they were trained on, pass --
 
 def add_predict(add_parser: AddParser) -> None:
     summary = "find the objects in an image or a folder"
-    usage = "predict last.ckpt photos --pictures results"
+    usage = "predict last.ckpt images --pictures results"
     command = Command(add_parser, run_predict, usage, summary)
     command.add_model()
     command.add("path", "an image, or a folder of them", type=console.existing)

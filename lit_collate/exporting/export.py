@@ -35,8 +35,8 @@ _TRACEABLE = (
     "loop on a tensor's values."
 )
 _WITHOUT_RECT = (
-    "With rect=True, the size of its input depends on the image. Pass rect=False (--no-rect) for "
-    "a file that pads every image to one size, as predict(..., rect=False) does."
+    "With rect=True that includes the size of its input. Try rect=False (--no-rect) for a file "
+    "that pads every image to one size, as predict(..., rect=False) does."
 )
 
 
@@ -213,7 +213,7 @@ def _refusing_untraceable(source: ExportSource, suffix: str) -> Iterator[None]:
         while cause.__cause__ is not None:
             cause = cause.__cause__
         reason = str(cause).strip().partition("\n")[0][:300].rstrip(".")
-        fix = _WITHOUT_RECT if source.record.rect else _TRACEABLE
+        fix = f"{_TRACEABLE} {_WITHOUT_RECT}" if source.record.rect else _TRACEABLE
         raise CANNOT_EXPORT.exception(
             f"This {type(source.model).__name__} cannot be exported to {suffix}: "
             f"{type(cause).__name__}: {reason}. {fix}"

@@ -100,7 +100,7 @@ class DataWarning(UserWarning):
         >>> import lit_collate as lc
         >>> found = {"boxes": torch.tensor([[8, 8, 40, 30]]), "masks": torch.ones(1, 28, 28)}
         >>> with catch_warnings(record=True, action="always", category=lc.DataWarning) as caught:
-        ...     picture = lc.draw(torch.zeros(3, 80, 80), found)
+        ...     drawing = lc.draw(torch.zeros(3, 80, 80), found)
         >>> caught[0].message.code
         'field-shape'
     """
