@@ -92,7 +92,7 @@ def check_path(path: str | os.PathLike[str]) -> None:
             f"{path} must end in {' or '.join(files.SUFFIXES)}, which chooses the format."
         )
     for package in _ONNX_PACKAGES if suffix == ".onnx" else ():
-        import_extra(package, "onnx")
+        import_extra(package, "onnx", install=" ".join(_ONNX_PACKAGES))
     check_output(path, is_own=_is_export)
 
 

@@ -47,8 +47,8 @@ def check_count(name: str, value: object, least: int = 1) -> None:
         )
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say how to get it."""
+def import_extra(module: str, extra: str, install: str | None = None) -> ModuleType:
+    """Import an optional dependency, or say how to get it. ``install`` lists all that is needed."""
     package = module.partition(".")[0]
     try:
         return importlib.import_module(module)
@@ -57,5 +57,5 @@ def import_extra(module: str, extra: str) -> ModuleType:
             raise
         raise MISSING_PACKAGE.exception(
             f"This needs {package}, which comes with the extra lit-collate[{extra}]. "
-            f"Run `pip install {package}`."
+            f"Run `pip install {install or package}`."
         ) from error
