@@ -4,10 +4,11 @@ import os
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
+from scipy.sparse import coo_array, csgraph
 
 from lit_collate.io.cache_folder import cache_folder
 from lit_collate.io.similarity import links
-from lit_collate.io.similarity.links import Relation, link_files, link_images
+from lit_collate.io.similarity.links import Links, Relation, link_files, link_images
 
 
 def scene(seed, width=160, height=120):
@@ -168,3 +169,11 @@ def test_links_are_cached_until_a_file_changes(tmp_path, monkeypatch):
     assert len(link_files(paths).pairs) == 0
     monkeypatch.setenv("LIT_COLLATE_CACHE", paths[0])  # no folder can be made there
     assert len(link_files(paths).pairs) == 0
+
+
+@pytest.mark.parametrize("links", [0, 100, 200, 1000])
+def test_groups_are_the_connected_components_of_the_links(links):
+    pairs = np.random.default_rng(0).integers(0, 300, (links, 2))
+    graph = coo_array((np.ones(links, bool), tuple(pairs.T)), (300, 300))
+    expected = csgraph.connected_components(graph, directed=False)[1]
+    assert Links(300, pairs, np.zeros(links, int)).groups().tolist() == expected.tolist()

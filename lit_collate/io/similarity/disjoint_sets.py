@@ -1,4 +1,17 @@
-"""Groups of images that grow as links are found (union-find)."""
+"""Groups of linked images (union-find): for all links at once, or as links are found."""
+
+import numpy as np
+
+
+def connected_components(count: int, pairs: np.ndarray) -> np.ndarray:
+    """Number the group of each of ``count`` items, in the order of the groups' first items."""
+    firsts = np.arange(count)
+    while len(pairs := pairs[firsts[pairs[:, 0]] != firsts[pairs[:, 1]]]):
+        ones, others = firsts[pairs].T
+        np.minimum.at(firsts, np.maximum(ones, others), np.minimum(ones, others))
+        while (firsts[firsts] != firsts).any():
+            firsts = firsts[firsts]
+    return np.unique(firsts, return_inverse=True)[1]
 
 
 class DisjointSets:

@@ -11,7 +11,7 @@ import numpy as np
 from lit_collate.io.cache_folder import cached_array
 from lit_collate.io.dependencies import files_key
 from lit_collate.io.parallel import map_with_progress
-from lit_collate.io.similarity.disjoint_sets import DisjointSets
+from lit_collate.io.similarity.disjoint_sets import DisjointSets, connected_components
 from lit_collate.io.similarity.identical import first_identical
 from lit_collate.io.similarity.look_alikes import LookAlike, look_alikes
 from lit_collate.io.similarity.series import (
@@ -67,10 +67,7 @@ class Links:
 
     def groups(self, loosest: Relation = Relation.SERIES) -> np.ndarray:
         """Number each image's group. A chain of links up to ``loosest`` connects a group."""
-        sets = DisjointSets(self.count)
-        for one, other in self.pairs[self.relations <= loosest].tolist():
-            sets.merge(one, other)
-        return np.unique(list(map(sets.first, range(self.count))), return_inverse=True)[1]
+        return connected_components(self.count, self.pairs[self.relations <= loosest])
 
 
 Link = tuple[int, int, Relation]
