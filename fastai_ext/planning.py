@@ -26,7 +26,7 @@ from lit_collate.loading.plans import (
 from lit_collate.loading.ranks import Shard
 from lit_collate.loading.store import store_blocks
 from lit_collate.loading.tiles import stored_bytes, window_draws
-from lit_collate.structures.canvases import rect_canvas
+from lit_collate.structures.canvases import own_canvases
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import ExifRule
@@ -87,7 +87,11 @@ class PlannedDL(TfmdDL):
             keeps_order=self._keeps_order(),
         )
         if not self._draws_images():
-            return plans if order is None else replace(plans, count=len(order), order=order)
+            plans = plans if order is None else replace(plans, count=len(order), order=order)
+            if self.drop_last and plans.canvases and getattr(self.dataset, "split_idx", None):
+                # Full batches would mix canvases, so validation only leaves out the same images.
+                return replace(plans, training=False, count=plans.count - plans.left_out)
+            return plans
         if (draws := self._epoch_draws()) is not None:
             plans.count, plans.draws = len(draws), draws * (self.n / epoch_length(draws))
         if self._tiling and (entry := items.record_at(self.dataset)):
@@ -157,10 +161,8 @@ class PlannedDL(TfmdDL):
         return resize and resize.size
 
     def _canvases(self) -> list[Size] | None:
-        if (size := self._size_to_cut()) is None:
-            return None
-        canvas_of = {one: rect_canvas([one], size) for one in set(self._image_sizes())}
-        return [canvas_of[one] for one in self._image_sizes()]
+        size = self._size_to_cut()
+        return None if size is None else own_canvases(self._image_sizes(), size)
 
     def _keeps_order(self) -> bool:
         """Whether the order may matter to the user. fastai's ``get_preds`` sets ``get_idxs``."""

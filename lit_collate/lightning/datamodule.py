@@ -49,7 +49,7 @@ from lit_collate.structures.classes import (
     checked_rename,
     is_background,
 )
-from lit_collate.structures.geometry import Mode, SizeLike
+from lit_collate.structures.geometry import Mode, Size, SizeLike
 from lit_collate.structures.normalisation import PerChannel
 from lit_collate.structures.targets import SampleTransform
 from lit_collate.structures.tiling import Tile, Tiling
@@ -209,6 +209,7 @@ class DetectionDataModule(TileChoice):
         self._required_shapes = {"masks": masks, "keypoints": keypoints, "corners": rotated}
         self.resume_state = ResumeState()
         self._datasets: dict[str, AnyDataset | None] = {}
+        self._sizes: dict[tuple[str, ExifRule | None], tuple[AnyDataset, list[Size]]] = {}
         self._warning_scope = new_warning_scope()
         self._box_search = BoxSearch()
         self._seen_labels: dict[ClassMap | None, SeenLabels] = {}
@@ -481,6 +482,13 @@ class DetectionDataModule(TileChoice):
     def _taken_settings(self) -> list[object]:
         return [self._left_out, self._model_transform, self._model_tile, self.classes]
 
+    def _known_sizes(self, split: str, dataset: AnyDataset) -> list[Size]:
+        """Where the loaders of one dataset keep the sizes of its images."""
+        key = split, self.exif
+        if key not in self._sizes or self._sizes[key][0] is not dataset:
+            self._sizes[key] = dataset, []
+        return self._sizes[key][1]
+
     def _build_loader(
         self, split: str, training: bool, preview: bool = False, predicts: bool = False
     ) -> ThreadedLoader:
@@ -497,7 +505,8 @@ class DetectionDataModule(TileChoice):
         options = PipelineOptions.of(
             self, class_map=classes, rename=rename, seen=seen, rect=self.rect
         )
-        builder = LoaderBuilder(self, self.resume_state, self._warning_scope)
+        sizes = self._known_sizes(split, dataset)
+        builder = LoaderBuilder(self, self.resume_state, self._warning_scope, sizes)
         options.needs_boxes = split != "predict"
         model = self.trainer and self.trainer.lightning_module
         options.is_for_detector = model is not None and find_adapter(model) is not None

@@ -42,6 +42,7 @@ from lit_collate.loading.workers import local_ranks
 from lit_collate.models.training_record import TrainingRecord
 from lit_collate.problems import INVALID_ARGUMENT, Code, plural
 from lit_collate.structures.changes import warn_in_scope
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.torch_private import tree_leaves
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import Augment
@@ -99,6 +100,7 @@ class LoaderBuilder:
     data: DataSettings
     resume: ResumeState
     warning_scope: str
+    known_sizes: list[Size]
 
     def build(
         self,
@@ -120,7 +122,8 @@ class LoaderBuilder:
         full_size = transform is not None and transform.needs_full_size
         source = open_source(dataset, options, data.cache, full_size, match, for_windows=training)
         if preview:
-            return build_loader(source, pipeline, LoaderOptions(data.batch_size, self.resume.seed))
+            plain = LoaderOptions(data.batch_size, self.resume.seed, known_sizes=self.known_sizes)
+            return build_loader(source, pipeline, plain)
 
         if trainer is not None and training:
             self.resume.settle_seed(trainer)
@@ -193,6 +196,7 @@ class LoaderBuilder:
             resumes=trainer is not None,
             ranks_per_node=ranks_per_node,
             draws=draws,
+            known_sizes=self.known_sizes,
         )
 
     def _connect(self, loader: TrainLoader, dataset: AnyDataset, augment: Augment | None) -> None:

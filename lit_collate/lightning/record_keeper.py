@@ -24,6 +24,7 @@ from lit_collate.models.training_record import (
 )
 from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.batch import DetectionBatch, targets_of
+from lit_collate.structures.canvases import rect_canvas
 from lit_collate.structures.geometry import MODES, Mode, Size, resize_geometry
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.targets import SampleTransform
@@ -110,6 +111,10 @@ class RecordKeeper(Callback):
             if trainer.state.fn != "fit":
                 pl_module.require_record()
                 _check_plain_loader(record, loader, records)
+        if record.rect and trainer.state.fn != "fit":  # the first batches may have no padding
+            _check_padding(
+                record, active_loader(trainer, dataloader_idx), pl_module.records_of(batch)
+            )
 
     on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
@@ -198,13 +203,19 @@ def _check_normalisation(module: RecordedModule, records: BatchRecords | None) -
         )
 
 
+def _follows_record(loader: object) -> bool:
+    """Whether it is a data module's loader, which takes from the record what it was not given."""
+    is_plain = isinstance(getattr(loader, "collate_fn", None), DetectionCollate)
+    return pipeline_of(loader) is not None and not is_plain
+
+
 def _check_plain_loader(
     record: TrainingRecord, loader: object, records: BatchRecords | None
 ) -> None:
     """Refuse a loader that lacks a step of training. A size that it was given is obeyed."""
+    if _follows_record(loader):
+        return
     pipeline = pipeline_of(loader)
-    if pipeline and not isinstance(getattr(loader, "collate_fn", None), DetectionCollate):
-        return  # a data module has taken them from the record
     record.check_transform(is_given=False)
     if record.size is None or not records:
         return
@@ -218,6 +229,19 @@ def _check_plain_loader(
             f"The model was trained with size={record.size}, mode={record.mode!r}, and this "
             "loader's collate lacks them. Pass them to DetectionCollate, or use a data module, "
             "which takes them from the model unless it is given others."
+        )
+
+
+def _check_padding(record: TrainingRecord, loader: object, records: BatchRecords | None) -> None:
+    """Refuse a plain loader's batch with padding that ``rect=True`` cut off in training."""
+    if _follows_record(loader) or not records or (size := record.size) is None:
+        return
+    contents = (geometry.content for geometry in records.geometries if geometry.canvas == size)
+    if any(rect_canvas([content], size) != size for content in contents):
+        raise STAGE_MISMATCH.exception(
+            f"The model was trained with rect=True, and this loader pads every image to {size}, "
+            "which changes the detections. Use a data module or model.predict, which follow the "
+            "model. To keep this loader, set model.training_record.rect = False."
         )
 
 

@@ -37,6 +37,8 @@ from lit_collate.loading.tiles import (
 from lit_collate.loading.workers import Parallelism, choose_parallelism, prefetch_map
 from lit_collate.problems import INVALID_ARGUMENT, Code
 from lit_collate.structures.batch import DetectionBatch
+from lit_collate.structures.canvases import own_canvases
+from lit_collate.structures.geometry import Size
 from lit_collate.structures.tiling import Tiling
 from lit_collate.structures.types import AnyDataset, MapDataset
 from lit_collate.transforms.augment import Augment
@@ -203,6 +205,8 @@ class LoaderOptions:
     """How often an epoch shows each training image on average; None is once."""
     blocks: Blocks | None = None
     """Those of the tiled training images."""
+    known_sizes: list[Size] = field(default_factory=list)
+    """Of the images. A loader that needs them fills it, so that the next need not read them."""
 
 
 def build_loader(
@@ -255,6 +259,22 @@ def _without_known_sizes(pipeline: SamplePipeline, options: LoaderOptions) -> Lo
     return replace(options, batch_size=1)
 
 
+def _canvases(dataset: MappedDataset, options: LoaderOptions) -> list[Size] | None:
+    """Each image's own canvas, if batches are to be of like shape.
+
+    A batch's canvas follows from the images as they turn out, so this only groups them. For
+    scoring the groups must be exact, and so the transform is run.
+    """
+    pipeline, size = dataset.pipeline, dataset.pipeline.options.canvas
+    if not pipeline.options.cuts_padding or size is None or options.batch_size == 1:
+        return None
+    if pipeline.transform is not None and not pipeline.training:
+        return own_canvases(dataset.transformed_sizes(), size)
+    if len(options.known_sizes) != len(dataset):
+        options.known_sizes[:] = image_sizes(dataset.source, pipeline.options)
+    return own_canvases(options.known_sizes, size)
+
+
 def _tile_parallelism(
     dataset: MappedDataset, tiling: Tiling, options: LoaderOptions
 ) -> Parallelism:
@@ -281,7 +301,7 @@ def _for_dataset(
         smallest_batch=options.batch_size if options.drop_last else 2,
         draws=options.draws,
         blocks=source.blocks() if isinstance(source, BlockSource) else options.blocks,
-        canvases=dataset.canvases if options.batch_size > 1 else None,
+        canvases=_canvases(dataset, options),
         keeps_order=options.keeps_order,
         equal_steps=options.equal_steps,
     )

@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,9 +19,7 @@ from lit_collate.loading.plans import BatchPlan, BlockSource, draw_image
 from lit_collate.loading.ranks import Shard
 from lit_collate.loading.sources import index_sources, load_ahead
 from lit_collate.loading.store import ImageStore
-from lit_collate.loading.tiles import image_sizes
 from lit_collate.structures.batch import DetectionBatch
-from lit_collate.structures.canvases import rect_canvas
 from lit_collate.structures.geometry import Size
 from lit_collate.structures.resampling import resample
 from lit_collate.structures.sample import Sample
@@ -78,25 +75,11 @@ class MappedDataset(Dataset[Sample | NoSample]):
         """The loader's ``collate_fn``, to which torch also hands the batches that are built."""
         return loaded if isinstance(loaded, DetectionBatch) else self.pipeline.collate(loaded)
 
-    @cached_property
-    def canvases(self) -> list[Size] | None:
-        """Each image's own canvas, for a `PlanSampler`. None without ``rect``.
-
-        A batch's canvas follows from the images as they turn out, so this only groups them. For
-        scoring the groups must be exact, and so the transform is run.
-        """
-        options = self.pipeline.options
-        if not options.cuts_padding or (size := options.canvas) is None:
-            return None
-        if self.pipeline.training or self.pipeline.transform is None:
-            sizes = image_sizes(self.source, options)
-        else:
-            with seeded(0):
-                images = progress_bar("Reading sizes", range(len(self)), delay=1)
-                samples = (self[image] for image in images)
-                sizes = [one.size if isinstance(one, Sample) else size for one in samples]
-        canvas_of = {one: rect_canvas([one], size) for one in set(sizes)}
-        return [canvas_of[one] for one in sizes]
+    def transformed_sizes(self) -> list[Size]:
+        """The size of each image as the transform leaves it. It loads them all."""
+        with seeded(0):
+            samples = (self[i] for i in progress_bar("Reading sizes", range(len(self)), delay=1))
+            return [one.size if isinstance(one, Sample) else (1, 1) for one in samples]
 
     def _prepare(
         self, image: int, seed: int | None, plan: BatchPlan | None, raw: object = None

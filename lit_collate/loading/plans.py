@@ -5,7 +5,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,6 +22,8 @@ TOO_FEW_IMAGES = Code(
     fix="Use fewer devices. To leave out an item of a stream, give None and pass `skip_none=True`.",
     raises=DatasetError,
 )
+
+T = TypeVar("T")
 
 _BLOCKS_AT_ONCE = 4
 
@@ -108,8 +110,7 @@ class PlanSampler(DistributedSampler[BatchPlan]):
     """The plans of one rank's batches. The seed and the epoch decide them.
 
     In training, the ranks take equal shares of one shuffle. Otherwise they take consecutive
-    shares, which hold each image exactly once. With ``canvases``, a rank has the same share, in
-    batches of like shape.
+    shares, which hold each image exactly once. With ``canvases``, batches are of like shape.
 
     It extends DistributedSampler only so that Lightning does not replace it with that class, which
     pads the shares with repeats that are then scored twice.
@@ -150,9 +151,9 @@ class PlanSampler(DistributedSampler[BatchPlan]):
         if self.training:
             return math.ceil(self._trained_per_rank() / self.batch_size)
         ranks, rank = self._shard()
-        compared = range(ranks) if self.equal_steps else [rank]
+        counted = Shard(ranks, 0 if self.equal_steps else rank)  # no share exceeds the first
         # Lightning skips the loop of a rank with no step, and the others would wait for ever.
-        return max(1, *(len(self._scored_batches(Shard(ranks, one))) for one in compared))
+        return max(1, len(self._scored_batches(counted)))
 
     def __iter__(self) -> Iterator[BatchPlan]:
         # As a generator this starts at the first batch, once the loader has set the epoch.
@@ -211,21 +212,33 @@ class PlanSampler(DistributedSampler[BatchPlan]):
         for _ in range(len(batches), len(self)):
             yield BatchPlan([0], is_repeat=True) if repeats else BatchPlan([])
 
-    def _scored_batches(self, shard: Shard) -> list[Sequence[int]]:
-        start, stop = (math.ceil(self.count * (shard.rank + k) / shard.ranks) for k in (0, 1))
-        own = (range(self.count) if self.order is None else self.order)[start:stop]
+    def _scored_batches(self, shard: Shard) -> Sequence[Sequence[int]]:
+        images = range(self.count) if self.order is None else self.order[: self.count]
         size = self.batch_size
-        if (canvases := self.canvases) is None:
-            return [own[first : first + size] for first in range(0, len(own), size)]
-        batches: list[Sequence[int]] = []
-        latest: dict[Size, list[int]] = {}
-        for image in own:
-            batch = latest.get(canvases[image])
-            if not batch or len(batch) == size or (self.keeps_order and batch is not batches[-1]):
-                batch = latest[canvases[image]] = []
-                batches.append(batch)
-            batch.append(image)
-        return batches
+        if self.canvases is not None:  # shares of the images could differ by many batches
+            return _share(_by_canvas(images, self.canvases, size, self.keeps_order), shard)
+        own = _share(images, shard)
+        return [own[first : first + size] for first in range(0, len(own), size)]
+
+
+def _share(whole: Sequence[T], shard: Shard) -> Sequence[T]:
+    start, stop = (math.ceil(len(whole) * (shard.rank + k) / shard.ranks) for k in (0, 1))
+    return whole[start:stop]
+
+
+def _by_canvas(
+    images: Sequence[int], canvases: Sequence[Size], batch_size: int, keeps_order: bool
+) -> list[list[int]]:
+    """Batches that each have one canvas, in the order of their first images."""
+    batches: list[list[int]] = []
+    latest: dict[Size, list[int]] = {}
+    for image in images:
+        batch = latest.get(canvases[image])
+        if not batch or len(batch) == batch_size or (keeps_order and batch is not batches[-1]):
+            batch = latest[canvases[image]] = []
+            batches.append(batch)
+        batch.append(image)
+    return batches
 
 
 def _by_shape(canvases: np.ndarray, batch_size: int, rng: np.random.Generator) -> np.ndarray:

@@ -4,7 +4,7 @@ An image keeps the scale and the place that it has on the whole canvas.
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from lit_collate.problems import INVALID_ARGUMENT
@@ -44,3 +44,9 @@ def rect_canvas(images: Iterable[Size], size: Size) -> Size:
         for tall, wide in rect_canvases(size)
         if all(min(tall * w, wide * h) == min(height * w, width * h) for h, w in sizes)
     )
+
+
+def own_canvases(images: Sequence[Size], size: Size) -> list[Size]:
+    """The canvas that each of these images has alone."""
+    canvas_of = {image: rect_canvas([image], size) for image in set(images)}
+    return [canvas_of[image] for image in images]

@@ -163,6 +163,12 @@ def test_the_users_own_order(folder):
     assert shapes_of(given) == [(1, 64, 96), (1, 96, 64), (2, 64, 96)]
 
 
+def test_drop_last_mixes_no_canvases_in_validation(folder):
+    valid = from_block(folder, val_drop_last=True).valid
+    assert shapes_of(valid) == [(4, 64, 96), (2, 96, 64), (2, 96, 96)]
+    assert len(valid) == 3
+
+
 def test_a_rotated_file_is_grouped_by_its_upright_shape(folder, tmp_path):
     exif = Image.Exif()
     exif[274] = 6

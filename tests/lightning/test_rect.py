@@ -7,6 +7,7 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from PIL import Image
+from torch.utils.data import DataLoader
 from torchvision.transforms import v2
 
 import lit_collate as lc
@@ -87,6 +88,7 @@ def test_scoring_gives_each_image_once_and_never_mixes_canvases(ranks, keeps_ord
         for rank in range(ranks)
     ]
     assert len({count for one in samplers for count in (len(one), len(list(one)))}) == 1
+    assert all(sum(plan.is_repeat for plan in sampler) <= 1 for sampler in samplers)
     plans = [plan for sampler in samplers for plan in sampler if not plan.is_repeat]
     assert all(len(plan) <= 3 and len({CANVASES[i] for i in plan}) == 1 for plan in plans)
     images = [image for plan in plans for image in plan]
@@ -171,6 +173,37 @@ def test_a_checkpoint_decides_unless_rect_is_given(tmp_path):
         seen, batches = canvases_in(trainer().predict, module, given)
         assert seen == rect
         assert [one["image_id"] for batch in batches for one in batch] == list(range(14))
+
+
+def test_a_plain_loader_does_not_give_the_model_another_canvas():
+    def validate(images):
+        loader = DataLoader(images, collate_fn=lc.DetectionCollate(128))
+        return trainer().validate(module, loader, verbose=False)[0]["val_map"]
+
+    trainer().fit(module := lc.DetectionModule(PaintFinder()), data(val=None))
+    wide, square = samples()[0], samples()[4]
+    assert validate([square]) > 0.8
+    assert code_of(validate, [square, wide]) == "stage-mismatch"
+    module.training_record.rect = False
+    assert validate([square, wide]) > 0.8
+
+
+def test_a_dataset_is_read_once_for_its_sizes():
+    class Counted(list):
+        reads = 0
+
+        def __getitem__(self, i):
+            self.reads += 1
+            return super().__getitem__(i)
+
+    given = data(val=(val := Counted(samples() * 5)))
+    given.val_dataloader()
+    val.reads, given.size = 0, 256
+    loader = given.val_dataloader()
+    assert val.reads < len(val)
+    assert set(map(canvas, loader)) == {(192, 256), (256, 192), (256, 256)}
+    val.append(val[1])
+    assert sum(map(len, given.val_dataloader())) == 71
 
 
 def test_a_resumed_epoch_goes_on_with_the_same_batches(tmp_path):
