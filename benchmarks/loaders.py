@@ -110,7 +110,7 @@ def at_its_best(name: str, make: Callable[[int], Any], fewest: int = 0) -> Any:
     """The fastest loader after a warm-up: with the fewest workers, one per core, or one more."""
     loaders = {workers: make(workers) for workers in (fewest, usable_cores(), usable_cores() + 1)}
     jobs = {workers: partial(load_as_floats, loader) for workers, loader in loaders.items()}
-    seconds = median_seconds(jobs, 1)
+    seconds = median_seconds(jobs, 3)
     best = min(seconds, key=seconds.__getitem__)
     print(f"{name} is fastest with {best} workers, of {list(loaders)}.")
     return loaders[best]

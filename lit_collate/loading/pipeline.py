@@ -29,7 +29,6 @@ from lit_collate.structures.fields import USERS_OWN
 from lit_collate.structures.flip_pairs import as_flip_pairs, check_pairs_fit
 from lit_collate.structures.geometry import MODES, Mode, Size, SizeLike, as_size
 from lit_collate.structures.normalisation import Normalisation
-from lit_collate.structures.pixels import as_float
 from lit_collate.structures.record import BatchRecords
 from lit_collate.structures.resampling import load_kernels
 from lit_collate.structures.sample import NOT_STACKABLE, Sample, field_rows
@@ -228,7 +227,7 @@ class SamplePipeline:
             for record in batch.origins:
                 record.normalisation = normalisation
             if batch.images.is_floating_point() or not self.converts_on_device:
-                batch.images = normalisation.apply(as_float(batch.images))
+                batch.images = normalisation.to_floats(batch.images)
         return batch
 
 

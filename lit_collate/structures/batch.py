@@ -375,7 +375,7 @@ class DetectionBatch:
             return self.images.to(dtype or self.images.dtype)
         if self.normalisation is None:
             return as_float(self.images, dtype or torch.float32)
-        return self.normalisation.apply(as_float(self.images)).to(dtype or torch.float32)
+        return self.normalisation.to_floats(self.images).to(dtype or torch.float32)
 
     def _images_in_unit_range(self) -> Tensor:
         if not self.images.is_floating_point():

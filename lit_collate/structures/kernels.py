@@ -14,12 +14,15 @@ from numpy import float32, uint64
 from lit_collate.structures.vectors import (
     LANES,
     pointer_to,
-    stream_unit_range,
+    stream_floats,
     transpose,
     weighted_sum,
 )
 
 Function = TypeVar("Function", bound=Callable[..., object])
+
+VECTORS_CHECKSUM = 0x6AF55257
+"""The CRC-32 of ``vectors.py``, which a test compares. Numba's cache watches only this file."""
 
 JOB = np.dtype(
     [
@@ -182,21 +185,28 @@ def _resample(canvas: np.ndarray, image: np.ndarray, job: Any) -> None:
                 transpose(new_rows, at, 3 * new_pitch, new_columns, channel * LANES, _COLUMN)
 
         for channel in range(channels):  # mix the colours
+            # A share of 0 is left out, since it would still bring a NaN from another channel.
+            is_alone = colour[channel, channel - 1] == colour[channel, channel - 2] == 0
+            low, high = (channel, channel + 1) if is_alone else (0, 3)
+            shares = colour[channel, low:high]
             for y in range(band_height):
                 at = (channel * height + top + band + y) * width + left
-                start = 3 * y * new_pitch
-                weighted_sum(canvas, at, new_rows, start, new_pitch, colour[channel], count)
+                start = (3 * y + low) * new_pitch
+                weighted_sum(canvas, at, new_rows, start, new_pitch, shares, count)
 
 
 @_compiled
-def to_unit_range(floats: np.ndarray, pixels: np.ndarray) -> None:
-    """Set ``floats`` to ``pixels / 255``. Both are flat."""
-    start = min(_before_cache_line(floats), len(floats))
-    stop = len(floats) - (len(floats) - start) % LANES
-    stream_unit_range(floats, pixels, start, stop)
-    for ends in (range(start), range(stop, len(floats))):
-        for i in ends:
-            floats[i] = float32(pixels[i]) / float32(255)
+def to_floats(floats: np.ndarray, pixels: np.ndarray, means: np.ndarray, stds: np.ndarray) -> None:
+    """Set ``floats`` to ``(pixels / 255 - mean) / std``. Each row is a channel of one image."""
+    for row in range(len(floats)):
+        target, source = floats[row], pixels[row]
+        mean, std = means[row % len(means)], stds[row % len(stds)]
+        start = min(_before_cache_line(target), len(target))
+        stop = len(target) - (len(target) - start) % LANES
+        stream_floats(target, source, start, stop, mean, std)
+        for ends in (range(start), range(stop, len(target))):
+            for i in ends:
+                target[i] = (float32(source[i]) / float32(255) - mean) / std
 
 
 @_compiled

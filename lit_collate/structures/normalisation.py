@@ -10,6 +10,7 @@ from torch import Tensor
 
 from lit_collate.problems import INVALID_ARGUMENT, Code, SampleRef
 from lit_collate.structures.devices import constant
+from lit_collate.structures.pixels import as_float, bytes_to_floats, is_byte_batch
 
 IMAGE_RANGE = Code(
     "image-range",
@@ -116,6 +117,12 @@ class Normalisation:
             return images
         mean, std = self._as_tensors(images)
         return (images - mean).div_(std)
+
+    def to_floats(self, images: Tensor) -> Tensor:
+        """Give images of any dtype as normalised float32. Bytes on the CPU take only one pass."""
+        if is_byte_batch(images) and len(self.mean) in (1, images.shape[1]):
+            return bytes_to_floats(images, self.mean, self.std)
+        return self.apply(as_float(images))
 
     def undo(self, images: Tensor) -> Tensor:
         mean, std = self._as_tensors(images)

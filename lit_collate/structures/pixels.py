@@ -1,5 +1,7 @@
 """Images as ``(C, H, W)`` tensors, from any type and layout."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch
 from PIL import Image
@@ -74,22 +76,38 @@ def as_chw(image: object, sample: SampleRef = SOME_SAMPLE) -> Tensor:
 def as_float(images: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     """Cast images to a float type; uint8 and uint16 are rescaled to 0..1."""
     if images.dtype == torch.uint8:
-        is_plain_batch = type(images) is Tensor and images.ndim == 4 and images.is_contiguous()
-        if is_plain_batch and images.is_cpu and dtype == torch.float32:
-            return _to_unit_range(images)
+        if dtype == torch.float32 and is_byte_batch(images):
+            return bytes_to_floats(images)
         return images.to(dtype).div_(255)
     if images.dtype == torch.uint16:  # its white is past the largest float16
         return images.float().div_(65535).to(dtype)
     return images.to(dtype)
 
 
-def _to_unit_range(images: Tensor) -> Tensor:
-    """Work on this thread: torch's pool would compete with the threads that load."""
-    floats = empty_on_huge_pages(images.shape, torch.float32)
-    if images.numel() < _LEAST_TO_STREAM:
-        np.divide(images.numpy(), np.float32(255), out=floats.numpy())
-    else:
-        from lit_collate.structures.kernels import to_unit_range
+def is_byte_batch(images: Tensor) -> bool:
+    """Whether `bytes_to_floats` takes these images."""
+    is_plain = type(images) is Tensor and images.is_cpu and images.is_contiguous()
+    return is_plain and images.ndim == 4 and images.dtype == torch.uint8
 
-        to_unit_range(floats.numpy().ravel(), images.numpy().ravel())
+
+def bytes_to_floats(
+    images: Tensor, mean: Sequence[float] = (0,), std: Sequence[float] = (1,)
+) -> Tensor:
+    """Give ``(images / 255 - mean) / std``, with one mean and std, or one for each channel.
+
+    It works on this thread: torch's pool would compete with the threads that load.
+    """
+    floats = empty_on_huge_pages(images.shape, torch.float32)
+    target, pixels = floats.numpy(), images.numpy()
+    means, stds = np.array([mean, std], np.float32)
+    if pixels.size < _LEAST_TO_STREAM:
+        np.divide(pixels, np.float32(255), out=target)
+        if means.any() or (stds != 1).any():
+            target -= means[:, None, None]
+            target /= stds[:, None, None]
+    else:
+        from lit_collate.structures.kernels import to_floats
+
+        planes = -1, pixels[0, 0].size
+        to_floats(target.reshape(planes), pixels.reshape(planes), means, stds)
     return floats

@@ -85,6 +85,8 @@ class _Part(NamedTuple):
 
 
 def _draw_scenes(canvases: np.ndarray, scenes: Sequence[Scene], grey: float) -> None:
+    tensors = {id(image): image for scene in scenes for image, _ in scene.images}
+    arrays = {key: image.numpy(force=True) for key, image in tensors.items()}  # mosaics share them
     parts = []
     for position, (images, colour) in enumerate(scenes):
         shown = [(image, warp) for image, warp in images if not warp.window.is_empty]
@@ -92,7 +94,7 @@ def _draw_scenes(canvases: np.ndarray, scenes: Sequence[Scene], grey: float) -> 
         if is_filled:
             canvases[position].fill(grey)
         for image, warp in shown:
-            pixels = image.numpy(force=True)
+            pixels = arrays[id(image)]
             own = warp.for_size((pixels.shape[1], pixels.shape[2]))
             if own.affine.is_rotated:
                 _draw_rotated(canvases[position], pixels, own, colour)

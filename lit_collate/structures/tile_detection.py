@@ -167,7 +167,7 @@ def _batches(
         pixels = tiles.finish(pixels) if tiles.finish else pixels
         pixels = _with_channels(pixels.to(view.device), len(view))
         if view.is_floating_point() and tiles.finish is None:
-            pixels = given.apply(as_float(pixels)) if given else as_float(pixels)
+            pixels = given.to_floats(pixels) if given else as_float(pixels)
         yield pixels.to(view.dtype), records
 
 

@@ -3,7 +3,7 @@
 They are written in LLVM's portable vectors, which it maps to AVX-512, AVX2 or NEON. Only a kernel
 can call them. Arrays are contiguous and are read as flat, and positions are not checked.
 
-Numba's cache notices a change to ``kernels.py`` only. After a change here, change that file too.
+Numba's cache notices a change to ``kernels.py`` only. So that file holds this one's checksum.
 """
 
 from typing import Any
@@ -45,7 +45,9 @@ class _Vectors:
 
     def load_repeated(self, offset: Any) -> Any:
         """Read one float into every lane."""
-        value = self.builder.load(self.builder.gep(self.data, [offset]))
+        return self.repeated(self.builder.load(self.builder.gep(self.data, [offset])))
+
+    def repeated(self, value: Any) -> Any:
         vector = self.builder.insert_element(self.floats(None), value, _INT(0))
         return self.builder.shuffle_vector(vector, vector, self.ints(None))
 
@@ -166,21 +168,28 @@ def transpose(
 
 
 @intrinsic
-def stream_unit_range(typing: Any, floats: Any, pixels: Any, start: Any, stop: Any) -> Any:
-    """Set ``floats[start:stop] = pixels[start:stop] / 255``, in whole cache lines of the floats.
+def stream_floats(
+    typing: Any, floats: Any, pixels: Any, start: Any, stop: Any, mean: Any, std: Any
+) -> Any:
+    """Set ``floats[start:stop]``, which is whole cache lines, to ``(pixels / 255 - mean) / std``.
 
     An ordinary store first reads the line that it writes to. These do not, which halves the time.
     """
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        _, _, start, stop = arguments
+        _, _, start, stop, mean, std = arguments
         floats, pixels = (
             _Vectors(context, builder, signature.args[i], arguments[i], LANES) for i in (0, 1)
         )
+        divides = builder.fcmp_ordered("!=", std, _FLOAT(1))  # dividing is the slowest step
         with cgutils.for_range_slice(builder, start, stop, start.type(LANES)) as (at, _):
-            values = builder.fdiv(pixels.load(at), floats.floats(255.0))
-            store = builder.store(values, floats.pointer(at), align=4 * LANES)
+            unit = builder.fdiv(pixels.load(at), floats.floats(255.0))
+            values = cgutils.alloca_once_value(builder, builder.fsub(unit, floats.repeated(mean)))
+            with cgutils.if_unlikely(builder, divides):
+                builder.store(builder.fdiv(builder.load(values), floats.repeated(std)), values)
+            store = builder.store(builder.load(values), floats.pointer(at), align=4 * LANES)
             store.set_metadata("nontemporal", builder.module.add_metadata([_INT(1)]))
         builder.fence("seq_cst")  # so that other threads see them
 
-    return types.void(floats, pixels, types.intp, types.intp), generate
+    index, number = types.intp, types.float32
+    return types.void(floats, pixels, index, index, number, number), generate

@@ -3,12 +3,15 @@
 import itertools
 import subprocess
 import sys
+import zlib
+from pathlib import Path
 
 import pytest
 import torch
 from torch.nn import functional as F
 
 from lit_collate import Augment, DetectionCollate, SquareResize
+from lit_collate.structures import kernels, vectors
 from lit_collate.structures.pixels import as_float
 from lit_collate.structures.resampling import GREY, resample
 
@@ -61,6 +64,29 @@ def test_sizes_around_a_whole_number_of_vectors():
 def test_floats_have_the_bits_of_a_division(side):
     images = noise(3, side, side)[None]
     assert torch.equal(as_float(images), images.float() / 255)
+
+
+@pytest.mark.parametrize("side", [7, 419])
+@pytest.mark.parametrize(("mean", "std"), [([0.4, 0.0, 0.6], [1.0, 0.23, 0.3]), ([0.45], [0.22])])
+def test_normalising_has_the_bits_of_torchs(side, mean, std):
+    images = noise(6, side, side).view(2, 3, side, side)
+    means, stds = torch.tensor([mean, std])[..., None, None]
+    batch = DetectionCollate(side, mean=mean, std=std)(list(images))
+    assert torch.equal(batch.images, (images.float() / 255 - means) / stds)
+
+
+@pytest.mark.parametrize("missing", [torch.nan, torch.inf])
+@pytest.mark.parametrize("channels_last", [False, True])
+def test_missing_values_stay_in_their_channel(missing, channels_last):
+    image = noise(3, 40, 50, channels_last) / 255
+    whole = resample(image, (20, 33))
+    image[1, 10:20] = missing
+    assert torch.equal(resample(image, (20, 33))[::2], whole[::2])
+
+
+def test_a_change_to_the_vectors_makes_numba_compile_again():
+    source = Path(vectors.__file__).read_text(encoding="utf-8")
+    assert hex(kernels.VECTORS_CHECKSUM) == hex(zlib.crc32(source.encode()))
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
