@@ -89,7 +89,7 @@ def write(folder: Path, format: str, count: int, polygons: bool = False) -> Path
 def _openings(folder: Path, *split: str) -> tuple[str, ...]:
     """Open a dataset twice, each time in a new process, starting from an empty cache."""
     with tempfile.TemporaryDirectory() as cache:
-        command = [sys.executable, "-W", "ignore", "-c", _OPEN, folder, *split]
+        command = [sys.executable, "-W", "ignore", "-c", _OPEN, str(folder), *split]
         environment = os.environ | {"LIT_COLLATE_CACHE": cache}
         first, second = (float(subprocess.check_output(command, env=environment)) for _ in range(2))
         size = sum(path.stat().st_size for path in Path(cache).iterdir())

@@ -158,7 +158,7 @@ class DetectionDL(PlannedDL):
         check_keywords(kwargs)
         check_tile(tile)
         check_choice("rect", rect, (None, False, True))
-        vars(self).update(tile=tile, rect=rect, uses_rect=bool(rect))
+        self.__dict__.update(tile=tile, rect=rect, uses_rect=bool(rect))
         kwargs["after_item"], augmentations = take_augmentations(kwargs.get("after_item"))
         if (normalisation := Normalisation.of(mean, std)) is not None:
             kwargs["after_batch"] = with_normalize(kwargs.get("after_batch"), normalisation)

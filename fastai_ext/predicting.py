@@ -194,8 +194,8 @@ class ValidationSteps:
 
     def _steps(self, size: Size, to_cut: SquareResize | None) -> Iterator[_Step]:
         for tfm in filter(_may_change_image, transforms_of(self.loader, "after_item")):
-            if tfm is to_cut:
-                yield _Step(_CUT, partial(_call, tfm.cut_to(size)), moves=True)
+            if to_cut is not None and tfm is to_cut:
+                yield _Step(_CUT, partial(_call, to_cut.cut_to(size)), moves=True)
             else:
                 yield _Step(tfm.name, partial(_call, tfm), False, isinstance(tfm, _MOVING))
         if any(map(_may_change_image, transforms_of(self.loader, "before_batch"))):

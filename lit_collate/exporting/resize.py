@@ -4,7 +4,7 @@ It gives the numbers of `resize_geometry` and the pixels of `warp_image`. Tests 
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -62,7 +62,7 @@ def fit_canvas(placement: Placement) -> Placement:
     scales = (canvases * placement.original.flip(0)).amin(dim=1)
     first = (scales < scales[-1]).long().argmin(dim=0, keepdim=True)
     chosen = canvases.index_select(0, first)[0]
-    sides = []
+    sides: list[Any] = []  # symbols, in a trace
     for axis, lengths in enumerate(map(set, zip(*rect_canvases(placement.canvas)))):
         # A trace can follow the sizes of the model's feature maps if it knows this factor.
         step = math.gcd(STRIDE, *lengths)

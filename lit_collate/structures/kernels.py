@@ -21,7 +21,7 @@ from lit_collate.structures.vectors import (
 
 Function = TypeVar("Function", bound=Callable[..., object])
 
-VECTORS_CHECKSUM = 0x6AF55257
+VECTORS_CHECKSUM = 0xF03B0005
 """The CRC-32 of ``vectors.py``, which a test compares. Numba's cache watches only this file."""
 
 JOB = np.dtype(

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lit_collate.problems import INVALID_ARGUMENT
 from lit_collate.structures.affine import Affine, Size, Warp, Window
 
 GREY = 114
@@ -125,7 +126,9 @@ def _draw_upright(canvases: np.ndarray, parts: Sequence[_Part], grey: float = 0)
         is_whole = content[0] <= image.shape[1] and content[1] <= image.shape[2]
         suits = image.dtype == canvases.dtype and (len(image), *warp.canvas) == canvases.shape[1:]
         if not (is_whole and suits):  # the kernel checks no position
-            raise ValueError(f"An image of {image.shape} does not suit its warp or its canvas.")
+            raise INVALID_ARGUMENT.exception(
+                f"An image of {image.shape} does not suit its warp or its canvas."
+            )
         copies = colour is None and _moves_whole_pixels(warp.affine)
         pixels = image if copies else _as_planes_or_rgb(image)
         kept.append(pixels)  # since a job holds only their address

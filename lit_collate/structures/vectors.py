@@ -25,8 +25,7 @@ class _Vectors:
     """Reads and writes an array of uint8 or float32, as vectors of float32."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, array: Any, lanes: int) -> None:
-        if kind.layout != "C" or kind.dtype not in (types.uint8, types.float32):
-            raise TypeError(f"Vectors need a contiguous array of uint8 or float32, not {kind}.")
+        assert kind.layout == "C" and kind.dtype in (types.uint8, types.float32), kind
         self.builder, self.is_bytes = builder, kind.dtype == types.uint8
         self.data = context.make_array(kind)(context, builder, array).data
         self.floats, self.ints = ir.VectorType(_FLOAT, lanes), ir.VectorType(_INT, lanes)
