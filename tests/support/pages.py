@@ -37,7 +37,8 @@ def run_page(text):
             for line in code.splitlines():
                 run_command(*shlex.split(line, comments=True))
         else:
-            assert language in ("text", "{toctree}", "{eval-rst}"), f"{language!r} would not be run"
+            only_shown = "text", "console", "{toctree}", "{eval-rst}"  # console needs real data
+            assert language in only_shown, f"{language!r} would not be run"
 
 
 def run_python(code, variables, expected):
