@@ -77,7 +77,7 @@ def test_the_version_is_the_installed_one(capsys):
 @pytest.mark.parametrize("command", ["", "check", "show", "pack", "train", "predict", "evaluate"])
 def test_help_has_an_example_that_parses(capsys, command):
     example = re.search(r"example:\n +lit-collate (.*)", printed_by(capsys, *command.split(), "-h"))
-    for name in ("my_dataset", "photos", "last.ckpt"):
+    for name in ("my_dataset", "images", "last.ckpt"):
         Path(name).touch()
     assert build_parser().parse_args(example[1].split()).command == (command or "check")
 
