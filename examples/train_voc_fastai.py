@@ -37,7 +37,7 @@ def main() -> None:
     parser.add_argument("--mirror", help="a URL or folder that holds the VOC archives")
     parser.add_argument("--model", help="default: fcos_tiny for shapes, or else fcos_resnet18")
     parser.add_argument("--size", type=int, help="default: 128 for shapes, or else 256")
-    parser.add_argument("--epochs", type=int, help="default: 6, or 9 for under 400 images")
+    parser.add_argument("--epochs", type=int, help="default: 8, or 12 for under 400 images")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--strong", action="store_true", help="add Augment.strong()")
     parser.add_argument("--out", type=Path, default=Path("runs/fastai"))
@@ -68,7 +68,7 @@ def main() -> None:
     augment = lc.Augment.strong(flip=0, plain_epochs=2) if args.strong else None
     dls = block.dataloaders(items, bs=args.batch_size, path=args.out, augment=augment)
 
-    epochs = args.epochs or (9 if len(train) < 400 else 6)
+    epochs = args.epochs or (12 if len(train) < 400 else 8)
     pretrained = name != "fcos_tiny"
     model = lc.build_detector(name, len(dls.vocab), size, pretrained)
     learn = detection_learner(dls, model, wd=0.05, cbs=[BatchValidator(), GradientClip(10)])

@@ -17,7 +17,7 @@ def main() -> None:
     parser.add_argument("--mirror", help="a URL or folder that holds the VOC archives")
     parser.add_argument("--model", help="default: fcos_tiny for shapes, or else fcos_resnet18")
     parser.add_argument("--size", type=int, help="default: 128 for shapes, or else 256")
-    parser.add_argument("--epochs", type=int, help="default: 6, or 9 for under 400 images")
+    parser.add_argument("--epochs", type=int, help="default: 8, or 12 for under 400 images")
     parser.add_argument("--batch-size", type=int, default=8)
     parser.add_argument("--strong", action="store_true", help="Augment.strong() for the flip")
     parser.add_argument("--out", type=Path, default=Path("runs/lightning"))
@@ -33,7 +33,7 @@ def main() -> None:
     L.seed_everything(0)
     augment = lc.Augment.strong(plain_epochs=2) if args.strong else None
     data = lc.FolderDataModule(path, size, args.batch_size, augment=augment)
-    epochs = args.epochs or (9 if len(data.get_dataset("train")) < 400 else 6)
+    epochs = args.epochs or (12 if len(data.get_dataset("train")) < 400 else 8)
     detector = lc.build_detector(name, data.num_classes, size, pretrained=name != "fcos_tiny")
     model = lc.DetectionModule(detector)
     best = ModelCheckpoint(monitor="val_map", mode="max")
