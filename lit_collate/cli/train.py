@@ -301,6 +301,8 @@ def _report(folder: RunFolder, total: int, epochs: list["Epoch"]) -> None:
 def _next_commands(
     dataset: Path, folder: RunFolder, image: str, iou_type: str, tile_side: int | None
 ) -> str:
+    from lit_collate.exporting.export import ONNX_PACKAGES
+
     def line(*words: str | Path) -> str:
         return printable(f"  {shlex.join(map(_as_word, words))}")
 
@@ -310,7 +312,7 @@ def _next_commands(
         line("lit-collate", "evaluate", folder.best, dataset, *shapes),
         line("lit-collate", "predict", folder.best, Path(image)),
     ]
-    if missing := [name for name in ("onnx", "onnxscript", "onnxruntime") if not find_spec(name)]:
+    if missing := [name for name in ONNX_PACKAGES if not find_spec(name)]:
         lines.append(line("pip", "install", *missing))
     export: list[str | Path] = ["lit-collate", "export", folder.best, folder.path / "model.onnx"]
     if tile_side:

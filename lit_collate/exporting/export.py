@@ -29,7 +29,7 @@ from lit_collate.structures.torch_private import uncompiled
 from lit_collate.structures.types import MIN_SCORE
 
 _VERSION_KEY, _VERSION = "lit_collate_export", 1
-_ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
+ONNX_PACKAGES = ("onnx", "onnxscript", "onnxruntime")
 _TRACEABLE = (
     "Its code must be made of tensor operations that torch.export can trace, with no branch or "
     "loop on a tensor's values."
@@ -91,8 +91,8 @@ def check_path(path: str | os.PathLike[str]) -> None:
         raise INVALID_ARGUMENT.exception(
             f"{path} must end in {' or '.join(files.SUFFIXES)}, which chooses the format."
         )
-    for package in _ONNX_PACKAGES if suffix == ".onnx" else ():
-        import_extra(package, "onnx", install=" ".join(_ONNX_PACKAGES))
+    for package in ONNX_PACKAGES if suffix == ".onnx" else ():
+        import_extra(package, "onnx", install=" ".join(ONNX_PACKAGES))
     check_output(path, is_own=_is_export)
 
 

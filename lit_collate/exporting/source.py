@@ -32,7 +32,7 @@ class ExportSource(NamedTuple):
     adapter: DetectorAdapter
     record: TrainingRecord
     predict: Callable[..., Mapping[str, Any]]
-    """The user's own, which the file must match. It takes ``min_score``, ``size`` and ``tile``."""
+    """The user's own, which the file must match. It takes the options of `export`."""
     first_label: int = 1
     labels: Sequence[int] | None = None
     """The label that ``predict`` gives for each of the model's. None if they are the same."""
